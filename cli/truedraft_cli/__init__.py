@@ -1,0 +1,1 @@
+"""The `truedraft` command. Internal; the public API is `truedraft`."""

@@ -1,0 +1,1 @@
+"""Front door, coordinator and placement. Internal; the public API is `truedraft`."""

@@ -1,0 +1,99 @@
+"""What the front door and a replica say to each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from truedraft_workers.plan import PositionTrace, Sampling
+from truedraft_workers.spec import RankInfo
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A validated request, with every default filled in."""
+
+    id: str
+    prompt_ids: tuple[int, ...]
+    max_tokens: int
+    """At least 1, and the prompt plus this fits the context."""
+    sampling: Sampling
+    ignore_eos: bool = False
+    trace: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class SpecStats:
+    """A request's speculation. Every round after prefill is a pass, even one of width zero."""
+
+    verify_ct: int
+    num_correct_drafts: int
+    num_proposed_drafts: int
+    accept_rate: float
+    accept_length: float
+    correct_drafts_histogram: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    completion_tokens: int
+    spec: SpecStats
+    ttft_seconds: float
+    """From arrival at the coordinator to the first token."""
+    decode_seconds: float
+    """From the first token to the last."""
+    logits_digest: str | None
+    """A hash over the digests of every emitted position, if the request was traced."""
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What one round added to a request. An EOS token is in `token_ids` and not in `text`."""
+
+    request_id: str
+    token_ids: tuple[int, ...] = ()
+    text: str = ""
+    accepted_drafts: int = 0
+    """How many of the leading `token_ids` were drafts."""
+    accepted_text_length: int = 0
+    """How many of the leading characters of `text` those drafts completed."""
+    trace: tuple[PositionTrace, ...] = ()
+    finish: Finish | None = None
+    error: str | None = None
+    """Why this request alone failed. An update with `finish` or `error` is the last."""
+
+
+@dataclass(frozen=True)
+class ReplicaInfo:
+    drafter_kind: Literal["none", "model", "dflash"]
+    width: int
+    tp: int
+    transport: Literal["none", "shm", "gloo"]
+    context_length: int
+    kv_cache_tokens: int
+    max_running_requests: int
+    rank_cores: tuple[tuple[int, ...], ...]
+    rank: RankInfo
+    """The first rank's report."""
+
+
+class ReplicaLostError(Exception):
+    """A rank or the coordinator died, so the replica can serve nothing more."""
+
+
+class Replica(Protocol):
+    """A coordinator with its ranks, seen from the front door. Calls raise `ReplicaLostError`."""
+
+    @property
+    def info(self) -> ReplicaInfo: ...
+
+    async def send(self, arrivals: Sequence[Request], cancelled: Sequence[str]) -> None:
+        """Adds the arrivals, then cancels. Unknown and finished ids are passed over."""
+
+    async def receive(self) -> list[Update]:
+        """Waits for the updates of the next round, or of all rounds since the last call."""
+
+    async def metrics(self) -> bytes:
+        """The replica's metrics in Prometheus's text format."""

@@ -1,0 +1,1 @@
+"""Ranks: model shards, drafters and kernels. Internal; the public API is `truedraft`."""

@@ -1,0 +1,1 @@
+"""Finding, checking and reading checkpoints. Only `reader` imports torch."""

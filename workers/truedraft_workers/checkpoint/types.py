@@ -1,0 +1,84 @@
+"""A checked checkpoint, as plain data that can be sent to any process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    """A stack of pre-norm attention and SwiGLU layers. Field names follow `config.json`."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    rope_theta: float
+    rope_scaling: Llama3Scaling | None = None
+    tie_word_embeddings: bool = False
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    def kv_bytes_per_token(self, kv_heads: int, element_bytes: int) -> int:
+        """The cache pads a head to a multiple of 16 elements."""
+        padded_head = -(-self.head_dim // 16) * 16
+        return 2 * self.num_hidden_layers * kv_heads * padded_head * element_bytes
+
+
+@dataclass(frozen=True)
+class DFlashConfig:
+    """What a DFlash drafter adds to its decoder layers."""
+
+    block_size: int
+    mask_token_id: int
+    target_layer_ids: tuple[int, ...]
+    """The target layers whose outputs are tapped."""
+    num_target_layers: int | None = None
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    final_logit_softcapping: float | None = None
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    eos_token_ids: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    """Zero unless the checkpoint sets `do_sample`."""
+    max_new_tokens: int | None = None
+    unapplied: tuple[str, ...] = ()
+    """Sampling settings that the checkpoint gives and this server lacks, such as `top_p=0.9`."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    file: Path
+    dtype: str  # as safetensors spells it: BF16, F16 or F32
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """The hub id or folder, as the user gave it."""
+    folder: Path
+    config: DecoderConfig
+    tensors: dict[str, TensorInfo]
+    """Exactly the tensors that `config` calls for, with the right shapes."""
+    weight_bytes: int
+    generation: GenerationConfig = GenerationConfig()
+    dflash: DFlashConfig | None = None

@@ -1,0 +1,5 @@
+"""The error that users read when a server cannot start."""
+
+
+class SetupError(Exception):
+    """A model, option or machine that cannot be served. The message is one line with the cause."""

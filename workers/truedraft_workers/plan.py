@@ -1,0 +1,93 @@
+"""One round on the wire: the plan that every rank receives, and what comes back.
+
+Ranks remember nothing between rounds except the contents of their pages. The coordinator owns
+the page tables and valid lengths, and sends them with every step.
+"""
+
+from dataclasses import dataclass
+
+PAGE_TOKENS = 16
+
+NO_TOKEN = -1
+"""Stands for the target's token where its logits are not finite."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """The noise at a position is a function of `seed`, `choice` and that position."""
+
+    temperature: float = 0.0
+    seed: int = 0  # unsigned, 64 bits
+    choice: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """A sequence's share of one pool. Positions below `length` hold committed tokens."""
+
+    pages: tuple[int, ...]
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One sequence's work in a round: a chunk of prefill, or its newest token plus drafts.
+
+    The target processes positions `target.length` to `end - 1`, then the drafts. Both page tables
+    cover `end + width` positions.
+    """
+
+    tokens: tuple[int, ...]
+    """Committed tokens up to position `end - 1`, from the shortest state's length onwards."""
+    end: int
+    target: State
+    draft: State | None
+    """None when the ranks hold no drafter."""
+    samples: bool
+    """Whether `end` is the end of the sequence, so that the step yields new tokens."""
+    width: int
+    """The most tokens to draft. Zero unless the step samples."""
+    sampling: Sampling
+    trace: bool = False
+
+    def tokens_from(self, position: int) -> tuple[int, ...]:
+        return self.tokens[len(self.tokens) - (self.end - position) :]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PositionTrace:
+    """The raw fp32 logits from which one token was chosen."""
+
+    digest: bytes
+    top_ids: tuple[int, int]
+    top_logits: tuple[float, float]
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    tokens: tuple[int, ...]
+    """The accepted drafts, then the target's own next token. Empty unless the step samples."""
+    proposed: int
+    """Drafts that were verified."""
+    target_length: int
+    draft_length: int
+    trace: tuple[PositionTrace, ...] = ()
+    """One entry for each token, if the step asked."""
+
+
+@dataclass(frozen=True, slots=True)
+class RoundResult:
+    """Every rank computes the same `steps`, in the plan's order."""
+
+    steps: tuple[StepResult, ...]
+    draft_seconds: float
+    verify_seconds: float

@@ -1,0 +1,83 @@
+"""What a rank is told when it starts, and what it reports once it is ready."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from truedraft_workers.checkpoint.types import Checkpoint
+
+Dtype = Literal["auto", "float32"]
+Matmul = Literal["exact", "vendor"]
+Transport = Literal["shm", "gloo"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest plan that a rank must be able to run."""
+
+    context_length: int
+    """`Step.end + Step.width` never exceeds this."""
+    sequences: int
+    width: int
+    prefill_tokens: int
+    """Prefill rows in a round, over all sequences."""
+    pages: int
+    """Pages in each pool."""
+
+    @property
+    def sampled_rows(self) -> int:
+        return self.sequences * (self.width + 1)
+
+    @property
+    def rows(self) -> int:
+        return self.prefill_tokens + self.sampled_rows
+
+
+@dataclass(frozen=True)
+class Group:
+    """How the ranks of one replica find each other."""
+
+    size: int = 1
+    transport: Transport = "shm"
+    meeting_path: str = ""
+    """A file that does not exist yet, under /dev/shm for `shm`. Unused by a group of one.
+
+    The ranks create it and remove it. Whoever kills ranks that are starting removes it too.
+    """
+
+
+@dataclass(frozen=True)
+class Cores:
+    """A rank computes on one thread for each entry of `ids`."""
+
+    ids: tuple[int, ...]
+    shared: bool = False
+    """Other compute threads use the same cores, so waits sleep and never spin."""
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    target: Checkpoint
+    draft: Checkpoint | None
+    limits: Limits
+    cores: Cores
+    index: int = 0
+    group: Group = Group()
+    dtype: Dtype = "auto"
+    matmul: Matmul = "exact"
+    allow_inexact: bool = False
+    isa: str | None = None
+    """A kernel set by name, or None for the machine's best."""
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    kernel_set: str
+    matmul: Matmul
+    """The path in use, which is not the one asked for if that failed the start-up check."""
+    exact: bool
+    numerics_class: str
+    numerics_version: int
+    system_fingerprint: str
+    weight_bytes: int
+    """This rank's share of the target and the drafter."""
+    warnings: tuple[str, ...]
