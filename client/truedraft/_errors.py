@@ -1,0 +1,53 @@
+"""The errors that the SDK raises, and the gRPC statuses behind them."""
+
+import grpc
+
+
+class TruedraftError(Exception):
+    """The base of every SDK error. The message is one line with the cause."""
+
+
+class InvalidRequestError(TruedraftError, ValueError):
+    """The SDK or the server refused the arguments. Sending them again will not help."""
+
+
+class UnavailableError(TruedraftError):
+    """The server cannot be reached, is starting or stopping, or has lost a worker."""
+
+
+class DeadlineExceededError(TruedraftError, TimeoutError):
+    """The call's `timeout` passed, and the server has dropped the request."""
+
+
+class OverloadedError(TruedraftError):
+    """The server's queue is full. The request did not start, and can be sent again later."""
+
+
+class RequestCancelledError(TruedraftError):
+    """The call was cancelled, as happens when its client is closed."""
+
+
+class InternalError(TruedraftError):
+    """The request failed inside the server."""
+
+
+def from_rpc_error(error: grpc.RpcError, address: str) -> TruedraftError:
+    details = " ".join((error.details() or "no details").split())
+    match error.code():
+        case grpc.StatusCode.INVALID_ARGUMENT:
+            return InvalidRequestError(details)
+        # gRPC reports a message over its size limit with the status that a full queue has.
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
+            return InvalidRequestError(f"the request is too large: {details}")
+        case grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return OverloadedError(details)
+        case grpc.StatusCode.UNAVAILABLE:
+            return UnavailableError(f"the server at {address} is unavailable: {details}")
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return DeadlineExceededError(f"the server at {address} did not finish in time")
+        case grpc.StatusCode.CANCELLED:
+            return RequestCancelledError(f"the request was cancelled: {details}")
+        case grpc.StatusCode.INTERNAL:
+            return InternalError(details)
+        case code:
+            return InternalError(f"the server at {address} answered {code.name}: {details}")

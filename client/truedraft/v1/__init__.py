@@ -1,0 +1,1 @@
+"""Stubs generated from the `truedraft.v1` protocol."""
