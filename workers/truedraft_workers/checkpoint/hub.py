@@ -1,0 +1,136 @@
+"""Checkpoints on the Hugging Face hub, fetched by file name since mirrors may not list files."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.utils.tqdm import tqdm
+
+from truedraft_workers.checkpoint.source import CONFIG_FILE, GGUF_REFUSAL, Source
+from truedraft_workers.errors import SetupError
+from truedraft_workers.progress import Progress, no_progress
+
+# The client lets its HTTP library's errors through, and those of its Xet downloader.
+_FAILURES = (OSError, RuntimeError, ValueError, errors.HTTPError)  # type: ignore[attr-defined]
+
+
+class HubSource(Source):
+    """One commit of a repository. If the hub does not serve it, the cache alone does."""
+
+    def __init__(self, repo_id: str, revision: str | None) -> None:
+        self._repo_id = repo_id
+        self._revision = revision
+        self._hub_failure: Exception | None = None
+        # Asked once, here: without a hub, the client retries at length for each uncached file.
+        try:
+            self._ask_for(CONFIG_FILE)
+        except _FAILURES as error:
+            self._hub_failure = error
+        self.folder = self.require(CONFIG_FILE).parent
+        # The cache names the folder after the commit, and a branch could move between two files.
+        self._revision = self.folder.name
+
+    def has(self, filename: str) -> bool:
+        if (self.folder / filename).is_file():
+            return True
+        if self._hub_failure:
+            return False
+        try:
+            self._ask_for(filename)
+        except _FAILURES as error:
+            self._raise_unless_absent(error, filename)
+            return False
+        return True
+
+    def fetch(self, filename: str, progress: Progress = no_progress) -> Path | None:
+        try:
+            with _quiet_client():
+                path = hf_hub_download(
+                    self._repo_id,
+                    filename,
+                    revision=self._revision,
+                    local_files_only=self._hub_failure is not None,
+                    tqdm_class=_bar_class(f"Downloading {self._repo_id}/{filename}", progress),
+                )
+        except _FAILURES as error:
+            if not self._hub_failure:
+                self._raise_unless_absent(error, filename)
+            return None
+        return Path(path)
+
+    def missing(self, what: str) -> SetupError:
+        if "gguf" in self._repo_id.lower():
+            return SetupError(GGUF_REFUSAL)
+        if self._hub_failure:
+            return SetupError(self._explain(self._hub_failure, what))
+        return SetupError(f"the repository has no {what}")
+
+    def _ask_for(self, filename: str) -> None:
+        with _quiet_client():
+            get_hf_file_metadata(hf_hub_url(self._repo_id, filename, revision=self._revision))
+
+    def _raise_unless_absent(self, error: Exception, filename: str) -> None:
+        # A mirror's plain 404 arrives as the cause of a failure to find the file in the cache.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if _status(cause) != 404:
+            raise SetupError(self._explain(cause or error, filename)) from error
+
+    def _explain(self, error: BaseException, what: str) -> str:
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return f"the cache has no {what}, and offline mode (HF_HUB_OFFLINE) is on"
+        if isinstance(error, errors.GatedRepoError):
+            return "the model is gated; accept its terms on the hub and set HF_TOKEN"
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"the repository has no revision {self._revision}"
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            return f"the repository has no {what}"
+        status = _status(error)
+        if status in (401, 403, 404):
+            model = f"such model at revision {self._revision}" if self._revision else "such model"
+            return (
+                f"no such folder, and the hub offers no {model} (HTTP {status}); "
+                "a private one needs a valid HF_TOKEN"
+            )
+        cause = f"HTTP {status}" if status else str(error) or type(error).__name__
+        return f"cannot download {what} from the hub ({cause})"
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+@contextmanager
+def _quiet_client() -> Iterator[None]:
+    """The client logs every retry, and advice about tokens."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _bar_class(label: str, progress: Progress) -> type[tqdm]:
+    """The client reports progress only to a bar of its own making."""
+
+    class Bar(tqdm):
+        monitor_interval = 0
+
+        def __init__(self, **settings: Any) -> None:
+            super().__init__(**settings | {"disable": True})  # type: ignore[no-untyped-call]
+            self.update(0)
+
+        def update(self, n: int = 1) -> None:
+            self.n += n
+            progress(label, self.n, self.total or self.n)
+
+        # Without these two, a Xet download makes a second bar, for compressed bytes.
+        def update_transfer(self, n: int) -> None: ...
+
+        def set_transfer_postfix_str(self, text: str, refresh: bool) -> None: ...
+
+    return Bar

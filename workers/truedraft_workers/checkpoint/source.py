@@ -1,0 +1,51 @@
+"""Where a checkpoint's files come from."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from truedraft_workers.errors import SetupError
+from truedraft_workers.progress import Progress, no_progress
+
+CONFIG_FILE = "config.json"
+GGUF_REFUSAL = "GGUF weights are not supported; use the model's safetensors checkpoint"
+
+
+class Source(ABC):
+    folder: Path
+    """Holds every file that has been fetched, `config.json` first of all."""
+
+    @abstractmethod
+    def has(self, filename: str) -> bool:
+        """Whether `fetch` would find the file. Downloads nothing."""
+
+    @abstractmethod
+    def fetch(self, filename: str, progress: Progress = no_progress) -> Path | None:
+        """The file, in `folder`, or None if the checkpoint lacks it."""
+
+    @abstractmethod
+    def missing(self, what: str) -> SetupError:
+        """The error for something that the checkpoint needs and lacks."""
+
+    def require(self, filename: str, progress: Progress = no_progress) -> Path:
+        path = self.fetch(filename, progress)
+        if path is None:
+            raise self.missing(filename)
+        return path
+
+
+class FolderSource(Source):
+    def __init__(self, folder: Path) -> None:
+        # Absolute, because ranks do not share this process's working directory.
+        self.folder = folder.resolve()
+        self.require(CONFIG_FILE)
+
+    def has(self, filename: str) -> bool:
+        return (self.folder / filename).is_file()
+
+    def fetch(self, filename: str, progress: Progress = no_progress) -> Path | None:
+        return self.folder / filename if self.has(filename) else None
+
+    def missing(self, what: str) -> SetupError:
+        if any(self.folder.glob("*.gguf")) and not any(self.folder.glob("*.safetensors")):
+            return SetupError(GGUF_REFUSAL)
+        return SetupError(f"the folder has no {what}")
