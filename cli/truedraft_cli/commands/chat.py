@@ -1,0 +1,99 @@
+"""`truedraft chat`"""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from truedraft import Chunk, Client, InvalidRequestError
+from truedraft_cli import output
+from truedraft_cli.answers import stream_answer
+from truedraft_cli.connection import ServerAddress, connect
+from truedraft_cli.engine_flags import EngineFlags, with_engine_flags
+from truedraft_cli.errors import CommandError
+from truedraft_cli.interrupts import Interrupted
+from truedraft_cli.prompts import Messages
+from truedraft_cli.settings import MaxTokens, Seed, Settings, Temperature
+
+
+@with_engine_flags
+def chat(
+    engine: EngineFlags,
+    server: ServerAddress = None,
+    system: Annotated[str | None, typer.Option(help="A system message.", metavar="TEXT")] = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
+) -> None:
+    """Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    settings = Settings(max_tokens, temperature, seed)
+    with connect(engine, server) as client:
+        if not client.info().has_chat_template:
+            raise CommandError("this model has no chat template: use generate --raw instead")
+        conversation = Conversation(client, settings, system)
+        for line in _read_lines():
+            if not line.strip():
+                continue
+            try:
+                conversation.say(line)
+            except (CommandError, InvalidRequestError) as error:
+                output.error(str(error))
+            except Interrupted as interrupt:
+                if interrupt.number != signal.SIGINT:
+                    raise
+
+
+class Conversation:
+    def __init__(self, client: Client, settings: Settings, system: str | None) -> None:
+        self._client = client
+        self._settings = settings
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._exchanges: list[Messages] = []
+
+    def say(self, text: str) -> None:
+        """Streams the answer, forgetting the oldest exchanges if the context has no room.
+
+        A message that the server refuses even by itself raises, and costs no history.
+        """
+        for forgotten in range(len(self._exchanges)):
+            with suppress(InvalidRequestError):
+                return self._ask(text, forgotten)
+        return self._ask(text, forgotten=len(self._exchanges))
+
+    def _ask(self, text: str, forgotten: int) -> None:
+        kept = self._exchanges[forgotten:]
+        question = {"role": "user", "content": text}
+        messages = [*self._opening, *(message for pair in kept for message in pair), question]
+        pieces: list[str] = []
+
+        def record(chunk: Chunk) -> str:
+            if forgotten and not pieces:
+                output.warning(f"the context is full: forgot the oldest {2 * forgotten} messages")
+            pieces.append(chunk.text)
+            return chunk.text
+
+        try:
+            completion = stream_answer(self._client, messages, self._settings, record)
+        finally:
+            if pieces:  # What the user saw of a stopped answer is part of the conversation.
+                answer = {"role": "assistant", "content": "".join(pieces)}
+                self._exchanges = [*kept, [question, answer]]
+        if completion.finish_reason == "length":
+            output.warning(f"the answer was cut off after {len(completion.token_ids)} tokens")
+
+
+def _read_lines() -> Iterator[str]:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+    output.note("Ctrl-C stops an answer, and Ctrl-D leaves.")
+    try:
+        while True:
+            yield input("> ")
+    except EOFError:
+        output.write("\n")

@@ -1,0 +1,71 @@
+"""`truedraft demo`"""
+
+import os
+import sys
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from truedraft import Chunk, Completion
+from truedraft_cli import output
+from truedraft_cli.answers import describe_speed, stream_answer, tokens_per_second
+from truedraft_cli.comparison import describe_position, first_difference
+from truedraft_cli.connection import private_client
+from truedraft_cli.engine_flags import Draft, EngineFlags, Model, with_engine_flags, without_drafter
+from truedraft_cli.errors import CommandError
+from truedraft_cli.settings import MaxTokens, Seed, Settings, Temperature
+
+PROMPT = "Write a Python function that checks whether a number is prime."
+
+
+@with_engine_flags
+def demo(
+    engine: EngineFlags,
+    prompt: Annotated[str, typer.Argument(help="What to answer.", metavar="PROMPT")] = PROMPT,
+    model: Model = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    draft: Draft = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    max_tokens: MaxTokens = 128,
+    temperature: Temperature = 0.0,
+    seed: Seed = 0,
+) -> None:
+    """Answer a prompt with and without a drafter, and compare speeds and logits."""
+    options = replace(engine, model=model, draft=draft).options()
+    if options.draft is None:
+        raise CommandError("the demo compares a drafter with plain decoding: name one with --draft")
+    settings = Settings(max_tokens, temperature, seed, trace=True)
+    if fault := settings.fault(prompt):
+        raise CommandError(fault)
+
+    with private_client(options) as client:
+        output.write(f"Model: {model}\nKernel set: {client.info().kernel_set}\nPrompt: {prompt}\n")
+        output.write(f"\nWith {draft} drafting; accepted drafts look {_mark('like this')}:\n\n")
+        drafted = stream_answer(client, prompt, settings, mark_drafts)
+    with private_client(without_drafter(options)) as client:
+        output.write("\nWithout a drafter:\n\n")
+        plain = stream_answer(client, prompt, settings)
+    report(drafted, plain)
+
+
+def mark_drafts(chunk: Chunk) -> str:
+    length = chunk.accepted_text_length
+    return _mark(chunk.text[:length]) + chunk.text[length:] if length else chunk.text
+
+
+def _mark(text: str) -> str:
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        return typer.style(text, fg="green")
+    return f"«{text}»"
+
+
+def report(drafted: Completion, plain: Completion) -> None:
+    output.write(f"\nWith the drafter: {describe_speed(drafted)}\n")
+    output.write(f"Without:          {describe_speed(plain)}\n")
+    if (fast := tokens_per_second(drafted)) and (slow := tokens_per_second(plain)):
+        output.write(f"Speed-up:         {fast / slow:.2f}x\n")
+    output.write(f"Logits digests:   {drafted.logits_digest}\n{'':18}{plain.logits_digest}\n")
+    position = first_difference(drafted, plain)
+    if position is not None:
+        output.write(describe_position(position, {"with": drafted, "without": plain}))
+        raise CommandError(f"the digests differ, from position {position} of the answer")
+    output.write("The digests are equal: every logit is the same, bit for bit.\n")

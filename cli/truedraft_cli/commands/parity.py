@@ -1,0 +1,193 @@
+"""`truedraft parity`"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice, product
+from typing import Annotated, TypeVar
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from truedraft import Client, Completion
+from truedraft_cli import output
+from truedraft_cli.answers import answer_all
+from truedraft_cli.comparison import describe_position, first_difference
+from truedraft_cli.connection import private_client
+from truedraft_cli.engine_flags import EngineFlags, with_engine_flags, without_drafter
+from truedraft_cli.errors import CommandError
+from truedraft_cli.prompts import Prompt, read_prompts
+from truedraft_cli.settings import IgnoreEos, MaxTokens, PromptsFile, Raw, Seed, Settings
+from truedraft_cluster.options import EngineOptions
+
+T = TypeVar("T")
+
+BUILT_IN_PROMPTS = [
+    Prompt(text, f"built-in prompt {number}")
+    for number, text in enumerate(
+        (
+            "Write a Python function that merges two sorted lists.",
+            "A train covers 210 km in 3 hours. How far does it get in 5? Show each step.",
+            "Why is the sea salty?",
+            "Translate into French: “The café opens at nine.”",
+        ),
+        start=1,
+    )
+]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Every prompt's answer under one configuration."""
+
+    engine: EngineOptions
+    concurrency: int
+    temperature: float
+    answers: Sequence[tuple[Prompt, Completion]]
+
+    @property
+    def name(self) -> str:
+        server = _name_server(self.engine)
+        return f"{server}, concurrency {self.concurrency}, temperature {self.temperature:g}"
+
+
+@dataclass(frozen=True)
+class Difference:
+    prompt: Prompt
+    position: int
+    sides: dict[str, Completion]
+
+
+@with_engine_flags
+def parity(
+    engine: EngineFlags,
+    width: Annotated[
+        str, typer.Option("--width", "--widths", help="Draft widths.", metavar="auto|N,...")
+    ] = "auto",
+    tp: Annotated[str, typer.Option(help="Tensor-parallel sizes.", metavar="N,...")] = "1",
+    concurrency: Annotated[str, typer.Option(help="Prompts in flight.", metavar="N,...")] = "1,4",
+    temperature: Annotated[str, typer.Option(help="0 is greedy.", metavar="T,...")] = "0,0.8",
+    prompts: PromptsFile = None,
+    raw: Raw = False,
+    max_tokens: MaxTokens = 32,
+    seed: Seed = 0,
+    ignore_eos: IgnoreEos = False,
+) -> None:
+    """Check that drafter, width, TP size and concurrency leave every logit the same."""
+    widths = _parse_list("--width", width, str)
+    servers = plan_servers(engine, widths, _parse_list("--tp", tp, _count))
+    concurrencies = _parse_list("--concurrency", concurrency, _count)
+    if len(servers) == 1 and concurrencies == [1]:
+        raise CommandError("nothing to compare: give --draft, or a --tp or --concurrency above 1")
+    samplings = [
+        Settings(max_tokens, value, seed, raw, ignore_eos, trace=True)
+        for value in _parse_list("--temperature", temperature, float)
+    ]
+    batch = BUILT_IN_PROMPTS if prompts is None else read_prompts(prompts)
+    for prompt in batch:
+        if fault := samplings[0].fault(prompt.content):
+            raise CommandError(prompt.locate(fault))
+
+    runs: list[Run] = []
+    # Backwards, so that a drafter, width or TP size that cannot start fails before the long wait.
+    for number, server in enumerate(reversed(servers), start=1):
+        levels = sorted({1, *concurrencies}) if server is servers[0] else concurrencies
+        with private_client(server) as client:
+            output.note(f"Server {number} of {len(servers)}: {_name_server(server)}")
+            runs[:0] = [
+                Run(server, level, settings.temperature, _answer(client, batch, settings, level))
+                for level, settings in product(levels, samplings)
+            ]
+    report(runs)
+
+
+def plan_servers(engine: EngineFlags, widths: list[str], tps: list[int]) -> list[EngineOptions]:
+    """The reference comes first: plain decoding on one rank."""
+    asked = [replace(engine, tp=tp, width=width).options() for tp, width in product(tps, widths)]
+    if asked[0].draft is None and widths != ["auto"]:
+        raise CommandError("--width needs a drafter: add --draft")
+    plain = [replace(without_drafter(asked[0]), tp=tp) for tp in [1, *tps]]
+    return list(dict.fromkeys([*plain, *asked]))
+
+
+def _parse_list(flag: str, text: str, parse: Callable[[str], T]) -> list[T]:
+    try:
+        return list(dict.fromkeys(parse(item.strip()) for item in text.split(",")))
+    except ValueError as error:
+        raise CommandError(f"{flag} must be numbers such as 1,2, not {text!r}") from error
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def _answer(
+    client: Client, batch: list[Prompt], settings: Settings, concurrency: int
+) -> list[tuple[Prompt, Completion]]:
+    """Repeats prompts where there are too few to keep `concurrency` of them in flight."""
+    prompts = list(islice(cycle(batch), max(len(batch), concurrency)))
+    results = answer_all(client, prompts, settings, concurrency)
+    answers = []
+    for prompt, result in zip(prompts, results, strict=True):
+        if not isinstance(result, Completion):
+            raise CommandError(prompt.locate(result))
+        answers.append((prompt, result))
+    return answers
+
+
+def report(runs: Sequence[Run]) -> None:
+    """Compares each run with the first one of its temperature."""
+    references = {run.temperature: run for run in reversed(runs)}
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in ("Width", "TP", "Concurrency", "Temperature", "Tokens/round", "Equal answers"):
+        table.add_column(heading, justify="right")
+    differences = []
+    for run in runs:
+        reference = references[run.temperature]
+        found = _compare(reference, run)
+        differences += found
+        equal = f"{len(run.answers) - len(found)} of {len(run.answers)}"
+        table.add_row(
+            _name_width(run.engine),
+            str(run.engine.tp),
+            str(run.concurrency),
+            f"{run.temperature:g}",
+            _tokens_per_round(run),
+            "reference" if run is reference else equal,
+            style="red" if found else None,
+        )
+    Console().print(table)
+    if differences:
+        first = differences[0]
+        output.write(f"\nFirst difference: {first.prompt.origin}, position {first.position}\n")
+        output.write(describe_position(first.position, first.sides))
+        raise CommandError(f"parity failed: {len(differences)} answers differ from the reference")
+    output.write("\nAll token ids and logit digests are equal.\n")
+
+
+def _compare(reference: Run, run: Run) -> list[Difference]:
+    return [
+        Difference(prompt, position, {reference.name: expected, run.name: actual})
+        for (prompt, actual), (_, expected) in zip(run.answers, cycle(reference.answers))
+        if (position := first_difference(expected, actual)) is not None
+    ]
+
+
+def _tokens_per_round(run: Run) -> str:
+    """Leaves out each answer's first token, which comes from prefill, so that plain gives 1."""
+    rounds = sum(answer.spec_verify_ct for _, answer in run.answers)
+    tokens = sum(len(answer.token_ids) - 1 for _, answer in run.answers)
+    return f"{tokens / rounds:.2f}" if rounds else "-"
+
+
+def _name_width(engine: EngineOptions) -> str:
+    if engine.draft is None:
+        return "plain"
+    return "auto" if engine.width is None else str(engine.width)
+
+
+def _name_server(engine: EngineOptions) -> str:
+    return f"{'width ' if engine.draft else ''}{_name_width(engine)}, TP {engine.tp}"

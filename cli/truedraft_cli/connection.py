@@ -1,0 +1,65 @@
+"""Starts a server or reaches a running one. Either way, commands talk to it through gRPC."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from truedraft import Client
+from truedraft_cli import interrupts, output
+from truedraft_cli.engine_flags import EngineFlags
+from truedraft_cli.errors import CommandError
+from truedraft_cli.progress import show_progress
+from truedraft_cluster.options import EngineOptions, ListenOptions
+
+if TYPE_CHECKING:
+    from truedraft_cluster.server import Server
+
+CONNECT_TIMEOUT_SECONDS = 10
+
+ServerAddress = Annotated[
+    str | None, typer.Option(help="Use a running server's gRPC port.", metavar="HOST:PORT")
+]
+
+
+@contextmanager
+def running_server(options: EngineOptions, listen: ListenOptions) -> Iterator["Server"]:
+    stack = ExitStack()
+    try:
+        with show_progress() as progress:
+            # Ray and transformers take seconds to import, which `--help` and `--server` skip.
+            from truedraft_cluster.server import start_server
+
+            server = stack.enter_context(start_server(options, listen, progress))
+        yield server
+    finally:
+        with interrupts.deferred():
+            stack.close()
+
+
+@contextmanager
+def private_client(options: EngineOptions) -> Iterator[Client]:
+    listen = ListenOptions(grpc_port=0, http_port=0)
+    with running_server(options, listen) as server, Client(server.grpc_address) as client:
+        yield client
+
+
+@contextmanager
+def remote_client(address: str) -> Iterator[Client]:
+    with Client(address) as client:
+        if not client.info(timeout=CONNECT_TIMEOUT_SECONDS).exact:
+            output.warning(f"{address} is inexact: its output may vary with drafter and batch")
+        yield client
+
+
+def connect(engine: EngineFlags, address: str | None) -> AbstractContextManager[Client]:
+    """Checks the options now, and starts or reaches the server on entry."""
+    if address is None:
+        if engine.model is None:
+            raise CommandError("give --model to start a server, or --server to use a running one")
+        return private_client(engine.options())
+    if engine.given:
+        flags = ", ".join(engine.given)
+        raise CommandError(f"{flags} cannot go with --server: a running server has its own engine")
+    return remote_client(address)

@@ -1,0 +1,66 @@
+"""How to answer a prompt: the options that commands share, and the SDK calls that they become."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from truedraft_cli.errors import CommandError
+from truedraft_cli.prompts import Messages
+
+PromptsFile = Annotated[
+    Path | None, typer.Option(help="JSON Lines, or text with a prompt a line.", metavar="FILE")
+]
+MaxTokens = Annotated[
+    int | None, typer.Option(help="Most tokens in an answer.", min=1, metavar="N")
+]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.", metavar="T")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.", metavar="N")]
+Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
+IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the answer.")]
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    seed: int | None = None
+    raw: bool = False
+    ignore_eos: bool = False
+    trace: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise CommandError(f"--temperature must be 0 or more, not {self.temperature}")
+        if self.seed is not None and not 0 <= self.seed < 2**64:
+            raise CommandError(f"--seed must be from 0 to 2^64 - 1, not {self.seed}")
+
+    def fault(self, content: str | Messages) -> str | None:
+        """What is wrong with a prompt, as far as that shows without a model."""
+        if not content:
+            return "the prompt is empty"
+        if self.raw and not isinstance(content, str):
+            return "--raw skips the chat template, which messages need"
+        texts = [content] if isinstance(content, str) else [t for m in content for t in m.values()]
+        try:
+            "".join(texts).encode()
+        except UnicodeEncodeError:
+            return "the prompt is not valid Unicode"
+        return None
+
+    def request(self, content: str | Messages) -> dict[str, Any]:
+        """The arguments of `Client.generate` and `Client.stream`."""
+        if fault := self.fault(content):
+            raise CommandError(fault)
+        if isinstance(content, str) and not self.raw:
+            content = [{"role": "user", "content": content}]
+        return {
+            "prompt" if self.raw else "messages": content,
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "seed": self.seed,
+            "ignore_eos": self.ignore_eos,
+            "trace": self.trace,
+        }

@@ -1,0 +1,129 @@
+import logging
+import subprocess
+import sys
+from dataclasses import fields
+from importlib.metadata import version
+
+import pytest
+
+from tests.cli.fakes import SERVER
+from truedraft_cli import connection, output
+from truedraft_cluster.options import EngineOptions
+from truedraft_workers.errors import SetupError
+
+MODEL = ("--model", "target")
+DRAFTED = (*MODEL, "--draft", "drafter")
+
+
+@pytest.fixture(autouse=True)
+def starts(monkeypatch):
+    """The options of every attempt to start a private server. All of them fail."""
+    attempts = []
+
+    def refuse(options, listen):
+        attempts.append(options)
+        raise SetupError("no such\n  model")
+
+    monkeypatch.setattr(connection, "running_server", refuse)
+    return attempts
+
+
+def test_every_engine_option_has_a_flag(truedraft, starts):
+    wanted = EngineOptions(
+        model="target",
+        revision="v1",
+        draft="drafter",
+        draft_revision="v2",
+        width=3,
+        tp=2,
+        dtype="float32",
+        context_length=100,
+        max_running_requests=5,
+        prefill_chunk=7,
+        kv_cache_tokens=640,
+        threads=4,
+        transport="gloo",
+        matmul="vendor",
+        allow_inexact=True,
+    )
+    arguments = []
+    for field in fields(EngineOptions):
+        flag, value = "--" + field.name.replace("_", "-"), getattr(wanted, field.name)
+        assert value != field.default
+        arguments += [flag] if value is True else [flag, value]
+    truedraft("generate", "Hello", "--device", "cpu", *arguments)
+    assert starts == [wanted]
+
+
+@pytest.mark.parametrize("flags", [(), ("--draft", "none", "--width", "auto", "--device", "auto")])
+def test_defaults_are_the_engines(truedraft, starts, flags):
+    truedraft("chat", *MODEL, *flags)
+    assert starts == [EngineOptions("target")]
+
+
+def test_a_start_that_fails_is_one_line(truedraft):
+    result = truedraft("generate", *MODEL, "Hello")
+    assert (result.status, result.stdout, result.errors) == (1, "", ["error: no such model"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("swerve",), "No such command"),
+        (("serve",), "--model is required"),
+        (("serve", "--modle", "x"), "--model"),
+        (("serve", *MODEL, "--grpc-port", 70000), "--grpc-port"),
+        (("serve", *MODEL, "--replicas", 2), "--replicas 2 is not supported"),
+        (("serve", *MODEL, "--device", "cuda"), "--device cuda is not supported"),
+        (("serve", *MODEL, "--quantize", "int8"), "--quantize is not supported"),
+        (("serve", *MODEL, "--draft", "lookup"), "--draft lookup is not supported"),
+        (("serve", *MODEL, "--draft", "self"), "--draft self is not supported"),
+        (("serve", *MODEL, "--draft", "mtp"), "--draft mtp is not supported"),
+        (("serve", *MODEL, "--draft", ""), "--draft is empty"),
+        (("serve", *MODEL, "--draft-revision", "v1"), "--draft-revision needs a drafter"),
+        (("serve", *DRAFTED, "--width", "wide"), "--width must be auto or a whole number"),
+        (("serve", *MODEL, "--tp", 0), "--tp"),
+        (("generate", "Hello"), "give --model"),
+        (("generate", *SERVER, "--tp", 1, "Hello"), "--tp cannot go with --server"),
+        (("generate", "--server", "http://localhost", "Hello"), "HOST:PORT"),
+        (("generate", *MODEL), "either a PROMPT or --prompts"),
+        (("generate", *MODEL, "Hello", "--prompts", "file"), "either a PROMPT or --prompts"),
+        (("generate", *MODEL, ""), "the prompt is empty"),
+        (("generate", *MODEL, "caf\udce9"), "not valid Unicode"),
+        (("generate", *MODEL, "--prompts", "missing.txt"), "cannot read missing.txt"),
+        (("generate", *MODEL, "Hello", "--trace", "missing/trace"), "cannot write missing/trace"),
+        (("generate", *MODEL, "Hello", "--temperature", "nan"), "--temperature"),
+        (("generate", *MODEL, "Hello", "--seed", -1), "--seed"),
+        (("chat", *SERVER, *MODEL), "--model cannot go with --server"),
+        (("parity", *DRAFTED, "--tp", "1,0"), "--tp must be"),
+        (("parity", *DRAFTED, "--widths", "1,x"), "--width must be"),
+        (("parity", *MODEL, "--width", "4"), "--width needs a drafter"),
+        (("parity", *MODEL, "--concurrency", "1"), "nothing to compare"),
+        (("demo", "--draft", "none"), "name one with --draft"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_server_starts(truedraft, starts, arguments, cause):
+    result = truedraft(*arguments)
+    (line,) = result.errors
+    assert line.startswith("error: ") and cause in line
+    assert result.status != 0 and result.stdout == "" and starts == []
+
+
+def test_version(truedraft):
+    result = truedraft("--version")
+    assert (result.status, result.stdout) == (0, f"truedraft {version('truedraft')}\n")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "truedraft_cli", "generate", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "Usage" in result.stdout and "typer" in imported
+    assert not imported & {"torch", "ray", "transformers", "huggingface_hub", "fastapi"}
+
+
+def test_a_logged_exception_is_one_line(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    output.set_up()
+    logging.getLogger("truedraft_cluster").warning("two\nlines", exc_info=ValueError("why"))
+    assert capsys.readouterr().err == "warning: two lines: ValueError('why')\n"

@@ -1,0 +1,62 @@
+import signal
+from itertools import islice
+
+import pytest
+
+from tests.cli.fakes import CONTEXT_CHARACTERS, SERVER
+from truedraft_cli.interrupts import Interrupted
+
+
+def interrupt_first_answer(client, number):
+    chunks = client.chunks
+
+    def cut_short(request):
+        client.chunks = chunks
+        yield from islice(chunks(request), 2)
+        raise Interrupted(number)
+
+    client.chunks = cut_short
+
+
+def test_each_turn_carries_the_conversation(truedraft, client):
+    result = truedraft("chat", *SERVER, "--system", "rules", stdin="one\n\ntwo\n")
+    assert (result.status, result.stdout) == (0, "ONE\nTWO\n")
+    assert [tuple(message.values()) for message in client.requests[-1]["messages"]] == [
+        ("system", "rules"),
+        ("user", "one"),
+        ("assistant", "ONE"),
+        ("user", "two"),
+    ]
+
+
+def test_a_full_context_forgets_the_oldest_exchange_and_says_so(truedraft, client):
+    turns = ["a" * 10, "b" * 10, "c" * 10]
+    result = truedraft("chat", *SERVER, "--system", "rules", stdin="\n".join(turns))
+    assert result.stdout.split() == [turn.upper() for turn in turns]
+    assert client.contents(client.requests[-1]) == ["rules", "b" * 10, "B" * 10, "c" * 10]
+    assert result.errors == ["warning: the context is full: forgot the oldest 2 messages"]
+
+
+def test_a_message_too_long_by_itself_costs_no_history(truedraft, client):
+    result = truedraft("chat", *SERVER, stdin=f"one\n{'x' * (CONTEXT_CHARACTERS + 1)}\ntwo\n")
+    assert result.errors == ["error: the prompt is too long"]
+    assert client.contents(client.requests[-1]) == ["one", "ONE", "two"]
+
+
+def test_ctrl_c_stops_the_answer_and_keeps_what_was_shown(truedraft, client):
+    interrupt_first_answer(client, signal.SIGINT)
+    result = truedraft("chat", *SERVER, stdin="first\nnext\n")
+    assert (result.status, result.stdout) == (0, "FI\nNEXT\n")
+    assert client.contents(client.requests[-1]) == ["first", "FI", "next"]
+
+
+def test_sigterm_during_an_answer_ends_the_chat(truedraft, client):
+    interrupt_first_answer(client, signal.SIGTERM)
+    with pytest.raises(Interrupted):
+        truedraft("chat", *SERVER, stdin="first\nnext\n")
+
+
+def test_a_model_without_a_chat_template_is_refused(truedraft, client):
+    client.has_chat_template = False
+    result = truedraft("chat", *SERVER, stdin="hello\n")
+    assert result.status == 1 and "no chat template" in result.errors[0]
