@@ -1,0 +1,142 @@
+"""A replica's Prometheus metrics. docs/metrics.md describes each, and their names are frozen."""
+
+from collections import deque
+from typing import Literal, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, generate_latest
+
+from truedraft_cluster.coordinator.pages import PagePool
+from truedraft_cluster.messages import ReplicaInfo
+from truedraft_workers.plan import PAGE_TOKENS, RoundResult
+
+Ending = Literal["stop", "length", "cancelled", "error"]
+
+WINDOW_PASSES = 256
+
+_TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10)
+_REQUEST_BUCKETS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._define_speculation()
+        self._define_load()
+        self._define_latency()
+        self._inexact = self._gauge("inexact", "1 if output may depend on batch or draft width.")
+        self._info = Info("truedraft_replica", "What the replica runs.", registry=self.registry)
+
+    def _define_speculation(self) -> None:
+        self._window: deque[tuple[int, int]] = deque(maxlen=WINDOW_PASSES)
+        self._gauge(
+            "spec_accept_length", "Accepted drafts plus the target's token, per recent pass."
+        ).set_function(self._recent_accept_length)
+        self._gauge(
+            "spec_accept_rate", "Accepted over proposed drafts, in recent passes."
+        ).set_function(self._recent_accept_rate)
+        self._passes = self._counter("spec_verify_passes", "Steps after prefill, of any width.")
+        self._proposed = self._counter("spec_proposed_drafts", "Drafts that were verified.")
+        self._accepted = self._counter("spec_accepted_drafts", "Drafts that became output.")
+        self._proposed_by_position = self._counter(
+            "spec_position_proposed_drafts", "Verified drafts, by place in the pass.", "position"
+        )
+        self._accepted_by_position = self._counter(
+            "spec_position_accepted_drafts", "Accepted drafts, by place in the pass.", "position"
+        )
+
+    def _define_load(self) -> None:
+        self.running_requests = self._gauge("running_requests", "Requests that hold KV pages.")
+        self.queued_requests = self._gauge("queued_requests", "Requests that wait, or wait again.")
+        self._kv_used = self._gauge("kv_cache_used_tokens", "Positions in pages in use.", "pool")
+        self._kv_capacity = self._gauge("kv_cache_capacity_tokens", "Positions in all.", "pool")
+        self.preemptions = self._counter("preemptions", "Times that a request lost its pages.")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens prefilled, each once.")
+        self.generation_tokens = self._counter("generation_tokens", "Tokens of output.")
+        self._rounds = self._counter("rounds", "Plans that the ranks ran.")
+        phases = self._counter("phase_seconds", "Time in rounds, by phase.", "phase")
+        self._draft_seconds = phases.labels("draft")
+        self._verify_seconds = phases.labels("verify")
+        self._control_seconds = phases.labels("control")
+        endings = self._counter("finished_requests", "Requests that ended, by reason.", "reason")
+        self._endings = {ending: endings.labels(ending) for ending in get_args(Ending)}
+
+    def _define_latency(self) -> None:
+        self.queue_time = self._histogram(
+            "queue_time_seconds", "From arrival to a request's first round.", _REQUEST_BUCKETS
+        )
+        self.time_to_first_token = self._histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", _REQUEST_BUCKETS
+        )
+        self.time_per_output_token = self._histogram(
+            "time_per_output_token_seconds", "A request's mean after its first.", _TOKEN_BUCKETS
+        )
+        self.chunk_gap = self._histogram(
+            "chunk_gap_seconds", "Between a request's chunks, whatever their size.", _TOKEN_BUCKETS
+        )
+        self.request_latency = self._histogram(
+            "e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST_BUCKETS
+        )
+
+    def describe(self, info: ReplicaInfo) -> None:
+        self._inexact.set(not info.rank.exact)
+        self._info.info(
+            {
+                "drafter": info.drafter_kind,
+                "width": str(info.width),
+                "tp": str(info.tp),
+                "transport": info.transport,
+                "kernel_set": info.rank.kernel_set,
+                "matmul": info.rank.matmul,
+                "system_fingerprint": info.rank.system_fingerprint,
+            }
+        )
+
+    def watch_pool(self, kind: str, pool: PagePool) -> None:
+        self._kv_capacity.labels(kind).set(pool.size * PAGE_TOKENS)
+        self._kv_used.labels(kind).set_function(lambda: pool.used * PAGE_TOKENS)
+
+    def record_pass(self, proposed: int, accepted: int) -> None:
+        self._window.append((proposed, accepted))
+        self._passes.inc()
+        self._proposed.inc(proposed)
+        self._accepted.inc(accepted)
+        for position in range(1, proposed + 1):
+            self._proposed_by_position.labels(position).inc()
+            self._accepted_by_position.labels(position).inc(position <= accepted)
+
+    def record_round(self, result: RoundResult, round_seconds: float) -> None:
+        self._rounds.inc()
+        self._draft_seconds.inc(result.draft_seconds)
+        self._verify_seconds.inc(result.verify_seconds)
+        rank_seconds = result.draft_seconds + result.verify_seconds
+        self._control_seconds.inc(max(0.0, round_seconds - rank_seconds))
+
+    def record_ending(self, ending: Ending) -> None:
+        self._endings[ending].inc()
+
+    def render(self) -> bytes:
+        return generate_latest(self.registry)
+
+    def _recent_totals(self) -> tuple[int, int, int]:
+        """Passes, proposed drafts and accepted drafts."""
+        window = self._window.copy()  # a scrape runs beside the rounds
+        proposed = sum(proposed for proposed, _ in window)
+        accepted = sum(accepted for _, accepted in window)
+        return len(window), proposed, accepted
+
+    def _recent_accept_length(self) -> float:
+        passes, _, accepted = self._recent_totals()
+        return 1 + accepted / passes if passes else 0.0
+
+    def _recent_accept_rate(self) -> float:
+        _, proposed, accepted = self._recent_totals()
+        return accepted / proposed if proposed else 0.0
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"truedraft_{name}", description, labels, registry=self.registry)
+
+    def _gauge(self, name: str, description: str, *labels: str) -> Gauge:
+        return Gauge(f"truedraft_{name}", description, labels, registry=self.registry)
+
+    def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"truedraft_{name}", description, buckets=buckets, registry=self.registry)
