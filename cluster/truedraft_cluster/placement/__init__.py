@@ -1,0 +1,1 @@
+"""Fits a replica to a machine: cores, memory and how its ranks talk."""
