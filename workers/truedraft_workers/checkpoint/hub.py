@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from truedraft_workers.checkpoint.source import CONFIG_FILE, GGUF_REFUSAL, Source
@@ -14,7 +15,7 @@ from truedraft_workers.errors import SetupError
 from truedraft_workers.progress import Progress, no_progress
 
 # The client lets its HTTP library's errors through, and those of its Xet downloader.
-_FAILURES = (OSError, RuntimeError, ValueError, errors.HTTPError)  # type: ignore[attr-defined]
+_FAILURES = (OSError, RuntimeError, ValueError, httpx.HTTPError)
 
 
 class HubSource(Source):
