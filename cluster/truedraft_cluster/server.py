@@ -1,0 +1,53 @@
+"""A whole server: the listeners, with an engine behind them."""
+
+import concurrent.futures
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from truedraft_cluster.engine import start_engine
+from truedraft_cluster.frontdoor.door import FrontDoor, Service
+from truedraft_cluster.frontdoor.grpc_server import serve_grpc
+from truedraft_cluster.frontdoor.http_server import serve_http
+from truedraft_cluster.frontdoor.loop_thread import LoopThread
+from truedraft_cluster.frontdoor.ports import resolve_endpoints
+from truedraft_cluster.options import EngineOptions, ListenOptions
+from truedraft_workers.checkpoint.tokenizer import load_tokenizer
+from truedraft_workers.progress import Progress, no_progress
+
+# A signal that the kernel hands to another thread is acted on only once the main thread wakes.
+_SIGNAL_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Server:
+    grpc_address: str
+    http_address: str
+    _ended: concurrent.futures.Future[None]
+
+    def wait(self) -> None:
+        """Blocks while the server serves. Raises `ReplicaLostError` if the replica dies."""
+        while not self._ended.done():
+            concurrent.futures.wait([self._ended], _SIGNAL_POLL_SECONDS)
+        self._ended.result()
+
+
+@contextmanager
+def start_server(
+    engine: EngineOptions, listen: ListenOptions, progress: Progress = no_progress
+) -> Iterator[Server]:
+    """Serves within the block. Enter it on the main thread. Raises `SetupError`.
+
+    The listeners start first, so that a port in use is found at once and health checks get an
+    answer during the load. On leaving, open requests end as unavailable before the engine stops.
+    """
+    grpc_endpoint, http_endpoint = resolve_endpoints(listen)
+    door = FrontDoor()
+    with (
+        LoopThread() as loop,
+        loop.within(serve_grpc(door, grpc_endpoint)) as grpc_bound,
+        loop.within(serve_http(door, http_endpoint)) as http_bound,
+        start_engine(engine, progress) as running,
+        loop.within(door.opened(Service(running, load_tokenizer(running.target.folder)))) as ended,
+    ):
+        yield Server(str(grpc_bound), str(http_bound), ended)
