@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+
+import truedraft
+from tests.support.scripted import scripted_server
+
+
+@pytest.fixture(scope="module")
+def client():
+    with scripted_server() as served:
+        yield served.client
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({}, "exactly one of .* got none"),
+        ({"prompt": "a", "token_ids": [1]}, "got prompt and token_ids"),
+        ({"prompt": b"a"}, "prompt must be a string, not bytes"),
+        ({"prompt": ["a"]}, "prompt must be a string, not list"),
+        ({"prompt": "ab\ud83d"}, r"character 2 is the lone surrogate U\+D83D"),
+        ({"messages": "hi"}, "messages must be a list, not str"),
+        ({"messages": {"role": "user", "content": "hi"}}, "messages must be a list, not dict"),
+        ({"messages": ["hi"]}, r"messages\[0\] must be a dict"),
+        ({"messages": [{"role": "user"}]}, "exactly the keys"),
+        ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, "exactly the keys"),
+        ({"messages": [{"role": "user", "content": None}]}, r"\['content'\] must be a string"),
+        ({"messages": [{"role": "user", "content": "\udc00"}]}, "lone surrogate"),
+        ({"token_ids": 5}, "token_ids must be a list, not int"),
+        ({"token_ids": [1, -1]}, r"token_ids\[1\] must not be negative"),
+        ({"token_ids": [2**32]}, r"below 2\*\*32"),
+        ({"token_ids": [1.0]}, "must be an integer, not float"),
+        ({"prompt": "a", "max_tokens": -1}, "max_tokens must not be negative"),
+        ({"prompt": "a", "max_tokens": True}, "max_tokens must be an integer, not bool"),
+        ({"prompt": "a", "seed": -1}, "seed must not be negative"),
+        ({"prompt": "a", "seed": 2**64}, r"seed must be below 2\*\*64"),
+        ({"prompt": "a", "temperature": "0.5"}, "temperature must be a number, not str"),
+        ({"prompt": "a", "temperature": 10**400}, "too large"),
+        ({"prompt": "a", "ignore_eos": "no"}, "ignore_eos must be True or False"),
+        ({"prompt": "a", "timeout": -1}, "timeout must be 0 or more"),
+        ({"prompt": "a", "timeout": float("nan")}, "timeout must be 0 or more"),
+    ],
+)
+def test_bad_arguments_are_refused_at_the_call(client, arguments, cause):
+    for call in (client.generate, client.stream):
+        with pytest.raises(truedraft.InvalidRequestError, match=cause):
+            call(**arguments)
+
+
+def test_numpy_values_and_iterators_are_accepted(client):
+    completion = client.generate(
+        token_ids=np.arange(3), seed=np.int64(4), temperature=np.float32(1)
+    )
+
+    assert (completion.prompt_token_ids, completion.seed) == ((0, 1, 2), 4)
+    assert client.generate(token_ids=iter([5, 6])).prompt_token_ids == (5, 6)
+
+
+@pytest.mark.parametrize("kind", [truedraft.Client, truedraft.AsyncClient])
+@pytest.mark.parametrize(
+    "address", ["", "localhost", "http://localhost:1", "localhost:0", "localhost:65536", "::1", 80]
+)
+def test_an_address_must_be_a_host_and_a_port(kind, address):
+    with pytest.raises(truedraft.InvalidRequestError, match="HOST:PORT"):
+        kind(address)

@@ -1,0 +1,51 @@
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
+
+from truedraft.v1 import generation_pb2, generation_pb2_grpc
+
+ROOT = Path(__file__).parents[2]
+
+
+def project(folder):
+    return tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+
+
+def test_the_stubs_match_the_proto(tmp_path):
+    """Compares meaning, since the text changes with protoc. To mend: proto/generate.sh."""
+    compiled = tmp_path / "descriptors"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--descriptor_set_out={compiled}"]
+    subprocess.run([*protoc, "truedraft/v1/generation.proto"], cwd=ROOT / "proto", check=True)
+    [proto] = FileDescriptorSet.FromString(compiled.read_bytes()).file
+    fields = [field for message in proto.message_type for field in message.field]
+    for field in fields:
+        field.ClearField("json_name")
+
+    assert FileDescriptorProto.FromString(generation_pb2.DESCRIPTOR.serialized_pb) == proto
+    types = Path(generation_pb2.__file__).with_suffix(".pyi").read_text()
+    assert re.findall(r"(\w+)_FIELD_NUMBER", types) == [field.name.upper() for field in fields]
+    servicer = vars(generation_pb2_grpc.GenerationServiceServicer)
+    assert [name for name in servicer if name[0].isupper()] == [
+        method.name for method in proto.service[0].method
+    ]
+
+
+def test_the_sdk_imports_nothing_of_the_server():
+    code = "import sys, truedraft; print(*{name.split('.')[0] for name in sys.modules})"
+    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+    assert "grpc" in imported
+    server = {"truedraft_cli", "truedraft_cluster", "truedraft_workers", "torch", "ray", "numpy"}
+    assert not imported & server
+
+
+def test_the_sdk_keeps_in_step_with_the_server_and_needs_only_grpc():
+    sdk, server = project(ROOT / "client"), project(ROOT)
+
+    assert sdk["version"] == server["version"]
+    assert [need.split(">=")[0] for need in sdk["dependencies"]] == ["grpcio", "protobuf"]
+    assert set(sdk["dependencies"]) <= set(server["dependencies"])

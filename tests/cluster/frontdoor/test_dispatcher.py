@@ -1,0 +1,79 @@
+import asyncio
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.scripted import ScriptedReplica
+from truedraft_cluster.frontdoor.dispatcher import Dispatcher
+from truedraft_cluster.frontdoor.errors import UnavailableError
+from truedraft_cluster.messages import ReplicaLostError, Request
+from truedraft_workers.plan import Sampling
+
+
+class SlowReplica(ScriptedReplica):
+    """Holds each `send` until the test lets it go."""
+
+    def __init__(self):
+        super().__init__()
+        self.batches = asyncio.Queue()
+        self.go = asyncio.Semaphore(0)
+
+    async def send(self, arrivals, cancelled):
+        self.batches.put_nowait(([request.id for request in arrivals], list(cancelled)))
+        await self.go.acquire()
+
+
+def request_for(ticket):
+    return Request(ticket.id, (1,), 1, Sampling())
+
+
+def test_whatever_comes_during_a_send_goes_in_order_in_the_next():
+    async def scenario():
+        replica = SlowReplica()
+        dispatcher = Dispatcher(replica)
+        running = asyncio.create_task(dispatcher.run())
+        with ExitStack() as open_tickets:
+            first, second, third = (open_tickets.enter_context(dispatcher.admit()) for _ in "123")
+            dispatcher.submit(request_for(first))
+            assert await replica.batches.get() == ([first.id], [])
+
+            dispatcher.submit(request_for(second))
+            with dispatcher.admit() as brief:
+                dispatcher.submit(request_for(brief))
+            with dispatcher.admit():
+                await asyncio.sleep(0)
+            dispatcher.submit(request_for(third))
+            assert replica.batches.empty()
+
+            replica.go.release()
+            assert await replica.batches.get() == ([second.id, brief.id, third.id], [brief.id])
+        running.cancel()
+
+    asyncio.run(scenario())
+
+
+def test_a_request_that_is_still_tokenizing_fails_with_the_others():
+    async def scenario():
+        dispatcher = Dispatcher(ScriptedReplica())
+        with dispatcher.admit() as ticket:
+            dispatcher.fail_all("rank 1 died")
+            dispatcher.submit(request_for(ticket))
+            with pytest.raises(UnavailableError, match="rank 1 died"):
+                await anext(ticket.updates())
+
+    asyncio.run(scenario())
+
+
+def test_a_replica_lost_while_sending_ends_the_run():
+    class DeadReplica(ScriptedReplica):
+        async def send(self, arrivals, cancelled):
+            raise ReplicaLostError("the coordinator died")
+
+    async def scenario():
+        dispatcher = Dispatcher(DeadReplica())
+        with dispatcher.admit() as ticket:
+            dispatcher.submit(request_for(ticket))
+            await dispatcher.run()
+
+    with pytest.raises(ReplicaLostError, match="the coordinator died"):
+        asyncio.run(scenario())

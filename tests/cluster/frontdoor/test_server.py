@@ -1,0 +1,216 @@
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import truedraft
+from tests.support.scripted import (
+    ANY_PORTS,
+    METRICS,
+    ScriptedReplica,
+    scripted_engine,
+    scripted_server,
+    start_and_stall,
+)
+from truedraft_cluster.messages import ReplicaLostError
+from truedraft_cluster.options import ListenOptions
+from truedraft_cluster.server import start_server
+from truedraft_workers.errors import SetupError
+
+
+def get(address, path):
+    with closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read()
+
+
+def grpc_health(address):
+    """The statuses of the whole server and of the generation service."""
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        return {
+            health_pb2.HealthCheckResponse.ServingStatus.Name(
+                check(health_pb2.HealthCheckRequest(service=name)).status
+            )
+            for name in ("", "truedraft.v1.GenerationService")
+        }
+
+
+def ports_of(server):
+    addresses = (server.grpc_address, server.http_address)
+    return ListenOptions("127.0.0.1", *(int(address.rsplit(":", 1)[1]) for address in addresses))
+
+
+def setup_error(listen):
+    def never():
+        pytest.fail("the engine was started")
+
+    with (
+        scripted_engine(ScriptedReplica(), on_start=never) as options,
+        pytest.raises(SetupError) as refusal,
+        start_server(options, listen),
+    ):
+        pass
+    return str(refusal.value)
+
+
+@pytest.fixture
+def free_ports():
+    with scripted_server() as served:
+        return ports_of(served.server)
+
+
+def test_a_serving_server_is_healthy_and_has_metrics_and_nothing_else(served):
+    assert grpc_health(served.address) == {"SERVING"}
+    assert get(served.server.http_address, "/health") == (200, b"ok\n")
+    assert get(served.server.http_address, "/metrics") == (200, METRICS)
+    for path in ("/", "/docs", "/redoc", "/openapi.json"):
+        assert get(served.server.http_address, path)[0] == 404
+
+
+def test_both_ports_answer_that_the_model_is_loading(free_ports):
+    grpc_address = f"127.0.0.1:{free_ports.grpc_port}"
+
+    def while_loading():
+        assert grpc_health(grpc_address) == {"NOT_SERVING"}
+        status, body = get(f"127.0.0.1:{free_ports.http_port}", "/health")
+        assert (status, body) == (503, b"the model is still loading\n")
+        with (
+            truedraft.Client(grpc_address) as client,
+            pytest.raises(truedraft.UnavailableError, match="still loading"),
+        ):
+            client.generate("hi")
+
+    with (
+        scripted_engine(ScriptedReplica(), on_start=while_loading) as options,
+        start_server(options, free_ports),
+    ):
+        assert grpc_health(grpc_address) == {"SERVING"}
+
+
+def test_a_lost_replica_ends_every_request_and_fails_health(served):
+    served.replica.script = start_and_stall
+    streams = [served.client.stream("hi") for _ in range(3)]
+    for stream in streams:
+        next(stream)
+
+    served.replica.emit(ReplicaLostError("rank 1 died"))
+
+    with pytest.raises(ReplicaLostError, match="rank 1 died"):
+        served.server.wait()
+    for stream in [*streams, served.client.stream("later")]:
+        with pytest.raises(truedraft.UnavailableError, match="rank 1 died"):
+            next(stream)
+    assert grpc_health(served.address) == {"NOT_SERVING"}
+    for path in ("/health", "/metrics"):
+        assert get(served.server.http_address, path) == (503, b"rank 1 died\n")
+
+
+def test_ctrl_c_interrupts_waiting_and_open_streams_end_as_unavailable():
+    with pytest.raises(KeyboardInterrupt), scripted_server() as served:
+        served.replica.script = start_and_stall
+        client = truedraft.Client(served.address)
+        stream = client.stream("hi")
+        next(stream)
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        served.server.wait()
+
+    with client, pytest.raises(truedraft.UnavailableError, match="shutting down"):
+        next(stream)
+
+
+def test_servers_can_follow_one_another_on_the_same_ports(free_ports):
+    for _ in range(3):
+        with scripted_server(listen=free_ports) as served:
+            assert served.client.generate("hi").text == "aé!"
+            assert get(served.server.http_address, "/health")[0] == 200
+        served.server.wait()
+
+    assert "front-door" not in {thread.name for thread in threading.enumerate()}
+
+
+def test_a_failed_start_gives_the_ports_back(free_ports):
+    def fail():
+        raise SetupError("no such model")
+
+    with (
+        scripted_engine(ScriptedReplica(), on_start=fail) as options,
+        pytest.raises(SetupError, match="no such model"),
+        start_server(options, free_ports),
+    ):
+        pass
+
+    with scripted_server(listen=free_ports) as served:
+        assert ports_of(served.server) == free_ports
+
+
+@pytest.mark.parametrize(("protocol", "field"), [("gRPC", "grpc_port"), ("HTTP", "http_port")])
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_another_servers_port_is_refused_before_the_engine_starts(served, protocol, field, host):
+    port = getattr(ports_of(served.server), field)
+
+    assert setup_error(replace(ANY_PORTS, host=host, **{field: port})) == (
+        f"cannot listen for {protocol} on 127.0.0.1:{port}: the port is already in use"
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"grpc_port": 65536}, "the gRPC port must be from 0 to 65535, not 65536"),
+        ({"http_port": -1}, "the HTTP port must be from 0 to 65535, not -1"),
+        ({"grpc_port": 5, "http_port": 5}, "need different ports, but both have 5"),
+        ({"host": "a..b"}, "cannot listen on 'a..b'"),
+        ({"host": ""}, "cannot listen on ''"),
+    ],
+)
+def test_a_bad_host_or_port_is_named(changes, cause):
+    assert cause in setup_error(replace(ANY_PORTS, **changes))
+
+
+@pytest.mark.parametrize("host", ["::1", "[::1]"])
+def test_an_ipv6_host_works(host):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+
+    with scripted_server(listen=replace(ANY_PORTS, host=host)) as served:
+        assert served.address.startswith("[::1]:")
+        assert served.client.generate("hi").text == "aé!"
+        assert get(served.server.http_address, "/health")[0] == 200
+
+
+QUIET_SERVER = """
+import subprocess
+from tests.support.scripted import scripted_server
+
+for _ in range(2):
+    with scripted_server() as served:
+        served.client.generate("hi")
+        subprocess.run(["true"], preexec_fn=lambda: None)  # forks, as Ray does
+"""
+
+
+def test_serving_and_forking_print_nothing():
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("GRPC", "TOKENIZERS"))}
+    ran = subprocess.run(
+        [sys.executable, "-c", QUIET_SERVER],
+        cwd=Path(__file__).parents[3],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+
+    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")

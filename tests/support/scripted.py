@@ -1,0 +1,166 @@
+"""The real front door on loopback, before a replica that says whatever a test tells it to."""
+
+import asyncio
+import queue
+import tempfile
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import truedraft
+from tests.support.tiny import save_byte_tokenizer
+from truedraft_cluster.messages import Finish, ReplicaInfo, SpecStats, Update
+from truedraft_cluster.options import EngineOptions, ListenOptions
+from truedraft_cluster.server import start_server
+from truedraft_workers.checkpoint.types import GenerationConfig
+from truedraft_workers.plan import PositionTrace
+from truedraft_workers.spec import RankInfo
+
+PATIENCE_SECONDS = 60
+ANY_PORTS = ListenOptions(grpc_port=0, http_port=0)
+CONTEXT_LENGTH = 64
+VOCAB_SIZE = 257
+METRICS = b"# TYPE truedraft_spec_accept_length gauge\ntruedraft_spec_accept_length 2.5\n"
+
+FINISH = Finish(
+    reason="stop",
+    completion_tokens=5,
+    spec=SpecStats(
+        verify_ct=2,
+        num_correct_drafts=3,
+        num_proposed_drafts=8,
+        accept_rate=0.375,
+        accept_length=2.5,
+        correct_drafts_histogram=(0, 1, 1),
+    ),
+    ttft_seconds=0.25,
+    decode_seconds=0.5,
+    logits_digest=None,
+)
+RANK = RankInfo(
+    kernel_set="avx2",
+    matmul="exact",
+    exact=True,
+    numerics_class="fma",
+    numerics_version=3,
+    system_fingerprint="fp-scripted",
+    weight_bytes=1000,
+    warnings=(),
+)
+
+
+def answer(request):
+    """Says "aé!" and stops, in three rounds. The second ends inside a character."""
+
+    def traced(*tokens):
+        positions = (PositionTrace(bytes([t % 256, 1]), (t, 0), (2.5, 1.0)) for t in tokens)
+        return {"token_ids": tokens, "trace": tuple(positions) if request.trace else ()}
+
+    finish = replace(FINISH, logits_digest="d1935" if request.trace else None)
+    return [
+        Update(request.id, text="a", **traced(97)),
+        Update(request.id, **traced(0xC3)),
+        Update(
+            request.id,
+            text="é!",
+            accepted_drafts=2,
+            accepted_text_length=2,
+            finish=finish,
+            **traced(0xA9, 33, 256),
+        ),
+    ]
+
+
+def start_and_stall(request):
+    return [Update(request.id, token_ids=(97,), text="a")]
+
+
+def stay_queued(request):
+    return []
+
+
+class ScriptedReplica:
+    """Meets each arrival with `script(request)`, and lets the test's thread add more."""
+
+    def __init__(self, script=answer, **rank):
+        self.script = script
+        self.info = ReplicaInfo(
+            drafter_kind="model",
+            width=4,
+            tp=2,
+            transport="shm",
+            context_length=CONTEXT_LENGTH,
+            kv_cache_tokens=4096,
+            max_running_requests=8,
+            rank_cores=((0, 1), (2,)),
+            rank=replace(RANK, **rank),
+        )
+        self.arrivals = queue.Queue()
+        self.cancellations = queue.Queue()
+        self._rounds = asyncio.Queue()
+        self._loop = None
+
+    async def send(self, arrivals, cancelled):
+        self._loop = asyncio.get_running_loop()
+        for request in arrivals:
+            self._rounds.put_nowait(self.script(request))
+            self.arrivals.put(request)
+        for request_id in cancelled:
+            self.cancellations.put(request_id)
+
+    async def receive(self):
+        updates = await self._rounds.get()
+        if isinstance(updates, Exception):
+            raise updates
+        return updates
+
+    async def metrics(self):
+        return METRICS
+
+    def emit(self, updates_or_exception):
+        """Makes `receive` return or raise it. A request must have arrived first."""
+        self._loop.call_soon_threadsafe(self._rounds.put_nowait, updates_or_exception)
+
+    def next_arrival(self):
+        return self.arrivals.get(timeout=PATIENCE_SECONDS)
+
+    def next_cancellation(self):
+        return self.cancellations.get(timeout=PATIENCE_SECONDS)
+
+
+@contextmanager
+def scripted_engine(replica, on_start=lambda: None, **generation):
+    """Makes `start_server` find `replica`, with the byte tokenizer, where it starts an engine."""
+    with tempfile.TemporaryDirectory() as folder:
+        target = SimpleNamespace(
+            name="tiny/target",
+            folder=save_byte_tokenizer(Path(folder)),
+            config=SimpleNamespace(vocab_size=VOCAB_SIZE),
+            generation=GenerationConfig(**generation),
+        )
+
+        def start_engine(options, progress):
+            on_start()
+            draft = SimpleNamespace(name="tiny/draft")
+            return nullcontext(
+                SimpleNamespace(replica=replica, target=target, draft=draft, options=options)
+            )
+
+        with mock.patch("truedraft_cluster.server.start_engine", start_engine):
+            yield EngineOptions(model=target.name)
+
+
+@contextmanager
+def scripted_server(replica=None, listen=ANY_PORTS, **generation):
+    """Yields `.server`, `.address`, `.replica` and a connected `.client`."""
+    replica = replica or ScriptedReplica()
+    with (
+        scripted_engine(replica, **generation) as options,
+        start_server(options, listen) as server,
+        truedraft.Client(server.grpc_address) as client,
+    ):
+        yield SimpleNamespace(
+            server=server, address=server.grpc_address, replica=replica, client=client
+        )
