@@ -43,12 +43,15 @@ class RankActor:
         result = self._rank.run(pickle.loads(pickled_plan))
         return pickle.dumps(result) if self._answers else None
 
+    def progress(self) -> ProgressByLabel:
+        return self._progress.copy()
+
     @ray.method(concurrency_group="progress")
     def next_progress(self) -> ProgressByLabel:
         """Waits until loading has moved on since the last call."""
         self._progressed.wait()
         self._progressed.clear()
-        return self._progress.copy()
+        return self.progress()
 
     @ray.method(concurrency_group="liveness")
     def live(self) -> None:

@@ -14,8 +14,7 @@ _SETTINGS = {
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # Ray's native code would write to the terminal, and print a stack trace on SIGTERM.
-    "RAY_BACKEND_LOG_LEVEL": "fatal",
+    # Ray's native code would take over SIGTERM, and print a stack trace.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     "RAY_worker_niceness": "0",
     # Memory is planned before loading, and Ray would count other programs' against the ranks.

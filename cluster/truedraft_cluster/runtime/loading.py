@@ -27,24 +27,36 @@ def wait_for_ranks(
     actors: Sequence[Any], loads: Sequence[Future[Any]], progress: Progress
 ) -> list[RankInfo]:
     """Raises at the first failure, since the other ranks would wait for that one for ever."""
-    infos: dict[int, RankInfo] = {}
-    reports: list[ProgressByLabel] = [{} for _ in actors]
+    meter = _Meter(len(actors), progress)
     polls = [actor.next_progress.remote().future() for actor in actors]
-    while len(infos) < len(actors):
-        loading = [load for index, load in enumerate(loads) if index not in infos]
+    loading = set(loads)
+    while loading:
         done, _ = wait([*loading, *polls], return_when=FIRST_COMPLETED)
+        loading -= done
         for index, actor in enumerate(actors):
             if loads[index] in done:
-                infos[index] = answer_of(f"rank {index}", loads[index])
+                answer_of(f"rank {index}", loads[index])
             if polls[index] in done:
-                before, reports[index] = reports[index], answer_of(f"rank {index}", polls[index])
+                meter.update(index, polls[index])
                 polls[index] = actor.next_progress.remote().future()
-                for label, report in reports[index].items():
-                    if report != before.get(label):
-                        progress(label, *_sum_over_ranks(reports, label))
-    return [infos[index] for index in range(len(actors))]
+    # A rank's last report may have come too late for its poll.
+    for index, actor in enumerate(actors):
+        meter.update(index, actor.progress.remote().future())
+    return [load.result() for load in loads]
 
 
-def _sum_over_ranks(reports: list[ProgressByLabel], label: str) -> tuple[int, int]:
-    shares = [report[label] for report in reports if label in report]
-    return sum(done for done, _ in shares), sum(total for _, total in shares)
+class _Meter:
+    """Reports each label's progress summed over the ranks."""
+
+    def __init__(self, ranks: int, progress: Progress) -> None:
+        self._reports: list[ProgressByLabel] = [{} for _ in range(ranks)]
+        self._progress = progress
+
+    def update(self, index: int, call: Future[ProgressByLabel]) -> None:
+        before = self._reports[index]
+        self._reports[index] = answer_of(f"rank {index}", call)
+        for label, share in self._reports[index].items():
+            if share != before.get(label):
+                shares = [report[label] for report in self._reports if label in report]
+                done, total = map(sum, zip(*shares, strict=True))
+                self._progress(label, done, total)
