@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from truedraft import Client
-from truedraft_cli import interrupts, output
+from truedraft_cli import output
 from truedraft_cli.engine_flags import EngineFlags
 from truedraft_cli.errors import CommandError
 from truedraft_cli.progress import show_progress
 from truedraft_cluster.options import EngineOptions, ListenOptions
+from truedraft_cluster.runtime.signals import deferred_signals
 
 if TYPE_CHECKING:
     from truedraft_cluster.server import Server
@@ -34,7 +35,7 @@ def running_server(options: EngineOptions, listen: ListenOptions) -> Iterator["S
             server = stack.enter_context(start_server(options, listen, progress))
         yield server
     finally:
-        with interrupts.deferred():
+        with deferred_signals():
             stack.close()
 
 

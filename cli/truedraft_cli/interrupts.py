@@ -20,9 +20,10 @@ class Interrupted(KeyboardInterrupt):
 @contextmanager
 def raised() -> Iterator[None]:
     """Raises `Interrupted` for a signal in the block, and ignores those that come after it."""
-    numbers = _exit_signals()
-    for number in numbers:
-        signal.signal(number, _raise_unless_unwinding)
+    signal.signal(signal.SIGINT, _raise_unless_unwinding)
+    signal.signal(signal.SIGTERM, _raise_unless_unwinding)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     try:
         yield
     except Exception as error:
@@ -32,30 +33,8 @@ def raised() -> Iterator[None]:
             raise
         raise interrupt from None
     finally:
-        for number in numbers:
+        for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-
-
-@contextmanager
-def deferred() -> Iterator[None]:
-    """Holds signals back until the block is over."""
-    held: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda received, _: held.append(received))
-        for number in _exit_signals()
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    if held:
-        signal.raise_signal(held[0])
-
-
-def _exit_signals() -> list[signal.Signals]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
 
 
 def _raise_unless_unwinding(number: int, frame: FrameType | None) -> None:

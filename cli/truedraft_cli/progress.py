@@ -64,7 +64,7 @@ class ProgressLines:
         with self._lock:
             now = self._clock()
             if label not in self._shown_at:
-                output.note(f"{label} ({filesize.decimal(total)})")
+                output.note(label)  # The total may still grow, as more ranks report.
             elif now - self._shown_at[label] >= LINE_INTERVAL_SECONDS:
                 output.note(f"{label} ({_amount(done, total)})")
             else:

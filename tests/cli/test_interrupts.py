@@ -37,12 +37,11 @@ def test_a_swallowed_signal_does_not_silence_the_next():
         signal.raise_signal(signal.SIGINT)
 
 
-def test_a_deferred_signal_arrives_after_the_block():
-    finished = False
-    with pytest.raises(Interrupted), interrupts.raised(), interrupts.deferred():
-        signal.raise_signal(signal.SIGTERM)
-        finished = True
-    assert finished
+def test_a_closed_terminal_counts_as_sigterm():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with pytest.raises(Interrupted) as ending, interrupts.raised():
+        signal.raise_signal(signal.SIGHUP)
+    assert ending.value.number == signal.SIGTERM
 
 
 def test_an_error_caused_by_a_signal_counts_as_the_signal():

@@ -8,9 +8,9 @@ def test_plain_progress_is_a_line_at_first_and_then_now_and_again(capsys):
         progress("Downloading model", step * 10**8, 2 * 10**9)
     progress("Loading model", 0, 2 * 10**9)
     assert capsys.readouterr().err.splitlines() == [
-        "Downloading model (2.0 GB)",
+        "Downloading model",
         "Downloading model (1.0 GB of 2.0 GB)",
-        "Loading model (2.0 GB)",
+        "Loading model",
     ]
 
 
