@@ -37,7 +37,7 @@ class TrainedPair:
     zeroed_draft: Path
     """The same drafter, with its tapped states multiplied by zero."""
     held_out_prompts: tuple[str, ...]
-    """Raw prompts, whose pairs of key and first symbol neither model was trained on."""
+    """Raw prompts, whose pairs of key and first symbol the drafter was not trained on."""
     training_texts: tuple[str, ...]
     """All that the drafter saw: prompts, each with the target's greedy output."""
 
@@ -57,11 +57,14 @@ def trained_pair(folder) -> TrainedPair:
 def _train_pair(folder):
     training, held_out = _split_problems(random.Random(0))
 
-    target = _train_target(_encode([prompt + answer for prompt, answer in training]))
+    # Only the drafter is on trial. The target learns every problem, so that it is sure of each.
+    target = _train_target(_encode([prompt + answer for prompt, answer in training + held_out * 3]))
     target.save_pretrained(save_byte_tokenizer(folder / "target"))
     texts = target.generate(
         _encode([prompt for prompt, _ in training]), max_new_tokens=OUTPUT_TOKENS, do_sample=False
     )
+    # A rare slip by the target could turn a training answer into a held-out one.
+    texts = texts[(texts == _encode([prompt + answer for prompt, answer in training])).all(dim=1)]
 
     draft = tiny_dflash_model(folder / "target", block_size=BLOCK_SIZE, target_layer_ids=[0, 1])
     _train_draft(draft, target, texts)
