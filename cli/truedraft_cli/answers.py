@@ -10,6 +10,11 @@ from truedraft_cli.prompts import Messages, Prompt
 from truedraft_cli.settings import Settings
 
 
+def check_chat_template(client: Client, settings: Settings) -> None:
+    if not settings.raw and not client.info().has_chat_template:
+        raise CommandError("this model has no chat template: use generate or parity with --raw")
+
+
 def stream_answer(
     client: Client,
     content: str | Messages,

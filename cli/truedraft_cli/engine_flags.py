@@ -77,8 +77,6 @@ class EngineFlags:
         draft = None if self.draft == "none" else self.draft
         if draft == "":
             raise CommandError("--draft is empty: give a hub id, a folder or none")
-        if draft is None and self.draft_revision is not None:
-            raise CommandError("--draft-revision needs a drafter: add --draft")
         return EngineOptions(
             model=self.model,
             revision=self.revision,
@@ -115,8 +113,8 @@ def without_drafter(options: EngineOptions) -> EngineOptions:
 def _parse_width(text: str) -> int | None:
     if text == "auto":
         return None
-    if not text.isdecimal():
-        raise CommandError(f"--width must be auto or a whole number, not {text!r}")
+    if not text.isdecimal() or int(text) < 1:
+        raise CommandError(f"--width must be auto or a whole number above 0, not {text!r}")
     return int(text)
 
 

@@ -100,5 +100,10 @@ def test_a_port_in_use(target, flag):
     assert str(port) in line and "in use" in line
 
 
+@pytest.mark.parametrize("flag", ["--width", "--draft-revision"])
+def test_a_drafters_option_without_a_drafter(target, flag):
+    assert f"{flag} needs a drafter" in refusal("--model", target, flag, 4)
+
+
 def test_an_unknown_kernel_set(target):
     assert "abacus" in refusal("--model", target, env={"TRUEDRAFT_ISA": "abacus"})

@@ -1,5 +1,6 @@
 """`truedraft chat`"""
 
+import io
 import signal
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import typer
 
 from truedraft import Chunk, Client, InvalidRequestError
 from truedraft_cli import output
-from truedraft_cli.answers import stream_answer
+from truedraft_cli.answers import check_chat_template, stream_answer
 from truedraft_cli.connection import ServerAddress, connect
 from truedraft_cli.engine_flags import EngineFlags, with_engine_flags
 from truedraft_cli.errors import CommandError
@@ -31,8 +32,7 @@ def chat(
     """Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
     settings = Settings(max_tokens, temperature, seed)
     with connect(engine, server) as client:
-        if not client.info().has_chat_template:
-            raise CommandError("this model has no chat template: use generate --raw instead")
+        check_chat_template(client, settings)
         conversation = Conversation(client, settings, system)
         for line in _read_lines():
             if not line.strip():
@@ -58,9 +58,11 @@ class Conversation:
 
         A message that the server refuses even by itself raises, and costs no history.
         """
-        for forgotten in range(len(self._exchanges)):
+        keep = len(self._exchanges)
+        while keep:
             with suppress(InvalidRequestError):
-                return self._ask(text, forgotten)
+                return self._ask(text, forgotten=len(self._exchanges) - keep)
+            keep //= 2  # Forgetting only what must go would leave the answer no room.
         return self._ask(text, forgotten=len(self._exchanges))
 
     def _ask(self, text: str, forgotten: int) -> None:
@@ -86,6 +88,8 @@ class Conversation:
 
 
 def _read_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # A garbled line then fails alone.
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         yield from (line.rstrip("\r\n") for line in sys.stdin)
         return

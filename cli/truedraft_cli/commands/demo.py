@@ -9,7 +9,12 @@ import typer
 
 from truedraft import Chunk, Completion
 from truedraft_cli import output
-from truedraft_cli.answers import describe_speed, stream_answer, tokens_per_second
+from truedraft_cli.answers import (
+    check_chat_template,
+    describe_speed,
+    stream_answer,
+    tokens_per_second,
+)
 from truedraft_cli.comparison import describe_position, first_difference
 from truedraft_cli.connection import private_client
 from truedraft_cli.engine_flags import Draft, EngineFlags, Model, with_engine_flags, without_drafter
@@ -25,7 +30,7 @@ def demo(
     prompt: Annotated[str, typer.Argument(help="What to answer.", metavar="PROMPT")] = PROMPT,
     model: Model = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     draft: Draft = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    max_tokens: MaxTokens = 128,
+    max_tokens: MaxTokens = 192,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
 ) -> None:
@@ -38,6 +43,7 @@ def demo(
         raise CommandError(fault)
 
     with private_client(options) as client:
+        check_chat_template(client, settings)
         output.write(f"Model: {model}\nKernel set: {client.info().kernel_set}\nPrompt: {prompt}\n")
         output.write(f"\nWith {draft} drafting; accepted drafts look {_mark('like this')}:\n\n")
         drafted = stream_answer(client, prompt, settings, mark_drafts)

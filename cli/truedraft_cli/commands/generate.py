@@ -10,7 +10,7 @@ import typer
 
 from truedraft import Client, Completion
 from truedraft_cli import output
-from truedraft_cli.answers import answer_all, describe_speed, stream_answer
+from truedraft_cli.answers import answer_all, check_chat_template, describe_speed, stream_answer
 from truedraft_cli.connection import ServerAddress, connect
 from truedraft_cli.engine_flags import EngineFlags, with_engine_flags
 from truedraft_cli.errors import CommandError
@@ -67,6 +67,7 @@ def generate(
     if trace is not None:
         _check_trace_path(trace, prompts)
     with connection as client, trace.open("w") if trace else nullcontext() as trace_file:
+        check_chat_template(client, settings)
         if len(batch) == 1 and not as_json:
             completion = stream_answer(client, batch[0].content, settings)
             _write_trace(trace_file, 0, completion)

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from truedraft import Client, Completion
 from truedraft_cli import output
-from truedraft_cli.answers import answer_all
+from truedraft_cli.answers import answer_all, check_chat_template
 from truedraft_cli.comparison import describe_position, first_difference
 from truedraft_cli.connection import private_client
 from truedraft_cli.engine_flags import EngineFlags, with_engine_flags, without_drafter
@@ -94,6 +94,9 @@ def parity(
     for number, server in enumerate(reversed(servers), start=1):
         levels = sorted({1, *concurrencies}) if server is servers[0] else concurrencies
         with private_client(server) as client:
+            check_chat_template(client, samplings[0])
+            if server.width is not None:  # A DFlash drafter's block may have lowered it.
+                server = replace(server, width=client.info().width)
             output.note(f"Server {number} of {len(servers)}: {_name_server(server)}")
             runs[:0] = [
                 Run(server, level, settings.temperature, _answer(client, batch, settings, level))
@@ -105,8 +108,6 @@ def parity(
 def plan_servers(engine: EngineFlags, widths: list[str], tps: list[int]) -> list[EngineOptions]:
     """The reference comes first: plain decoding on one rank."""
     asked = [replace(engine, tp=tp, width=width).options() for tp, width in product(tps, widths)]
-    if asked[0].draft is None and widths != ["auto"]:
-        raise CommandError("--width needs a drafter: add --draft")
     plain = [replace(without_drafter(asked[0]), tp=tp) for tp in [1, *tps]]
     return list(dict.fromkeys([*plain, *asked]))
 
