@@ -9,8 +9,9 @@ import ray
 from truedraft_cluster.placement.blueprint import Blueprint
 from truedraft_cluster.placement.transport import choose_transport
 from truedraft_cluster.runtime.coordinator_actor import COORDINATOR_ACTOR_THREADS, CoordinatorActor
+from truedraft_cluster.runtime.footprint import Footprint
 from truedraft_cluster.runtime.loading import answer_of, wait_for_ranks
-from truedraft_cluster.runtime.private_ray import Scratch, private_ray
+from truedraft_cluster.runtime.private_ray import private_ray
 from truedraft_cluster.runtime.replica import RayReplica
 from truedraft_cluster.runtime.signals import deferred_signals
 from truedraft_workers.actor import RANK_ACTOR_THREADS, RankActor
@@ -22,11 +23,11 @@ from truedraft_workers.spec import Group
 @contextmanager
 def launch_replica(blueprint: Blueprint, progress: Progress) -> Iterator[RayReplica]:
     reserved = [0 if cores.shared else len(cores.ids) for cores in blueprint.rank_cores]
-    with private_ray(cpus=sum(reserved)) as scratch:
+    with private_ray(cpus=sum(reserved)) as footprint:
         with deferred_signals():
             ranks = [_spawn(RankActor, cpus, RANK_ACTOR_THREADS) for cpus in reserved]
             coordinator = _spawn(CoordinatorActor, 0, COORDINATOR_ACTOR_THREADS)
-        group = _form_group(blueprint, ranks, scratch)
+        group = _form_group(blueprint, ranks, footprint)
         loads = [
             rank.load.remote(blueprint.rank_spec(index, group)).future()
             for index, rank in enumerate(ranks)
@@ -50,8 +51,8 @@ def _spawn(actor_class: type, cpus: int, threads: dict[str, int]) -> Any:
     return remote(num_cpus=cpus, concurrency_groups=threads)(actor_class).remote()
 
 
-def _form_group(blueprint: Blueprint, ranks: list[Any], scratch: Scratch) -> Group:
+def _form_group(blueprint: Blueprint, ranks: list[Any], footprint: Footprint) -> Group:
     calls = [rank.node_id.remote().future() for rank in ranks]
     node_ids = [answer_of(f"rank {index}", call) for index, call in enumerate(calls)]
     transport = choose_transport(blueprint.options.transport, node_ids)
-    return Group(len(ranks), transport, str(scratch.meeting_path(transport)))
+    return Group(len(ranks), transport, str(footprint.meeting_path(transport)))
