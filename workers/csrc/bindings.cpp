@@ -1,0 +1,148 @@
+// The `_native` module. It trusts its addresses: `ops/cpu.py` checks shapes and keeps tensors
+// alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "kernel_sets.h"
+#include "runtime/shared_group.h"
+#include "runtime/thread_pool.h"
+
+namespace nb = nanobind;
+
+namespace truedraft {
+
+// An address from Python, where 0 stands for an absent operand.
+struct Address {
+  uintptr_t value;
+
+  template <class T>
+  operator T*() const {
+    return reinterpret_cast<T*>(value);
+  }
+};
+
+}  // namespace truedraft
+
+template <>
+struct nb::detail::type_caster<truedraft::Address> {
+  NB_TYPE_CASTER(truedraft::Address, const_name("int"))
+
+  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
+    return try_cast(source, value.value);
+  }
+};
+
+namespace truedraft {
+namespace {
+
+const KernelSet& kernel_set_named(const std::string& name) {
+  for (const KernelSet* set : supported_kernel_sets()) {
+    if (name == set->name) return *set;
+  }
+  throw std::invalid_argument("this CPU has no kernel set named " + name);
+}
+
+// Ops in the order that they were recorded, replayed by one call.
+struct Program {
+  ThreadPool& pool;
+  const KernelSet& kernels;
+  std::vector<Task> tasks = {};
+};
+
+template <class Operand, class... Fields>
+void bind_operand(nb::module_& module, const char* name) {
+  nb::class_<Operand>(module, name).def("__init__", [](Operand* self, Fields... fields) {
+    new (self) Operand{fields...};
+  });
+}
+
+template <class... Fields, class Op>
+void bind_op(nb::class_<Program>& program, const char* name, Kernel<Op> KernelSet::* kernel) {
+  program.def(name, [kernel](Program& self, Fields... fields) {
+    self.tasks.push_back([run = self.kernels.*kernel, op = Op{fields...}](const Worker& worker) {
+      run(op, worker);
+    });
+  });
+}
+
+void bind_operands(nb::module_& module) {
+  using A = Address;
+  nb::enum_<Format>(module, "Format")
+      .value("bf16", Format::bf16)
+      .value("f16", Format::f16)
+      .value("f32", Format::f32);
+  nb::enum_<Epilogue>(module, "Epilogue")
+      .value("store", Epilogue::store)
+      .value("add", Epilogue::add)
+      .value("swiglu", Epilogue::swiglu);
+  bind_operand<Rows, A, int64_t, int, A>(module, "Rows");
+  bind_operand<Packed, A, Format, int, int>(module, "Packed");
+  bind_operand<Layout, A, A, A, A, A, A>(module, "Layout");
+  bind_operand<KvPages, A, Format, int, int>(module, "KvPages");
+}
+
+void bind_runtime(nb::module_& module) {
+  nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<std::vector<int>, bool>());
+  nb::class_<SharedGroup>(module, "SharedGroup")
+      .def(nb::init<const std::string&, int, int, int>(), nb::call_guard<nb::gil_scoped_release>())
+      .def("failed", &SharedGroup::failed)
+      .def("leave", &SharedGroup::leave);
+}
+
+void bind_program(nb::module_& module) {
+  using A = Address;
+  nb::class_<Program> program(module, "Program");
+  program
+      .def(
+          "__init__",
+          [](Program* self, ThreadPool& pool, const std::string& kernel_set) {
+            new (self) Program{pool, kernel_set_named(kernel_set)};
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "run", [](Program& self) { self.pool.run(self.tasks); },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "all_gather",
+          [](Program& self, SharedGroup& group, Rows x, std::vector<int> edges) {
+            if (x.columns > SharedGroup::max_columns())
+              throw std::length_error("a row is too wide to gather");
+            self.tasks.push_back(
+                [&group, x, edges](const Worker& worker) { group.all_gather(x, edges, worker); });
+          },
+          nb::keep_alive<1, 2>());
+  bind_op<Rows, Packed, A, Epilogue, bool, A, Rows>(program, "matmul", &KernelSet::matmul);
+  bind_op<Rows, A, float, Rows>(program, "rms_norm", &KernelSet::rms_norm);
+  bind_op<A, Packed, int, int, float, Rows>(program, "embed", &KernelSet::embed);
+  bind_op<Rows, Rows>(program, "merge_owned", &KernelSet::merge_owned);
+  bind_op<Rows, A, Rows>(program, "select_rows", &KernelSet::select_rows);
+  bind_op<A, A, Rows>(program, "rope_angles", &KernelSet::rope_angles);
+  bind_op<Rows, Rows, Rows, A, A, float, Rows, Layout, KvPages>(program, "rope_and_cache",
+                                                                &KernelSet::rope_and_cache);
+  bind_op<Rows, Layout, KvPages, int, int, float, A, int64_t, Rows>(program, "attention",
+                                                                    &KernelSet::attention);
+  bind_op<Rows, float, float>(program, "soft_cap", &KernelSet::soft_cap);
+  bind_op<Rows, int, A, A, Rows>(program, "pick", &KernelSet::pick);
+  bind_op<A, int64_t, int, int>(program, "read_memory", &KernelSet::read_memory);
+}
+
+}  // namespace
+}  // namespace truedraft
+
+NB_MODULE(_native, module) {
+  using namespace truedraft;
+  // Threads that are still running at exit may hold instances, which is no leak.
+  nb::set_leak_warnings(false);
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.def("kernel_sets", [] {
+    std::vector<std::string> names;
+    for (const KernelSet* set : supported_kernel_sets()) names.push_back(set->name);
+    return names;
+  });
+  bind_operands(module);
+  bind_runtime(module);
+  bind_program(module);
+}

@@ -1,0 +1,205 @@
+// Attention of a few queries over one segment of positions.
+//
+// A score is one chain over the head's elements, and an output element one chain over the keys in
+// position order. Lanes and tiles divide scores and output elements, never a chain.
+#pragma once
+
+#include "kernels/kv_pages.h"
+#include "kernels/math.h"
+
+namespace truedraft {
+namespace {
+
+constexpr int kSegmentKeys = 256;
+constexpr int kTileQueries = kAccumulators / 4;
+constexpr int kMaxTileVectors = 4;
+
+// A softmax that is not yet divided. `size` weighted values follow it in memory.
+struct alignas(64) Partial {
+  float peak;
+  float total;
+
+  float* values() { return reinterpret_cast<float*>(this + 1); }
+  static int floats(int size) { return sizeof(Partial) / sizeof(float) + size; }
+
+  void absorb(Partial& next, int size) {
+    const float joint_peak = max(peak, next.peak);
+    const Vec own = exp(splat(peak - joint_peak)), other = exp(splat(next.peak - joint_peak));
+    peak = joint_peak;
+    total = total * own[0] + next.total * other[0];
+    for (int i = 0; i < size; i += kLanes) {
+      store(values() + i, load(values() + i) * own + load(next.values() + i) * other);
+    }
+  }
+};
+
+struct Query {
+  const float* vector;
+  float* out;
+  int row;
+  int in_place;  // Keys whose slot is their position.
+  int keys;      // Those, and the displaced ancestors that follow them.
+};
+
+template <class Elements>
+class Segment {
+ public:
+  Segment(const Attention& op, const HeadPages<Elements>& pages, int index)
+      : op_(op), pages_(pages), first_(index * kSegmentKeys), size_(padded_head_dim(op.cache)) {}
+
+  // Gives each query its partial result. One that sees no key here gets one of no weight.
+  template <int Q>
+  void attend(const Query* queries, Partial* const* results) {
+    int shared = kSegmentKeys, longest = 0;
+    const float* vectors[Q];
+    for (int q = 0; q < Q; ++q) {
+      shared = min(shared, within(queries[q].in_place));
+      longest = max(longest, within(queries[q].in_place));
+      vectors[q] = queries[q].vector;
+      __builtin_memset(results[q]->values(), 0, size_ * sizeof(float));
+    }
+    score_in_place<Q>(vectors, longest);
+    for (int q = 0; q < Q; ++q) {
+      score_displaced(queries[q], weights_[q]);
+      softmax(weights_[q], within(queries[q].keys), *results[q]);
+    }
+    for (; located_ < shared; ++located_) values_[located_] = pages_.value(first_ + located_);
+    mix<Q>(weights_[0], values_, shared, results);
+    for (int q = 0; q < Q; ++q) mix_own(queries[q], weights_[q], shared, results + q);
+  }
+
+ private:
+  static constexpr int kPairBytes = 2 * kPageTokens * Elements::kElementBytes;
+
+  int within(int keys) const { return min(max(keys - first_, 0), kSegmentKeys); }
+
+  // Calls `visit(key in segment, slot)` for the query's displaced ancestors and itself.
+  template <class Visit>
+  void for_displaced(const Query& query, Visit visit) const {
+    int row = query.row;
+    for (int position = query.keys - 1; position >= max(query.in_place, first_); --position) {
+      if (position < first_ + kSegmentKeys) visit(position - first_, op_.layout.slot[row]);
+      row = op_.layout.parent[row];
+    }
+  }
+
+  template <int Q, int V>
+  INLINED void score(const float* const* vectors, const std::byte* const* keys, Vec (&sums)[Q][V],
+                     const std::byte* const* upcoming) const {
+    for (int i = 0, offset = 0; i < op_.cache.head_dim; i += 2, offset += kPairBytes) {
+      UNROLLED for (int v = 0; v < V; v += kPageTokens / kLanes) {
+        if (upcoming) prefetch(upcoming[v] + offset), prefetch(keys[v] + values_offset() + offset);
+      }
+      UNROLLED for (int odd = 1; odd >= 0; --odd) {
+        Vec elements[V];
+        UNROLLED for (int v = 0; v < V; ++v) {
+          elements[v] = Elements::template at_depth<kPageTokens>(keys[v] + offset, odd);
+        }
+        UNROLLED for (int q = 0; q < Q; ++q) {
+          const Vec x = splat(vectors[q][i + odd]);
+          UNROLLED for (int v = 0; v < V; ++v) sums[q][v] = fma(x, elements[v], sums[q][v]);
+        }
+      }
+    }
+  }
+
+  int values_offset() const { return pages_.bytes_in_page() / 2; }
+
+  // Lanes past a query's last key hold garbage, which the softmax never reads.
+  template <int Q>
+  void score_in_place(const float* const* vectors, int count) {
+    constexpr int V = kMaxTileVectors;
+    const int last = first_ + (count - 1) / kLanes * kLanes;
+    for (int key = 0; key < count; key += V * kLanes) {
+      const std::byte *keys[V], *upcoming[V];
+      UNROLLED for (int v = 0; v < V; ++v) {
+        keys[v] = pages_.key(min(first_ + key + v * kLanes, last));
+        upcoming[v] = pages_.key(min(first_ + key + (V + v) * kLanes, last));
+      }
+      Vec sums[Q][V] = {};
+      if (key < located_)
+        score(vectors, keys, sums, nullptr);
+      else
+        score(vectors, keys, sums, upcoming);
+      UNROLLED for (int q = 0; q < Q; ++q) {
+        UNROLLED for (int v = 0; v < V; ++v) {
+          store(weights_[q] + key + v * kLanes, sums[q][v] * op_.scale);
+        }
+      }
+    }
+  }
+
+  void score_displaced(const Query& query, float* scores) const {
+    for_displaced(query, [&](int key, int slot) {
+      const std::byte* neighbours = pages_.key(slot - slot % kLanes);
+      Vec sums[1][1] = {};
+      score(&query.vector, &neighbours, sums, nullptr);
+      scores[key] = sums[0][0][slot % kLanes] * op_.scale;
+    });
+  }
+
+  static void softmax(float* scores, int count, Partial& result) {
+    const int padded = ceil_div(count, kSumLanes) * kSumLanes;
+    for (int i = count / kLanes * kLanes; i < padded; i += kLanes) {
+      store(scores + i, lane_numbers() + i < count ? load(scores + i) : splat(-kInfinity));
+    }
+    const float peak = largest_of(scores, padded);
+    result.peak = peak;
+    result.total = sum_of(padded, [&](int i) {
+      const Vec weights = exp(load(scores + i) - peak);
+      store(scores + i, weights);
+      return weights;
+    });
+  }
+
+  // Continues each query's chains over `count` values. Rows of `weights` are a segment apart.
+  template <int Q, int V = kMaxTileVectors>
+  void mix(const float* weights, const std::byte* const* values, int count, Partial* const* results,
+           int element = 0) const {
+    for (; element + V * kLanes <= size_; element += V * kLanes) {
+      Vec sums[Q][V];
+      UNROLLED for (int q = 0; q < Q; ++q) {
+        UNROLLED for (int v = 0; v < V; ++v) sums[q][v] =
+            load(results[q]->values() + element + v * kLanes);
+      }
+      for (int key = 0; key < count; ++key) {
+        Vec value[V];
+        UNROLLED for (int v = 0; v < V; ++v) {
+          value[v] =
+              Elements::in_order(values[key] + (element + v * kLanes) * Elements::kElementBytes);
+        }
+        UNROLLED for (int q = 0; q < Q; ++q) {
+          const Vec weight = splat(weights[q * kSegmentKeys + key]);
+          UNROLLED for (int v = 0; v < V; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
+        }
+      }
+      UNROLLED for (int q = 0; q < Q; ++q) {
+        UNROLLED for (int v = 0; v < V; ++v)
+            store(results[q]->values() + element + v * kLanes, sums[q][v]);
+      }
+    }
+    if constexpr (V > 1) mix<Q, V / 2>(weights, values, count, results, element);
+  }
+
+  // The keys from `shared` on, which not every query of the tile sees.
+  void mix_own(const Query& query, const float* weights, int shared, Partial* const* result) const {
+    const int count = within(query.keys);
+    if (count == shared) return;
+    const std::byte* values[kSegmentKeys];
+    for (int key = shared; key < within(query.in_place); ++key) {
+      values[key] = pages_.value(first_ + key);
+    }
+    for_displaced(query, [&](int key, int slot) { values[key] = pages_.value(slot); });
+    mix<1>(weights + shared, values + shared, count - shared, result);
+  }
+
+  const Attention& op_;
+  const HeadPages<Elements>& pages_;
+  const int first_, size_;
+  int located_ = 0;  // Keys that an earlier tile has read, with their values in `values_`.
+  const std::byte* values_[kSegmentKeys];
+  alignas(64) float weights_[kTileQueries][kSegmentKeys];
+};
+
+}  // namespace
+}  // namespace truedraft

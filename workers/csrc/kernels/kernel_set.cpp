@@ -1,0 +1,33 @@
+// Compiled once for each instruction set, with KERNEL_SET as its name.
+//
+// Everything in this folder has internal linkage and avoids the standard library's inline
+// functions. Otherwise the linker could keep an AVX-512 copy of one and call it on any CPU.
+#include "kernels/attention.h"
+#include "kernels/matmul.h"
+#include "kernels/norm.h"
+#include "kernels/read_memory.h"
+#include "kernels/rope.h"
+#include "kernels/rows.h"
+#include "kernels/sampling.h"
+
+#define STRINGIFY(name) #name
+#define NAME_OF(name) STRINGIFY(name)
+
+namespace truedraft {
+
+extern const KernelSet KERNEL_SET = {
+    .name = NAME_OF(KERNEL_SET),
+    .matmul = matmul,
+    .rms_norm = rms_norm,
+    .embed = embed,
+    .merge_owned = merge_owned,
+    .select_rows = select_rows,
+    .rope_angles = rope_angles,
+    .rope_and_cache = rope_and_cache,
+    .attention = attention,
+    .soft_cap = soft_cap,
+    .pick = pick,
+    .read_memory = read_memory,
+};
+
+}  // namespace truedraft

@@ -1,0 +1,107 @@
+// Reductions whose order is fixed by index, and transcendentals built from IEEE operations alone.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace truedraft {
+namespace {
+
+constexpr int kSumLanes = 16;
+
+// Sums `term(i)`, a vector for the elements from i on, over `count` rounded up to 16. Element i
+// goes to partial sum i % 16, and the 16 are added as a fixed tree.
+template <class Term>
+INLINED float sum_of(int count, Term term) {
+  constexpr int kParts = kSumLanes / kLanes;
+  Vec parts[kParts] = {};
+  for (int i = 0; i < count; i += kSumLanes) {
+    UNROLLED for (int part = 0; part < kParts; ++part) parts[part] += term(i + part * kLanes);
+  }
+  float sums[kSumLanes];
+  __builtin_memcpy(sums, parts, sizeof sums);
+  UNROLLED for (int width = kSumLanes / 2; width > 0; width /= 2) {
+    UNROLLED for (int i = 0; i < width; ++i) sums[i] += sums[i + width];
+  }
+  return sums[0];
+}
+
+// Passes over NaN.
+INLINED float largest_of(const float* x, int count) {
+  Vec best = splat(-kInfinity);
+  for (int i = 0; i < count; i += kLanes)
+    best = max(best, load_up_to(x + i, count - i, -kInfinity));
+  float lanes[kLanes];
+  store(lanes, best);
+  UNROLLED for (int width = kLanes / 2; width > 0; width /= 2) {
+    UNROLLED for (int i = 0; i < width; ++i) lanes[i] = max(lanes[i], lanes[i + width]);
+  }
+  return lanes[0];
+}
+
+template <int N>
+INLINED Vec polynomial(Vec x, const float (&highest_first)[N]) {
+  Vec sum = splat(highest_first[0]);
+  UNROLLED for (int i = 1; i < N; ++i) sum = fma(sum, x, splat(highest_first[i]));
+  return sum;
+}
+
+constexpr float kLn2High = 0x1.62e4p-1f;
+constexpr float kLn2Low = 0x1.7f7d1cp-20f;
+
+// Exactly 0 below -87, and level above 88.
+INLINED Vec exp(Vec x) {
+  constexpr float kRounder = 0x1.8p23f;
+  constexpr float kSeries[] = {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  x = min(x, splat(88));
+  const Vec shifted = fma(x, splat(0x1.715476p0f), splat(kRounder));
+  const Vec n = shifted - kRounder;
+  const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  const Vec two_to_n = (Vec)(((Bits)shifted + 127u) << 23);
+  return x < -87.f ? Vec{} : polynomial(r, kSeries) * two_to_n;
+}
+
+// For positive, normal x.
+INLINED Vec log(Vec x) {
+  constexpr int32_t kSqrtHalf = 0x3F3504F3;
+  constexpr float kSeries[] = {2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2};
+  const Ints exponent = ((Ints)x - kSqrtHalf) >> 23;
+  const Vec mantissa = (Vec)((Bits)x - ((Bits)exponent << 23));
+  const Vec s = (mantissa - 1.f) / (mantissa + 1.f);
+  const Vec n = __builtin_convertvector(exponent, Vec);
+  return fma(n, splat(kLn2High), fma(n, splat(kLn2Low), s * polynomial(s * s, kSeries)));
+}
+
+INLINED Vec silu(Vec x) { return x / (1.f + exp(-x)); }
+
+INLINED Vec tanh(Vec x) { return 1.f - 2.f / (exp(x + x) + 1.f); }
+
+struct SineAndCosine {
+  double sine;
+  double cosine;
+};
+
+// For angles from 0 to several million.
+inline SineAndCosine sine_and_cosine(double angle) {
+  constexpr double kHalfPiHigh = 0x1.921fb54p0, kHalfPiLow = 0x1.10b4611a62633p-30;
+  const int64_t quarters = static_cast<int64_t>(angle * 0x1.45f306dc9c883p-1 + 0.5);
+  const double r = angle - quarters * kHalfPiHigh - quarters * kHalfPiLow;
+  double sine = 1, cosine = 1;
+  UNROLLED for (int n = 12; n > 0; n -= 2) {
+    sine = 1 - sine * r * r * (1.0 / (n * (n + 1)));
+    cosine = 1 - cosine * r * r * (1.0 / (n * (n - 1)));
+  }
+  sine *= r;
+  switch (quarters % 4) {
+    case 0:
+      return {sine, cosine};
+    case 1:
+      return {cosine, -sine};
+    case 2:
+      return {-sine, -cosine};
+    default:
+      return {-cosine, sine};
+  }
+}
+
+}  // namespace
+}  // namespace truedraft

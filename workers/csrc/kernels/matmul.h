@@ -1,0 +1,175 @@
+// The matrix product. Threads divide the panels; tiles divide the rows; nothing divides a chain.
+#pragma once
+
+#include "kernels/math.h"
+#include "kernels/matmul_tile.h"
+
+namespace truedraft {
+namespace {
+
+template <class Product>
+class Multiplication {
+ public:
+  Multiplication(const Matmul& op, const Worker& worker)
+      : op_(op),
+        worker_(worker),
+        rows_(*op.x.count),
+        blocks_(op.weight.blocks),
+        tiles_(ceil_div(rows_, kTileRows)),
+        pieces_(ceil_div(blocks_, kPieceBlocks)),
+        staged_bytes_(int64_t{rows_} * blocks_ * kBlockDepth * sizeof(Staged)),
+        sums_(reinterpret_cast<float*>(worker.scratch)) {}
+
+  void run() {
+    stage();
+    const int unit = op_.epilogue == Epilogue::swiglu ? 2 : 1;
+    const Span units = worker_.share(op_.weight.panels / unit);
+    const int end = units.end * unit;
+    for (int tile = 0; tile < tiles_; tile += kBandTiles) {
+      const Span band{tile, min(tile + kBandTiles, tiles_)};
+      for (int panel = units.begin * unit; panel < end; panel += kGroupPanels) {
+        const Span group{panel, min(panel + kGroupPanels, end)};
+        multiply(band, group);
+        finish(band, group, unit);
+      }
+    }
+  }
+
+ private:
+  using Staged = typename Product::Staged;
+
+  // A band of tiles times a group of panels has its sums in the thread's scratch at once.
+  static constexpr int kBandRows = 240;
+  static constexpr int kBandTiles = kBandRows / kTileRows;
+  static constexpr int kGroupPanels = 8;
+  static constexpr int kSumsBytes = kGroupPanels * kBandRows * kPanelColumns * sizeof(float);
+  static constexpr int kPieceBlocks = 16;
+  static constexpr int kPrivateStagingBytes = 64 << 10;
+  static constexpr int kCachedStagingBytes = 256 << 10;
+  static_assert(kSumsBytes + kPrivateStagingBytes <= kScratchBytes);
+
+  int first_row(int tile) const { return tile * rows_ / tiles_; }
+  int first_block(int piece) const { return piece * blocks_ / pieces_; }
+
+  Staged* staged_at(int tile, int block) const {
+    const int rows = first_row(tile + 1) - first_row(tile);
+    return staged_ + (int64_t{first_row(tile)} * blocks_ + block * rows) * kBlockDepth;
+  }
+
+  const std::byte* weights_at(int panel, int block) const {
+    return op_.weight.data + (int64_t{panel} * blocks_ + block) * kBlockBytes<Product>;
+  }
+
+  float* sums_at(Span band, int panel_in_group, int row) const {
+    const int rows = first_row(band.end) - first_row(band.begin);
+    return sums_ + (panel_in_group * rows + row - first_row(band.begin)) * kPanelColumns;
+  }
+
+  // Rounds the activations and lays them out as [tile][block][row][32]. A few rows are cheaper
+  // for each thread to stage for itself than to share.
+  void stage() {
+    const bool shared = staged_bytes_ > kPrivateStagingBytes;
+    staged_ = reinterpret_cast<Staged*>(shared ? op_.staging : worker_.scratch + kSumsBytes);
+    const Span blocks = shared ? worker_.share(blocks_) : Span{0, blocks_};
+    for (int tile = 0; tile < tiles_; ++tile) {
+      const Span rows{first_row(tile), first_row(tile + 1)};
+      Staged* to = staged_at(tile, blocks.begin);
+      for (int block = blocks.begin; block < blocks.end; ++block) {
+        for (int row = rows.begin; row < rows.end; ++row) {
+          for (int k = block * kBlockDepth; k < (block + 1) * kBlockDepth; k += kLanes) {
+            const Vec x = load_up_to(row_of(op_.x, row) + k, op_.x.columns - k);
+            Product::stage(to, op_.round_to_bf16 ? round_to_bf16(x) : x);
+            to += kLanes;
+          }
+        }
+      }
+    }
+    if (shared) worker_.sync();
+  }
+
+  // Reads the weights in memory order while the activations fit in the cache. Otherwise it takes
+  // one piece of the depth through all panels, to use those activations before they leave it.
+  void multiply(Span band, Span group) const {
+    const int panels = group.end - group.begin;
+    const bool in_memory_order = staged_bytes_ <= kCachedStagingBytes;
+    int panel = 0, piece = 0;
+    while (panel < panels) {
+      int next_panel = panel, next_piece = piece;
+      if (in_memory_order) {
+        if (++next_piece == pieces_) next_piece = 0, ++next_panel;
+      } else if (++next_panel == panels) {
+        if (++next_piece == pieces_)
+          next_piece = 0;
+        else
+          next_panel = 0;
+      }
+      multiply_piece(band, panel, weights_at(group.begin + panel, first_block(piece)), piece,
+                     lookahead(band, piece, group.begin + next_panel, next_piece));
+      panel = next_panel, piece = next_piece;
+    }
+  }
+
+  Lookahead lookahead(Span band, int piece, int next_panel, int next_piece) const {
+    const int next_blocks = first_block(next_piece + 1) - first_block(next_piece);
+    const int64_t run_bytes = next_blocks * kBlockBytes<Product> / Lookahead::kRuns;
+    const int sweeps = (band.end - band.begin) * kPanelVectors / tile_vectors(rows_ / tiles_);
+    const int steps = sweeps * (first_block(piece + 1) - first_block(piece));
+    return {weights_at(next_panel, first_block(next_piece)), run_bytes, 0,
+            (run_bytes << Lookahead::kFractionBits) / steps};
+  }
+
+  void multiply_piece(Span band, int panel_in_group, const std::byte* weights, int piece,
+                      Lookahead ahead) const {
+    const int block = first_block(piece), blocks = first_block(piece + 1) - block;
+    for (int tile = band.begin; tile < band.end; ++tile) {
+      const int row = first_row(tile);
+      with_constant<kTileRows>(first_row(tile + 1) - row, [&](auto rows) {
+        multiply_tile<Product, rows.value>(staged_at(tile, block), weights, blocks, piece == 0,
+                                           sums_at(band, panel_in_group, row), ahead);
+      });
+    }
+  }
+
+  void finish(Span band, Span group, int unit) const {
+    const Span rows{first_row(band.begin), first_row(band.end)};
+    for (int panel = group.begin; panel < group.end; panel += unit) {
+      const float* sums = sums_at(band, panel - group.begin, rows.begin);
+      const int panel_floats = (rows.end - rows.begin) * kPanelColumns;
+      for (int row = rows.begin; row < rows.end; ++row, sums += kPanelColumns) {
+        for (int i = 0; i < kPanelColumns; i += kLanes) {
+          auto product = [&](int offset) {
+            const Vec sum = load(sums + offset * panel_floats + i);
+            return op_.bias ? sum + load(op_.bias + (panel + offset) * kPanelColumns + i) : sum;
+          };
+          const int column = panel / unit * kPanelColumns + i, left = op_.out.columns - column;
+          float* out = row_of(op_.out, row) + column;
+          Vec value = product(0);
+          if (op_.epilogue == Epilogue::add) value += load_up_to(out, left);
+          if (op_.epilogue == Epilogue::swiglu) value = silu(value) * product(1);
+          store_up_to(out, value, left);
+        }
+      }
+    }
+  }
+
+  const Matmul& op_;
+  const Worker& worker_;
+  const int rows_, blocks_, tiles_, pieces_;
+  const int64_t staged_bytes_;
+  float* const sums_;
+  Staged* staged_ = nullptr;
+};
+
+void matmul(const Matmul& op, const Worker& worker) {
+  if (*op.x.count == 0 || op.weight.panels == 0) return;
+#if defined(__AVX512BF16__)
+  if (op.weight.format == Format::bf16 && op.round_to_bf16) {
+    return Multiplication<PairedBf16>(op, worker).run();
+  }
+#endif
+  with_reader(op.weight.format,
+              [&]<class Weights>(Weights) { Multiplication<Widening<Weights>>(op, worker).run(); });
+}
+
+}  // namespace
+}  // namespace truedraft

@@ -1,0 +1,60 @@
+// Ops that move rows.
+#pragma once
+
+#include "kernels/weights.h"
+
+namespace truedraft {
+namespace {
+
+template <class Weights>
+void read_column(const Packed& table, int column, int depth, float scale, float* out) {
+  constexpr int kPairBytes = 2 * kPanelColumns * Weights::kElementBytes;
+  const int64_t panel_bytes = int64_t{table.blocks} * kBlockDepth / 2 * kPairBytes;
+  const int lane = column % kLanes;
+  const std::byte* first = table.data + column / kPanelColumns * panel_bytes +
+                           (column % kPanelColumns - lane) * Weights::kColumnBytes;
+  for (int k = 0; k < depth; ++k) {
+    out[k] =
+        Weights::template at_depth<kPanelColumns>(first + k / 2 * kPairBytes, k % 2)[lane] * scale;
+  }
+}
+
+void embed(const Embed& op, const Worker& worker) {
+  const Span rows = worker.share(*op.out.count);
+  for (int row = rows.begin; row < rows.end; ++row) {
+    float* out = row_of(op.out, row);
+    const int column = op.tokens[row] - op.first_id;
+    if (column < 0 || column >= op.ids) {
+      __builtin_memset(out, 0, op.out.columns * sizeof(float));
+      continue;
+    }
+    with_reader(op.table.format, [&]<class Weights>(Weights) {
+      read_column<Weights>(op.table, column, op.out.columns, op.scale, out);
+    });
+  }
+}
+
+void merge_owned(const MergeOwned& op, const Worker& worker) {
+  const Span rows = worker.share(*op.out.count);
+  const int width = op.out.columns;
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int i = 0; i < width; i += kLanes) {
+      Bits merged = {};
+      for (int copy = 0; copy < op.x.columns; copy += width) {
+        merged |= (Bits)load_up_to(row_of(op.x, row) + copy + i, width - i);
+      }
+      store_up_to(row_of(op.out, row) + i, (Vec)merged, width - i);
+    }
+  }
+}
+
+void select_rows(const SelectRows& op, const Worker& worker) {
+  const Span rows = worker.share(*op.out.count);
+  for (int row = rows.begin; row < rows.end; ++row) {
+    const float* from = row_of(op.x, op.indices ? op.indices[row] : row);
+    __builtin_memcpy(row_of(op.out, row), from, op.out.columns * sizeof(float));
+  }
+}
+
+}  // namespace
+}  // namespace truedraft

@@ -1,0 +1,77 @@
+// Choosing tokens: the argmax of logits plus Gumbel noise that is hashed from the token's id.
+#pragma once
+
+#include "kernels/math.h"
+
+namespace truedraft {
+namespace {
+
+INLINED Bits scramble(Bits x) {
+  x = (x ^ x >> 16) * 0x85EBCA6Bu;
+  x = (x ^ x >> 13) * 0xC2B2AE35u;
+  return x ^ x >> 16;
+}
+
+INLINED Vec gumbel(uint64_t key, Ints ids) {
+  const Bits once = scramble((Bits)ids * 0x9E3779B9u + static_cast<uint32_t>(key));
+  const Bits hash = scramble(once ^ static_cast<uint32_t>(key >> 32));
+  // 23 bits and a half are exact in fp32, so the uniform is never 0 or 1.
+  const Vec uniform = (__builtin_convertvector((Ints)(hash >> 9), Vec) + 0.5f) * 0x1p-23f;
+  return -log(-log(uniform));
+}
+
+struct Choice {
+  float score = -kInfinity;
+  int id = -1;
+  float mass = 0;
+
+  // Takes in the next scores in id order, so that a tie stays with the lower id.
+  void extend(const float* scores, int count, int first_id) {
+    const float peak = largest_of(scores, count);
+    if (peak > score) {
+      int index = 0;
+      while (scores[index] != peak) ++index;
+      mass *= exp(splat(score - peak))[0];
+      score = peak, id = first_id + index;
+    }
+    const float base = score == -kInfinity ? 0 : score;
+    mass += sum_of(
+        count, [&](int i) { return exp(load_up_to(scores + i, count - i, -kInfinity) - base); });
+  }
+};
+
+void pick(const Pick& op, const Worker& worker) {
+  constexpr int kChunk = 1024;
+  alignas(64) float noisy[kChunk];
+  const Span rows = worker.share(*op.logits.count);
+  for (int row = rows.begin; row < rows.end; ++row) {
+    const float temperature = op.temperature[row];
+    Choice choice;
+    for (int first = 0; first < op.logits.columns; first += kChunk) {
+      const float* logits = row_of(op.logits, row) + first;
+      const int count = min(kChunk, op.logits.columns - first), first_id = op.first_id + first;
+      // Scaling the noise picks what dividing the logits would, and cannot overflow near zero.
+      for (int i = 0; temperature > 0 && i < count; i += kLanes) {
+        const Vec noise = gumbel(op.noise_key[row], lane_numbers() + (first_id + i));
+        store(noisy + i, fma(noise, splat(temperature), load_up_to(logits + i, count - i)));
+      }
+      choice.extend(temperature > 0 ? noisy : logits, count, first_id);
+    }
+    float* out = row_of(op.out, row);
+    out[0] = choice.score, out[1] = static_cast<float>(choice.id), out[2] = choice.mass;
+  }
+}
+
+void soft_cap(const SoftCap& op, const Worker& worker) {
+  const Span rows = worker.share(*op.x.count);
+  for (int row = rows.begin; row < rows.end; ++row) {
+    float* x = row_of(op.x, row);
+    for (int i = 0; i < op.x.columns; i += kLanes) {
+      const Vec scaled = load_up_to(x + i, op.x.columns - i) * op.multiplier;
+      store_up_to(x + i, op.cap > 0 ? tanh(scaled / op.cap) * op.cap : scaled, op.x.columns - i);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace truedraft

@@ -1,0 +1,156 @@
+// The vectors of the instruction set being compiled for. Lanes never interact here, so the width
+// cannot change a result.
+#pragma once
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "ops.h"
+
+// GCC keeps an array of accumulators in registers only if every loop over it is unrolled.
+#define UNROLLED _Pragma("GCC unroll 32")
+#define INLINED __attribute__((always_inline)) inline
+
+namespace truedraft {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+constexpr int kAccumulators = 24;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+constexpr int kAccumulators = 12;
+#else
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 8;
+#endif
+
+constexpr int kLineBytes = 64;
+constexpr float kInfinity = __builtin_inff();
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <class T>
+constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T max(T a, T b) {
+  return b > a ? b : a;
+}
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+template <int N>
+struct Constant {
+  static constexpr int value = N;
+};
+
+// Calls `body(Constant<n>)` for a run-time n in [1, Max].
+template <int Max, class Body>
+INLINED void with_constant(int n, Body body) {
+  if (n == Max) return body(Constant<Max>{});
+  if constexpr (Max > 1) with_constant<Max - 1>(n, body);
+}
+
+template <class V = Vec>
+INLINED V load(const void* from) {
+  V vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class V>
+INLINED void store(void* to, V vector) {
+  __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+// Subtracting zero keeps the sign of -0, which adding it would not.
+INLINED Vec splat(float value) { return value - Vec{}; }
+
+INLINED Ints lane_numbers() {
+  Ints lanes;
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// Reads at most `count` floats, which may be none, and fills the other lanes.
+INLINED Vec load_up_to(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  Vec vector = splat(fill);
+  if (count > 0) __builtin_memcpy(&vector, from, count * sizeof(float));
+  return vector;
+}
+
+INLINED void store_up_to(float* to, Vec vector, int count) {
+  if (count >= kLanes) return store(to, vector);
+  const Vec copy = vector;
+  if (count > 0) __builtin_memcpy(to, &copy, count * sizeof(float));
+}
+
+INLINED Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
+    c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  }
+  return c;
+#endif
+}
+
+// The two bf16 elements of each 32-bit lane.
+INLINED Vec even_of(Bits pairs) { return (Vec)(pairs << 16); }
+INLINED Vec odd_of(Bits pairs) { return (Vec)(pairs & 0xFFFF0000u); }
+
+// To nearest, ties to even. The result is still fp32.
+INLINED Vec round_to_bf16(Vec x) {
+  const Bits bits = (Bits)x;
+  return odd_of(bits + 0x7FFFu + ((bits >> 16) & 1u));
+}
+
+INLINED Halves to_bf16(Vec x) {
+  return __builtin_convertvector((Bits)round_to_bf16(x) >> 16, Halves);
+}
+
+INLINED Bits widen(Halves x) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)x);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)x);
+#else
+  return __builtin_convertvector(x, Bits);
+#endif
+}
+
+INLINED Vec from_bf16(Halves x) { return even_of(widen(x)); }
+
+INLINED Vec from_f16(Halves x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xFFFF, (__m256i)x);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)x);
+#else
+  const Bits bits = widen(x);
+  const Bits magnitude = bits & 0x7FFFu;
+  const Bits subnormal = (Bits)(__builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f);
+  const Bits normal = (magnitude << 13) + (112u << 23);
+  const Bits special = normal | 0x7F800000u;
+  const Bits value = magnitude < 0x400u ? subnormal : magnitude < 0x7C00u ? normal : special;
+  return (Vec)(value | (bits & 0x8000u) << 16);
+#endif
+}
+
+INLINED void prefetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
+
+INLINED float* row_of(const Rows& rows, int row) { return rows.data + row * rows.stride; }
+
+}  // namespace
+}  // namespace truedraft

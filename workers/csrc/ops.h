@@ -1,0 +1,175 @@
+// The operands of every op, and the table of kernels that an instruction set provides.
+//
+// An op is recorded once and replayed, so it holds addresses, and reads the row count on each run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "runtime/worker.h"
+
+namespace truedraft {
+
+constexpr int kPanelColumns = 32;
+constexpr int kBlockDepth = 32;
+constexpr int kPageTokens = 16;
+constexpr int kMaxHeadDim = 512;
+
+enum class Format { bf16, f16, f32 };
+
+// Activations, always fp32.
+struct Rows {
+  float* data;
+  int64_t stride;
+  int columns;
+  const int32_t* count;
+};
+
+// Weights [columns, depth], zero-padded to whole panels and blocks. A panel is
+// [depth / 2][32][2] in bf16, and [depth][32] in the other formats.
+struct Packed {
+  const std::byte* data;
+  Format format;
+  int panels;
+  int blocks;
+};
+
+// Where each row of a pass sits. A sequence's rows are adjacent, parents before children.
+struct Layout {
+  const int32_t* position;
+  const int32_t* slot;     // Where in its sequence's pages the row's key and value go.
+  const int32_t* parent;   // A row, followed only from rows whose slot is not their position.
+  const int32_t* visible;  // The row sees this many leading slots, then its displaced ancestors.
+  const int32_t* table;    // Where the sequence's page table starts in `pages`.
+  const int32_t* pages;
+};
+
+// One layer's cache, [page][head][keys, values]. With D the head size padded to 16, keys are
+// [D / 2][16][2] in bf16 or [D][16] in fp32, and values are [16][D].
+struct KvPages {
+  std::byte* data;
+  Format format;
+  int heads;
+  int head_dim;
+};
+
+enum class Epilogue {
+  store,
+  add,     // Adds to what `out` holds.
+  swiglu,  // Panels alternate between gate and up.
+};
+
+struct Matmul {
+  Rows x;
+  Packed weight;
+  const float* bias;  // Optional, padded like the panels.
+  Epilogue epilogue;
+  bool round_to_bf16;
+  std::byte* staging;  // Room for `x` padded to whole blocks.
+  Rows out;
+};
+
+struct RmsNorm {
+  Rows x;
+  const float* weight;
+  float eps;
+  Rows out;
+};
+
+// Rows of a packed table that holds ids [first_id, first_id + ids). Other ids give zero bits.
+struct Embed {
+  const int32_t* tokens;
+  Packed table;
+  int first_id;
+  int ids;
+  float scale;
+  Rows out;
+};
+
+// `x` holds several copies of `out`'s width side by side, all but one of them zero bits.
+struct MergeOwned {
+  Rows x;
+  Rows out;
+};
+
+struct SelectRows {
+  Rows x;
+  const int32_t* indices;  // Optional: without it, a plain copy.
+  Rows out;
+};
+
+// Each row of `out` is the cosines and then the sines of one position.
+struct RopeAngles {
+  const int32_t* positions;
+  const float* frequencies;
+  Rows out;
+};
+
+// Norms and rotates the heads of `q` and `k` in place, then stores `k` and `v` in the cache.
+struct RopeAndCache {
+  Rows q, k, v;
+  const float* q_norm;  // Optional, as is `k_norm`.
+  const float* k_norm;
+  float eps;
+  Rows angles;
+  Layout layout;
+  KvPages cache;
+};
+
+struct Attention {
+  Rows q;
+  Layout layout;
+  KvPages cache;
+  int group;         // Query heads for each KV head.
+  int group_offset;  // Heads of the first group that belong to an earlier rank.
+  float scale;
+  float* partials;
+  int64_t partials_size;
+  Rows out;
+};
+
+// x = cap * tanh(x * multiplier / cap), or x * multiplier if cap is 0.
+struct SoftCap {
+  Rows x;
+  float multiplier;
+  float cap;
+};
+
+// Finds the best of `logit + temperature * noise`. A row of `out` is the best score, its id,
+// and the sum of exp(score - best), which is NaN if any logit is NaN or +infinity.
+struct Pick {
+  Rows logits;
+  int first_id;
+  const float* temperature;
+  const uint64_t* noise_key;
+  Rows out;
+};
+
+// Reads memory as `streams` interleaved runs a thread, to measure bandwidth.
+struct ReadMemory {
+  const std::byte* data;
+  int64_t bytes;
+  int streams;
+  int prefetch_bytes;
+};
+
+template <class Op>
+using Kernel = void (*)(const Op&, const Worker&);
+
+// Every set gives the same bytes, for any number of threads.
+struct KernelSet {
+  const char* name;
+  Kernel<Matmul> matmul;
+  Kernel<RmsNorm> rms_norm;
+  Kernel<Embed> embed;
+  Kernel<MergeOwned> merge_owned;
+  Kernel<SelectRows> select_rows;
+  Kernel<RopeAngles> rope_angles;
+  Kernel<RopeAndCache> rope_and_cache;
+  Kernel<Attention> attention;
+  Kernel<SoftCap> soft_cap;
+  Kernel<Pick> pick;
+  Kernel<ReadMemory> read_memory;
+};
+
+}  // namespace truedraft

@@ -1,0 +1,30 @@
+// What a kernel knows about the thread that runs it.
+#pragma once
+
+#include <cstddef>
+
+namespace truedraft {
+
+constexpr size_t kScratchBytes = 1 << 20;
+
+class ThreadPool;
+
+struct Span {
+  int begin;
+  int end;
+};
+
+// The methods are out of line, so that no copy compiled for one instruction set serves another.
+struct Worker {
+  int index;
+  int count;
+  std::byte* scratch;  // This thread's own kScratchBytes, aligned to a page.
+  ThreadPool* pool;
+
+  // This thread's even share of [0, total).
+  Span share(int total) const;
+  // Waits for all threads of the pool.
+  void sync() const;
+};
+
+}  // namespace truedraft
