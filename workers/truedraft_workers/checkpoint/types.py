@@ -34,10 +34,13 @@ class DecoderConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
 
+    @property
+    def padded_head_dim(self) -> int:
+        """The size of a head in the KV cache."""
+        return -(-self.head_dim // 16) * 16
+
     def kv_bytes_per_token(self, kv_heads: int, element_bytes: int) -> int:
-        """The cache pads a head to a multiple of 16 elements."""
-        padded_head = -(-self.head_dim // 16) * 16
-        return 2 * self.num_hidden_layers * kv_heads * padded_head * element_bytes
+        return 2 * self.num_hidden_layers * kv_heads * self.padded_head_dim * element_bytes
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,76 @@
+"""Decodes on ranks with the least scheduling possible, so that their tests need no coordinator."""
+
+import random
+from dataclasses import dataclass, field
+
+from truedraft_workers.plan import Plan, Sampling, State, Step, pages_for
+from truedraft_workers.spec import Limits
+
+LIMITS = Limits(context_length=1024, sequences=6, width=16, prefill_tokens=1024, pages=160)
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: tuple
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+
+
+@dataclass
+class Decoded:
+    tokens: list = field(default_factory=list)
+    trace: list = field(default_factory=list)
+    passes: int = field(default=0, compare=False)
+    proposed: int = field(default=0, compare=False)
+    accepted: int = field(default=0, compare=False)
+
+
+def random_prompt(length, seed, vocabulary=256):
+    generator = random.Random(seed)
+    return tuple(int(generator.random() * vocabulary) for _ in range(length))
+
+
+def decode(ranks, jobs, *, width=0, chunk=None, after_round=None):
+    """Runs the jobs as one batch on scattered pages, and returns a `Decoded` for each."""
+    chunk = chunk or ranks.limits.prefill_tokens // len(jobs)
+    free = list(range(ranks.limits.pages))
+    random.Random(width + chunk).shuffle(free)
+    states = []
+    for job in jobs:
+        pages = [free.pop() for _ in range(pages_for(len(job.prompt) + job.max_tokens))]
+        states.append((State(tuple(pages), 0), State(tuple(reversed(pages)), 0)))
+    outputs = [Decoded() for _ in jobs]
+    while live := [i for i, job in enumerate(jobs) if len(outputs[i].tokens) < job.max_tokens]:
+        steps = [_next_step(jobs[i], outputs[i], *states[i], width, chunk) for i in live]
+        results = ranks.run(Plan(tuple(steps))).steps
+        for i, step, result in zip(live, steps, results, strict=True):
+            output = outputs[i]
+            output.passes += bool(output.tokens)
+            output.tokens += result.tokens
+            output.trace += result.trace
+            output.proposed += result.proposed
+            output.accepted += max(len(result.tokens) - 1, 0)
+            target = State(step.target.pages, result.target_length)
+            states[i] = target, State(step.draft.pages, result.draft_length)
+        if after_round:
+            after_round(steps, results)
+    return outputs
+
+
+def decode_alone(ranks, jobs, **options):
+    return [decode(ranks, [job], **options)[0] for job in jobs]
+
+
+def _next_step(job, output, target, draft, width, chunk):
+    known = (*job.prompt, *output.tokens)
+    end = min(len(known), target.length + chunk)
+    return Step(
+        tokens=known[min(target.length, draft.length) : end],
+        end=end,
+        target=target,
+        draft=draft,
+        samples=end == len(known),
+        width=min(width, job.max_tokens - len(output.tokens) - 1) if output.tokens else 0,
+        sampling=job.sampling,
+        trace=True,
+    )

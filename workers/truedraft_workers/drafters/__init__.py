@@ -1,0 +1,1 @@
+"""Drafters: whatever guesses the target's next tokens."""

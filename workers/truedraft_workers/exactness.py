@@ -1,0 +1,109 @@
+"""The start-up check: does a row's result depend on anything but the row and its context?"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from truedraft_workers.batch import Feed
+from truedraft_workers.comm.base import Alone
+from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.kernel_sets import PORTABLE
+from truedraft_workers.ops.operands import Count, Rows
+from truedraft_workers.ops.packed import PackedMatrix
+from truedraft_workers.plan import Sampling, pages_for
+from truedraft_workers.runner import Runner
+from truedraft_workers.sharding import PANEL_COLUMNS, split
+from truedraft_workers.spec import Limits
+
+# The probe crosses a page's edge. Its last rows are computed again in passes of these sizes.
+_PROBE_TOKENS = 20
+_PROBE_PASSES = (5, 1)
+_PROBE_OUTPUTS = sum(_PROBE_PASSES)
+
+_DISTINCT_ROWS = 7
+_ROW_COUNTS = (*range(1, 15), 25, 64, 250)
+
+
+def with_room_for_probe(limits: Limits) -> Limits:
+    return replace(
+        limits,
+        context_length=max(limits.context_length, _PROBE_TOKENS),
+        width=max(limits.width, _PROBE_OUTPUTS - 1),
+        prefill_tokens=max(limits.prefill_tokens, _PROBE_TOKENS),
+        pages=max(limits.pages, pages_for(_PROBE_TOKENS)),
+    )
+
+
+def find_fault(target: Runner, matrices: Iterable[PackedMatrix]) -> str | None:
+    """Why the target's ops cannot keep the promise, if so. All ranks run it, and all agree."""
+    if not _rows_are_independent(target):
+        return "a row's logits changed with the rows beside it"
+    if not _on_every_rank(target.ops, _matches_portable(target.ops, matrices)):
+        return "a matrix product differed from the portable kernels'"
+    return None
+
+
+def _rows_are_independent(target: Runner) -> bool:
+    """Runs the whole model, so that it covers every op at its real shape."""
+    vocabulary = target.model.config.vocab_size
+    tokens = [(index * 7919 + 101) % vocabulary for index in range(_PROBE_TOKENS)]
+
+    def logits_of(start: int, end: int, outputs: int) -> bytes:
+        feed = Feed()
+        rows = feed.add_sequence(range(pages_for(_PROBE_TOKENS)), start, tokens[start:end])
+        for row in rows[-outputs:]:
+            feed.add_output(row, Sampling(), feed.position[row] + 1)
+        target.run(feed)
+        logits = target.logits()
+        # A broken checkpoint gives NaN, whose payload bits mean nothing.
+        return np.where(np.isnan(logits), np.float32("nan"), logits).tobytes()
+
+    together = logits_of(0, _PROBE_TOKENS, _PROBE_OUTPUTS)
+    apart, start = b"", _PROBE_TOKENS - _PROBE_OUTPUTS
+    for rows in _PROBE_PASSES:
+        apart += logits_of(start, start + rows, rows)
+        start += rows
+    return apart == together
+
+
+def _matches_portable(ops: CpuOps, matrices: Iterable[PackedMatrix]) -> bool:
+    """Tries every tile height on one panel of each depth, which a few whole passes cannot."""
+    reference = CpuOps(ops.cores, PORTABLE, ops.dtype, Alone())
+    generator = torch.Generator().manual_seed(0)
+    count = Count(max(_ROW_COUNTS))
+    repeated = torch.arange(count.capacity) % _DISTINCT_ROWS
+    kinds = {(m.depth, m.panels.dtype): m for m in matrices if m.padded_outputs}
+    for matrix in kinds.values():
+        panel = matrix.outputs(range(PANEL_COLUMNS))
+        x = Rows(torch.randn(_DISTINCT_ROWS, panel.depth, generator=generator)[repeated], count)
+        (expected,) = _products(reference, x, panel, [_DISTINCT_ROWS])
+        for product in _products(ops, x, panel, _ROW_COUNTS):
+            if not torch.equal(product, expected[repeated[: len(product)]]):
+                return False
+    return True
+
+
+def _products(
+    ops: CpuOps, x: Rows, weight: PackedMatrix, row_counts: Iterable[int]
+) -> list[torch.Tensor]:
+    out = Rows.allocate(x.count, weight.padded_outputs)
+    with ops.record() as program:
+        ops.matmul(x, weight, out)
+    products = []
+    for rows in row_counts:
+        x.count.set(rows)
+        program.run()
+        products.append(out.used().nan_to_num().view(torch.int32))
+    return products
+
+
+def _on_every_rank(ops: CpuOps, holds: bool) -> bool:
+    count = Count(1)
+    count.set(1)
+    votes = Rows(torch.full((1, ops.comm.size), float(holds), dtype=torch.float32), count)
+    with ops.record() as program:
+        ops.all_gather(votes, split(votes.width, ops.comm.size))
+    program.run()
+    return bool(votes.tensor.all())

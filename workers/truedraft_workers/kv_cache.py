@@ -1,0 +1,38 @@
+"""A pool of key and value pages. The coordinator decides who holds which."""
+
+from collections.abc import Sequence
+
+import torch
+
+from truedraft_workers.checkpoint.types import DecoderConfig
+from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.memory import Arena
+from truedraft_workers.ops.operands import KvPages
+from truedraft_workers.plan import PAGE_TOKENS
+from truedraft_workers.sharding import kv_heads_of, split_heads
+
+
+class KvCache:
+    def __init__(self, ops: CpuOps, config: DecoderConfig, pages: int) -> None:
+        heads = kv_heads_of(config, split_heads(config, ops.comm.size)[ops.comm.index])
+        dtype = torch.float32 if ops.dtype == "float32" else torch.bfloat16
+        size = config.padded_head_dim
+        shape = (config.num_hidden_layers, pages, len(heads), 2, PAGE_TOKENS * size)
+        self.pool = Arena().zeros(shape, dtype)
+        self.layers = [KvPages(layer, config.head_dim) for layer in self.pool]
+        keys, values = self.pool.unbind(3)
+        per_word = 4 // dtype.itemsize
+        # Both as [page, token, ...].
+        self._keys = keys.unflatten(3, (size // per_word, PAGE_TOKENS, per_word)).movedim(
+            (1, 4), (0, 1)
+        )
+        self._values = values.unflatten(3, (PAGE_TOKENS, size)).movedim((1, 3), (0, 1))
+
+    def keep(self, pages: Sequence[int], start: int, slots: Sequence[int]) -> None:
+        """Moves a path of a draft tree into place, so that `slots` become `start` onwards."""
+        for position, slot in enumerate(slots, start):
+            if slot != position:
+                source = pages[slot // PAGE_TOKENS], slot % PAGE_TOKENS
+                place = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+                self._keys[place] = self._keys[source]
+                self._values[place] = self._values[source]

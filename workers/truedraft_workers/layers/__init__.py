@@ -1,0 +1,1 @@
+"""Layers that models and drafters share. Each holds one rank's shard of its weights."""

@@ -1,0 +1,35 @@
+"""The pre-norm layer of Llama, Qwen2, Qwen3 and DFlash."""
+
+from truedraft_workers.checkpoint.reader import ShardReader
+from truedraft_workers.checkpoint.types import DecoderConfig
+from truedraft_workers.layers.attention import Attention
+from truedraft_workers.layers.linear import Linear
+from truedraft_workers.layers.norm import RmsNorm
+from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.operands import KvPages, Layout, Rows
+
+
+class SwiGluMlp:
+    def __init__(self, reader: ShardReader, name: str) -> None:
+        self.gate_up_proj = Linear(reader, f"{name}.gate_proj", f"{name}.up_proj")
+        self.down_proj = Linear(reader, f"{name}.down_proj")
+
+    def forward(self, ops: CpuOps, x: Rows, residual: Rows) -> None:
+        gated = ops.scratch("gated", x.count, self.gate_up_proj.width)
+        self.gate_up_proj.forward(ops, x, gated, "swiglu")
+        self.down_proj.forward(ops, gated, residual, "add")
+
+
+class DecoderLayer:
+    def __init__(self, reader: ShardReader, name: str, config: DecoderConfig) -> None:
+        eps = config.rms_norm_eps
+        self.input_layernorm = RmsNorm(reader, f"{name}.input_layernorm", eps)
+        self.self_attn = Attention(reader, f"{name}.self_attn", config)
+        self.post_attention_layernorm = RmsNorm(reader, f"{name}.post_attention_layernorm", eps)
+        self.mlp = SwiGluMlp(reader, f"{name}.mlp")
+
+    def forward(self, ops: CpuOps, x: Rows, angles: Rows, layout: Layout, cache: KvPages) -> None:
+        """Updates the residual stream `x` in place."""
+        normed = self.input_layernorm.forward(ops, x)
+        self.self_attn.forward(ops, normed, angles, layout, cache, residual=x)
+        self.mlp.forward(ops, self.post_attention_layernorm.forward(ops, x), residual=x)

@@ -1,0 +1,197 @@
+"""The ops on our own CPU kernels. Calling one records it; `Program.run` does the arithmetic."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+
+from truedraft_workers import _native
+from truedraft_workers.comm.base import Communicator
+from truedraft_workers.ops.operands import Count, HeadNorms, KvPages, Layout, Rows
+from truedraft_workers.ops.packed import BLOCK_DEPTH, PackedMatrix
+from truedraft_workers.ops.program import Program
+from truedraft_workers.sharding import PANEL_COLUMNS
+from truedraft_workers.spec import Cores, Dtype, Matmul
+
+Epilogue = Literal["store", "add", "swiglu"]
+
+PICK_WIDTH = 3
+_ATTENTION_PARTIALS = 4 << 20
+_FORMATS = {
+    torch.bfloat16: _native.Format.bf16,
+    torch.float16: _native.Format.f16,
+    torch.float32: _native.Format.f32,
+}
+
+
+class CpuOps:
+    matmul_kind: Matmul = "exact"
+    _program: Program
+
+    def __init__(self, cores: Cores, kernel_set: str, dtype: Dtype, comm: Communicator) -> None:
+        self.cores = cores
+        self.kernel_set = kernel_set
+        self.dtype = dtype
+        self.comm = comm
+        self._pool = _native.ThreadPool(cores.ids, not cores.shared)
+        self._scratch: dict[tuple[str, int, int], torch.Tensor] = {}
+        self._partials = torch.empty(_ATTENTION_PARTIALS, dtype=torch.float32)
+
+    @contextmanager
+    def record(self) -> Iterator[Program]:
+        self._program = Program(self._pool, self.kernel_set)
+        yield self._program
+        if self.comm.size > 1:
+            self._program.call(self.comm.raise_if_broken)
+        del self._program
+
+    def scratch(self, name: str, count: Count, width: int) -> Rows:
+        """A buffer that every caller with the same name and shape reuses, in any program."""
+        key = (name, count.capacity, width)
+        if key not in self._scratch:
+            self._scratch[key] = Rows.allocate(count, width).tensor
+        return Rows(self._scratch[key], count)
+
+    def all_gather(self, x: Rows, shards: Sequence[range]) -> None:
+        """Rank r holds the columns `shards[r]` of `x`. Afterwards every rank holds them all."""
+        _require(len(shards) == self.comm.size and shards[-1].stop == x.width, "all_gather")
+        self.comm.record_gather(self._program, x, shards)
+
+    def matmul(
+        self, x: Rows, weight: PackedMatrix, out: Rows, epilogue: Epilogue = "store"
+    ) -> None:
+        """`add` adds the product to `out`; `swiglu` takes alternate panels as gate and up."""
+        panels = -(-out.width // PANEL_COLUMNS) * (2 if epilogue == "swiglu" else 1)
+        _require(x.width == weight.depth and panels == len(weight.panels), "matmul")
+        p = self._program
+        p.native.matmul(
+            p.rows(x),
+            self._packed(weight),
+            p.address(weight.bias),
+            _native.Epilogue[epilogue],
+            self.dtype == "auto" and weight.panels.dtype == torch.bfloat16,
+            p.address(self.scratch("staging", x.count, weight.blocks * BLOCK_DEPTH).tensor),
+            p.rows(out),
+        )
+
+    def rms_norm(self, x: Rows, weight: torch.Tensor, eps: float, out: Rows) -> None:
+        _require(x.width == len(weight) == out.width, "rms_norm")
+        p = self._program
+        p.native.rms_norm(p.rows(x), p.address(weight), eps, p.rows(out))
+
+    def embed(
+        self, tokens: torch.Tensor, table: PackedMatrix, ids: range, scale: float, out: Rows
+    ) -> None:
+        """Looks tokens up in a table that holds `ids`. Any other token gives zero bits."""
+        _require(out.width == table.depth and len(ids) <= table.padded_outputs, "embed")
+        p = self._program
+        p.native.embed(
+            p.address(tokens), self._packed(table), ids.start, len(ids), scale, p.rows(out)
+        )
+
+    def merge_owned(self, copies: Rows, out: Rows) -> None:
+        """Keeps, of several copies side by side, the one that is not zero bits."""
+        _require(copies.width % out.width == 0, "merge_owned")
+        p = self._program
+        p.native.merge_owned(p.rows(copies), p.rows(out))
+
+    def select_rows(self, x: Rows, indices: torch.Tensor | None, out: Rows) -> None:
+        """Copies the rows at `indices`, or all rows."""
+        _require(x.width == out.width, "select_rows")
+        p = self._program
+        p.native.select_rows(p.rows(x), p.address(indices), p.rows(out))
+
+    def rope_angles(self, positions: torch.Tensor, frequencies: torch.Tensor, out: Rows) -> None:
+        _require(out.width == 2 * len(frequencies), "rope_angles")
+        p = self._program
+        p.native.rope_angles(p.address(positions), p.address(frequencies), p.rows(out))
+
+    def rope_and_cache(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        norms: HeadNorms | None,
+        angles: Rows,
+        layout: Layout,
+        cache: KvPages,
+    ) -> None:
+        """Norms and rotates `q` and `k` in place, then stores `k` and `v` in their slots."""
+        kv_width = cache.tensor.shape[1] * cache.head_dim
+        _require(k.width == v.width == kv_width and angles.width == cache.head_dim, "rope")
+        p = self._program
+        p.native.rope_and_cache(
+            p.rows(q),
+            p.rows(k),
+            p.rows(v),
+            p.address(norms.q if norms else None),
+            p.address(norms.k if norms else None),
+            norms.eps if norms else 0.0,
+            p.rows(angles),
+            self._layout(layout),
+            self._kv_pages(cache),
+        )
+
+    def attention(
+        self,
+        q: Rows,
+        layout: Layout,
+        cache: KvPages,
+        heads: range,
+        group: int,
+        scale: float,
+        out: Rows,
+    ) -> None:
+        """`q` holds the query heads `heads`, and each `group` of all heads shares a KV head."""
+        _require(q.width == out.width == len(heads) * cache.head_dim, "attention")
+        p = self._program
+        p.native.attention(
+            p.rows(q),
+            self._layout(layout),
+            self._kv_pages(cache),
+            group,
+            heads.start % group,
+            scale,
+            p.address(self._partials),
+            len(self._partials),
+            p.rows(out),
+        )
+
+    def soft_cap(self, x: Rows, multiplier: float, cap: float | None) -> None:
+        self._program.native.soft_cap(self._program.rows(x), multiplier, cap or 0.0)
+
+    def pick(
+        self,
+        logits: Rows,
+        first_id: int,
+        temperature: torch.Tensor,
+        noise_key: torch.Tensor,
+        out: Rows,
+    ) -> None:
+        """Writes the best noisy score, its id, and the sum of exp(score - best)."""
+        _require(out.width == PICK_WIDTH, "pick")
+        p = self._program
+        p.native.pick(
+            p.rows(logits), first_id, p.address(temperature), p.address(noise_key), p.rows(out)
+        )
+
+    def _packed(self, weight: PackedMatrix) -> _native.Packed:
+        panels = weight.panels
+        address = self._program.address(panels)
+        return _native.Packed(address, _FORMATS[panels.dtype], len(panels), weight.blocks)
+
+    def _layout(self, layout: Layout) -> _native.Layout:
+        at = self._program.address
+        rows = at(layout.position), at(layout.slot), at(layout.parent), at(layout.visible)
+        return _native.Layout(*rows, at(layout.table), at(layout.pages))
+
+    def _kv_pages(self, cache: KvPages) -> _native.KvPages:
+        pages = cache.tensor
+        address = self._program.address(pages)
+        return _native.KvPages(address, _FORMATS[pages.dtype], pages.shape[1], cache.head_dim)
+
+
+def _require(shapes_fit: bool, op: str) -> None:
+    if not shapes_fit:
+        raise ValueError(f"the operands of {op} do not fit each other")

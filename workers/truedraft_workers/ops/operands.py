@@ -1,0 +1,73 @@
+"""Activations and the description of a pass. A recorded op reads them afresh on every replay."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+class Count:
+    """How many rows of some buffers are in use."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.tensor = torch.zeros(1, dtype=torch.int32)
+        self._cell = self.tensor.numpy()
+
+    def get(self) -> int:
+        return int(self._cell[0])
+
+    def set(self, rows: int) -> None:
+        if rows > self.capacity:
+            raise ValueError(f"{rows} rows do not fit in buffers of {self.capacity}")
+        self._cell[0] = rows
+
+
+@dataclass(frozen=True)
+class Rows:
+    """fp32 activations, [capacity, width], of which the first `count` rows are in use."""
+
+    tensor: torch.Tensor
+    count: Count
+
+    @staticmethod
+    def allocate(count: Count, width: int) -> "Rows":
+        return Rows(torch.empty(count.capacity, width, dtype=torch.float32), count)
+
+    @property
+    def width(self) -> int:
+        return self.tensor.shape[1]
+
+    def columns(self, span: range) -> "Rows":
+        return Rows(self.tensor[:, span.start : span.stop], self.count)
+
+    def used(self) -> torch.Tensor:
+        return self.tensor[: self.count.get()]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each row of a pass sits, as int32. `csrc/ops.h` describes the fields."""
+
+    position: torch.Tensor
+    slot: torch.Tensor
+    parent: torch.Tensor
+    visible: torch.Tensor
+    table: torch.Tensor
+    pages: torch.Tensor
+
+
+@dataclass(frozen=True)
+class KvPages:
+    """One layer's keys and values: [pages, KV heads, 2, 16 tokens x padded head size]."""
+
+    tensor: torch.Tensor
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMSNorm weights that apply to each query and key head before it is rotated."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    eps: float

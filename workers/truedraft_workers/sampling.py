@@ -1,0 +1,66 @@
+"""The one rule that picks tokens, for the target and for drafters alike.
+
+A position's token is the argmax of its logits over the temperature, plus Gumbel noise that
+depends only on the seed, the choice, the position and the token's id.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from truedraft_workers.ops.cpu import PICK_WIDTH, CpuOps
+from truedraft_workers.ops.operands import Rows
+from truedraft_workers.plan import NO_TOKEN, Sampling
+from truedraft_workers.sharding import split
+
+_WORD = 2**64 - 1
+
+
+class Pick(NamedTuple):
+    token: int
+    confidence: float
+    """The token's share of a softmax over the scores. Its last bits vary with the TP size."""
+
+
+def noise_key(sampling: Sampling, position: int) -> int:
+    return _scramble(_scramble(sampling.seed) ^ (sampling.choice << 32 | position))
+
+
+def _scramble(x: int) -> int:
+    x = (x + 0x9E3779B97F4A7C15) & _WORD
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
+    return x ^ x >> 31
+
+
+class Picker:
+    """Each rank picks among its own ids, and all ranks then take the same best of those."""
+
+    def __init__(
+        self,
+        ops: CpuOps,
+        logits: Rows,
+        own_ids: range,
+        temperature: torch.Tensor,
+        noise_keys: torch.Tensor,
+    ) -> None:
+        """Records the ops that `picks` reads the results of."""
+        ranks = ops.comm.size
+        best = Rows.allocate(logits.count, ranks * PICK_WIDTH)
+        places = split(best.width, ranks)
+        own = best.columns(places[ops.comm.index])
+        ops.pick(logits.columns(own_ids), own_ids.start, temperature, noise_keys, own)
+        ops.all_gather(best, places)
+        self._count = logits.count
+        self._best = best.tensor.numpy().reshape(-1, ranks, PICK_WIDTH)
+
+    def picks(self) -> list[Pick]:
+        return [_best_of(shards) for shards in self._best[: self._count.get()].tolist()]
+
+
+def _best_of(shards: list[list[float]]) -> Pick:
+    # Shards are in id order and `max` keeps the first, so a tie goes to the lower id.
+    peak, token, _ = max(shards, key=lambda shard: shard[0])
+    total = sum(mass * math.exp(score - peak) for score, _, mass in shards)
+    return Pick(int(token), 1 / total) if math.isfinite(total) else Pick(NO_TOKEN, 0.0)
