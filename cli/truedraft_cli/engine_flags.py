@@ -113,8 +113,8 @@ def without_drafter(options: EngineOptions) -> EngineOptions:
 def _parse_width(text: str) -> int | None:
     if text == "auto":
         return None
-    if not text.isdecimal() or int(text) < 1:
-        raise CommandError(f"--width must be auto or a whole number above 0, not {text!r}")
+    if not text.isdecimal():
+        raise CommandError(f"--width must be auto or a whole number, not {text!r}")
     return int(text)
 
 

@@ -61,6 +61,11 @@ def test_defaults_are_the_engines(truedraft, starts, flags):
     assert starts == [EngineOptions("target")]
 
 
+def test_a_width_of_zero_is_not_taken_for_auto(truedraft, starts):
+    truedraft("chat", *DRAFTED, "--width", 0)
+    assert starts == [EngineOptions("target", draft="drafter", width=0)]
+
+
 def test_a_start_that_fails_is_one_line(truedraft):
     result = truedraft("generate", *MODEL, "Hello")
     assert (result.status, result.stdout, result.errors) == (1, "", ["error: no such model"])
@@ -95,7 +100,7 @@ def test_a_start_that_fails_is_one_line(truedraft):
         (("generate", *MODEL, "Hello", "--seed", -1), "--seed"),
         (("chat", *SERVER, *MODEL), "--model cannot go with --server"),
         (("parity", *DRAFTED, "--tp", "1,0"), "--tp must be"),
-        (("parity", *DRAFTED, "--widths", "0,4"), "--width must be"),
+        (("parity", *DRAFTED, "--widths", "-1,4"), "--width must be"),
         (("parity", *MODEL, "--concurrency", "1"), "nothing to compare"),
         (("demo", "--draft", "none"), "name one with --draft"),
     ],

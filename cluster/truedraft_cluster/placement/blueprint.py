@@ -88,9 +88,11 @@ def _choose_width(wanted: int | None, draft: Checkpoint | None) -> int:
     if draft is None:
         return 0
     if draft.dflash is None:
-        return wanted or MODEL_DRAFTER_WIDTH
+        return MODEL_DRAFTER_WIDTH if wanted is None else wanted
     widest = min(draft.dflash.block_size - 1, MAX_WIDTH)
-    if wanted is not None and wanted > widest:
+    if wanted is None:
+        return widest
+    if wanted > widest:
         logger.warning(
             "--width is lowered from %d to %d, because %s has a block size of %d",
             wanted,
@@ -98,4 +100,4 @@ def _choose_width(wanted: int | None, draft: Checkpoint | None) -> int:
             draft.name,
             draft.dflash.block_size,
         )
-    return min(wanted or widest, widest)
+    return min(wanted, widest)

@@ -14,7 +14,6 @@ MAX_THREADS = 1024
 def check_options(options: EngineOptions) -> None:
     """Refuses what is wrong whatever the model, so that nobody waits for a download first."""
     counts = {
-        "--width": options.width,
         "--tp": options.tp,
         "--context-length": options.context_length,
         "--max-running-requests": options.max_running_requests,
@@ -25,11 +24,12 @@ def check_options(options: EngineOptions) -> None:
     for flag, count in counts.items():
         if count is not None and count < 1:
             raise SetupError(f"{flag} must be at least 1, not {count}")
-    for flag, maximum in (("--width", MAX_WIDTH), ("--threads", MAX_THREADS)):
-        if (counts[flag] or 0) > maximum:
-            raise SetupError(f"{flag} must be at most {maximum}, not {counts[flag]}")
+    if options.threads is not None and options.threads > MAX_THREADS:
+        raise SetupError(f"--threads must be at most {MAX_THREADS}, not {options.threads}")
+    if options.width is not None and not 0 <= options.width <= MAX_WIDTH:
+        raise SetupError(f"--width must be from 0 to {MAX_WIDTH}, not {options.width}")
     for flag, value in (("--width", options.width), ("--draft-revision", options.draft_revision)):
-        if value is not None and options.draft is None:
+        if value and options.draft is None:
             raise SetupError(f"{flag} needs a drafter; name one with --draft")
     if options.transport != "auto" and options.tp == 1:
         logger.warning("--transport has no effect at --tp 1")

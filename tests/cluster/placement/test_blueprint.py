@@ -116,6 +116,13 @@ def test_width_follows_the_drafter(draft, wanted, width, caplog):
     assert caplog.messages == []
 
 
+@pytest.mark.parametrize("draft", [None, DRAFT, DFLASH], ids=["none", "model", "dflash"])
+def test_a_width_of_zero_is_plain_decoding_with_any_drafter(draft):
+    blueprint = plan(draft, width=0)
+    check_options(replace(blueprint.options, draft=draft and draft.name))
+    assert blueprint.limits.width == 0
+
+
 def test_a_dflash_width_is_capped_by_its_block(caplog):
     assert plan(DFLASH, width=10).limits.width == 9
     assert "lowered from 10 to 9" in caplog.text
@@ -131,8 +138,8 @@ def test_a_dflash_width_is_capped_by_its_block(caplog):
         ({"max_running_requests": 0}, "--max-running-requests must be at least 1"),
         ({"prefill_chunk": 0}, "--prefill-chunk must be at least 1"),
         ({"kv_cache_tokens": 0}, "--kv-cache-tokens must be at least 1"),
-        ({"draft": "small", "width": 0}, "--width must be at least 1"),
-        ({"draft": "small", "width": 65}, "--width must be at most 64"),
+        ({"draft": "small", "width": -1}, "--width must be from 0 to 64"),
+        ({"draft": "small", "width": 65}, "--width must be from 0 to 64"),
         ({"width": 4}, "--width needs a drafter"),
         ({"draft_revision": "v1"}, "--draft-revision needs a drafter"),
     ],
