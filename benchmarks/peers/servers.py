@@ -1,0 +1,116 @@
+"""Starts a peer's server, measures what it holds while idle, and stops it."""
+
+import ctypes
+import http.client
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.peers.settings import HOST, Command
+from truedraft_workers.errors import SetupError
+
+_STOP_SECONDS = 15
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    port: int
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}/v1"
+
+    def wait_until_ready(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._healthy():
+            self.check_alive()
+            if time.monotonic() > deadline:
+                raise SetupError(f"{self.name} is not ready after {seconds:g} s; see {self.log}")
+            time.sleep(0.25)
+
+    def check_alive(self) -> None:
+        if (status := self.process.poll()) is not None:
+            raise SetupError(f"{self.name} exited with status {status}; see {self.log}")
+
+    def resident_bytes(self) -> int:
+        return sum(process.memory_info().rss for process in self._processes())
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+
+    def _processes(self) -> list[psutil.Process]:
+        self.check_alive()
+        leader = psutil.Process(self.process.pid)
+        return [leader, *leader.children(recursive=True)]
+
+    def _healthy(self) -> bool:
+        with closing(http.client.HTTPConnection(HOST, self.port, timeout=5)) as connection:
+            try:
+                connection.request("GET", "/health")
+                return connection.getresponse().status == 200
+            except (OSError, http.client.HTTPException):
+                return False
+
+
+@contextmanager
+def started(name: str, command: Command, log: Path) -> Iterator[Server]:
+    port = _free_port()
+    arguments = [*command.arguments, "--host", HOST, "--port", str(port)]
+    variables = [f"{key}={value}" for key, value in command.environment.items()]
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_text(shlex.join(["env", *variables, *arguments]) + "\n")
+    with (
+        log.open("ab") as output,
+        supervised(arguments, command.environment, output.fileno()) as process,
+    ):
+        yield Server(name, port, process, log)
+
+
+@contextmanager
+def supervised(
+    arguments: list[str], environment: dict[str, str], output: int
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A process in a group of its own, all of which ends with the block."""
+    process = subprocess.Popen(
+        arguments,
+        env=os.environ | environment,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        process_group=0,
+        preexec_fn=end_with_parent,
+    )
+    try:
+        yield process
+    finally:
+        try:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def end_with_parent() -> None:
+    """Covers the one exit that runs no clean-up: a SIGKILL, as when memory runs out."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])
