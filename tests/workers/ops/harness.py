@@ -1,0 +1,126 @@
+"""Runs one op on plain tensors. Operands sit among NaNs, so a stray read or write shows."""
+
+import math
+
+import torch
+
+from tests.support.ranks import some_cores
+from truedraft_workers.comm.base import Alone
+from truedraft_workers.ops import kernel_sets
+from truedraft_workers.ops.cpu import PICK_WIDTH, CpuOps
+from truedraft_workers.ops.memory import Arena
+from truedraft_workers.ops.operands import Count, Rows
+from truedraft_workers.ops.packed import MatrixShard, pack
+
+WEIGHT_FORMATS = (torch.bfloat16, torch.float16, torch.float32)
+CACHE_FORMATS = (torch.bfloat16, torch.float32)
+_MARGIN = 17
+_ARENA = Arena()
+
+
+def make_ops(kernel_set=None, threads=1, dtype="auto", comm=None, kind=CpuOps):
+    return kind(some_cores(threads), kernel_sets.choose(kernel_set), dtype, comm or Alone())
+
+
+def normal(*shape, seed):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def integers(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def same_bytes(a, b):
+    return a.shape == b.shape and a.numpy().tobytes() == b.numpy().tobytes()
+
+
+def assert_close(actual, expected, within):
+    """Compares with a float64 reference, to a fraction of its largest magnitude."""
+    limit = within * expected.abs().max().item()
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=limit)
+
+
+def blank(rows, width):
+    count = Count(rows + 1)
+    count.set(rows)
+    whole = Rows(torch.full((rows + 1, width + 2 * _MARGIN), math.nan), count)
+    return whole.columns(range(_MARGIN, _MARGIN + width))
+
+
+def holding(values):
+    x = blank(*values.shape)
+    x.used().copy_(values)
+    return x
+
+
+def contents(x):
+    whole = x.tensor._base
+    for margin in (whole[:, :_MARGIN], whole[:, -_MARGIN:], whole[x.count.get() :]):
+        assert margin.isnan().all(), "the op wrote outside its rows and columns"
+    return x.used().clone()
+
+
+def run(ops, op, *operands):
+    with ops.record() as program:
+        getattr(ops, op)(*operands)
+    program.run()
+
+
+def shard_of(weight, bias=None):
+    outputs, depth = weight.shape
+    return MatrixShard(
+        range(outputs), depth, weight.dtype, lambda span: weight[span.start : span.stop], bias
+    )
+
+
+def packed(*shards, alternate=False):
+    return pack(shards, _ARENA, alternate=alternate)
+
+
+def matmul(ops, x, weight, bias=None, *, onto=None):
+    out = blank(len(x), len(weight)) if onto is None else holding(onto)
+    epilogue = "store" if onto is None else "add"
+    run(ops, "matmul", holding(x), packed(shard_of(weight, bias)), out, epilogue)
+    return contents(out)
+
+
+def swiglu(ops, x, gate, up, gate_bias=None, up_bias=None):
+    out = blank(len(x), len(gate))
+    weight = packed(shard_of(gate, gate_bias), shard_of(up, up_bias), alternate=True)
+    run(ops, "matmul", holding(x), weight, out, "swiglu")
+    return contents(out)
+
+
+def rms_norm(ops, x, weight, eps):
+    out = blank(*x.shape)
+    run(ops, "rms_norm", holding(x), weight, eps, out)
+    return contents(out)
+
+
+def embed(ops, tokens, table, first_id=0, scale=1.0):
+    out = blank(len(tokens), table.shape[1])
+    ids = range(first_id, first_id + len(table))
+    run(ops, "embed", integers(tokens), packed(shard_of(table)), ids, scale, out)
+    return contents(out)
+
+
+def rope_angles(ops, positions, frequencies):
+    out = blank(len(positions), 2 * len(frequencies))
+    run(ops, "rope_angles", integers(positions), frequencies, out)
+    return contents(out)
+
+
+def soft_cap(ops, logits, multiplier, cap):
+    x = holding(logits)
+    run(ops, "soft_cap", x, multiplier, cap)
+    return contents(x)
+
+
+def pick(ops, logits, temperature=0.0, keys=None, first_id=0):
+    """A row of the result is the best score, its id and the mass."""
+    rows = len(logits)
+    temperatures = torch.as_tensor(temperature).expand(rows).contiguous()
+    noise_keys = torch.tensor([0] * rows if keys is None else keys, dtype=torch.uint64)
+    out = blank(rows, PICK_WIDTH)
+    run(ops, "pick", holding(logits), first_id, temperatures, noise_keys, out)
+    return contents(out)

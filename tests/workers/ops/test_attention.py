@@ -1,0 +1,108 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.workers.ops.harness import CACHE_FORMATS, assert_close, make_ops, same_bytes
+from tests.workers.ops.paged import Sequence, attend
+from truedraft_workers._native import MAX_HEAD_DIM
+from truedraft_workers.sharding import split
+
+pytestmark = pytest.mark.parametrize("format", CACHE_FORMATS, ids=str)
+
+
+def tree(root):
+    """A branch in place, then two displaced ones whose slots interleave."""
+    parents = (0, 1, 0, 0, 3, 4, 2, 5, 8, 6)
+    return Sequence.random(root, 1, parents=tuple(root + parent for parent in parents))
+
+
+# A page holds 16 keys, a segment 256, and a job 96 queries.
+CASES = {
+    "first token": lambda: [Sequence.random(0, 1)],
+    "prefill": lambda: [Sequence.random(0, 70)],
+    "decode at the edges": lambda: [Sequence.random(n, 1) for n in (15, 16, 255, 256, 800)],
+    "chunk across segments": lambda: [Sequence.random(500, 30)],
+    "one query head a KV head": lambda: [Sequence.random(20, 7, heads=3, kv_heads=3)],
+    "one KV head": lambda: [Sequence.random(250, 15, heads=7, kv_heads=1)],
+    "smallest head": lambda: [Sequence.random(20, 5, head_dim=2)],
+    "head of 80": lambda: [Sequence.random(20, 5, head_dim=80)],
+    "largest head": lambda: [Sequence.random(250, 50, head_dim=MAX_HEAD_DIM)],
+    "all-visible blocks": lambda: [Sequence.random(n, 9, causal=False) for n in (0, 30, 250)],
+    "trees": lambda: [tree(root) for root in (0, 12, 252, 255, 256, 600)],
+    "mixed": lambda: [Sequence.random(3, 9), tree(40), Sequence.random(270, 4, causal=False)],
+}
+
+
+def reference(s, format):
+    group = s.q.shape[1] // s.k.shape[1]
+    k, v = (x.to(format).double().repeat_interleave(group, 1) for x in (s.k, s.v))
+    scores = torch.einsum("qhe,khe->qhk", s.q[s.cached :].double(), k) / s.q.shape[2] ** 0.5
+    mask = torch.full_like(scores, -math.inf)
+    for row in range(len(scores)):
+        mask[row, :, s.seen_from(s.cached + row)] = 0
+    return torch.einsum("qhk,khe->qhe", (scores + mask).softmax(2), v).flatten(1)
+
+
+def decoded(ops, s, slot, format):
+    """The slot's output if the keys that it sees had been a plain sequence."""
+    seen = s.seen_from(slot)
+    alone = Sequence(s.q[[slot] * len(seen)], s.k[seen], s.v[seen], len(seen) - 1)
+    return attend(ops, [alone], format)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_attention_matches_float64(ops, case, format):
+    sequences = CASES[case]()
+
+    expected = torch.cat([reference(s, format) for s in sequences])
+
+    assert_close(attend(ops, sequences, format), expected, 5e-6)
+
+
+def test_scores_far_beyond_the_range_of_exp_do_not_overflow(ops, format):
+    s = Sequence.random(600, 4)
+    s = replace(s, q=100 * s.q)
+
+    assert_close(attend(ops, [s], format), reference(s, format), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "s",
+    [Sequence.random(250, 12), Sequence.random(250, 9, causal=False), tree(12), tree(253)],
+    ids=["chunk", "block", "tree", "tree across segments"],
+)
+def test_a_row_of_a_batch_has_the_bytes_of_a_lone_decode_step(ops, s, format):
+    neighbour = Sequence.random(520, 2)
+
+    together = attend(make_ops(threads=3), [neighbour, s], format)[2:]
+
+    steps = [decoded(ops, s, slot, format) for slot in range(s.cached, len(s.q))]
+    assert same_bytes(together, torch.cat(steps))
+
+
+@pytest.mark.parametrize("part", ["k", "v"])
+@pytest.mark.parametrize(
+    ("s", "slot"),
+    [(Sequence.random(250, 12), 258), (tree(252), 253), (tree(252), 255)],
+    ids=["later in a chain", "in place in a tree", "displaced in a tree"],
+)
+def test_a_nan_reaches_exactly_the_rows_that_see_it(ops, s, slot, part, format):
+    poisoned = getattr(s, part).clone()
+    poisoned[slot] = math.nan
+    sees = torch.tensor([slot in s.seen_from(row) for row in range(s.cached, len(s.q))])
+
+    out = attend(ops, [replace(s, **{part: poisoned})], format)
+
+    assert out[sees].isnan().all()
+    assert same_bytes(out[~sees], attend(ops, [s], format)[~sees])
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 9])
+def test_ranks_that_cut_through_a_group_of_heads_give_the_same_bytes(ops, ranks, format):
+    sequences = [Sequence.random(240, 40, heads=9, kv_heads=3)]
+
+    shards = [attend(ops, sequences, format, heads) for heads in split(9, ranks)]
+
+    assert same_bytes(torch.cat(shards, 1), attend(ops, sequences, format))
