@@ -1,0 +1,57 @@
+"""Records what a checkpoint's drafter proposes, round by round."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tests.support.decoding import decode
+from truedraft_workers.drafters.base import Draft
+
+
+@dataclass(frozen=True)
+class Round:
+    committed: tuple
+    """The sequence before the round, ending with the anchor."""
+    draft: Draft
+    accepted: int
+    logits: torch.Tensor
+    """Of the drafter's last pass: a DFlash block's rows, or a model's last guess."""
+
+
+def decode_rounds(ranks, job, **options):
+    """Decodes one job. Returns its `Decoded`, and a `Round` for each round with guesses."""
+    proposals, rounds, committed = {}, [], list(job.prompt)
+
+    def watch(rank):
+        propose = rank.drafter.propose
+
+        def propose_and_keep(*arguments, **keywords):
+            (draft,) = drafts = propose(*arguments, **keywords)
+            proposals[rank] = draft, _own_draft_logits(rank, draft) if draft.tokens else None
+            return drafts
+
+        rank.drafter.propose = propose_and_keep
+
+    def keep(steps, results):
+        drafts, shards = zip(*(proposals[rank] for rank in ranks.ranks), strict=True)
+        assert all(draft == drafts[0] for draft in drafts), "the ranks drafted differently"
+        tokens = results[0].tokens
+        if drafts[0].tokens:
+            rounds.append(Round(tuple(committed), drafts[0], len(tokens) - 1, torch.cat(shards, 1)))
+        committed.extend(tokens)
+
+    ranks.each(watch)
+    try:
+        (output,) = decode(ranks, [job], after_round=keep, **options)
+    finally:
+        ranks.each(lambda rank: delattr(rank.drafter, "propose"))
+    return output, rounds
+
+
+def _own_draft_logits(rank, draft):
+    """A rank's columns, just after `propose`. No other test code looks inside a drafter."""
+    if runner := getattr(rank.drafter, "runner", None):
+        logits, own = torch.from_numpy(runner.logits()), runner.model.lm_head.own
+    else:
+        logits, own = rank.drafter.logits.tensor[: len(draft.tokens)], rank.target.model.lm_head.own
+    return logits[:, own.start : own.stop].clone()

@@ -1,0 +1,121 @@
+"""Models and prompts made from a hash, so that every machine builds the same bytes.
+
+After raising NUMERICS_VERSION, run `python -m tests.support.golden` to record the new digests.
+"""
+
+import hashlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from tests.support.decoding import LIMITS, Job, decode
+from tests.support.ranks import LocalRanks
+from tests.support.tiny import save_byte_tokenizer
+from truedraft_workers.checkpoint.config import parse_config
+from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.checkpoint.shapes import expected_shapes
+from truedraft_workers.ops.kernel_sets import NUMERICS_VERSION, PORTABLE
+from truedraft_workers.plan import Sampling
+
+GOLDEN_FILE = Path(__file__).parents[1] / "workers" / "golden.json"
+
+# No size is a multiple of a panel or of a vector, so the kernels' tails count too.
+_GEOMETRY = {
+    "vocab_size": 257,
+    "hidden_size": 108,
+    "intermediate_size": 170,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+}
+_LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "mlp_bias": True,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 128,
+    },
+}
+_QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+_QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": True}
+
+# Each case is a config, the format of its weights, and fields of `RankSpec`.
+CASES = {
+    "llama-bf16": (_LLAMA, torch.bfloat16, {}),
+    "llama-bf16-float32": (_LLAMA, torch.bfloat16, {"dtype": "float32"}),
+    "qwen2-fp16": (_QWEN2, torch.float16, {}),
+    "qwen3-bf16": (_QWEN3, torch.bfloat16, {}),
+    "qwen3-fp32": (_QWEN3, torch.float32, {}),
+}
+
+
+def _hashed_bytes(name, count):
+    return hashlib.shake_256(name.encode()).digest(count)
+
+
+# The outputs run across the end of the first attention segment, and of the second.
+JOBS = {
+    "greedy": Job(tuple(_hashed_bytes("greedy", 244)), 24),
+    "sampled": Job(tuple(_hashed_bytes("sampled", 500)), 24, Sampling(1.25, 2**63 + 12345, 1)),
+}
+
+
+def save_golden(folder, case):
+    settings, dtype, _ = CASES[case]
+    config_file = save_byte_tokenizer(folder) / "config.json"
+    config_file.write_text(json.dumps(_GEOMETRY | settings))
+    shapes = expected_shapes(*parse_config(Fields.read(config_file)))
+    tensors = {name: _weights(name, shape).to(dtype) for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return open_checkpoint(str(folder))
+
+
+def _weights(name, shape):
+    """Whole numbers over powers of two, which every weight format holds exactly."""
+    numbers = torch.tensor(list(_hashed_bytes(name, torch.Size(shape).numel()))).view(shape)
+    if name.endswith("norm.weight") and name != "model.norm.weight":
+        return (numbers // 2 + 64) / 128
+    return (numbers - 128) / (256 if name == "model.norm.weight" or "embed" in name else 512)
+
+
+def digests(checkpoint, case, kernel_set):
+    with LocalRanks(checkpoint, None, LIMITS, isa=kernel_set, **CASES[case][2]) as ranks:
+        assert ranks.info.kernel_set == kernel_set
+        outputs = decode(ranks, list(JOBS.values()))
+    return {
+        name: {
+            "tokens": " ".join(map(str, output.tokens)),
+            "logits": hashlib.sha256(b"".join(row.digest for row in output.trace)).hexdigest(),
+        }
+        for name, output in zip(JOBS, outputs, strict=True)
+    }
+
+
+def _record():
+    cases = {}
+    for case in CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            cases[case] = digests(save_golden(Path(folder), case), case, PORTABLE)
+    old = json.loads(GOLDEN_FILE.read_text())
+    changed = [case for case, value in old["cases"].items() if cases.get(case, value) != value]
+    if changed and old["numerics_version"] >= NUMERICS_VERSION:
+        sys.exit(f"the output of {', '.join(changed)} changed; raise NUMERICS_VERSION first")
+    golden = {"numerics_version": NUMERICS_VERSION, "cases": cases}
+    GOLDEN_FILE.write_text(json.dumps(golden, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    _record()

@@ -1,0 +1,39 @@
+"""Every machine and kernel set gives the committed bytes."""
+
+import json
+
+import pytest
+
+from tests.support.decoding import LIMITS
+from tests.support.golden import CASES, GOLDEN_FILE, JOBS, digests, save_golden
+from tests.support.logits import decode_logits, error_over_range, load_reference, reference_logits
+from tests.support.ranks import LocalRanks
+from truedraft_workers.ops import kernel_sets
+
+GOLDEN = json.loads(GOLDEN_FILE.read_text())
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return {case: save_golden(tmp_path_factory.mktemp(case), case) for case in CASES}
+
+
+def test_the_digests_belong_to_this_numerics_version():
+    assert GOLDEN["numerics_version"] == kernel_sets.NUMERICS_VERSION
+    assert GOLDEN["cases"].keys() == CASES.keys()
+
+
+@pytest.mark.parametrize("kernel_set", kernel_sets.available())
+@pytest.mark.parametrize("case", CASES)
+def test_output_equals_the_golden_digests(checkpoints, case, kernel_set):
+    assert digests(checkpoints[case], case, kernel_set) == GOLDEN["cases"][case]
+
+
+def test_the_golden_output_is_also_right(checkpoints):
+    case, job = "llama-bf16-float32", JOBS["sampled"]
+    with LocalRanks(checkpoints[case], None, LIMITS, dtype="float32") as ranks:
+        sequence, logits = decode_logits(ranks, job)
+    tokens = " ".join(map(str, sequence[len(job.prompt) :]))
+    assert tokens == GOLDEN["cases"][case]["sampled"]["tokens"]
+    expected = reference_logits(load_reference(checkpoints[case].folder), sequence, len(logits))
+    assert error_over_range(logits, expected) < 1e-4

@@ -1,0 +1,127 @@
+"""Tokens and logits are the same bytes as plain decoding's, however they are computed."""
+
+import functools
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.decoding import LIMITS, Job, decode, decode_alone, random_prompt
+from tests.support.grid import grid
+from tests.support.oracle import OracleDrafter, TreeOracleDrafter
+from tests.support.ranks import LocalRanks
+from tests.support.tiny import FAMILIES
+from truedraft_workers.ops import kernel_sets
+from truedraft_workers.plan import Sampling
+
+ORACLES = {"chain": OracleDrafter, "tree": TreeOracleDrafter}
+DRAFTERS = ("none", "model", "dflash", *ORACLES)
+WIDTHS = range(1, 17)
+
+# An axis that `test_a_cell_equals_plain` does not name is a keyword of `LocalRanks`, so a field of
+# `RankSpec` joins the grid with one line. One that changes the logits also goes in `NUMERICS`.
+CROSSED = {
+    "drafter": DRAFTERS,
+    "group": [(1, "shm"), *((tp, transport) for tp in (2, 3, 4) for transport in ("shm", "gloo"))],
+    "isa": kernel_sets.available(),
+    "dtype": ("auto", "float32"),
+}
+DEALT = {
+    "family": FAMILIES,
+    "width": WIDTHS,
+    "threads": (1, 2, 3, 5),
+    "chunk": (13, 16, 33, 100, 256),
+    "batch": ("solo", "mixed"),
+}
+NUMERICS = ("dtype",)
+
+# Outputs have room for the widest draft. They cross page edges, and the long one a segment's.
+# One is so hot that even a random drafter is often right.
+JOBS = [
+    Job(random_prompt(length, seed), 19, Sampling(temperature, seed))
+    for seed, (length, temperature) in enumerate([(1, 0.0), (246, 0.7), (29, 8.0)])
+]
+
+
+@pytest.fixture(scope="module")
+def model_of(tiny):
+    return functools.partial(tiny, num_hidden_layers=2)
+
+
+@pytest.fixture(scope="module")
+def plain(model_of):
+    @functools.cache
+    def outputs(family, **numerics):
+        target = model_of(family)
+        with LocalRanks(target, None, LIMITS, isa=kernel_sets.PORTABLE, **numerics) as ranks:
+            return decode_alone(ranks, JOBS)
+
+    return outputs
+
+
+@pytest.fixture(scope="module")
+def start(model_of, tiny_dflash, plain):
+    """Yields ranks with a drafter of `DRAFTERS`, and what they must give for `JOBS`."""
+
+    @functools.cache
+    def draft_of(family, drafter):
+        if drafter == "dflash":
+            return tiny_dflash(model_of(family), target_layer_ids=[0, 1])
+        # The target's weights with blunter norms, so that only some drafts are right.
+        return model_of(family, rms_norm_eps=0.05) if drafter == "model" else None
+
+    @contextmanager
+    def ranks_with(family, drafter, **options):
+        expected = plain(family, **{name: options[name] for name in NUMERICS if name in options})
+        with LocalRanks(model_of(family), draft_of(family, drafter), LIMITS, **options) as ranks:
+            # A fallback to other kernels would hide the very fault that is sought.
+            assert ranks.info.warnings == ()
+            if oracle := ORACLES.get(drafter):
+                pairs = zip(JOBS, expected, strict=True)
+                sequences = [(*job.prompt, *output.tokens) for job, output in pairs]
+                ranks.use_drafter(lambda: oracle(sequences, lambda at: at % 11 in (1, 2, 6)))
+            yield ranks, expected
+
+    return ranks_with
+
+
+def check_drafts(drafter, outputs):
+    """Equality means little unless drafts were both kept and thrown away."""
+    accepted, proposed = sum(o.accepted for o in outputs), sum(o.proposed for o in outputs)
+    if drafter == "none":
+        assert proposed == 0
+    else:
+        assert 0 < accepted < proposed
+
+
+@pytest.mark.parametrize("cell", grid(CROSSED, DEALT))
+def test_a_cell_equals_plain(start, cell):
+    def check(family, drafter, group, width, chunk, batch, **spec):
+        tp, transport = group
+        run = decode if batch == "mixed" else decode_alone
+        with start(family, drafter, tp=tp, transport=transport, **spec) as (ranks, expected):
+            assert ranks.info.kernel_set == spec["isa"]
+            outputs = run(ranks, JOBS, width=width, chunk=chunk)
+        assert outputs == expected
+        check_drafts(drafter, outputs)
+
+    check(**cell)
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS[1:])
+def test_every_width_equals_plain(start, drafter):
+    with start("llama", drafter) as (ranks, expected):
+        for width in WIDTHS:
+            for run in (decode, decode_alone):
+                outputs = run(ranks, JOBS, width=width)
+                assert outputs == expected, (width, run.__name__)
+                check_drafts(drafter, outputs)
+
+
+@pytest.mark.parametrize("drafter", ["model", "dflash"])
+def test_every_prefill_chunk_gives_the_same_output_and_acceptance(start, drafter):
+    with start("qwen3", drafter) as (ranks, expected):
+        accepted = [output.accepted for output in decode(ranks, JOBS, width=4)]
+        for chunk in (1, 2, 3, 15, 16, 17, 64, 245):
+            outputs = decode(ranks, JOBS, width=4, chunk=chunk)
+            assert outputs == expected, chunk
+            assert [output.accepted for output in outputs] == accepted, chunk

@@ -1,0 +1,93 @@
+"""Any TP size fits any model, and each rank reads only its share of it."""
+
+import threading
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+
+import pytest
+from safetensors import safe_open
+
+from tests.support.decoding import LIMITS, Job, decode, random_prompt
+from tests.support.ranks import LocalRanks
+from truedraft_workers.checkpoint import reader
+from truedraft_workers.plan import Sampling
+
+JOBS = [Job(random_prompt(20, 0), 12), Job(random_prompt(250, 1), 12, Sampling(2.0, 1))]
+
+GEOMETRIES = {
+    "14 heads on 2": {"num_attention_heads": 14, "num_key_value_heads": 2},
+    "9 heads of 24 on 3": {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 24},
+    "empty shards": {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "hidden_size": 40,
+        "intermediate_size": 50,
+    },
+}
+
+
+@pytest.mark.parametrize("drafter", ["twin", "dflash"])
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_heads_need_not_divide_among_ranks(tiny, tiny_dflash, geometry, drafter):
+    target = tiny("qwen2", num_hidden_layers=2, **GEOMETRIES[geometry])
+    draft = target if drafter == "twin" else tiny_dflash(target)
+    with LocalRanks(target, None, LIMITS) as ranks:
+        plain = decode(ranks, JOBS)
+    for tp in (3, 4):
+        with LocalRanks(target, draft, LIMITS, tp) as ranks:
+            outputs = decode(ranks, JOBS, width=3)
+        assert outputs == plain, tp
+        assert all(output.proposed > 0 for output in outputs)
+        assert drafter == "dflash" or all(output.accepted > 0 for output in outputs)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """For each file and tensor, the rows that each thread took from it."""
+    rows_read = defaultdict(lambda: defaultdict(set))
+
+    class Watched:
+        def __init__(self, file, tensors, name=None):
+            self.file, self.tensors, self.name = file, tensors, name
+
+        def get_slice(self, name):
+            return Watched(self.file, self.tensors, name)
+
+        def __getitem__(self, rows):
+            rows_read[self.file, self.name][threading.get_ident()].update(
+                range(rows.start, rows.stop)
+            )
+            return self.tensors.get_slice(self.name)[rows]
+
+    @contextmanager
+    def watched_open(file, **options):
+        with safe_open(file, **options) as tensors:
+            yield Watched(file, tensors)
+
+    monkeypatch.setattr(reader, "safe_open", watched_open)
+    return rows_read
+
+
+@pytest.mark.parametrize("tp", [2, 4])
+@pytest.mark.parametrize("drafter", ["model", "dflash"])
+def test_a_rank_reads_only_its_slice(tiny, tiny_dflash, reads, drafter, tp):
+    even = {"num_key_value_heads": 4, "hidden_size": 128, "intermediate_size": 256}
+    target = tiny("qwen3", vocab_size=256, sharded=True, **even)
+    draft = tiny("qwen2", vocab_size=256, **even) if drafter == "model" else tiny_dflash(target)
+    LocalRanks(target, draft, LIMITS, tp).close()
+    for name, info in [*target.tensors.items(), *draft.tensors.items()]:
+        if len(info.shape) == 2:
+            shares, rows = reads[info.file, name].values(), info.shape[0]
+            # Every rank also reads the first and last row, for the fingerprint.
+            readers = Counter(row for share in shares for row in share - {0, rows - 1})
+            assert readers == Counter(range(1, rows - 1)), name
+            assert max(map(len, shares)) <= rows // tp + 2, name
+
+
+def test_ranks_report_their_share_of_the_weights(tiny):
+    target = tiny(tie_word_embeddings=True)
+    norm_bytes = sum(2 * info.shape[0] for info in target.tensors.values() if len(info.shape) == 1)
+    with LocalRanks(target, None, LIMITS, 2) as ranks:
+        shares = [rank.info.weight_bytes for rank in ranks.ranks]
+    assert sum(shares) == target.weight_bytes + norm_bytes
+    assert max(shares) < 0.65 * target.weight_bytes

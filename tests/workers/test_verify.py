@@ -1,0 +1,81 @@
+"""A position's logits do not depend on its place in a pass, and only the target's tokens pass."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from tests.support.decoding import LIMITS, Job, decode, random_prompt
+from tests.support.oracle import OracleDrafter, TreeOracleDrafter, other_than
+from tests.support.ranks import LocalRanks
+from truedraft_workers.drafters.base import ANCHOR, Draft
+from truedraft_workers.plan import Sampling
+
+
+@pytest.fixture(scope="module", params=["auto", "float32"])
+def ranks(tiny, request):
+    target = tiny("qwen3", num_hidden_layers=2)
+    with LocalRanks(target, None, LIMITS, threads=3, dtype=request.param) as ranks:
+        yield ranks
+
+
+def decode_plainly(ranks, prompt_tokens, max_tokens):
+    """Returns the job, its output, and both together. Any drafter is idle at width 0."""
+    job = Job(random_prompt(prompt_tokens, 0), max_tokens, Sampling(1.0))
+    ranks.use_drafter(lambda: OracleDrafter([()]))
+    (plain,) = decode(ranks, [job])
+    return job, plain, (*job.prompt, *plain.tokens)
+
+
+@pytest.mark.parametrize("edge", [16, 32, 64, 96, 256, 512])
+def test_a_position_is_the_same_in_decode_verify_and_prefill(ranks, edge):
+    job, plain, sequence = decode_plainly(ranks, edge - 9, 19)
+    ranks.use_drafter(lambda: OracleDrafter([sequence]))
+    for width in range(1, 17):
+        (verified,) = decode(ranks, [job], width=width)
+        assert verified == plain, width
+        assert verified.passes == -(-18 // (width + 1))
+    for end in range(edge - 2, edge + 3):
+        (prefilled,) = decode(ranks, [replace(job, prompt=sequence[:end], max_tokens=2)])
+        assert prefilled.trace == plain.trace[end - len(job.prompt) :][:2], end
+
+
+def test_a_chain_is_accepted_up_to_its_first_wrong_guess(ranks):
+    job, plain, sequence = decode_plainly(ranks, 12, 8)
+    for wrong in itertools.product([False, True], repeat=5):
+        positions = {13 + index for index in range(5) if wrong[index]}
+        ranks.use_drafter(lambda at=positions: OracleDrafter([sequence], at.__contains__))
+        rounds = []
+        (output,) = decode(ranks, [job], width=5, after_round=lambda _, r, to=rounds: to.extend(r))
+        assert output == plain
+        assert (rounds[1].proposed, len(rounds[1].tokens)) == (5, (*wrong, True).index(True) + 1)
+
+
+@pytest.mark.parametrize("prompt_tokens", [10, 250])
+def test_a_path_of_second_choices_is_accepted_and_moved_into_place(ranks, prompt_tokens):
+    job, plain, sequence = decode_plainly(ranks, prompt_tokens, 40)
+    ranks.use_drafter(lambda: TreeOracleDrafter([sequence], lambda position: True))
+    rounds = []
+    assert decode(ranks, [job], width=16, after_round=lambda _, r: rounds.extend(r)) == [plain]
+    assert [len(result.tokens) for result in rounds[:4]] == [1, 9, 9, 9]
+
+
+class Decoy(OracleDrafter):
+    """The right tokens hang below a wrong one, before and after the one right guess."""
+
+    def draft(self, step, future):
+        draft = Draft()
+        if step.width >= 4:
+            draft.add(ANCHOR, other_than(future[0]), 1.0)
+            draft.add(0, future[0], 1.0)
+            draft.add(ANCHOR, future[0], 1.0)
+            draft.add(0, future[1], 1.0)
+        return draft
+
+
+def test_a_right_token_below_a_wrong_parent_is_rejected(ranks):
+    job, plain, sequence = decode_plainly(ranks, 10, 20)
+    ranks.use_drafter(lambda: Decoy([sequence]))
+    (output,) = decode(ranks, [job], width=4)
+    assert output == plain
+    assert output.proposed == 4 * output.accepted > 0
