@@ -1,6 +1,7 @@
 """Runs a coordinator's rounds for as long as there is work, and keeps their updates."""
 
 import threading
+import traceback
 
 from truedraft_cluster.coordinator.core import Coordinator
 from truedraft_cluster.messages import ReplicaLostError, Update
@@ -26,9 +27,12 @@ class RoundLoop:
             return updates
 
     def lose(self, cause: str) -> None:
-        """Keeps the first cause, since later ones follow from it."""
+        self._keep(ReplicaLostError(cause))
+
+    def _keep(self, loss: ReplicaLostError) -> None:
+        """Only the first, since later ones follow from it."""
         with self._changed:
-            self.lost = self.lost or ReplicaLostError(cause)
+            self.lost = self.lost or loss
             self._changed.notify_all()
 
     def _run(self) -> None:
@@ -40,6 +44,8 @@ class RoundLoop:
                         self._updates += updates
                         self._changed.notify_all()
         except ReplicaLostError as error:
-            self.lose(str(error))
+            self._keep(error)
         except BaseException as error:  # a panic in the tokenizer is not an Exception
-            self.lose(f"the coordinator failed: {error!r}")
+            loss = ReplicaLostError(f"the coordinator failed: {error!r}")
+            loss.add_note(traceback.format_exc())
+            self._keep(loss)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from truedraft_cluster.runtime.failures import describe_failure
+from truedraft_cluster.runtime.failures import log_traceback, loss_of
 from truedraft_workers.actor import ProgressByLabel
 from truedraft_workers.errors import SetupError
 from truedraft_workers.progress import Progress
@@ -17,7 +17,9 @@ from truedraft_workers.spec import RankInfo
 def answer_of(actor_name: str, call: Future[Any]) -> Any:
     """Waits for a call, and raises `SetupError` if it fails or returns one."""
     if error := call.exception():
-        raise SetupError(describe_failure(actor_name, error)) from error
+        loss = loss_of(actor_name, error)
+        log_traceback(loss)
+        raise SetupError(str(loss)) from error
     if isinstance(answer := call.result(), SetupError):
         raise answer
     return answer

@@ -9,8 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from truedraft_cluster.messages import ReplicaLostError
-from truedraft_cluster.runtime.failures import describe_failure
+from truedraft_cluster.runtime.failures import loss_of
 from truedraft_workers.plan import Plan, RoundResult
 
 
@@ -26,7 +25,7 @@ class RayRanks:
             # This returns at the first failure, while the other ranks may wait in a gather.
             result: RoundResult = pickle.loads(ray.get(calls)[0])
         except RayError as error:
-            raise ReplicaLostError(describe_failure(_name_failed(calls), error)) from error
+            raise loss_of(_name_failed(calls), error) from error
         return result
 
     def watch(self, on_death: Callable[[str], None]) -> None:
@@ -34,7 +33,7 @@ class RayRanks:
 
         def report(index: int, call: Future[None]) -> None:
             if error := call.exception():
-                on_death(describe_failure(f"rank {index}", error))
+                on_death(str(loss_of(f"rank {index}", error)))
 
         for index, actor in enumerate(self._actors):
             actor.live.remote().future().add_done_callback(partial(report, index))

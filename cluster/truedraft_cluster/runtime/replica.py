@@ -6,7 +6,7 @@ from typing import Any
 from ray.exceptions import RayError
 
 from truedraft_cluster.messages import ReplicaInfo, ReplicaLostError, Request, Update
-from truedraft_cluster.runtime.failures import describe_failure
+from truedraft_cluster.runtime.failures import log_traceback, loss_of
 
 
 class RayReplica:
@@ -15,22 +15,23 @@ class RayReplica:
     def __init__(self, coordinator: Any, info: ReplicaInfo) -> None:
         self._coordinator = coordinator
         self._receiving: Any = None
+        self._logged_causes: set[str] = set()
         self.info = info
 
     async def send(self, arrivals: Sequence[Request], cancelled: Sequence[str]) -> None:
-        await _answer(self._actor().send.remote(list(arrivals), list(cancelled)))
+        await self._answer(self._actor().send.remote(list(arrivals), list(cancelled)))
 
     async def receive(self) -> list[Update]:
         actor = self._actor()
         # The call outlives a cancelled wait, so that the updates in its answer are not lost.
         if self._receiving is None:
             self._receiving = actor.receive.remote()
-        updates: list[Update] = await _answer(self._receiving)
+        updates: list[Update] = await self._answer(self._receiving)
         self._receiving = None
         return updates
 
     async def metrics(self) -> bytes:
-        text: bytes = await _answer(self._actor().metrics.remote())
+        text: bytes = await self._answer(self._actor().metrics.remote())
         return text
 
     def close(self) -> None:
@@ -42,12 +43,15 @@ class RayReplica:
             raise ReplicaLostError("the engine has stopped")
         return self._coordinator
 
-
-async def _answer(call: Any) -> Any:
-    try:
-        answer = await call
-    except RayError as error:
-        raise ReplicaLostError(describe_failure("the coordinator", error)) from error
-    if isinstance(answer, ReplicaLostError):
+    async def _answer(self, call: Any) -> Any:
+        try:
+            answer = await call
+        except RayError as error:
+            answer = loss_of("the coordinator", error)
+        if not isinstance(answer, ReplicaLostError):
+            return answer
+        # Every call after a loss reports it again.
+        if str(answer) not in self._logged_causes:
+            self._logged_causes.add(str(answer))
+            log_traceback(answer)
         raise answer
-    return answer

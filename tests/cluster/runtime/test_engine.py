@@ -142,7 +142,7 @@ def test_a_death_in_mid_stream_loses_the_replica(model, victim, cause, capfd):
     ],
     ids=["one rank crashes", "ranks refuse"],
 )
-def test_a_rank_that_cannot_start_gives_one_line(model, changes, message, monkeypatch):
+def test_a_rank_that_cannot_start_gives_one_line(model, changes, message, monkeypatch, caplog):
     plan = engine_module.plan_replica
     monkeypatch.setattr(
         engine_module, "plan_replica", lambda *args: replace(plan(*args), **changes)
@@ -153,6 +153,8 @@ def test_a_rank_that_cannot_start_gives_one_line(model, changes, message, monkey
     ):
         pytest.fail("the engine started")
     assert "\n" not in str(error.value)
+    # A crash is a bug and gets its traceback. A refusal is not.
+    assert ("in pin_process" in caplog.text) == ("rank_cores" in changes)
 
 
 def test_an_unknown_kernel_set_is_refused(model, monkeypatch):
