@@ -1,9 +1,11 @@
 """However a command ends, it leaves no process, shared memory or temporary file."""
 
 import os
+import re
 import signal
 import tempfile
-from contextlib import suppress
+import threading
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -19,27 +21,49 @@ STATUS = {signal.SIGINT: 130, signal.SIGTERM: 0}
 
 @pytest.fixture
 def env():
-    """Checks afterwards that no files were left."""
-    shared_before = set(os.listdir("/dev/shm"))
+    """Checks afterwards that no files were left. Those of other programs do not count."""
     # Not under `tmp_path`, which is too long a place for Ray's sockets.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        yield {"TMPDIR": folder}
+        with names_seen_in(folder) as names:
+            yield {"TMPDIR": folder}
         assert os.listdir(folder) == []
-    assert set(os.listdir("/dev/shm")) <= shared_before
+    # A server's shared memory is named after its temporary folder.
+    assert not names & set(os.listdir("/dev/shm"))
 
 
-def session_of(process):
+@contextmanager
+def names_seen_in(folder):
+    names, done = set(), threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            names.update(os.listdir(folder))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield names
+    finally:
+        done.set()
+        watcher.join()
+
+
+def session_of(process, name=""):
     """Every live process that the command started, even one that has lost its parent."""
     members = []
-    for other in psutil.process_iter(["cmdline", "status"]):
-        with suppress(ProcessLookupError):
-            if os.getsid(other.pid) == process.pid and other.info["status"] != "zombie":
-                members.append(other)
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, psutil.NoSuchProcess):
+            if os.getsid(pid) == process.pid:
+                member = psutil.Process(pid)
+                if member.status() != "zombie" and name in " ".join(member.cmdline()):
+                    members.append(member)
     return members
 
 
-def named(process, name):
-    return [other for other in session_of(process) if name in " ".join(other.info["cmdline"] or ())]
+def shared_memory_of(process):
+    """The files that the command has mapped, whether or not they still have their names."""
+    maps = "".join(Path(f"/proc/{member.pid}/maps").read_text() for member in session_of(process))
+    return {Path(name) for name in re.findall(r"/dev/shm/\S+", maps)}
 
 
 def handles_sigterm(process):
@@ -56,8 +80,8 @@ def signal_until_exit(process, number):
 
 MOMENTS = {
     "importing": handles_sigterm,
-    "starting Ray": lambda process: named(process, "gcs_server"),
-    "loading": lambda process: named(process, "ray::RankActor"),
+    "starting Ray": lambda process: session_of(process, "gcs_server"),
+    "loading": lambda process: session_of(process, "ray::RankActor"),
 }
 
 
@@ -76,7 +100,9 @@ def test_a_signal_during_the_start(target, env, moment, number):
 def test_a_signal_while_serving(target, env, number):
     with started(*SERVE, "--model", target, "--tp", 2, env=env) as process:
         server = ServerProcess(process)
-        assert os.listdir(env["TMPDIR"]) and len(named(process, "ray::RankActor")) == 2
+        assert len(session_of(process, "ray::RankActor")) == 2
+        shared = shared_memory_of(process)
+        assert {path.name for path in shared} & set(os.listdir(env["TMPDIR"]))
         with server.client() as client, client.stream("Go on", ignore_eos=True) as stream:
             next(stream)
             signal_until_exit(process, number)
@@ -85,6 +111,7 @@ def test_a_signal_while_serving(target, env, number):
                 list(stream)
         assert server.wait() == STATUS[number]
         assert server.log[-1].startswith("Serving")
+        assert not any(path.exists() for path in shared)
 
 
 def test_ctrl_c_stops_a_chats_answer_and_spares_its_private_server(tmp_path, env):
@@ -103,7 +130,7 @@ def test_ctrl_c_stops_a_chats_answer_and_spares_its_private_server(tmp_path, env
 def test_a_rank_that_dies_ends_the_server_with_one_line(target, env):
     with started(*SERVE, "--model", target, env=env) as process:
         server = ServerProcess(process)
-        (rank,) = named(process, "ray::RankActor")
+        (rank,) = session_of(process, "ray::RankActor")
         rank.kill()
         assert server.wait() == 1
         assert server.log[-2].startswith("Serving") and "rank 0 died" in server.log[-1]
