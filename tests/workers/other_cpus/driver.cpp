@@ -1,0 +1,196 @@
+// Runs the ops of one kernel set on inputs from an integer generator, and prints a hash of each
+// result. It needs no Python, so it can be built for another CPU and run under an emulator.
+#include <bit>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "ops.h"
+#include "runtime/thread_pool.h"
+
+namespace truedraft {
+
+extern const KernelSet under_test;
+
+namespace {
+
+constexpr const char* kFormatNames[] = {"bf16", "f16", "f32"};
+constexpr const char* kEpilogueNames[] = {"store", "add", "swiglu"};
+constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::f32};
+
+uint32_t random_bits() {
+  static uint64_t state = 1;
+  state = state * 6364136223846793005u + 1442695040888963407u;
+  return state >> 32;
+}
+
+// Magnitudes are spread over the eight binades below 2^top, so that sums round.
+float random_float(int top) {
+  const uint32_t bits = random_bits();
+  return std::bit_cast<float>((bits & 0x807FFFFFu) | (126 + top - (bits >> 23 & 7)) << 23);
+}
+
+std::vector<float> random_floats(size_t count, int top = 1) {
+  std::vector<float> values(count);
+  for (float& value : values) value = random_float(top);
+  return values;
+}
+
+template <class T>
+std::byte* bytes_of(std::vector<T>& values) {
+  return reinterpret_cast<std::byte*>(values.data());
+}
+
+struct Matrix {
+  int32_t count;
+  int columns;
+  std::vector<float> values = random_floats(count * columns);
+
+  Rows rows() { return {values.data(), columns, columns, &count}; }
+};
+
+struct Weights {
+  Format format;
+  int panels;
+  int blocks;
+  std::vector<uint32_t> words = random_words();
+
+  Packed packed() { return {bytes_of(words), format, panels, blocks}; }
+
+  std::vector<uint32_t> random_words() const {
+    auto single = [] { return std::bit_cast<uint32_t>(random_float(-1)); };
+    // The fp16 values are below 2, and one in sixteen is subnormal.
+    auto half = [&] { return format == Format::f16 ? random_bits() & 0xBFFF : single() >> 16; };
+    const int per_word = format == Format::f32 ? 1 : 2;
+    std::vector<uint32_t> result(panels * kPanelColumns * blocks * kBlockDepth / per_word);
+    for (uint32_t& word : result) {
+      word = per_word == 1 ? single() : half();
+      if (per_word == 2) word |= half() << 16;
+    }
+    return result;
+  }
+};
+
+template <class Op>
+void run(Kernel<Op> kernel, const Op& op) {
+  static ThreadPool pool({0, 1, 2}, false);
+  pool.run({[&](const Worker& worker) { kernel(op, worker); }});
+}
+
+void print_hash(const std::string& name, const std::vector<float>& values) {
+  unsigned long long hash = 0xCBF29CE484222325u;
+  for (float value : values) {
+    hash = std::rotl((hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001B3u, 29);
+  }
+  std::printf("%s %016llx\n", name.c_str(), hash);
+}
+
+void multiply(Format format, bool round_to_bf16, Epilogue epilogue, int rows) {
+  // The depth takes two pieces, and neither it nor the width fills its last block or panel.
+  constexpr int kBlocks = 17, kDepth = kBlocks * kBlockDepth - 5, kColumns = 59;
+  Weights weights{format, epilogue == Epilogue::swiglu ? 4 : 2, kBlocks};
+  Matrix x{rows, kDepth}, out{rows, kColumns};
+  // The second row's products and sums lie around the smallest normal number.
+  for (int k = 0; rows > 1 && k < kDepth; ++k) x.values[kDepth + k] = random_float(-119);
+  const auto bias = random_floats(weights.panels * kPanelColumns);
+  std::vector<float> staging(rows * kBlocks * kBlockDepth);
+  run(under_test.matmul, {x.rows(), weights.packed(), rows % 2 ? bias.data() : nullptr, epilogue,
+                          round_to_bf16, bytes_of(staging), out.rows()});
+  print_hash(std::string("matmul/") + kFormatNames[int(format)] +
+                 (round_to_bf16 ? "/rounded/" : "/unrounded/") + kEpilogueNames[int(epilogue)] +
+                 "/" + std::to_string(rows),
+             out.values);
+}
+
+void embed(Format format) {
+  Weights table{format, 2, 3};
+  const int32_t tokens[] = {100, 117, 158, 159, 3};
+  Matrix out{5, 91};
+  run(under_test.embed, {tokens, table.packed(), 100, 59, 1.7f, out.rows()});
+  print_hash(std::string("embed/") + kFormatNames[int(format)], out.values);
+}
+
+void normalize() {
+  Matrix x{5, 203}, out{5, 203};
+  const auto weight = random_floats(x.columns);
+  run(under_test.rms_norm, {x.rows(), weight.data(), 1e-5f, out.rows()});
+  print_hash("rms_norm", out.values);
+}
+
+// A chain over two segments, ending in a sibling whose slot is not its position.
+void attend(Format format, int head_dim) {
+  constexpr int kRows = 300, kKvHeads = 2, kGroup = 2, kPages = kRows / kPageTokens + 1;
+  std::vector<int32_t> position, slot, parent, visible, table(kRows), pages;
+  for (int row = 0; row < kRows; ++row) {
+    const bool sibling = row == kRows - 1;
+    position.push_back(row - sibling);
+    slot.push_back(row);
+    parent.push_back(row - 1 - sibling);
+    visible.push_back(sibling ? row - 1 : row + 1);
+  }
+  for (int page = kPages; page-- > 0;) pages.push_back(page);
+  const Layout layout{position.data(), slot.data(),  parent.data(),
+                      visible.data(),  table.data(), pages.data()};
+  std::vector<float> pool(kPages * kKvHeads * 2 * kPageTokens * ((head_dim + 15) / 16 * 16));
+  const KvPages cache{bytes_of(pool), format, kKvHeads, head_dim};
+  const std::string suffix =
+      std::string("/") + kFormatNames[int(format)] + "/" + std::to_string(head_dim);
+
+  Matrix angles{kRows, head_dim};
+  auto frequencies = random_floats(head_dim / 2);
+  for (float& frequency : frequencies) frequency *= frequency;
+  run(under_test.rope_angles, {position.data(), frequencies.data(), angles.rows()});
+  print_hash("rope_angles" + suffix, angles.values);
+
+  const int kv_width = kKvHeads * head_dim;
+  Matrix q{kRows, kGroup * kv_width}, k{kRows, kv_width}, v{kRows, kv_width}, out = q;
+  const auto norm = random_floats(head_dim, 3);
+  run(under_test.rope_and_cache, {q.rows(), k.rows(), v.rows(), norm.data(), norm.data(), 1e-6f,
+                                  angles.rows(), layout, cache});
+  print_hash("rope" + suffix, q.values);
+  print_hash("cache" + suffix, pool);
+
+  // Threads divide the segments only if there is room for the partial results.
+  alignas(64) static float partials[1 << 19];
+  for (int64_t room : {size_t{0}, std::size(partials)}) {
+    run(under_test.attention,
+        {q.rows(), layout, cache, kGroup, 0, 0.2f, partials, room, out.rows()});
+    print_hash((room ? "attention/by_segment" : "attention/by_job") + suffix, out.values);
+  }
+}
+
+void cap_and_pick() {
+  constexpr int kRows = 32;
+  Matrix logits{kRows, 2501}, out{kRows, 3};
+  run(under_test.soft_cap, {logits.rows(), 9.f, 30.f});
+  print_hash("soft_cap", logits.values);
+  float temperature[kRows];
+  uint64_t noise_key[kRows];
+  for (int row = 0; row < kRows; ++row) {
+    temperature[row] = row % 4 * 0.7f;
+    noise_key[row] = random_bits() * 0x9E3779B97F4A7C15u;
+  }
+  run(under_test.pick, {logits.rows(), 4096, temperature, noise_key, out.rows()});
+  print_hash("pick", out.values);
+}
+
+}  // namespace
+}  // namespace truedraft
+
+int main() {
+  using namespace truedraft;
+  for (Epilogue epilogue : {Epilogue::store, Epilogue::add, Epilogue::swiglu}) {
+    for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 64, 250}) {
+      multiply(Format::bf16, true, epilogue, rows);
+    }
+    for (Format format : kFormats) {
+      for (int rows : {1, 4, 13, 40}) multiply(format, false, epilogue, rows);
+    }
+  }
+  for (Format format : kFormats) embed(format);
+  normalize();
+  for (Format format : {Format::bf16, Format::f32}) {
+    for (int head_dim : {22, 80}) attend(format, head_dim);
+  }
+  cap_and_pick();
+}
