@@ -37,6 +37,13 @@ class Metrics:
         self._passes = self._counter("spec_verify_passes", "Steps after prefill, of any width.")
         self._proposed = self._counter("spec_proposed_drafts", "Drafts that were verified.")
         self._accepted = self._counter("spec_accepted_drafts", "Drafts that became output.")
+        self._passes_in_round = 0
+        self._pass_draft_seconds = self._counter(
+            "spec_pass_draft_seconds", "The draft phase of each pass's round."
+        )
+        self._pass_verify_seconds = self._counter(
+            "spec_pass_verify_seconds", "The verify phase of each pass's round."
+        )
         self._proposed_by_position = self._counter(
             "spec_position_proposed_drafts", "Verified drafts, by place in the pass.", "position"
         )
@@ -98,6 +105,7 @@ class Metrics:
     def record_pass(self, proposed: int, accepted: int) -> None:
         self._window.append((proposed, accepted))
         self._passes.inc()
+        self._passes_in_round += 1
         self._proposed.inc(proposed)
         self._accepted.inc(accepted)
         for position in range(1, proposed + 1):
@@ -108,6 +116,9 @@ class Metrics:
         self._rounds.inc()
         self._draft_seconds.inc(result.draft_seconds)
         self._verify_seconds.inc(result.verify_seconds)
+        self._pass_draft_seconds.inc(self._passes_in_round * result.draft_seconds)
+        self._pass_verify_seconds.inc(self._passes_in_round * result.verify_seconds)
+        self._passes_in_round = 0
         rank_seconds = result.draft_seconds + result.verify_seconds
         self._control_seconds.inc(max(0.0, round_seconds - rank_seconds))
 

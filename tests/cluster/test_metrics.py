@@ -47,6 +47,16 @@ def test_control_time_is_what_the_ranks_do_not_account_for(coordinator):
     assert seconds == pytest.approx([0.03, 0.06, 0.03])
 
 
+def test_a_rounds_phases_count_once_for_each_pass_and_never_for_prefill():
+    limits = Limits(context_length=128, sequences=2, width=3, prefill_tokens=32, pages=8)
+    coordinator = make_coordinator(FakeRanks(limits), limits, has_drafter=True)
+    run_requests(coordinator, [make_request(name, [1], 9) for name in "ab"])
+    seconds = [metric(coordinator, f"spec_pass_{p}_seconds_total") for p in ("draft", "verify")]
+    assert metric(coordinator, "rounds_total") == 3
+    assert metric(coordinator, "spec_verify_passes_total") == 4
+    assert seconds == pytest.approx([4 * 0.01, 4 * 0.02])
+
+
 def test_acceptance_is_counted_in_all_and_by_position(ranks, coordinator):
     accepted = iter([3, 0, 1, 2])
     ranks.right_drafts = lambda step: next(accepted)
