@@ -10,6 +10,7 @@ import typer
 
 from truedraft import TruedraftError
 from truedraft_cli import output
+from truedraft_cli.commands.bench import bench
 from truedraft_cli.commands.chat import chat
 from truedraft_cli.commands.demo import demo
 from truedraft_cli.commands.doctor import doctor
@@ -21,7 +22,7 @@ from truedraft_cluster.messages import ReplicaLostError
 from truedraft_workers.errors import SetupError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (serve, generate, chat, parity, demo, doctor):
+for command in (serve, generate, chat, parity, bench, demo, doctor):
     app.command()(command)
 
 

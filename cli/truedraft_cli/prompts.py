@@ -22,6 +22,8 @@ class Prompt:
     content: str | Messages
     origin: str = ""
     """Where it came from, such as `prompts.jsonl line 3`."""
+    answer: str | None = None
+    """The right answer, if the file gives one."""
 
     def locate(self, problem: object) -> str:
         return f"{self.origin}: {problem}" if self.origin else str(problem)
@@ -38,7 +40,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     if not lines:
         raise CommandError(f"{path} holds no prompts")
     if path.suffix.lower() in _JSON_SUFFIXES or _meant_as_json(list(lines.values())):
-        return [Prompt(_parse_record(line, origin), origin) for origin, line in lines.items()]
+        return [_parse_record(line, origin) for origin, line in lines.items()]
     # Spaces at the end of a line are invisible in an editor, and would change the tokens.
     return [Prompt(line.rstrip(), origin) for origin, line in lines.items()]
 
@@ -65,7 +67,7 @@ def _meant_as_json(lines: list[str]) -> bool:
     return bool(_JSON_OPENING.match(lines[0])) or any(map(_RECORD_KEY.match, lines))
 
 
-def _parse_record(line: str, origin: str) -> str | Messages:
+def _parse_record(line: str, origin: str) -> Prompt:
     if line.lstrip().startswith("["):
         raise CommandError(f"{origin}: a JSON array; JSON Lines has one whole object a line")
     try:
@@ -77,6 +79,11 @@ def _parse_record(line: str, origin: str) -> str | Messages:
         ) from error
     if not isinstance(record, dict):
         raise CommandError(f'{origin}: expected one object a line, such as {{"prompt": "Hello"}}')
+    answer = record.get("answer")
+    return Prompt(_content(record, origin), origin, None if answer is None else str(answer))
+
+
+def _content(record: dict[str, object], origin: str) -> str | Messages:
     # Tables exported as JSON Lines give every row both keys, one of them null.
     prompt, messages = record.get("prompt"), record.get("messages")
     if prompt is None and messages is None:

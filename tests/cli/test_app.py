@@ -122,7 +122,8 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "Usage" in result.stdout and "typer" in imported
-    assert not imported & {"torch", "ray", "transformers", "huggingface_hub", "fastapi"}
+    heavy = {"torch", "ray", "transformers", "huggingface_hub", "fastapi", "matplotlib"}
+    assert not imported & heavy
 
 
 def test_a_logged_exception_is_one_line(capsys, monkeypatch):

@@ -1,9 +1,9 @@
 """`truedraft parity`"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, product
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 from rich import box
@@ -17,11 +17,10 @@ from truedraft_cli.comparison import describe_position, first_difference
 from truedraft_cli.connection import private_client
 from truedraft_cli.engine_flags import EngineFlags, with_engine_flags, without_drafter
 from truedraft_cli.errors import CommandError
+from truedraft_cli.lists import count, parse_list
 from truedraft_cli.prompts import Prompt, read_prompts
 from truedraft_cli.settings import IgnoreEos, MaxTokens, PromptsFile, Raw, Seed, Settings
 from truedraft_cluster.options import EngineOptions
-
-T = TypeVar("T")
 
 BUILT_IN_PROMPTS = [
     Prompt(text, f"built-in prompt {number}")
@@ -75,14 +74,14 @@ def parity(
     ignore_eos: IgnoreEos = False,
 ) -> None:
     """Check that drafter, width, TP size and concurrency leave every logit the same."""
-    widths = _parse_list("--width", width, str)
-    servers = plan_servers(engine, widths, _parse_list("--tp", tp, _count))
-    concurrencies = _parse_list("--concurrency", concurrency, _count)
+    widths = parse_list("--width", width, str)
+    servers = plan_servers(engine, widths, parse_list("--tp", tp, count))
+    concurrencies = parse_list("--concurrency", concurrency, count)
     if len(servers) == 1 and concurrencies == [1]:
         raise CommandError("nothing to compare: give --draft, or a --tp or --concurrency above 1")
     samplings = [
         Settings(max_tokens, value, seed, raw, ignore_eos, trace=True)
-        for value in _parse_list("--temperature", temperature, float)
+        for value in parse_list("--temperature", temperature, float)
     ]
     batch = BUILT_IN_PROMPTS if prompts is None else read_prompts(prompts)
     for prompt in batch:
@@ -110,19 +109,6 @@ def plan_servers(engine: EngineFlags, widths: list[str], tps: list[int]) -> list
     asked = [replace(engine, tp=tp, width=width).options() for tp, width in product(tps, widths)]
     plain = [replace(without_drafter(asked[0]), tp=tp) for tp in [1, *tps]]
     return list(dict.fromkeys([*plain, *asked]))
-
-
-def _parse_list(flag: str, text: str, parse: Callable[[str], T]) -> list[T]:
-    try:
-        return list(dict.fromkeys(parse(item.strip()) for item in text.split(",")))
-    except ValueError as error:
-        raise CommandError(f"{flag} must be numbers such as 1,2, not {text!r}") from error
-
-
-def _count(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def _answer(

@@ -1,0 +1,41 @@
+"""A truedraft server, through the SDK."""
+
+from dataclasses import asdict
+from typing import Any
+
+from truedraft import Client
+from truedraft_cli.bench.counters import read_counters
+from truedraft_cli.bench.endpoint import Clock
+from truedraft_cli.bench.results import Counters, Sample
+from truedraft_cli.prompts import Messages
+from truedraft_cli.settings import Settings
+
+
+class GrpcEndpoint:
+    def __init__(self, client: Client, metrics_url: str | None) -> None:
+        self._client = client
+        self._metrics_url = metrics_url
+
+    def info(self) -> dict[str, Any]:
+        return asdict(self._client.info())
+
+    def ask(self, content: str | Messages, settings: Settings, elapsed: Clock) -> Sample:
+        with self._client.stream(**settings.request(content)) as chunks:
+            arrivals = [(elapsed(), chunk) for chunk in chunks]
+        completion = arrivals[-1][1].completion
+        assert completion is not None
+        arrivals = [(seconds, chunk) for seconds, chunk in arrivals if chunk.token_ids]
+        return Sample(
+            chunk_seconds=tuple(seconds for seconds, _ in arrivals),
+            tokens=len(completion.token_ids),
+            first_chunk_tokens=len(arrivals[0][1].token_ids),
+            prompt_tokens=len(completion.prompt_token_ids),
+            cached_tokens=completion.cached_tokens,
+            text=completion.text,
+            finish_reason=completion.finish_reason,
+            token_ids=completion.token_ids,
+            accepted_histogram=completion.spec_correct_drafts_histogram,
+        )
+
+    def counters(self) -> Counters | None:
+        return None if self._metrics_url is None else read_counters(self._metrics_url)
