@@ -47,6 +47,6 @@ $(BIN)/pip:
 # dflash is a test oracle, whose own requirements would replace our torch and transformers.
 $(INSTALLED): pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/pip
 	@echo "Installing into .venv and compiling the kernels, which takes a few minutes."
-	$(PIP) install --quiet --editable '.[dev]'
-	$(PIP) install --quiet --no-deps dflash
+	@$(PIP) install --editable '.[dev]'
+	@$(PIP) install --quiet --no-deps dflash
 	@touch $@
