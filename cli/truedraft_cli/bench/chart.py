@@ -69,6 +69,7 @@ def _panel(results: Results, section: Section, notes: list[str]) -> Panel:
 def draw_chart(reports: Sequence[Results], path: Path) -> None:
     import matplotlib  # Too slow for every command to import.
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     panels, caption = lay_out(reports)
     columns = 2 if len(panels) == 4 else min(3, len(panels))
@@ -77,9 +78,11 @@ def draw_chart(reports: Sequence[Results], path: Path) -> None:
     same_names = all(each == names[0] for each in names)
     name_inches = 0.08 * max(len(name) for each in names for name in each)
     width = max(7.0, 3.2 * columns + name_inches * (1 if same_names else columns))
-    height = rows * (0.9 + 0.36 * max(map(len, names))) + 0.4
+    height = rows * (0.9 + 0.34 * max(map(len, names))) + 0.5
     with matplotlib.rc_context({"svg.hashsalt": "truedraft", "text.parse_math": False}):
-        figure = Figure((width, height), dpi=160, layout="constrained")
+        figure = Figure(
+            (width, height), dpi=160, layout=ConstrainedLayoutEngine(h_pad=0.1, w_pad=0.1)
+        )
         for index, panel in enumerate(panels):
             axes = figure.add_subplot(rows, columns, index + 1)
             peak = max(bar.speed for p in panels if p.unit == panel.unit for bar in p.bars)
