@@ -16,6 +16,7 @@ from truedraft_workers.errors import SetupError
 HOST = "127.0.0.1"
 CONTEXT_LENGTH = 4096
 _DRAFT = "{draft}"
+_VLLM_SERVER = "vllm.entrypoints.launchers.api_server.entry"
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
@@ -52,7 +53,8 @@ def _llama_draft(setup: Setup) -> str:
 
 def _vllm(setup: Setup, weights: str) -> Command:
     root = setup.folder.vllm
-    server = _installed(root / "bin" / "vllm")
+    # `vllm serve` fails, because it looks up its version under the official package's name.
+    server = [_installed(root / "bin" / "python"), "-m", _VLLM_SERVER]
     flags = (
         f"--dtype {_TORCH_DTYPES[weights]} --max-model-len {CONTEXT_LENGTH}"
         " --kv-cache-memory-bytes 2G --no-enable-prefix-caching --disable-log-stats"
@@ -76,7 +78,7 @@ def _vllm(setup: Setup, weights: str) -> Command:
         "KMP_BLOCKTIME": "5",
     }
     model = str(common.checkpoint_folder(setup.model))
-    arguments = [server, "serve", model, "--served-model-name", setup.model, *flags.split()]
+    arguments = [*server, "--model", model, "--served-model-name", setup.model, *flags.split()]
     return Command(arguments, _OFFLINE | environment)
 
 
