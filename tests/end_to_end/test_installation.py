@@ -25,7 +25,7 @@ def run(*command, cwd):
 def install(requirement, folder):
     """Returns the `bin` folder of a fresh environment."""
     venv.create(folder / "venv", with_pip=True)
-    run(folder / "venv/bin/pip", "install", *CONSTRAINTS, requirement, cwd=folder)
+    run(folder / "venv/bin/pip", "install", "--no-compile", *CONSTRAINTS, requirement, cwd=folder)
     return folder / "venv/bin"
 
 
