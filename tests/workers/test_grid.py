@@ -67,7 +67,7 @@ def start(model_of, tiny_dflash, plain):
         if drafter == "dflash":
             return tiny_dflash(model_of(family), target_layer_ids=[0, 1])
         # The target's weights with blunter norms, so that only some drafts are right.
-        return model_of(family, rms_norm_eps=0.05) if drafter == "model" else None
+        return model_of(family, rms_norm_eps=0.3) if drafter == "model" else None
 
     @contextmanager
     def ranks_with(family, drafter, **options):
@@ -108,8 +108,11 @@ def test_a_cell_equals_plain(start, cell):
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS[1:])
-def test_every_width_equals_plain(start, drafter):
-    with start("llama", drafter) as (ranks, expected):
+@pytest.mark.parametrize(
+    "family", [FAMILIES[0], *(pytest.param(f, marks=pytest.mark.full) for f in FAMILIES[1:])]
+)
+def test_every_width_equals_plain(start, family, drafter):
+    with start(family, drafter) as (ranks, expected):
         for width in WIDTHS:
             for run in (decode, decode_alone):
                 outputs = run(ranks, JOBS, width=width)
