@@ -9,10 +9,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from truedraft_cli.errors import CommandError
-from truedraft_cluster.options import EngineOptions
-from truedraft_workers.spec import Dtype, Matmul
-
-_UNSUPPORTED_DRAFTERS = ("lookup", "mtp", "self")
+from truedraft_cluster.options import LOOKUP, EngineOptions
+from truedraft_workers.spec import Dtype, Matmul, Quantization
 
 
 def _flag(help_text: str, *names: str, **settings: Any) -> Any:
@@ -26,7 +24,11 @@ def _count(help_text: str) -> Any:
 Model = Annotated[str | None, _flag("The target: a hub id or a folder.", metavar="ID_OR_DIR")]
 Draft = Annotated[
     str,
-    _flag("A smaller model or a DFlash drafter. none decodes plainly.", metavar="ID_OR_DIR|none"),
+    _flag(
+        "A smaller model or a DFlash drafter, lookup in the text so far, an int4 copy of the "
+        "target, or none.",
+        metavar="ID_OR_DIR|lookup|self|none",
+    ),
 ]
 
 
@@ -36,7 +38,7 @@ class EngineFlags:
 
     model: Model = None
     revision: Annotated[str | None, _flag("The target's branch, tag or commit.")] = None
-    draft: Draft = "none"
+    draft: Draft = LOOKUP
     draft_revision: Annotated[str | None, _flag("The drafter's branch, tag or commit.")] = None
     width: Annotated[str, _flag("Drafted tokens in a round.", metavar="auto|N")] = "auto"
     tp: Annotated[int, _count("Tensor-parallel ranks.")] = EngineOptions.tp
@@ -46,7 +48,11 @@ class EngineFlags:
     dtype: Annotated[Dtype, _flag("float32 keeps activations and KV in fp32.")] = (
         EngineOptions.dtype
     )
-    quantize: Annotated[Literal["int8", "int4"] | None, _flag("Not supported.", hidden=True)] = None
+    quantize: Annotated[Quantization | None, _flag("Quantize the target's weights.")] = None
+    draft_quantize: Annotated[
+        Literal["auto", "int8", "int4", "none"],
+        _flag("The drafter's weights. auto: int8, and int4 for self."),
+    ] = EngineOptions.draft_quantize
     context_length: Annotated[int | None, _count("Most tokens of prompt plus answer.")] = None
     max_running_requests: Annotated[int, _count("Most requests in a batch.")] = (
         EngineOptions.max_running_requests
@@ -76,7 +82,7 @@ class EngineFlags:
         width = _parse_width(self.width)
         draft = None if self.draft == "none" else self.draft
         if draft == "":
-            raise CommandError("--draft is empty: give a hub id, a folder or none")
+            raise CommandError("--draft is empty: give a hub id, a folder, lookup, self or none")
         return EngineOptions(
             model=self.model,
             revision=self.revision,
@@ -93,21 +99,21 @@ class EngineFlags:
             transport=self.transport,
             matmul=self.matmul,
             allow_inexact=self.allow_inexact,
+            quantize=self.quantize,
+            draft_quantize=self.draft_quantize,
         )
 
     def _refuse_unsupported(self) -> None:
         if self.device == "cuda":
             raise CommandError("--device cuda is not supported: this version runs on CPUs")
-        if self.quantize is not None:
-            raise CommandError("--quantize is not supported: this version uses weights as stored")
-        if self.draft in _UNSUPPORTED_DRAFTERS:
+        if self.draft == "mtp":
             raise CommandError(
-                f"--draft {self.draft} is not supported: give a hub id, a folder or none"
+                "--draft mtp is not supported: give a hub id, a folder, lookup, self or none"
             )
 
 
 def without_drafter(options: EngineOptions) -> EngineOptions:
-    return replace(options, draft=None, draft_revision=None, width=None)
+    return replace(options, draft=None, draft_revision=None, draft_quantize="auto", width=None)
 
 
 def _parse_width(text: str) -> int | None:

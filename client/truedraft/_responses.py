@@ -88,6 +88,8 @@ def decode_info(info: pb.GetServerInfoResponse) -> ServerInfo:
         max_running_requests=info.max_running_requests,
         max_queued_requests=info.max_queued_requests,
         has_chat_template=info.has_chat_template,
+        quantization=info.quantization if info.HasField("quantization") else None,
+        adaptive_width=info.adaptive_width,
     )
 
 

@@ -102,3 +102,6 @@ class ServerInfo:
     max_running_requests: int
     max_queued_requests: int
     has_chat_template: bool
+    quantization: str | None = None
+    adaptive_width: bool = False
+    """Whether `width` is only a ceiling, below which the server chooses in every round."""

@@ -38,8 +38,8 @@ def start_engine(options: EngineOptions, progress: Progress = no_progress) -> It
     kernel_sets.choose(isa)
     target = open_checkpoint(options.model, options.revision, progress)
     draft = None
-    if options.draft is not None:
-        draft = open_checkpoint(options.draft, options.draft_revision, progress)
+    if options.draft_checkpoint is not None:
+        draft = open_checkpoint(options.draft_checkpoint, options.draft_revision, progress)
     check_pair(target, draft)
     blueprint = plan_replica(options, target, draft, isa, inspect_machine())
     if target.generation.unapplied:

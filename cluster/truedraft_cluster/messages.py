@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from truedraft_workers.plan import PositionTrace, Sampling
 from truedraft_workers.spec import RankInfo
 
+DrafterKind = Literal["none", "lookup", "self", "model", "dflash"]
 FinishReason = Literal["stop", "length"]
 
 
@@ -67,7 +68,7 @@ class Update:
 
 @dataclass(frozen=True)
 class ReplicaInfo:
-    drafter_kind: Literal["none", "model", "dflash"]
+    drafter_kind: DrafterKind
     width: int
     tp: int
     transport: Literal["none", "shm", "gloo"]

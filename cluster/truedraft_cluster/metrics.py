@@ -102,13 +102,13 @@ class Metrics:
         self._kv_capacity.labels(kind).set(pool.size * PAGE_TOKENS)
         self._kv_used.labels(kind).set_function(lambda: pool.used * PAGE_TOKENS)
 
-    def record_pass(self, proposed: int, accepted: int) -> None:
+    def record_pass(self, proposed: int, accepted: int, branches: int = 0) -> None:
         self._window.append((proposed, accepted))
         self._passes.inc()
         self._passes_in_round += 1
         self._proposed.inc(proposed)
         self._accepted.inc(accepted)
-        for position in range(1, proposed + 1):
+        for position in range(1, proposed - branches + 1):
             self._proposed_by_position.labels(position).inc()
             self._accepted_by_position.labels(position).inc(position <= accepted)
 

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from truedraft_workers.spec import Dtype, Matmul, Transport
+from truedraft_workers.spec import Dtype, Matmul, Quantization, Transport
+
+LOOKUP = "lookup"
+SELF = "self"
 
 
 @dataclass(frozen=True)
@@ -11,7 +14,7 @@ class EngineOptions:
     model: str
     revision: str | None = None
     draft: str | None = None
-    """A hub id or folder, or None for plain decoding."""
+    """A hub id, a folder, `LOOKUP` or `SELF`, or None for plain decoding."""
     draft_revision: str | None = None
     width: int | None = None
     """Drafted tokens in a round, or None for `auto`."""
@@ -28,6 +31,27 @@ class EngineOptions:
     transport: Transport | Literal["auto"] = "auto"
     matmul: Matmul = "exact"
     allow_inexact: bool = False
+    quantize: Quantization | None = None
+    draft_quantize: Quantization | Literal["auto", "none"] = "auto"
+
+    @property
+    def draft_checkpoint(self) -> str | None:
+        """The drafter's hub id or folder, if it has weights of its own."""
+        return None if self.draft in (LOOKUP, SELF) else self.draft
+
+    @property
+    def draft_quantization(self) -> Quantization | None:
+        if self.draft_quantize == "auto":
+            return "int4" if self.draft == SELF else "int8"
+        return None if self.draft_quantize == "none" else self.draft_quantize
+
+    @property
+    def adapts(self) -> bool:
+        return self.draft is not None and self.width is None
+
+    @property
+    def looks_up(self) -> bool:
+        return self.adapts or self.draft == LOOKUP
 
 
 @dataclass(frozen=True)

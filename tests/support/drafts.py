@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.support.decoding import decode
-from truedraft_workers.drafters.base import Draft
+from truedraft_workers.search.tree import Draft
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Round:
     committed: tuple
     """The sequence before the round, ending with the anchor."""
     draft: Draft
+    confidences: list
     accepted: int
     logits: torch.Tensor
     """Of the drafter's last pass: a DFlash block's rows, or a model's last guess."""
@@ -25,19 +26,29 @@ def decode_rounds(ranks, job, **options):
     def watch(rank):
         propose = rank.drafter.propose
 
-        def propose_and_keep(*arguments, **keywords):
-            (draft,) = drafts = propose(*arguments, **keywords)
-            proposals[rank] = draft, _own_draft_logits(rank, draft) if draft.tokens else None
-            return drafts
+        def propose_and_keep(search):
+            propose(search)
+            (draft,), (tree,) = search.drafts(), search.trees
+            picks = [node.choices[0] for node in tree.path([*draft.tokens, 0])[:-1]]
+            logits = _own_draft_logits(rank, draft) if draft.tokens else None
+            proposals[rank] = draft, [pick.confidence for pick in picks], logits
 
         rank.drafter.propose = propose_and_keep
 
     def keep(steps, results):
-        drafts, shards = zip(*(proposals[rank] for rank in ranks.ranks), strict=True)
+        drafts, confidences, shards = zip(*(proposals[rank] for rank in ranks.ranks), strict=True)
         assert all(draft == drafts[0] for draft in drafts), "the ranks drafted differently"
         tokens = results[0].tokens
         if drafts[0].tokens:
-            rounds.append(Round(tuple(committed), drafts[0], len(tokens) - 1, torch.cat(shards, 1)))
+            rounds.append(
+                Round(
+                    tuple(committed),
+                    drafts[0],
+                    confidences[0],
+                    len(tokens) - 1,
+                    torch.cat(shards, 1),
+                )
+            )
         committed.extend(tokens)
 
     ranks.each(watch)

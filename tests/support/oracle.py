@@ -1,7 +1,5 @@
 """Drafters that know plain decoding's output, which makes every acceptance pattern reachable."""
 
-from truedraft_workers.drafters.base import ANCHOR, Draft
-
 
 class OracleDrafter:
     """Replays `sequences[seed]`, a prompt with its output, and errs where `is_wrong(position)`.
@@ -13,31 +11,30 @@ class OracleDrafter:
         self.sequences = sequences
         self.is_wrong = is_wrong
 
-    def propose(self, steps):
-        return [self.draft(step, self.sequences[step.sampling.seed][step.end :]) for step in steps]
+    def propose(self, search):
+        for tree in search.trees:
+            step, node, room = tree.step, tree.root, tree.step.width
+            for position, token in enumerate(
+                self.sequences[step.sampling.seed][step.end :], step.end
+            ):
+                guesses = (self.mistakes(token) if self.is_wrong(position) else [token])[:room]
+                if not guesses:
+                    break
+                room -= len(guesses)
+                *_, node = [node.child(guess) for guess in guesses]
 
-    def draft(self, step, future):
-        draft = Draft()
-        for position, token in enumerate(future[: step.width], step.end):
-            draft.extend(other_than(token) if self.is_wrong(position) else token, 1.0)
-        return draft
+    def mistakes(self, token):
+        return [other_than(token)]
 
-    def absorb(self, steps, verdicts):
-        return [step.end for step in steps]
+    def absorb(self, trees, verdicts):
+        return [tree.step.end for tree in trees]
 
 
 class TreeOracleDrafter(OracleDrafter):
     """Where it errs, the right token follows as a sibling, and the tree goes on from there."""
 
-    def draft(self, step, future):
-        draft, parent = Draft(), ANCHOR
-        for position, token in enumerate(future, step.end):
-            for guess in [other_than(token), token] if self.is_wrong(position) else [token]:
-                if len(draft.tokens) == step.width:
-                    return draft
-                draft.add(parent, guess, 1.0)
-            parent = len(draft.tokens) - 1
-        return draft
+    def mistakes(self, token):
+        return [other_than(token), token]
 
 
 def other_than(token):

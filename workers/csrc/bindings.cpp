@@ -73,7 +73,9 @@ void bind_operands(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("bf16", Format::bf16)
       .value("f16", Format::f16)
-      .value("f32", Format::f32);
+      .value("f32", Format::f32)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
@@ -115,6 +117,9 @@ void bind_program(nb::module_& module) {
           },
           nb::keep_alive<1, 2>());
   bind_op<Rows, Packed, A, Epilogue, bool, A, Rows>(program, "matmul", &KernelSet::matmul);
+  bind_op<Rows, Packed, A, Epilogue, bool, A, Rows>(program, "quantized_matmul",
+                                                    &KernelSet::quantized_matmul);
+  bind_op<Packed, Format, A>(program, "quantize", &KernelSet::quantize);
   bind_op<Rows, A, float, Rows>(program, "rms_norm", &KernelSet::rms_norm);
   bind_op<A, Packed, int, int, float, Rows>(program, "embed", &KernelSet::embed);
   bind_op<Rows, Rows>(program, "merge_owned", &KernelSet::merge_owned);
@@ -127,6 +132,7 @@ void bind_program(nb::module_& module) {
   bind_op<Rows, float, float>(program, "soft_cap", &KernelSet::soft_cap);
   bind_op<Rows, int, A, A, Rows>(program, "pick", &KernelSet::pick);
   bind_op<A, int64_t, int, int>(program, "read_memory", &KernelSet::read_memory);
+  bind_op<int64_t>(program, "arithmetic", &KernelSet::arithmetic);
 }
 
 }  // namespace
@@ -137,6 +143,8 @@ NB_MODULE(_native, module) {
   // Threads that are still running at exit may hold instances, which is no leak.
   nb::set_leak_warnings(false);
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("PICK_CHOICES") = kPickChoices;
+  module.attr("PROBE_FLOPS") = Arithmetic::kProbeFlops;
   module.def("kernel_sets", [] {
     std::vector<std::string> names;
     for (const KernelSet* set : supported_kernel_sets()) names.push_back(set->name);

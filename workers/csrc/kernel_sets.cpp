@@ -15,8 +15,15 @@ std::vector<const KernelSet*> supported_kernel_sets() {
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512bf16);
-  if (has_avx512) sets.push_back(&avx512);
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  // Only the quantized product uses VNNI, which the first AVX-512 CPUs lack.
+  static const KernelSet without_vnni = [] {
+    KernelSet set = avx512;
+    set.quantized_matmul = avx2.quantized_matmul;
+    return set;
+  }();
+  if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512bf16);
+  if (has_avx512) sets.push_back(has_vnni ? &avx512 : &without_vnni);
   if (has_avx2) sets.push_back(&avx2);
 #endif
   sets.push_back(&portable);

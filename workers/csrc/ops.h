@@ -14,8 +14,13 @@ constexpr int kPanelColumns = 32;
 constexpr int kBlockDepth = 32;
 constexpr int kPageTokens = 16;
 constexpr int kMaxHeadDim = 512;
+constexpr int kPickChoices = 4;
 
-enum class Format { bf16, f16, f32 };
+enum class Format { bf16, f16, f32, int8, int4 };
+
+static constexpr bool is_quantized(Format format) {
+  return format == Format::int8 || format == Format::int4;
+}
 
 // Activations, always fp32.
 struct Rows {
@@ -26,7 +31,8 @@ struct Rows {
 };
 
 // Weights [columns, depth], zero-padded to whole panels and blocks. A panel is
-// [depth / 2][32][2] in bf16, and [depth][32] in the other formats.
+// [depth / 2][32][2] in bf16, [depth][32] in f16 and f32, and otherwise as in
+// `kernels/quantized.h`.
 struct Packed {
   const std::byte* data;
   Format format;
@@ -67,6 +73,13 @@ struct Matmul {
   bool round_to_bf16;
   std::byte* staging;  // Room for `x` padded to whole blocks.
   Rows out;
+};
+
+// Writes floating-point weights out in a quantized format.
+struct Quantize {
+  Packed source;
+  Format format;
+  std::byte* out;
 };
 
 struct RmsNorm {
@@ -135,8 +148,10 @@ struct SoftCap {
   float cap;
 };
 
-// Finds the best of `logit + temperature * noise`. A row of `out` is the best score, its id,
-// and the sum of exp(score - best), which is NaN if any logit is NaN or +infinity.
+// Finds the best of `logit + temperature * noise`. A row of `out` is the sum of
+// exp(score - best), which is NaN if any logit is NaN or +infinity, and then the score and the id
+// of each of the best kPickChoices, best first. Where there are too few, the rest are -infinity and
+// -1.
 struct Pick {
   Rows logits;
   int first_id;
@@ -153,6 +168,13 @@ struct ReadMemory {
   int prefetch_bytes;
 };
 
+// Does `steps` x kProbeFlops of arithmetic on each thread, in registers, to measure the peak.
+struct Arithmetic {
+  static constexpr int kProbeFlops = 1536;
+
+  int64_t steps;
+};
+
 template <class Op>
 using Kernel = void (*)(const Op&, const Worker&);
 
@@ -160,6 +182,8 @@ using Kernel = void (*)(const Op&, const Worker&);
 struct KernelSet {
   const char* name;
   Kernel<Matmul> matmul;
+  Kernel<Matmul> quantized_matmul;
+  Kernel<Quantize> quantize;
   Kernel<RmsNorm> rms_norm;
   Kernel<Embed> embed;
   Kernel<MergeOwned> merge_owned;
@@ -170,6 +194,7 @@ struct KernelSet {
   Kernel<SoftCap> soft_cap;
   Kernel<Pick> pick;
   Kernel<ReadMemory> read_memory;
+  Kernel<Arithmetic> arithmetic;
 };
 
 }  // namespace truedraft

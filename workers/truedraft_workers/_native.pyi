@@ -4,6 +4,8 @@ import enum
 from collections.abc import Sequence
 
 MAX_HEAD_DIM: int
+PICK_CHOICES: int
+PROBE_FLOPS: int
 
 def kernel_sets() -> list[str]: ...
 
@@ -11,6 +13,8 @@ class Format(enum.Enum):
     bf16 = 0
     f16 = 1
     f32 = 2
+    int8 = 3
+    int4 = 4
 
 class Epilogue(enum.Enum):
     store = 0
@@ -54,6 +58,8 @@ class Program:
         out: Rows,
         /,
     ) -> None: ...
+    quantized_matmul = matmul
+    def quantize(self, source: Packed, format: Format, out: int, /) -> None: ...
     def rms_norm(self, x: Rows, weight: int, eps: float, out: Rows, /) -> None: ...
     def embed(
         self, tokens: int, table: Packed, first_id: int, ids: int, scale: float, out: Rows, /
@@ -92,3 +98,4 @@ class Program:
         self, logits: Rows, first_id: int, temperature: int, noise_key: int, out: Rows, /
     ) -> None: ...
     def read_memory(self, data: int, size: int, streams: int, prefetch_bytes: int, /) -> None: ...
+    def arithmetic(self, steps: int, /) -> None: ...

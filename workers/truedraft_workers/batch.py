@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from truedraft_workers.ops.cpu import CpuOps
@@ -26,7 +27,12 @@ class Feed:
     output_rows: list[int] = field(default_factory=list)
     temperature: list[float] = field(default_factory=list)
     noise_key: list[int] = field(default_factory=list)
+    cached_rows: list[int] = field(default_factory=list)
     _slots: int = 0
+
+    @property
+    def computed_rows(self) -> int:
+        return len(self.tokens) - len(self.cached_rows)
 
     def add_sequence(
         self, pages: Sequence[int], start: int, tokens: Sequence[int], *, causal: bool = True
@@ -60,6 +66,10 @@ class Feed:
         self.table.append(self.table[parent])
         return len(self.tokens) - 1
 
+    def mark_cached(self, row: int) -> None:
+        """An earlier pass computed this row. It is here only as an ancestor of others."""
+        self.cached_rows.append(row)
+
     def add_output(self, row: int, sampling: Sampling, position: int) -> int:
         """Asks for the token at `position` from a row's logits. Returns the output's index."""
         self.output_rows.append(row)
@@ -72,6 +82,14 @@ class Feed:
             raise ValueError(f"a page table of {self._slots} slots cannot hold {slots} rows")
 
 
+def rehearsal(rows: int, context: int = 0) -> Feed:
+    """Rows that cost what drafts do, all on the first page."""
+    feed = Feed()
+    for row in feed.add_sequence([0] * pages_for(context + rows), context, [0] * rows):
+        feed.add_output(row, Sampling(), 0)
+    return feed
+
+
 class Batch:
     """The buffers that a recorded pass reads its rows from."""
 
@@ -81,7 +99,11 @@ class Batch:
         self._pool_pages = limits.pages
         self.tokens = _integers(limits.rows)
         self.layout = Layout(
-            *(_integers(limits.rows) for _ in range(5)),
+            position=_integers(limits.rows),
+            slot=_integers(limits.rows),
+            parent=_integers(limits.rows),
+            visible=_integers(limits.rows),
+            table=_integers(limits.rows),
             pages=_integers(limits.sequences * pages_for(limits.context_length)),
         )
         self._output_rows = _integers(limits.sampled_rows)
@@ -98,11 +120,24 @@ class Batch:
     def load(self, feed: Feed) -> None:
         if feed.pages and not 0 <= min(feed.pages) <= max(feed.pages) < self._pool_pages:
             raise ValueError(f"a page table points outside the pool of {self._pool_pages} pages")
-        self.rows.set(len(feed.tokens))
+        self.rows.set(feed.computed_rows)
         self.outputs.set(len(feed.output_rows))
         for name, array in self._arrays.items():
             values = getattr(feed, name)
             array[: len(values)] = values
+        if feed.cached_rows:
+            self._move_cached_rows_last(feed)
+
+    def _move_cached_rows_last(self, feed: Feed) -> None:
+        """Past the row count, where ops compute nothing and attention still finds them."""
+        cached = np.zeros(len(feed.tokens), dtype=bool)
+        cached[feed.cached_rows] = True
+        order = cached.argsort(kind="stable")
+        for name in ("tokens", "position", "slot", "parent", "visible", "table"):
+            self._arrays[name][: len(order)] = self._arrays[name][order]
+        new_row = order.argsort()
+        for name, count in (("parent", len(order)), ("output_rows", len(feed.output_rows))):
+            self._arrays[name][:count] = new_row[self._arrays[name][:count]]
 
     def select_outputs(self, ops: CpuOps, x: Rows) -> Rows:
         selected = ops.scratch("outputs", self.outputs, x.width)

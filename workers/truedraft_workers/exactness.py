@@ -26,13 +26,14 @@ _DISTINCT_ROWS = 7
 _ROW_COUNTS = (*range(1, 15), 25, 64, 250)
 
 
-def with_room_for_probe(limits: Limits) -> Limits:
+def with_room_for_probe(limits: Limits, rows: int = _PROBE_TOKENS) -> Limits:
+    """Room for the probe, and for a pass of `rows` outputs."""
     return replace(
         limits,
-        context_length=max(limits.context_length, _PROBE_TOKENS),
-        width=max(limits.width, _PROBE_OUTPUTS - 1),
-        prefill_tokens=max(limits.prefill_tokens, _PROBE_TOKENS),
-        pages=max(limits.pages, pages_for(_PROBE_TOKENS)),
+        context_length=max(limits.context_length, rows),
+        width=max(limits.width, -(-rows // limits.sequences) - 1),
+        prefill_tokens=max(limits.prefill_tokens, rows),
+        pages=max(limits.pages, pages_for(rows)),
     )
 
 
@@ -74,7 +75,7 @@ def _matches_portable(ops: CpuOps, matrices: Iterable[PackedMatrix]) -> bool:
     generator = torch.Generator().manual_seed(0)
     count = Count(max(_ROW_COUNTS))
     repeated = torch.arange(count.capacity) % _DISTINCT_ROWS
-    kinds = {(m.depth, m.panels.dtype): m for m in matrices if m.padded_outputs}
+    kinds = {(m.depth, m.panels.dtype, m.quantization): m for m in matrices if m.padded_outputs}
     for matrix in kinds.values():
         panel = matrix.outputs(range(PANEL_COLUMNS))
         x = Rows(torch.randn(_DISTINCT_ROWS, panel.depth, generator=generator)[repeated], count)

@@ -20,13 +20,12 @@ class KvCache:
         shape = (config.num_hidden_layers, pages, len(heads), 2, PAGE_TOKENS * size)
         self.pool = Arena().zeros(shape, dtype)
         self.layers = [KvPages(layer, config.head_dim) for layer in self.pool]
-        keys, values = self.pool.unbind(3)
-        per_word = 4 // dtype.itemsize
-        # Both as [page, token, ...].
-        self._keys = keys.unflatten(3, (size // per_word, PAGE_TOKENS, per_word)).movedim(
-            (1, 4), (0, 1)
-        )
-        self._values = values.unflatten(3, (PAGE_TOKENS, size)).movedim((1, 3), (0, 1))
+        self.bytes_per_token = self.pool.nbytes // (pages * PAGE_TOKENS)
+        # Both as [page, token, ...] words, and in numpy, which wakes no threads to copy them.
+        words = size * dtype.itemsize // 4
+        keys, values = self.pool.view(torch.int32).unbind(3)
+        self._keys = keys.unflatten(3, (words, PAGE_TOKENS)).movedim((1, 4), (0, 1)).numpy()
+        self._values = values.unflatten(3, (PAGE_TOKENS, words)).movedim((1, 3), (0, 1)).numpy()
 
     def keep(self, pages: Sequence[int], start: int, slots: Sequence[int]) -> None:
         """Moves a path of a draft tree into place, so that `slots` become `start` onwards."""

@@ -6,10 +6,18 @@ the page tables and valid lengths, and sends them with every step.
 
 from dataclasses import dataclass
 
+from truedraft_workers.prices import Prices
+
 PAGE_TOKENS = 16
+
+CATCH_UP_TOKENS = 256
+"""The most committed tokens that a drafter which has fallen behind reads in one round."""
 
 NO_TOKEN = -1
 """Stands for the target's token where its logits are not finite."""
+
+Outcome = tuple[int, float]
+"""A kind of guess in `odds.py`, and 1 if one came true or 0 if not."""
 
 
 def pages_for(tokens: int) -> int:
@@ -53,6 +61,15 @@ class Step:
     """The most tokens to draft. Zero unless the step samples."""
     sampling: Sampling
     trace: bool = False
+    history: str = ""
+    """All committed tokens, a character each, if lookup may draft."""
+    stop_ids: frozenset[int] = frozenset()
+    """Tokens that end the sequence, past which there is nothing to guess."""
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it has only its newest token to process, and so may have drafts."""
+        return self.samples and self.end - self.target.length == 1
 
     def tokens_from(self, position: int) -> tuple[int, ...]:
         return self.tokens[len(self.tokens) - (self.end - position) :]
@@ -61,6 +78,8 @@ class Step:
 @dataclass(frozen=True, slots=True)
 class Plan:
     steps: tuple[Step, ...]
+    prices: Prices | None = None
+    """Without prices, every step drafts a chain of its whole width."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +101,9 @@ class StepResult:
     draft_length: int
     trace: tuple[PositionTrace, ...] = ()
     """One entry for each token, if the step asked."""
+    branches: int = 0
+    """How many of the proposed drafts lay off the longest path."""
+    outcomes: tuple[Outcome, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,3 +113,7 @@ class RoundResult:
     steps: tuple[StepResult, ...]
     draft_seconds: float
     verify_seconds: float
+    draft_passes: tuple[tuple[int, float], ...] = ()
+    """The rows and seconds of each pass of the drafter network."""
+    trial_seconds: float = 0.0
+    """What was spent of `Prices.trial_seconds`."""

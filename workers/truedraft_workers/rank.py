@@ -5,21 +5,25 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from truedraft_workers import exactness
+from truedraft_workers import exactness, rehearsal
 from truedraft_workers.checkpoint.reader import ShardReader, weights_identity
+from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.comm.base import Communicator
 from truedraft_workers.comm.join import join
-from truedraft_workers.drafters.base import Drafter, NoDrafter
+from truedraft_workers.drafters.base import Drafter, NoNetwork
 from truedraft_workers.drafters.load import load_drafter, taps_of
 from truedraft_workers.errors import SetupError
 from truedraft_workers.models.llama import Llama
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.quantizer import Quantizer
 from truedraft_workers.ops.vendor import VendorOps
 from truedraft_workers.plan import Plan, RoundResult, StepResult
 from truedraft_workers.progress import Progress, no_progress
 from truedraft_workers.runner import Runner
-from truedraft_workers.spec import RankInfo, RankSpec
+from truedraft_workers.search.adaptive import AdaptiveSearch
+from truedraft_workers.search.fixed import FixedSearch
+from truedraft_workers.spec import Quantization, RankInfo, RankSpec
 from truedraft_workers.verify import verify
 
 
@@ -29,20 +33,26 @@ class Rank:
     def __init__(self, spec: RankSpec, progress: Progress = no_progress) -> None:
         self._comm = join(spec.group, spec.index)
         try:
-            self._load(replace(spec, limits=exactness.with_room_for_probe(spec.limits)), progress)
+            limits = exactness.with_room_for_probe(spec.limits, max(rehearsal.ROWS))
+            self._load(replace(spec, limits=limits), progress)
         except BaseException:
             self.close()
             raise
 
     def _load(self, spec: RankSpec, progress: Progress) -> None:
-        reader = ShardReader(spec.target, spec.index, spec.group.size, progress)
+        reader = _reader(spec, spec.target, spec.quantize, progress)
         self.target, exact, warnings = _checked_target(spec, reader, self._comm)
+        self.packed_bytes = reader.packed_bytes
         weight_bytes = reader.bytes_read
-        self.drafter: Drafter = NoDrafter()
+        network = None
         if spec.draft:
-            reader = ShardReader(spec.draft, spec.index, spec.group.size, progress)
-            self.drafter = load_drafter(spec.draft, reader, self.target, spec.limits)
-            weight_bytes += reader.bytes_read
+            draft_reader = _reader(spec, spec.draft, spec.draft_quantize, progress)
+            network = load_drafter(spec, draft_reader, self.target)
+            weight_bytes += draft_reader.bytes_read
+        self.drafter: Drafter = network or NoNetwork()
+        costs = None
+        if spec.adaptive:
+            costs = rehearsal.measure_costs(self.target, self.packed_bytes, network, spec.limits)
         self.info = RankInfo(
             kernel_set=self.target.ops.kernel_set,
             matmul=self.target.ops.matmul_kind,
@@ -52,31 +62,48 @@ class Rank:
             system_fingerprint=_fingerprint(spec, exact),
             weight_bytes=weight_bytes,
             warnings=tuple(warnings),
+            costs=costs,
         )
 
     def run(self, plan: Plan) -> RoundResult:
         steps = plan.steps
         started = time.perf_counter()
-        drafts = self.drafter.propose(steps)
+        search = AdaptiveSearch(steps, plan.prices) if plan.prices else FixedSearch(steps)
+        self.drafter.propose(search)
+        drafts = search.drafts()
         drafted = time.perf_counter()
-        outcomes = verify(self.target, steps, drafts)
+        verdicts = verify(self.target, steps, drafts)
         verify_seconds = time.perf_counter() - drafted
-        draft_lengths = self.drafter.absorb(steps, [outcome.verdict for outcome in outcomes])
+        draft_lengths = self.drafter.absorb(search.trees, verdicts)
         results = tuple(
             StepResult(
-                tokens=outcome.tokens,
-                proposed=len(outcome.verdict.draft.tokens),
-                target_length=step.end + len(outcome.verdict.path),
+                tokens=verdict.tokens,
+                proposed=len(draft.tokens),
+                target_length=tree.step.target.length + len(verdict.kept_rows),
                 draft_length=draft_length,
-                trace=outcome.trace,
+                trace=verdict.trace,
+                branches=len(draft.tokens) - draft.depth,
+                outcomes=search.outcomes(tree, verdict.tokens),
             )
-            for step, outcome, draft_length in zip(steps, outcomes, draft_lengths, strict=True)
+            for tree, draft, verdict, draft_length in zip(
+                search.trees, drafts, verdicts, draft_lengths, strict=True
+            )
         )
-        return RoundResult(results, time.perf_counter() - started - verify_seconds, verify_seconds)
+        draft_seconds = time.perf_counter() - started - verify_seconds
+        passes = tuple(search.passes)
+        return RoundResult(results, draft_seconds, verify_seconds, passes, search.trial_seconds)
 
     def close(self) -> None:
         """Leaves the group, so that no other rank waits for this one."""
         self._comm.close()
+
+
+def _reader(
+    spec: RankSpec, checkpoint: Checkpoint, quantization: Quantization | None, progress: Progress
+) -> ShardReader:
+    kernel_set = kernel_sets.choose(spec.isa)
+    quantizer = Quantizer(quantization, spec.cores, kernel_set) if quantization else None
+    return ShardReader(checkpoint, spec.index, spec.group.size, progress, quantizer)
 
 
 def _checked_target(
@@ -84,7 +111,7 @@ def _checked_target(
 ) -> tuple[Runner, bool, list[str]]:
     """The target on the first ops that may be used, whether they are exact, and any warnings."""
     model = Llama(reader, spec.target.config)
-    warnings = []
+    warnings: list[str] = []
     for name, ops in _candidates(spec, comm):
         target = Runner(ops, model, spec.limits, taps_of(spec.draft))
         fault = exactness.find_fault(target, reader.matrices)
@@ -108,6 +135,7 @@ def _candidates(spec: RankSpec, comm: Communicator) -> Iterator[tuple[str, CpuOp
 
 
 def _fingerprint(spec: RankSpec, exact: bool) -> str:
-    weights = hashlib.sha256(f"{weights_identity(spec.target)} {spec.dtype}".encode()).hexdigest()
+    formats = f"{spec.dtype} {spec.quantize}" if spec.quantize else spec.dtype
+    weights = hashlib.sha256(f"{weights_identity(spec.target)} {formats}".encode()).hexdigest()
     numerics = kernel_sets.NUMERICS_CLASS if exact else "inexact"
     return f"{numerics}-v{kernel_sets.NUMERICS_VERSION}-{weights[:16]}"

@@ -21,11 +21,12 @@ class Runner:
         limits: Limits,
         taps: Sequence[int] = (),
         ids_below: int | None = None,
+        cache: KvCache | None = None,
     ) -> None:
         """`ids_below` keeps the picks within another model's smaller vocabulary."""
         self.ops = ops
         self.model = model
-        self.cache = KvCache(ops, model.config, limits.pages)
+        self.cache = cache or KvCache(ops, model.config, limits.pages)
         self._batch = batch = Batch(limits)
         own = model.lm_head.own
         if ids_below is not None:
@@ -41,6 +42,12 @@ class Runner:
         self._batch.load(feed)
         self._forward.run()
         return self._picker.picks()
+
+    def choices(self, feed: Feed) -> list[list[Pick]]:
+        """The best few picks for each output."""
+        self._batch.load(feed)
+        self._forward.run()
+        return self._picker.choices()
 
     def logits(self) -> NDArray[np.float32]:
         """The last run's whole rows of logits, valid until the next. Every rank must ask."""

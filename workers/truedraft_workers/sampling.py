@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from truedraft_workers._native import PICK_CHOICES
 from truedraft_workers.ops.cpu import PICK_WIDTH, CpuOps
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.plan import NO_TOKEN, Sampling
@@ -56,11 +57,20 @@ class Picker:
         self._best = best.tensor.numpy().reshape(-1, ranks, PICK_WIDTH)
 
     def picks(self) -> list[Pick]:
+        return [choices[0] if choices else Pick(NO_TOKEN, 0.0) for choices in self.choices()]
+
+    def choices(self) -> list[list[Pick]]:
+        """Each row's best few tokens, best first. None where its logits are not finite."""
         return [_best_of(shards) for shards in self._best[: self._count.get()].tolist()]
 
 
-def _best_of(shards: list[list[float]]) -> Pick:
-    # Shards are in id order and `max` keeps the first, so a tie goes to the lower id.
-    peak, token, _ = max(shards, key=lambda shard: shard[0])
-    total = sum(mass * math.exp(score - peak) for score, _, mass in shards)
-    return Pick(int(token), 1 / total) if math.isfinite(total) else Pick(NO_TOKEN, 0.0)
+def _best_of(shards: list[list[float]]) -> list[Pick]:
+    scored = [pair for shard in shards for pair in zip(shard[1::2], shard[2::2], strict=True)]
+    # Shards are in id order and the sort is stable, so a tie goes to the lower id.
+    scored.sort(key=lambda pair: -pair[0])
+    peak = scored[0][0]
+    total = sum(shard[0] * math.exp(shard[1] - peak) for shard in shards)
+    if not math.isfinite(total):
+        return []
+    best = scored[:PICK_CHOICES]
+    return [Pick(int(token), math.exp(score - peak) / total) for score, token in best if token >= 0]

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from truedraft_workers.checkpoint.types import Checkpoint
+from truedraft_workers.prices import PassCosts
 
 Dtype = Literal["auto", "float32"]
 Matmul = Literal["exact", "vendor"]
+Quantization = Literal["int8", "int4"]
 Transport = Literal["shm", "gloo"]
 
 
@@ -67,6 +69,12 @@ class RankSpec:
     allow_inexact: bool = False
     isa: str | None = None
     """A kernel set by name, or None for the machine's best."""
+    quantize: Quantization | None = None
+    draft_quantize: Quantization | None = None
+    drafts_itself: bool = False
+    """`draft` is the target's checkpoint again, and uses the target's pool."""
+    adaptive: bool = False
+    """Plans will carry prices, so the rank times its passes."""
 
 
 @dataclass(frozen=True)
@@ -81,3 +89,5 @@ class RankInfo:
     weight_bytes: int
     """This rank's share of the target and the drafter."""
     warnings: tuple[str, ...]
+    costs: PassCosts | None = None
+    """Measured if the rank is adaptive."""

@@ -9,15 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truedraft_workers.batch import Feed
-from truedraft_workers.drafters.base import ANCHOR, Draft, Verdict
 from truedraft_workers.plan import PositionTrace, Step
 from truedraft_workers.runner import Runner
+from truedraft_workers.search.tree import ANCHOR, Draft
 
 
 @dataclass(frozen=True)
-class Verified:
-    verdict: Verdict
+class Verdict:
+    """What the target made of one step."""
+
     tokens: tuple[int, ...]
+    """The accepted guesses and its own next token, if the step samples."""
+    kept_rows: list[int]
+    """The rows of the target's pass that are now committed, in position order."""
     trace: tuple[PositionTrace, ...]
 
 
@@ -29,7 +33,7 @@ class _Placed:
     anchor_output: int
 
 
-def verify(target: Runner, steps: Sequence[Step], drafts: Sequence[Draft]) -> list[Verified]:
+def verify(target: Runner, steps: Sequence[Step], drafts: Sequence[Draft]) -> list[Verdict]:
     feed = Feed()
     placed = [_place(feed, step, draft) for step, draft in zip(steps, drafts, strict=True)]
     picked = [pick.token for pick in target.run(feed)]
@@ -43,7 +47,7 @@ def verify(target: Runner, steps: Sequence[Step], drafts: Sequence[Draft]) -> li
         outputs = [place.anchor_output + 1 + node for node in nodes]
         trace = [_trace(logits[i]) for i in outputs] if step.trace and logits is not None else []
         tokens = tuple(picked[output] for output in outputs)
-        results.append(Verified(Verdict(draft, path, kept_rows), tokens, tuple(trace)))
+        results.append(Verdict(tokens, kept_rows, tuple(trace)))
     return results
 
 

@@ -590,6 +590,8 @@ class GetServerInfoResponse(_message.Message):
     MAX_RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
     MAX_QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
     HAS_CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    ADAPTIVE_WIDTH_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The server's release."""
     model: _builtins.str
@@ -597,7 +599,7 @@ class GetServerInfoResponse(_message.Message):
     drafter: _builtins.str
     """The drafter's hub id or folder, if it has one."""
     drafter_kind: _builtins.str
-    """How drafts are made: "none", "model" or "dflash". Releases may add values."""
+    """How drafts are made: "none", "lookup", "self", "model" or "dflash". Releases may add values."""
     width: _builtins.int
     """The most tokens drafted for a request in a round."""
     tp: _builtins.int
@@ -630,6 +632,10 @@ class GetServerInfoResponse(_message.Message):
     """Further requests that can wait before calls fail with RESOURCE_EXHAUSTED."""
     has_chat_template: _builtins.bool
     """Whether the model has a chat template, which a `Chat` prompt needs."""
+    quantization: _builtins.str
+    """The target's weight format under `--quantize`: "int8" or "int4"."""
+    adaptive_width: _builtins.bool
+    """Whether `width` is only a ceiling, below which the server chooses in every round."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rank]:
         """The ranks, in order."""
@@ -658,19 +664,25 @@ class GetServerInfoResponse(_message.Message):
         max_running_requests: _builtins.int = ...,
         max_queued_requests: _builtins.int = ...,
         has_chat_template: _builtins.bool = ...,
+        quantization: _builtins.str | None = ...,
+        adaptive_width: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "_exact", b"_exact", "drafter", b"drafter", "exact", b"exact"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "_exact", b"_exact", "_quantization", b"_quantization", "drafter", b"drafter", "exact", b"exact", "quantization", b"quantization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "_exact", b"_exact", "context_length", b"context_length", "drafter", b"drafter", "drafter_kind", b"drafter_kind", "dtype", b"dtype", "exact", b"exact", "has_chat_template", b"has_chat_template", "kernel_set", b"kernel_set", "kv_cache_tokens", b"kv_cache_tokens", "matmul", b"matmul", "max_queued_requests", b"max_queued_requests", "max_running_requests", b"max_running_requests", "model", b"model", "numerics_class", b"numerics_class", "numerics_version", b"numerics_version", "ranks", b"ranks", "system_fingerprint", b"system_fingerprint", "tp", b"tp", "transport", b"transport", "version", b"version", "vocab_size", b"vocab_size", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "_exact", b"_exact", "_quantization", b"_quantization", "adaptive_width", b"adaptive_width", "context_length", b"context_length", "drafter", b"drafter", "drafter_kind", b"drafter_kind", "dtype", b"dtype", "exact", b"exact", "has_chat_template", b"has_chat_template", "kernel_set", b"kernel_set", "kv_cache_tokens", b"kv_cache_tokens", "matmul", b"matmul", "max_queued_requests", b"max_queued_requests", "max_running_requests", b"max_running_requests", "model", b"model", "numerics_class", b"numerics_class", "numerics_version", b"numerics_version", "quantization", b"quantization", "ranks", b"ranks", "system_fingerprint", b"system_fingerprint", "tp", b"tp", "transport", b"transport", "version", b"version", "vocab_size", b"vocab_size", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drafter: _TypeAlias = _typing.Literal["drafter"]  # noqa: Y015
     _WhichOneofArgType__drafter: _TypeAlias = _typing.Literal["_drafter", b"_drafter"]  # noqa: Y015
     _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
     _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__drafter) -> _WhichOneofReturnType__drafter | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exact) -> _WhichOneofReturnType__exact | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
 
 Global___GetServerInfoResponse: _TypeAlias = GetServerInfoResponse  # noqa: Y015
 

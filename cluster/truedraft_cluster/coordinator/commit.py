@@ -7,8 +7,7 @@ from truedraft_workers.plan import NO_TOKEN, StepResult
 
 
 class Committer:
-    def __init__(self, eos_token_ids: frozenset[int], metrics: Metrics) -> None:
-        self._eos_token_ids = eos_token_ids
+    def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
 
     def commit(self, sequence: Sequence, result: StepResult, now: float) -> Update:
@@ -30,7 +29,7 @@ class Committer:
         accepted = min(committed, len(result.tokens) - 1)
         if sequence.prefilled:
             sequence.acceptance.add_pass(result.proposed, accepted)
-            self._metrics.record_pass(result.proposed, accepted)
+            self._metrics.record_pass(result.proposed, accepted, result.branches)
         sequence.prefilled = True
         if committed:
             self._record_chunk(sequence, committed, now)
@@ -49,7 +48,7 @@ class Committer:
 
     def _commit_token(self, sequence: Sequence, token: int) -> tuple[str, FinishReason | None]:
         sequence.tokens.append(token)
-        if token in self._eos_token_ids and not sequence.request.ignore_eos:
+        if token in sequence.stop_ids:
             return "", "stop"
         return sequence.detokenizer.push(token), None if sequence.remaining_tokens else "length"
 

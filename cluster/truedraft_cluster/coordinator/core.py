@@ -12,9 +12,11 @@ from truedraft_cluster.coordinator.detokenizer import Detokenizer
 from truedraft_cluster.coordinator.pages import PagePool
 from truedraft_cluster.coordinator.scheduler import Batch, Scheduler
 from truedraft_cluster.coordinator.sequence import Sequence
+from truedraft_cluster.coordinator.tuner import Tuner
 from truedraft_cluster.messages import Request, Update
 from truedraft_cluster.metrics import Ending, Metrics
 from truedraft_workers.plan import Plan, RoundResult, pages_for
+from truedraft_workers.prices import PassCosts
 from truedraft_workers.spec import Limits
 
 
@@ -35,16 +37,21 @@ class Coordinator:
         eos_token_ids: frozenset[int],
         has_drafter: bool,
         clock: Callable[[], float] = time.monotonic,
+        looks_up: bool = False,
     ) -> None:
+        """`has_drafter` says whether there is one that needs a pool of its own."""
         self._ranks = ranks
         self._limits = limits
         self._tokenizer = tokenizer
         self._clock = clock
+        self._eos_token_ids = eos_token_ids
+        self._looks_up = looks_up
+        self._tuner: Tuner | None = None
         kinds = ("target", "draft") if has_drafter else ("target",)
         self.pools = {kind: PagePool(limits.pages) for kind in kinds}
         self.metrics = Metrics()
         self._scheduler = Scheduler(limits)
-        self._committer = Committer(eos_token_ids, self.metrics)
+        self._committer = Committer(self.metrics)
         self._sequences: dict[str, Sequence] = {}
         self._refusals: list[Update] = []
         self._changed = threading.Condition()
@@ -57,6 +64,10 @@ class Coordinator:
     @property
     def idle(self) -> bool:
         return not (self._sequences or self._refusals)
+
+    def adapt(self, costs: PassCosts) -> None:
+        """From now on the width is only a ceiling, and rounds draft as much as pays."""
+        self._tuner = Tuner(costs)
 
     def wait_for_work(self) -> None:
         with self._changed:
@@ -80,14 +91,21 @@ class Coordinator:
             batch = self._plan(started_at)
         if not batch.steps:
             return updates
-        result = self._ranks.run(Plan(tuple(batch.steps.values())))
+        steps = tuple(batch.steps.values())
+        result = self._ranks.run(Plan(steps, self._tuner.prices(steps) if self._tuner else None))
         with self._changed:
             updates += self._commit(batch, result)
+        if self._tuner:
+            self._tuner.observe(steps, result, self._clock() - started_at)
         self.metrics.record_round(result, self._clock() - started_at)
         return updates
 
     def _add(self, request: Request) -> None:
-        sequence = Sequence(request, self.pools, Detokenizer(self._tokenizer), self._clock())
+        stop_ids = frozenset() if request.ignore_eos else self._eos_token_ids
+        detokenizer = Detokenizer(self._tokenizer)
+        sequence = Sequence(
+            request, self.pools, detokenizer, self._clock(), stop_ids, self._looks_up
+        )
         positions = sequence.peak_positions
         if positions > self._limits.context_length or pages_for(positions) > self._limits.pages:
             # It could never finish, and would hold up everyone behind it.

@@ -18,9 +18,14 @@ class Sequence:
         pools: dict[str, PagePool],
         detokenizer: Detokenizer,
         arrived_at: float,
+        stop_ids: frozenset[int],
+        looks_up: bool,
     ) -> None:
         self.request = request
         self.tokens = list(request.prompt_ids)
+        self.stop_ids = stop_ids
+        self._looks_up = looks_up
+        self._history = ""
         self.tables = {kind: PageTable(pool) for kind, pool in pools.items()}
         self.prefilled = False
         """Whether the target has processed every token but the newest, and chose that one."""
@@ -74,6 +79,9 @@ class Sequence:
     def step(self, end: int, width: int) -> Step:
         start = min(table.length for table in self.tables.values())
         draft = self.tables.get("draft")
+        looks_up = self._looks_up and width > 0
+        if looks_up:
+            self._history += "".join(map(chr, self.tokens[len(self._history) :]))
         return Step(
             tokens=tuple(self.tokens[start:end]),
             end=end,
@@ -83,4 +91,6 @@ class Sequence:
             width=width,
             sampling=self.request.sampling,
             trace=self.request.trace,
+            history=self._history if looks_up else "",
+            stop_ids=self.stop_ids,
         )

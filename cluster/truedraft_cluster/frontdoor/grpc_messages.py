@@ -89,6 +89,8 @@ def encode_info(service: Service) -> pb.GetServerInfoResponse:
         max_running_requests=replica.max_running_requests,
         max_queued_requests=MAX_QUEUED_REQUESTS,
         has_chat_template=service.prompts.has_chat_template,
+        quantization=engine.options.quantize,
+        adaptive_width=engine.options.adapts,
     )
 
 

@@ -3,9 +3,8 @@
 import logging
 from dataclasses import dataclass
 
-from truedraft_cluster.messages import ReplicaInfo
-from truedraft_cluster.options import EngineOptions
-from truedraft_cluster.placement.checks import MAX_WIDTH
+from truedraft_cluster.messages import DrafterKind, ReplicaInfo
+from truedraft_cluster.options import LOOKUP, SELF, EngineOptions
 from truedraft_cluster.placement.cores import plan_cores
 from truedraft_cluster.placement.machine import Machine
 from truedraft_cluster.placement.memory import plan_memory
@@ -16,7 +15,8 @@ from truedraft_workers.spec import Cores, Group, Limits, RankInfo, RankSpec
 
 logger = logging.getLogger(__name__)
 
-MODEL_DRAFTER_WIDTH = 6
+AUTO_WIDTH = 31
+"""The most drafts that `--width auto` gives a request in a round."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,17 @@ class Blueprint:
     limits: Limits
     rank_cores: tuple[Cores, ...]
 
+    @property
+    def drafter_kind(self) -> DrafterKind:
+        if self.draft:
+            return "dflash" if self.draft.dflash else "model"
+        kinds: dict[str | None, DrafterKind] = {LOOKUP: "lookup", SELF: "self", None: "none"}
+        return kinds[self.options.draft]
+
     def rank_spec(self, index: int, group: Group) -> RankSpec:
         return RankSpec(
             target=self.target,
-            draft=self.draft,
+            draft=self.target if self.options.draft == SELF else self.draft,
             limits=self.limits,
             cores=self.rank_cores[index],
             index=index,
@@ -42,6 +49,10 @@ class Blueprint:
             matmul=self.options.matmul,
             allow_inexact=self.options.allow_inexact,
             isa=self.isa,
+            quantize=self.options.quantize,
+            draft_quantize=self.options.draft_quantization,
+            drafts_itself=self.options.draft == SELF,
+            adaptive=self.options.adapts,
         )
 
     def replica_info(self, group: Group, ranks: list[RankInfo]) -> ReplicaInfo:
@@ -52,7 +63,7 @@ class Blueprint:
         for warning in dict.fromkeys(warning for rank in ranks for warning in rank.warnings):
             logger.warning("%s", warning)
         return ReplicaInfo(
-            drafter_kind="none" if not self.draft else "dflash" if self.draft.dflash else "model",
+            drafter_kind=self.drafter_kind,
             width=self.limits.width,
             tp=group.size,
             transport=group.transport if group.size > 1 else "none",
@@ -75,7 +86,7 @@ def plan_replica(
     limits = Limits(
         context_length=memory.context_length,
         sequences=options.max_running_requests,
-        width=_choose_width(options.width, draft),
+        width=_choose_width(options, draft),
         # Ranks size buffers by this, and no round can prefill more than the pool holds.
         prefill_tokens=min(options.prefill_chunk, memory.pages * PAGE_TOKENS),
         pages=memory.pages,
@@ -84,14 +95,13 @@ def plan_replica(
     return Blueprint(options, target, draft, isa, limits, rank_cores)
 
 
-def _choose_width(wanted: int | None, draft: Checkpoint | None) -> int:
-    if draft is None:
-        return 0
-    if draft.dflash is None:
-        return MODEL_DRAFTER_WIDTH if wanted is None else wanted
-    widest = min(draft.dflash.block_size - 1, MAX_WIDTH)
+def _choose_width(options: EngineOptions, draft: Checkpoint | None) -> int:
+    wanted = options.width
     if wanted is None:
-        return widest
+        return AUTO_WIDTH if options.adapts else 0
+    if draft is None or draft.dflash is None:
+        return wanted
+    widest = draft.dflash.block_size - 1
     if wanted > widest:
         logger.warning(
             "--width is lowered from %d to %d, because %s has a block size of %d",

@@ -2,7 +2,7 @@
 
 import logging
 
-from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.options import LOOKUP, SELF, EngineOptions
 from truedraft_workers.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -28,8 +28,25 @@ def check_options(options: EngineOptions) -> None:
         raise SetupError(f"--threads must be at most {MAX_THREADS}, not {options.threads}")
     if options.width is not None and not 0 <= options.width <= MAX_WIDTH:
         raise SetupError(f"--width must be from 0 to {MAX_WIDTH}, not {options.width}")
-    for flag, value in (("--width", options.width), ("--draft-revision", options.draft_revision)):
-        if value and options.draft is None:
-            raise SetupError(f"{flag} needs a drafter; name one with --draft")
+    _check_drafter(options)
+    if options.quantize and options.matmul == "vendor":
+        raise SetupError("--matmul vendor has no quantized products; leave out it or --quantize")
     if options.transport != "auto" and options.tp == 1:
         logger.warning("--transport has no effect at --tp 1")
+
+
+def _check_drafter(options: EngineOptions) -> None:
+    if options.width and options.draft is None:
+        raise SetupError("--width needs a drafter; name one with --draft")
+    if options.draft_revision is not None and options.draft_checkpoint is None:
+        raise SetupError(
+            "--draft-revision needs a drafter with a checkpoint; name one with --draft"
+        )
+    if options.draft_quantize != "auto" and options.draft in (None, LOOKUP):
+        raise SetupError("--draft-quantize needs a drafter with weights; name one with --draft")
+    coarser = {None: ("int8", "int4"), "int8": ("int4",), "int4": ()}[options.quantize]
+    if options.draft == SELF and options.draft_quantization not in coarser:
+        raise SetupError(
+            "--draft self needs a copy that is coarser than the target, and "
+            f"{options.draft_quantization or 'an unquantized one'} is not; use --draft lookup"
+        )

@@ -1,13 +1,15 @@
 """Whether the models fit, and how much KV cache and context go beside them."""
 
 import logging
+import math
 from dataclasses import dataclass
 
-from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.options import SELF, EngineOptions
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
 from truedraft_workers.plan import PAGE_TOKENS, pages_for
 from truedraft_workers.sharding import kv_heads_of, split_heads
+from truedraft_workers.spec import Quantization
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ def plan_memory(
     models = [target, draft] if draft else [target]
     context = _wanted_context(options, target)
     page_bytes = PAGE_TOKENS * kv_bytes_per_token(options, models)
-    weight_bytes = sum(model.weight_bytes for model in models)
+    weight_bytes = _weight_bytes(options, target, draft)
     fixed_bytes = int(weight_bytes * _WEIGHT_OVERHEAD) + _RUNTIME_BYTES + _RANK_BYTES * options.tp
     spare_pages = (available_bytes - fixed_bytes) // page_bytes
     if spare_pages < 2:
@@ -62,6 +64,27 @@ def kv_bytes_per_token(options: EngineOptions, models: list[Checkpoint]) -> int:
         for model in models
         for heads in split_heads(model.config, options.tp)
     )
+
+
+def _weight_bytes(options: EngineOptions, target: Checkpoint, draft: Checkpoint | None) -> int:
+    held = [(target, options.quantize)]
+    if drafter := target if options.draft == SELF else draft:
+        held.append((drafter, options.draft_quantization))
+    # torch's matmul needs a dense copy beside the packed one.
+    dense_copies = 1 if options.matmul == "exact" else 3 if options.dtype == "float32" else 2
+    return sum(
+        _quantized_bytes(model, quantization) if quantization else model.weight_bytes * dense_copies
+        for model, quantization in held
+    )
+
+
+def _quantized_bytes(model: Checkpoint, quantization: Quantization) -> int:
+    """A 16-bit scale for every 32 weights, and a vocabulary that stays in int8."""
+    bits = 0.0
+    for tensor in model.tensors.values():
+        coarse = quantization == "int4" and tensor.shape[0] != model.config.vocab_size
+        bits += math.prod(tensor.shape) * (4.5 if coarse else 8.5)
+    return int(bits / 8)
 
 
 def _wanted_context(options: EngineOptions, target: Checkpoint) -> int:

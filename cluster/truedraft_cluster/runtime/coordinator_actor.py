@@ -27,17 +27,22 @@ class CoordinatorActor:
         tokenizer_json: str,
         eos_token_ids: frozenset[int],
         has_drafter: bool,
+        looks_up: bool,
     ) -> None:
         """Runs while the ranks load."""
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         ranks = RayRanks(rank_actors)
         tokenizer = Tokenizer.from_str(tokenizer_json)
-        self._coordinator = Coordinator(ranks, limits, tokenizer, eos_token_ids, has_drafter)
+        self._coordinator = Coordinator(
+            ranks, limits, tokenizer, eos_token_ids, has_drafter, looks_up=looks_up
+        )
         self._loop = RoundLoop(self._coordinator)
         ranks.watch(self._loop.lose)
 
     def describe(self, info: ReplicaInfo) -> None:
         self._coordinator.metrics.describe(info)
+        if info.rank.costs:
+            self._coordinator.adapt(info.rank.costs)
 
     def send(self, arrivals: list[Request], cancelled: list[str]) -> ReplicaLostError | None:
         self._coordinator.send(arrivals, cancelled)

@@ -38,6 +38,7 @@ def launch_replica(blueprint: Blueprint, progress: Progress) -> Iterator[RayRepl
             load_tokenizer(blueprint.target.folder).backend_tokenizer.to_str(),
             blueprint.target.generation.eos_token_ids,
             has_drafter=blueprint.draft is not None,
+            looks_up=blueprint.options.looks_up,
         ).future()
         info = blueprint.replica_info(group, wait_for_ranks(ranks, loads, progress))
         answer_of("the coordinator", prepared)

@@ -97,7 +97,7 @@ def test_greedy_guesses_and_confidences_come_from_those_logits(tiny, tiny_dflash
     for round_, logits in zip(rounds, package_logits(target, draft, rounds), strict=True):
         confidences, tokens = logits.softmax(1).max(1)
         assert round_.draft.tokens == tokens.tolist()
-        assert round_.draft.confidences == pytest.approx(confidences.tolist(), rel=1e-3)
+        assert round_.confidences == pytest.approx(confidences.tolist(), rel=1e-3)
 
 
 def test_a_batch_accepts_what_its_requests_accept_alone(tiny, tiny_dflash):

@@ -26,7 +26,7 @@ def test_guesses_logits_and_confidences_are_the_model_s_own(tiny, tp):
         assert error_over_range(round_.logits, expected[-1:]) < 1e-4
         confidences, tokens = expected.softmax(1).max(1)
         assert guesses == tokens.tolist()
-        assert round_.draft.confidences == pytest.approx(confidences.tolist(), rel=1e-3)
+        assert round_.confidences == pytest.approx(confidences.tolist(), rel=1e-3)
         truth = (*round_.committed[:30], *output.tokens)[len(round_.committed) :]
         right = torch.tensor(guesses) == torch.tensor(truth[: len(guesses)])
         assert round_.accepted == right.cumprod(0).sum()

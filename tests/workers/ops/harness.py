@@ -117,10 +117,10 @@ def soft_cap(ops, logits, multiplier, cap):
 
 
 def pick(ops, logits, temperature=0.0, keys=None, first_id=0):
-    """A row of the result is the best score, its id and the mass."""
+    """A row of the result is the best score, its id and the mass, then the runners-up."""
     rows = len(logits)
     temperatures = torch.as_tensor(temperature).expand(rows).contiguous()
     noise_keys = torch.tensor([0] * rows if keys is None else keys, dtype=torch.uint64)
     out = blank(rows, PICK_WIDTH)
     run(ops, "pick", holding(logits), first_id, temperatures, noise_keys, out)
-    return contents(out)
+    return contents(out)[:, [1, 2, 0, *range(3, PICK_WIDTH)]]

@@ -8,6 +8,7 @@ from torch.nn.functional import silu
 from tests.workers.ops.harness import (
     WEIGHT_FORMATS,
     assert_close,
+    integers,
     make_ops,
     matmul,
     normal,
@@ -130,3 +131,9 @@ def test_the_vendor_product_computes_the_same_function(ops):
         lambda ops: swiglu(ops, x, gate, up, *biases),
     ):
         assert_close(compute(vendor), compute(ops).double(), 5e-6)
+
+
+@pytest.mark.parametrize("kernel_set", kernel_sets.available())
+def test_rounding_keeps_a_nan_of_any_payload(kernel_set):
+    x = integers([0x7FFFE000, -1, 0x7F800001]).view(torch.float32)[:, None]
+    assert matmul(make_ops(kernel_set), x, torch.ones(1, 1).bfloat16()).isnan().all()

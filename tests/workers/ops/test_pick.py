@@ -141,3 +141,10 @@ def test_noise_is_finite_and_precise_up_to_the_extreme_hashes(ops):
     gumbel = noise(ops, [key_that_hashes_to(h) for h in hashes], 0)
 
     torch.testing.assert_close(gumbel, -(-uniforms.log()).log(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("kernel_set", kernel_sets.available())
+def test_the_score_is_the_picked_tokens_own(kernel_set):
+    logits = torch.full((1, 40), -1.0)
+    logits[0, 4], logits[0, 16] = -0.0, 0.0
+    assert same_bytes(pick(make_ops(kernel_set), logits)[:, 0], logits[:, 4])

@@ -161,7 +161,7 @@ void attend(Format format, int head_dim) {
 
 void cap_and_pick() {
   constexpr int kRows = 32;
-  Matrix logits{kRows, 2501}, out{kRows, 3};
+  Matrix logits{kRows, 2501}, out{kRows, 1 + 2 * kPickChoices};
   run(under_test.soft_cap, {logits.rows(), 9.f, 30.f});
   print_hash("soft_cap", logits.values);
   float temperature[kRows];

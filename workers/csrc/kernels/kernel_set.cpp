@@ -5,7 +5,8 @@
 #include "kernels/attention.h"
 #include "kernels/matmul.h"
 #include "kernels/norm.h"
-#include "kernels/read_memory.h"
+#include "kernels/probes.h"
+#include "kernels/quantize.h"
 #include "kernels/rope.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
@@ -18,6 +19,8 @@ namespace truedraft {
 extern const KernelSet KERNEL_SET = {
     .name = NAME_OF(KERNEL_SET),
     .matmul = matmul,
+    .quantized_matmul = quantized_matmul,
+    .quantize = quantize,
     .rms_norm = rms_norm,
     .embed = embed,
     .merge_owned = merge_owned,
@@ -28,6 +31,7 @@ extern const KernelSet KERNEL_SET = {
     .soft_cap = soft_cap,
     .pick = pick,
     .read_memory = read_memory,
+    .arithmetic = arithmetic,
 };
 
 }  // namespace truedraft

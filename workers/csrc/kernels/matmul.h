@@ -1,11 +1,38 @@
 // The matrix product. Threads divide the panels; tiles divide the rows; nothing divides a chain.
 #pragma once
 
+#include "kernels/float_tile.h"
 #include "kernels/math.h"
-#include "kernels/matmul_tile.h"
+#include "kernels/quantized_tile.h"
 
 namespace truedraft {
 namespace {
+
+// A few rows times a piece of one panel. `x` is [blocks][R] and `sums` is [R][32].
+template <class Product, int R>
+__attribute__((noinline)) void multiply_tile(const typename Product::Staged* x,
+                                             const std::byte* piece, int blocks, bool fresh,
+                                             float* sums, Lookahead& lookahead) {
+  constexpr int V = Product::tile_vectors(R);
+  Lookahead ahead = lookahead;
+  for (int column = 0; column < kPanelColumns; column += V * kLanes) {
+    Vec tile[R][V];
+    UNROLLED for (int r = 0; r < R; ++r) {
+      UNROLLED for (int v = 0; v < V; ++v) {
+        tile[r][v] = fresh ? Vec{} : load(sums + r * kPanelColumns + column + v * kLanes);
+      }
+    }
+    for (int block = 0; block < blocks; ++block) {
+      Product::accumulate(x + block * R, piece + block * Product::kBlockBytes, column, tile, ahead);
+    }
+    UNROLLED for (int r = 0; r < R; ++r) {
+      UNROLLED for (int v = 0; v < V; ++v) {
+        store(sums + r * kPanelColumns + column + v * kLanes, tile[r][v]);
+      }
+    }
+  }
+  lookahead.cursor = ahead.cursor;
+}
 
 template <class Product>
 class Multiplication {
@@ -16,8 +43,8 @@ class Multiplication {
         rows_(*op.x.count),
         blocks_(op.weight.blocks),
         tiles_(ceil_div(rows_, kTileRows)),
-        pieces_(ceil_div(blocks_, kPieceBlocks)),
-        staged_bytes_(int64_t{rows_} * blocks_ * kBlockDepth * sizeof(Staged)),
+        pieces_(ceil_div(blocks_, Product::kPieceBlocks)),
+        staged_bytes_(int64_t{rows_} * blocks_ * sizeof(Staged)),
         sums_(reinterpret_cast<float*>(worker.scratch)) {}
 
   void run() {
@@ -38,12 +65,13 @@ class Multiplication {
  private:
   using Staged = typename Product::Staged;
 
+  static constexpr int kTileRows = Product::kTileRows;
+
   // A band of tiles times a group of panels has its sums in the thread's scratch at once.
   static constexpr int kBandRows = 240;
   static constexpr int kBandTiles = kBandRows / kTileRows;
   static constexpr int kGroupPanels = 8;
   static constexpr int kSumsBytes = kGroupPanels * kBandRows * kPanelColumns * sizeof(float);
-  static constexpr int kPieceBlocks = 16;
   static constexpr int kPrivateStagingBytes = 64 << 10;
   static constexpr int kCachedStagingBytes = 256 << 10;
   static_assert(kSumsBytes + kPrivateStagingBytes <= kScratchBytes);
@@ -53,11 +81,11 @@ class Multiplication {
 
   Staged* staged_at(int tile, int block) const {
     const int rows = first_row(tile + 1) - first_row(tile);
-    return staged_ + (int64_t{first_row(tile)} * blocks_ + block * rows) * kBlockDepth;
+    return staged_ + int64_t{first_row(tile)} * blocks_ + block * rows;
   }
 
   const std::byte* weights_at(int panel, int block) const {
-    return op_.weight.data + (int64_t{panel} * blocks_ + block) * kBlockBytes<Product>;
+    return op_.weight.data + (int64_t{panel} * blocks_ + block) * Product::kBlockBytes;
   }
 
   float* sums_at(Span band, int panel_in_group, int row) const {
@@ -65,7 +93,7 @@ class Multiplication {
     return sums_ + (panel_in_group * rows + row - first_row(band.begin)) * kPanelColumns;
   }
 
-  // Rounds the activations and lays them out as [tile][block][row][32]. A few rows are cheaper
+  // Rounds the activations and lays them out as [tile][block][row]. A few rows are cheaper
   // for each thread to stage for itself than to share.
   void stage() {
     const bool shared = staged_bytes_ > kPrivateStagingBytes;
@@ -76,11 +104,8 @@ class Multiplication {
       Staged* to = staged_at(tile, blocks.begin);
       for (int block = blocks.begin; block < blocks.end; ++block) {
         for (int row = rows.begin; row < rows.end; ++row) {
-          for (int k = block * kBlockDepth; k < (block + 1) * kBlockDepth; k += kLanes) {
-            const Vec x = load_up_to(row_of(op_.x, row) + k, op_.x.columns - k);
-            Product::stage(to, op_.round_to_bf16 ? round_to_bf16(x) : x);
-            to += kLanes;
-          }
+          const int k = block * kBlockDepth;
+          Product::stage(*to++, row_of(op_.x, row) + k, op_.x.columns - k, op_.round_to_bf16);
         }
       }
     }
@@ -111,8 +136,9 @@ class Multiplication {
 
   Lookahead lookahead(Span band, int piece, int next_panel, int next_piece) const {
     const int next_blocks = first_block(next_piece + 1) - first_block(next_piece);
-    const int64_t run_bytes = next_blocks * kBlockBytes<Product> / Lookahead::kRuns;
-    const int sweeps = (band.end - band.begin) * kPanelVectors / tile_vectors(rows_ / tiles_);
+    const int64_t run_bytes = next_blocks * Product::kBlockBytes / Lookahead::kRuns;
+    const int sweeps =
+        (band.end - band.begin) * kPanelColumns / kLanes / Product::tile_vectors(rows_ / tiles_);
     const int steps = sweeps * (first_block(piece + 1) - first_block(piece));
     return {weights_at(next_panel, first_block(next_piece)), run_bytes, 0,
             (run_bytes << Lookahead::kFractionBits) / steps};
@@ -164,11 +190,18 @@ void matmul(const Matmul& op, const Worker& worker) {
   if (*op.x.count == 0 || op.weight.panels == 0) return;
 #if defined(__AVX512BF16__)
   if (op.weight.format == Format::bf16 && op.round_to_bf16) {
-    return Multiplication<PairedBf16>(op, worker).run();
+    return Multiplication<FloatProduct<PairedBf16>>(op, worker).run();
   }
 #endif
-  with_reader(op.weight.format,
-              [&]<class Weights>(Weights) { Multiplication<Widening<Weights>>(op, worker).run(); });
+  with_reader(op.weight.format, [&]<class Weights>(Weights) {
+    Multiplication<FloatProduct<Widening<Weights>>>(op, worker).run();
+  });
+}
+
+void quantized_matmul(const Matmul& op, const Worker& worker) {
+  if (*op.x.count == 0 || op.weight.panels == 0) return;
+  with_codes(op.weight.format,
+             [&]<class Coded>(Coded) { Multiplication<IntegerProduct<Coded>>(op, worker).run(); });
 }
 
 }  // namespace

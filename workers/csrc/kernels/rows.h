@@ -1,6 +1,7 @@
 // Ops that move rows.
 #pragma once
 
+#include "kernels/quantized.h"
 #include "kernels/weights.h"
 
 namespace truedraft {
@@ -19,6 +20,17 @@ void read_column(const Packed& table, int column, int depth, float scale, float*
   }
 }
 
+template <class Coded>
+void decode_column(const Packed& table, int column, int depth, float scale, float* out) {
+  const int lane = column % kLanes, first = column % kPanelColumns - lane;
+  const int64_t first_block = int64_t{column / kPanelColumns} * table.blocks;
+  for (int k = 0; k < depth; ++k) {
+    const std::byte* block = table.data + (first_block + k / kBlockDepth) * Coded::kBlockBytes;
+    const int code = Coded::quad_at(block, k % kBlockDepth / 4, first)[lane] >> k % 4 * 8 & 0xFF;
+    out[k] = (code - Coded::kZero) * Coded::scales_at(block, first)[lane] * scale;
+  }
+}
+
 void embed(const Embed& op, const Worker& worker) {
   const Span rows = worker.share(*op.out.count);
   for (int row = rows.begin; row < rows.end; ++row) {
@@ -26,11 +38,15 @@ void embed(const Embed& op, const Worker& worker) {
     const int column = op.tokens[row] - op.first_id;
     if (column < 0 || column >= op.ids) {
       __builtin_memset(out, 0, op.out.columns * sizeof(float));
-      continue;
+    } else if (is_quantized(op.table.format)) {
+      with_codes(op.table.format, [&]<class Coded>(Coded) {
+        decode_column<Coded>(op.table, column, op.out.columns, op.scale, out);
+      });
+    } else {
+      with_reader(op.table.format, [&]<class Weights>(Weights) {
+        read_column<Weights>(op.table, column, op.out.columns, op.scale, out);
+      });
     }
-    with_reader(op.table.format, [&]<class Weights>(Weights) {
-      read_column<Weights>(op.table, column, op.out.columns, op.scale, out);
-    });
   }
 }
 

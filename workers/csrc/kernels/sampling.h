@@ -20,23 +20,35 @@ INLINED Vec gumbel(uint64_t key, Ints ids) {
   return -log(-log(uniform));
 }
 
-struct Choice {
-  float score = -kInfinity;
-  int id = -1;
+// The best scores so far, best first.
+struct Ranking {
   float mass = 0;
+  struct {
+    float score = -kInfinity;
+    float id = -1;
+  } choices[kPickChoices];
 
   // Takes in the next scores in id order, so that a tie stays with the lower id.
   void extend(const float* scores, int count, int first_id) {
-    const float peak = largest_of(scores, count);
-    if (peak > score) {
-      int index = 0;
-      while (scores[index] != peak) ++index;
-      mass *= exp(splat(score - peak))[0];
-      score = peak, id = first_id + index;
+    const float earlier_peak = choices[0].score;
+    if (largest_of(scores, count) > last()) {
+      for (int i = 0; i < count; ++i) {
+        if (scores[i] > last()) insert(scores[i], first_id + i);
+      }
     }
-    const float base = score == -kInfinity ? 0 : score;
+    const float peak = choices[0].score, base = peak == -kInfinity ? 0 : peak;
+    if (peak > earlier_peak) mass *= exp(splat(earlier_peak - peak))[0];
     mass += sum_of(
         count, [&](int i) { return exp(load_up_to(scores + i, count - i, -kInfinity) - base); });
+  }
+
+  float last() const { return choices[kPickChoices - 1].score; }
+
+  void insert(float score, int id) {
+    int place = kPickChoices - 1;
+    for (; place > 0 && score > choices[place - 1].score; --place)
+      choices[place] = choices[place - 1];
+    choices[place] = {score, static_cast<float>(id)};
   }
 };
 
@@ -46,7 +58,7 @@ void pick(const Pick& op, const Worker& worker) {
   const Span rows = worker.share(*op.logits.count);
   for (int row = rows.begin; row < rows.end; ++row) {
     const float temperature = op.temperature[row];
-    Choice choice;
+    Ranking ranking;
     for (int first = 0; first < op.logits.columns; first += kChunk) {
       const float* logits = row_of(op.logits, row) + first;
       const int count = min(kChunk, op.logits.columns - first), first_id = op.first_id + first;
@@ -55,10 +67,9 @@ void pick(const Pick& op, const Worker& worker) {
         const Vec noise = gumbel(op.noise_key[row], lane_numbers() + (first_id + i));
         store(noisy + i, fma(noise, splat(temperature), load_up_to(logits + i, count - i)));
       }
-      choice.extend(temperature > 0 ? noisy : logits, count, first_id);
+      ranking.extend(temperature > 0 ? noisy : logits, count, first_id);
     }
-    float* out = row_of(op.out, row);
-    out[0] = choice.score, out[1] = static_cast<float>(choice.id), out[2] = choice.mass;
+    store(row_of(op.out, row), ranking);
   }
 }
 

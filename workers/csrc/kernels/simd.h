@@ -1,5 +1,5 @@
-// The vectors of the instruction set being compiled for. Lanes never interact here, so the width
-// cannot change a result.
+// The vectors of the instruction set being compiled for. Lanes of floats never interact here, so
+// the width cannot change a result.
 #pragma once
 
 #if defined(__AVX2__)
@@ -79,6 +79,15 @@ INLINED Ints lane_numbers() {
   return lanes;
 }
 
+// Combines all lanes into every lane. Integers leave no rounding for the width to change.
+template <class Combine>
+INLINED Ints across_lanes(Ints x, Combine combine) {
+  UNROLLED for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    x = combine(x, __builtin_shuffle(x, lane_numbers() ^ distance));
+  }
+  return x;
+}
+
 // Reads at most `count` floats, which may be none, and fills the other lanes.
 INLINED Vec load_up_to(const float* from, int count, float fill = 0) {
   if (count >= kLanes) return load(from);
@@ -110,10 +119,10 @@ INLINED Vec fma(Vec a, Vec b, Vec c) {
 INLINED Vec even_of(Bits pairs) { return (Vec)(pairs << 16); }
 INLINED Vec odd_of(Bits pairs) { return (Vec)(pairs & 0xFFFF0000u); }
 
-// To nearest, ties to even. The result is still fp32.
+// To nearest, ties to even. The result is still fp32, and a NaN is still a NaN.
 INLINED Vec round_to_bf16(Vec x) {
   const Bits bits = (Bits)x;
-  return odd_of(bits + 0x7FFFu + ((bits >> 16) & 1u));
+  return odd_of(x == x ? bits + 0x7FFFu + ((bits >> 16) & 1u) : bits | 0x400000u);
 }
 
 INLINED Halves to_bf16(Vec x) {

@@ -44,17 +44,12 @@ struct Reader<Format::f32> {
   static INLINED Vec in_order(const std::byte* from) { return load(from); }
 };
 
-// Calls `body` with the format's reader.
+// Calls `body` with the reader of a floating-point format.
 template <class Body>
 INLINED void with_reader(Format format, Body body) {
-  switch (format) {
-    case Format::bf16:
-      return body(Reader<Format::bf16>{});
-    case Format::f16:
-      return body(Reader<Format::f16>{});
-    case Format::f32:
-      return body(Reader<Format::f32>{});
-  }
+  if (format == Format::bf16) return body(Reader<Format::bf16>{});
+  if (format == Format::f16) return body(Reader<Format::f16>{});
+  body(Reader<Format::f32>{});
 }
 
 }  // namespace

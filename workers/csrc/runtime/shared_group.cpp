@@ -57,6 +57,7 @@ int SharedGroup::max_columns() { return kSlotFloats; }
 void SharedGroup::leave() { region_->barrier.abandon(); }
 
 void SharedGroup::all_gather(const Rows& x, const std::vector<int>& edges, const Worker& worker) {
+  if (x.columns == 0) return;
   const int rows_at_once = kSlotFloats / x.columns;
   const int begin = edges[index_], end = edges[index_ + 1];
   for (int first = 0; first < *x.count; first += rows_at_once) {

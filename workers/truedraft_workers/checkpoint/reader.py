@@ -11,6 +11,7 @@ from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
 from truedraft_workers.ops.memory import Arena
 from truedraft_workers.ops.packed import MatrixShard, PackedMatrix, pack
+from truedraft_workers.ops.quantizer import Quantizer
 from truedraft_workers.progress import Progress, no_progress
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -20,37 +21,51 @@ class ShardReader:
     """Reads for rank `index` of `ranks`. Names are those of modules, without `.weight`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, index: int, ranks: int, progress: Progress = no_progress
+        self,
+        checkpoint: Checkpoint,
+        index: int,
+        ranks: int,
+        progress: Progress = no_progress,
+        quantizer: Quantizer | None = None,
     ) -> None:
         self.index = index
         self.ranks = ranks
         self.bytes_read = 0
         self.matrices: list[PackedMatrix] = []
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self._progress = progress
+        self._quantizer = quantizer
         self._bytes_passed = 0
         self._arena = Arena()
 
+    @property
+    def packed_bytes(self) -> int:
+        return sum(matrix.panels.nbytes for matrix in self.matrices)
+
     def outputs_of(self, name: str) -> int:
-        return self._checkpoint.tensors[f"{name}.weight"].shape[0]
+        return self.checkpoint.tensors[f"{name}.weight"].shape[0]
 
     def vector(self, name: str) -> torch.Tensor:
         """A whole norm weight, in fp32."""
         return self._floats(f"{name}.weight", range(self.outputs_of(name)))
 
     def matrix(
-        self, parts: Sequence[tuple[str, range]], *, alternate: bool = False
+        self, parts: Sequence[tuple[str, range]], *, alternate: bool = False, precise: bool = False
     ) -> PackedMatrix:
-        """Some outputs of one or more linear layers, with their biases, packed as one."""
+        """Some outputs of one or more linear layers, with their biases, packed as one.
+
+        A precise matrix is never quantized below int8.
+        """
+        quantizer = self._quantizer.with_int8() if self._quantizer and precise else self._quantizer
         shards = [self._shard(name, outputs) for name, outputs in parts]
-        packed = pack(shards, self._arena, alternate=alternate)
+        packed = pack(shards, self._arena, alternate=alternate, quantizer=quantizer)
         self.matrices.append(packed)
         for name, _ in parts:
             self._passed(f"{name}.weight")
         return packed
 
     def _shard(self, name: str, outputs: range) -> MatrixShard:
-        tensors = self._checkpoint.tensors
+        tensors = self.checkpoint.tensors
         info = tensors[f"{name}.weight"]
         bias = self._floats(f"{name}.bias", outputs) if f"{name}.bias" in tensors else None
         read = partial(self._read, f"{name}.weight")
@@ -62,12 +77,12 @@ class ShardReader:
         return values
 
     def _read(self, tensor: str, rows: range) -> torch.Tensor:
-        values = _read_rows(self._checkpoint, tensor, rows)
+        values = _read_rows(self.checkpoint, tensor, rows)
         self.bytes_read += values.nbytes
         return values
 
     def _passed(self, tensor: str) -> None:
-        checkpoint = self._checkpoint
+        checkpoint = self.checkpoint
         info = checkpoint.tensors[tensor]
         self._bytes_passed += torch.Size(info.shape).numel() * _DTYPES[info.dtype].itemsize
         self._progress(f"Loading {checkpoint.name}", self._bytes_passed, checkpoint.weight_bytes)

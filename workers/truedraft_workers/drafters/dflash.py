@@ -5,19 +5,22 @@ where the next context overwrites them, so nothing is ever rolled back.
 """
 
 from collections.abc import Sequence
-from itertools import islice, takewhile
+from itertools import islice
 
 import torch
 
-from truedraft_workers.batch import Batch, Feed
-from truedraft_workers.drafters.base import Draft, Verdict, state_of
+from truedraft_workers.batch import Batch, Feed, rehearsal
+from truedraft_workers.drafters.base import state_of
 from truedraft_workers.kv_cache import KvCache
 from truedraft_workers.models.dflash import DFlash
 from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.ops.operands import Rows
-from truedraft_workers.plan import NO_TOKEN, Step
-from truedraft_workers.sampling import Picker
+from truedraft_workers.plan import NO_TOKEN
+from truedraft_workers.sampling import Pick, Picker
+from truedraft_workers.search.base import Search
+from truedraft_workers.search.tree import Tree
 from truedraft_workers.spec import Limits
+from truedraft_workers.verify import Verdict
 
 
 class DFlashDrafter:
@@ -25,6 +28,7 @@ class DFlashDrafter:
         """`tapped` is where the target's pass leaves the states that the model asks for."""
         self.cache = KvCache(ops, model.config, limits.pages)
         self._mask_token = model.dflash.mask_token_id
+        self._longest = model.dflash.block_size - 1
         self._batch = batch = Batch(limits)
         self._kept_rows = torch.zeros(limits.rows, dtype=torch.int32)
         with ops.record() as self._add_context:
@@ -36,30 +40,32 @@ class DFlashDrafter:
             own = model.lm_head.own
             self._picker = Picker(ops, self.logits, own, batch.temperature, batch.noise_key)
 
-    def propose(self, steps: Sequence[Step]) -> list[Draft]:
+    def propose(self, search: Search) -> None:
+        sizes = search.block_sizes(self._longest)
         feed = Feed()
-        widths = [step.width if state_of(step).length == step.end - 1 else 0 for step in steps]
-        for step, width in zip(steps, widths, strict=True):
-            if width:
-                block = [step.tokens[-1]] + [self._mask_token] * width
-                rows = feed.add_sequence(state_of(step).pages, step.end - 1, block, causal=False)
-                for row in rows[1:]:
-                    feed.add_output(row, step.sampling, feed.position[row])
-        self._batch.load(feed)
+        for tree, size in sizes.items():
+            step, block = tree.step, [tree.root.token] + [self._mask_token] * size
+            rows = feed.add_sequence(state_of(step).pages, step.end - 1, block, causal=False)
+            for row in rows[1:]:
+                feed.add_output(row, step.sampling, feed.position[row])
         if feed.tokens:
-            self._fill_blocks.run()
-        picks = iter(self._picker.picks())
-        drafts = [Draft() for _ in steps]
-        for draft, width in zip(drafts, widths, strict=True):
-            block_picks = list(islice(picks, width))
-            for pick in takewhile(lambda pick: pick.token != NO_TOKEN, block_picks):
-                draft.extend(*pick)
-        return drafts
+            with search.timed_pass(feed.computed_rows):
+                choices = iter(self._choices(feed))
+            for tree, size in sizes.items():
+                tree.block = list(islice(choices, size))
 
-    def absorb(self, steps: Sequence[Step], verdicts: Sequence[Verdict]) -> list[int]:
+    def rehearse(self, rows: int) -> None:
+        self._choices(rehearsal(rows))
+
+    def _choices(self, feed: Feed) -> list[list[Pick]]:
+        self._batch.load(feed)
+        self._fill_blocks.run()
+        return self._picker.choices()
+
+    def absorb(self, trees: Sequence[Tree], verdicts: Sequence[Verdict]) -> list[int]:
         feed, kept_rows, lengths = Feed(), [], []
-        for step, verdict in zip(steps, verdicts, strict=True):
-            state = state_of(step)
+        for tree, verdict in zip(trees, verdicts, strict=True):
+            step, state = tree.step, state_of(tree.step)
             if state.length != step.target.length:
                 raise ValueError("a DFlash drafter's context must be as long as the target's")
             feed.add_sequence(state.pages, state.length, [NO_TOKEN] * len(verdict.kept_rows))

@@ -4,11 +4,11 @@ from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.drafters.base import Drafter
 from truedraft_workers.drafters.dflash import DFlashDrafter
-from truedraft_workers.drafters.model import ModelDrafter
+from truedraft_workers.drafters.model import ModelDrafter, SelfDrafter, with_room_to_catch_up
 from truedraft_workers.models.dflash import DFlash
 from truedraft_workers.models.llama import Llama
 from truedraft_workers.runner import Runner
-from truedraft_workers.spec import Limits
+from truedraft_workers.spec import RankSpec
 
 
 def taps_of(draft: Checkpoint | None) -> tuple[int, ...]:
@@ -16,9 +16,12 @@ def taps_of(draft: Checkpoint | None) -> tuple[int, ...]:
     return draft.dflash.target_layer_ids if draft and draft.dflash else ()
 
 
-def load_drafter(draft: Checkpoint, reader: ShardReader, target: Runner, limits: Limits) -> Drafter:
+def load_drafter(spec: RankSpec, reader: ShardReader, target: Runner) -> Drafter:
+    draft = reader.checkpoint
     if draft.dflash:
         network = DFlash(reader, draft.config, draft.dflash, target.model)
-        return DFlashDrafter(target.ops, network, target.tapped, limits)
-    model = Llama(reader, draft.config)
+        return DFlashDrafter(target.ops, network, target.tapped, spec.limits)
+    model, limits = Llama(reader, draft.config), with_room_to_catch_up(spec.limits)
+    if spec.drafts_itself:
+        return SelfDrafter(Runner(target.ops, model, limits, cache=target.cache))
     return ModelDrafter(Runner(target.ops, model, limits, ids_below=target.model.config.vocab_size))

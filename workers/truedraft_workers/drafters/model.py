@@ -1,45 +1,111 @@
-"""A smaller model with the target's tokenizer, run one token at a time."""
+"""A cheaper model with the target's tokenizer. Each pass takes its trees one level further."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
 
-from truedraft_workers.batch import Feed
-from truedraft_workers.drafters.base import Draft, Verdict, state_of
-from truedraft_workers.plan import NO_TOKEN, Step
+from truedraft_workers.batch import Feed, rehearsal
+from truedraft_workers.drafters.base import state_of
+from truedraft_workers.plan import CATCH_UP_TOKENS, State, Step
 from truedraft_workers.runner import Runner
+from truedraft_workers.search.base import Search
+from truedraft_workers.search.tree import Node, Tree
+from truedraft_workers.spec import Limits
+from truedraft_workers.verify import Verdict
+
+
+def with_room_to_catch_up(limits: Limits) -> Limits:
+    extra = CATCH_UP_TOKENS + limits.sequences
+    return replace(limits, prefill_tokens=limits.prefill_tokens + extra)
 
 
 class ModelDrafter:
+    """Its cache falls behind while it is not asked, and catches up when it is."""
+
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
 
-    def propose(self, steps: Sequence[Step]) -> list[Draft]:
-        drafts = [Draft() for _ in steps]
-        # The first pass catches up with the committed tokens, in steps that draft nothing too.
+    def propose(self, search: Search) -> None:
+        for tree in search.trees:
+            tree.lag = tree.step.end - self._state(tree.step).length
         feed = Feed()
-        for step in steps:
-            state = state_of(step)
-            rows = feed.add_sequence(state.pages, state.length, step.tokens_from(state.length))
-            if step.width:
-                feed.add_output(rows[-1], step.sampling, step.end)
-        drafting = [(step, draft) for step, draft in zip(steps, drafts, strict=True) if step.width]
-        while feed.tokens:
-            picks = self.runner.run(feed)
-            feed, going_on = Feed(), []
-            for (step, draft), pick in zip(drafting, picks, strict=True):
-                if pick.token == NO_TOKEN:
-                    continue
-                position = step.end + len(draft.tokens)
-                draft.extend(*pick)
-                if len(draft.tokens) < step.width:
-                    rows = feed.add_sequence(state_of(step).pages, position, [pick.token])
-                    feed.add_output(rows[0], step.sampling, position + 1)
-                    going_on.append((step, draft))
-            drafting = going_on
-        return drafts
+        if search.follow_prefill:
+            for tree in search.trees:
+                if not tree.step.decodes and tree.lag == tree.step.end - tree.step.target.length:
+                    self._read_committed(feed, tree, tree.lag)
+        self._spare_rows = CATCH_UP_TOKENS
+        while (wanted := search.next_pass()) or feed.tokens:
+            asked = [
+                (tree, node) for tree in wanted for node in self._ask(feed, tree, wanted[tree])
+            ]
+            with search.timed_pass(feed.computed_rows):
+                choices = self.runner.choices(feed)
+            for (tree, node), best in zip(asked, choices, strict=True):
+                search.offer(tree, node, best)
+            feed = Feed()
 
-    def absorb(self, steps: Sequence[Step], verdicts: Sequence[Verdict]) -> list[int]:
-        # Accepted guesses are already in the cache, except a last one, which was never fed back.
-        return [
-            step.end + min(len(verdict.path), max(len(verdict.draft.tokens) - 1, 0))
-            for step, verdict in zip(steps, verdicts, strict=True)
-        ]
+    def absorb(self, trees: Sequence[Tree], verdicts: Sequence[Verdict]) -> list[int]:
+        lengths = []
+        for tree, verdict in zip(trees, verdicts, strict=True):
+            end = tree.step.end
+            read = takewhile(tree.fed.__contains__, tree.path(verdict.tokens)[1:])
+            slots = [end + tree.fed.index(node) for node in read]
+            self.runner.cache.keep(self._state(tree.step).pages, end, slots)
+            lengths.append(end - tree.lag + len(slots))
+        return lengths
+
+    def rehearse(self, rows: int) -> None:
+        self.runner.choices(rehearsal(rows))
+
+    def _state(self, step: Step) -> State:
+        return state_of(step)
+
+    def _ask(self, feed: Feed, tree: Tree, nodes: list[Node]) -> list[Node]:
+        """Adds rows for the nodes, below those of earlier passes. Returns the nodes that fit."""
+        step = tree.step
+        if tree.lag:
+            # After a round whose guesses were all right, a drafter is two tokens behind.
+            count = min(tree.lag, 2 + self._spare_rows)
+            self._spare_rows -= max(0, count - 2)
+            root = self._read_committed(feed, tree, count)
+            if tree.lag:
+                tree.waits = True
+                return []
+        else:
+            pages = self._state(step).pages
+            (root,) = feed.add_sequence(pages, step.end - 1, [tree.root.token])
+            feed.mark_cached(root)
+        rows: dict[Node | None, int] = {tree.root: root}
+        for node in tree.fed:
+            rows[node] = feed.add_child(rows[node.parent], node.token)
+            feed.mark_cached(rows[node])
+        for node in nodes:
+            if node is not tree.root:
+                rows[node] = feed.add_child(rows[node.parent], node.token)
+                tree.fed.append(node)
+            feed.add_output(rows[node], step.sampling, step.end + node.depth)
+        return nodes
+
+    def _read_committed(self, feed: Feed, tree: Tree, count: int) -> int:
+        """Adds the next tokens that the cache lacks, and returns the last one's row."""
+        step, start = tree.step, tree.step.end - tree.lag
+        tree.lag -= count
+        tokens = step.tokens_from(start)[:count]
+        return feed.add_sequence(self._state(step).pages, start, tokens)[-1]
+
+
+class SelfDrafter(ModelDrafter):
+    """A coarser copy of the target, which reads the target's own cache and so never lags.
+
+    It writes only to slots that the target's pass writes afterwards, or that stay invalid.
+    """
+
+    def propose(self, search: Search) -> None:
+        search.follow_prefill = False
+        super().propose(search)
+
+    def absorb(self, trees: Sequence[Tree], verdicts: Sequence[Verdict]) -> list[int]:
+        return [0] * len(trees)
+
+    def _state(self, step: Step) -> State:
+        return step.target

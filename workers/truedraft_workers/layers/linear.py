@@ -9,12 +9,15 @@ from truedraft_workers.sharding import split, split_columns
 
 
 class Linear:
+    _precise = False
+
     def __init__(self, reader: ShardReader, *names: str) -> None:
         """Two names are a gate and an up projection, for the `swiglu` epilogue."""
         self.width = reader.outputs_of(names[0])
         self.shards = split_columns(self.width, reader.ranks)
         self.own = self.shards[reader.index]
-        self.weight = reader.matrix([(name, self.own) for name in names], alternate=True)
+        parts = [(name, self.own) for name in names]
+        self.weight = reader.matrix(parts, alternate=True, precise=self._precise)
 
     def forward(self, ops: CpuOps, x: Rows, out: Rows, epilogue: Epilogue = "store") -> None:
         ops.matmul(x, self.weight, out.columns(self.own), epilogue)
@@ -23,6 +26,8 @@ class Linear:
 
 class Vocabulary(Linear):
     """An embedding table or an LM head. Tied ones are one object."""
+
+    _precise = True
 
     def embed(self, ops: CpuOps, tokens: torch.Tensor, count: Count, scale: float = 1.0) -> Rows:
         """An id outside the table, which a drafter can be given, embeds as zeros."""

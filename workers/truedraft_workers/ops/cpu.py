@@ -9,20 +9,16 @@ import torch
 from truedraft_workers import _native
 from truedraft_workers.comm.base import Communicator
 from truedraft_workers.ops.operands import Count, HeadNorms, KvPages, Layout, Rows
-from truedraft_workers.ops.packed import BLOCK_DEPTH, PackedMatrix
+from truedraft_workers.ops.packed import PackedMatrix
 from truedraft_workers.ops.program import Program
+from truedraft_workers.ops.quantizer import BLOCK_DEPTH, FLOAT_FORMATS
 from truedraft_workers.sharding import PANEL_COLUMNS
 from truedraft_workers.spec import Cores, Dtype, Matmul
 
 Epilogue = Literal["store", "add", "swiglu"]
 
-PICK_WIDTH = 3
+PICK_WIDTH = 1 + 2 * _native.PICK_CHOICES
 _ATTENTION_PARTIALS = 4 << 20
-_FORMATS = {
-    torch.bfloat16: _native.Format.bf16,
-    torch.float16: _native.Format.f16,
-    torch.float32: _native.Format.f32,
-}
 
 
 class CpuOps:
@@ -64,8 +60,9 @@ class CpuOps:
         """`add` adds the product to `out`; `swiglu` takes alternate panels as gate and up."""
         panels = -(-out.width // PANEL_COLUMNS) * (2 if epilogue == "swiglu" else 1)
         _require(x.width == weight.depth and panels == len(weight.panels), "matmul")
+        _require(x.count.capacity == out.count.capacity and x is not out, "matmul")
         p = self._program
-        p.native.matmul(
+        (p.native.quantized_matmul if weight.quantization else p.native.matmul)(
             p.rows(x),
             self._packed(weight),
             p.address(weight.bias),
@@ -169,7 +166,7 @@ class CpuOps:
         noise_key: torch.Tensor,
         out: Rows,
     ) -> None:
-        """Writes the best noisy score, its id, and the sum of exp(score - best)."""
+        """Writes the sum of exp(score - best), then the best few noisy scores, each with its id."""
         _require(out.width == PICK_WIDTH, "pick")
         p = self._program
         p.native.pick(
@@ -179,7 +176,9 @@ class CpuOps:
     def _packed(self, weight: PackedMatrix) -> _native.Packed:
         panels = weight.panels
         address = self._program.address(panels)
-        return _native.Packed(address, _FORMATS[panels.dtype], len(panels), weight.blocks)
+        codes = weight.quantization
+        form = _native.Format[codes] if codes else FLOAT_FORMATS[panels.dtype]
+        return _native.Packed(address, form, len(panels), weight.blocks)
 
     def _layout(self, layout: Layout) -> _native.Layout:
         at = self._program.address
@@ -189,7 +188,7 @@ class CpuOps:
     def _kv_pages(self, cache: KvPages) -> _native.KvPages:
         pages = cache.tensor
         address = self._program.address(pages)
-        return _native.KvPages(address, _FORMATS[pages.dtype], pages.shape[1], cache.head_dim)
+        return _native.KvPages(address, FLOAT_FORMATS[pages.dtype], pages.shape[1], cache.head_dim)
 
 
 def _require(shapes_fit: bool, op: str) -> None:

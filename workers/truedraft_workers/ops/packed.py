@@ -8,9 +8,10 @@ import torch
 from torch.nn.functional import pad
 
 from truedraft_workers.ops.memory import Arena
+from truedraft_workers.ops.quantizer import BLOCK_DEPTH, Quantizer, block_bytes, dequantize
 from truedraft_workers.sharding import PANEL_COLUMNS
+from truedraft_workers.spec import Quantization
 
-BLOCK_DEPTH = 32
 _ELEMENTS_PER_READ = 8 << 20
 
 
@@ -32,10 +33,12 @@ class MatrixShard:
 @dataclass(frozen=True)
 class PackedMatrix:
     panels: torch.Tensor
-    """[panels, depth / 2, 32, 2] in bf16, otherwise [panels, depth, 32, 1]. Padded with zeros."""
+    """[panels, depth / 2, 32, 2] in bf16, [panels, depth, 32, 1] in other floats, and
+    [panels, blocks, bytes] if quantized. Padded with zeros."""
     bias: torch.Tensor | None
     """[panels, 32] in fp32."""
     depth: int
+    quantization: Quantization | None = None
 
     @property
     def blocks(self) -> int:
@@ -53,41 +56,67 @@ class PackedMatrix:
 
     def unpack(self) -> torch.Tensor:
         """A dense copy, [padded outputs, depth]."""
-        dense = self.panels.transpose(1, 2).reshape(self.padded_outputs, self.blocks * BLOCK_DEPTH)
+        if self.quantization:
+            dense = dequantize(self.panels, self.quantization)
+        else:
+            dense = self.panels.transpose(1, 2)
+        dense = dense.reshape(self.padded_outputs, self.blocks * BLOCK_DEPTH)
         return dense[:, : self.depth].contiguous()
 
 
-def pack(shards: Sequence[MatrixShard], arena: Arena, *, alternate: bool = False) -> PackedMatrix:
+def pack(
+    shards: Sequence[MatrixShard],
+    arena: Arena,
+    *,
+    alternate: bool = False,
+    quantizer: Quantizer | None = None,
+) -> PackedMatrix:
     """Joins shards, each padded to whole panels: one after another, or taking turns by panel."""
     dtypes = {shard.dtype for shard in shards}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
     depth = shards[0].depth
-    together = 2 if dtype == torch.bfloat16 else 1
-    padded_depth = -(-depth // BLOCK_DEPTH) * BLOCK_DEPTH
     count = sum(shard.panels for shard in shards)
-    panels = arena.zeros((count, padded_depth // together, PANEL_COLUMNS, together), dtype)
+    quantization = quantizer.quantization if quantizer else None
+    if quantization:
+        shape = (count, -(-depth // BLOCK_DEPTH), block_bytes(quantization))
+        panels = arena.zeros(shape, torch.uint8)
+    else:
+        panels = arena.zeros((count, *_panel_shape(depth, dtype)), dtype)
     bias = torch.zeros(count, PANEL_COLUMNS, dtype=torch.float32)
     first = 0
     for turn, shard in enumerate(shards):
         own = slice(turn, None, len(shards)) if alternate else slice(first, first + shard.panels)
         first += shard.panels
-        _fill(panels[own], shard)
+        _fill(panels[own], shard, quantizer)
         if shard.bias is not None:
             bias[own] = pad(shard.bias, (0, -len(shard.bias) % PANEL_COLUMNS)).view_as(bias[own])
     has_bias = any(shard.bias is not None for shard in shards)
-    return PackedMatrix(panels, bias if has_bias else None, depth)
+    return PackedMatrix(panels, bias if has_bias else None, depth, quantization)
 
 
-def _fill(panels: torch.Tensor, shard: MatrixShard) -> None:
+def _panel_shape(depth: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    together = 2 if dtype == torch.bfloat16 else 1
+    return -(-depth // BLOCK_DEPTH) * BLOCK_DEPTH // together, PANEL_COLUMNS, together
+
+
+def _fill(panels: torch.Tensor, shard: MatrixShard, quantizer: Quantizer | None) -> None:
     at_once = max(1, _ELEMENTS_PER_READ // (PANEL_COLUMNS * shard.depth))
     for first in range(0, len(panels), at_once):
-        outputs = shard.outputs[first * PANEL_COLUMNS : (first + at_once) * PANEL_COLUMNS]
-        dense = shard.read(outputs).to(panels.dtype)
-        padding = (0, -shard.depth % BLOCK_DEPTH, 0, -len(outputs) % PANEL_COLUMNS)
-        if any(padding):
-            dense = pad(dense, padding)
+        dense = shard.read(shard.outputs[first * PANEL_COLUMNS : (first + at_once) * PANEL_COLUMNS])
         into = panels[first : first + at_once]
-        # A bf16 pair moves as one word.
-        if panels.dtype == torch.bfloat16:
-            dense, into = dense.view(torch.int32), into.view(torch.int32)
-        into[..., 0] = dense.view(len(into), PANEL_COLUMNS, -1).transpose(1, 2)
+        if quantizer:
+            floats = dense.new_empty((len(into), *_panel_shape(shard.depth, dense.dtype)))
+            _lay_out(dense, floats)
+            into.copy_(quantizer.quantize(floats))
+        else:
+            _lay_out(dense.to(panels.dtype), into)
+
+
+def _lay_out(dense: torch.Tensor, panels: torch.Tensor) -> None:
+    padding = (0, -dense.shape[1] % BLOCK_DEPTH, 0, -len(dense) % PANEL_COLUMNS)
+    if any(padding):
+        dense = pad(dense, padding)
+    # A bf16 pair moves as one word.
+    if panels.dtype == torch.bfloat16:
+        dense, panels = dense.view(torch.int32), panels.view(torch.int32)
+    panels[..., 0] = dense.view(len(panels), PANEL_COLUMNS, -1).transpose(1, 2)

@@ -14,13 +14,16 @@ def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 class VendorOps(CpuOps):
-    """Holds a dense copy of every matrix that it multiplies."""
+    """Holds a dense copy of every matrix that it multiplies. Quantized ones stay with us."""
 
     matmul_kind: Matmul = "vendor"
 
     def matmul(
         self, x: Rows, weight: PackedMatrix, out: Rows, epilogue: Epilogue = "store"
     ) -> None:
+        if weight.quantization:
+            super().matmul(x, weight, out, epilogue)
+            return
         dense = weight.unpack().float() if self.dtype == "float32" else weight.unpack()
         threads = len(self.cores.ids)
 

@@ -1,0 +1,106 @@
+// The inner loop of the floating-point matrix product: a few rows times a block of one panel.
+//
+// An output is one chain of fused multiply-adds over the depth, odd element of each pair first,
+// as in `vdpbf16ps`. The chain may rest in memory between pieces, which changes no bit.
+#pragma once
+
+#include "kernels/lookahead.h"
+#include "kernels/weights.h"
+
+namespace truedraft {
+namespace {
+
+// Multiplies fp32 activations by weights widened to fp32.
+template <class Weights>
+struct Widening : Weights {
+  using Element = float;
+
+  static INLINED void stage(float* to, Vec x) { store(to, x); }
+
+  template <int R, int V>
+  static INLINED void accumulate(const float* x, const std::byte* pair, Vec (&sums)[R][V]) {
+    UNROLLED for (int odd = 1; odd >= 0; --odd) {
+      // Reading the pair again is cheaper than holding it in registers that the sums need.
+      asm("" : "+r"(pair));
+      Vec weights[V];
+      UNROLLED for (int v = 0; v < V; ++v) {
+        const std::byte* columns = pair + v * kLanes * Weights::kColumnBytes;
+        weights[v] = Weights::template at_depth<kPanelColumns>(columns, odd);
+      }
+      UNROLLED for (int r = 0; r < R; ++r) {
+        const Vec activation = splat(x[r * kBlockDepth + odd]);
+        UNROLLED for (int v = 0; v < V; ++v) sums[r][v] = fma(activation, weights[v], sums[r][v]);
+      }
+    }
+  }
+};
+
+#if defined(__AVX512BF16__)
+// Multiplies bf16 pairs by bf16 pairs.
+struct PairedBf16 : Reader<Format::bf16> {
+  using Element = uint16_t;
+
+  static INLINED void stage(uint16_t* to, Vec x) { store(to, to_bf16(x)); }
+
+  template <int R, int V>
+  static INLINED void accumulate(const uint16_t* x, const std::byte* pair, Vec (&sums)[R][V]) {
+    Bits weights[V];
+    UNROLLED for (int v = 0; v < V; ++v) weights[v] = load<Bits>(pair + v * sizeof(Bits));
+    UNROLLED for (int r = 0; r < R; ++r) {
+      const Bits activations = load<uint32_t>(x + r * kBlockDepth) + Bits{};
+      UNROLLED for (int v = 0; v < V; ++v) {
+        sums[r][v] = _mm512_dpbf16_ps(sums[r][v], (__m512bh)activations, (__m512bh)weights[v]);
+      }
+    }
+  }
+};
+#endif
+
+template <class Pairs>
+struct FloatProduct {
+  struct Staged {
+    typename Pairs::Element values[kBlockDepth];
+  };
+
+  static constexpr int kPairBytes = 2 * kPanelColumns * Pairs::kElementBytes;
+  static constexpr int kBlockBytes = kBlockDepth / 2 * kPairBytes;
+  static constexpr int kPieceBlocks = 16;
+  static constexpr int kTileRows = kAccumulators / 2;
+
+  // As many vectors of a panel as the registers can sum for this many rows.
+  static constexpr int tile_vectors(int rows) {
+    int vectors = kPanelColumns / kLanes;
+    while (vectors > 2 && vectors * (rows + 1) > kAccumulators) vectors /= 2;
+    return vectors;
+  }
+
+  static INLINED void stage(Staged& to, const float* x, int count, bool rounded) {
+    for (int k = 0; k < kBlockDepth; k += kLanes) {
+      const Vec part = load_up_to(x + k, count - k);
+      Pairs::stage(to.values + k, rounded ? round_to_bf16(part) : part);
+    }
+  }
+
+  template <int R, int V>
+  static INLINED void accumulate(const Staged* x, const std::byte* block, int column,
+                                 Vec (&sums)[R][V], Lookahead& ahead) {
+    constexpr int kLinesPerPair = kPairBytes / kLineBytes;
+    constexpr int kPairsPerSweep = Lookahead::kRuns / kLinesPerPair;
+    const auto* activations = reinterpret_cast<const typename Pairs::Element*>(x);
+    const std::byte* pair = block + column * Pairs::kColumnBytes;
+    const std::byte* line = ahead.advance();
+    _Pragma("GCC unroll 1") for (int k = 0; k < kBlockDepth; k += 2 * kPairsPerSweep) {
+      UNROLLED for (int i = 0; i < kPairsPerSweep; ++i) {
+        UNROLLED for (int j = 0; j < kLinesPerPair; ++j) {
+          prefetch(line + (i * kLinesPerPair + j) * ahead.run_bytes);
+        }
+        Pairs::accumulate(activations + k + 2 * i, pair, sums);
+        pair += kPairBytes;
+      }
+      line += kLineBytes;
+    }
+  }
+};
+
+}  // namespace
+}  // namespace truedraft

@@ -1,0 +1,46 @@
+"""Kinds of guesses. The coordinator learns how often each kind comes true, starting from `PRIORS`.
+
+A guess's kind is how sure the drafter network is of it, and what lookup says at the same place.
+"""
+
+from bisect import bisect_right
+
+_SHARE_EDGES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.96, 0.99)
+_SHARES = (0.01, 0.03, 0.07, 0.14, 0.26, 0.42, 0.56, 0.7, 0.82, 0.9, 0.95, 0.98)
+
+# Lookup alone, by the length of its match.
+_LENGTH_EDGES = (2, 3, 4, 6, 9, 14, 24)
+_LOOKUP_PRIORS = (0.15, 0.3, 0.45, 0.55, 0.68, 0.8, 0.88, 0.94)
+
+# How lookup shifts the odds of a network's guess: no match, then by short, middling and long match.
+_EVIDENCE_EDGES = (1, 3, 9)
+_FOR = (1.0, 1.2, 2.0, 4.0)
+_AGAINST = (1.0, 1.0, 0.7, 0.35)
+
+FIRST_CHOICE = 0
+"""Not a kind of guess: how often the network's first choice is right, however sure it is."""
+CLARITY = 1
+"""Nor this: the mean odds that its first choice had when it was right."""
+_LOOKUP = 2
+_NETWORK = _LOOKUP + len(_LOOKUP_PRIORS)
+
+PRIORS = (
+    0.7,
+    0.8,
+    *_LOOKUP_PRIORS,
+    *(
+        share * shift / (share * shift + 1 - share)
+        for shift in (*_AGAINST, *_FOR)
+        for share in _SHARES
+    ),
+)
+
+
+def lookup_kind(match_length: int) -> int:
+    """For a guess at a place where the network has not been asked."""
+    return _LOOKUP + bisect_right(_LENGTH_EDGES, match_length)
+
+
+def network_kind(share: float, match_length: int, lookup_agrees: bool) -> int:
+    evidence = bisect_right(_EVIDENCE_EDGES, match_length) + lookup_agrees * len(_AGAINST)
+    return _NETWORK + evidence * len(_SHARES) + bisect_right(_SHARE_EDGES, share)

@@ -1,0 +1,48 @@
+"""A round's search for drafts, as drafters and the rank see it."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from truedraft_workers.plan import Outcome, Step
+from truedraft_workers.sampling import Pick
+from truedraft_workers.search.tree import Draft, Node, Tree
+
+
+class Search(ABC):
+    """Its decisions follow from the plan and the drafter's picks, so every rank makes the same."""
+
+    follow_prefill = True
+    """Whether the drafter should read prompts as the target does, or wait until it is asked."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.trees = [Tree(step) for step in steps]
+        self.passes: list[tuple[int, float]] = []
+        self.trial_seconds = 0.0
+
+    @contextmanager
+    def timed_pass(self, rows: int) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.passes.append((rows, time.perf_counter() - started))
+
+    @abstractmethod
+    def next_pass(self) -> dict[Tree, list[Node]]:
+        """The nodes to ask a token-by-token drafter about next, parents first. None, to stop."""
+
+    @abstractmethod
+    def block_sizes(self, longest: int) -> dict[Tree, int]:
+        """How many tokens to ask a block drafter for."""
+
+    @abstractmethod
+    def offer(self, tree: Tree, node: Node, choices: Sequence[Pick]) -> None:
+        """Takes the drafter's best tokens after a node."""
+
+    @abstractmethod
+    def drafts(self) -> list[Draft]:
+        """At most `step.width` guesses for each step."""
+
+    @abstractmethod
+    def outcomes(self, tree: Tree, tokens: Sequence[int]) -> tuple[Outcome, ...]:
+        """What there is to learn from the target's tokens."""
