@@ -1,0 +1,20 @@
+"""A rank in this process, for measurements that need no server."""
+
+import os
+
+from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.placement.blueprint import plan_replica
+from truedraft_cluster.placement.machine import inspect_machine
+from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.rank import Rank
+from truedraft_workers.spec import Group, RankSpec
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def start_rank(options: EngineOptions) -> tuple[Rank, RankSpec]:
+    """With the cores and kernel set that a server would give it."""
+    isa = os.environ.get("TRUEDRAFT_ISA") or None
+    blueprint = plan_replica(options, open_checkpoint(options.model), None, isa, inspect_machine())
+    spec = blueprint.rank_spec(0, Group())
+    return Rank(spec), spec
