@@ -12,13 +12,16 @@ from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.ops.kernel_sets import PORTABLE
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.ops.packed import PackedMatrix
-from truedraft_workers.plan import Sampling, pages_for
+from truedraft_workers.plan import PAGE_TOKENS, Sampling, pages_for
 from truedraft_workers.runner import Runner
 from truedraft_workers.sharding import PANEL_COLUMNS, split
 from truedraft_workers.spec import Limits
 
-# The probe crosses a page's edge. Its last rows are computed again in passes of these sizes.
+# The probe crosses the edge of a page and of an attention segment, behind one page that is read
+# over and over. Its last rows are computed again in passes of these sizes.
+_PROBE_START = 240
 _PROBE_TOKENS = 20
+_PROBE_PAGES = [0] * pages_for(_PROBE_START) + [1, 2]
 _PROBE_PASSES = (5, 1)
 _PROBE_OUTPUTS = sum(_PROBE_PASSES)
 
@@ -30,10 +33,10 @@ def with_room_for_probe(limits: Limits, rows: int = _PROBE_TOKENS) -> Limits:
     """Room for the probe, and for a pass of `rows` outputs."""
     return replace(
         limits,
-        context_length=max(limits.context_length, rows),
+        context_length=max(limits.context_length, _PROBE_START + rows),
         width=max(limits.width, -(-rows // limits.sequences) - 1),
         prefill_tokens=max(limits.prefill_tokens, rows),
-        pages=max(limits.pages, pages_for(rows)),
+        pages=max(limits.pages, len(set(_PROBE_PAGES))),
     )
 
 
@@ -53,7 +56,7 @@ def _rows_are_independent(target: Runner) -> bool:
 
     def logits_of(start: int, end: int, outputs: int) -> bytes:
         feed = Feed()
-        rows = feed.add_sequence(range(pages_for(_PROBE_TOKENS)), start, tokens[start:end])
+        rows = feed.add_sequence(_PROBE_PAGES, _PROBE_START + start, tokens[start:end])
         for row in rows[-outputs:]:
             feed.add_output(row, Sampling(), feed.position[row] + 1)
         target.run(feed)
@@ -61,6 +64,9 @@ def _rows_are_independent(target: Runner) -> bool:
         # A broken checkpoint gives NaN, whose payload bits mean nothing.
         return np.where(np.isnan(logits), np.float32("nan"), logits).tobytes()
 
+    first_page = Feed()
+    first_page.add_sequence([0], 0, tokens[:PAGE_TOKENS])
+    target.run(first_page)
     together = logits_of(0, _PROBE_TOKENS, _PROBE_OUTPUTS)
     apart, start = b"", _PROBE_TOKENS - _PROBE_OUTPUTS
     for rows in _PROBE_PASSES:

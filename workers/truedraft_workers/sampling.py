@@ -21,7 +21,7 @@ _WORD = 2**64 - 1
 class Pick(NamedTuple):
     token: int
     confidence: float
-    """The token's share of a softmax over the scores. Its last bits vary with the TP size."""
+    """Its share of a softmax over logit + temperature x noise. The last bits vary with TP size."""
 
 
 def noise_key(sampling: Sampling, position: int) -> int:

@@ -85,7 +85,7 @@ def plan_replica(
     memory = plan_memory(options, target, draft, machine.memory_available_bytes)
     limits = Limits(
         context_length=memory.context_length,
-        sequences=options.max_running_requests,
+        sequences=min(options.max_running_requests, memory.pages),
         width=_choose_width(options, draft),
         # Ranks size buffers by this, and no round can prefill more than the pool holds.
         prefill_tokens=min(options.prefill_chunk, memory.pages * PAGE_TOKENS),
