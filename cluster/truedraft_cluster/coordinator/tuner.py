@@ -1,68 +1,22 @@
 """`--width auto`: learns what passes cost and how often guesses come true, and sets the prices."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
-from truedraft_workers.odds import CLARITY, FIRST_CHOICE, PRIORS
-from truedraft_workers.plan import Outcome, RoundResult, Step
-from truedraft_workers.prices import Curve, PassCosts, Prices
+from truedraft_cluster.coordinator.estimates import PACE_RATE, LearnedCurve, LearnedOdds, believable
+from truedraft_workers.odds import FIRST_CHOICE
+from truedraft_workers.plan import RoundResult, Step
+from truedraft_workers.prices import PassCosts, Prices
 
 TRIAL_SHARE = 0.01
 """Of all time, what may go on trying a drafter that does not seem to pay."""
+_TRIAL_MARGIN = 1.25
+"""Over the cost of catching up, so that something is left for asking the drafter."""
 _PATIENCE_ROUNDS = 16
 """A drafter stops reading prompts after this many rounds in which it did not pay."""
 _MEMORY_ROUNDS = 48
-
-
-class LearnedCurve:
-    """Follows a machine that changes pace at once, and mends its own shape slowly."""
-
-    _FAR_ROWS = (64, 256, 4096)
-    _PACE_RATE, _SHAPE_RATE = 0.1, 0.04
-    _MOST_SURPRISE = 1.3
-    _LEAST_RISE = 1.01
-
-    def __init__(self, measured: Curve) -> None:
-        near = self._rising(measured.rows, measured.seconds)
-        self.curve = self._rising(
-            (*near.rows, *self._FAR_ROWS), (*near.seconds, *map(near.at, self._FAR_ROWS))
-        )
-
-    def observe(self, rows: int, seconds: float) -> None:
-        surprise = seconds / self.curve.at(rows)
-        surprise = min(max(surprise, 1 / self._MOST_SURPRISE), self._MOST_SURPRISE)
-        low, part = self.curve.between(rows)
-        knots = [value * surprise**self._PACE_RATE for value in self.curve.seconds]
-        knots[low] *= surprise ** (self._SHAPE_RATE * max(0, 1 - part))
-        knots[low + 1] *= surprise ** (self._SHAPE_RATE * min(1, part))
-        self.curve = self._rising(self.curve.rows, knots)
-
-    def _rising(self, rows: tuple[int, ...], seconds: Sequence[float]) -> Curve:
-        """Noise only ever adds time, so it is the higher of two knots that gives way."""
-        falling = accumulate(
-            reversed(seconds), lambda above, own: min(own, above / self._LEAST_RISE)
-        )
-        return Curve(rows, tuple(falling)[::-1])
-
-
-class LearnedOdds:
-    """Running means that start from the priors, and forget."""
-
-    _PRIOR_WEIGHT = 8
-    _MEMORY, _SHORT_MEMORY = 200, 32
-
-    def __init__(self) -> None:
-        self.rates = list(PRIORS)
-        self._weights = [self._PRIOR_WEIGHT] * len(PRIORS)
-
-    def observe(self, outcomes: Iterable[Outcome]) -> None:
-        for kind, value in outcomes:
-            # These two decide whether the drafter runs at all, so a few trials must move them.
-            memory = self._SHORT_MEMORY if kind in (FIRST_CHOICE, CLARITY) else self._MEMORY
-            self._weights[kind] = min(self._weights[kind] + 1, memory)
-            self.rates[kind] += (value - self.rates[kind]) / self._weights[kind]
 
 
 @dataclass
@@ -91,7 +45,8 @@ class Tuner:
         self._odds = LearnedOdds()
         self._speed_ups: defaultdict[int, _SpeedUp] = defaultdict(_SpeedUp)
         self._control_seconds = 0.0
-        self._trial_seconds = 0.0
+        self._saved_seconds = 0.0
+        self._on_trial = False
         self._unpaid_rounds = 0
 
     def prices(self, steps: Sequence[Step]) -> Prices:
@@ -102,30 +57,51 @@ class Tuner:
             tokens_per_second=self._speed_up(passes).value / self._plain_token_seconds(passes),
             odds=tuple(self._odds.rates),
             follow_prefill=self._unpaid_rounds < _PATIENCE_ROUNDS,
-            trial_seconds=self._trial_seconds,
+            trial_seconds=math.inf if self._on_trial else 0.0,
         )
 
     def observe(self, steps: Sequence[Step], result: RoundResult, round_seconds: float) -> None:
         for outcome in result.steps:
             self._odds.observe(outcome.outcomes)
         if any(step.width for step in steps):
-            paid = result.draft_passes and not result.trial_seconds
-            self._unpaid_rounds = 0 if paid else self._unpaid_rounds + 1
-            earned = TRIAL_SHARE * round_seconds - result.trial_seconds
-            self._trial_seconds = 0.0 if paid else self._trial_seconds + earned
+            self._observe_drafter(steps, result, round_seconds)
         if all(step.decodes for step in steps):
             self._observe_times(steps, result, round_seconds)
+
+    def _observe_drafter(
+        self, steps: Sequence[Step], result: RoundResult, round_seconds: float
+    ) -> None:
+        if all(step.decodes for step in steps):
+            asked = bool(result.draft_passes)
+        else:  # A pass may only have read a prompt.
+            asked = any(kind == FIRST_CHOICE for each in result.steps for kind, _ in each.outcomes)
+        if asked and not result.trial_seconds:
+            self._unpaid_rounds, self._saved_seconds, self._on_trial = 0, 0.0, False
+            return
+        self._unpaid_rounds += 1
+        self._saved_seconds += TRIAL_SHARE * round_seconds
+        if result.trial_seconds:
+            self._saved_seconds -= sum(seconds for _, seconds in result.draft_passes)
+        # A trial goes on until the savings are spent: catching up halfway would show nothing.
+        needed = 0.0 if self._on_trial else self._trial_price(steps)
+        self._on_trial = self._saved_seconds > needed
+
+    def _trial_price(self, steps: Sequence[Step]) -> float:
+        if self._draft is None:
+            return math.inf
+        lag = min(step.end - (step.draft or step.target).length for step in steps if step.width)
+        # A drafter that seems slower than the target was probably timed wrongly.
+        return _TRIAL_MARGIN * min(self._draft.curve.at(lag), self._verify.curve.at(lag))
 
     def _observe_times(
         self, steps: Sequence[Step], result: RoundResult, round_seconds: float
     ) -> None:
         rows = [1 + outcome.proposed for outcome in result.steps]
-        attention_seconds = self._attention_seconds(steps, rows)
-        self._verify.observe(sum(rows), result.verify_seconds - attention_seconds)
-        spent_seconds = self._verify.curve.at(sum(rows)) + attention_seconds
+        self._observe_target(steps, rows, result.verify_seconds)
+        spent_seconds = self._verify.curve.at(sum(rows)) + self._attention_seconds(steps, rows)
         if self._draft:
             for pass_rows, seconds in result.draft_passes:
-                self._draft.observe(pass_rows, seconds)
+                self._draft.observe(pass_rows, seconds / self._draft.curve.at(pass_rows))
                 spent_seconds += self._draft.curve.at(pass_rows)
         timed_seconds = result.verify_seconds + sum(seconds for _, seconds in result.draft_passes)
         # A stall says nothing about the next round.
@@ -134,6 +110,20 @@ class Tuner:
         tokens = sum(len(outcome.tokens) for outcome in result.steps)
         self._speed_up(steps).add(
             tokens * self._plain_token_seconds(steps), spent_seconds + self._control_seconds
+        )
+
+    def _observe_target(self, steps: Sequence[Step], rows: Sequence[int], seconds: float) -> None:
+        """Weights and attention share the blame for a surprise as they share the time."""
+        attention_seconds = self._attention_seconds(steps, rows)
+        expected_seconds = self._verify.curve.at(sum(rows)) + attention_seconds
+        surprise = seconds / expected_seconds
+        share = attention_seconds / expected_seconds
+        self._verify.observe(sum(rows), 1 + (surprise - 1) * (1 - share))
+        factor = believable(surprise) ** (share * PACE_RATE)
+        self._costs = replace(
+            self._costs,
+            key_seconds=self._costs.key_seconds * factor,
+            row_key_seconds=self._costs.row_key_seconds * factor,
         )
 
     def _speed_up(self, steps: Sequence[Step]) -> _SpeedUp:
