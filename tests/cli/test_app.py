@@ -45,6 +45,8 @@ def test_every_engine_option_has_a_flag(truedraft, starts):
         transport="gloo",
         matmul="vendor",
         allow_inexact=True,
+        quantize="int8",
+        draft_quantize="int4",
     )
     arguments = []
     for field in fields(EngineOptions):
@@ -55,10 +57,13 @@ def test_every_engine_option_has_a_flag(truedraft, starts):
     assert starts == [wanted]
 
 
-@pytest.mark.parametrize("flags", [(), ("--draft", "none", "--width", "auto", "--device", "auto")])
-def test_defaults_are_the_engines(truedraft, starts, flags):
+@pytest.mark.parametrize(
+    ("flags", "draft"),
+    [((), "lookup"), (("--draft", "none", "--width", "auto", "--device", "auto"), None)],
+)
+def test_defaults_are_the_engines_with_lookup(truedraft, starts, flags, draft):
     truedraft("chat", *MODEL, *flags)
-    assert starts == [EngineOptions("target")]
+    assert starts == [EngineOptions("target", draft=draft)]
 
 
 def test_a_width_of_zero_is_not_taken_for_auto(truedraft, starts):
@@ -80,9 +85,8 @@ def test_a_start_that_fails_is_one_line(truedraft):
         (("serve", *MODEL, "--grpc-port", 70000), "--grpc-port"),
         (("serve", *MODEL, "--replicas", 2), "--replicas 2 is not supported"),
         (("serve", *MODEL, "--device", "cuda"), "--device cuda is not supported"),
-        (("serve", *MODEL, "--quantize", "int8"), "--quantize is not supported"),
-        (("serve", *MODEL, "--draft", "lookup"), "--draft lookup is not supported"),
-        (("serve", *MODEL, "--draft", "self"), "--draft self is not supported"),
+        (("serve", *MODEL, "--quantize", "int2"), "--quantize"),
+        (("serve", *DRAFTED, "--draft-quantize", "int2"), "--draft-quantize"),
         (("serve", *MODEL, "--draft", "mtp"), "--draft mtp is not supported"),
         (("serve", *MODEL, "--draft", ""), "--draft is empty"),
         (("serve", *DRAFTED, "--width", "wide"), "--width must be auto or a whole number"),
@@ -101,7 +105,7 @@ def test_a_start_that_fails_is_one_line(truedraft):
         (("chat", *SERVER, *MODEL), "--model cannot go with --server"),
         (("parity", *DRAFTED, "--tp", "1,0"), "--tp must be"),
         (("parity", *DRAFTED, "--widths", "-1,4"), "--width must be"),
-        (("parity", *MODEL, "--concurrency", "1"), "nothing to compare"),
+        (("parity", *MODEL, "--draft", "none", "--concurrency", "1"), "nothing to compare"),
         (("demo", "--draft", "none"), "name one with --draft"),
     ],
 )

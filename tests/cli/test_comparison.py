@@ -56,6 +56,13 @@ def test_parity_plans_the_reference_even_when_tp_1_is_not_asked_for():
     assert all(server.matmul == "vendor" and server.allow_inexact for server in servers)
 
 
+def test_the_reference_keeps_the_targets_quantization_and_drops_the_drafters():
+    flags = EngineFlags(model="target", draft="self", quantize="int8", draft_quantize="int4")
+    plain, drafted = parity.plan_servers(flags, ["auto"], [1])
+    assert plain == EngineOptions("target", quantize="int8")
+    assert drafted == EngineOptions("target", draft="self", quantize="int8", draft_quantize="int4")
+
+
 def test_parity_compares_within_a_temperature(capsys):
     greedy, sampled = completion("abc"), completion("xyz")
     runs = [

@@ -76,6 +76,14 @@ def test_acceptance_is_counted_in_all_and_by_position(ranks, coordinator):
     assert metric(coordinator, "generation_tokens_total") == 11
 
 
+def test_a_tree_counts_once_at_each_depth(coordinator):
+    coordinator.metrics.record_pass(proposed=5, accepted=1, branches=3)
+    for name, counts in (("proposed", [1, 1, None]), ("accepted", [1, 0, None])):
+        by_position = f"spec_position_{name}_drafts_total"
+        assert [metric(coordinator, by_position, position=p) for p in "123"] == counts
+    assert metric(coordinator, "spec_proposed_drafts_total") == 5
+
+
 def test_the_gauges_start_at_zero_and_forget_old_passes(coordinator):
     def gauges():
         return metric(coordinator, "spec_accept_length"), metric(coordinator, "spec_accept_rate")

@@ -102,7 +102,7 @@ def test_a_port_in_use(target, flag):
 
 @pytest.mark.parametrize("flag", ["--width", "--draft-revision"])
 def test_a_drafters_option_without_a_drafter(target, flag):
-    assert f"{flag} needs a drafter" in refusal("--model", target, flag, 4)
+    assert f"{flag} needs a drafter" in refusal("--model", target, "--draft", "none", flag, 4)
 
 
 def test_an_unknown_kernel_set(target):

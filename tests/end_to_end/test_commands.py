@@ -25,6 +25,7 @@ def test_generate_with_a_private_server_equals_a_running_one(client, target, tmp
     prompts.write_text("\n".join(contents))
     result = run_truedraft(
         *("generate", "--model", target, "--context-length", 128, "--prompts", prompts),
+        *("--draft", "none"),
         *("--max-tokens", 12, "--temperature", 0.7, "--seed", 11, "--ignore-eos"),
         *("--concurrency", 3, "--json", "--trace", trace),
     )
@@ -93,7 +94,8 @@ def test_chat_keeps_its_history_past_a_message_that_is_too_long(server, client):
 
 
 def test_the_demo_marks_drafts_and_finds_equal_digests(client, target, drafter):
-    result = run_truedraft("demo", "--model", target, "--draft", drafter, "--max-tokens", 40, "Hi")
+    engine = ("--model", target, "--draft", drafter, "--width", 6)
+    result = run_truedraft("demo", *engine, "--max-tokens", 40, "Hi")
     assert result.returncode == 0, result.stderr
     expected = client.generate(messages=[user("Hi")], max_tokens=40, trace=True)
     marked, plain = result.stdout.split("«like this»:\n\n")[1].split("\nWithout a drafter:\n\n")

@@ -8,6 +8,7 @@ from tests.support.server import serve
 from truedraft_workers.ops import kernel_sets
 
 TARGET = ("--model", "HuggingFaceTB/SmolLM2-360M-Instruct", "--context-length", 512)
+PLAIN = ("--draft", "none")
 DRAFT = ("--draft", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 REQUESTS = [
@@ -41,17 +42,17 @@ def accepted_drafts(answers):
 
 @pytest.fixture(scope="module")
 def short_plain():
-    return answer(REQUESTS, 12)[1]
+    return answer(REQUESTS, 12, *PLAIN)[1]
 
 
 @pytest.fixture(scope="module")
 def long_plain():
-    return answer([*REQUESTS, LONG_REQUEST], 40)[1]
+    return answer([*REQUESTS, LONG_REQUEST], 40, *PLAIN)[1]
 
 
 @pytest.fixture(scope="module")
 def tiny_plain():
-    return answer(REQUESTS[1:], 4)[1]
+    return answer(REQUESTS[1:], 4, *PLAIN)[1]
 
 
 def test_the_answer_makes_sense(short_plain):
@@ -62,6 +63,7 @@ def test_the_answer_makes_sense(short_plain):
     ("flags", "concurrency"),
     [
         ("--width 8", 1),
+        ("--width auto --draft-quantize int8", 1),
         ("--width 3 --tp 2 --prefill-chunk 7", 3),
         ("--width 16 --threads 1", 3),
     ],

@@ -48,7 +48,7 @@ def env(tmp_path):
 
 @pytest.fixture
 def engine(target, drafter):
-    return ("--model", target, "--draft", drafter, "--matmul", "vendor")
+    return ("--model", target, "--draft", drafter, "--width", 6, "--matmul", "vendor")
 
 
 def test_the_start_up_check_replaces_it_and_parity_passes(engine, env):
@@ -74,4 +74,4 @@ def test_when_it_is_allowed_parity_shows_the_first_difference(engine, env):
     assert re.fullmatch(r"First difference: built-in prompt 1, position \d", where)
     pattern = r"  (.+?), .*: token \d+, top logits (\S+) \(id \d+\) and (\S+) .*margin (\S+),.*"
     plain, drafted = (re.fullmatch(pattern, side).groups() for side in sides)
-    assert (plain[0], drafted[0]) == ("plain", "width auto") and plain[1:] != drafted[1:]
+    assert (plain[0], drafted[0]) == ("plain", "width 6") and plain[1:] != drafted[1:]

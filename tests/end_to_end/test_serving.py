@@ -49,6 +49,7 @@ def test_health_and_reflection(server, channel):
 def test_the_server_says_what_it_runs(server, client, target):
     info = client.info()
     assert (info.model, info.drafter_kind, info.width, info.tp) == (str(target), "model", 4, 1)
+    assert (info.adaptive_width, info.quantization) == (False, None)
     assert info.exact and server.metric("truedraft_inexact") == 0
 
 

@@ -30,7 +30,7 @@ def check_options(options: EngineOptions) -> None:
         raise SetupError(f"--width must be from 0 to {MAX_WIDTH}, not {options.width}")
     _check_drafter(options)
     if options.quantize and options.matmul == "vendor":
-        raise SetupError("--matmul vendor has no quantized products; leave out it or --quantize")
+        raise SetupError("--matmul vendor has no quantized products; drop it or --quantize")
     if options.transport != "auto" and options.tp == 1:
         logger.warning("--transport has no effect at --tp 1")
 

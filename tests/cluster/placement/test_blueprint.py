@@ -10,20 +10,26 @@ from truedraft_cluster.placement.cores import plan_cores
 from truedraft_cluster.placement.machine import Machine
 from truedraft_cluster.placement.memory import kv_bytes_per_token
 from truedraft_cluster.placement.transport import choose_transport
-from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig, DFlashConfig
+from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig, DFlashConfig, TensorInfo
 from truedraft_workers.errors import SetupError
 from truedraft_workers.spec import Cores, Group, RankInfo
 
 GB = 10**9
 CONFIG = DecoderConfig("llama", 1000, 896, 2048, 32, 14, 2, 64, 8192, 1e-5, 1e4)
 KV_HEAD_BYTES = 2 * 32 * 64 * 2
-TARGET = Checkpoint("big", Path("big"), CONFIG, {}, 4 * GB)
-DRAFT = Checkpoint(
-    "small",
-    Path("small"),
-    replace(CONFIG, num_hidden_layers=16, max_position_embeddings=64),
-    {},
-    GB // 2,
+
+
+def checkpoint(name, config, weight_bytes):
+    """In bf16, with a quarter of its weights in the vocabulary."""
+    depth = weight_bytes // 2 // 4000
+    shapes = {"lm_head.weight": (1000, depth), "layers.weight": (3000, depth)}
+    tensors = {key: TensorInfo(Path(name), "BF16", shape) for key, shape in shapes.items()}
+    return Checkpoint(name, Path(name), config, tensors, weight_bytes)
+
+
+TARGET = checkpoint("big", CONFIG, 4 * GB)
+DRAFT = checkpoint(
+    "small", replace(CONFIG, num_hidden_layers=16, max_position_embeddings=64), GB // 2
 )
 DFLASH = replace(DRAFT, dflash=DFlashConfig(10, 0, (1,)))
 # Two nodes of two cores, with hyperthreads 4 to 7.
@@ -33,7 +39,8 @@ RANK = RankInfo("avx2", "exact", True, "fma", 1, "fp-1", 1000, ())
 
 def plan(draft=None, available_gb=100, **options):
     machine = replace(MACHINE, memory_available_bytes=int(available_gb * GB))
-    return plan_replica(EngineOptions("big", **options), TARGET, draft, None, machine)
+    name, draft = (draft.name, draft) if isinstance(draft, Checkpoint) else (draft, None)
+    return plan_replica(EngineOptions("big", draft=name, **options), TARGET, draft, None, machine)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +102,7 @@ def test_a_default_context_is_lowered_to_the_pool(caplog):
     ("options", "message"),
     [
         ({"available_gb": 4.5}, "not enough memory for big: 4.0 GB of weights .* 4.5 GB is"),
-        ({"available_gb": 5.5, "draft": DRAFT}, "not enough memory for big with small"),
+        ({"available_gb": 5.2, "draft": DRAFT}, "not enough memory for big with small"),
         ({"available_gb": 8, "tp": 16}, "at --tp 16"),
         ({"kv_cache_tokens": 10**8}, "--kv-cache-tokens 100000000 needs 1638.4 GB"),
         ({"kv_cache_tokens": 100, "context_length": 113}, "does not fit the KV cache of 112"),
@@ -108,8 +115,51 @@ def test_what_does_not_fit_is_refused(options, message):
 
 
 @pytest.mark.parametrize(
+    ("options", "weights_gb"),
+    [
+        ({"draft": "lookup"}, 4.0),
+        ({"quantize": "int8"}, 2.1),
+        ({"quantize": "int4"}, 1.4),
+        ({"draft": "self"}, 5.4),
+        ({"draft": "self", "quantize": "int8"}, 3.5),
+        ({"draft": DRAFT}, 4.3),
+        ({"draft": DRAFT, "draft_quantize": "none"}, 4.5),
+        ({"matmul": "vendor"}, 8.0),
+        ({"matmul": "vendor", "dtype": "float32"}, 12.0),
+        ({"matmul": "vendor", "draft": DRAFT}, 8.3),
+    ],
+)
+def test_weights_count_in_the_form_in_which_they_are_held(options, weights_gb):
+    with pytest.raises(SetupError, match=f": {weights_gb} GB of weights"):
+        plan(available_gb=1, **options)
+
+
+@pytest.mark.parametrize(
+    ("draft", "width", "kind", "weights", "adaptive", "looks_up"),
+    [
+        (None, None, "none", None, False, False),
+        ("lookup", None, "lookup", None, True, True),
+        ("lookup", 4, "lookup", None, False, True),
+        ("self", 4, "self", (TARGET, "int4"), False, False),
+        (DRAFT, None, "model", (DRAFT, "int8"), True, True),
+    ],
+)
+def test_what_each_drafter_asks_of_the_ranks(draft, width, kind, weights, adaptive, looks_up):
+    blueprint = plan(draft, width=width)
+    spec = blueprint.rank_spec(0, Group(1))
+    assert (blueprint.drafter_kind, spec.drafts_itself) == (kind, kind == "self")
+    assert (spec.draft and (spec.draft, spec.draft_quantize)) == weights
+    assert (spec.adaptive, blueprint.options.looks_up) == (adaptive, looks_up)
+
+
+@pytest.mark.parametrize(
     ("draft", "wanted", "width"),
-    [(None, None, 0), (DRAFT, None, 6), (DRAFT, 16, 16), (DFLASH, None, 9), (DFLASH, 4, 4)],
+    [
+        (None, None, 0),
+        *((draft, None, 31) for draft in ("lookup", "self", DRAFT, DFLASH)),
+        (DRAFT, 16, 16),
+        (DFLASH, 4, 4),
+    ],
 )
 def test_width_follows_the_drafter(draft, wanted, width, caplog):
     assert plan(draft, width=wanted).limits.width == width
@@ -119,7 +169,7 @@ def test_width_follows_the_drafter(draft, wanted, width, caplog):
 @pytest.mark.parametrize("draft", [None, DRAFT, DFLASH], ids=["none", "model", "dflash"])
 def test_a_width_of_zero_is_plain_decoding_with_any_drafter(draft):
     blueprint = plan(draft, width=0)
-    check_options(replace(blueprint.options, draft=draft and draft.name))
+    check_options(blueprint.options)
     assert blueprint.limits.width == 0
 
 
@@ -142,11 +192,32 @@ def test_a_dflash_width_is_capped_by_its_block(caplog):
         ({"draft": "small", "width": 65}, "--width must be from 0 to 64"),
         ({"width": 4}, "--width needs a drafter"),
         ({"draft_revision": "v1"}, "--draft-revision needs a drafter"),
+        ({"draft": "lookup", "draft_revision": "v1"}, "needs a drafter with a checkpoint"),
+        ({"draft": "self", "draft_revision": "v1"}, "needs a drafter with a checkpoint"),
+        ({"draft_quantize": "int8"}, "--draft-quantize needs a drafter with weights"),
+        ({"draft": "lookup", "draft_quantize": "none"}, "needs a drafter with weights"),
+        ({"draft": "self", "draft_quantize": "none"}, "an unquantized one is not"),
+        ({"draft": "self", "quantize": "int4"}, "coarser than the target, and int4 is not"),
+        ({"draft": "self", "quantize": "int8", "draft_quantize": "int8"}, "int8 is not"),
+        ({"quantize": "int8", "matmul": "vendor"}, "vendor has no quantized products"),
     ],
 )
 def test_bad_options_are_named(options, message):
     with pytest.raises(SetupError, match=message):
         check_options(EngineOptions("big", **options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"draft": "self", "quantize": "int8"},
+        {"draft": "self", "draft_quantize": "int8"},
+        {"draft": "./self", "draft_quantize": "none", "quantize": "int4"},
+        {"draft": "small", "matmul": "vendor"},
+    ],
+)
+def test_the_neighbours_of_refused_combinations_are_allowed(options):
+    check_options(EngineOptions("big", **options))
 
 
 def test_ranks_on_different_nodes_use_the_network():
