@@ -1,7 +1,8 @@
 """Decodes on ranks with the least scheduling possible, so that their tests need no coordinator."""
 
+import itertools
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from truedraft_workers.plan import Plan, Sampling, State, Step, pages_for
 from truedraft_workers.spec import Limits
@@ -23,6 +24,7 @@ class Decoded:
     passes: int = field(default=0, compare=False)
     proposed: int = field(default=0, compare=False)
     accepted: int = field(default=0, compare=False)
+    branches: int = field(default=0, compare=False)
 
 
 def random_prompt(length, seed, vocabulary=256):
@@ -30,8 +32,17 @@ def random_prompt(length, seed, vocabulary=256):
     return tuple(int(generator.random() * vocabulary) for _ in range(length))
 
 
-def decode(ranks, jobs, *, width=0, chunk=None, after_round=None):
-    """Runs the jobs as one batch on scattered pages, and returns a `Decoded` for each."""
+def as_text(tokens):
+    return "".join(map(chr, tokens))
+
+
+def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, prices=(None,), lookup=None):
+    """Runs the jobs as one batch on scattered pages, and returns a `Decoded` for each.
+
+    Rounds take their `prices` in turn. `lookup[job]` is tokens that lookup finds ahead of the
+    prompt, because a random model seldom repeats itself.
+    """
+    prices = itertools.cycle(prices)
     chunk = chunk or ranks.limits.prefill_tokens // len(jobs)
     free = list(range(ranks.limits.pages))
     random.Random(width + chunk).shuffle(free)
@@ -42,13 +53,17 @@ def decode(ranks, jobs, *, width=0, chunk=None, after_round=None):
     outputs = [Decoded() for _ in jobs]
     while live := [i for i, job in enumerate(jobs) if len(outputs[i].tokens) < job.max_tokens]:
         steps = [_next_step(jobs[i], outputs[i], *states[i], width, chunk) for i in live]
-        results = ranks.run(Plan(tuple(steps))).steps
+        for place, i in enumerate(live if lookup else ()):
+            known = (*jobs[i].prompt, *outputs[i].tokens)[: steps[place].end]
+            steps[place] = replace(steps[place], history=as_text((*lookup[jobs[i]], *known)))
+        results = ranks.run(Plan(tuple(steps), next(prices))).steps
         for i, step, result in zip(live, steps, results, strict=True):
             output = outputs[i]
             output.passes += bool(output.tokens)
             output.tokens += result.tokens
             output.trace += result.trace
             output.proposed += result.proposed
+            output.branches += result.branches
             output.accepted += max(len(result.tokens) - 1, 0)
             target = State(step.target.pages, result.target_length)
             states[i] = target, State(step.draft.pages, result.draft_length)

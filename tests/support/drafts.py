@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.support.decoding import decode
-from truedraft_workers.search.tree import Draft
+from truedraft_workers.search.tree import Draft, Tree
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,52 @@ def decode_rounds(ranks, job, **options):
     finally:
         ranks.each(lambda rank: delattr(rank.drafter, "propose"))
     return output, rounds
+
+
+@dataclass(frozen=True)
+class Searched:
+    committed: tuple
+    tree: Tree
+    tokens: tuple
+    """What the target made of the tree."""
+
+
+def decode_trees(ranks, jobs, **options):
+    """Decodes jobs whose seeds count from 0. Returns a `Searched` for each step with a width."""
+    rank, trees, results = ranks.ranks[0], [], []
+    propose = rank.drafter.propose
+
+    def propose_and_keep(search):
+        propose(search)
+        trees.extend(search.trees)
+
+    rank.drafter.propose = propose_and_keep
+    try:
+        outputs = decode(ranks, jobs, after_round=lambda _, new: results.extend(new), **options)
+    finally:
+        del rank.drafter.propose
+    sequences = [(*job.prompt, *output.tokens) for job, output in zip(jobs, outputs, strict=True)]
+    return [
+        Searched(sequences[tree.step.sampling.seed][: tree.step.end], tree, result.tokens)
+        for tree, result in zip(trees, results, strict=True)
+        if tree.step.width
+    ]
+
+
+def nodes_below(node, path=()):
+    """Yields a node and its descendants, each with the guesses that lead to it."""
+    yield node, path
+    for token, child in node.children.items():
+        yield from nodes_below(child, (*path, token))
+
+
+def assert_choices_match(choices, logits):
+    """Greedy choices are the likeliest tokens. Two that all but tie may come in either order."""
+    tokens, confidences = zip(*choices, strict=True)
+    shares = logits.softmax(0)
+    assert len(set(tokens)) == 4
+    for expected in (shares[list(tokens)], shares.topk(4).values):
+        torch.testing.assert_close(torch.tensor(confidences), expected, rtol=1e-3, atol=0)
 
 
 def _own_draft_logits(rank, draft):

@@ -59,6 +59,10 @@ CASES = {
     "qwen2-fp16": (_QWEN2, torch.float16, {}),
     "qwen3-bf16": (_QWEN3, torch.bfloat16, {}),
     "qwen3-fp32": (_QWEN3, torch.float32, {}),
+    "llama-bf16-int8": (_LLAMA, torch.bfloat16, {"quantize": "int8"}),
+    "llama-bf16-int4": (_LLAMA, torch.bfloat16, {"quantize": "int4"}),
+    "qwen2-fp16-int8-float32": (_QWEN2, torch.float16, {"quantize": "int8", "dtype": "float32"}),
+    "qwen3-fp32-int4": (_QWEN3, torch.float32, {"quantize": "int4"}),
 }
 
 

@@ -7,14 +7,17 @@ import pytest
 
 from tests.support.decoding import LIMITS, Job, decode, decode_alone, random_prompt
 from tests.support.grid import grid
-from tests.support.oracle import OracleDrafter, TreeOracleDrafter
+from tests.support.oracle import OracleDrafter, TreeOracleDrafter, other_than
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import FAMILIES
+from tests.workers.markets import MARKETS
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.plan import Sampling
+from truedraft_workers.spec import Limits
 
 ORACLES = {"chain": OracleDrafter, "tree": TreeOracleDrafter}
-DRAFTERS = ("none", "model", "dflash", *ORACLES)
+DRAFTERS = ("none", "model", "dflash", "self", "lookup", *ORACLES)
+QUANTIZATIONS = (None, "int8", "int4")
 WIDTHS = range(1, 17)
 
 # An axis that `test_a_cell_equals_plain` does not name is a keyword of `LocalRanks`, so a field of
@@ -31,8 +34,23 @@ DEALT = {
     "threads": (1, 2, 3, 5),
     "chunk": (13, 16, 33, 100, 256),
     "batch": ("solo", "mixed"),
+    "quantize": QUANTIZATIONS,
+    "draft_quantize": QUANTIZATIONS,
 }
-NUMERICS = ("dtype",)
+NUMERICS = ("dtype", "quantize")
+
+ADAPTIVE_CROSSED = {
+    "drafter": ("model", "dflash", "self", "lookup"),
+    "market": MARKETS,
+    "tp": (1, 2, 3, 4),
+    "quantize": QUANTIZATIONS,
+}
+ADAPTIVE_DEALT = {
+    **{axis: CROSSED[axis] for axis in ("isa", "dtype")},
+    **{axis: DEALT[axis] for axis in ("family", "threads", "chunk", "batch", "draft_quantize")},
+    "width": (3, 8, 16),
+    "with_lookup": (False, True),
+}
 
 # Outputs have room for the widest draft. They cross page edges, and the long one a segment's.
 # One is so hot that even a random drafter is often right.
@@ -66,12 +84,18 @@ def start(model_of, tiny_dflash, plain):
     def draft_of(family, drafter):
         if drafter == "dflash":
             return tiny_dflash(model_of(family), target_layer_ids=[0, 1])
+        if drafter == "self":
+            return model_of(family)
         # The target's weights with blunter norms, so that only some drafts are right.
         return model_of(family, rms_norm_eps=0.3) if drafter == "model" else None
 
     @contextmanager
     def ranks_with(family, drafter, **options):
         expected = plain(family, **{name: options[name] for name in NUMERICS if name in options})
+        if drafter == "self":
+            # A copy as fine as the target would never be wrong.
+            coarse = "int8" if options.get("quantize") == "int4" else "int4"
+            options |= {"drafts_itself": True, "draft_quantize": coarse}
         with LocalRanks(model_of(family), draft_of(family, drafter), LIMITS, **options) as ranks:
             # A fallback to other kernels would hide the very fault that is sought.
             assert ranks.info.warnings == ()
@@ -82,6 +106,14 @@ def start(model_of, tiny_dflash, plain):
             yield ranks, expected
 
     return ranks_with
+
+
+def misquoted(outputs):
+    """For lookup to find: each job's prompt and output, with a few tokens wrong."""
+    return {
+        job: (*job.prompt, *(other_than(t) if at % 9 == 7 else t for at, t in enumerate(o.tokens)))
+        for job, o in zip(JOBS, outputs, strict=True)
+    }
 
 
 def check_drafts(drafter, outputs):
@@ -100,11 +132,47 @@ def test_a_cell_equals_plain(start, cell):
         run = decode if batch == "mixed" else decode_alone
         with start(family, drafter, tp=tp, transport=transport, **spec) as (ranks, expected):
             assert ranks.info.kernel_set == spec["isa"]
-            outputs = run(ranks, JOBS, width=width, chunk=chunk)
+            lookup = misquoted(expected) if drafter == "lookup" else None
+            outputs = run(ranks, JOBS, width=width, chunk=chunk, lookup=lookup)
         assert outputs == expected
         check_drafts(drafter, outputs)
 
     check(**cell)
+
+
+@pytest.mark.parametrize("cell", grid(ADAPTIVE_CROSSED, ADAPTIVE_DEALT))
+def test_an_adaptive_cell_equals_plain(start, cell):
+    def check(family, drafter, market, width, chunk, batch, with_lookup, **spec):
+        run = decode if batch == "mixed" else decode_alone
+        with start(family, drafter, adaptive=True, **spec) as (ranks, expected):
+            lookup = misquoted(expected) if with_lookup or drafter == "lookup" else None
+            prices = MARKETS[market]
+            outputs = run(ranks, JOBS, width=width, chunk=chunk, lookup=lookup, prices=prices)
+        assert outputs == expected
+        check_drafts("none" if market == "none" else drafter, outputs)
+        if market == "deep" and drafter != "lookup":
+            assert any(output.branches for output in outputs)
+
+    check(**cell)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "tokens"), [(4, 32), pytest.param(50, 256, marks=pytest.mark.full)]
+)
+@pytest.mark.parametrize("quantize", QUANTIZATIONS)
+@pytest.mark.parametrize("dtype", CROSSED["dtype"])
+def test_many_long_greedy_outputs_equal_plain(model_of, dtype, quantize, prompts, tokens):
+    """A rare near tie shows only over many prompts."""
+    jobs = [Job(random_prompt(5 + seed, seed), tokens) for seed in range(prompts)]
+    limits = Limits(320, prompts, width=6, prefill_tokens=1024, pages=20 * prompts)
+    target, draft = model_of("llama"), model_of("llama", rms_norm_eps=0.3)
+    spec = {"dtype": dtype, "quantize": quantize, "draft_quantize": "int8"}
+    with LocalRanks(target, draft, limits, **spec) as ranks:
+        expected = decode(ranks, jobs)
+        for prices in ([None], MARKETS["changing"]):
+            outputs = decode(ranks, jobs, width=6, prices=prices)
+            assert outputs == expected
+            check_drafts("model", outputs)
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS[1:])
@@ -113,9 +181,10 @@ def test_a_cell_equals_plain(start, cell):
 )
 def test_every_width_equals_plain(start, family, drafter):
     with start(family, drafter) as (ranks, expected):
+        lookup = misquoted(expected) if drafter == "lookup" else None
         for width in WIDTHS:
             for run in (decode, decode_alone):
-                outputs = run(ranks, JOBS, width=width)
+                outputs = run(ranks, JOBS, width=width, lookup=lookup)
                 assert outputs == expected, (width, run.__name__)
                 check_drafts(drafter, outputs)
 

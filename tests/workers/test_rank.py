@@ -9,10 +9,11 @@ import pytest
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.oracle import TreeOracleDrafter
 from tests.support.ranks import LocalRanks
+from tests.workers.markets import MARKETS
 from truedraft_workers.comm.base import GroupBrokenError
 from truedraft_workers.errors import SetupError
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.plan import Plan, Sampling, State, Step
+from truedraft_workers.plan import Plan, Sampling, State, Step, pages_for
 from truedraft_workers.spec import Limits
 
 JOB = Job(random_prompt(21, 0), 20, Sampling(1.0))
@@ -33,8 +34,11 @@ def test_the_fingerprint_changes_only_with_what_changes_the_logits(tiny):
         fingerprint(tiny(rms_norm_eps=0.05)),
         fingerprint(tiny(dtype="float16")),
         fingerprint(tiny(), dtype="float32"),
+        fingerprint(tiny(), quantize="int8"),
+        fingerprint(tiny(), quantize="int4"),
     ]
-    assert len({usual, *others}) == 5
+    assert len({usual, *others}) == 7
+    assert usual == fingerprint(tiny(), tiny(), draft_quantize="int4", adaptive=True)
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
@@ -55,7 +59,24 @@ def test_plans_as_large_as_the_limits_fit(tiny, tiny_dflash, drafter):
     limits = Limits(context_length=64, sequences=3, width=8, prefill_tokens=90, pages=12)
     jobs = [Job(random_prompt(30, seed), 34) for seed in range(3)]
     with LocalRanks(target, draft, limits) as ranks:
-        assert decode(ranks, jobs, width=8) == decode(ranks, jobs)
+        plain = decode(ranks, jobs)
+        assert decode(ranks, jobs, width=8) == plain
+        assert decode(ranks, jobs, width=8, prices=MARKETS["changing"]) == plain
+
+
+@pytest.mark.parametrize("context_length", [2, 12, 64])
+@pytest.mark.parametrize("drafter", ["none", "model", "dflash"])
+def test_an_adaptive_rank_prices_its_passes_whatever_its_limits(
+    tiny, tiny_dflash, drafter, context_length
+):
+    draft = tiny_dflash(tiny()) if drafter == "dflash" else {"model": tiny()}.get(drafter)
+    limits = Limits(context_length, 1, 1, prefill_tokens=1, pages=pages_for(context_length))
+    with LocalRanks(tiny(), draft, limits, adaptive=True) as ranks:
+        costs = ranks.info.costs
+    assert (costs.draft is None) == (drafter == "none")
+    for curve in filter(None, (costs.verify, costs.draft)):
+        assert len(curve.rows) == len(curve.seconds) and min(curve.seconds) > 0
+    assert costs.key_seconds > 0 and costs.row_key_seconds >= 0
 
 
 @pytest.mark.parametrize(
@@ -64,11 +85,11 @@ def test_plans_as_large_as_the_limits_fit(tiny, tiny_dflash, drafter):
         (17, (0,), "16 slots cannot hold 17 rows"),
         (4, (4,), "outside the pool of 4 pages"),
         (4, (-1,), "outside the pool of 4 pages"),
-        (60, (0, 1, 2, 3), "60 rows do not fit"),
+        (70, (0, 1, 2, 3, 0), "70 rows do not fit"),
     ],
 )
 def test_a_plan_beyond_the_limits_is_refused_and_harms_nothing(tiny, tokens, pages, cause):
-    limits = Limits(context_length=64, sequences=1, width=5, prefill_tokens=32, pages=4)
+    limits = Limits(context_length=80, sequences=1, width=5, prefill_tokens=32, pages=4)
     step = Step((1,) * tokens, tokens, State(pages, 0), None, True, 0, Sampling())
     with LocalRanks(tiny(), None, limits) as ranks:
         before = decode(ranks, [JOB])

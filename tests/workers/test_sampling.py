@@ -8,6 +8,7 @@ from scipy.stats import binomtest, chisquare
 
 from tests.support.constant import constant_model
 from tests.support.decoding import LIMITS, Job, decode
+from tests.support.drafts import decode_trees
 from tests.support.ranks import LocalRanks
 from truedraft_workers.plan import NO_TOKEN, Plan, Sampling, State, Step
 from truedraft_workers.spec import Limits
@@ -91,10 +92,11 @@ def test_a_tie_goes_to_the_lower_id_on_every_rank(tmp_path, tied, tp):
 
 
 @pytest.mark.parametrize(("vocabulary", "tp"), [(257, 1), (257, 3), (257, 4), (33, 4)])
-def test_padding_is_never_sampled(tmp_path, vocabulary, tp):
+@pytest.mark.parametrize("quantize", [None, "int8", pytest.param("int4", marks=pytest.mark.full)])
+def test_padding_is_never_sampled(tmp_path, vocabulary, tp, quantize):
     """A padded column's logit would be zero, far above all of these."""
     model = constant_model(tmp_path, [-100.0] * vocabulary)
-    with LocalRanks(model, None, WIDE, tp) as ranks:
+    with LocalRanks(model, None, WIDE, tp, quantize=quantize) as ranks:
         rounds = one_round_each(ranks, [Sampling(), *(Sampling(1.0, seed) for seed in range(4000))])
     assert {token for (token,) in rounds} == set(range(vocabulary))
 
@@ -109,3 +111,22 @@ def test_logits_that_are_not_finite_give_no_token_and_no_draft(tmp_path, broken,
     with LocalRanks(sound, unsound, LIMITS, tp) as ranks:
         (output,) = decode(ranks, [Job((0,), 6)], width=3)
     assert (output.tokens, output.proposed) == ([1] * 6, 0)
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("raised", "best"),
+    [
+        ({256: 4, 3: 3, 130: 2, 70: 1}, [256, 3, 130, 70]),
+        ({9: 4, 8: 3, 7: 2, 6: 1.5, 200: 1}, [9, 8, 7, 6]),
+        ({250: 2, 1: 1, 2: 1, 100: 1, 256: 1}, [250, 1, 2, 100]),
+    ],
+)
+def test_a_drafter_s_choices_are_the_best_of_all_shards(tmp_path, raised, best, tp):
+    logits = np.array([raised.get(token, 0.0) for token in range(257)])
+    model = constant_model(tmp_path, logits)
+    with LocalRanks(model, model, LIMITS, tp) as ranks:
+        (searched,) = decode_trees(ranks, [Job((1,), 3)], width=1)
+    tokens, confidences = zip(*searched.tree.root.choices, strict=True)
+    assert list(tokens) == best
+    assert confidences == pytest.approx(np.exp(logits[best]) / np.exp(logits).sum(), rel=1e-4)

@@ -41,6 +41,21 @@ def test_heads_need_not_divide_among_ranks(tiny, tiny_dflash, geometry, drafter)
         assert drafter == "dflash" or all(output.accepted > 0 for output in outputs)
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_quantized_heads_need_not_divide_among_ranks(tiny, geometry, quantize):
+    target = tiny("qwen2", num_hidden_layers=2, **GEOMETRIES[geometry])
+    with LocalRanks(target, None, LIMITS, quantize=quantize) as ranks:
+        plain = decode(ranks, JOBS)
+    for tp in (3, 4):
+        with LocalRanks(
+            target, target, LIMITS, tp, quantize=quantize, draft_quantize=quantize
+        ) as ranks:
+            outputs = decode(ranks, JOBS, width=3)
+        assert outputs == plain, tp
+        assert all(output.accepted == output.proposed > 0 for output in outputs)
+
+
 @pytest.fixture
 def reads(monkeypatch):
     """For each file and tensor, the rows that each thread took from it."""

@@ -8,8 +8,9 @@ import pytest
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.oracle import OracleDrafter, TreeOracleDrafter, other_than
 from tests.support.ranks import LocalRanks
-from truedraft_workers.drafters.base import ANCHOR, Draft
-from truedraft_workers.plan import Sampling
+from truedraft_workers.plan import Sampling, State, Step
+from truedraft_workers.search.tree import ANCHOR, Draft
+from truedraft_workers.verify import verify
 
 
 @pytest.fixture(scope="module", params=["auto", "float32"])
@@ -61,16 +62,16 @@ def test_a_path_of_second_choices_is_accepted_and_moved_into_place(ranks, prompt
 
 
 class Decoy(OracleDrafter):
-    """The right tokens hang below a wrong one, before and after the one right guess."""
+    """The right tokens hang below a wrong one, and the one right guess follows them."""
 
-    def draft(self, step, future):
-        draft = Draft()
-        if step.width >= 4:
-            draft.add(ANCHOR, other_than(future[0]), 1.0)
-            draft.add(0, future[0], 1.0)
-            draft.add(ANCHOR, future[0], 1.0)
-            draft.add(0, future[1], 1.0)
-        return draft
+    def propose(self, search):
+        (tree,) = search.trees
+        if tree.step.width >= 4:
+            first, second = self.sequences[0][tree.step.end :][:2]
+            wrong = tree.root.child(other_than(first))
+            wrong.child(first)
+            wrong.child(second if second != first else other_than(first))
+            tree.root.child(first)
 
 
 def test_a_right_token_below_a_wrong_parent_is_rejected(ranks):
@@ -79,3 +80,12 @@ def test_a_right_token_below_a_wrong_parent_is_rejected(ranks):
     (output,) = decode(ranks, [job], width=4)
     assert output == plain
     assert output.proposed == 4 * output.accepted > 0
+
+
+def test_a_right_token_below_a_wrong_parent_is_rejected_after_a_right_guess(ranks):
+    job, _, sequence = decode_plainly(ranks, 10, 3)
+    first, second, _ = sequence[10:]
+    step = Step(job.prompt, 10, State((0,), 0), None, True, 3, job.sampling)
+    draft = Draft([other_than(first), first, second], [ANCHOR, ANCHOR, 0])
+    (verdict,) = verify(ranks.ranks[0].target, [step], [draft])
+    assert verdict.tokens == (first, second)

@@ -7,9 +7,10 @@ import torch
 from dflash.model import DFlashDraftModel, extract_context_feature
 
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
-from tests.support.drafts import decode_rounds
+from tests.support.drafts import assert_choices_match, decode_rounds, decode_trees, nodes_below
 from tests.support.logits import error_over_range, load_reference
 from tests.support.ranks import LocalRanks
+from tests.workers.markets import MARKETS
 from truedraft_workers.plan import Sampling
 
 # The noise that they share makes a random drafter agree with its target now and then.
@@ -28,14 +29,14 @@ VARIANTS = {
 }
 
 
-def package_logits(target, draft, rounds):
+def package_logits(target, draft, rounds, size_of=lambda round_: len(round_.draft.tokens)):
     """Each round's block, computed from nothing but the committed tokens."""
     model = load_reference(target.folder)
     network = DFlashDraftModel.from_pretrained(draft.folder, dtype=torch.float32)
     scale = network.config.dflash_config.get("input_embedding_scale", 1.0)
     for round_ in rounds:
         *context, anchor = round_.committed
-        block = [anchor] + [network.mask_token_id] * len(round_.draft.tokens)
+        block = [anchor] + [network.mask_token_id] * size_of(round_)
         states = model(torch.tensor([context]), output_hidden_states=True).hidden_states
         hidden = network(
             position_ids=torch.arange(len(context) + len(block))[None],
@@ -107,3 +108,26 @@ def test_a_batch_accepts_what_its_requests_accept_alone(tiny, tiny_dflash):
         together = decode(ranks, jobs, width=5, chunk=8)
     assert [(o.proposed, o.accepted) for o in together] == [(o.proposed, o.accepted) for o in alone]
     assert all(0 < output.accepted < output.proposed for output in alone)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_tree_has_the_block_s_choices_at_every_node(tiny, tiny_dflash, tp):
+    # With so few ids, a random drafter's runners-up are often right.
+    target = tiny("qwen3", vocab_size=5)
+    draft = tiny_dflash(target, block_size=5, mask_token_id=4, output_multiplier=0.3)
+    jobs = [Job(random_prompt(9 + seed, seed, 4), 16, Sampling(seed=seed)) for seed in range(3)]
+    with LocalRanks(target, draft, LIMITS, tp, dtype="float32") as ranks:
+        rounds = decode_trees(ranks, jobs, width=16, prices=MARKETS["deep"])
+    blocks = package_logits(target, draft, rounds, lambda round_: len(round_.tree.block))
+    runners_up = 0
+    for round_, logits in zip(rounds, blocks, strict=True):
+        tree = round_.tree
+        assert len(tree.block) == min(4, tree.step.width)
+        for choices, row in zip(tree.block, logits, strict=True):
+            assert_choices_match(choices, row)
+        for node, path in nodes_below(tree.root):
+            if node.children:
+                assert list(node.children) == [choice.token for choice in tree.block[len(path)]]
+        accepted = zip(round_.tokens[:-1], tree.block, strict=False)
+        runners_up += sum(token != choices[0].token for token, choices in accepted)
+    assert runners_up > 3, "later blocks must be drafted from states of displaced rows"

@@ -11,9 +11,11 @@ from truedraft_workers.ops.cpu import PICK_WIDTH, CpuOps
 from truedraft_workers.ops.memory import Arena
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.ops.packed import MatrixShard, pack
+from truedraft_workers.ops.quantizer import Quantizer
 
 WEIGHT_FORMATS = (torch.bfloat16, torch.float16, torch.float32)
 CACHE_FORMATS = (torch.bfloat16, torch.float32)
+QUANTIZATIONS = ("int8", "int4")
 _MARGIN = 17
 _ARENA = Arena()
 
@@ -73,20 +75,25 @@ def shard_of(weight, bias=None):
     )
 
 
-def packed(*shards, alternate=False):
-    return pack(shards, _ARENA, alternate=alternate)
+def packed(*shards, alternate=False, quantize=None, kernel_set=None, threads=1):
+    quantizer = quantize and Quantizer(
+        quantize, some_cores(threads), kernel_sets.choose(kernel_set)
+    )
+    return pack(shards, _ARENA, alternate=alternate, quantizer=quantizer)
 
 
-def matmul(ops, x, weight, bias=None, *, onto=None):
+def matmul(ops, x, weight, bias=None, *, onto=None, quantize=None):
     out = blank(len(x), len(weight)) if onto is None else holding(onto)
     epilogue = "store" if onto is None else "add"
-    run(ops, "matmul", holding(x), packed(shard_of(weight, bias)), out, epilogue)
+    run(ops, "matmul", holding(x), packed(shard_of(weight, bias), quantize=quantize), out, epilogue)
     return contents(out)
 
 
-def swiglu(ops, x, gate, up, gate_bias=None, up_bias=None):
+def swiglu(ops, x, gate, up, gate_bias=None, up_bias=None, *, quantize=None):
     out = blank(len(x), len(gate))
-    weight = packed(shard_of(gate, gate_bias), shard_of(up, up_bias), alternate=True)
+    weight = packed(
+        shard_of(gate, gate_bias), shard_of(up, up_bias), alternate=True, quantize=quantize
+    )
     run(ops, "matmul", holding(x), weight, out, "swiglu")
     return contents(out)
 
@@ -97,10 +104,10 @@ def rms_norm(ops, x, weight, eps):
     return contents(out)
 
 
-def embed(ops, tokens, table, first_id=0, scale=1.0):
+def embed(ops, tokens, table, first_id=0, scale=1.0, *, quantize=None):
     out = blank(len(tokens), table.shape[1])
     ids = range(first_id, first_id + len(table))
-    run(ops, "embed", integers(tokens), packed(shard_of(table)), ids, scale, out)
+    run(ops, "embed", integers(tokens), packed(shard_of(table), quantize=quantize), ids, scale, out)
     return contents(out)
 
 

@@ -11,6 +11,8 @@ from truedraft_workers.sampling import noise_key
 
 # The keys are fixed, so a statistical test passes or fails the same way every time.
 SIGNIFICANCE = 1e-3
+NO_RUNNERS_UP = [-math.inf, -1] * 3
+SCORES, IDS = [0, 3, 5, 7], [1, 4, 6, 8]
 
 
 def keys_for(positions, seed=1):
@@ -32,7 +34,7 @@ def test_greedy_gives_the_best_logit_its_id_and_the_softmax_mass(ops, width):
     logits = 3 * normal(7, width, seed=0) - 20
     logits[0, -1] = 0
 
-    score, token, mass = pick(ops, logits, keys=keys_for(7), first_id=250_000).T
+    score, token, mass = pick(ops, logits, keys=keys_for(7), first_id=250_000).T[:3]
 
     assert torch.equal(score, logits.amax(1))
     assert torch.equal(token.long(), 250_000 + logits.argmax(1))
@@ -69,12 +71,14 @@ def test_a_masked_token_is_never_picked(ops, temperature):
 
     one_left, none_left = pick(ops, logits, temperature, keys_for(2)).tolist()
 
-    assert one_left[1:] == [2500, 1]
-    assert none_left == [-math.inf, -1, 0]
+    assert one_left[1:] == [2500, 1, *NO_RUNNERS_UP]
+    assert none_left == [-math.inf, -1, 0, *NO_RUNNERS_UP]
 
 
 def test_an_empty_shard_cannot_win(ops):
-    assert pick(ops, torch.zeros(1, 0), 1.0, first_id=64).tolist() == [[-math.inf, -1, 0]]
+    (row,) = pick(ops, torch.zeros(1, 0), 1.0, first_id=64).tolist()
+
+    assert row == [-math.inf, -1, 0, *NO_RUNNERS_UP]
 
 
 @pytest.mark.parametrize("temperature", [1e-45, 1e-38, 1e-12])
@@ -148,3 +152,25 @@ def test_the_score_is_the_picked_tokens_own(kernel_set):
     logits = torch.full((1, 40), -1.0)
     logits[0, 4], logits[0, 16] = -0.0, 0.0
     assert same_bytes(pick(make_ops(kernel_set), logits)[:, 0], logits[:, 4])
+
+
+@pytest.mark.parametrize("kernel_set", kernel_sets.available())
+@pytest.mark.parametrize("width", [4, 17, 1025, 5003])
+def test_the_runners_up_are_the_next_best_and_ties_go_to_lower_ids(kernel_set, width):
+    spread, rising = normal(6, width, seed=0), torch.arange(float(width))[None]
+    logits = torch.cat([spread, spread.round(), rising, -rising, 0 * rising])
+
+    picked = pick(make_ops(kernel_set), logits, first_id=70)
+
+    scores, ids = logits.sort(descending=True, stable=True)
+    assert torch.equal(picked[:, SCORES], scores[:, :4])
+    assert torch.equal(picked[:, IDS].long(), 70 + ids[:, :4])
+
+
+def test_a_sampled_runner_up_is_the_pick_once_its_betters_are_masked(ops):
+    logits, keys = normal(20, 2100, seed=0), keys_for(20)
+    picked = pick(ops, logits, 0.9, keys)
+
+    for score, token in zip(SCORES, IDS, strict=True):
+        assert same_bytes(pick(ops, logits, 0.9, keys)[:, :2], picked[:, [score, token]])
+        logits[range(20), picked[:, token].long()] = -math.inf

@@ -1,6 +1,6 @@
 """An op's bytes depend on no kernel set, thread count or neighbouring row."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -35,17 +35,23 @@ def pick(ops, rows):
     return harness.pick(ops, X[rows].repeat(1, 3), temperatures, keys, 99)
 
 
-def ops_on_weights(format):
+def ops_on_weights(format, quantize=None):
     gate, up = WEIGHTS.to(format)
+    add, swiglu, embed = (
+        partial(op, quantize=quantize) for op in (harness.matmul, harness.swiglu, harness.embed)
+    )
+    name = quantize or format
     return {
-        f"add {format}": lambda ops, rows: harness.matmul(ops, X[rows], up, onto=X[rows, :75]),
-        f"swiglu {format}": lambda ops, rows: harness.swiglu(ops, X[rows], gate, up, *BIASES),
-        f"embed {format}": lambda ops, rows: harness.embed(ops, rows, gate, 2, 1.7),
+        f"add {name}": lambda ops, rows: add(ops, X[rows], up, onto=X[rows, :75]),
+        f"swiglu {name}": lambda ops, rows: swiglu(ops, X[rows], gate, up, *BIASES),
+        f"embed {name}": lambda ops, rows: embed(ops, rows, gate, 2, 1.7),
     }
 
 
 ROW_OPS = {
     **{name: op for format in WEIGHT_FORMATS for name, op in ops_on_weights(format).items()},
+    **ops_on_weights(torch.bfloat16, "int8"),
+    **ops_on_weights(torch.bfloat16, "int4"),
     "rms_norm": lambda ops, rows: harness.rms_norm(ops, X[rows], X[0], 1e-5),
     "rope_angles": lambda ops, rows: harness.rope_angles(ops, rows, X[0, :11].abs()),
     "rope": rotate,

@@ -14,9 +14,10 @@ extern const KernelSet under_test;
 
 namespace {
 
-constexpr const char* kFormatNames[] = {"bf16", "f16", "f32"};
+constexpr const char* kFormatNames[] = {"bf16", "f16", "f32", "int8", "int4"};
 constexpr const char* kEpilogueNames[] = {"store", "add", "swiglu"};
 constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::f32};
+constexpr Format kQuantizedFormats[] = {Format::int8, Format::int4};
 
 uint32_t random_bits() {
   static uint64_t state = 1;
@@ -85,17 +86,39 @@ void print_hash(const std::string& name, const std::vector<float>& values) {
   std::printf("%s %016llx\n", name.c_str(), hash);
 }
 
+// The codes are held as floats only so that they can be hashed.
+std::vector<float> quantize(Weights& source, Format format) {
+  const int column_bytes = 2 + (format == Format::int8 ? kBlockDepth : kBlockDepth / 2);
+  std::vector<float> codes(source.panels * source.blocks * kPanelColumns * column_bytes / 4);
+  run(under_test.quantize, {source.packed(), format, bytes_of(codes)});
+  return codes;
+}
+
+// Random weights in any format.
+struct AnyWeights {
+  Format format;
+  int panels;
+  int blocks;
+  Weights floats{is_quantized(format) ? Format::bf16 : format, panels, blocks};
+  std::vector<float> codes = is_quantized(format) ? quantize(floats, format) : std::vector<float>{};
+
+  Packed packed() {
+    return is_quantized(format) ? Packed{bytes_of(codes), format, panels, blocks} : floats.packed();
+  }
+};
+
 void multiply(Format format, bool round_to_bf16, Epilogue epilogue, int rows) {
   // The depth takes two pieces, and neither it nor the width fills its last block or panel.
   constexpr int kBlocks = 17, kDepth = kBlocks * kBlockDepth - 5, kColumns = 59;
-  Weights weights{format, epilogue == Epilogue::swiglu ? 4 : 2, kBlocks};
+  AnyWeights weights{format, epilogue == Epilogue::swiglu ? 4 : 2, kBlocks};
   Matrix x{rows, kDepth}, out{rows, kColumns};
   // The second row's products and sums lie around the smallest normal number.
   for (int k = 0; rows > 1 && k < kDepth; ++k) x.values[kDepth + k] = random_float(-119);
   const auto bias = random_floats(weights.panels * kPanelColumns);
   std::vector<float> staging(rows * kBlocks * kBlockDepth);
-  run(under_test.matmul, {x.rows(), weights.packed(), rows % 2 ? bias.data() : nullptr, epilogue,
-                          round_to_bf16, bytes_of(staging), out.rows()});
+  run(is_quantized(format) ? under_test.quantized_matmul : under_test.matmul,
+      {x.rows(), weights.packed(), rows % 2 ? bias.data() : nullptr, epilogue, round_to_bf16,
+       bytes_of(staging), out.rows()});
   print_hash(std::string("matmul/") + kFormatNames[int(format)] +
                  (round_to_bf16 ? "/rounded/" : "/unrounded/") + kEpilogueNames[int(epilogue)] +
                  "/" + std::to_string(rows),
@@ -103,7 +126,7 @@ void multiply(Format format, bool round_to_bf16, Epilogue epilogue, int rows) {
 }
 
 void embed(Format format) {
-  Weights table{format, 2, 3};
+  AnyWeights table{format, 2, 3};
   const int32_t tokens[] = {100, 117, 158, 159, 3};
   Matrix out{5, 91};
   run(under_test.embed, {tokens, table.packed(), 100, 59, 1.7f, out.rows()});
@@ -182,12 +205,22 @@ int main() {
   for (Epilogue epilogue : {Epilogue::store, Epilogue::add, Epilogue::swiglu}) {
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 64, 250}) {
       multiply(Format::bf16, true, epilogue, rows);
+      for (Format format : kQuantizedFormats) multiply(format, false, epilogue, rows);
     }
     for (Format format : kFormats) {
       for (int rows : {1, 4, 13, 40}) multiply(format, false, epilogue, rows);
     }
   }
   for (Format format : kFormats) embed(format);
+  for (Format format : kQuantizedFormats) {
+    embed(format);
+    for (Format from : kFormats) {
+      Weights source{from, 3, 7};
+      print_hash(
+          std::string("quantize/") + kFormatNames[int(from)] + "/" + kFormatNames[int(format)],
+          quantize(source, format));
+    }
+  }
   normalize();
   for (Format format : {Format::bf16, Format::f32}) {
     for (int head_dim : {22, 80}) attend(format, head_dim);

@@ -1,0 +1,25 @@
+"""Made-up prices. The going rate is a token a second, so every cost is in tokens."""
+
+from truedraft_workers.odds import PRIORS
+from truedraft_workers.prices import Curve, PassCosts, Prices
+
+
+def prices(row, draft_pass=0.0, draft_row=0.0, *, row_key=0.0, odds=PRIORS, **fields):
+    verify = Curve((1, 2), (1.0, 1.0 + row))
+    draft = Curve((1, 2), (draft_pass, draft_pass + draft_row))
+    return Prices(PassCosts(verify, draft, 0.0, row_key), 1.0, odds, **fields)
+
+
+_DEEP = prices(0.001)
+_SHALLOW = prices(0.1, 0.1, 0.02)
+_NONE = prices(2.0, 10.0, follow_prefill=False)
+_TRIALS = prices(0.001, 100.0, follow_prefill=False, trial_seconds=1000.0)
+
+# Rounds take a market's prices in turn.
+MARKETS = {
+    "deep": [_DEEP],
+    "shallow": [_SHALLOW],
+    "none": [_NONE],
+    "trials": [_TRIALS],
+    "changing": [_NONE, _DEEP, _NONE, _NONE, _TRIALS, _SHALLOW, _DEEP],
+}
