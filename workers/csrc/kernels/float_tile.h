@@ -29,7 +29,7 @@ struct Widening : Weights {
       }
       UNROLLED for (int r = 0; r < R; ++r) {
         const Vec activation = splat(x[r * kBlockDepth + odd]);
-        UNROLLED for (int v = 0; v < V; ++v) sums[r][v] = fma(activation, weights[v], sums[r][v]);
+        UNROLLED for (int v = 0; v < V; ++v) fma_in_place(activation, weights[v], sums[r][v]);
       }
     }
   }
@@ -64,7 +64,7 @@ struct FloatProduct {
 
   static constexpr int kPairBytes = 2 * kPanelColumns * Pairs::kElementBytes;
   static constexpr int kBlockBytes = kBlockDepth / 2 * kPairBytes;
-  static constexpr int kPieceBlocks = 16;
+  static constexpr int kPieceBlocks = 32;
   static constexpr int kTileRows = kAccumulators / 2;
 
   // As many vectors of a panel as the registers can sum for this many rows.
@@ -84,13 +84,14 @@ struct FloatProduct {
   template <int R, int V>
   static INLINED void accumulate(const Staged* x, const std::byte* block, int column,
                                  Vec (&sums)[R][V], Lookahead& ahead) {
-    constexpr int kLinesPerPair = kPairBytes / kLineBytes;
-    constexpr int kPairsPerSweep = Lookahead::kRuns / kLinesPerPair;
+    constexpr int kSweeps = kPanelColumns / (V * kLanes);
+    constexpr int kLinesPerPair = ceil_div(kPairBytes / kLineBytes, kSweeps);
+    constexpr int kPairsPerTurn = Lookahead::kRuns / kLinesPerPair;
     const auto* activations = reinterpret_cast<const typename Pairs::Element*>(x);
     const std::byte* pair = block + column * Pairs::kColumnBytes;
     const std::byte* line = ahead.advance();
-    _Pragma("GCC unroll 1") for (int k = 0; k < kBlockDepth; k += 2 * kPairsPerSweep) {
-      UNROLLED for (int i = 0; i < kPairsPerSweep; ++i) {
+    _Pragma("GCC unroll 1") for (int k = 0; k < kBlockDepth; k += 2 * kPairsPerTurn) {
+      UNROLLED for (int i = 0; i < kPairsPerTurn; ++i) {
         UNROLLED for (int j = 0; j < kLinesPerPair; ++j) {
           prefetch(line + (i * kLinesPerPair + j) * ahead.run_bytes);
         }

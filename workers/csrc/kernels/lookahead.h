@@ -8,7 +8,8 @@ namespace truedraft {
 namespace {
 
 struct Lookahead {
-  static constexpr int kRuns = 8;
+  // Ice Lake, which stands for AVX-512, is fastest with eight. Zen 3 loses a tenth above four.
+  static constexpr int kRuns = kLanes == 16 ? 8 : 4;
   static constexpr int kFractionBits = 8;
 
   const std::byte* piece;

@@ -58,7 +58,7 @@ struct IntegerProduct {
   using Staged = QuantizedBlock;
 
   static constexpr int kBlockBytes = Coded::kBlockBytes;
-  static constexpr int kPieceBlocks = (24 << 10) / kBlockBytes;
+  static constexpr int kPieceBlocks = (72 << 10) / kBlockBytes;
   static constexpr int kTileRows = kAccumulators / 4;
 
   static constexpr int tile_vectors(int) { return 2; }
@@ -70,16 +70,18 @@ struct IntegerProduct {
   template <int R, int V>
   static INLINED void accumulate(const Staged* x, const std::byte* block, int column,
                                  Vec (&sums)[R][V], Lookahead& ahead) {
-    static_assert(kQuads == Lookahead::kRuns);
     constexpr int kSweeps = kPanelColumns / (V * kLanes);
     constexpr int kLinesPerRun = ceil_div(kBlockBytes / Lookahead::kRuns, kSweeps * kLineBytes);
-    const std::byte* run = ahead.advance();
+    constexpr int kLines = kLinesPerRun * Lookahead::kRuns;
+    const std::byte* first_run = ahead.advance();
     Dot<Coded> dots[R][V];
     UNROLLED for (int r = 0; r < R; ++r) {
       UNROLLED for (int v = 0; v < V; ++v) dots[r][v].begin(x[r]);
     }
-    UNROLLED for (int quad = 0; quad < kQuads; ++quad, run += ahead.run_bytes) {
-      UNROLLED for (int line = 0; line < kLinesPerRun; ++line) prefetch(run + line * kLineBytes);
+    UNROLLED for (int quad = 0; quad < kQuads; ++quad) {
+      UNROLLED for (int i = quad * kLines / kQuads; i < (quad + 1) * kLines / kQuads; ++i) {
+        prefetch(first_run + i / kLinesPerRun * ahead.run_bytes + i % kLinesPerRun * kLineBytes);
+      }
       UNROLLED for (int v = 0; v < V; ++v) {
         const Bits codes = Coded::quad_at(block, quad, column + v * kLanes);
         UNROLLED for (int r = 0; r < R; ++r) dots[r][v].add(codes, x[r].values + 4 * quad);

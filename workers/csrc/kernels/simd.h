@@ -115,6 +115,15 @@ INLINED Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// For loops whose sums fill the registers. Left to itself, GCC reorders those and spills some sums.
+INLINED void fma_in_place(Vec a, Vec b, Vec& sum) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
 // The two bf16 elements of each 32-bit lane.
 INLINED Vec even_of(Bits pairs) { return (Vec)(pairs << 16); }
 INLINED Vec odd_of(Bits pairs) { return (Vec)(pairs & 0xFFFF0000u); }
