@@ -21,7 +21,10 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
-    rank, spec = start_rank(EngineOptions(options.model, quantize=options.quantize))
+    room = max(options.rows)
+    rank, spec = start_rank(
+        EngineOptions(options.model, quantize=options.quantize, max_running_requests=room)
+    )
     target, config = rank.target, spec.target.config
     pages = range(pages_for(options.context + max(options.rows)))
     # Pages that were never written would all be one page of zeros, which stays in the cache.
@@ -50,6 +53,8 @@ def main() -> None:
     attended = config.num_hidden_layers * config.num_attention_heads * config.head_dim
     row_flops = 2 * (weights - unread) + 4 * attended * options.context
     bandwidth = max(bandwidth, size / min(min(times) for times in seconds.values()))
+    if not options.quantize:
+        peak = max(peak, *(rows * row_flops / min(times) for rows, times in seconds.items()))
     print(f"{rank.info.kernel_set}: {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} GFLOP/s")
     print(f"{size / 1e9:.3f} GB a pass, {row_flops / 1e9:.2f} GFLOP a row")
     print("rows  median ms  least ms  limit ms  median/limit")
