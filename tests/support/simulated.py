@@ -142,7 +142,7 @@ class SimulatedReplica:
         verifying = self.verify_seconds(rows + sum(result.proposed for result in results))
         drafting = sum(seconds for _, seconds in search.passes)
         self.now += drafting + verifying + CONTROL_SECONDS
-        return RoundResult(results, drafting, verifying, tuple(search.passes), search.trial_seconds)
+        return RoundResult(results, drafting, verifying, tuple(search.passes), search.tried)
 
     def _search(self, plan):
         search = AdaptiveSearch(plan.steps, plan.prices) if plan.prices else FixedSearch(plan.steps)

@@ -13,7 +13,7 @@ def prices(row, draft_pass=0.0, draft_row=0.0, *, row_key=0.0, odds=PRIORS, **fi
 _DEEP = prices(0.001)
 _SHALLOW = prices(0.1, 0.1, 0.02)
 _NONE = prices(2.0, 10.0, follow_prefill=False)
-_TRIALS = prices(0.001, 100.0, follow_prefill=False, trial_seconds=1000.0)
+_TRIALS = prices(0.001, 100.0, follow_prefill=False, on_trial=True)
 
 # Rounds take a market's prices in turn.
 MARKETS = {

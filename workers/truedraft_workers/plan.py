@@ -65,6 +65,8 @@ class Step:
     """All committed tokens, a character each, if lookup may draft."""
     stop_ids: frozenset[int] = frozenset()
     """Tokens that end the sequence, past which there is nothing to guess."""
+    guessable: int = 1 << 30
+    """The most tokens that drafts could still supply, in this round and all later ones."""
 
     @property
     def decodes(self) -> bool:
@@ -115,5 +117,5 @@ class RoundResult:
     verify_seconds: float
     draft_passes: tuple[tuple[int, float], ...] = ()
     """The rows and seconds of each pass of the drafter network."""
-    trial_seconds: float = 0.0
-    """What was spent of `Prices.trial_seconds`."""
+    tried: bool = False
+    """Whether the drafter ran only because `Prices.on_trial` was set."""

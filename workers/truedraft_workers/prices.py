@@ -46,5 +46,5 @@ class Prices:
     """How often each kind of guess in `odds.py` comes true."""
     follow_prefill: bool = True
     """Whether the drafter network pays often enough to read prompts before it is asked."""
-    trial_seconds: float = 0.0
-    """What may go on a drafter pass that does not seem to pay, to find out if that still holds."""
+    on_trial: bool = False
+    """Whether to run a drafter pass that does not seem to pay, to find out if that still holds."""

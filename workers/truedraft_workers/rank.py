@@ -91,7 +91,7 @@ class Rank:
         )
         draft_seconds = time.perf_counter() - started - verify_seconds
         passes = tuple(search.passes)
-        return RoundResult(results, draft_seconds, verify_seconds, passes, search.trial_seconds)
+        return RoundResult(results, draft_seconds, verify_seconds, passes, search.tried)
 
     def close(self) -> None:
         """Leaves the group, so that no other rank waits for this one."""

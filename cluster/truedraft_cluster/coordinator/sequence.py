@@ -93,4 +93,5 @@ class Sequence:
             trace=self.request.trace,
             history=self._history if looks_up else "",
             stop_ids=self.stop_ids,
+            guessable=self.remaining_tokens - 1,
         )

@@ -47,7 +47,7 @@ class Tuner:
         self._control_seconds = 0.0
         self._saved_seconds = 0.0
         self._on_trial = False
-        self._unpaid_rounds = 0
+        self._unpaid_rounds = 0.0
 
     def prices(self, steps: Sequence[Step]) -> Prices:
         passes = [step for step in steps if step.decodes] or steps
@@ -57,7 +57,7 @@ class Tuner:
             tokens_per_second=self._speed_up(passes).value / self._plain_token_seconds(passes),
             odds=tuple(self._odds.rates),
             follow_prefill=self._unpaid_rounds < _PATIENCE_ROUNDS,
-            trial_seconds=math.inf if self._on_trial else 0.0,
+            on_trial=self._on_trial,
         )
 
     def observe(self, steps: Sequence[Step], result: RoundResult, round_seconds: float) -> None:
@@ -75,12 +75,13 @@ class Tuner:
             asked = bool(result.draft_passes)
         else:  # A pass may only have read a prompt.
             asked = any(kind == FIRST_CHOICE for each in result.steps for kind, _ in each.outcomes)
-        if asked and not result.trial_seconds:
+        if asked and not result.tried:
             self._unpaid_rounds, self._saved_seconds, self._on_trial = 0, 0.0, False
             return
-        self._unpaid_rounds += 1
+        # Where lookup was right, the drafter had no chance to pay.
+        self._unpaid_rounds += sum(len(each.tokens) <= 1 for each in result.steps) / len(steps)
         self._saved_seconds += TRIAL_SHARE * round_seconds
-        if result.trial_seconds:
+        if result.tried:
             self._saved_seconds -= sum(seconds for _, seconds in result.draft_passes)
         # A trial goes on until the savings are spent: catching up halfway would show nothing.
         needed = 0.0 if self._on_trial else self._trial_price(steps)

@@ -38,6 +38,11 @@ def test_a_useless_drafter_stops_reading_a_steady_stream_of_prompts():
     assert over_plain(0, 300, concurrency=8, prompt_tokens=200, max_tokens=12) > 0.98
 
 
+@pytest.mark.parametrize("max_tokens", [1, 4])
+def test_a_long_prompt_is_not_read_for_the_sake_of_a_short_answer(max_tokens):
+    assert over_plain(GOOD, 200, prompt_tokens=3000, max_tokens=max_tokens) > 0.99
+
+
 def test_a_busy_batch_costs_what_plain_costs_and_drafting_resumes_after_it():
     auto, plain = SimulatedReplica(GOOD), SimulatedReplica(GOOD, None)
     assert auto.serve(100, max_tokens=1000).tokens_per_step > GOOD_TOKENS_PER_STEP

@@ -113,7 +113,7 @@ def test_a_batch_accepts_what_its_requests_accept_alone(tiny, tiny_dflash):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_tree_has_the_block_s_choices_at_every_node(tiny, tiny_dflash, tp):
     # With so few ids, a random drafter's runners-up are often right.
-    target = tiny("qwen3", vocab_size=5)
+    target = tiny("qwen3", vocab_size=5, seed=5)
     draft = tiny_dflash(target, block_size=5, mask_token_id=4, output_multiplier=0.3)
     jobs = [Job(random_prompt(9 + seed, seed, 4), 16, Sampling(seed=seed)) for seed in range(3)]
     with LocalRanks(target, draft, LIMITS, tp, dtype="float32") as ranks:

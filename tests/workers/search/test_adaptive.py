@@ -6,7 +6,7 @@ import pytest
 
 from tests.workers.markets import prices
 from truedraft_workers.odds import CLARITY, FIRST_CHOICE, PRIORS, lookup_kind
-from truedraft_workers.plan import CATCH_UP_TOKENS, Sampling, State, Step
+from truedraft_workers.plan import Sampling, State, Step
 from truedraft_workers.prices import Curve
 from truedraft_workers.sampling import Pick
 from truedraft_workers.search.adaptive import AdaptiveSearch
@@ -133,7 +133,7 @@ def test_nothing_is_guessed_at_or_past_a_stop_id():
     assert guesses(search) == [["a", "ab"]]
 
 
-@pytest.mark.parametrize("history", ["", REPEATING])
+@pytest.mark.parametrize("history", ["", "a" * 52])
 @pytest.mark.parametrize("shares", [SURE, {"a": 0.5, "b": 0.3, "c": 0.2}])
 def test_neither_guesses_nor_the_drafter_s_slots_exceed_the_width(history, shares):
     widths = [0, 1, 2, 7, 31]
@@ -145,29 +145,22 @@ def test_neither_guesses_nor_the_drafter_s_slots_exceed_the_width(history, share
 
 
 @pytest.mark.parametrize(
-    ("lags", "budget", "tried", "spent"),
-    [
-        ((9, 3), 0.0, None, 0.0),
-        ((9, 3), 12.9, None, 0.0),
-        ((9, 3), 13.0, 1, 13.0),
-        ((5000, 6000), 1e6, 0, 10.0 + CATCH_UP_TOKENS),
-    ],
+    ("lags", "on_trial", "tried"),
+    [((9, 3), False, None), ((9, 3), True, 1), ((5000, 6000), True, 0)],
 )
-def test_a_trial_is_one_pass_for_the_least_lagging_request_within_budget(
-    lags, budget, tried, spent
-):
-    search = AdaptiveSearch([step(), step()], prices(0.0, 10.0, 1.0, trial_seconds=budget))
+def test_a_trial_is_one_pass_for_the_least_lagging_request(lags, on_trial, tried):
+    search = AdaptiveSearch([step(), step()], prices(0.0, 10.0, 1.0, on_trial=on_trial))
     for tree, lag in zip(search.trees, lags, strict=True):
         tree.lag = lag
     assert ask(search, *[always(SURE)] * 2) == ([] if tried is None else [[""]])
     assert guesses(search) == [["a"] * (index == tried) for index in range(2)]
-    assert search.trial_seconds == spent
+    assert search.tried == on_trial
 
 
 def test_a_pass_that_pays_is_no_trial():
-    search = AdaptiveSearch([step()], prices(0.0, 0.1, trial_seconds=50.0))
+    search = AdaptiveSearch([step()], prices(0.0, 0.1, on_trial=True))
     assert ask(search, always(SURE))
-    assert search.trial_seconds == 0
+    assert not search.tried
 
 
 def test_blocks_go_to_the_requests_that_lookup_leaves_in_doubt():

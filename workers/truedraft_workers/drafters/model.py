@@ -13,6 +13,9 @@ from truedraft_workers.search.tree import Node, Tree
 from truedraft_workers.spec import Limits
 from truedraft_workers.verify import Verdict
 
+_USUAL_LAG = 2
+"""After a round whose guesses were all right, a drafter is this many tokens behind."""
+
 
 def with_room_to_catch_up(limits: Limits) -> Limits:
     extra = CATCH_UP_TOKENS + limits.sequences
@@ -26,13 +29,18 @@ class ModelDrafter:
         self.runner = runner
 
     def propose(self, search: Search) -> None:
-        for tree in search.trees:
-            tree.lag = tree.step.end - self._state(tree.step).length
         feed = Feed()
-        if search.follow_prefill:
-            for tree in search.trees:
-                if not tree.step.decodes and tree.lag == tree.step.end - tree.step.target.length:
-                    self._read_committed(feed, tree, tree.lag)
+        for tree in search.trees:
+            step = tree.step
+            tree.lag = step.end - self._state(step).length
+            if step.decodes:
+                tree.waits = tree.lag > _USUAL_LAG and not search.repays_reading(step, tree.lag)
+            elif (
+                search.follow_prefill
+                and tree.lag == step.end - step.target.length
+                and search.repays_reading(step, step.end)
+            ):
+                self._read_committed(feed, tree, tree.lag)
         self._spare_rows = CATCH_UP_TOKENS
         while (wanted := search.next_pass()) or feed.tokens:
             asked = [
@@ -64,9 +72,8 @@ class ModelDrafter:
         """Adds rows for the nodes, below those of earlier passes. Returns the nodes that fit."""
         step = tree.step
         if tree.lag:
-            # After a round whose guesses were all right, a drafter is two tokens behind.
-            count = min(tree.lag, 2 + self._spare_rows)
-            self._spare_rows -= max(0, count - 2)
+            count = min(tree.lag, _USUAL_LAG + self._spare_rows)
+            self._spare_rows -= max(0, count - _USUAL_LAG)
             root = self._read_committed(feed, tree, count)
             if tree.lag:
                 tree.waits = True

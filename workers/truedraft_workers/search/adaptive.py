@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from truedraft_workers.odds import CLARITY, FIRST_CHOICE, lookup_kind, network_kind
-from truedraft_workers.plan import CATCH_UP_TOKENS, Outcome, Step
+from truedraft_workers.plan import Outcome, Step
 from truedraft_workers.prices import Curve, Prices
 from truedraft_workers.sampling import Pick
 from truedraft_workers.search.base import Search
@@ -19,6 +19,8 @@ _LEAST_WORTH = 0.02
 _GIVE_UP_LOSS = 0.5
 """The cost of rows rises unevenly, so the ranking goes on until it is this far below its best."""
 _ROWS_AHEAD = 3
+_MOST_SAVING = 0.5
+"""Of an answer's time, what a good drafter saves."""
 _SHARPNESS = 1.5
 """The target's argmax follows the drafter's favourite more often than its softmax says."""
 
@@ -48,6 +50,10 @@ class AdaptiveSearch(Search):
         self._committed_rows = sum(step.end - step.target.length for step in steps)
         self._open = [tree for tree in self.trees if tree.step.width]
         self._asked = False
+
+    def repays_reading(self, step: Step, tokens: int) -> bool:
+        price = self._rate * self._draft_curve().at(tokens)
+        return price < _MOST_SAVING * step.guessable or (self._prices.on_trial and step.decodes)
 
     def next_pass(self) -> dict[Tree, list[Node]]:
         ranking, row_price = self._rank()
@@ -172,9 +178,7 @@ class AdaptiveSearch(Search):
 
     def _worth_asking(self, questions: list[_Question]) -> list[_Question]:
         """The leading questions that gain most over their pass's price, or else a trial."""
-        curve = self._prices.costs.draft
-        if curve is None:
-            raise ValueError("the plan has no price for the drafter's passes")
+        curve = self._draft_curve()
         total, rows, best, best_count = 0.0, 0, 0.0, 0
         for count, question in enumerate(questions, 1):
             total += question.gain
@@ -182,18 +186,16 @@ class AdaptiveSearch(Search):
             if (net := total - self._rate * curve.at(rows)) > best:
                 best, best_count = net, count
         asked_before, self._asked = self._asked, True
-        if best_count or asked_before:
+        if best_count or asked_before or not self._prices.on_trial:
             return questions[:best_count]
-        return self._trial([q for q in questions if q.node is q.tree.root], curve)
+        roots = [question for question in questions if question.node is question.tree.root]
+        self.tried = bool(roots)
+        return sorted(roots, key=lambda question: question.tree.lag)[:1]
 
-    def _trial(self, questions: list[_Question], curve: Curve) -> list[_Question]:
-        if questions:
-            cheapest = min(questions, key=lambda question: question.tree.lag)
-            seconds = curve.at(cheapest.rows + min(cheapest.tree.lag, CATCH_UP_TOKENS))
-            if seconds <= self._prices.trial_seconds:
-                self.trial_seconds = seconds
-                return [cheapest]
-        return []
+    def _draft_curve(self) -> Curve:
+        if self._prices.costs.draft is None:
+            raise ValueError("the plan has no price for the drafter's passes")
+        return self._prices.costs.draft
 
 
 def _left_by_lookup(node: Node) -> float:

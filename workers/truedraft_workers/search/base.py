@@ -19,7 +19,11 @@ class Search(ABC):
     def __init__(self, steps: Sequence[Step]) -> None:
         self.trees = [Tree(step) for step in steps]
         self.passes: list[tuple[int, float]] = []
-        self.trial_seconds = 0.0
+        self.tried = False
+
+    def repays_reading(self, step: Step, tokens: int) -> bool:
+        """Whether enough of the answer is left to be worth the drafter's reading so many tokens."""
+        return True
 
     @contextmanager
     def timed_pass(self, rows: int) -> Iterator[None]:
