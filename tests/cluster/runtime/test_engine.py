@@ -25,9 +25,13 @@ REQUESTS = [
 ]
 
 
+# Those of a server that other tests still share.
+_others = set()
+
+
 def ray_processes():
-    names = ("ray", "gcs_server")
-    return [p for p in psutil.Process().children(recursive=True) if p.name().startswith(names)]
+    children = set(psutil.Process().children(recursive=True)) - _others
+    return [p for p in children if p.name().startswith(("ray", "gcs_server"))]
 
 
 def actors(kind):
@@ -37,6 +41,7 @@ def actors(kind):
 @pytest.fixture(autouse=True)
 def nothing_is_left():
     handler = signal.getsignal(signal.SIGTERM)
+    _others.update(ray_processes())
     yield
     assert ray_processes() == []
     assert "RAY_AUTH_TOKEN" not in os.environ
@@ -70,7 +75,7 @@ def test_two_speculating_ranks_equal_one_plain_rank(model, monkeypatch, capfd):
         asyncio.run(engine.replica.metrics())
 
     progress = []
-    options = EngineOptions(model, draft=model, width=3, tp=2, prefill_chunk=16)
+    options = EngineOptions(model, draft=model, draft_quantize="none", width=3, tp=2, prefill_chunk=16)
     with start_engine(options, lambda *report: progress.append(report)) as engine:
         outputs = asyncio.run(generate(engine.replica, REQUESTS))
         metrics = asyncio.run(engine.replica.metrics()).decode()
