@@ -31,7 +31,9 @@ def measure_peak(cores: Sequence[int], steps: int = 10_000_000, repeats: int = 5
     """Floating-point operations a second, in registers, on the best kernel set for it."""
     pool = _native.ThreadPool(cores, True)
     best_seconds = math.inf
-    for kernel_set in kernel_sets.available()[:2]:
+    # The portable set comes last, and is far slower than any other.
+    sets = kernel_sets.available()
+    for kernel_set in sets[:-1] or sets:
         program = _native.Program(pool, kernel_set)
         program.arithmetic(steps)
         best_seconds = min(best_seconds, _least_seconds(program, repeats))
