@@ -1,11 +1,13 @@
-"""A rank in this process, for measurements that need no server."""
+"""What the benchmarks share: a rank in this process, and the weights that a pass reads."""
 
+import math
 import os
 
 from truedraft_cluster.options import EngineOptions
 from truedraft_cluster.placement.blueprint import plan_replica
 from truedraft_cluster.placement.machine import inspect_machine
 from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.rank import Rank
 from truedraft_workers.spec import Group, RankSpec
 
@@ -18,3 +20,11 @@ def start_rank(options: EngineOptions) -> tuple[Rank, RankSpec]:
     blueprint = plan_replica(options, open_checkpoint(options.model), None, isa, inspect_machine())
     spec = blueprint.rank_spec(0, Group())
     return Rank(spec), spec
+
+
+def multiplied_weights(checkpoint: Checkpoint) -> tuple[int, float]:
+    """Their number, and their share of all weights. An untied embedding is only looked up."""
+    config = checkpoint.config
+    unread = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+    weights = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
+    return weights - unread, 1 - unread / weights

@@ -1,12 +1,11 @@
 """Times the target's pass against the machine's limit: `python -m benchmarks.passes --help`."""
 
 import argparse
-import math
 import statistics
 import timeit
 from functools import partial
 
-from benchmarks.local import MODEL, start_rank
+from benchmarks.local import MODEL, multiplied_weights, start_rank
 from truedraft_cluster.options import EngineOptions
 from truedraft_workers.batch import Feed
 from truedraft_workers.ops.probes import measure_bandwidth, measure_peak
@@ -45,13 +44,10 @@ def main() -> None:
         for rows, times in seconds.items():
             times.append(timeit.timeit(partial(run, rows), number=1))
 
-    # A table of its own is only looked up, not multiplied.
-    unread = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    weights = sum(math.prod(tensor.shape) for tensor in spec.target.tensors.values())
-    size = rank.packed_bytes * (1 - unread / weights)
-    size += options.context * target.cache.bytes_per_token
+    weights, share = multiplied_weights(spec.target)
+    size = rank.packed_bytes * share + options.context * target.cache.bytes_per_token
     attended = config.num_hidden_layers * config.num_attention_heads * config.head_dim
-    row_flops = 2 * (weights - unread) + 4 * attended * options.context
+    row_flops = 2 * weights + 4 * attended * options.context
     bandwidth = max(bandwidth, size / min(min(times) for times in seconds.values()))
     if not options.quantize:
         peak = max(peak, *(rows * row_flops / min(times) for rows, times in seconds.items()))
