@@ -75,7 +75,9 @@ def test_two_speculating_ranks_equal_one_plain_rank(model, monkeypatch, capfd):
         asyncio.run(engine.replica.metrics())
 
     progress = []
-    options = EngineOptions(model, draft=model, draft_quantize="none", width=3, tp=2, prefill_chunk=16)
+    options = EngineOptions(
+        model, draft=model, draft_quantize="none", width=3, tp=2, prefill_chunk=16
+    )
     with start_engine(options, lambda *report: progress.append(report)) as engine:
         outputs = asyncio.run(generate(engine.replica, REQUESTS))
         metrics = asyncio.run(engine.replica.metrics()).decode()
