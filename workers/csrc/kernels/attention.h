@@ -80,9 +80,11 @@ class Attending {
     return *reinterpret_cast<Partial*>(partials + index * partial_floats_);
   }
 
-  void attend(const Job& job, const Query* queries, int index, float* partials) const {
+  // This thread takes every `stride`-th segment of the job.
+  void attend(const Job& job, const Query* queries, int index, int stride, float* partials) const {
     const HeadPages<Elements> pages(op_.cache, op_.layout, job.first_row, job.kv_head);
     Segment<Elements> segment(op_, pages, index);
+    segment.fetch_later(index + stride, queries[0].in_place);
     const int tiles = ceil_div(job.size(), kTileQueries);
     for (int tile = 0; tile < tiles; ++tile) {
       const int first = tile * job.size() / tiles, count = (tile + 1) * job.size() / tiles - first;
@@ -119,9 +121,9 @@ class Attending {
       if (turn++ % worker_.count != worker_.index) return;
       Query queries[kJobQueries] = {};
       const int segments = describe(job, queries);
-      attend(job, queries, 0, merged);
+      attend(job, queries, 0, 1, merged);
       for (int index = 1; index < segments; ++index) {
-        attend(job, queries, index, latest);
+        attend(job, queries, index, 1, latest);
         merge(job, queries, index, latest, merged);
       }
       finish(job, queries, merged);
@@ -143,7 +145,7 @@ class Attending {
         [&](const Job& job, Query* queries, int segments, float* room, int64_t step) {
           for (int index = 0; index < segments; ++index) {
             if (turn++ % worker_.count == worker_.index)
-              attend(job, queries, index, room + index * step);
+              attend(job, queries, index, worker_.count, room + index * step);
           }
         });
     worker_.sync();

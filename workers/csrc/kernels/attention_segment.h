@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/kv_pages.h"
+#include "kernels/lookahead.h"
 #include "kernels/math.h"
 
 namespace truedraft {
@@ -47,6 +48,15 @@ class Segment {
   Segment(const Attention& op, const HeadPages<Elements>& pages, int index)
       : op_(op), pages_(pages), first_(index * kSegmentKeys), size_(padded_head_dim(op.cache)) {}
 
+  // Has the next tile fetch the keys of a later segment while it mixes values, which would
+  // otherwise leave the memory bus idle. The sequence holds at least `keys` keys.
+  void fetch_later(int index, int keys) {
+    fetching_ = index * kSegmentKeys < keys;
+    for (int i = 0; fetching_ && i < kSegmentPages; ++i) {
+      later_pages_[i] = pages_.page(min(index * kSegmentKeys + i * kPageTokens, keys - 1));
+    }
+  }
+
   // Gives each query its partial result. One that sees no key here gets one of no weight.
   template <int Q>
   void attend(const Query* queries, Partial* const* results) {
@@ -65,10 +75,12 @@ class Segment {
     }
     for (; located_ < shared; ++located_) values_[located_] = pages_.value(first_ + located_);
     mix<Q>(weights_[0], values_, shared, results);
+    fetching_ = false;
     for (int q = 0; q < Q; ++q) mix_own(queries[q], weights_[q], shared, results + q);
   }
 
  private:
+  static constexpr int kSegmentPages = kSegmentKeys / kPageTokens;
   static constexpr int kPairBytes = 2 * kPageTokens * Elements::kElementBytes;
 
   int within(int keys) const { return min(max(keys - first_, 0), kSegmentKeys); }
@@ -152,6 +164,15 @@ class Segment {
     });
   }
 
+  // The share of the later keys that goes with part of one value. Pages are read side by side.
+  INLINED void fetch(unsigned key, int element, int elements) const {
+    constexpr unsigned kRuns = Lookahead::kRuns, kStretch = kRuns * kPageTokens;
+    const std::byte* page = later_pages_[key / kStretch * kRuns + key % kRuns];
+    const std::byte* from =
+        page + (key % kStretch / kRuns * size_ + element) * Elements::kElementBytes;
+    for (int i = 0; i < elements * Elements::kElementBytes; i += kLineBytes) prefetch(from + i);
+  }
+
   // Continues each query's chains over `count` values. Rows of `weights` are a segment apart.
   template <int Q, int V = kMaxTileVectors>
   void mix(const float* weights, const std::byte* const* values, int count, Partial* const* results,
@@ -163,6 +184,7 @@ class Segment {
             load(results[q]->values() + element + v * kLanes);
       }
       for (int key = 0; key < count; ++key) {
+        if (fetching_) fetch(key, element, V * kLanes);
         Vec value[V];
         UNROLLED for (int v = 0; v < V; ++v) {
           value[v] =
@@ -198,6 +220,8 @@ class Segment {
   const int first_, size_;
   int located_ = 0;  // Keys that an earlier tile has read, with their values in `values_`.
   const std::byte* values_[kSegmentKeys];
+  bool fetching_ = false;
+  const std::byte* later_pages_[kSegmentPages];
   alignas(64) float weights_[kTileQueries][kSegmentKeys];
 };
 
