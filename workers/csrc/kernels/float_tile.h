@@ -93,7 +93,7 @@ struct FloatProduct {
     _Pragma("GCC unroll 1") for (int k = 0; k < kBlockDepth; k += 2 * kPairsPerTurn) {
       UNROLLED for (int i = 0; i < kPairsPerTurn; ++i) {
         UNROLLED for (int j = 0; j < kLinesPerPair; ++j) {
-          prefetch(line + (i * kLinesPerPair + j) * ahead.run_bytes);
+          ahead.fetch_floats(line, i * kLinesPerPair + j);
         }
         Pairs::accumulate(activations + k + 2 * i, pair, sums);
         pair += kPairBytes;

@@ -23,6 +23,15 @@ struct Lookahead {
     cursor += step;
     return line;
   }
+
+  // For floating-point weights, whose runs are a power of two long. Ice Lake reads them faster
+  // when they are a line further apart than that, and go all the way to L1.
+  INLINED void fetch_floats(const std::byte* line, int run) const {
+    if constexpr (kLanes == 16)
+      __builtin_prefetch(line + run * (run_bytes + kLineBytes), 0, 3);
+    else
+      prefetch(line + run * run_bytes);
+  }
 };
 
 }  // namespace
