@@ -58,7 +58,7 @@ def _content(name: str, value: object) -> str:
 
 
 def _text_part(name: str, value: object) -> str:
-    _check_type(name, value, "text")
+    _check_type(name, value, "text", ": the server takes no images, video, audio or files")
     return text(f"{name}['text']", record(name, value, ["type", "text"])["text"])
 
 
@@ -113,11 +113,13 @@ def _function(name: str, value: object) -> object:
     return record(name, value, ["function"], ["type"])["function"]
 
 
-def _check_type(name: str, value: object, expected: str) -> None:
+def _check_type(name: str, value: object, expected: str, cause: str = "") -> None:
     if not isinstance(value, Mapping):
         raise wrong_type(name, "a dict", value)
     if value.get("type", expected) != expected:
-        raise InvalidRequestError(f"{name}['type'] must be {expected!r}, not {value['type']!r}")
+        raise InvalidRequestError(
+            f"{name}['type'] must be {expected!r}, not {value['type']!r}{cause}"
+        )
 
 
 def _optional_text(name: str, values: Mapping[str, Any], key: str) -> str | None:

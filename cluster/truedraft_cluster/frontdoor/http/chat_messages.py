@@ -12,6 +12,7 @@ from truedraft_cluster.frontdoor.http.fields import (
     string,
     wrong_type,
 )
+from truedraft_cluster.frontdoor.http.media import text_part_type
 from truedraft_cluster.frontdoor.http.options import json_text
 from truedraft_cluster.frontdoor.limits import MAX_MESSAGES, MAX_TOOLS
 from truedraft_cluster.frontdoor.request import (
@@ -47,7 +48,7 @@ def content(value: object, path: str) -> str:
 
 
 def _text_part(fields: Fields) -> str:
-    fields.required("type", keyword("text"))
+    fields.required("type", text_part_type)
     fields.unsupported({"prompt_cache_breakpoint": ()})
     return fields.required("text", string)
 

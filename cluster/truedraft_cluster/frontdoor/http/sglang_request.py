@@ -17,6 +17,7 @@ from truedraft_cluster.frontdoor.http.fields import (
     record,
     string,
 )
+from truedraft_cluster.frontdoor.http.media import refuse_media_data
 from truedraft_cluster.frontdoor.limits import MAX_BATCH
 from truedraft_cluster.frontdoor.request import GenerationRequest, Prompt
 
@@ -24,7 +25,6 @@ _T = TypeVar("_T")
 
 _DEFAULT_MAX_NEW_TOKENS = 128
 _UNSUPPORTED: Neutrals = {
-    "audio_data": ([],),
     "background": (False,),
     "bootstrap_host": (),
     "bootstrap_port": (),
@@ -32,7 +32,6 @@ _UNSUPPORTED: Neutrals = {
     "custom_labels": ({},),
     "custom_logit_processor": (),
     "data_parallel_rank": (0,),
-    "image_data": ([],),
     "input_embeds": (),
     "log_metrics": (True,),
     "lora_path": (),
@@ -46,7 +45,6 @@ _UNSUPPORTED: Neutrals = {
     "routed_dp_rank": (0,),
     "session_params": (),
     "token_ids_logprob": ([],),
-    "video_data": ([],),
 }
 _UNSUPPORTED_SAMPLING: Neutrals = {
     "beam_width": (1,),
@@ -72,6 +70,7 @@ class GenerateBody:
 
 
 def read_generate(fields: Fields) -> GenerateBody:
+    refuse_media_data(fields)
     fields.unsupported(_UNSUPPORTED)
     fields.labels(conversation_id=string, no_logs=boolean, external_trace_header=mapping)
     prompts, batched = _prompts(fields)
