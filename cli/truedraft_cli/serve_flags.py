@@ -46,10 +46,11 @@ class ServeFlags(FlagGroup):
         Path | None, _flag("A Jinja template in place of the checkpoint's.", "FILE")
     ] = None
     tool_format: Annotated[
-        Literal["auto", "llama3", "qwen", "none"], _flag("How the model writes tool calls.")
+        Literal["auto", "llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "none"],
+        _flag("How the model writes tool calls."),
     ] = ServiceOptions.tool_format
     reasoning_format: Annotated[
-        Literal["auto", "think", "none"], _flag("How the model marks its reasoning.")
+        Literal["auto", "think", "muse", "none"], _flag("How the model marks its reasoning.")
     ] = ServiceOptions.reasoning_format
     log_interval: Annotated[
         float, _flag("Between lines with speed and acceptance. 0 logs none.", "SECONDS")

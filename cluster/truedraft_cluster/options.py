@@ -13,8 +13,8 @@ LOOKUP = "lookup"
 MTP = "mtp"
 SELF = "self"
 
-ToolFormat = Literal["llama3", "qwen", "none"]
-ReasoningFormat = Literal["think", "none"]
+ToolFormat = Literal["llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "none"]
+ReasoningFormat = Literal["think", "muse", "none"]
 
 
 @dataclass(frozen=True)

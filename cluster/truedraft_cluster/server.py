@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from truedraft_cluster.engine import Engine, start_engine
-from truedraft_cluster.frontdoor.chat_template import read_chat_template
+from truedraft_cluster.frontdoor.chat_template import load_chat_tokenizer, read_chat_template
 from truedraft_cluster.frontdoor.door import FrontDoor, Service
 from truedraft_cluster.frontdoor.grpc_server import serve_grpc
 from truedraft_cluster.frontdoor.http.server import serve_http
@@ -16,7 +16,6 @@ from truedraft_cluster.frontdoor.loop_thread import LoopThread
 from truedraft_cluster.frontdoor.ports import resolve_endpoints
 from truedraft_cluster.frontdoor.security import check_security
 from truedraft_cluster.options import EngineOptions, ListenOptions, ServiceOptions
-from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 from truedraft_workers.progress import Progress, no_progress
 
 # A signal that the kernel hands to another thread is acted on only once the main thread wakes.
@@ -76,6 +75,4 @@ def start_server(
 
 
 def _service(engine: Engine, options: ServiceOptions, chat_template: str | None) -> Service:
-    tokenizer = load_tokenizer(engine.target.folder)
-    tokenizer.chat_template = chat_template or tokenizer.chat_template
-    return Service(engine, tokenizer, options)
+    return Service(engine, load_chat_tokenizer(engine.target, chat_template), options)

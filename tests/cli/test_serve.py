@@ -93,6 +93,12 @@ def test_only_serve_shows_the_servers_log(truedraft, serve):
         ("--chunked-prefill-size 512", "--prefill-chunk 512"),
         ("--tool-call-parser qwen25", "--tool-format qwen"),
         ("--tool-call-parser llama3", "--tool-format llama3"),
+        ("--tool-call-parser qwen3_coder", "--tool-format qwen-xml"),
+        ("--tool-call-parser deepseekv4", "--tool-format deepseek-v4"),
+        ("--tool-call-parser dots", "--tool-format dots"),
+        ("--tool-call-parser muse", "--tool-format muse"),
+        ("--reasoning-parser muse", "--reasoning-format muse"),
+        ("--reasoning-parser deepseek-v4", "--reasoning-format think"),
         ("--reasoning-parser deepseek-r1", "--reasoning-format think"),
     ],
 )

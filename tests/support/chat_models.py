@@ -1,4 +1,4 @@
-"""Byte tokenizers with small chat templates in the Qwen and Llama 3 formats."""
+"""Byte tokenizers with small chat templates in each tool and reasoning format."""
 
 from functools import cache
 from itertools import count
@@ -9,14 +9,16 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from truedraft_cluster.frontdoor.chat_template import built_in_template
 from truedraft_cluster.frontdoor.formats.detect import detect_formats
 from truedraft_cluster.frontdoor.formats.reply import reply_shape
-from truedraft_cluster.frontdoor.formats.syntax import MARKERS
+from truedraft_cluster.frontdoor.formats.syntax import DSML, MARKERS
 from truedraft_cluster.frontdoor.request import Chat, Message
 from truedraft_cluster.messages import Finish, SpecStats, Update
 
 EOS_ID = 256
-VOCAB_SIZE = EOS_ID + 1 + len(MARKERS)
+_MOST_MARKERS = 5
+VOCAB_SIZE = EOS_ID + 1 + _MOST_MARKERS
 MARKER_KINDS = ("bytes", "added", "special")
 
 _TURNS = (
@@ -31,7 +33,41 @@ _THINKING = (
     "{% if enable_thinking is defined %}<think>\n"
     "{% if not enable_thinking %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
 )
+_ARGUMENTS = (
+    "{% for key, value in call.function.arguments | items %}"
+    "BEFORE{{ value if value is string else value | tojson }}AFTER\n{% endfor %}"
+)
+
+
+def _tagged(start, head, before, after, end):
+    call = head + "\n" + _ARGUMENTS.replace("BEFORE", before).replace("AFTER", after) + end
+    call = call.replace("NAME", "{{ call.function.name }}").replace("KEY", "{{ key }}")
+    return _TURNS.replace("START", start).replace("CALL", call)
+
+
 TEMPLATES = {
+    "qwen-xml": _tagged(
+        _THINKING,
+        "<tool_call>\n<function=NAME>",
+        "<parameter=KEY>\n",
+        "\n</parameter>",
+        "</function>\n</tool_call>",
+    ),
+    "dots": _tagged(
+        _THINKING,
+        '<dots_function_call>\n<invoke name="NAME">',
+        '<parameter name="KEY">\n',
+        "\n</parameter>",
+        "</invoke>\n</dots_function_call>",
+    ),
+    "muse": _tagged(
+        "<|start|>assistant",
+        ' to=NAME<|message|><atem:function_calls>\n<atem:invoke name="NAME">',
+        '<atem:parameter name="KEY">',
+        "</atem:parameter>",
+        "</atem:invoke>\n</atem:function_calls><|eom|>",
+    ),
+    "deepseek-v4": built_in_template("deepseek_v4"),
     "qwen": _TURNS.replace("START", _THINKING).replace(
         "CALL", f"<tool_call>\n{_OBJECT.replace('KEY', 'arguments')}\n</tool_call>"
     ),
@@ -51,7 +87,9 @@ def chat_tokenizer(tool_format="qwen", markers="added"):
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<|end|>"])
     template = TEMPLATES[tool_format]
-    for marker in MARKERS:
+    # As in the real vocabularies, DeepSeek's tags share one token and Muse's have none.
+    tokens = [marker for marker in MARKERS if DSML not in marker and "atem:" not in marker]
+    for marker in (*tokens, DSML):
         if markers != "bytes" and marker in template:
             backend.add_tokens([AddedToken(marker, special=markers == "special", normalized=False)])
     return PreTrainedTokenizerFast(

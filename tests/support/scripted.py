@@ -195,7 +195,7 @@ def _tiny_target(generation):
         yield SimpleNamespace(
             name="tiny/target",
             folder=save_byte_tokenizer(Path(folder)),
-            config=SimpleNamespace(vocab_size=VOCAB_SIZE),
+            config=SimpleNamespace(vocab_size=VOCAB_SIZE, model_type="llama"),
             generation=GenerationConfig(**{"eos_token_ids": frozenset({EOS_ID}), **generation}),
         )
 

@@ -54,10 +54,20 @@ _CHECKPOINT_KINDS: dict[str, NetworkKind] = {
     "EAGLE3": "eagle3",
     "STANDALONE": "model",
 }
-_TOOL_FORMATS = {"auto": "auto", "llama3": "llama3", "qwen": "qwen", "qwen25": "qwen"}
+_TOOL_FORMATS = {
+    "auto": "auto",
+    "llama3": "llama3",
+    "qwen": "qwen",
+    "qwen25": "qwen",
+    "qwen3_coder": "qwen-xml",
+    "deepseekv4": "deepseek-v4",
+    "dots": "dots",
+    "muse": "muse",
+}
 _REASONING_FORMATS = {
     "auto": "auto",
-    **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek-r1"), "think"),
+    **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v4", "dots"), "think"),
+    "muse": "muse",
 }
 
 

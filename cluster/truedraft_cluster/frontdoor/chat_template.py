@@ -18,6 +18,8 @@ from truedraft_cluster.frontdoor.conversation import template_messages, template
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
 from truedraft_cluster.frontdoor.lanes import Budget
 from truedraft_cluster.frontdoor.request import Chat
+from truedraft_workers.checkpoint.tokenizer import load_tokenizer
+from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
 
 _RESERVED_NAMES = frozenset(
@@ -31,6 +33,22 @@ _RESERVED_NAMES = frozenset(
 )
 # A tag that transformers adds to Jinja. Like `with`, it only encloses text.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
+
+_BUILT_IN = {"deepseek_v4": Path(__file__).parent / "templates" / "deepseek_v4.jinja"}
+"""By `model_type`, for families that publish no template."""
+
+
+def load_chat_tokenizer(target: Checkpoint, template: str | None = None) -> PreTrainedTokenizerFast:
+    """With `template`, or else the checkpoint's, or else ours. Raises `SetupError`."""
+    tokenizer = load_tokenizer(target.folder)
+    tokenizer.chat_template = (
+        template or tokenizer.chat_template or built_in_template(target.config.model_type)
+    )
+    return tokenizer
+
+
+def built_in_template(model_type: str) -> str | None:
+    return read_chat_template(_BUILT_IN[model_type]) if model_type in _BUILT_IN else None
 
 
 def read_chat_template(path: Path) -> str:

@@ -8,6 +8,8 @@ MAX_JSON_ARRAYS = 2**17
 MAX_PROTO_FIELDS = 2**20
 MAX_GRAMMAR_CHARACTERS = 2**18
 """Of a schema, a regex, all choices together or all tools together."""
+MAX_TAG_GRAMMAR_CHARACTERS = 2**22
+"""Of the grammar for calls in tags, where each argument repeats the schemas that it refers to."""
 MAX_FORCED_CHARACTERS = 2**13
 """Of text with no choice in it. A grammar that may have more is served, but forces no tokens."""
 MAX_CHOICES = 128

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
+from truedraft_cluster.frontdoor.chat_template import load_chat_tokenizer
 from truedraft_cluster.frontdoor.prompts import PromptEncoder
 from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.machine import inspect_machine
@@ -21,7 +22,6 @@ from truedraft_workers.checkpoint.drafter_tensors import without_copies
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.checkpoint.pairing import check_pair
 from truedraft_workers.checkpoint.reader import weights_identity
-from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 from truedraft_workers.errors import SetupError
 from truedraft_workers.progress import Progress, no_progress
 from truedraft_workers.training.design import continued_design, new_design
@@ -47,7 +47,7 @@ def prepare(
     if options.init is not None:
         init = without_copies(open_checkpoint(options.init, None, progress), target)
     check_pair(target, init)
-    tokenizer = load_tokenizer(target.folder)
+    tokenizer = load_chat_tokenizer(target)
     if init:
         design = continued_design(target, init, options.kind)
     else:

@@ -1,6 +1,6 @@
 """Reads the JSON object of one tool call, a character at a time."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
 from truedraft_cluster.frontdoor.formats.syntax import WHITESPACE
@@ -14,7 +14,12 @@ _OUTSIDE_STRINGS = frozenset(WHITESPACE + '{}[],:"+-.0123456789E' + "true" + "fa
 class CallObject:
     """Follows only strings and brackets, which is enough to find where the object ends."""
 
-    def __init__(self) -> None:
+    takes_markers = True
+
+    def __init__(self, names: Collection[str], heads: Mapping[str, str]) -> None:
+        """`heads` has the name for each start of a call that a grammar writes."""
+        self._names = names
+        self._heads = heads
         self._characters: list[str] = []
         self._depth = 0
         self._string_start: int | None = None
@@ -32,14 +37,15 @@ class CallObject:
         return self._depth == 0
 
     @property
-    def just_opened_arguments(self) -> bool:
-        return self._arguments_start == len(self._characters) - 1
+    def just_named(self) -> str | None:
+        just_opened_arguments = self._arguments_start == len(self._characters) - 1
+        return self._heads.get(self.text) if just_opened_arguments else None
 
     @property
-    def is_in_arguments(self) -> bool:
-        """Whether the last character belongs to them."""
+    def new_arguments(self) -> str:
         opened = self._arguments_start is not None
-        return opened and self._arguments_end in (None, len(self._characters))
+        inside = opened and self._arguments_end in (None, len(self._characters))
+        return self._characters[-1] if inside else ""
 
     def take(self, character: str) -> bool:
         """Declines a character that no call can have here. The first must be the brace."""
@@ -49,8 +55,8 @@ class CallObject:
         self._characters.append(character)
         return True
 
-    def read(self, names: Collection[str], needs_arguments: bool) -> tuple[str, str] | None:
-        """The name, and the arguments as they were written, if this is a call to one of `names`."""
+    def read(self, needs_arguments: bool) -> tuple[str, str] | None:
+        """The arguments are as they were written."""
         text = self.text
         try:
             call = parse_json(text, "a tool call")
@@ -60,7 +66,7 @@ class CallObject:
         name = call.pop("name", None)
         if call.pop("type", "function") != "function" or not isinstance(name, str):
             return None
-        if name not in names:
+        if name not in self._names:
             return None
         match list(call.items()):
             case [] if not needs_arguments:

@@ -1,15 +1,44 @@
 """Splits tool calls from the content of an answer."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
 from truedraft_cluster.frontdoor.answers import ToolCallDelta
 from truedraft_cluster.frontdoor.formats.call_object import CallObject
+from truedraft_cluster.frontdoor.formats.call_tags import CallTags
 from truedraft_cluster.frontdoor.formats.markers import Trimmer, is_marker
-from truedraft_cluster.frontdoor.formats.syntax import WHITESPACE
+from truedraft_cluster.frontdoor.formats.syntax import WHITESPACE, CallSyntax, TagSyntax
 from truedraft_cluster.frontdoor.formats.tools import Calls
 
 _State = Literal["text", "before", "object", "after", "verbatim"]
+
+
+class _Object(Protocol):
+    """Reads one call, without its markers."""
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    @property
+    def takes_markers(self) -> bool:
+        """Whether a marker here is only text."""
+
+    @property
+    def just_named(self) -> str | None:
+        """The tool, if the last character began the arguments of a call under a grammar."""
+
+    @property
+    def new_arguments(self) -> str:
+        """What the last character added to their JSON."""
+
+    def take(self, character: str) -> bool:
+        """Declines a character that no call can have here."""
+
+    def read(self, needs_arguments: bool) -> tuple[str, str] | None:
+        """Once closed: the name and the arguments, if it is a call to one of the tools."""
 
 
 class CallSplitter:
@@ -23,14 +52,17 @@ class CallSplitter:
         self._syntax = calls.syntax
         self._call_id = call_id
         self._names = {tool.name for tool in calls.tools}
-        self._heads = {self._syntax.head(name) + "{": name for name in self._names if calls.guided}
+        self._heads: dict[str, str] = {}
+        if calls.guided and isinstance(self._syntax, CallSyntax):
+            self._heads = {self._syntax.head(name) + "{": name for name in self._names}
+        self._opener = "<" if isinstance(self._syntax, TagSyntax) else "{"
         self._undecided = constrained and not calls.required
         self._state: _State = "text" if self._syntax.end else "before"
         self._trimmer = Trimmer()
         self._count = 0
         # The call in progress: the text before its object, the object, and the text after it.
         self._before: list[str] = []
-        self._object = CallObject()
+        self._object = self._new_object()
         self._after: list[str] = []
         self._is_marked = False
         self._is_streaming = False
@@ -47,7 +79,7 @@ class CallSplitter:
                 self._state = "verbatim"
         if self._state == "verbatim":
             self._content.append(part)
-        elif self._state != "object" and is_marker(part, self._syntax.start):
+        elif is_marker(part, self._syntax.start) and not self._object_takes_markers:
             self._open(part)
         elif self._state == "after" and is_marker(part, self._syntax.end):
             self._after.append(part)
@@ -77,6 +109,15 @@ class CallSplitter:
     def _is_between_calls(self) -> bool:
         return self._state == "before" and self._count > 0 and not self._is_marked
 
+    @property
+    def _object_takes_markers(self) -> bool:
+        return self._state == "object" and self._object.takes_markers
+
+    def _new_object(self) -> _Object:
+        if isinstance(self._syntax, TagSyntax):
+            return CallTags(self._calls, self._syntax)
+        return CallObject(self._names, self._heads)
+
     def _feed_text(self, part: str) -> None:
         taken = 0
         while taken < len(part) and self._state != "text" and self._take(part[taken]):
@@ -96,7 +137,12 @@ class CallSplitter:
         self._state, self._is_marked = "before", True
 
     def _take(self, character: str) -> bool:
-        if self._state == "before" and character == "{":
+        # Several calls in tags may share their markers.
+        if self._state == "after" and character == self._opener == "<":
+            if not self._close():
+                return False
+            self._state, self._is_marked = "before", True
+        if self._state == "before" and character == self._opener:
             self._state = "object"
         if self._state == "object":
             return self._take_in_object(character)
@@ -108,26 +154,28 @@ class CallSplitter:
     def _take_in_object(self, character: str) -> bool:
         if not self._object.take(character):
             return False
-        if self._object.just_opened_arguments and (name := self._heads.get(self._object.text)):
+        if name := self._object.just_named:
             self._is_streaming = self._start(name)
-        if self._is_streaming and self._object.is_in_arguments:
-            self._arguments.setdefault(self._count - 1, []).append(character)
+        if self._is_streaming and (arguments := self._object.new_arguments):
+            self._arguments.setdefault(self._count - 1, []).append(arguments)
         if self._object.is_closed:
             self._state = "after"
             if not self._syntax.end:
                 self._close()
         return True
 
-    def _close(self) -> None:
+    def _close(self) -> bool:
+        """Whether it was a call."""
         if not self._is_streaming:
-            call = self._object.read(self._names, needs_arguments=not self._is_marked)
+            call = self._object.read(needs_arguments=not self._is_marked)
             # To a grammar that allows text, a bare object that it did not guide was only text.
             unguided = self._calls.guided and not (self._calls.required or self._is_marked)
             if call is None or unguided or not self._start(call[0]):
                 self._give_up()
-                return
+                return False
             self._arguments[self._count - 1] = [call[1]]
         self._reset("text" if self._syntax.end else "before")
+        return True
 
     def _start(self, name: str) -> bool:
         if self._count and not self._calls.parallel:
@@ -147,7 +195,7 @@ class CallSplitter:
 
     def _reset(self, state: _State) -> None:
         self._state = state
-        self._before, self._object, self._after = [], CallObject(), []
+        self._before, self._object, self._after = [], self._new_object(), []
         self._is_marked = self._is_streaming = False
 
     def _delta(self, index: int, arguments: str) -> ToolCallDelta:

@@ -4,12 +4,32 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 
-from truedraft_cluster.frontdoor.formats.syntax import LLAMA3, MARKERS, QWEN, THINK_END
+from truedraft_cluster.frontdoor.formats.syntax import (
+    DOTS,
+    DSML,
+    LLAMA3,
+    MARKERS,
+    MESSAGE_BODY,
+    MESSAGE_END,
+    MUSE,
+    QWEN,
+    QWEN_XML,
+    SYNTAXES,
+    THINK_END,
+    TagSyntax,
+)
 from truedraft_cluster.options import ReasoningFormat, ToolFormat
 
-# These families put XML between Qwen's tags.
+_TAG_SIGNS: dict[ToolFormat, tuple[str, ...]] = {
+    "dots": (DOTS.start,),
+    "muse": (MUSE.start,),
+    "deepseek-v4": (DSML, "tool_calls>"),
+    "qwen-xml": (QWEN_XML.start, QWEN_XML.function[0], QWEN_XML.parameter[0]),
+}
+# Other families put XML of their own between Qwen's tags.
 _XML_CALL_SIGNS = ("<function=", "<arg_key>")
 
 
@@ -21,6 +41,8 @@ class Formats:
     """The markers that are added tokens. The model spells the others out."""
     special_markers: frozenset[str] = frozenset()
     """Those of them that decoding leaves out."""
+    tag_ids: frozenset[int] = frozenset()
+    """Other tokens in the tags of a call that decoding or a grammar takes for special."""
 
 
 def detect_formats(
@@ -34,9 +56,9 @@ def detect_formats(
     if tool_format == "auto":
         tool_format = _tool_format(template, ids)
     if reasoning_format == "auto":
-        reasoning_format = "think" if THINK_END in template or THINK_END in ids else "none"
+        reasoning_format = _reasoning_format(template, ids)
     special = frozenset(marker for marker, id_ in ids.items() if added[id_].special)
-    return Formats(tool_format, reasoning_format, ids, special)
+    return Formats(tool_format, reasoning_format, ids, special, _tag_ids(tool_format, added))
 
 
 def template_text(tokenizer: PreTrainedTokenizerFast) -> str:
@@ -46,8 +68,29 @@ def template_text(tokenizer: PreTrainedTokenizerFast) -> str:
 
 
 def _tool_format(template: str, added_markers: Collection[str]) -> ToolFormat:
+    for name, signs in _TAG_SIGNS.items():
+        if all(sign in template for sign in signs):
+            return name
     if QWEN.start in template:
         return "none" if any(sign in template for sign in _XML_CALL_SIGNS) else "qwen"
     # Llama 3.2's template never writes the tag, though the model does.
     is_llama = LLAMA3.start in template or LLAMA3.start in added_markers or "ipython" in template
     return "llama3" if is_llama and "tools" in template else "none"
+
+
+def _reasoning_format(template: str, added_markers: Collection[str]) -> ReasoningFormat:
+    if MESSAGE_BODY in template and MESSAGE_END in template:
+        return "muse"
+    return "think" if THINK_END in template or THINK_END in added_markers else "none"
+
+
+def _tag_ids(tool_format: ToolFormat, added: Mapping[int, AddedToken]) -> frozenset[int]:
+    syntax = SYNTAXES[tool_format]
+    tags = syntax.tags if isinstance(syntax, TagSyntax) else ()
+    return frozenset(
+        id_
+        for id_, token in added.items()
+        if token.content not in MARKERS
+        and (token.special or token.content.startswith("<"))
+        and any(token.content in tag for tag in tags)
+    )

@@ -10,15 +10,16 @@ from truedraft_cluster.frontdoor.formats.syntax import (
     WHITESPACE,
 )
 
-Reasoning = Literal["none", "possible", "open"]
+Section = Literal["none", "possible", "open"]
 """Where the prompt leaves off. If reasoning is possible, the model may open it."""
+Reasoning = Section | Literal["messages"]
 
 
 class ReasoningSplitter:
     """`feed` and `flush` give reasoning, and parts of the answer. Either may be empty."""
 
-    def __init__(self, reasoning: Reasoning, constrained: bool) -> None:
-        self._state: Reasoning | Literal["closed"] = reasoning
+    def __init__(self, reasoning: Section, constrained: bool) -> None:
+        self._state: Section | Literal["closed"] = reasoning
         self._constrained = constrained
         self._leading: list[str] = []
         self._trimmer = Trimmer()

@@ -12,11 +12,19 @@ from truedraft_cluster.frontdoor.answers import Delta
 from truedraft_cluster.frontdoor.formats.calls import CallSplitter
 from truedraft_cluster.frontdoor.formats.detect import Formats
 from truedraft_cluster.frontdoor.formats.markers import Marker, MarkerFinder
+from truedraft_cluster.frontdoor.formats.messages import MessageSplitter
 from truedraft_cluster.frontdoor.formats.reasoning import Reasoning, ReasoningSplitter
-from truedraft_cluster.frontdoor.formats.syntax import THINK_END, THINK_START, WHITESPACE
+from truedraft_cluster.frontdoor.formats.syntax import (
+    MESSAGE_BODY,
+    MESSAGE_MARKERS,
+    THINK_END,
+    THINK_START,
+    WHITESPACE,
+)
 from truedraft_cluster.frontdoor.formats.tools import Calls, allowed_calls
 from truedraft_cluster.frontdoor.request import Chat
 from truedraft_cluster.messages import Update
+from truedraft_cluster.options import ReasoningFormat
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +38,8 @@ class ReplyShape:
     """Those that the detokenizer would leave out, and must spell out for the parser."""
     prompt_digest: bytes = b""
     """Keeps the call ids of a conversation's turns apart, even under one seed."""
+    has_special_tags: bool = False
+    """Whether the tags of a call hold a special token that is no marker."""
 
     @property
     def parsed(self) -> bool:
@@ -57,11 +67,12 @@ def reply_shape(
     constrained: bool,
 ) -> ReplyShape:
     calls = allowed_calls(chat, formats.tool, constrained)
-    reasoning = _reasoning_after(rendered_prompt) if formats.reasoning == "think" else "none"
+    reasoning = _reasoning_after(rendered_prompt, formats.reasoning)
     ids = {m: formats.marker_ids[m] for m in _markers(reasoning, calls) if m in formats.marker_ids}
     shown = frozenset(id_ for marker, id_ in ids.items() if marker in formats.special_markers)
     digest = _digest(str(tuple(prompt_ids))) if calls else b""
-    return ReplyShape(reasoning, calls, constrained, ids, shown, digest)
+    tag_ids = formats.tag_ids if calls else frozenset()
+    return ReplyShape(reasoning, calls, constrained, ids, shown | tag_ids, digest, bool(tag_ids))
 
 
 class ReplyParser:
@@ -94,12 +105,16 @@ class _ChoiceParser:
         tokens = shape.marker_ids if shape.guided else {}
         spelled = [m for m in _markers(shape.reasoning, shape.calls) if m not in tokens]
         self._finder = MarkerFinder(spelled, {id_: marker for marker, id_ in tokens.items()})
-        self._reasoning = ReasoningSplitter(shape.reasoning, shape.constrained)
+        self._reasoning = (
+            MessageSplitter()
+            if shape.reasoning == "messages"
+            else ReasoningSplitter(shape.reasoning, shape.constrained)
+        )
         self._calls = shape.calls and CallSplitter(shape.calls, shape.constrained, call_id)
         hidden = {
             id_: marker
             for marker, id_ in shape.marker_ids.items()
-            if marker in (THINK_START, THINK_END) and id_ in shape.shown_special_ids
+            if marker in _markers(shape.reasoning, None) and id_ in shape.shown_special_ids
         }
         self._hider = MarkerFinder((), hidden) if hidden and skip_special_tokens else None
 
@@ -154,16 +169,23 @@ def _without_markers(update: Update, finder: MarkerFinder) -> Update:
     )
 
 
-def _reasoning_after(prompt: str) -> Reasoning:
+def _reasoning_after(prompt: str, reasoning_format: ReasoningFormat) -> Reasoning:
+    if reasoning_format == "none":
+        return "none"
     prompt = prompt.rstrip(WHITESPACE)
+    if reasoning_format == "muse":
+        return "none" if prompt.endswith(MESSAGE_BODY) else "messages"
     if prompt.endswith(THINK_START):
         return "open"
     return "none" if prompt.endswith(THINK_END) else "possible"
 
 
 def _markers(reasoning: Reasoning, calls: Calls | None) -> tuple[str, ...]:
-    think = () if reasoning == "none" else (THINK_START, THINK_END)
-    return (*think, *(calls.syntax.markers if calls and calls.tagged else ()))
+    own = MESSAGE_MARKERS if reasoning == "messages" else (THINK_START, THINK_END)
+    return (
+        *(() if reasoning == "none" else own),
+        *(calls.syntax.markers if calls and calls.tagged else ()),
+    )
 
 
 def _digest(text: str, key: bytes = b"") -> bytes:

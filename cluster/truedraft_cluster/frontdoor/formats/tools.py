@@ -2,11 +2,18 @@
 
 import re
 import reprlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
-from truedraft_cluster.frontdoor.formats.syntax import LLAMA3, QWEN, CallSyntax
+from truedraft_cluster.frontdoor.formats.parameters import Parameters, read_parameters
+from truedraft_cluster.frontdoor.formats.syntax import (
+    SYNTAXES,
+    TO_SELF,
+    TO_USER,
+    CallSyntax,
+    TagSyntax,
+)
 from truedraft_cluster.frontdoor.json_input import parse_json
 from truedraft_cluster.frontdoor.limits import (
     MAX_GRAMMAR_CHARACTERS,
@@ -21,7 +28,7 @@ _NAME = re.compile(r"[\w.:/-]+")
 
 @dataclass(frozen=True, slots=True)
 class Calls:
-    syntax: CallSyntax
+    syntax: CallSyntax | TagSyntax
     tools: tuple[Tool, ...]
     """Those that may be called."""
     required: bool
@@ -30,6 +37,12 @@ class Calls:
     """Whether a grammar holds the calls to the syntax."""
     tagged: bool = True
     """False for a model with no format of its own, which writes no marker."""
+    parameters: Mapping[str, Parameters] = field(default_factory=dict)
+    """By tool, for a `TagSyntax`."""
+
+    def holds(self, tool: Tool) -> bool:
+        """Whether a grammar holds the tool's arguments to its schema."""
+        return self.required or tool.strict
 
 
 def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Calls | None:
@@ -53,8 +66,16 @@ def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Cal
             "set tool_choice to required, none or the name of a tool"
         )
     guided = required or constrained or not parallel or any(tool.strict for tool in tools)
-    syntax = QWEN if tool_format == "qwen" else LLAMA3
-    return Calls(syntax, tools, required, parallel, guided, tagged=tool_format != "none")
+    syntax = SYNTAXES[tool_format]
+    if isinstance(syntax, CallSyntax):
+        return Calls(syntax, tools, required, parallel, guided, tagged=tool_format != "none")
+    parameters = {tool.name: read_parameters(arguments_schema(tool)) for tool in tools}
+    for name in (TO_SELF, TO_USER):
+        if syntax.addressed and name in parameters:
+            raise InvalidRequestError(
+                f"a tool cannot be named {name}: this model addresses other messages to that name"
+            )
+    return Calls(syntax, tools, required, parallel, guided, parameters=parameters)
 
 
 def check_tools(tools: Sequence[Tool]) -> None:

@@ -8,8 +8,8 @@ from truedraft_cluster.frontdoor.grammars.numbers import narrow_numbers
 # With no other whitespace a model cannot pad, and all but the values is forced.
 _STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
-_SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
-_SCHEMAS = {
+SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
+SCHEMAS = {
     *("items", "prefixItems", "additionalItems", "additionalProperties"),
     *("anyOf", "oneOf", "allOf"),
 }
@@ -46,18 +46,18 @@ def _clean(schema: object, what: str, path: str) -> object:
 def _clean_object(schema: dict[str, object], what: str, path: str) -> dict[str, object]:
     cleaned: dict[str, object] = {}
     for keyword, value in schema.items():
-        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+        if keyword in SCHEMA_MAPS and isinstance(value, dict):
             cleaned[keyword] = {
                 name: _clean(item, what, f"{path}/{keyword}/{name[:64]}")
                 for name, item in value.items()
             }
-        elif keyword in _SCHEMAS:
+        elif keyword in SCHEMAS:
             cleaned[keyword] = _clean(value, what, f"{path}/{keyword}")
         elif keyword in ("const", "enum") and _has_long_integer(value):
             raise InvalidRequestError(
                 f"{what} has an integer of 2**53 or more in {keyword}, at {path}"
             )
-        elif keyword in _VALUES or keyword in _SCHEMA_MAPS:
+        elif keyword in _VALUES or keyword in SCHEMA_MAPS:
             cleaned[keyword] = value
         elif not _says_nothing(keyword, value):
             raise InvalidRequestError(

@@ -11,7 +11,13 @@ from truedraft_cluster.frontdoor.request import NamedTool, Tool
 
 @pytest.mark.parametrize("markers", MARKER_KINDS)
 @pytest.mark.parametrize(
-    ("tool", "reasoning"), [("qwen", "think"), ("llama3", "none"), ("none", "none")]
+    ("tool", "reasoning"),
+    [
+        *((tool, "think") for tool in ("qwen", "qwen-xml", "deepseek-v4", "dots")),
+        ("muse", "muse"),
+        ("llama3", "none"),
+        ("none", "none"),
+    ],
 )
 def test_formats_are_detected_unless_they_are_given(markers, tool, reasoning):
     tokenizer = chat_tokenizer(tool, markers)
@@ -27,6 +33,8 @@ def test_formats_are_detected_unless_they_are_given(markers, tool, reasoning):
         (None, "none"),
         ("{{ tools }} ipython", "llama3"),
         ("<tool_call><function=", "none"),
+        ("<tool_call><arg_key>", "none"),
+        ("<\uff5cDSML\uff5cfunction_calls> {{ message.tool_calls }}", "none"),
         ({"default": "", "tool_use": "<tool_call>"}, "qwen"),
     ],
 )

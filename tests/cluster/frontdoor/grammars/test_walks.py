@@ -3,22 +3,19 @@
 import json
 import random
 import re
-from functools import cache
 
 import jsonschema
-import numpy as np
 import pytest
 
 from tests.support.chat_models import (
-    EOS_ID,
     MARKER_KINDS,
-    VOCAB_SIZE,
     chat_tokenizer,
     parse_reply,
     shape_of,
     token_pieces,
 )
-from truedraft_cluster.frontdoor.formats.syntax import LLAMA3, MARKERS, QWEN
+from tests.support.walks import vocabulary, walk
+from truedraft_cluster.frontdoor.formats.syntax import LLAMA3, QWEN, THINK_END, THINK_START
 from truedraft_cluster.frontdoor.grammars.build import build_grammar
 from truedraft_cluster.frontdoor.request import (
     JsonObject,
@@ -28,7 +25,7 @@ from truedraft_cluster.frontdoor.request import (
     Regex,
     Tool,
 )
-from truedraft_workers.grammar.matchers import load_vocabulary, new_matcher
+from truedraft_workers.grammar.matchers import new_matcher
 
 SCHEMA = {
     "$schema": "http://json-schema.org/draft-07/schema#",
@@ -59,7 +56,7 @@ MODELS = [
 ]
 # What a walk tries to write, since chance alone would never spell a marker or leave free text.
 PHRASES = [
-    *MARKERS,
+    *(THINK_START, THINK_END, *QWEN.markers, *LLAMA3.markers),
     *(syntax.head("f") for syntax in (QWEN, LLAMA3)),
     *(
         LOOKALIKE,
@@ -76,26 +73,6 @@ PHRASES = [
 WALKS = 8
 
 
-@cache
-def vocabulary(tokenizer):
-    return load_vocabulary(tokenizer.backend_tokenizer.to_str(), VOCAB_SIZE, [EOS_ID])
-
-
-def walk(tokenizer, matcher, rng):
-    ids, wish = [], []
-    while ids[-1:] != [EOS_ID]:
-        allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
-        assert not matcher.is_error(), (matcher.get_error(), tokenizer.decode(ids))
-        if not wish and rng.random() < 0.8:
-            phrase = rng.choice(PHRASES)
-            wish = tokenizer.encode(phrase) if rng.random() < 0.7 else list(phrase.encode())
-        if not wish or wish[0] not in allowed:
-            wish = [rng.choice(allowed)]
-        ids.append(wish.pop(0))
-        assert matcher.consume_token(ids[-1]), (matcher.get_error(), tokenizer.decode(ids))
-    return ids
-
-
 def replies(model, constraint=None, walks=WALKS, **request):
     tool_format, markers, thinking = model
     tokenizer = chat_tokenizer(tool_format, markers)
@@ -103,7 +80,7 @@ def replies(model, constraint=None, walks=WALKS, **request):
     matcher = new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape))
     rng = random.Random(0)
     for _ in range(walks):
-        ids = walk(tokenizer, matcher.deep_copy(), rng)
+        ids = walk(tokenizer, matcher.deep_copy(), rng, PHRASES)
         yield parse_reply(shape, ids, token_pieces(tokenizer, ids))[0]
 
 
