@@ -77,7 +77,7 @@ class TagValue:
             return quoted(text)
         value = text.strip(WHITESPACE)
         value = _PYTHON.get(value, value)
-        if re.fullmatch(SCALARS["number"], value):
+        if self._is_held or re.fullmatch(SCALARS["number"], value):
             return value
         try:
             parse_json(value, "an argument")

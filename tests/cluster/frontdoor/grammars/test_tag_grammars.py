@@ -222,3 +222,9 @@ def test_a_schema_that_tags_cannot_enforce_is_refused_only_where_it_must_hold(sc
         start("qwen-xml", tools=tools, tool_choice="required")
     reply = written(block("qwen-xml"), "qwen-xml", tools=tools, parallel_tool_calls=False)
     assert called(reply) == [("f", {})]
+
+
+def test_json_that_the_grammar_allowed_is_passed_on_as_it_was_written():
+    tools = [Tool("f", None, '{"properties": {"a": {"type": "array"}}}', strict=True)]
+    reply = written(block("dots", a="[1e999]"), "dots", tools=tools)
+    assert reply.calls == [("f", '{"a": [1e999]}')]
