@@ -13,7 +13,8 @@ from tokenizers import Tokenizer, models
 from truedraft_workers.checkpoint.config import parse_config
 from truedraft_workers.checkpoint.drafter_shapes import drafter_shapes
 from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.shapes import Shapes, model_shapes
+from truedraft_workers.checkpoint.shapes import model_shapes
+from truedraft_workers.parts.shapes import Shapes
 
 Config = Mapping[str, Any]
 

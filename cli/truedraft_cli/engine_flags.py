@@ -9,7 +9,7 @@ import typer
 from truedraft_cli.errors import CommandError
 from truedraft_cli.flag_groups import FlagGroup
 from truedraft_cluster.options import AUTO, ClusterOptions, EngineOptions
-from truedraft_workers.spec import Matmul, Quantization
+from truedraft_workers.spec import KvDtype, Matmul, Quantization
 
 
 def _flag(help_text: str, *names: str, **settings: Any) -> Any:
@@ -47,6 +47,9 @@ class EngineFlags(FlagGroup):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"], _flag("Of activations and KV. auto is bfloat16.")
     ] = EngineOptions.dtype
+    kv_dtype: Annotated[KvDtype, _flag("Of the KV cache. auto follows --dtype.")] = (
+        EngineOptions.kv_dtype
+    )
     quantize: Annotated[Quantization | None, _flag("Quantize the target's weights.")] = None
     draft_quantize: Annotated[
         Literal["auto", "int8", "int4", "none"],
@@ -112,6 +115,7 @@ class EngineFlags(FlagGroup):
             width=width,
             tp=_auto_or_number("--tp", self.tp, least=1),
             dtype="auto" if self.dtype == "bfloat16" else self.dtype,
+            kv_dtype=self.kv_dtype,
             context_length=self.context_length,
             max_running_requests=self.max_running_requests,
             prefill_chunk=self.prefill_chunk,

@@ -105,8 +105,10 @@ def _sizes(arrangement: Arrangement) -> Facts:
 def _capacity(arrangement: Arrangement, blueprint: Blueprint) -> Facts:
     needs, limits = arrangement.needs, blueprint.limits
     ranks = range(len(needs.token_bytes))
-    pool = format_bytes(limits.pages * needs.page(ranks))
+    pool = format_bytes(needs.cache(ranks, limits))
     yield "KV cache", f"{pool} a replica, for {limits.pages * PAGE_TOKENS} tokens"
+    if side := needs.side_pools.size(ranks, limits):
+        yield "Of that, windows and states", format_bytes(side)
     yield "Buffers", f"up to {format_bytes(needs.buffers(ranks, limits))} a replica"
     yield "Context length", f"{limits.context_length} tokens"
     yield "Running requests", f"up to {limits.sequences} a replica"

@@ -95,6 +95,7 @@ class Metrics:
             "kv_cache_cached_tokens", "Positions that only the prefix cache holds.", "pool"
         )
         self._kv_capacity = self._gauge("kv_cache_capacity_tokens", "Positions in all.", "pool")
+        self._states = self._gauge("recurrent_states", "Slots for recurrent state.", "status")
         self.preemptions = self._counter("preemptions", "Times that a request lost its pages.")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached or not.")
         self.cached_prompt_tokens = self._counter(
@@ -149,6 +150,11 @@ class Metrics:
         self._kv_capacity.labels(kind).set(pool.size * PAGE_TOKENS)
         self._kv_used.labels(kind).set_function(lambda: pool.used * PAGE_TOKENS)
         self._kv_cached.labels(kind).set_function(lambda: pool.cached * PAGE_TOKENS)
+
+    def watch_states(self, pool: PagePool) -> None:
+        self._states.labels("used").set_function(lambda: pool.used)
+        self._states.labels("cached").set_function(lambda: pool.cached)
+        self._states.labels("free").set_function(lambda: pool.available - pool.cached)
 
     def record_pass(self, proposed: int, accepted: int, branches: int = 0) -> None:
         self._window.append((proposed, accepted))

@@ -4,7 +4,7 @@ import itertools
 import random
 from dataclasses import dataclass, field, replace
 
-from truedraft_workers.plan import Plan, Sampling, State, Step, pages_for
+from truedraft_workers.plan import NO_SLOT, Plan, Recurrence, Sampling, State, Step, pages_for
 from truedraft_workers.spec import Limits
 
 LIMITS = Limits(context_length=1024, sequences=6, width=16, prefill_tokens=1024, pages=160)
@@ -47,9 +47,10 @@ def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, prices=(None,)
     free = list(range(ranks.limits.pages))
     random.Random(width + chunk).shuffle(free)
     states = []
-    for job in jobs:
+    for slot, job in enumerate(jobs):
         pages = [free.pop() for _ in range(pages_for(len(job.prompt) + job.max_tokens))]
-        states.append((State(tuple(pages), 0), State(tuple(reversed(pages)), 0)))
+        target = State(tuple(pages), 0, recurrence=Recurrence(NO_SLOT, slot))
+        states.append((target, State(tuple(reversed(pages)), 0)))
     outputs = [Decoded() for _ in jobs]
     while live := [i for i, job in enumerate(jobs) if len(outputs[i].tokens) < job.max_tokens]:
         steps = [_next_step(jobs[i], outputs[i], *states[i], width, chunk) for i in live]
@@ -65,7 +66,7 @@ def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, prices=(None,)
             output.proposed += result.proposed
             output.branches += result.branches
             output.accepted += max(len(result.tokens) - 1, 0)
-            target = State(step.target.pages, result.target_length)
+            target = State(step.target.pages, result.target_length, recurrence=Recurrence(i, i))
             states[i] = target, State(step.draft.pages, result.draft_length)
         if after_round:
             after_round(steps, results)

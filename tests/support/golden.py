@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from tests.support.decoding import LIMITS, Job, decode
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import save_byte_tokenizer
+from tests.support.tiny_families import HARD_FAMILIES, settings_of
 from truedraft_workers.checkpoint.config import parse_config
 from truedraft_workers.checkpoint.fields import Fields
 from truedraft_workers.checkpoint.load import open_checkpoint
@@ -52,6 +53,13 @@ _LLAMA = {
 _QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
 _QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": True}
 
+_CODED = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+
+
+def _hard(family):
+    return {"model_type": family, **settings_of(family)}
+
+
 # Each case is a config, the format of its weights, and fields of `RankSpec`.
 CASES = {
     "llama-bf16": (_LLAMA, torch.bfloat16, {}),
@@ -63,6 +71,10 @@ CASES = {
     "llama-bf16-int4": (_LLAMA, torch.bfloat16, {"quantize": "int4"}),
     "qwen2-fp16-int8-float32": (_QWEN2, torch.float16, {"quantize": "int8", "dtype": "float32"}),
     "qwen3-fp32-int4": (_QWEN3, torch.float32, {"quantize": "int4"}),
+    "llama-bf16-kv-int8": (_LLAMA, torch.bfloat16, {"kv_dtype": "int8"}),
+    **{f"{family}-bf16": (_hard(family), torch.bfloat16, {}) for family in HARD_FAMILIES},
+    "qwen3_moe-fp8": (_hard("qwen3_moe") | _CODED, "fp8", {}),
+    "deepseek_v4-mxfp4-kv-int8": (_hard("deepseek_v4") | _CODED, "mxfp4", {"kv_dtype": "int8"}),
 }
 
 
@@ -80,16 +92,45 @@ JOBS = {
 def save_golden(folder, case):
     settings, dtype, _ = CASES[case]
     config_file = save_byte_tokenizer(folder) / "config.json"
-    config_file.write_text(json.dumps(_GEOMETRY | settings))
+    config_file.write_text(
+        json.dumps(settings if "vocab_size" in settings else _GEOMETRY | settings)
+    )
     shapes = model_shapes(parse_config(Fields.read(config_file))[0])
-    tensors = {name: _weights(name, shape).to(dtype) for name, shape in shapes.items()}
+    tensors = {}
+    for name, shape in shapes.items():
+        if name.endswith("tid2eid"):
+            tensors[name] = _numbers(name, shape) % 8
+        elif isinstance(dtype, str):
+            coded = _coded(name, shape, dtype) if ".experts." in name else None
+            tensors |= coded or {name: _weights(name, shape).bfloat16()}
+        else:
+            tensors[name] = _weights(name, shape).to(dtype)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return open_checkpoint(str(folder))
 
 
+def _numbers(name, shape):
+    return torch.tensor(list(_hashed_bytes(name, torch.Size(shape).numel()))).view(shape)
+
+
+def _coded(name, shape, form):
+    (outputs, inputs), scale_name = shape, name.replace(".weight", ".scale")
+    if form == "fp8":
+        codes = (_numbers(name, shape) & 0xFE).to(torch.uint8).view(torch.float8_e4m3fn)
+        return {
+            name: codes,
+            scale_name: (_numbers(scale_name, (outputs // 32, inputs // 32)) + 1) / 2**17,
+        }
+    powers = _numbers(scale_name, (outputs, inputs // 32)) % 4 + 120
+    return {
+        name: _numbers(name, (outputs, inputs // 2)).to(torch.uint8),
+        scale_name: powers.to(torch.uint8),
+    }
+
+
 def _weights(name, shape):
     """Whole numbers over powers of two, which every weight format holds exactly."""
-    numbers = torch.tensor(list(_hashed_bytes(name, torch.Size(shape).numel()))).view(shape)
+    numbers = _numbers(name, shape)
     if name.endswith("norm.weight") and name != "model.norm.weight":
         return (numbers // 2 + 64) / 128
     return (numbers - 128) / (256 if name == "model.norm.weight" or "embed" in name else 512)

@@ -25,20 +25,26 @@ from truedraft_workers.spec import Group
 _OWN_FIELDS = {"target", "draft", "limits", "cores", "index", "group"}
 
 
+def ranks_of(blueprint, **changes):
+    """Keywords change fields of `RankSpec`."""
+    options, spec = blueprint.options, blueprint.rank_spec(0, Group())
+    fields = {name: value for name, value in vars(spec).items() if name not in _OWN_FIELDS}
+    return LocalRanks(
+        spec.target,
+        spec.draft,
+        spec.limits,
+        options.tp,
+        threads=options.threads or 1,
+        **fields | changes,
+    )
+
+
 class LocalReplica:
     """What the actors do, on threads."""
 
     def __init__(self, blueprint):
         options, target = blueprint.options, blueprint.target
-        spec = blueprint.rank_spec(0, Group())
-        self.ranks = LocalRanks(
-            spec.target,
-            spec.draft,
-            spec.limits,
-            options.tp,
-            threads=options.threads or 1,
-            **{name: value for name, value in vars(spec).items() if name not in _OWN_FIELDS},
-        )
+        self.ranks = ranks_of(blueprint)
         self.info = blueprint.replica_info(self.ranks.group, [self.ranks.info])
         self.coordinator = Coordinator(
             self.ranks,

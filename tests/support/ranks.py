@@ -4,6 +4,7 @@ import os
 import tempfile
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from truedraft_workers.rank import Rank
 from truedraft_workers.spec import Cores, Group, RankSpec
@@ -21,6 +22,8 @@ class LocalRanks:
     """A group of ranks. Further keywords are fields of `RankSpec`."""
 
     def __init__(self, target, draft, limits, tp=1, *, threads=1, transport="shm", **spec):
+        if target.stack.is_recurrent and not limits.states:
+            limits = replace(limits, states=limits.sequences)
         self.limits = limits
         self._threads = ThreadPoolExecutor(tp)
         folder = "/dev/shm" if transport == "shm" else tempfile.gettempdir()

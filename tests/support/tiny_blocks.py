@@ -54,7 +54,8 @@ class _Oracle:
     from_anchor = False
 
     def __init__(self, target):
-        self.target = load_reference(target.folder)
+        """`target` is a checkpoint, or already a model."""
+        self.target = target if callable(target) else load_reference(target.folder)
         self._states_of = functools.cache(functools.partial(hidden_states_of, self.target))
 
     def checkpoint(self, folder):
@@ -119,7 +120,11 @@ class Glimmer(_Oracle):
 
     def __init__(self, target, **config):
         super().__init__(target)
-        config |= {"block_size": BLOCK_SIZE, "mask_token_id": MASK, "target_layer_ids": [0, 2]}
+        config = {
+            "block_size": BLOCK_SIZE,
+            "mask_token_id": MASK,
+            "target_layer_ids": [0, 2],
+        } | config
         settings = MuseGlimmerAssistantConfig(**copy.deepcopy(_LAYERS) | config)
         self.network = _randomise(MuseGlimmerAssistantModel(settings))
 

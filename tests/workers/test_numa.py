@@ -44,7 +44,7 @@ def test_the_policy_reaches_every_thread_that_loads_or_computes(tiny):
         before = threads()
         assert numa.bind_memory(nodes[:1]) is None
         rank = Rank(spec)
-        tensors = rank.target.model.lm_head.weight.panels, rank.target.cache.pool
+        tensors = rank.target.model.lm_head.weight.panels, rank.target.cache.pools[0]
         own = threading.get_native_id(), *threads() - before
         found = [policy(thread, tensor) for thread in own for tensor in tensors]
         unbound = policy(os.getpid(), tensors[1])

@@ -48,7 +48,7 @@ def test_what_a_page_held_before_is_never_read(tiny, dtype):
         (plain,) = decode(ranks, [JOB])
         sequence = (*JOB.prompt, *plain.tokens)
         ranks.use_drafter(lambda: TreeOracleDrafter([sequence], lambda position: position % 3 == 0))
-        ranks.ranks[0].target.cache.pool.fill_(math.nan)
+        ranks.ranks[0].target.cache.pools[0].fill_(math.nan)
         assert decode(ranks, [JOB], width=7, chunk=5) == [plain]
 
 

@@ -75,7 +75,13 @@ void bind_operands(nb::module_& module) {
       .value("f16", Format::f16)
       .value("f32", Format::f32)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("fp8", Format::fp8)
+      .value("mxfp4", Format::mxfp4);
+  nb::enum_<Scoring>(module, "Scoring")
+      .value("softmax", Scoring::softmax)
+      .value("sigmoid", Scoring::sigmoid)
+      .value("sqrt_softplus", Scoring::sqrt_softplus);
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
@@ -85,6 +91,12 @@ void bind_operands(nb::module_& module) {
   bind_operand<Layout, A, A, A, A, A, A>(module, "Layout");
   bind_operand<Window, int, int, bool>(module, "Window");
   bind_operand<KvPages, A, Format, int, int, int>(module, "KvPages");
+  bind_operand<Matmul, Rows, Packed, A, Epilogue, bool, A, Rows, float>(module, "Matmul");
+  bind_operand<Routes, int, A, A, A, A, A, A>(module, "Routes");
+  bind_operand<RowPages, A, Format, int, int, A, int>(module, "RowPages");
+  bind_operand<Entries, RowPages, RowPages>(module, "Entries");
+  bind_operand<Selection, A, int>(module, "Selection");
+  bind_operand<States, A, int64_t, A, A, A>(module, "States");
 }
 
 void bind_runtime(nb::module_& module) {
@@ -117,21 +129,40 @@ void bind_program(nb::module_& module) {
                 [&group, x, edges](const Worker& worker) { group.all_gather(x, edges, worker); });
           },
           nb::keep_alive<1, 2>());
-  bind_op<Rows, Packed, A, Epilogue, bool, A, Rows>(program, "matmul", &KernelSet::matmul);
-  bind_op<Rows, Packed, A, Epilogue, bool, A, Rows>(program, "quantized_matmul",
-                                                    &KernelSet::quantized_matmul);
+  bind_op<Matmul>(program, "matmul", &KernelSet::matmul);
+  bind_op<Matmul>(program, "quantized_matmul", &KernelSet::quantized_matmul);
+  bind_op<Matmul, int, A, A>(program, "grouped_matmul", &KernelSet::grouped_matmul);
+  bind_op<Matmul, int, A, A>(program, "quantized_grouped_matmul",
+                             &KernelSet::quantized_grouped_matmul);
+  bind_op<Rows, Scoring, A, int, int, A, A, bool, float, Routes>(program, "route",
+                                                                 &KernelSet::route);
+  bind_op<Rows, Routes, Epilogue, Rows>(program, "mix_experts", &KernelSet::mix_experts);
   bind_op<Packed, Format, A>(program, "quantize", &KernelSet::quantize);
-  bind_op<Rows, A, float, Rows>(program, "rms_norm", &KernelSet::rms_norm);
+  bind_op<Rows, int, A, A, float, Epilogue, Rows>(program, "rms_norm", &KernelSet::rms_norm);
+  bind_op<Rows, Rows, bool, Epilogue, Rows>(program, "gate", &KernelSet::gate);
   bind_op<A, Packed, int, int, float, Rows>(program, "embed", &KernelSet::embed);
   bind_op<Rows, Rows>(program, "merge_owned", &KernelSet::merge_owned);
   bind_op<Rows, A, Rows>(program, "select_rows", &KernelSet::select_rows);
   bind_op<Rows, A, Rows>(program, "select_columns", &KernelSet::select_columns);
   bind_op<Rows, A, int, Rows, Layout, Epilogue, Rows>(program, "convolve", &KernelSet::convolve);
-  bind_op<A, A, Rows>(program, "rope_angles", &KernelSet::rope_angles);
+  bind_op<A, int, A, Rows>(program, "rope_angles", &KernelSet::rope_angles);
   bind_op<Rows, Rows, Rows, A, A, float, Rows, Layout, KvPages>(program, "rope_and_cache",
                                                                 &KernelSet::rope_and_cache);
   bind_op<Rows, Layout, Window, KvPages, int, int, float, A, int64_t, Rows>(program, "attention",
                                                                             &KernelSet::attention);
+  bind_op<Rows, int, int, Rows, bool>(program, "rotate_pairs", &KernelSet::rotate_pairs);
+  bind_op<Rows, Layout, RowPages>(program, "store_rows", &KernelSet::store_rows);
+  bind_op<RowPages, Layout, int, bool, A, Rows>(program, "compress", &KernelSet::compress);
+  bind_op<Rows, Rows, Layout, Entries, A, int64_t, Selection>(program, "select_entries",
+                                                              &KernelSet::select_entries);
+  bind_op<Rows, int, Layout, Entries, Selection, RowPages, Window, A, float, Rows>(
+      program, "latent_attention", &KernelSet::latent_attention);
+  bind_op<Rows, A, int, Layout, States, Rows>(program, "convolve_history",
+                                              &KernelSet::convolve_history);
+  bind_op<Rows, Rows, Rows, Rows, Rows, A, A, int, int, int, Layout, States, Rows>(
+      program, "delta_rule", &KernelSet::delta_rule);
+  bind_op<Rows, A, A, int, int, float>(program, "stream_weights", &KernelSet::stream_weights);
+  bind_op<Rows, int, Rows, Rows, Rows, Rows>(program, "blend_streams", &KernelSet::blend_streams);
   bind_op<Rows, float, float>(program, "soft_cap", &KernelSet::soft_cap);
   bind_op<Rows, Rows, Rows, Packed, Rows>(program, "rescore", &KernelSet::rescore);
   bind_op<Rows, int, A, A, Rows>(program, "pick", &KernelSet::pick);
@@ -149,6 +180,10 @@ NB_MODULE(_native, module) {
   // Threads that are still running at exit may hold instances, which is no leak.
   nb::set_leak_warnings(false);
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("MAX_LATENT_DIM") = kMaxLatentDim;
+  module.attr("MAX_EXPERTS") = kMaxExperts;
+  module.attr("MAX_STREAMS") = kMaxStreams;
+  module.attr("MAX_TAPS") = kMaxTaps;
   module.attr("UNLIMITED") = Window::kUnlimited;
   module.attr("PICK_CHOICES") = kPickChoices;
   module.attr("TOP_LOGPROBS") = kTopLogprobs;

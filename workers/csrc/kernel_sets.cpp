@@ -16,10 +16,11 @@ std::vector<const KernelSet*> supported_kernel_sets() {
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  // Only the quantized product uses VNNI, which the first AVX-512 CPUs lack.
+  // Only the quantized products use VNNI, which the first AVX-512 CPUs lack.
   static const KernelSet without_vnni = [] {
     KernelSet set = avx512;
     set.quantized_matmul = avx2.quantized_matmul;
+    set.quantized_grouped_matmul = avx2.quantized_grouped_matmul;
     return set;
   }();
   if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512bf16);

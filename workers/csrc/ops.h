@@ -3,79 +3,14 @@
 // An op is recorded once and replayed, so it holds addresses, and reads the row count on each run.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
+#include "ops/latent.h"
+#include "ops/operands.h"
+#include "ops/products.h"
+#include "ops/recurrent.h"
+#include "ops/streams.h"
 #include "runtime/worker.h"
 
 namespace truedraft {
-
-constexpr int kPanelColumns = 32;
-constexpr int kBlockDepth = 32;
-constexpr int kPageTokens = 16;
-constexpr int kMaxHeadDim = 512;
-constexpr int kPickChoices = 4;
-constexpr int kTopLogprobs = 20;
-
-enum class Format { bf16, f16, f32, int8, int4 };
-
-static constexpr bool is_quantized(Format format) {
-  return format == Format::int8 || format == Format::int4;
-}
-
-// Activations, always fp32.
-struct Rows {
-  float* data;
-  int64_t stride;
-  int columns;
-  const int32_t* count;
-};
-
-// Weights [columns, depth], zero-padded to whole panels and blocks. A panel is
-// [depth / 2][32][2] in bf16, [depth][32] in f16 and f32, and otherwise as in
-// `kernels/quantized.h`.
-struct Packed {
-  const std::byte* data;
-  Format format;
-  int panels;
-  int blocks;
-};
-
-// Where each row of a pass sits. A sequence's rows are adjacent, parents before children.
-struct Layout {
-  const int32_t* position;
-  const int32_t* slot;     // Where in its sequence's pages the row's key and value go.
-  const int32_t* parent;   // A row, followed only from rows whose slot is not their position.
-  const int32_t* visible;  // The row sees this many leading slots, then its displaced ancestors.
-  const int32_t* table;    // Where the sequence's page table starts in `pages`.
-  const int32_t* pages;
-};
-
-// One layer's cache, [page][head][keys, values]. With D the head size padded to 16, keys are
-// [D / 2][16][2] in bf16 or [D][16] in fp32, and values are [16][D].
-struct KvPages {
-  std::byte* data;
-  Format format;
-  int heads;
-  int head_dim;
-  int first_slot = 0;  // Earlier ones hold nothing, and no row sees them.
-};
-
-enum class Epilogue {
-  store,
-  add,     // Adds to what `out` holds.
-  swiglu,  // Panels alternate between gate and up.
-};
-
-struct Matmul {
-  Rows x;
-  Packed weight;
-  const float* bias;  // Optional, padded like the panels.
-  Epilogue epilogue;
-  bool round_to_bf16;
-  std::byte* staging;  // Room for `x` padded to whole blocks.
-  Rows out;
-};
 
 // Writes floating-point weights out in a quantized format.
 struct Quantize {
@@ -84,10 +19,23 @@ struct Quantize {
   std::byte* out;
 };
 
+// Norms each `size` columns on their own.
 struct RmsNorm {
   Rows x;
+  int size;
   const float* weight;
+  const float* bias;  // Optional. With it the mean is taken out first, which makes a LayerNorm.
   float eps;
+  Epilogue epilogue;  // `store` or `add`.
+  Rows out;
+};
+
+// Multiplies by the sigmoid or the SiLU of `gates`, which may have one column for several of `x`.
+struct Gate {
+  Rows x;
+  Rows gates;
+  bool silu;
+  Epilogue epilogue;  // `store` or `add`.
   Rows out;
 };
 
@@ -135,11 +83,22 @@ struct Convolve {
 // Each row of `out` is the cosines and then the sines of one position.
 struct RopeAngles {
   const int32_t* positions;
+  int back;  // Subtracted from each, down to zero.
   const float* frequencies;
   Rows out;
 };
 
-// Norms and rotates the heads of `q` and `k` in place, then stores `k` and `v` in the cache.
+// Rotates neighbouring columns in place, from `offset` on in each head.
+struct RotatePairs {
+  Rows x;
+  int head_dim;
+  int offset;
+  Rows angles;
+  bool backwards;
+};
+
+// Norms the heads of `q` and `k` in place and rotates as many leading columns as `angles` has, then
+// stores `k` and `v` in the cache.
 struct RopeAndCache {
   Rows q, k, v;
   const float* q_norm;  // Optional, as is `k_norm`.
@@ -148,15 +107,6 @@ struct RopeAndCache {
   Rows angles;
   Layout layout;
   KvPages cache;
-};
-
-// Narrows what the layout lets a row see. Pages that no row sees any of are never read.
-struct Window {
-  static constexpr int kUnlimited = 1 << 30;
-
-  int behind = kUnlimited;  // Positions before the row's own.
-  int ahead = kUnlimited;   // And after it.
-  bool anchored = false;    // `behind` counts from the first row that its sequence has in the pass.
 };
 
 struct Attention {
@@ -266,8 +216,13 @@ struct KernelSet {
   const char* name;
   Kernel<Matmul> matmul;
   Kernel<Matmul> quantized_matmul;
+  Kernel<GroupedMatmul> grouped_matmul;
+  Kernel<GroupedMatmul> quantized_grouped_matmul;
+  Kernel<Route> route;
+  Kernel<MixExperts> mix_experts;
   Kernel<Quantize> quantize;
   Kernel<RmsNorm> rms_norm;
+  Kernel<Gate> gate;
   Kernel<Embed> embed;
   Kernel<MergeOwned> merge_owned;
   Kernel<SelectRows> select_rows;
@@ -275,7 +230,16 @@ struct KernelSet {
   Kernel<Convolve> convolve;
   Kernel<RopeAngles> rope_angles;
   Kernel<RopeAndCache> rope_and_cache;
+  Kernel<RotatePairs> rotate_pairs;
   Kernel<Attention> attention;
+  Kernel<StoreRows> store_rows;
+  Kernel<Compress> compress;
+  Kernel<SelectEntries> select_entries;
+  Kernel<LatentAttention> latent_attention;
+  Kernel<ConvolveHistory> convolve_history;
+  Kernel<DeltaRule> delta_rule;
+  Kernel<StreamWeights> stream_weights;
+  Kernel<BlendStreams> blend_streams;
   Kernel<SoftCap> soft_cap;
   Kernel<Rescore> rescore;
   Kernel<Pick> pick;

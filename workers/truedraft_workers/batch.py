@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from truedraft_workers.ops.cpu import CpuOps
-from truedraft_workers.ops.operands import Count, Layout, Rows
-from truedraft_workers.plan import PAGE_TOKENS, Sampling, pages_for
+from truedraft_workers.ops.operands import Count, Layout, Rows, Slots
+from truedraft_workers.plan import NO_SLOT, PAGE_TOKENS, Recurrence, Sampling, State, pages_for
 from truedraft_workers.sampling import noise_key
 from truedraft_workers.spec import Limits
 
@@ -24,6 +24,8 @@ class Feed:
     visible: list[int] = field(default_factory=list)
     table: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
+    recurrences: list[tuple[range, Recurrence]] = field(default_factory=list)
     output_rows: list[int] = field(default_factory=list)
     temperature: list[float] = field(default_factory=list)
     noise_key: list[int] = field(default_factory=list)
@@ -54,6 +56,18 @@ class Feed:
         self.pages += pages
         return rows
 
+    def resume(self, state: State, start: int, tokens: Sequence[int]) -> range:
+        """As `add_sequence`, for a model that may have other kinds of state beside its pages."""
+        rows = self.add_sequence(state.pages, start, tokens)
+        if window := state.window_pages[: len(state.pages)]:
+            self._slots = len(window) * PAGE_TOKENS
+            self._require_slots(start + len(tokens))
+            self.window_pages += [0] * (self.table[-1] - len(self.window_pages))
+            self.window_pages += window
+        if state.recurrence:
+            self.recurrences.append((rows, state.recurrence))
+        return rows
+
     def add_child(self, parent: int, token: int) -> int:
         """Adds a draft below a row of the last sequence, in its next slot. Returns its row."""
         position, slot = self.position[parent] + 1, self.slot[-1] + 1
@@ -82,10 +96,15 @@ class Feed:
             raise ValueError(f"a page table of {self._slots} slots cannot hold {slots} rows")
 
 
-def rehearsal(rows: int, context: int = 0) -> Feed:
-    """Rows that cost what drafts do, all on the first page."""
+def varied_tokens(count: int, vocab_size: int) -> list[int]:
+    return [(index * 7919 + 101) % vocab_size for index in range(count)]
+
+
+def rehearsal(rows: int, context: int = 0, vocab_size: int = 1) -> Feed:
+    """Rows that cost what drafts do, all on the first page. Different tokens wake more experts."""
     feed = Feed()
-    for row in feed.add_sequence([0] * pages_for(context + rows), context, [0] * rows):
+    state = State((0,) * pages_for(context + rows), context, recurrence=Recurrence(0, 0))
+    for row in feed.resume(state, context, varied_tokens(rows, vocab_size)):
         feed.add_output(row, Sampling(), 0)
     return feed
 
@@ -96,7 +115,8 @@ class Batch:
     def __init__(self, limits: Limits) -> None:
         self.rows = Count(limits.rows)
         self.outputs = Count(limits.rows)
-        self._pool_pages = limits.pages
+        self.limits = limits
+        table_entries = limits.sequences * pages_for(limits.context_length)
         self.tokens = _integers(limits.rows)
         self.layout = Layout(
             position=_integers(limits.rows),
@@ -104,8 +124,11 @@ class Batch:
             parent=_integers(limits.rows),
             visible=_integers(limits.rows),
             table=_integers(limits.rows),
-            pages=_integers(limits.sequences * pages_for(limits.context_length)),
+            pages=_integers(table_entries),
+            window_pages=_integers(table_entries) if limits.window else None,
         )
+        slots = _integers(3 * limits.rows).view(3, -1)
+        self.slots, self._slots = Slots(*slots), slots.numpy()
         self._output_rows = _integers(limits.rows)
         self.temperature = torch.zeros(limits.rows, dtype=torch.float32)
         self.noise_key = torch.zeros(limits.rows, dtype=torch.uint64)
@@ -115,11 +138,13 @@ class Batch:
             "temperature": self.temperature,
             "noise_key": self.noise_key,
         }
-        self._arrays = {name: buffer.numpy() for name, buffer in buffers.items()}
+        self._arrays = {name: each.numpy() for name, each in buffers.items() if each is not None}
 
     def load(self, feed: Feed) -> None:
-        if feed.pages and not 0 <= min(feed.pages) <= max(feed.pages) < self._pool_pages:
-            raise ValueError(f"a page table points outside the pool of {self._pool_pages} pages")
+        _check_table(feed.pages, self.limits.pages)
+        if window := self.limits.window:
+            feed.window_pages = feed.window_pages or feed.pages
+            _check_table(feed.window_pages, window.pages)
         self.rows.set(feed.computed_rows)
         self.outputs.set(len(feed.output_rows))
         for name, array in self._arrays.items():
@@ -127,6 +152,20 @@ class Batch:
             array[: len(values)] = values
         if feed.cached_rows:
             self._move_cached_rows_last(feed)
+        if self.limits.states:
+            self._load_slots(feed)
+
+    def _load_slots(self, feed: Feed) -> None:
+        if len(feed.recurrences) != len(set(feed.table)):
+            raise ValueError("a sequence has no slot for its recurrent state")
+        self._slots[:, : len(feed.tokens)] = NO_SLOT
+        source, keep, snapshot = self._slots
+        for rows, slots in feed.recurrences:
+            if max(slots.source, slots.own, slots.snapshot) >= self.limits.states:
+                raise ValueError(f"a step points outside the pool of {self.limits.states} states")
+            source[rows[0]], keep[rows[-1]] = slots.source, slots.own
+            if (row := rows[0] + slots.snapshot_length - 1 - feed.position[rows[0]]) in rows:
+                snapshot[row] = slots.snapshot
 
     def _move_cached_rows_last(self, feed: Feed) -> None:
         """Past the row count, where ops compute nothing and attention still finds them."""
@@ -143,6 +182,11 @@ class Batch:
         selected = ops.scratch("outputs", self.outputs, x.width)
         ops.select_rows(x, self._output_rows, selected)
         return selected
+
+
+def _check_table(table: Sequence[int], pages: int) -> None:
+    if table and not 0 <= min(table) <= max(table) < pages:
+        raise ValueError(f"a page table points outside the pool of {pages} pages")
 
 
 def _integers(count: int) -> torch.Tensor:

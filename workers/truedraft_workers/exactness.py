@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from truedraft_workers.batch import Feed
+from truedraft_workers.batch import Feed, varied_tokens
 from truedraft_workers.comm.base import Alone
 from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.ops.kernel_sets import PORTABLE
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.ops.packed import PackedMatrix
-from truedraft_workers.plan import PAGE_TOKENS, Sampling, pages_for
+from truedraft_workers.plan import NO_SLOT, PAGE_TOKENS, Recurrence, Sampling, State, pages_for
 from truedraft_workers.runner import Runner
 from truedraft_workers.sharding import PANEL_COLUMNS, split
 from truedraft_workers.spec import Limits
@@ -21,7 +21,7 @@ from truedraft_workers.spec import Limits
 # over and over. Its last rows are computed again in passes of these sizes.
 _PROBE_START = 240
 _PROBE_TOKENS = 20
-_PROBE_PAGES = [0] * pages_for(_PROBE_START) + [1, 2]
+_PROBE_PAGES = (0,) * pages_for(_PROBE_START) + (1, 2)
 _PROBE_PASSES = (5, 1)
 _PROBE_OUTPUTS = sum(_PROBE_PASSES)
 
@@ -31,11 +31,13 @@ _ROW_COUNTS = (*range(1, 15), 25, 64, 250)
 
 def with_room_for_probe(limits: Limits, rows: int = _PROBE_TOKENS) -> Limits:
     """Room for the probe, and for a pass of `rows` outputs."""
+    pages = len(set(_PROBE_PAGES))
     return replace(
         limits,
+        window=limits.window and replace(limits.window, pages=max(limits.window.pages, pages)),
         context_length=max(limits.context_length, _PROBE_START + rows),
         prefill_tokens=max(limits.prefill_tokens, rows),
-        pages=max(limits.pages, len(set(_PROBE_PAGES))),
+        pages=max(limits.pages, pages),
     )
 
 
@@ -50,12 +52,12 @@ def find_fault(target: Runner, matrices: Iterable[PackedMatrix]) -> str | None:
 
 def _rows_are_independent(target: Runner) -> bool:
     """Runs the whole model, so that it covers every op at its real shape."""
-    vocabulary = target.model.config.vocab_size
-    tokens = [(index * 7919 + 101) % vocabulary for index in range(_PROBE_TOKENS)]
+    tokens = varied_tokens(_PROBE_TOKENS, target.model.config.vocab_size)
 
     def logits_of(start: int, end: int, outputs: int) -> bytes:
         feed = Feed()
-        rows = feed.add_sequence(_PROBE_PAGES, _PROBE_START + start, tokens[start:end])
+        state = State(_PROBE_PAGES, 0, recurrence=Recurrence(0 if start else NO_SLOT, 0))
+        rows = feed.resume(state, _PROBE_START + start, tokens[start:end])
         for row in rows[-outputs:]:
             feed.add_output(row, Sampling(), feed.position[row] + 1)
         target.run(feed)
@@ -64,10 +66,12 @@ def _rows_are_independent(target: Runner) -> bool:
         return np.where(np.isnan(logits), np.float32("nan"), logits).tobytes()
 
     first_page = Feed()
-    first_page.add_sequence([0], 0, tokens[:PAGE_TOKENS])
+    first_page.resume(State((0,), 0, recurrence=Recurrence(NO_SLOT, 0)), 0, tokens[:PAGE_TOKENS])
     target.run(first_page)
     together = logits_of(0, _PROBE_TOKENS, _PROBE_OUTPUTS)
     apart, start = b"", _PROBE_TOKENS - _PROBE_OUTPUTS
+    if target.model.stack.is_recurrent:  # Its state cannot go back.
+        logits_of(0, start, 1)
     for rows in _PROBE_PASSES:
         apart += logits_of(start, start + rows, rows)
         start += rows

@@ -60,12 +60,31 @@ class Sampling:
         return bool(self.temperature and (self.top_k or self.top_p < 1 or self.min_p))
 
 
+NO_SLOT = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """The slots of recurrent state that a step uses."""
+
+    source: int
+    """Holds the state after the valid length, or is `NO_SLOT` at the start."""
+    own: int
+    """Gets the state after the last token that the step commits."""
+    snapshot: int = NO_SLOT
+    """Gets a copy of the state after `snapshot_length` tokens, if the step commits that many."""
+    snapshot_length: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class State:
-    """A sequence's share of one pool. Positions below `length` hold committed tokens."""
+    """A sequence's share of one model's pools. Positions below `length` hold committed tokens."""
 
     pages: tuple[int, ...]
     length: int
+    window_pages: tuple[int, ...] = ()
+    """The table for `Limits.window`. Entries that are out of reach mean nothing."""
+    recurrence: Recurrence | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from truedraft_workers.drafters.base import Drafter, NoNetwork
 from truedraft_workers.drafters.load import load_drafter, taps_of
 from truedraft_workers.errors import SetupError
 from truedraft_workers.grammar.store import GrammarStore
-from truedraft_workers.models.llama import Llama
+from truedraft_workers.models.decoder import Decoder
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.ops.quantizer import Quantizer
@@ -38,6 +38,8 @@ class Rank:
         self.grammars = GrammarStore(spec.target, spec.tokenizer_json, spec.limits.widest > 0)
         try:
             limits = exactness.with_room_for_probe(spec.limits, max(rehearsal.ROWS))
+            if spec.target.stack.is_recurrent:
+                limits = replace(limits, states=max(limits.states, 1))
             self._load(replace(spec, limits=limits), progress)
         except BaseException:
             self.close()
@@ -142,7 +144,7 @@ def _checked_target(
     spec: RankSpec, reader: ShardReader, comm: Communicator
 ) -> tuple[Runner, bool, list[str]]:
     """The target on the first ops that may be used, whether they are exact, and any warnings."""
-    model = Llama(reader, spec.target.config)
+    model = Decoder(reader)
     warnings: list[str] = []
     for name, ops in _candidates(spec, comm):
         target = Runner(ops, model, spec.limits, taps_of(spec))
@@ -161,13 +163,15 @@ def _candidates(spec: RankSpec, comm: Communicator) -> Iterator[tuple[str, CpuOp
     sets = kernel_sets.available()
     sets = sets[sets.index(kernel_sets.choose(spec.isa)) :]
     if spec.matmul == "vendor":
-        yield "--matmul vendor", VendorOps(spec.cores, sets[0], spec.dtype, comm)
+        yield "--matmul vendor", VendorOps(spec.cores, sets[0], spec.dtype, comm, spec.kv_dtype)
     for name in sets:
-        yield f"the {name} kernel set", CpuOps(spec.cores, name, spec.dtype, comm)
+        yield f"the {name} kernel set", CpuOps(spec.cores, name, spec.dtype, comm, spec.kv_dtype)
 
 
 def _fingerprint(spec: RankSpec, exact: bool) -> str:
     formats = f"{spec.dtype} {spec.quantize}" if spec.quantize else spec.dtype
+    if spec.kv_dtype != "auto":
+        formats += f" kv {spec.kv_dtype}"
     weights = hashlib.sha256(f"{weights_identity(spec.target)} {formats}".encode()).hexdigest()
     numerics = kernel_sets.NUMERICS_CLASS if exact else "inexact"
     return f"{numerics}-v{kernel_sets.NUMERICS_VERSION}-{weights[:16]}"

@@ -41,7 +41,8 @@ def _target_costs(
     target: Runner, weight_bytes: int, limits: Limits, rows: tuple[int, ...], repeated: int
 ) -> PassCosts:
     context = min(_LONG_CONTEXT, limits.context_length - _LONG_CONTEXT_ROWS)
-    feeds = [*map(rehearsal, rows), rehearsal(_LONG_CONTEXT_ROWS, context)]
+    shapes = [*((count, 0) for count in rows), (_LONG_CONTEXT_ROWS, context)]
+    feeds = [rehearsal(*shape, target.model.config.vocab_size) for shape in shapes]
     *seconds, long_seconds = _least_seconds([partial(target.run, feed) for feed in feeds], repeated)
     verify = Curve(rows, tuple(seconds))
     attention_seconds = max(0.0, long_seconds - verify.at(_LONG_CONTEXT_ROWS))

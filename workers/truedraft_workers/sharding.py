@@ -1,7 +1,5 @@
 """How outputs are divided among ranks. Shards may be uneven, and empty."""
 
-from truedraft_workers.checkpoint.types import DecoderConfig
-
 PANEL_COLUMNS = 32
 
 
@@ -17,13 +15,19 @@ def split_columns(total: int, parts: int) -> list[range]:
     return split(total, parts, PANEL_COLUMNS)
 
 
-def split_heads(config: DecoderConfig, parts: int) -> list[range]:
-    return split(config.num_attention_heads, parts)
+def heads_read_by(heads: range, group: int) -> range:
+    """The key heads that some heads read, if each `group` shares one. Two ranks may hold one."""
+    return range(heads[0] // group, heads[-1] // group + 1) if heads else range(0)
 
 
-def kv_heads_of(config: DecoderConfig, query_heads: range) -> range:
-    """The KV heads that some query heads read. Two ranks may both hold one."""
-    if not query_heads:
-        return range(0)
-    group = config.num_attention_heads // config.num_key_value_heads
-    return range(query_heads[0] // group, query_heads[-1] // group + 1)
+def columns_of(heads: range, size: int) -> range:
+    return range(heads.start * size, heads.stop * size)
+
+
+def side_by_side(*widths: int, unit: int = PANEL_COLUMNS) -> list[range]:
+    """Where the parts of a packed matrix put their outputs, since each starts on a new panel."""
+    spans = [range(0)]
+    for width in widths:
+        start = -(-spans[-1].stop // unit) * unit
+        spans.append(range(start, start + width))
+    return spans[1:]

@@ -1,15 +1,29 @@
 """What a rank is told when it starts, and what it reports once it is ready."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from truedraft_workers.checkpoint.types import Checkpoint
+from truedraft_workers.parts.stores import KvFormat
 from truedraft_workers.prices import PassCosts
 
 Dtype = Literal["auto", "float32"]
+KvDtype = Literal["auto", "int8"]
 Matmul = Literal["exact", "vendor"]
 Quantization = Literal["int8", "int4"]
 Transport = Literal["shm", "gloo"]
+
+
+def kv_format(dtype: Dtype, kv_dtype: KvDtype) -> KvFormat:
+    return "int8" if kv_dtype == "int8" else "f32" if dtype == "float32" else "bf16"
+
+
+@dataclass(frozen=True)
+class WindowPool:
+    """Pages that a sequence gives back once they are more than `reach` positions behind it."""
+
+    reach: int
+    pages: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,18 @@ class Limits:
     """A request may choose this many drafts, even if `width` is less."""
     round_drafts: int | None = None
     """Drafts in a round over all sequences, if memory does not hold `widest` for each."""
+    window: WindowPool | None = None
+    """For the target's stores that have a reach. Without it they use the same pages as the rest."""
+    draft_window: WindowPool | None = None
+    """Takes the place of the drafter's pool, if all its stores have a reach."""
+    states: int = 0
+    """Slots for the target's recurrent state, if it has any."""
+
+    @property
+    def for_drafter(self) -> "Limits":
+        """As a drafter with a pool of its own sees them."""
+        pages = self.draft_window.pages if self.draft_window else self.pages
+        return replace(self, pages=pages, window=None, draft_window=None, states=0)
 
     @property
     def widest(self) -> int:
@@ -113,6 +139,7 @@ class RankSpec:
     index: int = 0
     group: Group = Group()
     dtype: Dtype = "auto"
+    kv_dtype: KvDtype = "auto"
     matmul: Matmul = "exact"
     allow_inexact: bool = False
     isa: str | None = None

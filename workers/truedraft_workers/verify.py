@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from truedraft_workers.batch import Feed
 from truedraft_workers.grammar.progress import Grammar, GrammarError
 from truedraft_workers.plan import NO_TOKEN, Logprob, PositionTrace, Sampling, Step
-from truedraft_workers.runner import Runner
+from truedraft_workers.runner import Accepted, Runner
 from truedraft_workers.search.tree import ANCHOR, Draft
 from truedraft_workers.shaping import Shaper
 from truedraft_workers.whole_rows import RawRow, ShapedRow
@@ -50,8 +50,7 @@ def verify(
     rows = target.whole.raw([output for _, output in reports])
     for (walk, output), raw_row in zip(reports, rows, strict=True):
         walk.report(output, raw_row)
-    for step, walk in zip(steps, walks, strict=True):
-        target.cache.keep(step.target.pages, step.end, [step.end + guess for guess in walk.path])
+    target.keep([walk.accepted() for walk in walks if walk.path])
     return [walk.verdict for walk in walks]
 
 
@@ -102,6 +101,9 @@ class _Walk:
             self.path.append(guess)
             self.verdict.kept_rows.append(self._committed_rows.stop + guess)
 
+    def accepted(self) -> Accepted:
+        return Accepted(self._step.target, self._step.end, self._committed_rows.stop, self.path)
+
     def outputs_to_report(self) -> list[int]:
         asked = self._step.trace or self._step.logprobs is not None
         return [*self._scored_outputs, *(self._chosen if asked else ())]
@@ -140,7 +142,7 @@ class _Walk:
     def _place(self, feed: Feed, draft: Draft) -> None:
         """The last committed row is the anchor, and guesses follow it."""
         step, start = self._step, self._step.target.length
-        rows = feed.add_sequence(step.target.pages, start, step.tokens_from(start))
+        rows = feed.resume(step.target, start, step.tokens_from(start))
         self._committed_rows = rows
         first_output = len(feed.output_rows)
         if step.scoring:

@@ -14,8 +14,8 @@ from truedraft_cluster.coordinator import pacing, replay
 from truedraft_cluster.coordinator.commit import Committer
 from truedraft_cluster.coordinator.drafting import Drafting
 from truedraft_cluster.coordinator.grammars import Grammars
+from truedraft_cluster.coordinator.holdings import RECURRENT, Holdings, make_pools
 from truedraft_cluster.coordinator.output import Output
-from truedraft_cluster.coordinator.pages import PagePool
 from truedraft_cluster.coordinator.scheduler import Batch, Scheduler
 from truedraft_cluster.coordinator.sequence import Sequence
 from truedraft_cluster.coordinator.tuner import Tuner
@@ -70,8 +70,7 @@ class Coordinator:
         self._lockstep = lockstep
         self._prefix_cache = prefix_cache
         self._tuner: Tuner | None = None
-        kinds = ("target", "draft") if has_drafter else ("target",)
-        self.pools = {kind: PagePool(limits.pages) for kind in kinds}
+        self.pools = make_pools(limits, has_drafter)
         self.metrics = Metrics()
         self._scheduler = Scheduler(limits)
         self._committer = Committer(self.metrics)
@@ -85,7 +84,10 @@ class Coordinator:
         self.metrics.running_requests.set_function(lambda: len(running))
         self.metrics.queued_requests.set_function(lambda: len(self._sequences) - len(running))
         for kind, pool in self.pools.items():
-            self.metrics.watch_pool(kind, pool)
+            if kind == RECURRENT:
+                self.metrics.watch_states(pool)
+            else:
+                self.metrics.watch_pool(kind, pool)
 
     @property
     def idle(self) -> bool:
@@ -132,10 +134,11 @@ class Coordinator:
     def audit(self) -> list[str]:
         """What is wrong with the pools. Each page must be exactly one of free, cached and held."""
         with self._changed:
+            tables = [each.holdings.tables for each in self._sequences.values()]
             return [
                 f"{kind}: {fault}"
                 for kind, pool in self.pools.items()
-                for fault in pool.audit(each.tables[kind] for each in self._sequences.values())
+                for fault in pool.audit([each[kind].holding() for each in tables])
             ]
 
     def _has_work(self) -> bool:
@@ -147,7 +150,8 @@ class Coordinator:
             request = replace(request, prompt_logprobs=None)
         output = Output(request, self._tokenizer, self._eos_token_ids, self._clock())
         drafting = Drafting(request, self._limits, self._looks_up)
-        return Sequence(request, self.pools, output, drafting, self._prefix_cache, self._lockstep)
+        holdings = Holdings(self.pools, self._limits, self._lockstep)
+        return Sequence(request, holdings, output, drafting, self._prefix_cache)
 
     def _add(self, sequence: Sequence) -> None:
         positions = sequence.peak_positions

@@ -1,9 +1,15 @@
-"""KV pages: a pool for each kind of state, and a sequence's page table in each pool."""
+"""The books of one pool of pages, or of slots for recurrent state."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from truedraft_workers.plan import PAGE_TOKENS, State, pages_for
+
+class Holding(NamedTuple):
+    """What one sequence has of a pool."""
+
+    read_only: Sequence[int]
+    writable: Sequence[int]
 
 
 class PagePool:
@@ -67,11 +73,10 @@ class PagePool:
         else:
             self._freed.append(page)
 
-    def audit(self, tables: Iterable["PageTable"]) -> list[str]:
-        """What is wrong with the books, if these are all the tables."""
-        states = [table.state() for table in tables]
-        held = Counter(page for state in states for page in state.pages)
-        writable = {page for state in states for page in state.pages[state.length // PAGE_TOKENS :]}
+    def audit(self, holdings: Sequence[Holding]) -> list[str]:
+        """What is wrong with the books, if nothing else is held."""
+        held = Counter(page for each in holdings for page in (*each.read_only, *each.writable))
+        writable = {page for each in holdings for page in each.writable}
         shared = {page for page, holders in held.items() if holders > 1}
         published = self._key_by_page.keys()
         touched = sorted([*self._freed, *self._cached, *self._holders])
@@ -96,56 +101,3 @@ class PagePool:
         page, _ = self._cached.popitem(last=False)
         del self._page_by_key[self._key_by_page.pop(page)]
         return page
-
-
-class PageTable:
-    """One sequence's pages in one pool. Positions below `length` hold committed tokens.
-
-    Whoever holds a published page holds those before it too, and gives the last back first. So a
-    page is evicted before its prefix is, and every cached page can be reached.
-    """
-
-    def __init__(self, pool: PagePool) -> None:
-        self._pool = pool
-        self._pages: list[int] = []
-        self._published = 0
-        self.length = 0
-
-    @property
-    def capacity_tokens(self) -> int:
-        return len(self._pages) * PAGE_TOKENS
-
-    @property
-    def reachable_tokens(self) -> int:
-        """The capacity that this table would have with every available page of its pool."""
-        return self.capacity_tokens + self._pool.available * PAGE_TOKENS
-
-    def resize(self, tokens: int) -> None:
-        """Takes or gives back pages, so as to cover `tokens` positions and no more."""
-        pages = pages_for(tokens)
-        while len(self._pages) < pages:
-            self._pages.append(self._pool.take())
-        while len(self._pages) > pages:
-            self._pool.give_back(self._pages.pop())
-        self.length = min(self.length, tokens)
-        self._published = min(self._published, pages)
-
-    def count_hits(self, keys: Sequence[bytes]) -> int:
-        """How many of the leading keys the pool has."""
-        return next((i for i, key in enumerate(keys) if key not in self._pool), len(keys))
-
-    def start_from(self, keys: Sequence[bytes]) -> None:
-        """Fills an empty table with published pages."""
-        self._pages = [self._pool.share(key) for key in keys]
-        self._published = len(keys)
-        self.length = self.capacity_tokens
-
-    def publish(self, keys: Sequence[bytes]) -> None:
-        """Offers its full pages to other sequences."""
-        while self._published < self.length // PAGE_TOKENS:
-            index = self._published
-            self._pages[index] = self._pool.publish(self._pages[index], keys[index])
-            self._published += 1
-
-    def state(self) -> State:
-        return State(tuple(self._pages), self.length)

@@ -3,9 +3,9 @@
 from array import array
 
 from truedraft_cluster.coordinator.drafting import Drafting
+from truedraft_cluster.coordinator.holdings import Holdings
 from truedraft_cluster.coordinator.output import Output
 from truedraft_cluster.coordinator.pacing import Pace
-from truedraft_cluster.coordinator.pages import PagePool, PageTable
 from truedraft_cluster.coordinator.prefix import Prefix
 from truedraft_cluster.messages import Request
 from truedraft_workers.plan import Scoring, Step
@@ -17,18 +17,17 @@ class Sequence:
     def __init__(
         self,
         request: Request,
-        pools: dict[str, PagePool],
+        holdings: Holdings,
         output: Output,
         drafting: Drafting,
         prefix_cache: bool,
-        lockstep: bool,
     ) -> None:
         self.request = request
         self.output = output
         self.tokens = array("i", request.prompt_ids)
-        self.tables = {kind: PageTable(pool) for kind, pool in pools.items()}
+        self.holdings = holdings
         self._drafting = drafting
-        self._prefix = Prefix(request.cache_salt, self.tokens, lockstep) if prefix_cache else None
+        self._prefix = Prefix(request.cache_salt, self.tokens) if prefix_cache else None
         self.grammar_key: str | None = None
         self.pace = Pace()
         self.admitted = False
@@ -38,7 +37,7 @@ class Sequence:
 
     @property
     def processed(self) -> int:
-        return self.tables["target"].length
+        return self.holdings.target.length
 
     @property
     def width(self) -> int:
@@ -51,12 +50,12 @@ class Sequence:
 
     @property
     def may_grow(self) -> bool:
-        return any(table.capacity_tokens < self.peak_positions for table in self.tables.values())
+        return self.holdings.target.capacity_tokens < self.peak_positions
 
     @property
     def reachable_positions(self) -> int:
         """How many positions it could cover without taking a page from another sequence."""
-        return min(table.reachable_tokens for table in self.tables.values())
+        return min(table.reachable_tokens for table in self.holdings.tables.values())
 
     def append(self, token: int, digest: bytes) -> str:
         """Adds a token of output, new or replayed, and returns the text that it releases."""
@@ -67,45 +66,38 @@ class Sequence:
     def reuse_pages(self) -> None:
         """Starts from as much of its prefix as the cache has."""
         if self._prefix:
-            self._prefix.reuse(self.tables, self._skippable_positions)
+            self.holdings.start_from_cache(self._prefix.keys(0, self._skippable_positions))
 
     def keys_until(self, end: int) -> list[bytes]:
         """Of the pages that it would publish by processing the positions below `end`."""
         return self._prefix.keys(self.processed, end) if self._prefix else []
 
     def could_reuse(self, keys: set[bytes]) -> bool:
-        """Whether its next page is among these, and it could do without computing that page."""
-        return not keys.isdisjoint(self.keys_until(self._skippable_positions)[:1])
+        """Whether a page is among these that it could then do without computing."""
+        return not keys.isdisjoint(self.keys_until(self._skippable_positions))
 
     def cover(self, positions: int) -> None:
-        for table in self.tables.values():
-            table.resize(positions)
+        self.holdings.resize(positions)
 
     def release(self) -> None:
         self.cover(0)
         self.prefilled = False
 
     def keep(self, target_length: int, draft_length: int) -> None:
-        """Takes a round's valid lengths, frees rejected drafts' pages and publishes full ones."""
-        lengths = {"target": target_length, "draft": draft_length}
-        for kind, table in self.tables.items():
-            # The ranks also keep accepted drafts that came after a stop.
-            table.length = min(lengths[kind], len(self.tokens) - 1)
-            table.resize(min(table.capacity_tokens, len(self.tokens)))
-        if self._prefix:
-            self._prefix.publish(self.tables)
+        keys = self._prefix.all_keys() if self._prefix else ()
+        self.holdings.settle(target_length, draft_length, len(self.tokens), keys)
 
     def step(self, end: int, width: int) -> Step:
         request, drafting = self.request, self._drafting
-        start = min(table.length for table in self.tables.values())
-        draft = self.tables.get("draft")
+        target, draft = self.holdings.prepare(end + width)
+        start = min(target.length, (draft or target).length)
         samples = end == len(self.tokens)
         looks_up = drafting.looks_up and width > 0
         return Step(
             tokens=tuple(self.tokens[start:end]),
             end=end,
-            target=self.tables["target"].state(),
-            draft=draft.state() if draft else None,
+            target=target,
+            draft=draft,
             samples=samples,
             width=width,
             sampling=request.sampling,

@@ -12,6 +12,7 @@ from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.memory import fit_buffers, gigabytes, plan_memory, shortfall
 from truedraft_cluster.placement.needs import Needs
 from truedraft_cluster.placement.transport import describe_transport
+from truedraft_workers.checkpoint.pairing import CANNOT_DRAFT
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
 from truedraft_workers.plan import PAGE_TOKENS
@@ -82,6 +83,7 @@ class Blueprint:
             index=index,
             group=group,
             dtype=self.options.dtype,
+            kv_dtype=self.options.kv_dtype,
             matmul=self.options.matmul,
             allow_inexact=self.options.allow_inexact,
             isa=self.isa,
@@ -154,17 +156,19 @@ def plan_replicas(
 
 def plan_arranged(arrangement: Arrangement, isa: str | None) -> tuple[Blueprint, ...]:
     options, needs, tenants = arrangement.options, arrangement.needs, arrangement.tenants
+    if options.draft == SELF and tenants[0][0].target.stack.is_recurrent:
+        raise SetupError(f"--draft self does not fit {options.model}: {CANNOT_DRAFT}")
     memory = plan_memory(options, needs, tenants)
     limits = Limits(
         context_length=memory.context_length,
-        sequences=min(options.max_running_requests, memory.pages),
+        sequences=min(memory.sequences, memory.pages),
         width=_choose_width(options, tenants[0][0].draft),
         # Ranks size buffers by this, and no round can prefill more than the pool holds.
         prefill_tokens=min(options.prefill_chunk, memory.pages * PAGE_TOKENS),
         pages=memory.pages,
         request_width=AUTO_WIDTH,
     )
-    limits = fit_buffers(limits, needs, tenants)
+    limits = fit_buffers(needs.side_pools.added_to(limits), needs, tenants)
     cores = [
         with_memory_nodes(host, unbound, [needs.full([rank], limits) for rank in ranks])
         for (host, ranks), unbound in zip(tenants, arrangement.cores, strict=True)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,8 @@ from truedraft_workers.spec import Limits
 
 logger = logging.getLogger(__name__)
 
+_MOST_SEQUENCES = 1 << 30
+
 Tenants = Sequence[tuple[Host, Sequence[int]]]
 """Each host with the indices of the ranks on it."""
 
@@ -23,7 +26,8 @@ Tenants = Sequence[tuple[Host, Sequence[int]]]
 class MemoryPlan:
     context_length: int
     pages: int
-    """In each pool of each replica."""
+    """In each replica's pools that hold every position."""
+    sequences: int
 
 
 @dataclass(frozen=True)
@@ -34,24 +38,64 @@ class _Room:
     weight_bytes: int
     page_bytes: int
     spare_pages: int
+    ranks: Sequence[int]
 
 
 def plan_memory(options: EngineOptions, needs: Needs, tenants: Tenants) -> MemoryPlan:
     context = _wanted_context(options, tenants[0][0].target)
     rooms = [_measure_room(options, needs, host, ranks) for host, ranks in tenants]
     tightest = min(rooms, key=lambda room: room.spare_pages)
-    if options.kv_cache_tokens is not None:
-        flag, pages = "--kv-cache-tokens", _pages_for_tokens(options.kv_cache_tokens, tightest)
-    elif options.kv_cache_gib is not None:
-        page_bytes = PAGE_TOKENS * sum(needs.token_bytes)
-        flag, pages = "--kv-cache-gib", _pages_for_gib(options.kv_cache_gib, page_bytes, tightest)
+    most, budget = options.max_running_requests, None
+    if options.kv_cache_gib is not None:
+        page_bytes = max(1, PAGE_TOKENS * sum(needs.token_bytes))
+        flag, budget = "--kv-cache-gib", _pages_for_gib(options.kv_cache_gib, page_bytes, tightest)
     elif options.memory_fraction is not None:
         flag = "--memory-fraction"
-        pages = min(_pages_for_fraction(options.memory_fraction, room) for room in rooms)
+        budget = min(_pages_for_fraction(options.memory_fraction, room) for room in rooms)
     else:
         flag = "--kv-cache-tokens"
-        pages = min(options.max_running_requests * pages_for(context), tightest.spare_pages // 2)
-    return MemoryPlan(_fit_context(options, context, pages * PAGE_TOKENS, flag), pages)
+    sequences, set_aside = _side_pools(options, needs, tightest, context, budget)
+    rest = replace(tightest, spare_pages=tightest.spare_pages - set_aside)
+    if options.kv_cache_tokens is not None:
+        pages = _pages_for_tokens(options.kv_cache_tokens, rest)
+    elif budget is not None:
+        pages = budget - set_aside
+    else:
+        pages = max(1, min(sequences * pages_for(context), rest.spare_pages // 2))
+    if sequences < most:
+        logger.warning(
+            "--max-running-requests is lowered from %d to %d, for the memory that each "
+            "request's windows and recurrent state take",
+            most,
+            sequences,
+        )
+    return MemoryPlan(_fit_context(options, context, pages * PAGE_TOKENS, flag), pages, sequences)
+
+
+def _side_pools(
+    options: EngineOptions, needs: Needs, room: _Room, context: int, budget: int | None
+) -> tuple[int, int]:
+    """How many sequences may run, and the pages' worth of memory that their side pools take.
+
+    Those get half of a budget for all pools, or else a quarter of what is spare.
+    """
+    most_pages = pages_for(options.kv_cache_tokens or options.max_running_requests * context)
+
+    def pages_worth(sequences: int) -> int:
+        limits = Limits(context, sequences, 0, options.prefill_chunk, most_pages)
+        size = needs.side_pools.size(room.ranks, needs.side_pools.added_to(limits))
+        return -(-size // room.page_bytes)
+
+    whole, share = (budget, budget // 2) if budget else (room.spare_pages, room.spare_pages // 4)
+    counts = range(1, min(options.max_running_requests, _MOST_SEQUENCES) + 1)
+    fitting = max(1, bisect_right(counts, share, key=pages_worth))
+    if (least := pages_worth(fitting)) >= whole:
+        raise SetupError(
+            "one request's windows and recurrent state need "
+            f"{least * room.page_bytes / 1e6:.1f} MB of the KV cache, which has only "
+            f"{whole * room.page_bytes / 1e6:.1f} MB on {room.host.name}"
+        )
+    return fitting if least else options.max_running_requests, least
 
 
 def fit_buffers(limits: Limits, needs: Needs, tenants: Tenants) -> Limits:
@@ -100,7 +144,7 @@ def _measure_room(options: EngineOptions, needs: Needs, host: Host, ranks: Seque
             f"{shortfall(least_bytes, available_bytes)}"
         )
     spare_pages = (available_bytes - fixed_bytes) // page_bytes
-    return _Room(host, needs.weights(ranks), page_bytes, spare_pages)
+    return _Room(host, needs.weights(ranks), page_bytes, spare_pages, ranks)
 
 
 def _pages_for_tokens(tokens: int, room: _Room) -> int:

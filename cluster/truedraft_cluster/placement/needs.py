@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from truedraft_cluster.options import SELF, EngineOptions
+from truedraft_cluster.placement.side_pools import SidePools, WindowNeeds
+from truedraft_workers.checkpoint.tensors import MXFP4
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.plan import CATCH_UP_TOKENS, PAGE_TOKENS
-from truedraft_workers.sharding import kv_heads_of, split_heads
-from truedraft_workers.spec import Limits, Quantization
+from truedraft_workers.spec import Limits, Quantization, kv_format
 
 _RUNTIME_BYTES = 600_000_000
 """Ray's own processes and a coordinator."""
@@ -32,11 +33,12 @@ class Needs:
     weight_bytes: int
     """Of the target and the drafter, in the form in which they are held."""
     token_bytes: tuple[int, ...]
-    """For each rank, a token in all of its KV pools."""
+    """For each rank, a token in the KV pools that hold every position."""
     row_bytes: int
     """On each rank, the logits and activations of one row of a round, over all models."""
     spare_row_bytes: int
     """On each rank, rows that do not depend on the size of a round."""
+    side_pools: SidePools
 
     def weights(self, ranks: Sequence[int]) -> int:
         return self.weight_bytes * len(ranks) // len(self.token_bytes)
@@ -61,24 +63,18 @@ class Needs:
         rows = min(limits.prefill_tokens + limits.sequences + drafts, limits.pages * PAGE_TOKENS)
         return len(ranks) * (rows * self.row_bytes + self.spare_row_bytes)
 
+    def cache(self, ranks: Sequence[int], limits: Limits) -> int:
+        return limits.pages * self.page(ranks) + self.side_pools.size(ranks, limits)
+
     def full(self, ranks: Sequence[int], limits: Limits) -> int:
-        return self.loaded(ranks) + limits.pages * self.page(ranks) + self.buffers(ranks, limits)
+        return self.loaded(ranks) + self.cache(ranks, limits) + self.buffers(ranks, limits)
 
 
 def measure_needs(
     options: EngineOptions, target: Checkpoint, draft: Checkpoint | None, tp: int
 ) -> Needs:
     """A KV head counts once for every rank that holds it."""
-    element_bytes = 4 if options.dtype == "float32" else 2
-    token_bytes = [0] * tp
-    for config in (model.config for model in (target, draft) if model):
-        for rank, heads in enumerate(split_heads(config, tp)):
-            kv_heads = len(kv_heads_of(config, heads))
-            token_bytes[rank] += config.kv_bytes_per_token(kv_heads, element_bytes)
-    if draft and draft.reads_next_token:
-        # Each page keeps the state that awaits its next token, whole and in fp32.
-        state_bytes = 4 * draft.config.hidden_size // PAGE_TOKENS
-        token_bytes = [size + state_bytes for size in token_bytes]
+    token_bytes, side_pools = _pools(options, target, draft, tp)
     drafter = target if options.draft == SELF else draft
     models = [target, drafter] if drafter else [target]
     # A rank fills only its own columns of logits, but huge pages can make whole rows resident.
@@ -90,24 +86,49 @@ def measure_needs(
     activations = [_activation_floats(model, target, tp) for model in models]
     return Needs(
         _weight_bytes(options, target, draft),
-        tuple(token_bytes),
+        token_bytes,
         row_bytes=4 * (logits + sum(activations)),
         spare_row_bytes=4 * (spare_logits + CATCH_UP_TOKENS * sum(activations[1:])),
+        side_pools=side_pools,
     )
+
+
+def _pools(
+    options: EngineOptions, target: Checkpoint, draft: Checkpoint | None, tp: int
+) -> tuple[tuple[int, ...], SidePools]:
+    """A drafter gives old pages back only if all its layers can, and it never has to catch up."""
+    form = kv_format(options.dtype, options.kv_dtype)
+    own = [target.stack.footprint(form, rank, tp) for rank in range(tp)]
+    page_bytes, reach = [each.page for each in own], target.stack.reach
+    side = SidePools(
+        window=None
+        if reach is None
+        else WindowNeeds(reach, tuple(each.window_page for each in own)),
+        state_bytes=tuple(each.state for each in own) if target.stack.is_recurrent else (),
+    )
+    if draft:
+        # Each page keeps the state that awaits its next token, whole and in fp32.
+        waiting = 4 * draft.config.hidden_size * draft.stack.stream_count * draft.reads_next_token
+        drafts = [draft.stack.footprint(form, rank, tp) for rank in range(tp)]
+        sizes = tuple(each.page + each.window_page + waiting for each in drafts)
+        if draft.lockstep and not drafts[0].page:
+            side = replace(side, draft_window=WindowNeeds(draft.stack.reach or 1, sizes))
+        else:
+            page_bytes = [sum(both) for both in zip(page_bytes, sizes, strict=True)]
+    return tuple(-(-size // PAGE_TOKENS) for size in page_bytes), side
 
 
 def _activation_floats(model: Checkpoint, target: Checkpoint, tp: int) -> int:
     """The widths of a pass's scratch buffers. Each input of a matrix product has a staged copy."""
     config = model.config
-    hidden, mlp = config.hidden_size, config.intermediate_size
-    queries = config.num_attention_heads * config.head_dim
-    qkv = queries + 2 * config.num_key_value_heads * config.head_dim
-    tapped = len(model.taps_in(target.config)) * target.config.hidden_size
+    hidden, streams = config.hidden_size, model.stack.stream_count
+    tapped = len(model.taps_in(target.config)) * target.config.hidden_size * streams
     if model.reads_next_token:
         tapped += 2 * hidden
-    wire = max(mlp, tp * hidden) if tp > 1 else 0
+    layers = model.stack.row_floats(hidden)
+    wire = max(layers // 2, tp * hidden) if tp > 1 else 0
     small = config.head_dim + tp * _PICK_FLOATS
-    return (tp + 4) * hidden + qkv + 2 * (queries + mlp) + 3 * tapped + wire + small
+    return (tp + 4) * hidden + layers + 3 * tapped + wire + small
 
 
 def _weight_bytes(options: EngineOptions, target: Checkpoint, draft: Checkpoint | None) -> int:
@@ -131,5 +152,6 @@ def _quantized_bytes(model: Checkpoint, quantization: Quantization) -> int:
     )
     for tensor in model.tensors.values():
         coarse = quantization == "int4" and tensor.shape[0] not in vocabularies
+        coarse |= tensor.dtype == MXFP4
         bits += math.prod(tensor.shape) * (4.5 if coarse else 8.5)
     return int(bits / 8)

@@ -40,13 +40,14 @@ def _limits(options: TrainingOptions, host: Host, design: Design, on_gpu: bool) 
     target, machine = host.target, host.machine
     config = target.config
     context_length = min(config.max_position_embeddings, _LONGEST_PROMPT + options.max_tokens)
-    token_bytes = config.kv_bytes_per_token(config.num_key_value_heads, 2)
+    footprint = target.stack.footprint("bf16")
+    token_bytes = (footprint.page + footprint.window_page) // PAGE_TOKENS
     token_bytes += 2 * config.hidden_size * design.dflash.tap_count
     page_bytes, least = token_bytes * PAGE_TOKENS, pages_for(context_length)
     parameters = sum(map(math.prod, drafter_shapes(design.config, design.dflash).values()))
     frozen = 2 * config.vocab_size * config.hidden_size
     learning = 0 if on_gpu else _BYTES_FOR_A_PARAMETER * parameters + 4 * frozen
-    each = target.weight_bytes + learning + least * page_bytes
+    each = target.weight_bytes + learning + least * page_bytes + footprint.state
     spare = machine.memory_available_bytes // options.workers - each
     if spare < 0:
         raise SetupError(
@@ -54,4 +55,8 @@ def _limits(options: TrainingOptions, host: Host, design: Design, on_gpu: bool) 
             f"{options.workers}, and {host.name} has {gigabytes(machine.memory_available_bytes)}"
         )
     pages = min(least * _SEQUENCES, least + spare // 4 // page_bytes)
-    return Limits(context_length, _SEQUENCES, 0, _PREFILL_TOKENS, pages)
+    sequences = (
+        min(_SEQUENCES, 1 + spare // 4 // footprint.state) if footprint.state else _SEQUENCES
+    )
+    states = sequences if target.stack.is_recurrent else 0
+    return Limits(context_length, sequences, 0, _PREFILL_TOKENS, pages, states=states)

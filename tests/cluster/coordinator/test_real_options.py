@@ -62,9 +62,10 @@ class Replica:
     def spoil_free_pages(self, coordinator):
         owner = getattr(self.rank.drafter, "runner", self.rank.drafter)
         for kind, pool in coordinator.pools.items():
-            pages = (self.rank.target if kind == "target" else owner).cache.pool
+            pools = (self.rank.target if kind == "target" else owner).cache.pools
             free = [pool.take() for _ in range(pool.available - pool.cached)]
-            pages[:, free] = math.nan
+            for pages in pools:
+                pages[:, free] = math.nan
             if kind == "draft" and self.drafter in CHAINS:
                 owner.waiting[free] = math.nan
             for page in free:

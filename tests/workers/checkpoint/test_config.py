@@ -7,8 +7,8 @@ from transformers import AutoConfig
 
 from tests.support.tiny import edit_json
 from truedraft_workers.checkpoint.config import parse_config
-from truedraft_workers.checkpoint.families import FAMILIES
 from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.plain_kinds import PLAIN_KINDS
 from truedraft_workers.errors import SetupError
 
 BANDS = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -20,7 +20,7 @@ def parse(**values):
     return parse_config(Fields("config.json", values))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PLAIN_KINDS)
 @pytest.mark.parametrize(
     "values",
     [
@@ -118,7 +118,7 @@ def test_malformed_json_is_refused(llama, refusal, content):
 
 KEYS = st.sampled_from(
     [
-        *FAMILIES["qwen3"].defaults,
+        *PLAIN_KINDS["qwen3"].defaults,
         *LLAMA3,
         *DFLASH,
         *(
@@ -141,5 +141,5 @@ def test_any_value_gives_a_usable_config_or_a_setup_error(base, key, value):
         config, _ = parse(**base | {key: value})
     except SetupError:
         return
-    assert config.kv_bytes_per_token(config.num_key_value_heads, 2) > 0
+    assert config.stack.footprint("bf16").page > 0
     assert 0 < config.rope_theta < float("inf")

@@ -1,90 +1,10 @@
 // Runs the ops of one kernel set on inputs from an integer generator, and prints a hash of each
 // result. It needs no Python, so it can be built for another CPU and run under an emulator.
-#include <bit>
-#include <cstdio>
-#include <string>
-#include <vector>
-
-#include "ops.h"
-#include "runtime/thread_pool.h"
+#include "family_ops.h"
+#include "inputs.h"
 
 namespace truedraft {
-
-extern const KernelSet under_test;
-
 namespace {
-
-constexpr const char* kFormatNames[] = {"bf16", "f16", "f32", "int8", "int4"};
-constexpr const char* kEpilogueNames[] = {"store", "add", "swiglu"};
-constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::f32};
-constexpr Format kQuantizedFormats[] = {Format::int8, Format::int4};
-
-uint32_t random_bits() {
-  static uint64_t state = 1;
-  state = state * 6364136223846793005u + 1442695040888963407u;
-  return state >> 32;
-}
-
-// Magnitudes are spread over the eight binades below 2^top, so that sums round.
-float random_float(int top) {
-  const uint32_t bits = random_bits();
-  return std::bit_cast<float>((bits & 0x807FFFFFu) | (126 + top - (bits >> 23 & 7)) << 23);
-}
-
-std::vector<float> random_floats(size_t count, int top = 1) {
-  std::vector<float> values(count);
-  for (float& value : values) value = random_float(top);
-  return values;
-}
-
-template <class T>
-std::byte* bytes_of(std::vector<T>& values) {
-  return reinterpret_cast<std::byte*>(values.data());
-}
-
-struct Matrix {
-  int32_t count;
-  int columns;
-  std::vector<float> values = random_floats(count * columns);
-
-  Rows rows() { return {values.data(), columns, columns, &count}; }
-};
-
-struct Weights {
-  Format format;
-  int panels;
-  int blocks;
-  std::vector<uint32_t> words = random_words();
-
-  Packed packed() { return {bytes_of(words), format, panels, blocks}; }
-
-  std::vector<uint32_t> random_words() const {
-    auto single = [] { return std::bit_cast<uint32_t>(random_float(-1)); };
-    // The fp16 values are below 2, and one in sixteen is subnormal.
-    auto half = [&] { return format == Format::f16 ? random_bits() & 0xBFFF : single() >> 16; };
-    const int per_word = format == Format::f32 ? 1 : 2;
-    std::vector<uint32_t> result(panels * kPanelColumns * blocks * kBlockDepth / per_word);
-    for (uint32_t& word : result) {
-      word = per_word == 1 ? single() : half();
-      if (per_word == 2) word |= half() << 16;
-    }
-    return result;
-  }
-};
-
-template <class Op>
-void run(Kernel<Op> kernel, const Op& op) {
-  static ThreadPool pool({0, 1, 2}, false);
-  pool.run({[&](const Worker& worker) { kernel(op, worker); }});
-}
-
-void print_hash(const std::string& name, const std::vector<float>& values) {
-  unsigned long long hash = 0xCBF29CE484222325u;
-  for (float value : values) {
-    hash = std::rotl((hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001B3u, 29);
-  }
-  std::printf("%s %016llx\n", name.c_str(), hash);
-}
 
 // The codes are held as floats only so that they can be hashed.
 std::vector<float> quantize(Weights& source, Format format) {
@@ -159,24 +79,18 @@ void convolve(Epilogue epilogue) {
 void normalize() {
   Matrix x{5, 203}, out{5, 203};
   const auto weight = random_floats(x.columns);
-  run(under_test.rms_norm, {x.rows(), weight.data(), 1e-5f, out.rows()});
+  run(under_test.rms_norm,
+      {x.rows(), 203, weight.data(), nullptr, 1e-5f, Epilogue::add, out.rows()});
   print_hash("rms_norm", out.values);
+  run(under_test.rms_norm,
+      {x.rows(), 29, weight.data(), weight.data() + 29, 1e-5f, Epilogue::store, out.rows()});
+  print_hash("layer_norm", out.values);
 }
 
-// A chain over two segments, ending in a sibling whose slot is not its position.
 void attend(Format format, int head_dim) {
-  constexpr int kRows = 300, kKvHeads = 2, kGroup = 2, kPages = kRows / kPageTokens + 1;
-  std::vector<int32_t> position, slot, parent, visible, table(kRows), pages;
-  for (int row = 0; row < kRows; ++row) {
-    const bool sibling = row == kRows - 1;
-    position.push_back(row - sibling);
-    slot.push_back(row);
-    parent.push_back(row - 1 - sibling);
-    visible.push_back(sibling ? row - 1 : row + 1);
-  }
-  for (int page = kPages; page-- > 0;) pages.push_back(page);
-  const Layout layout{position.data(), slot.data(),  parent.data(),
-                      visible.data(),  table.data(), pages.data()};
+  constexpr int kRows = Sequence::kRows, kPages = Sequence::kPages, kKvHeads = 2, kGroup = 2;
+  const Sequence sequence;
+  const Layout layout = sequence.layout();
   std::vector<float> pool(kPages * kKvHeads * 2 * kPageTokens * ((head_dim + 15) / 16 * 16));
   const KvPages cache{bytes_of(pool), format, kKvHeads, head_dim};
   const std::string suffix =
@@ -185,7 +99,7 @@ void attend(Format format, int head_dim) {
   Matrix angles{kRows, head_dim};
   auto frequencies = random_floats(head_dim / 2);
   for (float& frequency : frequencies) frequency *= frequency;
-  run(under_test.rope_angles, {position.data(), frequencies.data(), angles.rows()});
+  run(under_test.rope_angles, {layout.position, 0, frequencies.data(), angles.rows()});
   print_hash("rope_angles" + suffix, angles.values);
 
   const int kv_width = kKvHeads * head_dim;
@@ -271,9 +185,16 @@ int main() {
   for (Format format : kQuantizedFormats) rescore(format);
   for (Epilogue epilogue : {Epilogue::store, Epilogue::add}) convolve(epilogue);
   normalize();
-  for (Format format : {Format::bf16, Format::f32}) {
+  for (Format format : {Format::bf16, Format::f32, Format::int8}) {
     for (int head_dim : {22, 80}) attend(format, head_dim);
+    attend_to_latents(format);
   }
+  for (int rows : {1, 2, 7, 40}) {
+    for (Format format : {Format::fp8, Format::mxfp4}) mix_experts(format, false, rows);
+    mix_experts(Format::mxfp4, true, rows);
+  }
+  recur();
+  blend_streams();
   shape_and_rank();
   cap_and_pick();
 }

@@ -81,6 +81,7 @@ class Segment {
     for (int q = 0; q < Q; ++q) {
       score_displaced(queries[q], weights_[q]);
       softmax(weights_[q], within(queries[q].hidden), within(queries[q].keys), *results[q]);
+      if constexpr (kScaled) scale_for_values(queries[q], weights_[q]);
       mix_own(queries[q], weights_[q], {within(queries[q].hidden), all.begin}, results + q);
     }
     if (all.begin < all.end) {
@@ -93,6 +94,7 @@ class Segment {
   }
 
  private:
+  static constexpr bool kScaled = HeadPages<Elements>::kScaled;
   static constexpr int kSegmentPages = kSegmentKeys / kPageTokens;
   static constexpr int kPairBytes = 2 * kPageTokens * Elements::kElementBytes;
 
@@ -148,9 +150,10 @@ class Segment {
         score(vectors, keys, sums, nullptr);
       else
         score(vectors, keys, sums, upcoming);
-      UNROLLED for (int q = 0; q < Q; ++q) {
-        UNROLLED for (int v = 0; v < V; ++v) {
-          store(weights_[q] + key + v * kLanes, sums[q][v] * op_.scale);
+      UNROLLED for (int v = 0; v < V; ++v) {
+        const Vec scales = scales_at(first_ + min(max(key + v * kLanes, first), last));
+        UNROLLED for (int q = 0; q < Q; ++q) {
+          store(weights_[q] + key + v * kLanes, sums[q][v] * scales);
         }
       }
     }
@@ -161,8 +164,26 @@ class Segment {
       const std::byte* neighbours = pages_.key(slot - slot % kLanes);
       Vec sums[1][1] = {};
       score(&query.vector, &neighbours, sums, nullptr);
-      scores[key] = sums[0][0][slot % kLanes] * op_.scale;
+      scores[key] = (sums[0][0] * scales_at(slot - slot % kLanes))[slot % kLanes];
     });
+  }
+
+  // Of the scores of a vector of neighbouring keys.
+  INLINED Vec scales_at(int slot) const {
+    if constexpr (kScaled)
+      return load(pages_.key_scale(slot)) * op_.scale;
+    else
+      return splat(op_.scale);
+  }
+
+  // A value's scale goes into its weight, so that its codes can be mixed as they are.
+  void scale_for_values(const Query& query, float* weights) const {
+    const int begin = within(query.hidden), end = within(query.in_place);
+    for (int key = begin / kLanes * kLanes; begin < end && key < end; key += kLanes) {
+      const Vec weight = load(weights + key), scales = load(pages_.value_scale(first_ + key));
+      store(weights + key, lane_numbers() + key < end ? weight * scales : weight);
+    }
+    for_displaced(query, [&](int key, int slot) { weights[key] *= *pages_.value_scale(slot); });
   }
 
   static void softmax(float* scores, int hidden, int count, Partial& result) {

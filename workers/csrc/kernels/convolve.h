@@ -23,8 +23,7 @@ void convolve(const Convolve& op, const Worker& worker) {
           const Vec x = load_up_to(row_of(op.x, row - tap) + i, left);
           sum = fma(base + dynamic[tap * groups + group], x, sum);
         }
-        if (op.epilogue == Epilogue::add) sum += load_up_to(out + i, left);
-        store_up_to(out + i, sum, left);
+        put_up_to(out + i, sum, left, op.epilogue);
       }
     }
   }

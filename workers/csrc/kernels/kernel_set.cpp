@@ -3,16 +3,24 @@
 // Everything in this folder has internal linkage and avoids the standard library's inline
 // functions. Otherwise the linker could keep an AVX-512 copy of one and call it on any CPU.
 #include "kernels/attention.h"
+#include "kernels/compress.h"
 #include "kernels/convolve.h"
+#include "kernels/delta_rule.h"
+#include "kernels/gate.h"
+#include "kernels/grouped_matmul.h"
+#include "kernels/indexer.h"
+#include "kernels/latent_attention.h"
 #include "kernels/matmul.h"
 #include "kernels/norm.h"
 #include "kernels/probes.h"
 #include "kernels/quantize.h"
 #include "kernels/rescore.h"
 #include "kernels/rope.h"
+#include "kernels/routing.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
 #include "kernels/shaping.h"
+#include "kernels/streams.h"
 
 #define STRINGIFY(name) #name
 #define NAME_OF(name) STRINGIFY(name)
@@ -23,8 +31,13 @@ extern const KernelSet KERNEL_SET = {
     .name = NAME_OF(KERNEL_SET),
     .matmul = matmul,
     .quantized_matmul = quantized_matmul,
+    .grouped_matmul = grouped_matmul,
+    .quantized_grouped_matmul = quantized_grouped_matmul,
+    .route = route,
+    .mix_experts = mix_experts,
     .quantize = quantize,
     .rms_norm = rms_norm,
+    .gate = gate,
     .embed = embed,
     .merge_owned = merge_owned,
     .select_rows = select_rows,
@@ -32,7 +45,16 @@ extern const KernelSet KERNEL_SET = {
     .convolve = convolve,
     .rope_angles = rope_angles,
     .rope_and_cache = rope_and_cache,
+    .rotate_pairs = rotate_pairs,
     .attention = attention,
+    .store_rows = store_rows,
+    .compress = compress,
+    .select_entries = select_entries,
+    .latent_attention = latent_attention,
+    .convolve_history = convolve_history,
+    .delta_rule = delta_rule,
+    .stream_weights = stream_weights,
+    .blend_streams = blend_streams,
     .soft_cap = soft_cap,
     .rescore = rescore,
     .pick = pick,

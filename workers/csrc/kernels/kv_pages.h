@@ -1,6 +1,7 @@
 // Finding and writing a sequence's keys and values.
 #pragma once
 
+#include "kernels/quantized.h"
 #include "kernels/weights.h"
 
 namespace truedraft {
@@ -12,19 +13,32 @@ constexpr int padded_head_dim(const KvPages& cache) { return ceil_div(cache.head
 template <class Elements>
 class HeadPages {
  public:
+  static constexpr bool kScaled = Elements::kElementBytes == 1;
+
   HeadPages(const KvPages& cache, const Layout& layout, int row, int head)
       : pages_(layout.pages + layout.table[row]),
         value_bytes_(padded_head_dim(cache) * Elements::kElementBytes),
         page_bytes_(int64_t{cache.heads} * bytes_in_page()),
         first_(cache.data + head * bytes_in_page()) {}
 
-  int bytes_in_page() const { return 2 * kPageTokens * value_bytes_; }
+  int bytes_in_page() const { return 2 * kPageTokens * (value_bytes_ + (kScaled ? 4 : 0)); }
   std::byte* page(int slot) const { return first_ + pages_[slot / kPageTokens] * page_bytes_; }
   std::byte* key(int slot) const {
     return page(slot) + slot % kPageTokens * Elements::kColumnBytes;
   }
   std::byte* value(int slot) const {
-    return page(slot) + (kPageTokens + slot % kPageTokens) * value_bytes_;
+    return page(slot) + bytes_in_page() / 2 + slot % kPageTokens * value_bytes_;
+  }
+  float* key_scale(int slot) const {
+    return reinterpret_cast<float*>(page(slot) + kPageTokens * value_bytes_) + slot % kPageTokens;
+  }
+  float* value_scale(int slot) const { return key_scale(slot) + bytes_in_page() / 8; }
+
+  void write(int slot, const float* k, const float* v, int head_dim) const
+    requires kScaled
+  {
+    *key_scale(slot) = quantize_into(key(slot), kPageTokens, k, head_dim);
+    *value_scale(slot) = quantize_into(value(slot), 1, v, head_dim);
   }
 
   void write(int slot, const float* k, const float* v, int head_dim) const {
@@ -42,6 +56,23 @@ class HeadPages {
   }
 
  private:
+  // Returns the scale, which is NaN if any element is not finite.
+  float quantize_into(std::byte* to, int stride, const float* x, int size) const {
+    Ints peaks = {};
+    for (int i = 0; i < size; i += kLanes) {
+      peaks = max(peaks, (Ints)load_up_to(x + i, size - i) & 0x7FFFFFFF);
+    }
+    const float peak = ((Vec)across_lanes(peaks, [](Ints a, Ints b) { return max(a, b); }))[0];
+    const float inverse = peak > kSmallestPeak ? 127 / peak : 0;
+    for (int i = 0; i < value_bytes_; i += kLanes) {
+      const Bits rounded = (Bits)(load_up_to(x + i, size - i) * inverse + kIntegerRounder);
+      UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
+        to[(i + lane) * stride] = static_cast<std::byte>(rounded[lane]);
+      }
+    }
+    return peak * (1.f / 127) + (peak - peak);
+  }
+
   static INLINED auto narrow(Vec x) {
     if constexpr (Elements::kElementBytes == 2)
       return to_bf16(x);
@@ -58,6 +89,7 @@ class HeadPages {
 template <class Body>
 INLINED void with_cache_reader(const KvPages& cache, Body body) {
   if (cache.format == Format::bf16) return body(Reader<Format::bf16>{});
+  if (cache.format == Format::int8) return body(Reader<Format::int8>{});
   body(Reader<Format::f32>{});
 }
 

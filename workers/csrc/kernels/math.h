@@ -73,6 +73,14 @@ INLINED Vec log(Vec x) {
 
 INLINED Vec silu(Vec x) { return x / (1.f + exp(-x)); }
 
+INLINED Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
+
+// log(1 + exp(x)). The quotient gives back what rounding took from the sum.
+INLINED Vec softplus(Vec x) {
+  const Vec power = exp(x), sum = 1.f + power;
+  return x > 20.f ? x : sum == 1.f ? power : log(sum) * power / (sum - 1.f);
+}
+
 INLINED Vec tanh(Vec x) { return 1.f - 2.f / (exp(x + x) + 1.f); }
 
 struct SineAndCosine {

@@ -4,6 +4,7 @@
 #include "kernels/float_tile.h"
 #include "kernels/math.h"
 #include "kernels/quantized_tile.h"
+#include "kernels/scaled_tile.h"
 
 namespace truedraft {
 namespace {
@@ -34,9 +35,13 @@ __attribute__((noinline)) void multiply_tile(const typename Product::Staged* x,
   lookahead.cursor = ahead.cursor;
 }
 
+constexpr int panels_per_unit(const Matmul& op) { return op.epilogue == Epilogue::swiglu ? 2 : 1; }
+
 template <class Product>
 class Multiplication {
  public:
+  using Staged = typename Product::Staged;
+
   Multiplication(const Matmul& op, const Worker& worker)
       : op_(op),
         worker_(worker),
@@ -45,13 +50,37 @@ class Multiplication {
         tiles_(ceil_div(rows_, kTileRows)),
         pieces_(ceil_div(blocks_, Product::kPieceBlocks)),
         staged_bytes_(int64_t{rows_} * blocks_ * sizeof(Staged)),
-        sums_(reinterpret_cast<float*>(worker.scratch)) {}
+        sums_(reinterpret_cast<float*>(worker.scratch)),
+        staged_(reinterpret_cast<Staged*>(op.staging)) {}
 
   void run() {
-    stage();
-    const int unit = op_.epilogue == Epilogue::swiglu ? 2 : 1;
-    const Span units = worker_.share(op_.weight.panels / unit);
-    const int end = units.end * unit;
+    // A few rows are cheaper for each thread to stage for itself than to share.
+    const bool shared = staged_bytes_ > kPrivateStagingBytes;
+    if (!shared) staged_ = reinterpret_cast<Staged*>(worker_.scratch + kSumsBytes);
+    stage(shared ? worker_.share(blocks_) : Span{0, blocks_}, nullptr);
+    if (shared) worker_.sync();
+    produce(worker_.share(op_.weight.panels / panels_per_unit(op_)));
+  }
+
+  // Rounds the activations, or the rows of them that `picks` names, and lays them out as
+  // [tile][block][row].
+  void stage(Span blocks, const int32_t* picks) const {
+    for (int tile = 0; tile < tiles_; ++tile) {
+      const Span rows{first_row(tile), first_row(tile + 1)};
+      Staged* to = staged_at(tile, blocks.begin);
+      for (int block = blocks.begin; block < blocks.end; ++block) {
+        for (int row = rows.begin; row < rows.end; ++row) {
+          const int k = block * kBlockDepth;
+          const float* from = row_of(op_.x, picks ? picks[row] : row) + k;
+          Product::stage(*to++, from, op_.x.columns - k, op_.round_to_bf16);
+        }
+      }
+    }
+  }
+
+  // A unit is the panels that give 32 columns of the output.
+  void produce(Span units) const {
+    const int unit = panels_per_unit(op_), end = units.end * unit;
     for (int tile = 0; tile < tiles_; tile += kBandTiles) {
       const Span band{tile, min(tile + kBandTiles, tiles_)};
       for (int panel = units.begin * unit; panel < end; panel += kGroupPanels) {
@@ -63,8 +92,6 @@ class Multiplication {
   }
 
  private:
-  using Staged = typename Product::Staged;
-
   static constexpr int kTileRows = Product::kTileRows;
 
   // A band of tiles times a group of panels has its sums in the thread's scratch at once.
@@ -91,25 +118,6 @@ class Multiplication {
   float* sums_at(Span band, int panel_in_group, int row) const {
     const int rows = first_row(band.end) - first_row(band.begin);
     return sums_ + (panel_in_group * rows + row - first_row(band.begin)) * kPanelColumns;
-  }
-
-  // Rounds the activations and lays them out as [tile][block][row]. A few rows are cheaper
-  // for each thread to stage for itself than to share.
-  void stage() {
-    const bool shared = staged_bytes_ > kPrivateStagingBytes;
-    staged_ = reinterpret_cast<Staged*>(shared ? op_.staging : worker_.scratch + kSumsBytes);
-    const Span blocks = shared ? worker_.share(blocks_) : Span{0, blocks_};
-    for (int tile = 0; tile < tiles_; ++tile) {
-      const Span rows{first_row(tile), first_row(tile + 1)};
-      Staged* to = staged_at(tile, blocks.begin);
-      for (int block = blocks.begin; block < blocks.end; ++block) {
-        for (int row = rows.begin; row < rows.end; ++row) {
-          const int k = block * kBlockDepth;
-          Product::stage(*to++, row_of(op_.x, row) + k, op_.x.columns - k, op_.round_to_bf16);
-        }
-      }
-    }
-    if (shared) worker_.sync();
   }
 
   // Reads the weights in memory order while the activations fit in the cache. Otherwise it takes
@@ -171,7 +179,10 @@ class Multiplication {
           float* out = row_of(op_.out, row) + column;
           Vec value = product(0);
           if (op_.epilogue == Epilogue::add) value += load_up_to(out, left);
-          if (op_.epilogue == Epilogue::swiglu) value = silu(value) * product(1);
+          if (op_.epilogue == Epilogue::swiglu) {
+            const Vec limit = splat(op_.limit);
+            value = silu(min(value, limit)) * max(min(product(1), limit), -limit);
+          }
           store_up_to(out, value, left);
         }
       }
@@ -183,25 +194,36 @@ class Multiplication {
   const int rows_, blocks_, tiles_, pieces_;
   const int64_t staged_bytes_;
   float* const sums_;
-  Staged* staged_ = nullptr;
+  Staged* staged_;
 };
+
+template <class Body>
+INLINED void with_float_product(const Matmul& op, Body body) {
+#if defined(__AVX512BF16__)
+  if (op.weight.format == Format::bf16 && op.round_to_bf16) return body(FloatProduct<PairedBf16>{});
+#endif
+  if (op.weight.format == Format::fp8) return body(ScaledProduct<Fp8Codes>{});
+  if (op.weight.format == Format::mxfp4) return body(ScaledProduct<Fp4Codes>{});
+  with_reader(op.weight.format,
+              [&]<class Weights>(Weights) { body(FloatProduct<Widening<Weights>>{}); });
+}
+
+template <class Body>
+INLINED void with_integer_product(const Matmul& op, Body body) {
+  if (op.weight.format == Format::mxfp4) return body(IntegerProduct<Fp4Codes>{});
+  with_codes(op.weight.format, [&]<class Coded>(Coded) { body(IntegerProduct<Coded>{}); });
+}
 
 void matmul(const Matmul& op, const Worker& worker) {
   if (*op.x.count == 0 || op.weight.panels == 0) return;
-#if defined(__AVX512BF16__)
-  if (op.weight.format == Format::bf16 && op.round_to_bf16) {
-    return Multiplication<FloatProduct<PairedBf16>>(op, worker).run();
-  }
-#endif
-  with_reader(op.weight.format, [&]<class Weights>(Weights) {
-    Multiplication<FloatProduct<Widening<Weights>>>(op, worker).run();
-  });
+  with_float_product(op,
+                     [&]<class Product>(Product) { Multiplication<Product>(op, worker).run(); });
 }
 
 void quantized_matmul(const Matmul& op, const Worker& worker) {
   if (*op.x.count == 0 || op.weight.panels == 0) return;
-  with_codes(op.weight.format,
-             [&]<class Coded>(Coded) { Multiplication<IntegerProduct<Coded>>(op, worker).run(); });
+  with_integer_product(op,
+                       [&]<class Product>(Product) { Multiplication<Product>(op, worker).run(); });
 }
 
 }  // namespace

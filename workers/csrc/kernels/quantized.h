@@ -54,7 +54,6 @@ struct QuantizedBlock {
   int32_t start;  // Takes the weights' zero point out of a dot product that begins with it.
 
   INLINED void set(const float* x, int count, int zero_point) {
-    using Bytes = int8_t __attribute__((vector_size(kLanes)));
     constexpr int kVectors = kBlockDepth / kLanes;
     Vec parts[kVectors];
     Ints peaks = {}, sums = {};

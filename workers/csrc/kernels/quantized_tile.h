@@ -23,6 +23,8 @@ struct Dot {
   }
   INLINED Ints end(const QuantizedBlock&) const { return sum; }
 #elif defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr bool kInHalves = Coded::kZero <= 8;
+
   static INLINED Ints widen(__m256i pairs) {
     return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
   }
@@ -30,9 +32,11 @@ struct Dot {
   INLINED void begin(const QuantizedBlock&) { sum = Ints{}; }
   INLINED void add(Bits codes, const int8_t* x) {
     const __m256i activations = _mm256_set1_epi32(load<int32_t>(x));
-    if constexpr (Coded::kBits == 4) {
+    if constexpr (kInHalves) {
       // A block's 16 products in each half of a lane stay below 2^15.
       sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, activations));
+    } else if constexpr (Coded::kBits == 4) {
+      sum += widen(_mm256_maddubs_epi16((__m256i)codes, activations));
     } else {
       // Two products of whole bytes could saturate. Those of magnitudes cannot.
       const __m256i weights = (__m256i)(codes ^ 0x80808080u);
@@ -42,7 +46,7 @@ struct Dot {
     asm("" : "+x"(sum));
   }
   INLINED Ints end(const QuantizedBlock& x) const {
-    return Coded::kBits == 4 ? widen((__m256i)sum) + x.start : sum;
+    return Coded::kBits == 8 ? sum : (kInHalves ? widen((__m256i)sum) : sum) + x.start;
   }
 #else
   INLINED void begin(const QuantizedBlock& x) { sum = x.start + Ints{}; }

@@ -32,6 +32,7 @@ constexpr float kInfinity = __builtin_inff();
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 template <class T>
@@ -102,6 +103,11 @@ INLINED void store_up_to(float* to, Vec vector, int count) {
   if (count > 0) __builtin_memcpy(to, &copy, count * sizeof(float));
 }
 
+// For the `store` and `add` epilogues.
+INLINED void put_up_to(float* to, Vec vector, int count, Epilogue epilogue) {
+  store_up_to(to, epilogue == Epilogue::add ? vector + load_up_to(to, count) : vector, count);
+}
+
 INLINED Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -149,6 +155,17 @@ INLINED Bits widen(Halves x) {
 }
 
 INLINED Vec from_bf16(Halves x) { return even_of(widen(x)); }
+
+INLINED Vec from_int8(const void* from) {
+#if defined(__AVX512F__)
+  const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from));
+#elif defined(__AVX2__)
+  const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  const Ints wide = __builtin_convertvector(load<Bytes>(from), Ints);
+#endif
+  return __builtin_convertvector(wide, Vec);
+}
 
 INLINED Vec from_f16(Halves x) {
 #if defined(__AVX512F__)

@@ -44,6 +44,19 @@ struct Reader<Format::f32> {
   static INLINED Vec in_order(const std::byte* from) { return load(from); }
 };
 
+// Cached keys and values, before their scales.
+template <>
+struct Reader<Format::int8> {
+  static constexpr int kElementBytes = 1;
+  static constexpr int kColumnBytes = 1;
+
+  template <int Width>
+  static INLINED Vec at_depth(const std::byte* pair, int odd) {
+    return from_int8(pair + odd * Width);
+  }
+  static INLINED Vec in_order(const std::byte* from) { return from_int8(from); }
+};
+
 // Calls `body` with the reader of a floating-point format.
 template <class Body>
 INLINED void with_reader(Format format, Body body) {

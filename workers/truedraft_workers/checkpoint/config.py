@@ -1,47 +1,48 @@
 """Reads `config.json`, and refuses by name whatever would change the mathematics."""
 
 from collections.abc import Collection
+from pathlib import Path
 
-from truedraft_workers.checkpoint.decoder_config import parse_decoder, sliding_layers
+from truedraft_workers.checkpoint.coded import fp8_block
 from truedraft_workers.checkpoint.drafter_config import parse_drafter
 from truedraft_workers.checkpoint.drafter_types import DrafterConfig
 from truedraft_workers.checkpoint.families import FAMILIES
 from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.source import CONFIG_FILE
 from truedraft_workers.checkpoint.types import DecoderConfig
 from truedraft_workers.errors import SetupError
+
+_OUTER = ("architectures", "model_type")
 
 
 def parse_config(
     config: Fields, tensors: Collection[str] = ()
 ) -> tuple[DecoderConfig, DrafterConfig | None]:
     """Some drafters have the config of an ordinary model, and only their tensors' names tell."""
-    _refuse_quantization(config)
     if drafter := parse_drafter(config, tensors):
+        if fp8_block(config):
+            raise SetupError("FP8 quantized drafters (quantization_config) are not supported")
         return drafter
 
+    fp8_block(config)
     architectures = config.texts("architectures")
     model_type = config.text("model_type")
-    family = FAMILIES.get(model_type)
-    if family is None or (architectures and family.architecture not in architectures):
+    family = FAMILIES.get(model_type.removesuffix("_text"))
+    if family is None or (architectures and set(family.architectures).isdisjoint(architectures)):
         found = f"architecture {architectures[0]}" if architectures else "this architecture"
-        supported = ", ".join(known.architecture for known in FAMILIES.values())
+        supported = ", ".join(known.architectures[0] for known in FAMILIES.values())
         raise SetupError(f"{found} (model_type {model_type}) is not supported; use {supported}")
     if not config.flag("is_causal", default=True):
         raise SetupError("bidirectional attention (is_causal: false) is not supported")
-    decoder = parse_decoder(config, model_type)
-    if any(sliding_layers(config, decoder)):
-        if "layer_types" in config:
-            raise SetupError("sliding_attention layers (layer_types) are not supported")
-        raise SetupError("sliding-window attention (use_sliding_window) is not supported")
-    return decoder, None
+    return family.parse(config), None
 
 
-def _refuse_quantization(config: Fields) -> None:
-    # MLX writes the second key.
-    for key in ("quantization_config", "quantization"):
-        if key in config:
-            method = config.section(key).text("quant_method", "").upper()
-            raise SetupError(
-                f"{method} quantized weights ({key}) are not supported; "
-                "use the model's bf16, fp16 or fp32 checkpoint".lstrip()
-            )
+def read_config(folder: Path) -> Fields:
+    """A multimodal checkpoint's settings for its text model go over the outer ones."""
+    outer = Fields.read(folder / CONFIG_FILE)
+    if "text_config" not in outer:
+        return outer
+    text = outer.section("text_config")
+    tied = outer.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
+    own = {key: value for key, value in text.values.items() if key in text and key not in _OUTER}
+    return Fields(outer.filename, {**outer.values, **own, "tie_word_embeddings": tied})

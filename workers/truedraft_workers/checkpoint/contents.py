@@ -33,7 +33,9 @@ def digests(checkpoint: Checkpoint, progress: Progress = no_progress) -> dict[st
 def stamp(checkpoint: Checkpoint) -> str:
     """Changes whenever `digests` could, until the machine restarts. It reads no weights."""
     marks: list[object] = [checkpoint.config, checkpoint.drafter]
-    for file in sorted({info.file for info in checkpoint.tensors.values()}):
+    tensors = checkpoint.tensors.values()
+    scales = [info.scales.tensor for info in tensors if info.scales]
+    for file in sorted({info.file for info in (*tensors, *scales)}):
         try:
             status = file.stat()
         except OSError as error:

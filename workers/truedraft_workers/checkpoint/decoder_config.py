@@ -1,85 +1,129 @@
 """The part of `config.json` that describes a stack of layers, in a model or in a drafter."""
 
-from truedraft_workers.checkpoint.families import FAMILIES
+from collections.abc import Callable, Collection
+
 from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.types import DecoderConfig, Llama3Scaling
+from truedraft_workers.checkpoint.plain_kinds import PLAIN_KINDS
+from truedraft_workers.checkpoint.rope_config import flat_rope, parse_rotary
+from truedraft_workers.checkpoint.types import DecoderConfig, StackedConfig
 from truedraft_workers.errors import SetupError
+from truedraft_workers.parts.attention import AttentionPart
+from truedraft_workers.parts.positions import Rotary
+from truedraft_workers.parts.stack import Stack
 
 _MAX_LAYERS = 4096
 
 
 def parse_decoder(config: Fields, model_type: str) -> DecoderConfig:
-    family = FAMILIES[model_type]
-    config = config.over(family.defaults)
+    kind = PLAIN_KINDS[model_type]
+    config = config.over(kind.defaults)
     hidden_size = config.integer("hidden_size")
     heads = config.integer("num_attention_heads")
-    rope_theta, rope_scaling = _parse_rope(config)
+    rope = flat_rope(config)
+    if (fraction := rope.number("partial_rotary_factor", 1.0)) != 1.0:
+        raise SetupError(f"partial rope (partial_rotary_factor {fraction}) is not supported")
+    rotary = parse_rotary(config, rope, 0)
     decoder = DecoderConfig(
         model_type=model_type,
         vocab_size=config.integer("vocab_size"),
         hidden_size=hidden_size,
         intermediate_size=config.integer("intermediate_size"),
-        num_hidden_layers=config.integer("num_hidden_layers", maximum=_MAX_LAYERS),
+        num_hidden_layers=layer_count(config),
         num_attention_heads=heads,
         num_key_value_heads=config.integer("num_key_value_heads", heads),
         head_dim=config.integer("head_dim", hidden_size // heads),
         max_position_embeddings=config.integer("max_position_embeddings", minimum=2),
         rms_norm_eps=config.number("rms_norm_eps"),
-        rope_theta=rope_theta,
-        rope_scaling=rope_scaling,
+        rope_theta=rotary.theta,
+        rope_scaling=rotary.scaling,
         tie_word_embeddings=config.flag("tie_word_embeddings"),
-        **family.traits(config),
+        **kind.traits(config),
     )
-    if heads % decoder.num_key_value_heads:
-        raise SetupError(
-            f"num_attention_heads ({heads}) is not a multiple of "
-            f"num_key_value_heads ({decoder.num_key_value_heads})"
-        )
+    require_multiple(
+        "num_attention_heads", heads, "num_key_value_heads", decoder.num_key_value_heads
+    )
     if decoder.head_dim % 2:
         raise SetupError(f"head_dim ({decoder.head_dim}) must be even, since rope rotates pairs")
-    if (activation := config.text("hidden_act", "silu")) not in ("silu", "swish"):
-        raise SetupError(f"the activation {activation} (hidden_act) is not supported, only silu")
+    require_silu(config)
     return decoder
 
 
-def _parse_rope(config: Fields) -> tuple[float, Llama3Scaling | None]:
-    # Where a file has both spellings, transformers takes the older one.
-    key = "rope_scaling" if config.section("rope_scaling").values else "rope_parameters"
-    rope = config.section(key)
-    if any(isinstance(value, dict) for value in rope.values.values()):
-        raise SetupError(f"{key} for each layer type are not supported")
-    rope = rope.over(
-        {name: config.values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+def with_stack(config: Fields, model_type: str, stack: Stack) -> StackedConfig:
+    """The sizes that every model has. The rest describe attention as a drafter would copy it."""
+    require_silu(config)
+    hidden = config.integer("hidden_size")
+    usual = AttentionPart(max(hidden // 128, 1), 1, 128, Rotary(128, 1e6))
+    mixers = (layer.mixer for layer in stack.layers)
+    attention = next((mixer for mixer in mixers if isinstance(mixer, AttentionPart)), usual)
+    return StackedConfig(
+        model_type=model_type,
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=hidden,
+        intermediate_size=0,
+        num_hidden_layers=len(stack.layers),
+        num_attention_heads=attention.heads,
+        num_key_value_heads=attention.kv_heads,
+        head_dim=attention.head_dim,
+        max_position_embeddings=config.integer("max_position_embeddings", minimum=2),
+        rms_norm_eps=config.number("rms_norm_eps"),
+        rope_theta=(attention if attention.rotary.size else usual).rotary.theta,
+        tie_word_embeddings=config.flag("tie_word_embeddings"),
+        parts=stack,
     )
-    if (fraction := rope.number("partial_rotary_factor", 1.0)) != 1.0:
-        raise SetupError(f"partial rope (partial_rotary_factor {fraction}) is not supported")
 
-    theta = rope.number("rope_theta")
-    rope_type = rope.text("rope_type", rope.text("type", "default"))
-    if rope_type == "default":
-        return theta, None
-    if rope_type != "llama3":
-        raise SetupError(f"{rope_type} rope scaling is not supported, only llama3")
 
-    original = "original_max_position_embeddings"
-    scaling = Llama3Scaling(
-        factor=rope.number("factor"),
-        low_freq_factor=rope.number("low_freq_factor"),
-        high_freq_factor=rope.number("high_freq_factor"),
-        original_max_position_embeddings=config.integer(
-            original, rope.integer(original, config.integer("max_position_embeddings"))
-        ),
-    )
-    if scaling.high_freq_factor < scaling.low_freq_factor:
-        raise SetupError("llama3 rope scaling has high_freq_factor below low_freq_factor")
-    return theta, scaling
+def parse_attention(config: Fields) -> AttentionPart:
+    """Grouped-query attention with the usual keys, and rope over all or the start of each head."""
+    heads = config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads", heads)
+    require_multiple("num_attention_heads", heads, "num_key_value_heads", kv_heads)
+    head_dim = config.integer("head_dim", config.integer("hidden_size") // heads)
+    rope, bias = flat_rope(config), config.flag("attention_bias")
+    rotated = int(head_dim * rope.number("partial_rotary_factor", 1.0))
+    if rotated > head_dim:
+        raise SetupError("partial_rotary_factor must be at most 1")
+    rotary = parse_rotary(config, rope, rotated)
+    return AttentionPart(heads, kv_heads, head_dim, rotary, qkv_bias=bias, o_bias=bias)
+
+
+def layer_count(config: Fields) -> int:
+    return config.integer("num_hidden_layers", maximum=_MAX_LAYERS)
+
+
+def layer_kinds(
+    config: Fields, key: str, known: Collection[str], usual: Callable[[int], str]
+) -> tuple[str, ...]:
+    """One for each layer, from a list in the config or else by the layer's index."""
+    layers = layer_count(config)
+    kinds = config.texts(key) if key in config else tuple(map(usual, range(layers)))
+    if others := sorted(set(kinds) - set(known)):
+        raise SetupError(f"{others[0]} layers ({key}) are not supported")
+    if len(kinds) < layers:
+        raise SetupError(f"{key} has {len(kinds)} entries, for {layers} layers")
+    return kinds[:layers]
+
+
+def require_multiple(key: str, value: int, unit_key: str, unit: int) -> None:
+    if value % unit:
+        raise SetupError(f"{key} ({value}) is not a multiple of {unit_key} ({unit})")
+
+
+def require_silu(config: Fields, key: str = "hidden_act") -> None:
+    if (activation := config.text(key, "silu")) not in ("silu", "swish"):
+        raise SetupError(f"the activation {activation} ({key}) is not supported, only silu")
+
+
+def refuse_flags(config: Fields, *keys: str) -> None:
+    for key in keys:
+        if config.flag(key):
+            raise SetupError(f"{key} is not supported in this family")
 
 
 def sliding_layers(config: Fields, decoder: DecoderConfig) -> tuple[bool, ...]:
     """Whether each layer has a sliding window."""
     layers = decoder.num_hidden_layers
     if "layer_types" not in config:
-        config = config.over(FAMILIES[decoder.model_type].defaults)
+        config = config.over(PLAIN_KINDS[decoder.model_type].defaults)
         slides = config.flag("use_sliding_window") and "sliding_window" in config
         first = config.integer("max_window_layers", 0, minimum=0) if slides else layers
         return tuple(layer >= first for layer in range(layers))

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from truedraft_workers.checkpoint.decoder_config import parse_decoder
 from truedraft_workers.checkpoint.drafter_types import OwnVocabulary
-from truedraft_workers.checkpoint.families import FAMILIES
 from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.plain_kinds import PLAIN_KINDS
 from truedraft_workers.checkpoint.types import DecoderConfig
 from truedraft_workers.errors import SetupError
 
@@ -58,10 +58,10 @@ _LACKING = (
 
 
 def parse_layers(config: Fields, model_type: str) -> DecoderConfig:
-    if model_type not in FAMILIES:
+    if model_type not in PLAIN_KINDS:
         raise SetupError(
             f"a drafter with {model_type} layers (model_type) is not supported; "
-            f"use {', '.join(FAMILIES)}"
+            f"use {', '.join(PLAIN_KINDS)}"
         )
     for key in _LACKING:
         if config.values.get(key):

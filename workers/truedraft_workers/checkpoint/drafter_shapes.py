@@ -6,8 +6,9 @@ from truedraft_workers.checkpoint.drafter_types import (
     Eagle3Config,
     OwnVocabulary,
 )
-from truedraft_workers.checkpoint.shapes import LM_HEAD, Shapes, stack_shapes
+from truedraft_workers.checkpoint.shapes import LM_HEAD, stack_shapes
 from truedraft_workers.checkpoint.types import DecoderConfig
+from truedraft_workers.parts.shapes import Shapes, linear, norms
 
 OWN_EMBEDDING = "embed_tokens.weight"
 MASK_EMBEDDING = "mask_embedding.weight"
@@ -24,11 +25,10 @@ def drafter_shapes(config: DecoderConfig, drafter: DrafterConfig) -> Shapes:
     if isinstance(drafter, Eagle3Config):
         return shapes | _eagle3(config, drafter, shapes)
     hidden = config.hidden_size
-    return shapes | {
-        "enorm.weight": (hidden,),
-        "hnorm.weight": (hidden,),
-        "eh_proj.weight": (hidden, 2 * hidden),
-    }
+    shapes |= norms(hidden, "enorm", "hnorm")
+    if drafter.whole_streams:
+        return shapes | linear("e_proj", hidden, hidden) | linear("h_proj", hidden, hidden)
+    return shapes | linear("eh_proj", hidden, 2 * hidden)
 
 
 def _vocabulary(config: DecoderConfig, own: OwnVocabulary) -> Shapes:
@@ -56,7 +56,7 @@ def _dflash(config: DecoderConfig, dflash: DFlashConfig) -> Shapes:
         shapes["markov_head.markov_w2.weight"] = (outputs, rank)
     if dflash.confidence_head:
         inputs = hidden + rank if dflash.confidence_reads_markov else hidden
-        shapes |= {"confidence_head.proj.weight": (1, inputs), "confidence_head.proj.bias": (1,)}
+        shapes |= linear("confidence_head.proj", 1, inputs, bias=not dflash.raw_confidence)
     return shapes
 
 

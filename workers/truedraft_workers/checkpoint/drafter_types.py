@@ -8,6 +8,9 @@ names that go with each kind.
 from dataclasses import dataclass
 from typing import Literal
 
+LAST_STREAMS = -1
+"""As a tap: all residual streams after the last layer. Any other tap is their mean, unnormed."""
+
 NetworkKind = Literal["model", "dflash", "dflash2", "dspark", "eagle3", "mtp"]
 KIND_NAMES: dict[NetworkKind, str] = {
     "model": "an ordinary model",
@@ -83,6 +86,8 @@ class DFlashConfig:
     """It gives each row's logit of being accepted, from the row's normed state."""
     confidence_reads_markov: bool = False
     """That state is followed by the Markov embedding of the token before."""
+    raw_confidence: bool = False
+    """The confidence head has no bias, and reads the state before its norm."""
     unnormed_taps: bool = False
     """It was trained without the target's final norm, so it cannot use the last state."""
 
@@ -143,6 +148,8 @@ class MtpConfig:
     """
 
     vocabulary: OwnVocabulary = OwnVocabulary()
+    whole_streams: bool = False
+    """States are all residual streams, unnormed. `h_proj` and `e_proj` stand for `eh_proj`."""
 
     @property
     def kind(self) -> NetworkKind:
@@ -153,7 +160,7 @@ class MtpConfig:
         return 1
 
     def taps_in(self, target_layers: int) -> tuple[int, ...]:
-        return (target_layers,)
+        return (LAST_STREAMS if self.whole_streams else target_layers,)
 
 
 DrafterConfig = DFlashConfig | Eagle3Config | MtpConfig

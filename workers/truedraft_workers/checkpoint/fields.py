@@ -81,6 +81,12 @@ class Fields:
         expected = "a number of 0 or more" if allow_zero else "a positive number"
         return float(self._get(key, default, expected, valid))
 
+    def numbers(self, key: str) -> tuple[float, ...]:
+        def valid(value: Any) -> bool:
+            return type(value) is list and all(type(item) in (int, float) for item in value)
+
+        return tuple(self._get(key, [], "a list of numbers", valid))
+
     def _get(self, key: str, default: Any, expected: str, valid: Callable[[Any], bool]) -> Any:
         value = self.values[key] if key in self else default
         if value is None:

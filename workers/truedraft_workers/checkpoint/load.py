@@ -7,13 +7,16 @@ from pathlib import Path
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from truedraft_workers.checkpoint.config import parse_config
+from truedraft_workers.checkpoint.coded import with_scales
+from truedraft_workers.checkpoint.config import parse_config, read_config
 from truedraft_workers.checkpoint.drafter_tensors import MASK_EMBEDDING_FILE, take_drafter
 from truedraft_workers.checkpoint.drafter_types import DFlashConfig
+from truedraft_workers.checkpoint.families import FAMILIES
 from truedraft_workers.checkpoint.fields import Fields
 from truedraft_workers.checkpoint.generation import GENERATION_FILE, read_generation
 from truedraft_workers.checkpoint.hub import HubSource
 from truedraft_workers.checkpoint.mtp import split_off_mtp
+from truedraft_workers.checkpoint.names import under_our_names
 from truedraft_workers.checkpoint.shapes import EMBEDDING, LM_HEAD, model_shapes
 from truedraft_workers.checkpoint.source import (
     CONFIG_FILE,
@@ -67,7 +70,7 @@ def find_source(name: str, revision: str | None) -> Source:
 
 
 def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
-    fields = Fields.read(source.folder / CONFIG_FILE)
+    fields = read_config(source.folder)
     config, drafter = parse_config(fields)
     weight_files = find_weight_files(source)
 
@@ -87,6 +90,7 @@ def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
             name, source.folder, config, tensors, total_bytes(tensors), drafter=drafter
         )
     generation = generation or _fetch_text_files(source, fields, config)
+    tensors = with_scales(under_our_names(tensors, FAMILIES[config.model_type]), fields)
     config, tensors = _without_copied_head(config, tensors)
     model = split_off_mtp(Checkpoint(name, source.folder, config, tensors, 0, generation), fields)
     check_tensors(model.tensors, model_shapes(config))

@@ -1,22 +1,22 @@
 """A checkpoint as far as planning needs it, without downloading its weights."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
 from truedraft_workers.checkpoint import load
-from truedraft_workers.checkpoint.config import parse_config
+from truedraft_workers.checkpoint.coded import fp8_block
+from truedraft_workers.checkpoint.config import parse_config, read_config
 from truedraft_workers.checkpoint.drafter_shapes import drafter_shapes
-from truedraft_workers.checkpoint.drafter_types import DrafterConfig, Eagle3Config, MtpConfig
+from truedraft_workers.checkpoint.drafter_types import DrafterConfig, Eagle3Config
 from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.mtp import declares_mtp, head_config, head_name
+from truedraft_workers.checkpoint.mtp import declared_drafter, head_name
 from truedraft_workers.checkpoint.shapes import model_shapes
 from truedraft_workers.checkpoint.source import (
-    CONFIG_FILE,
     OPTIONAL_TOKENIZER_FILES,
     TOKENIZER_FILE,
     FolderSource,
 )
+from truedraft_workers.checkpoint.tensors import FP8, MXFP4, total_bytes
 from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig, TensorInfo
 from truedraft_workers.errors import SetupError
 
@@ -40,7 +40,7 @@ def _outline(name: str, revision: str | None) -> Checkpoint | None:
     source = load.find_source(name, revision)
     if isinstance(source, FolderSource):
         return None
-    fields = Fields.read(source.folder / CONFIG_FILE)
+    fields = read_config(source.folder)
     config, drafter = parse_config(fields)
     if all((source.folder / filename).is_file() for filename in load.find_weight_files(source)):
         return None
@@ -55,18 +55,26 @@ def _outline(name: str, revision: str | None) -> Checkpoint | None:
         own = replace(drafter.vocabulary, embedding=True, head=True)
         drafter = replace(drafter, vocabulary=own)
     outline = _from_config(name, source.folder, fields, config, drafter)
-    if drafter or not declares_mtp(fields, config):
+    if drafter or not (own_drafter := declared_drafter(fields, config)):
         return outline
-    head = _from_config(head_name(name), source.folder, fields, head_config(config), MtpConfig())
+    name = head_name(name, own_drafter)
+    head = _from_config(name, source.folder, fields, own_drafter.config, own_drafter.drafter)
     return replace(outline, mtp_head=head)
 
 
 def _from_config(
     name: str, folder: Path, fields: Fields, config: DecoderConfig, drafter: DrafterConfig | None
 ) -> Checkpoint:
-    stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
-    dtype, element_bytes = ("F32", 4) if stored == "float32" else ("BF16", 2)
     shapes = drafter_shapes(config, drafter) if drafter else model_shapes(config)
-    tensors = {key: TensorInfo(_NO_FILE, dtype, shape) for key, shape in shapes.items()}
-    weight_bytes = element_bytes * sum(map(math.prod, shapes.values()))
-    return Checkpoint(name, folder, config, tensors, weight_bytes, drafter=drafter)
+    tensors = {
+        key: TensorInfo(_NO_FILE, _likely_dtype(fields, key, shape), shape)
+        for key, shape in shapes.items()
+    }
+    return Checkpoint(name, folder, config, tensors, total_bytes(tensors), drafter=drafter)
+
+
+def _likely_dtype(fields: Fields, tensor: str, shape: tuple[int, ...]) -> str:
+    if len(shape) == 2 and "layers." in tensor and fp8_block(fields):
+        return MXFP4 if ".experts." in tensor and fields.text("expert_dtype", "") == "fp4" else FP8
+    stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
+    return "F32" if stored == "float32" else "BF16"

@@ -5,10 +5,15 @@ from truedraft_workers.checkpoint.drafter_types import (
     DFlashConfig,
     DrafterConfig,
     Eagle3Config,
+    MtpConfig,
 )
 from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig
 from truedraft_workers.errors import SetupError
+
+CANNOT_DRAFT = (
+    "a model with recurrent layers cannot draft; use --draft mtp or lookup, or a DFlash drafter"
+)
 
 
 def check_pair(target: Checkpoint, draft: Checkpoint | None) -> None:
@@ -19,6 +24,8 @@ def check_pair(target: Checkpoint, draft: Checkpoint | None) -> None:
         )
     if draft is None:
         return
+    if draft.stack.is_recurrent:
+        raise SetupError(f"{draft.name} cannot be a drafter: {CANNOT_DRAFT}")
     misfit = (
         _size_misfit(target.config, draft.config, draft.drafter)
         or _tap_misfit(target.config, draft.drafter)
@@ -56,7 +63,7 @@ def _tap_misfit(target: DecoderConfig, drafter: DrafterConfig) -> str | None:
         isinstance(drafter, DFlashConfig) and drafter.unnormed_taps
     )
     for tap in drafter.taps_in(layers):
-        if not 0 <= tap <= layers:
+        if not (0 <= tap <= layers or isinstance(drafter, MtpConfig)):
             return f"it taps layer {tap - 1}, and the target has layers 0 to {layers - 1}"
         if tap == layers and unnormed:
             return (

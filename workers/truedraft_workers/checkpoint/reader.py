@@ -2,27 +2,23 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from truedraft_workers.checkpoint.drafter_shapes import D2T
-from truedraft_workers.checkpoint.pickled import is_pickled
-from truedraft_workers.checkpoint.types import Checkpoint, TensorInfo
-from truedraft_workers.errors import SetupError
+from truedraft_workers.checkpoint.rows import DTYPES, read_coded, read_rows
+from truedraft_workers.checkpoint.tensors import FP8, total_bytes
+from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.ops.memory import Arena
 from truedraft_workers.ops.packed import MatrixShard, PackedMatrix, pack
+from truedraft_workers.ops.published import CodedRows
 from truedraft_workers.ops.quantizer import Quantizer
 from truedraft_workers.progress import Progress, no_progress
 
-_DTYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "I64": torch.int64,
-    "I32": torch.int32,
-}
+Part = tuple[str, range]
+"""A linear layer and some of its outputs."""
 
 
 class ShardReader:
@@ -39,75 +35,116 @@ class ShardReader:
         self.index = index
         self.ranks = ranks
         self.bytes_read = 0
+        self.packed_bytes = 0
+        """Of the matrices that one row goes through, which leaves out most experts."""
         self.matrices: list[PackedMatrix] = []
         self.checkpoint = checkpoint
         self._progress = progress
         self._quantizer = quantizer
+        self._passed_tensors: set[str] = set()
         self._bytes_passed = 0
         self._arena = Arena()
-
-    @property
-    def packed_bytes(self) -> int:
-        return sum(matrix.panels.nbytes for matrix in self.matrices)
 
     def outputs_of(self, name: str) -> int:
         return self.checkpoint.tensors[f"{name}.weight"].shape[0]
 
-    def vector(self, name: str) -> torch.Tensor:
-        """A whole norm weight, in fp32."""
-        return self._floats(f"{name}.weight", range(self.outputs_of(name)))
-
     def floats(self, name: str) -> torch.Tensor:
-        """A whole small weight of any shape, in fp32."""
-        return self.vector(name)
+        """A whole weight of any shape, in fp32."""
+        return self.tensor(f"{name}.weight")
 
     def bias(self, name: str) -> torch.Tensor:
-        return self._floats(f"{name}.bias", range(self.outputs_of(name)))
+        return self.tensor(f"{name}.bias")
+
+    def tensor(self, name: str, rows: range | None = None) -> torch.Tensor:
+        """By its full name, in fp32 or, if it holds integers, in int64."""
+        shape = self.checkpoint.tensors[name].shape
+        values = self._read(name, range(shape[0]) if rows is None else rows)
+        self._passed(name)
+        return values.to(torch.float32 if values.is_floating_point() else torch.int64, copy=True)
 
     def draft_ids(self) -> torch.Tensor:
         """The target's id for each output of a reduced head, in int64. They rise strictly."""
-        outputs = range(self.outputs_of("lm_head"))
-        offsets = self._read(D2T, outputs).to(torch.int64)
-        self._passed(D2T)
-        return offsets + torch.arange(len(outputs))
+        offsets = self.tensor(D2T)
+        return offsets + torch.arange(len(offsets))
 
     def matrix(
-        self, parts: Sequence[tuple[str, range]], *, alternate: bool = False, precise: bool = False
+        self,
+        parts: Sequence[Part],
+        *,
+        alternate: bool = False,
+        precise: bool = False,
+        unquantized: bool = False,
+        share: float = 1.0,
     ) -> PackedMatrix:
         """Some outputs of one or more linear layers, with their biases, packed as one.
 
-        A precise matrix is never quantized below int8.
+        A precise matrix is never quantized below int8. A row goes through `share` of it.
         """
         quantizer = self._quantizer.with_int8() if self._quantizer and precise else self._quantizer
-        shards = [self._shard(name, outputs) for name, outputs in parts]
+        shards = [self._shard(*part) for part in parts]
+        return self._pack(parts, shards, alternate, None if unquantized else quantizer, share)
+
+    def transposed(self, parts: Sequence[Part]) -> PackedMatrix:
+        """Each part with its outputs as inputs. Codes cannot be turned, so they become fp32."""
+
+        def turn(part: Part) -> MatrixShard:
+            shard = self._shard(*part)
+            return MatrixShard(
+                range(shard.depth),
+                len(shard.outputs),
+                shard.dtype,
+                lambda span: shard.read(shard.outputs).T[span.start : span.stop].contiguous(),
+            )
+
+        return self._pack(parts, [*map(turn, parts)], False, self._quantizer, 1.0)
+
+    def _pack(
+        self,
+        parts: Sequence[Part],
+        shards: Sequence[MatrixShard],
+        alternate: bool,
+        quantizer: Quantizer | None,
+        share: float,
+    ) -> PackedMatrix:
         packed = pack(shards, self._arena, alternate=alternate, quantizer=quantizer)
         self.matrices.append(packed)
+        self.packed_bytes += round(share * packed.panels.nbytes)
         for name, _ in parts:
             self._passed(f"{name}.weight")
         return packed
 
     def _shard(self, name: str, outputs: range) -> MatrixShard:
-        tensors = self.checkpoint.tensors
-        info = tensors[f"{name}.weight"]
-        bias = self._floats(f"{name}.bias", outputs) if f"{name}.bias" in tensors else None
-        read = partial(self._read, f"{name}.weight")
-        return MatrixShard(outputs, info.shape[1], _DTYPES[info.dtype], read, bias)
-
-    def _floats(self, tensor: str, rows: range) -> torch.Tensor:
-        values = self._read(tensor, rows).to(torch.float32, copy=True) if rows else torch.empty(0)
-        self._passed(tensor)
-        return values
+        tensors, weight = self.checkpoint.tensors, f"{name}.weight"
+        info = tensors[weight]
+        bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in tensors else None
+        dtype = torch.float32 if info.scales else DTYPES[info.dtype]
+        shard = MatrixShard(outputs, info.shape[1], dtype, partial(self._read, weight), bias)
+        if not info.scales:
+            return shard
+        read_codes = partial(self._read_coded, weight)
+        return replace(shard, coding="fp8" if info.dtype == FP8 else "mxfp4", read_codes=read_codes)
 
     def _read(self, tensor: str, rows: range) -> torch.Tensor:
-        values = _read_rows(self.checkpoint, tensor, rows)
+        info = self.checkpoint.tensors[tensor]
+        if info.scales:
+            return self._read_coded(tensor, rows).decode()
+        values = read_rows(info, rows)
         self.bytes_read += values.nbytes
         return values
 
+    def _read_coded(self, tensor: str, rows: range) -> CodedRows:
+        coded = read_coded(self.checkpoint.tensors[tensor], rows)
+        self.bytes_read += coded.codes.nbytes + coded.scales.nbytes
+        return coded
+
     def _passed(self, tensor: str) -> None:
         checkpoint = self.checkpoint
-        info = checkpoint.tensors[tensor]
-        self._bytes_passed += torch.Size(info.shape).numel() * _DTYPES[info.dtype].itemsize
-        self._progress(f"Loading {checkpoint.name}", self._bytes_passed, checkpoint.weight_bytes)
+        if tensor not in self._passed_tensors:
+            self._passed_tensors.add(tensor)
+            self._bytes_passed += total_bytes({tensor: checkpoint.tensors[tensor]})
+            self._progress(
+                f"Loading {checkpoint.name}", self._bytes_passed, checkpoint.weight_bytes
+            )
 
 
 def weights_identity(checkpoint: Checkpoint) -> str:
@@ -119,32 +156,8 @@ def weights_identity(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256(repr(checkpoint.config).encode())
     for name, info in sorted(checkpoint.tensors.items()):
         digest.update(f"{name} {info.dtype} {info.shape}".encode())
-        rows = range(info.shape[0])
-        for sample in (rows,) if len(info.shape) == 1 else (rows[:1], rows[-1:]):
-            digest.update(_read_rows(checkpoint, name, sample).view(torch.uint8).numpy().tobytes())
+        for stored in (info, info.scales.tensor) if info.scales else (info,):
+            rows = range(stored.shape[0])
+            for sample in (rows,) if len(stored.shape) == 1 else (rows[:1], rows[-1:]):
+                digest.update(read_rows(stored, sample).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
-
-
-def _read_rows(checkpoint: Checkpoint, tensor: str, rows: range) -> torch.Tensor:
-    info = checkpoint.tensors[tensor]
-    try:
-        if is_pickled(info.file):
-            return _copy_rows(info, rows)
-        # The file is mapped anew for each read, so that its pages are never resident beside the
-        # packed copy for long.
-        with safe_open(info.file, framework="pt") as tensors:
-            values: torch.Tensor = tensors.get_slice(info.stored_as)[rows.start : rows.stop]
-    except (OSError, SafetensorError) as error:
-        raise SetupError(f"cannot read {tensor} from {info.file}: {error}") from error
-    return values
-
-
-def _copy_rows(info: TensorInfo, rows: range) -> torch.Tensor:
-    """Reads just these bytes, so a rank never unpickles anything."""
-    values = torch.empty((len(rows), *info.shape[1:]), dtype=_DTYPES[info.dtype])
-    if rows:
-        with info.file.open("rb") as stream:
-            stream.seek(info.offset + rows.start * values[0].nbytes)
-            if stream.readinto(values.view(torch.uint8).numpy().data) < values.nbytes:
-                raise OSError("the file ends too soon")
-    return values

@@ -4,22 +4,26 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
 
 from safetensors import SafetensorError, safe_open
 
 from truedraft_workers.checkpoint.drafter_shapes import D2T, T2D
 from truedraft_workers.checkpoint.pickled import index_pickle, is_pickled
-from truedraft_workers.checkpoint.shapes import Shapes
 from truedraft_workers.checkpoint.types import TensorInfo
 from truedraft_workers.errors import SetupError
+from truedraft_workers.parts.mlp import BY_TOKEN
+from truedraft_workers.parts.shapes import Shapes
 
 Tensors = dict[str, TensorInfo]
 
-_ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I64": 8, "I32": 4, "BOOL": 1, "U8": 1}
+FP8, MXFP4 = "F8_E4M3", "MXFP4"
+
+_ELEMENT_BITS = {"BF16": 16, "F16": 16, "F32": 32, "I64": 64, "I32": 32, MXFP4: 4, "F4": 4}
+_INDICES = ("I64", "I32")
 _FLOATS = ("BF16", "F16", "F32")
-_OTHER_DTYPES = {D2T: ("I64", "I32"), T2D: ("BOOL", "U8")}
+_OTHER_DTYPES = {D2T: _INDICES, T2D: ("BOOL", "U8")}
 _ROPE_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 _LFS_POINTER = b"version https://git-lfs"
 _READ_BYTES = 1 << 20
@@ -40,10 +44,12 @@ def check_tensors(tensors: Tensors, expected: Shapes) -> None:
     if missing := [name for name in expected if name not in tensors]:
         raise SetupError(f"the weights lack {_first_of(missing)}")
     if extra := [name for name in tensors if name not in expected]:
-        raise SetupError(f"config.json does not account for {_first_of(extra)} in the weights")
+        stored = [tensors[name].stored_as or name for name in extra]
+        raise SetupError(f"config.json does not account for {_first_of(stored)} in the weights")
     for name, shape in expected.items():
         tensor = tensors[name]
-        if tensor.dtype not in (dtypes := _OTHER_DTYPES.get(name, _FLOATS)):
+        dtypes = _INDICES if name.endswith(BY_TOKEN) else _OTHER_DTYPES.get(name, _FLOATS)
+        if tensor.dtype not in dtypes and not tensor.scales:
             supported = ", ".join(dtypes)
             raise SetupError(f"{name} has dtype {tensor.dtype}; only {supported} are supported")
         if tensor.shape != shape:
@@ -70,14 +76,16 @@ def tensor_digest(tensor: TensorInfo) -> bytes:
     digest = hashlib.sha256()
     for piece in read_pieces(tensor):
         digest.update(piece)
+    if tensor.scales:
+        digest.update(tensor_digest(tensor.scales.tensor))
     return digest.digest()
 
 
 def read_pieces(tensor: TensorInfo) -> Iterator[bytes]:
     """Reads the bytes directly, since the library cannot return bf16 without torch."""
-    size = _bytes(tensor)
+    size = stored_bytes(tensor)
     with tensor.file.open("rb") as stream:
-        stream.seek(tensor.offset if is_pickled(tensor.file) else _start(tensor, stream))
+        stream.seek(start_of(tensor))
         for done in range(0, size, _READ_BYTES):
             wanted = min(_READ_BYTES, size - done)
             if len(piece := stream.read(wanted)) < wanted:
@@ -86,11 +94,21 @@ def read_pieces(tensor: TensorInfo) -> Iterator[bytes]:
 
 
 def total_bytes(tensors: Tensors) -> int:
-    return sum(map(_bytes, tensors.values()))
+    scales = [tensor.scales.tensor for tensor in tensors.values() if tensor.scales]
+    return sum(map(stored_bytes, (*tensors.values(), *scales)))
 
 
-def _bytes(tensor: TensorInfo) -> int:
-    return math.prod(tensor.shape) * _ELEMENT_BYTES[tensor.dtype]
+def stored_bytes(tensor: TensorInfo) -> int:
+    return math.prod(tensor.shape) * _ELEMENT_BITS.get(tensor.dtype, 8) // 8
+
+
+def start_of(tensor: TensorInfo) -> int:
+    """Found by name, as a rank would find it in a file that has been replaced."""
+    if is_pickled(tensor.file):
+        return tensor.offset
+    status = tensor.file.stat()
+    version = status.st_ino, status.st_size, status.st_ctime_ns
+    return _starts(tensor.file, version)[tensor.stored_as] + tensor.offset
 
 
 def _index_file(file: Path) -> Tensors:
@@ -112,10 +130,12 @@ def _read_header(file: Path) -> Tensors:
         raise SetupError(f"{file.name} is truncated or corrupt ({error})") from error
 
 
-def _start(tensor: TensorInfo, stream: BinaryIO) -> int:
-    """Found by name, as a rank would find it in a file that has been replaced."""
-    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-    return stream.tell() + int(header[tensor.stored_as]["data_offsets"][0])
+@lru_cache(maxsize=8)
+def _starts(file: Path, version: object) -> dict[str, int]:
+    with file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: stream.tell() + int(each["data_offsets"][0]) for name, each in header.items()}
 
 
 def _first_of(names: list[str]) -> str:

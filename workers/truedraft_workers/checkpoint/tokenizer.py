@@ -2,10 +2,16 @@
 
 from pathlib import Path
 
-from transformers import GPT2Tokenizer, LlamaTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
+from transformers import (
+    GPT2Tokenizer,
+    LlamaTokenizer,
+    PreTrainedTokenizerFast,
+    Qwen2Tokenizer,
+    Qwen3_5Tokenizer,
+)
 
 from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.source import TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
+from truedraft_workers.checkpoint.source import CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
 from truedraft_workers.errors import SetupError
 
 # AutoTokenizer imports torch, so its choice of class is repeated here. The choice matters: these
@@ -14,6 +20,7 @@ _CLASSES: dict[str, type[PreTrainedTokenizerFast]] = {
     "GPT2Tokenizer": GPT2Tokenizer,
     "LlamaTokenizer": LlamaTokenizer,
     "Qwen2Tokenizer": Qwen2Tokenizer,
+    "Qwen3_5Tokenizer": Qwen3_5Tokenizer,
 }
 
 
@@ -44,4 +51,12 @@ def _tokenizer_class(folder: Path) -> type[PreTrainedTokenizerFast]:
     # Some byte-level vocabularies name this class, which would drop all their spaces.
     if name == "LlamaTokenizer" and b'"ByteLevel"' in (folder / TOKENIZER_FILE).read_bytes():
         return PreTrainedTokenizerFast
+    # Qwen3.5's files name the class of Qwen2, which would split combining marks off their letters.
+    if name == "Qwen2Tokenizer" and _model_type(folder).startswith("qwen3_5"):
+        return Qwen3_5Tokenizer
     return _CLASSES.get(name, PreTrainedTokenizerFast)
+
+
+def _model_type(folder: Path) -> str:
+    config = folder / CONFIG_FILE
+    return Fields.read(config).text("model_type", "") if config.is_file() else ""

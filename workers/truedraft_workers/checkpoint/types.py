@@ -1,17 +1,18 @@
 """A checked checkpoint, as plain data that can be sent to any process."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from truedraft_workers.checkpoint.drafter_types import DFlashConfig, DrafterConfig, NetworkKind
-
-
-@dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
+from truedraft_workers.checkpoint.drafter_types import (
+    DFlashConfig,
+    DrafterConfig,
+    Eagle3Config,
+    NetworkKind,
+)
+from truedraft_workers.parts.attention import AttentionPart
+from truedraft_workers.parts.mlp import MlpPart
+from truedraft_workers.parts.positions import Llama3Scaling, Rotary, Window, YarnScaling
+from truedraft_workers.parts.stack import Layer, Stack
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class DecoderConfig:
     max_position_embeddings: int
     rms_norm_eps: float
     rope_theta: float
-    rope_scaling: Llama3Scaling | None = None
+    rope_scaling: Llama3Scaling | YarnScaling | None = None
     tie_word_embeddings: bool = False
     qkv_bias: bool = False
     o_bias: bool = False
@@ -37,12 +38,38 @@ class DecoderConfig:
     qk_norm: bool = False
 
     @property
-    def padded_head_dim(self) -> int:
-        """The size of a head in the KV cache."""
-        return -(-self.head_dim // 16) * 16
+    def stack(self) -> Stack:
+        attention = AttentionPart(
+            self.num_attention_heads,
+            self.num_key_value_heads,
+            self.head_dim,
+            Rotary(self.head_dim, self.rope_theta, self.rope_scaling),
+            qkv_bias=self.qkv_bias,
+            o_bias=self.o_bias,
+            qk_norm="weighted" if self.qk_norm else "none",
+        )
+        layer = Layer(attention, MlpPart(self.intermediate_size, self.mlp_bias))
+        return Stack((layer,) * self.num_hidden_layers)
 
-    def kv_bytes_per_token(self, kv_heads: int, element_bytes: int) -> int:
-        return 2 * self.num_hidden_layers * kv_heads * self.padded_head_dim * element_bytes
+    def as_head(self, layers: int = 1) -> "DecoderConfig":
+        """That of a drafter which is stored with this model, and made of its kinds of parts."""
+        return replace(self, num_hidden_layers=layers, tie_word_embeddings=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackedConfig(DecoderConfig):
+    """A model of any other parts, which alone say what its layers do."""
+
+    parts: Stack
+
+    @property
+    def stack(self) -> Stack:
+        return self.parts
+
+    def as_head(self, layers: int = 1) -> DecoderConfig:
+        layer = self.parts.head_layer or self.parts.layers[-1]
+        parts = replace(self.parts, layers=(layer,) * layers)
+        return replace(self, num_hidden_layers=layers, tie_word_embeddings=False, parts=parts)
 
 
 @dataclass(frozen=True)
@@ -66,12 +93,21 @@ class GenerationConfig:
 @dataclass(frozen=True)
 class TensorInfo:
     file: Path
-    dtype: str  # as safetensors spells it: BF16, F16, F32, I64 or BOOL
+    dtype: str  # as safetensors spells it: BF16, F32, F8_E4M3, I64 and so on; or MXFP4
     shape: tuple[int, ...]
     stored_as: str = ""
     """Its name in the file."""
     offset: int = 0
-    """Where its bytes start, if the file is a pickle."""
+    """Where its bytes start: in the file if that is a pickle, or else within `stored_as`."""
+    scales: "Scales | None" = None
+
+
+@dataclass(frozen=True)
+class Scales:
+    """What a matrix's codes are multiplied by: one factor for each block of outputs and inputs."""
+
+    tensor: TensorInfo
+    block: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -92,6 +128,19 @@ class Checkpoint:
     @property
     def dflash(self) -> DFlashConfig | None:
         return self.drafter if isinstance(self.drafter, DFlashConfig) else None
+
+    @property
+    def stack(self) -> Stack:
+        """Its parts, with any windows that it has as a drafter."""
+        stack, drafter = self.config.stack, self.drafter
+        if isinstance(drafter, Eagle3Config):
+            return stack.with_windows([Window(drafter.reach)])
+        if isinstance(drafter, DFlashConfig) and drafter.masks:
+            return stack.with_windows(
+                Window(mask.reach, 0 if mask.causal else None, mask.from_anchor)
+                for mask in drafter.masks
+            )
+        return stack
 
     @property
     def kind(self) -> NetworkKind:

@@ -16,7 +16,6 @@ import torch
 from numpy.typing import NDArray
 
 from truedraft_workers.batch import Batch, Feed, rehearsal
-from truedraft_workers.checkpoint.types import DecoderConfig
 from truedraft_workers.drafters.base import state_of
 from truedraft_workers.drafters.levels import add_questions, answer
 from truedraft_workers.kv_cache import KvCache
@@ -25,6 +24,7 @@ from truedraft_workers.layers.reduced import ReducedHead
 from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.ops.memory import Arena
 from truedraft_workers.ops.operands import Rows
+from truedraft_workers.parts.stack import Stack
 from truedraft_workers.plan import PAGE_TOKENS, Step, pages_for
 from truedraft_workers.sampling import Pick, Picker
 from truedraft_workers.search.base import Search
@@ -42,7 +42,7 @@ class ChainNetwork(Protocol):
     """It has one layer, so a pair's keys and values depend on nothing but the pair."""
 
     @property
-    def config(self) -> DecoderConfig: ...
+    def stack(self) -> Stack: ...
 
     @property
     def lm_head(self) -> Vocabulary | ReducedHead: ...
@@ -61,7 +61,7 @@ class ChainDrafter:
     def __init__(self, ops: CpuOps, network: ChainNetwork, tapped: Rows, limits: Limits) -> None:
         """`tapped` is where the target's pass leaves the states that the network asks for."""
         self.network = network
-        self.cache = KvCache(ops, network.config, limits.pages, first_slot=_FIRST_SLOT)
+        self.cache = KvCache(ops, network.stack, limits, first_slot=_FIRST_SLOT)
         self._batch = batch = Batch(limits)
         self._kept_rows = torch.zeros(limits.rows, dtype=torch.int32)
         with ops.record() as self._take_states:

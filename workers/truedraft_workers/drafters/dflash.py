@@ -34,7 +34,7 @@ def block_drafter(ops: CpuOps, model: DFlash, tapped: Rows, limits: Limits) -> D
 class _BlockDrafter:
     def __init__(self, ops: CpuOps, model: DFlash, tapped: Rows, limits: Limits) -> None:
         self.model = model
-        self.cache = KvCache(ops, model.config, limits.pages)
+        self.cache = KvCache(ops, model.stack, limits)
         self._batch = batch = Batch(limits)
         self._kept_rows = torch.zeros(limits.rows, dtype=torch.int32)
         with ops.record() as self._add_context:

@@ -51,12 +51,12 @@ class ModelDrafter:
             end = tree.step.end
             read = takewhile(tree.fed.__contains__, tree.path(verdict.tokens)[1:])
             slots = [end + tree.fed.index(node) for node in read]
-            self.runner.cache.keep(self._state(tree.step).pages, end, slots)
+            self.runner.cache.keep(self._state(tree.step), end, slots)
             lengths.append(end - tree.lag + len(slots))
         return lengths
 
     def rehearse(self, rows: int) -> None:
-        self.runner.choices(rehearsal(rows))
+        self.runner.choices(rehearsal(rows, vocab_size=self.runner.model.config.vocab_size))
 
     def _state(self, step: Step) -> State:
         return state_of(step)
@@ -80,8 +80,7 @@ class ModelDrafter:
                 tree.waits = True
                 return []
         else:
-            pages = self._state(step).pages
-            (root,) = feed.add_sequence(pages, step.end - 1, [tree.root.token])
+            (root,) = feed.resume(self._state(step), step.end - 1, [tree.root.token])
             feed.mark_cached(root)
         add_questions(feed, tree, root, nodes)
         return nodes
@@ -91,7 +90,7 @@ class ModelDrafter:
         step, start = tree.step, tree.step.end - tree.lag
         tree.lag -= count
         tokens = step.tokens_from(start)[:count]
-        return feed.add_sequence(self._state(step).pages, start, tokens)[-1]
+        return feed.resume(self._state(step), start, tokens)[-1]
 
 
 class SelfDrafter(ModelDrafter):

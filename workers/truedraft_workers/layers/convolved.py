@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from truedraft_workers.batch import Batch
 from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.checkpoint.types import DecoderConfig
+from truedraft_workers.kv_cache import LayerState
 from truedraft_workers.layers.decoder import DecoderLayer
 from truedraft_workers.layers.linear import Linear
 from truedraft_workers.ops.cpu import CpuOps
-from truedraft_workers.ops.operands import KvPages, Layout, Rows, Window
+from truedraft_workers.ops.operands import Layout, Rows
+from truedraft_workers.parts.stack import Layer
 from truedraft_workers.sharding import split
 
 
@@ -38,19 +40,17 @@ class DynamicConvolution:
 
 
 class ConvolvedLayer(DecoderLayer):
-    def __init__(
-        self, reader: ShardReader, name: str, config: DecoderConfig, window: Window
-    ) -> None:
-        super().__init__(reader, name, config, window)
+    def __init__(self, reader: ShardReader, name: str, layer: Layer) -> None:
+        super().__init__(reader, name, layer)
         self.attention_conv = DynamicConvolution(reader, f"{name}.attention_conv")
         self.mlp_conv = DynamicConvolution(reader, f"{name}.mlp_conv")
 
-    def forward(self, ops: CpuOps, x: Rows, angles: Rows, layout: Layout, cache: KvPages) -> None:
+    def forward(self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState) -> None:
         def attend(normed: Rows, out: Rows) -> None:
-            self.self_attn.forward(ops, normed, angles, layout, cache, out, "store")
+            self.mixer.forward(ops, normed, batch, state, out, "store")
 
         def mlp(normed: Rows, out: Rows) -> None:
-            self.mlp.forward(ops, normed, out, "store")
+            self.mlp.forward(ops, normed, batch, out, "store")
 
-        self.attention_conv.around(ops, attend, self.input_layernorm.forward(ops, x), layout, x)
-        self.mlp_conv.around(ops, mlp, self.post_attention_layernorm.forward(ops, x), layout, x)
+        self.attention_conv.around(ops, attend, self.to_mixer.read(ops, x), batch.layout, x)
+        self.mlp_conv.around(ops, mlp, self.to_mlp.read(ops, x), batch.layout, x)

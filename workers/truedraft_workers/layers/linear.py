@@ -1,10 +1,14 @@
 """Linear layers, split by output column and then gathered."""
 
+import math
+from collections.abc import Iterable
+
 import torch
 
 from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.ops.cpu import CpuOps, Epilogue
+from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.ops.operands import Count, Rows
+from truedraft_workers.ops.products import Epilogue
 from truedraft_workers.sharding import split, split_columns
 
 
@@ -19,9 +23,40 @@ class Linear:
         parts = [(name, self.own) for name in names]
         self.weight = reader.matrix(parts, alternate=True, precise=self._precise)
 
-    def forward(self, ops: CpuOps, x: Rows, out: Rows, epilogue: Epilogue = "store") -> None:
-        ops.matmul(x, self.weight, out.columns(self.own), epilogue)
+    def forward(
+        self, ops: CpuOps, x: Rows, out: Rows, epilogue: Epilogue = "store", limit: float = math.inf
+    ) -> None:
+        ops.matmul(x, self.weight, out.columns(self.own), epilogue, limit)
         ops.all_gather(out, self.shards)
+
+    def into(self, ops: CpuOps, x: Rows, scratch: str) -> Rows:
+        out = ops.scratch(scratch, x.count, self.width)
+        self.forward(ops, x, out)
+        return out
+
+
+class LocalLinear:
+    """Some outputs, or all, that stay on this rank. With `small` they are never quantized."""
+
+    def __init__(
+        self, reader: ShardReader, name: str, own: range | None = None, *, small: bool = False
+    ) -> None:
+        own = range(reader.outputs_of(name)) if own is None else own
+        self.width = len(own)
+        self.weight = reader.matrix([(name, own)], unquantized=small)
+
+    def into(self, ops: CpuOps, x: Rows, scratch: str) -> Rows:
+        out = ops.scratch(scratch, x.count, self.width)
+        ops.matmul(x, self.weight, out)
+        return out
+
+
+def picked(ops: CpuOps, x: Rows, spans: Iterable[range], scratch: str) -> Rows:
+    """Some runs of columns, side by side."""
+    indices = torch.cat([torch.arange(span.start, span.stop) for span in (range(0), *spans)])
+    out = ops.scratch(scratch, x.count, len(indices))
+    ops.select_columns(x, indices.to(torch.int32), out)
+    return out
 
 
 class PreciseLinear(Linear):

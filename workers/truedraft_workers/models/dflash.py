@@ -11,21 +11,20 @@ from typing import NamedTuple
 import torch
 
 from truedraft_workers.batch import Batch
-from truedraft_workers.checkpoint.drafter_types import BlockMask, DFlashConfig
+from truedraft_workers.checkpoint.drafter_types import DFlashConfig
 from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.checkpoint.types import DecoderConfig
 from truedraft_workers.kv_cache import KvCache
 from truedraft_workers.layers.convolved import ConvolvedLayer
-from truedraft_workers.layers.decoder import DecoderLayer
+from truedraft_workers.layers.decoder import DecoderLayer, FinalNorm
 from truedraft_workers.layers.linear import Linear, Vocabulary
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.reduced import ReducedHead, load_head
-from truedraft_workers.layers.rope import Rope
-from truedraft_workers.models.llama import Llama
+from truedraft_workers.layers.residual import in_every_stream
+from truedraft_workers.models.decoder import Decoder
 from truedraft_workers.models.row_heads import CandidateSelector, ConfidenceHead, MarkovHead
 from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.ops.memory import Arena
-from truedraft_workers.ops.operands import Rows, Shaping, Window
+from truedraft_workers.ops.operands import Rows, Shaping
 from truedraft_workers.ops.packed import MatrixShard, PackedMatrix, pack
 from truedraft_workers.sharding import split
 
@@ -40,12 +39,9 @@ class FinishedRows(NamedTuple):
 
 
 class DFlash:
-    def __init__(
-        self, reader: ShardReader, config: DecoderConfig, dflash: DFlashConfig, target: Llama
-    ) -> None:
-        self.config = config
+    def __init__(self, reader: ShardReader, dflash: DFlashConfig, target: Decoder) -> None:
+        self.stack = reader.checkpoint.stack
         self.dflash = dflash
-        self.rope = Rope(config)
         own_embedding = dflash.vocabulary.embedding
         self.embed_tokens = (
             Vocabulary(reader, "embed_tokens") if own_embedding else target.embed_tokens
@@ -54,14 +50,16 @@ class DFlash:
         # An id past the table embeds as zeros, which leaves room for the mask's own vector.
         self.mask_token = self.embed_tokens.width if self.mask_embedding else dflash.mask_token_id
         self.fc = Linear(reader, "fc")
-        self.hidden_norm = RmsNorm(reader, "hidden_norm", config.rms_norm_eps)
-        layer = ConvolvedLayer if dflash.convolution else DecoderLayer
-        masks = dflash.masks or (BlockMask(),) * config.num_hidden_layers
+        self.hidden_norm = RmsNorm.read(reader, "hidden_norm")
+        kind = ConvolvedLayer if dflash.convolution else DecoderLayer
         self.layers = [
-            layer(reader, f"layers.{index}", config, _window(mask))
-            for index, mask in enumerate(masks)
+            kind(reader, f"layers.{index}", layer) for index, layer in enumerate(self.stack.layers)
         ]
-        self.norm = RmsNorm(reader, "norm", config.rms_norm_eps)
+        self.norm = FinalNorm(reader)
+        self._logit_scaling = dflash.output_multiplier, dflash.final_logit_softcapping
+        if self._logit_scaling == (1, None) and not dflash.vocabulary.head:
+            # The target's head gives its logits only through the target's scaling.
+            self._logit_scaling = target.stack.logit_multiplier, target.stack.logit_cap
         self.lm_head = head = load_head(reader, dflash.vocabulary, target.lm_head)
         self.stored_head = head.stored if isinstance(head, ReducedHead) else head
         self.markov_head = MarkovHead(reader) if dflash.markov_rank else None
@@ -77,22 +75,20 @@ class DFlash:
         fused = ops.scratch("residual", tapped.count, self.fc.width)
         self.fc.forward(ops, tapped, fused)
         context = self.hidden_norm.forward(ops, fused)
-        angles = self.rope.angles(ops, batch.layout.position, batch.rows)
-        for layer, pages in zip(self.layers, cache.layers, strict=True):
-            layer.self_attn.cache_only(ops, context, angles, batch.layout, pages)
+        for layer, state in zip(self.layers, cache.layers, strict=True):
+            layer.cache_only(ops, context, batch, state)
 
     def forward(self, ops: CpuOps, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
-        """The outputs' logits, in the columns of `stored_head`, and their normed states."""
-        dflash = self.dflash
-        x = self._embed(ops, batch)
-        angles = self.rope.angles(ops, batch.layout.position, batch.rows)
-        for layer, pages in zip(self.layers, cache.layers, strict=True):
-            layer.forward(ops, x, angles, batch.layout, pages)
-        states = Rows.allocate(batch.outputs, x.width)
-        self.norm.forward(ops, batch.select_outputs(ops, x), states)
-        logits = self.stored_head.logits(ops, states)
-        own = logits.columns(self.stored_head.own)
-        ops.soft_cap(own, dflash.output_multiplier, dflash.final_logit_softcapping)
+        """The outputs' logits, in the columns of `stored_head`, and what the row heads read."""
+        x = in_every_stream(ops, self._embed(ops, batch), self.stack.stream_count)
+        for layer, state in zip(self.layers, cache.layers, strict=True):
+            layer.forward(ops, x, batch, state)
+        last = self.norm.collapse(ops, batch.select_outputs(ops, x))
+        normed = self.norm.norm.forward(ops, last)
+        states = Rows.allocate(batch.outputs, last.width)
+        ops.select_rows(last if self.dflash.raw_confidence else normed, None, states)
+        logits = self.stored_head.logits(ops, normed)
+        ops.soft_cap(logits.columns(self.stored_head.own), *self._logit_scaling)
         return logits, states
 
     def under_target_ids(self, ops: CpuOps, logits: Rows) -> Rows:
@@ -133,10 +129,6 @@ class DFlash:
         return x
 
 
-def _window(mask: BlockMask) -> Window:
-    return Window(behind=mask.reach, ahead=0 if mask.causal else None, anchored=mask.from_anchor)
-
-
 def _one_row(reader: ShardReader, name: str) -> PackedMatrix:
-    row = reader.vector(name)
+    row = reader.floats(name)
     return pack([MatrixShard(range(1), len(row), row.dtype, lambda _: row[None])], Arena())

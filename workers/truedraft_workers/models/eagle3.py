@@ -3,38 +3,32 @@
 from truedraft_workers.batch import Batch
 from truedraft_workers.checkpoint.drafter_types import Eagle3Config
 from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.checkpoint.types import DecoderConfig
 from truedraft_workers.kv_cache import KvCache
 from truedraft_workers.layers.decoder import DecoderLayer
 from truedraft_workers.layers.linear import Linear, Vocabulary
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.reduced import load_head
-from truedraft_workers.layers.rope import Rope
-from truedraft_workers.models.llama import Llama
+from truedraft_workers.models.decoder import Decoder
 from truedraft_workers.ops.cpu import CpuOps
-from truedraft_workers.ops.operands import Rows, Window
+from truedraft_workers.ops.operands import Rows
 from truedraft_workers.sharding import split
 
 
 class Eagle3:
-    def __init__(
-        self, reader: ShardReader, config: DecoderConfig, eagle: Eagle3Config, target: Llama
-    ) -> None:
-        eps = config.rms_norm_eps
-        self.config = config
+    def __init__(self, reader: ShardReader, eagle: Eagle3Config, target: Decoder) -> None:
+        self.stack = reader.checkpoint.stack
         self.eagle = eagle
-        self.rope = Rope(config)
         own_embedding = eagle.vocabulary.embedding
         self.embed_tokens = (
             Vocabulary(reader, "embed_tokens") if own_embedding else target.embed_tokens
         )
-        self.input_norm = RmsNorm(reader, "input_norm", eps) if eagle.norm_before_fc else None
+        self.input_norm = RmsNorm.read(reader, "input_norm") if eagle.norm_before_fc else None
         normed_taps = range(eagle.tap_count if eagle.fc_norm else 0)
-        self.fc_norm = [RmsNorm(reader, f"fc_norm.{tap}", eps) for tap in normed_taps]
+        self.fc_norm = [RmsNorm.read(reader, f"fc_norm.{tap}") for tap in normed_taps]
         self.fc = Linear(reader, "fc")
-        self.hidden_norm = RmsNorm(reader, "layers.0.hidden_norm", eps)
-        self.layer = DecoderLayer(reader, "layers.0", config, Window(behind=eagle.reach))
-        self.norm = RmsNorm(reader, "norm", eps)
+        self.hidden_norm = RmsNorm.read(reader, "layers.0.hidden_norm")
+        self.layer = DecoderLayer(reader, "layers.0", self.stack.layers[0])
+        self.norm = RmsNorm.read(reader, "norm")
         self.lm_head = load_head(reader, eagle.vocabulary, target.lm_head)
 
     def states_of(self, ops: CpuOps, tapped: Rows) -> Rows:
@@ -51,17 +45,15 @@ class Eagle3:
 
     def cache_only(self, ops: CpuOps, states: Rows, batch: Batch, cache: KvCache) -> None:
         pair, _ = self._pair(ops, states, batch)
-        angles = self.rope.angles(ops, batch.layout.position, batch.rows)
-        self.layer.self_attn.cache_only(ops, pair, angles, batch.layout, cache.layers[0])
+        self.layer.cache_only(ops, pair, batch, cache.layers[0])
 
     def forward(self, ops: CpuOps, states: Rows, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
         layer = self.layer
         pair, normed_states = self._pair(ops, states, batch)
         x = ops.scratch("residual", batch.rows, states.width)
         ops.select_rows(normed_states if self.eagle.norm_before_residual else states, None, x)
-        angles = self.rope.angles(ops, batch.layout.position, batch.rows)
-        layer.self_attn.forward(ops, pair, angles, batch.layout, cache.layers[0], residual=x)
-        layer.mlp.forward(ops, layer.post_attention_layernorm.forward(ops, x), residual=x)
+        layer.mixer.forward(ops, pair, batch, cache.layers[0], x, "add")
+        layer.feed_forward(ops, x, batch)
         normed = self.norm.forward(ops, x)
         return self.lm_head.logits(ops, normed), normed if self.eagle.norm_output else x
 
@@ -70,6 +62,6 @@ class Eagle3:
         pair = ops.scratch("pair", batch.rows, 2 * states.width)
         first, second = map(pair.columns, split(pair.width, 2))
         embedded = self.embed_tokens.embed(ops, batch.tokens, batch.rows)
-        self.layer.input_layernorm.forward(ops, embedded, first)
+        self.layer.to_mixer.norm.forward(ops, embedded, first)
         self.hidden_norm.forward(ops, states, second)
         return pair, second

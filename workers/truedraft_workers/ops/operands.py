@@ -47,7 +47,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each row of a pass sits, as int32. `csrc/ops.h` describes the fields."""
+    """Where each row of a pass sits, as int32. `csrc/ops/operands.h` describes the fields."""
 
     position: torch.Tensor
     slot: torch.Tensor
@@ -55,31 +55,65 @@ class Layout:
     visible: torch.Tensor
     table: torch.Tensor
     pages: torch.Tensor
+    window_pages: torch.Tensor | None = None
+    """The same tables for the window's pool, if it has its own."""
+
+    def pages_of(self, windowed: bool) -> torch.Tensor:
+        return self.window_pages if windowed and self.window_pages is not None else self.pages
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Each row's slots of recurrent state, as int32. `csrc/ops/recurrent.h` describes them."""
+
+    source: torch.Tensor
+    keep: torch.Tensor
+    snapshot: torch.Tensor
 
 
 @dataclass(frozen=True)
 class KvPages:
-    """One layer's keys and values: [pages, KV heads, 2, 16 tokens x padded head size]."""
+    """One layer's keys and values: [pages, KV heads, 2, 16 tokens x padded head size and scale]."""
 
     tensor: torch.Tensor
     head_dim: int
     first_slot: int = 0
     """Earlier ones hold nothing, and attention skips them."""
+    windowed: bool = False
+    """Its pages are those of the window's pool."""
 
 
 @dataclass(frozen=True)
-class Window:
-    """Narrows what the layout lets a row see. None is no limit."""
+class RowPages:
+    """One layer's cached vectors: [pages, entries, padded width and scales]."""
 
-    behind: int | None = None
-    """Positions before the row's own: a `sliding_window` of W is W - 1."""
-    ahead: int | None = None
-    """Positions after it, which only the rows of a block can see."""
-    anchored: bool = False
-    """`behind` counts from the first row that its sequence has in the pass."""
+    tensor: torch.Tensor
+    width: int
+    every: int = 1
+    """Tokens for each entry."""
+    first_slot: int = 0
+    windowed: bool = False
 
 
-NO_WINDOW = Window()
+@dataclass(frozen=True)
+class Entries:
+    """An entry whose last token is on a tree's side branch is in `displaced`, under that slot."""
+
+    in_place: RowPages
+    displaced: RowPages
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Which experts the rows of a pass go to. `csrc/ops/products.h` describes the fields."""
+
+    chosen: int
+    experts: torch.Tensor
+    weights: torch.Tensor
+    places: torch.Tensor
+    rows: torch.Tensor
+    starts: torch.Tensor
+    pairs: Count
 
 
 @dataclass(frozen=True)

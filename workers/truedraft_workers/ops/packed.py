@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from truedraft_workers.ops.memory import Arena
+from truedraft_workers.ops.published import BLOCK_BYTES, CodedRows, Coding
 from truedraft_workers.ops.quantizer import BLOCK_DEPTH, Quantizer, block_bytes, dequantize
 from truedraft_workers.sharding import PANEL_COLUMNS
 from truedraft_workers.spec import Quantization
@@ -24,6 +25,9 @@ class MatrixShard:
     dtype: torch.dtype
     read: Callable[[range], torch.Tensor]
     bias: torch.Tensor | None = None
+    coding: Coding | None = None
+    """If it is stored as codes and scales, which `read` would decode."""
+    read_codes: Callable[[range], CodedRows] | None = None
 
     @property
     def panels(self) -> int:
@@ -38,7 +42,7 @@ class PackedMatrix:
     bias: torch.Tensor | None
     """[panels, 32] in fp32."""
     depth: int
-    quantization: Quantization | None = None
+    quantization: Quantization | Coding | None = None
 
     @property
     def blocks(self) -> int:
@@ -56,6 +60,8 @@ class PackedMatrix:
 
     def unpack(self) -> torch.Tensor:
         """A dense copy, [padded outputs, depth]."""
+        if self.quantization == "fp8" or self.quantization == "mxfp4":
+            raise ValueError(f"a matrix in {self.quantization} cannot be unpacked")
         if self.quantization:
             dense = dequantize(self.panels, self.quantization)
         else:
@@ -71,23 +77,31 @@ def pack(
     alternate: bool = False,
     quantizer: Quantizer | None = None,
 ) -> PackedMatrix:
-    """Joins shards, each padded to whole panels: one after another, or taking turns by panel."""
+    """Joins shards, each padded to whole panels: one after another, or pairs taking turns by panel.
+
+    Published codes are kept as they are, unless they are FP8 and there is a quantizer.
+    """
     dtypes = {shard.dtype for shard in shards}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
     depth = shards[0].depth
     count = sum(shard.panels for shard in shards)
-    quantization = quantizer.quantization if quantizer else None
-    if quantization:
-        shape = (count, -(-depth // BLOCK_DEPTH), block_bytes(quantization))
+    codings = {shard.coding for shard in shards}
+    coding = codings.pop() if len(codings) == 1 and not (quantizer and "fp8" in codings) else None
+    quantization = coding or (quantizer.quantization if quantizer else None)
+    if coding:
+        panels = arena.zeros((count, -(-depth // BLOCK_DEPTH), BLOCK_BYTES[coding]), torch.uint8)
+    elif quantizer:
+        shape = (count, -(-depth // BLOCK_DEPTH), block_bytes(quantizer.quantization))
         panels = arena.zeros(shape, torch.uint8)
     else:
         panels = arena.zeros((count, *_panel_shape(depth, dtype)), dtype)
     bias = torch.zeros(count, PANEL_COLUMNS, dtype=torch.float32)
-    first = 0
-    for turn, shard in enumerate(shards):
-        own = slice(turn, None, len(shards)) if alternate else slice(first, first + shard.panels)
-        first += shard.panels
-        _fill(panels[own], shard, quantizer)
+    first, together = 0, min(2, len(shards)) if alternate else 1
+    for index, shard in enumerate(shards):
+        end = first + together * shard.panels
+        own = slice(first + index % together, end, together)
+        first = end if (index + 1) % together == 0 else first
+        _fill(panels[own], shard if coding else replace(shard, read_codes=None), quantizer)
         if shard.bias is not None:
             bias[own] = pad(shard.bias, (0, -len(shard.bias) % PANEL_COLUMNS)).view_as(bias[own])
     has_bias = any(shard.bias is not None for shard in shards)
@@ -102,14 +116,17 @@ def _panel_shape(depth: int, dtype: torch.dtype) -> tuple[int, int, int]:
 def _fill(panels: torch.Tensor, shard: MatrixShard, quantizer: Quantizer | None) -> None:
     at_once = max(1, _ELEMENTS_PER_READ // (PANEL_COLUMNS * shard.depth))
     for first in range(0, len(panels), at_once):
-        dense = shard.read(shard.outputs[first * PANEL_COLUMNS : (first + at_once) * PANEL_COLUMNS])
+        outputs = shard.outputs[first * PANEL_COLUMNS : (first + at_once) * PANEL_COLUMNS]
         into = panels[first : first + at_once]
-        if quantizer:
+        if shard.read_codes:
+            into.copy_(shard.read_codes(outputs).blocks())
+        elif quantizer:
+            dense = shard.read(outputs)
             floats = dense.new_empty((len(into), *_panel_shape(shard.depth, dense.dtype)))
             _lay_out(dense, floats)
             into.copy_(quantizer.quantize(floats))
         else:
-            _lay_out(dense.to(panels.dtype), into)
+            _lay_out(shard.read(outputs).to(panels.dtype), into)
 
 
 def _lay_out(dense: torch.Tensor, panels: torch.Tensor) -> None:

@@ -1,10 +1,13 @@
 """torch's matrix product in place of ours. Its order of summation changes with the row count."""
 
+import math
+
 import torch
 
-from truedraft_workers.ops.cpu import CpuOps, Epilogue
+from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.ops.packed import PackedMatrix
+from truedraft_workers.ops.products import Epilogue
 from truedraft_workers.sharding import PANEL_COLUMNS
 from truedraft_workers.spec import Matmul
 
@@ -19,10 +22,15 @@ class VendorOps(CpuOps):
     matmul_kind: Matmul = "vendor"
 
     def matmul(
-        self, x: Rows, weight: PackedMatrix, out: Rows, epilogue: Epilogue = "store"
+        self,
+        x: Rows,
+        weight: PackedMatrix,
+        out: Rows,
+        epilogue: Epilogue = "store",
+        limit: float = math.inf,
     ) -> None:
         if weight.quantization:
-            super().matmul(x, weight, out, epilogue)
+            super().matmul(x, weight, out, epilogue, limit)
             return
         dense = weight.unpack().float() if self.dtype == "float32" else weight.unpack()
         threads = len(self.cores.ids)
@@ -34,7 +42,9 @@ class VendorOps(CpuOps):
                 y += weight.bias.flatten()
             if epilogue == "swiglu":
                 gate, up = y.view(len(y), len(weight.panels) // 2, 2, PANEL_COLUMNS).unbind(2)
-                y = (torch.nn.functional.silu(gate) * up).flatten(1)
+                y = (
+                    torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+                ).flatten(1)
             if epilogue == "add":
                 out.used().add_(y[:, : out.width])
             else:

@@ -15,10 +15,10 @@ from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.comm.base import Alone
 from truedraft_workers.errors import SetupError
-from truedraft_workers.models.llama import Llama
+from truedraft_workers.models.decoder import Decoder
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu import CpuOps
-from truedraft_workers.plan import Sampling, pages_for
+from truedraft_workers.plan import NO_SLOT, Recurrence, Sampling, State, pages_for
 from truedraft_workers.runner import Runner
 from truedraft_workers.sampling import Pick
 from truedraft_workers.spec import Cores, Limits
@@ -30,11 +30,16 @@ from truedraft_workers.training.job import Question
 class _Open:
     question: Question
     pages: list[int]
+    slot: int
     tokens: list[int]
     states: NDArray[np.uint16]
     """The bits of bf16, in numpy, which wakes no threads to copy them."""
     processed: int = 0
     choices: list[list[Pick]] = field(default_factory=list)
+
+    def state(self) -> State:
+        slots = Recurrence(self.slot if self.processed else NO_SLOT, self.slot)
+        return State(tuple(self.pages), self.processed, recurrence=slots)
 
     def answer(self) -> Answer:
         padded = [[*picks, *[Pick(0, 0.0)] * PICK_CHOICES][:PICK_CHOICES] for picks in self.choices]
@@ -53,7 +58,7 @@ class Answerer:
         self, target: Checkpoint, taps: Sequence[int], limits: Limits, cores: Cores, isa: str | None
     ) -> None:
         ops = CpuOps(cores, kernel_sets.choose(isa), "auto", Alone())
-        self._runner = Runner(ops, Llama(ShardReader(target, 0, 1), target.config), limits, taps)
+        self._runner = Runner(ops, Decoder(ShardReader(target, 0, 1)), limits, taps)
         self._target = target
         self._limits = limits
         self._free_pages = list(range(limits.pages))
@@ -90,7 +95,10 @@ class Answerer:
                 return
             pages, self._free_pages = self._free_pages[:count], self._free_pages[count:]
             states = np.empty((question.longest, self._runner.tapped.width), np.uint16)
-            self._open.append(_Open(self._waiting.popleft(), pages, [*question.tokens], states))
+            slot = min({*range(self._limits.sequences)} - {each.slot for each in self._open})
+            self._open.append(
+                _Open(self._waiting.popleft(), pages, slot, [*question.tokens], states)
+            )
 
     def _close(self, each: _Open) -> Answer:
         self._open.remove(each)
@@ -107,7 +115,7 @@ class Answerer:
                 new = new[:prefill_left]
                 prefill_left -= len(new)
             if new:
-                rows[each] = feed.add_sequence(each.pages, each.processed, new)
+                rows[each] = feed.resume(each.state(), each.processed, new)
                 if each.processed + len(new) == len(each.tokens):
                     feed.add_output(rows[each][-1], Sampling(), len(each.tokens))
                     sampled.append(each)

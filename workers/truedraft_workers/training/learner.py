@@ -52,6 +52,8 @@ class Learner:
         self._embedding = self._head = self._frozen(EMBEDDING)
         if LM_HEAD in job.target.tensors:
             self._head = self._frozen(LM_HEAD)
+        if (multiplier := job.target.stack.logit_multiplier) != 1:
+            self._head = self._head * multiplier
 
     def begin(self, shards: Sequence[Shard]) -> None:
         job = self._job

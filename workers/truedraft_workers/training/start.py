@@ -29,7 +29,8 @@ def survey(answers: Iterable[Answer], vocab_size: int) -> tuple[Tensor, Tensor]:
 def start_afresh(network: Network, tap_scale: Tensor, target: Checkpoint) -> None:
     network.tap_scale.copy_(tap_scale)
     # The head expects these proportions. At full size, random states give it huge logits.
-    network.norm.weight.copy_(read_weight(target, "model.norm.weight") * _NORM_GAIN)
+    offset = 0.0 if target.stack.plain_final_norm else target.stack.norm_offset
+    network.norm.weight.copy_((read_weight(target, "model.norm.weight") + offset) * _NORM_GAIN)
     for name, parameter in network.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             parameter.mul_(_OUTPUT_GAIN)

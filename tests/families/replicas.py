@@ -1,0 +1,39 @@
+"""A planned replica without a server: real pools, a real coordinator, and ranks on threads."""
+
+from contextlib import contextmanager
+
+import torch
+
+from tests.support.coordinator import make_coordinator
+from tests.support.inprocess import ranks_of
+from truedraft_cluster.engine import plan_engine
+from truedraft_cluster.options import EngineOptions
+
+SIZES = {"context_length": 1024, "max_running_requests": 4}
+
+
+@contextmanager
+def replica(folder, *, isa=None, oracle=None, **options):
+    """Yields the coordinator. Pools start as NaN, so reading what was never written shows."""
+    blueprint = plan_engine(EngineOptions(str(folder), **SIZES | options))
+    with ranks_of(blueprint, isa=isa) as ranks:
+        assert ranks.info.warnings == ()
+        for pool in (pool for rank in ranks.ranks for pool in rank.target.cache.pools):
+            pool.view(torch.uint8).fill_(255)
+        if oracle:
+            ranks.use_drafter(lambda: oracle)
+        coordinator = make_coordinator(
+            ranks,
+            blueprint.limits,
+            has_drafter=blueprint.draft is not None,
+            looks_up=blueprint.options.adapts,
+            lockstep=blueprint.lockstep,
+            prefix_cache=blueprint.options.prefix_cache,
+        )
+        if ranks.info.costs:
+            coordinator.adapt(ranks.info.costs)
+        yield coordinator
+
+
+def answers(outputs):
+    return [output.answer for output in outputs]

@@ -1,0 +1,74 @@
+"""Every family against transformers, in the forms in which its checkpoints come."""
+
+import pytest
+import torch
+
+from tests.support.decoding import LIMITS, Job, random_prompt
+from tests.support.logits import decode_logits, error_over_range
+from tests.support.published import save_published
+from tests.support.ranks import LocalRanks
+from tests.support.tiny import save_byte_tokenizer
+from tests.support.tiny_families import family_model, oracle_logits, shared_model
+from truedraft_workers.checkpoint.load import open_checkpoint
+
+# Past the windows, the indexers' budgets, many compressor groups and an attention segment.
+LONG = Job(random_prompt(250, 0), 20)
+SHORT = Job(random_prompt(1, 1), 40)
+
+
+def error(folder, model, job=LONG, tp=1, **spec):
+    spec = {"dtype": "float32", **spec}
+    with LocalRanks(open_checkpoint(str(folder)), None, LIMITS, tp, **spec) as ranks:
+        assert ranks.info.warnings == ()
+        sequence, logits = decode_logits(ranks, job, chunk=37)
+    return error_over_range(logits, oracle_logits(model, sequence[:-1])[-job.max_tokens :])
+
+
+@pytest.mark.parametrize("job", [LONG, SHORT], ids=["long", "from one token"])
+def test_published_checkpoints_match_in_float32(published, family, job):
+    assert error(published(family), shared_model(family), job) < 2e-5
+
+
+def test_transformers_reads_the_published_names_as_we_do(published, family):
+    model = shared_model(family)
+    loaded, report = type(model).from_pretrained(
+        published(family), dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values())
+    assert torch.equal(oracle_logits(loaded, LONG.prompt), oracle_logits(model, LONG.prompt))
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+def test_checkpoints_saved_by_transformers_match(family, tmp_path, original_format):
+    model = shared_model(family)
+    model.save_pretrained(tmp_path, max_shard_size="400KB", save_original_format=original_format)
+    assert error(save_byte_tokenizer(tmp_path), model, Job(LONG.prompt[:90], 4)) < 2e-5
+
+
+@pytest.mark.parametrize("tp", [1, 3])
+def test_fp8_and_mxfp4_match_the_weights_that_they_stand_for(family, tmp_path, tp):
+    model = family_model(family)
+    save_published(tmp_path, family, model, coded=True)
+    assert error(tmp_path, model, Job(LONG.prompt[:90], 4), tp) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": []}),
+        (
+            "qwen3_5",
+            {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 4, "attention_bias": True},
+        ),
+        ("muse_glimmer", {"layer_rope_theta": [0, 10000.0, 10000.0, 0], "qk_scale_factor": 2.0}),
+        ("dots3_note", {"use_dsa": False, "norm_topk_prob": False, "n_shared_experts": 2}),
+        ("deepseek_v4", {"compress_rate_hca": 128, "scoring_func": "sigmoid", "hc_mult": 2}),
+        (
+            "deepseek_v4",
+            {"compress_rate_hca": 8, "num_attention_heads": 36, "hc_sinkhorn_iters": 1},
+        ),
+    ],
+)
+def test_options_are_followed(family, overrides, tmp_path):
+    model = family_model(family, **overrides)
+    assert error(save_published(tmp_path, family, model, **overrides), model) < 2e-5

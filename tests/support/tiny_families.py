@@ -1,0 +1,170 @@
+"""Tiny random models of every family that is not a plain decoder, with transformers as oracle."""
+
+import copy
+import functools
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.tiny import EOS_ID
+
+# Three and five panels of 32 columns, so that shards come out uneven, or empty.
+BASE = {
+    "vocab_size": 257,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": EOS_ID,
+}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_QWEN3_5 = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 40,
+    "full_attention_interval": 2,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+    },
+}
+# With few indexer heads, scores tie at zero, and transformers breaks ties in no fixed way.
+_INDEXER = {"index_n_heads": 24, "index_head_dim": 16}
+SETTINGS = {
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5 | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 40},
+    "muse_glimmer": {"sliding_window": 24},
+    "dots3_note": _EXPERTS
+    | _INDEXER
+    | {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.5,
+        "shared_experts_intermediate_size": 32,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 24,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+        "index_topk": 70,
+        "sliding_window_size": 21,
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 2,
+        "swa_q_lora_rank": 40,
+        "swa_kv_lora_rank": 32,
+        "swa_head_dim": 24,
+        "swa_qk_nope_head_dim": 20,
+        "swa_v_head_dim": 12,
+        "rope_theta": 30000.0,
+    },
+    "deepseek_v4": _EXPERTS
+    | _INDEXER
+    | {
+        "num_key_value_heads": 1,
+        "head_dim": 24,
+        "n_routed_experts": 8,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 8,
+        "o_groups": 2,
+        "o_lora_rank": 24,
+        "index_topk": 6,
+        "sliding_window": 20,
+        "num_hash_layers": 1,
+        "compress_ratios": [0, 4, 128, 4, 0],
+        "compress_rate_hca": 32,
+        "swiglu_limit": 1.5,
+        "compress_rope_theta": 1000.0,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 8.0,
+            "original_max_position_embeddings": 256,
+            "beta_fast": 32,
+            "beta_slow": 1,
+        },
+    },
+}
+HARD_FAMILIES = tuple(SETTINGS)
+_VISION = {"hidden_size": 32, "intermediate_size": 32}
+
+
+def settings_of(family, **overrides):
+    """The text model's `config.json`, in the spelling of the published checkpoints."""
+    settings = copy.deepcopy(BASE | SETTINGS[family] | overrides)
+    if family in ("deepseek_v4", "qwen3_5_moe"):
+        del settings["intermediate_size"]
+    return settings
+
+
+def family_model(family, *, seed=0, **overrides):
+    """In fp32, with weights that bf16 holds exactly. Glimmer and Qwen3.5 have a vision tower."""
+    settings = settings_of(family, **overrides)
+    if family == "muse_glimmer":
+        vision = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.MuseGlimmerConfig(
+            text_config=settings,
+            vision_config=vision,
+            out_hidden_size=128,
+            projector_hidden_size=32,
+        )
+        model = transformers.MuseGlimmerForConditionalGeneration(config)
+    elif family.startswith("qwen3_5"):
+        vision = _VISION | {
+            "depth": 1,
+            "num_heads": 2,
+            "out_hidden_size": 96,
+            "patch_size": 2,
+            "num_position_embeddings": 4,
+        }
+        config = AutoConfig.for_model(family, text_config=settings, vision_config=vision)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    elif family == "dots3_note":
+        model = transformers.Dots3NoteForCausalLM(
+            AutoConfig.for_model("dots3_note_text", **settings)
+        )
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    return randomised(model.float(), seed)
+
+
+shared_model = functools.cache(family_model)
+
+
+@torch.no_grad()
+def randomised(model, seed):
+    """The usual start (tiny matrices, neutral norms, one expert for all tokens) hides mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("tid2eid"):
+            order = torch.rand(len(tensor), 8, generator=generator).argsort(dim=1)
+            values = order[:, : tensor.shape[1]]
+        elif name.endswith("norm.weight"):
+            values = tensor.round() + 0.25 * noise
+        elif "embed_tokens" in name or name.endswith(("position_bias", "sinks", "dt_bias")):
+            values = noise
+        elif name.endswith("A_log"):
+            values = noise - 2
+        elif tensor.dim() == 1:
+            values = 0.2 * noise + name.endswith("scale")
+        else:
+            gain = 3.0 if "lm_head" in name else 1.0
+            values = gain * noise / tensor.shape[-1] ** 0.5
+        tensor.copy_(values.bfloat16())
+    return model.eval()
+
+
+@torch.no_grad()
+def oracle_logits(model, tokens):
+    return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]

@@ -1,0 +1,114 @@
+// Inputs from an integer generator, and the hash of a result.
+#pragma once
+
+#include <bit>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "ops.h"
+#include "runtime/thread_pool.h"
+
+namespace truedraft {
+
+extern const KernelSet under_test;
+
+namespace {
+
+constexpr const char* kFormatNames[] = {"bf16", "f16", "f32", "int8", "int4", "fp8", "mxfp4"};
+constexpr const char* kEpilogueNames[] = {"store", "add", "swiglu"};
+constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::f32};
+constexpr Format kQuantizedFormats[] = {Format::int8, Format::int4};
+
+uint32_t random_bits() {
+  static uint64_t state = 1;
+  state = state * 6364136223846793005u + 1442695040888963407u;
+  return state >> 32;
+}
+
+// Magnitudes are spread over the eight binades below 2^top, so that sums round.
+float random_float(int top) {
+  const uint32_t bits = random_bits();
+  return std::bit_cast<float>((bits & 0x807FFFFFu) | (126 + top - (bits >> 23 & 7)) << 23);
+}
+
+std::vector<float> random_floats(size_t count, int top = 1) {
+  std::vector<float> values(count);
+  for (float& value : values) value = random_float(top);
+  return values;
+}
+
+template <class T>
+std::byte* bytes_of(std::vector<T>& values) {
+  return reinterpret_cast<std::byte*>(values.data());
+}
+
+struct Matrix {
+  int32_t count;
+  int columns;
+  std::vector<float> values = random_floats(count * columns);
+
+  Rows rows() { return {values.data(), columns, columns, &count}; }
+};
+
+struct Weights {
+  Format format;
+  int panels;
+  int blocks;
+  std::vector<uint32_t> words = random_words();
+
+  Packed packed() { return {bytes_of(words), format, panels, blocks}; }
+
+  std::vector<uint32_t> random_words() const {
+    auto single = [] { return std::bit_cast<uint32_t>(random_float(-1)); };
+    // The fp16 values are below 2, and one in sixteen is subnormal.
+    auto half = [&] { return format == Format::f16 ? random_bits() & 0xBFFF : single() >> 16; };
+    const int per_word = format == Format::f32 ? 1 : 2;
+    std::vector<uint32_t> result(panels * kPanelColumns * blocks * kBlockDepth / per_word);
+    for (uint32_t& word : result) {
+      word = per_word == 1 ? single() : half();
+      if (per_word == 2) word |= half() << 16;
+    }
+    return result;
+  }
+};
+
+template <class Op>
+void run(Kernel<Op> kernel, const Op& op) {
+  static ThreadPool pool({0, 1, 2}, false);
+  pool.run({[&](const Worker& worker) { kernel(op, worker); }});
+}
+
+void print_hash(const std::string& name, const std::vector<float>& values) {
+  unsigned long long hash = 0xCBF29CE484222325u;
+  for (float value : values) {
+    hash = std::rotl((hash ^ std::bit_cast<uint32_t>(value)) * 0x100000001B3u, 29);
+  }
+  std::printf("%s %016llx\n", name.c_str(), hash);
+}
+
+// A chain over two segments, ending in a sibling whose slot is not its position.
+struct Sequence {
+  static constexpr int kRows = 301, kPages = kRows / kPageTokens + 1;
+
+  std::vector<int32_t> position, slot, parent, visible, table, pages;
+
+  Sequence() : table(kRows) {
+    for (int row = 0; row < kRows; ++row) {
+      const bool sibling = row == kRows - 1;
+      position.push_back(row - sibling);
+      slot.push_back(row);
+      parent.push_back(row - 1 - sibling);
+      visible.push_back(sibling ? row - 1 : row + 1);
+    }
+    for (int page = kPages; page-- > 0;) pages.push_back(page);
+  }
+
+  Layout layout() const {
+    return {position.data(), slot.data(),  parent.data(),
+            visible.data(),  table.data(), pages.data()};
+  }
+};
+
+}  // namespace
+}  // namespace truedraft

@@ -1,0 +1,85 @@
+// Products with many small matrices. Each that has any rows is read once, and the others never.
+// Threads take consecutive stretches of all that work, so that each reads long runs.
+#pragma once
+
+#include "kernels/matmul.h"
+
+namespace truedraft {
+namespace {
+
+template <class Product>
+class GroupedMultiplication {
+ public:
+  GroupedMultiplication(const GroupedMatmul& op, const Worker& worker) : op_(op), worker_(worker) {}
+
+  void run() const {
+    const int units = op_.all.weight.panels / op_.groups / panels_per_unit(op_.all);
+    int64_t total = 0;
+    for_groups([&](const Multiplication<Product>& product, Span rows) {
+      product.stage(worker_.share(op_.all.weight.blocks),
+                    op_.picks ? op_.picks + rows.begin : nullptr);
+      total += units * unit_cost(rows);
+    });
+    worker_.sync();
+    int64_t begin = total * worker_.index / worker_.count;
+    int64_t end = total * (worker_.index + 1) / worker_.count;
+    for_groups([&](const Multiplication<Product>& product, Span rows) {
+      const int64_t cost = unit_cost(rows);
+      auto unit_at = [&](int64_t edge) {
+        return static_cast<int>(min<int64_t>(max<int64_t>(edge, 0) / cost, units));
+      };
+      product.produce({unit_at(begin), unit_at(end)});
+      begin -= units * cost, end -= units * cost;
+    });
+  }
+
+ private:
+  // Reading weights takes about as long as multiplying them by this many rows.
+  static constexpr int kRowsWhileReading = 4;
+
+  static int64_t unit_cost(Span rows) { return max(rows.end - rows.begin, kRowsWhileReading); }
+
+  template <class Visit>
+  void for_groups(Visit visit) const {
+    int64_t staged_rows = 0;
+    for (int group = 0; group < op_.groups; ++group) {
+      const Span rows =
+          op_.starts ? Span{op_.starts[group], op_.starts[group + 1]} : Span{0, *op_.all.x.count};
+      const int32_t count = rows.end - rows.begin;
+      if (count == 0) continue;
+      Matmul one = op_.all;
+      one.x.count = &count;
+      one.weight.panels /= op_.groups;
+      one.weight.data +=
+          int64_t{group} * one.weight.panels * one.weight.blocks * Product::kBlockBytes;
+      one.staging += staged_rows * one.weight.blocks * sizeof(typename Product::Staged);
+      if (op_.starts) {
+        if (!op_.picks) one.x.data = row_of(one.x, rows.begin);
+        one.out.data = row_of(one.out, rows.begin);
+      } else {
+        one.x.data += group * (one.x.columns /= op_.groups);
+        one.out.data += group * (one.out.columns /= op_.groups);
+      }
+      visit(Multiplication<Product>(one, worker_), rows);
+      staged_rows += count;
+    }
+  }
+
+  const GroupedMatmul& op_;
+  const Worker& worker_;
+};
+
+void grouped_matmul(const GroupedMatmul& op, const Worker& worker) {
+  if (op.all.weight.panels == 0) return;
+  with_float_product(
+      op.all, [&]<class Product>(Product) { GroupedMultiplication<Product>(op, worker).run(); });
+}
+
+void quantized_grouped_matmul(const GroupedMatmul& op, const Worker& worker) {
+  if (op.all.weight.panels == 0) return;
+  with_integer_product(
+      op.all, [&]<class Product>(Product) { GroupedMultiplication<Product>(op, worker).run(); });
+}
+
+}  // namespace
+}  // namespace truedraft

@@ -1,0 +1,76 @@
+// The operands that ops share.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace truedraft {
+
+constexpr int kPanelColumns = 32;
+constexpr int kBlockDepth = 32;
+constexpr int kPageTokens = 16;
+constexpr int kMaxHeadDim = 512;
+constexpr int kPickChoices = 4;
+constexpr int kTopLogprobs = 20;
+
+enum class Format { bf16, f16, f32, int8, int4, fp8, mxfp4 };
+
+static constexpr bool is_quantized(Format format) {
+  return format == Format::int8 || format == Format::int4;
+}
+
+// Activations, always fp32.
+struct Rows {
+  float* data;
+  int64_t stride;
+  int columns;
+  const int32_t* count;
+};
+
+// Weights [columns, depth], zero-padded to whole panels and blocks. A panel is
+// [depth / 2][32][2] in bf16, [depth][32] in f16 and f32, and otherwise as in
+// `kernels/quantized.h` and `kernels/published.h`.
+struct Packed {
+  const std::byte* data;
+  Format format;
+  int panels;
+  int blocks;
+};
+
+// Where each row of a pass sits. A sequence's rows are adjacent, parents before children.
+struct Layout {
+  const int32_t* position;
+  const int32_t* slot;     // Where in its sequence's pages the row's key and value go.
+  const int32_t* parent;   // A row, followed only from rows whose slot is not their position.
+  const int32_t* visible;  // The row sees this many leading slots, then its displaced ancestors.
+  const int32_t* table;    // Where the sequence's page table starts in `pages`.
+  const int32_t* pages;
+};
+
+// One layer's cache, [page][head][keys, values]. With D the head size padded to 16, keys are
+// [D / 2][16][2] in bf16 and otherwise [D][16], and values are [16][D]. In int8 the keys and the
+// values are each followed by their 16 scales, in fp32.
+struct KvPages {
+  std::byte* data;
+  Format format;
+  int heads;
+  int head_dim;
+  int first_slot = 0;  // Earlier ones hold nothing, and no row sees them.
+};
+
+enum class Epilogue {
+  store,
+  add,     // Adds to what `out` holds.
+  swiglu,  // Panels alternate between gate and up.
+};
+
+// Narrows what the layout lets a row see. Pages that no row sees any of are never read.
+struct Window {
+  static constexpr int kUnlimited = 1 << 30;
+
+  int behind = kUnlimited;  // Positions before the row's own.
+  int ahead = kUnlimited;   // And after it.
+  bool anchored = false;    // `behind` counts from the first row that its sequence has in the pass.
+};
+
+}  // namespace truedraft

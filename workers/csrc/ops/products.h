@@ -1,0 +1,66 @@
+// Matrix products, and the routing that divides rows among experts.
+#pragma once
+
+#include "ops/operands.h"
+
+namespace truedraft {
+
+struct Matmul {
+  Rows x;
+  Packed weight;
+  const float* bias;  // Optional, padded like the panels.
+  Epilogue epilogue;
+  bool round_to_bf16;
+  std::byte* staging;  // Room for `x` padded to whole blocks.
+  Rows out;
+  float limit =
+      __builtin_inff();  // `swiglu` keeps the gate below it, and the other factor within it.
+};
+
+// Several matrices of one shape, stored one after another. With `starts`, each multiplies its own
+// rows. Without, each multiplies all rows, and has an equal share of the columns of `x` and `out`.
+struct GroupedMatmul {
+  Matmul all;  // Without a bias.
+  int groups;
+  const int32_t* starts;  // Group g has the rows of `out` from starts[g] to starts[g + 1].
+  const int32_t* picks;   // Optional: the row of `x` for each row of `out`.
+};
+
+enum class Scoring { softmax, sigmoid, sqrt_softplus };
+
+constexpr int kMaxExperts = 4096;
+
+// Who computes what in a pass. A pair is a row and one of its experts, which are in index order.
+struct Routes {
+  int chosen;        // Pairs for each row.
+  int32_t* experts;  // For each pair, as are `weights` and `places`.
+  float* weights;
+  int32_t* places;  // Where the pair is once they are sorted by expert.
+  int32_t* rows;    // For each place.
+  int32_t* starts;  // Each expert's first place, and then the end.
+  int32_t* count;   // Of pairs.
+};
+
+// Chooses each row's experts. Ties go to the lower index.
+struct Route {
+  Rows logits;
+  Scoring scoring;
+  const float* bias;  // Optional. It counts for the choice, and not for the weights.
+  int groups;         // Experts come only from the `kept_groups` whose best two score most.
+  int kept_groups;
+  const int32_t* by_token;  // Optional: [token][chosen] experts, in place of any choice.
+  const int32_t* tokens;
+  bool normalized;
+  float scale;
+  Routes routes;
+};
+
+// Sums the weighted outputs of each row's experts, in index order.
+struct MixExperts {
+  Rows placed;
+  Routes routes;
+  Epilogue epilogue;  // `store` or `add`.
+  Rows out;
+};
+
+}  // namespace truedraft

@@ -1,0 +1,148 @@
+"""DeepSeek-V4: several residual streams, and attention over a window and compressed entries."""
+
+from dataclasses import replace
+
+from truedraft_workers._native import MAX_STREAMS
+from truedraft_workers.checkpoint.decoder_config import (
+    layer_kinds,
+    refuse_flags,
+    require_multiple,
+    with_stack,
+)
+from truedraft_workers.checkpoint.experts_config import parse_router
+from truedraft_workers.checkpoint.families.base import Family
+from truedraft_workers.checkpoint.families.deepseek_v4_files import MTP_LAYOUT, RENAMES, find_dspark
+from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.rope_config import parse_rotary, rope_section
+from truedraft_workers.checkpoint.types import DecoderConfig
+from truedraft_workers.errors import SetupError
+from truedraft_workers.parts.latent import CompressedPart, IndexerPart
+from truedraft_workers.parts.mlp import ExpertsPart, MlpPart, Scoring
+from truedraft_workers.parts.positions import Rotary, Window
+from truedraft_workers.parts.stack import Layer, Stack, Streams
+from truedraft_workers.plan import PAGE_TOKENS
+
+_DEFAULTS = {
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "max_position_embeddings": 1048576,
+    "rms_norm_eps": 1e-6,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+}
+_SLIDING, _SPARSE, _HEAVY = (
+    "sliding_attention",
+    "compressed_sparse_attention",
+    "heavily_compressed_attention",
+)
+_BY_RATIO = {0: _SLIDING, 4: _SPARSE, 128: _HEAVY}
+_SCORINGS: dict[str, Scoring] = {
+    "sqrtsoftplus": "sqrt_softplus",
+    "sigmoid": "sigmoid",
+    "softmax": "softmax",
+}
+
+
+def _parse(config: Fields) -> DecoderConfig:
+    config = config.over(_DEFAULTS)
+    refuse_flags(config, "attention_bias", "mlp_bias", "hc_pre_from_prev_sublayer")
+    mixers, mixture = _attentions(config), _mixture(config)
+    mlps = {
+        "moe": mixture,
+        "hash_moe": replace(mixture, router=replace(mixture.router, choice="by_token")),
+    }
+    hashed, ratios = config.integer("num_hash_layers", 3, minimum=0), config.ids("compress_ratios")
+
+    def usual_attention(index: int) -> str:
+        if not ratios:
+            return _SPARSE if index >= 2 and index % 2 else _HEAVY
+        if index >= len(ratios) or ratios[index] not in _BY_RATIO:
+            raise SetupError("compress_ratios must give 0, 4 or 128 for each layer")
+        return _BY_RATIO[ratios[index]]
+
+    kinds = zip(
+        layer_kinds(config, "layer_types", mixers, usual_attention),
+        layer_kinds(config, "mlp_layer_types", mlps, lambda i: "hash_moe" if i < hashed else "moe"),
+        strict=True,
+    )
+    streams = Streams(
+        config.integer("hc_mult", 4, maximum=MAX_STREAMS),
+        config.integer("hc_sinkhorn_iters", 20),
+        config.number("hc_eps", 1e-6),
+    )
+    layers = tuple(Layer(mixers[mixer], mlps[mlp]) for mixer, mlp in kinds)
+    stack = Stack(layers, Layer(mixers[_SLIDING], mixture), streams=streams)
+    return with_stack(config, "deepseek_v4", stack)
+
+
+def _attentions(config: Fields) -> dict[str, CompressedPart]:
+    config.integer("num_key_value_heads", 1, maximum=1)
+    head_dim = config.integer("head_dim", 512)
+    main, compress = _rotaries(config, head_dim)
+    sliding = CompressedPart(
+        heads=config.integer("num_attention_heads", 64),
+        head_dim=head_dim,
+        q_rank=config.integer("q_lora_rank", 1024),
+        output_groups=config.integer("o_groups", 8),
+        output_rank=config.integer("o_lora_rank", 1024),
+        rotary=main,
+        window=Window(config.integer("sliding_window", 128) - 1),
+    )
+    require_multiple("num_attention_heads", sliding.heads, "o_groups", sliding.output_groups)
+    indexer = IndexerPart(
+        config.integer("index_n_heads", 64),
+        config.integer("index_head_dim", 128, minimum=compress.size),
+        config.integer("index_topk", 512),
+    )
+    compressed = replace(sliding, rotary=compress)
+    return {
+        _SLIDING: sliding,
+        _SPARSE: replace(compressed, ratio=_ratio(config, _SPARSE, "csa", 4), indexer=indexer),
+        _HEAVY: replace(compressed, ratio=_ratio(config, _HEAVY, "hca", 128)),
+    }
+
+
+def _ratio(config: Fields, kind: str, short: str, usual: int) -> int:
+    ratio = config.section("compress_rates").integer(kind, usual, minimum=2, maximum=4096)
+    ratio = config.integer(f"compress_rate_{short}", ratio, minimum=2, maximum=4096)
+    if ratio % PAGE_TOKENS and PAGE_TOKENS % ratio:
+        raise SetupError(f"a compress rate of {ratio} must divide {PAGE_TOKENS} or be a multiple")
+    return ratio
+
+
+def _rotaries(config: Fields, head_dim: int) -> tuple[Rotary, Rotary]:
+    """For layers without and with compression. As published, the scaling is only for the latter."""
+    rope = rope_section(config)
+    size = config.integer("qk_rope_head_dim", head_dim // 8)
+    size = min(int(head_dim * config.number("partial_rotary_factor", size / head_dim)), head_dim)
+    if "main" in rope and "compress" in rope:
+        main, compress = rope.section("main"), rope.section("compress")
+    else:
+        main = Fields(config.filename, {"rope_theta": config.number("rope_theta", 1e4)})
+        theta = {"rope_theta": config.number("compress_rope_theta", 1.6e5)}
+        compress = Fields(config.filename, {"attention_factor": 1.0, **rope.values, **theta})
+    return parse_rotary(config, main, size, "yarn"), parse_rotary(config, compress, size, "yarn")
+
+
+def _mixture(config: Fields) -> ExpertsPart:
+    router, scoring = (
+        parse_router(config, "n_routed_experts"),
+        config.text("scoring_func", "sqrtsoftplus"),
+    )
+    config.integer("n_shared_experts", 1, maximum=1)
+    if scoring not in _SCORINGS:
+        raise SetupError(f"scoring_func {scoring} is not supported; use {', '.join(_SCORINGS)}")
+    if not router.normalized:
+        raise SetupError("norm_topk_prob: false is not supported in this family")
+    expert = MlpPart(
+        config.integer("moe_intermediate_size", 2048), limit=config.number("swiglu_limit", 10.0)
+    )
+    return ExpertsPart(
+        replace(router, scoring=_SCORINGS[scoring], choice="with_bias"), expert, expert
+    )
+
+
+FAMILY = Family(("DeepseekV4ForCausalLM",), _parse, RENAMES, (MTP_LAYOUT,), find_dspark)

@@ -1,0 +1,93 @@
+"""Qwen3.5, dense and MoE: mostly gated-delta layers, with gated attention between them."""
+
+from dataclasses import replace
+
+from truedraft_workers._native import MAX_HEAD_DIM, MAX_TAPS
+from truedraft_workers.checkpoint.decoder_config import (
+    layer_kinds,
+    parse_attention,
+    require_multiple,
+    with_stack,
+)
+from truedraft_workers.checkpoint.experts_config import parse_router
+from truedraft_workers.checkpoint.families.base import UNDER_MTP, Family
+from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.types import DecoderConfig
+from truedraft_workers.errors import SetupError
+from truedraft_workers.parts.delta import DeltaPart
+from truedraft_workers.parts.mlp import ExpertsPart, MlpPart
+from truedraft_workers.parts.stack import Layer, MixerPart, Stack
+
+_COMMON = {
+    "vocab_size": 248320,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "partial_rotary_factor": 0.25,
+}
+_DENSE = _COMMON | {"hidden_size": 4096, "num_hidden_layers": 32, "num_key_value_heads": 4}
+_MOE = _COMMON | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+}
+
+
+def _parse_dense(config: Fields) -> DecoderConfig:
+    mlp = MlpPart(config.integer("intermediate_size", 12288))
+    return _parse(config.over(_DENSE), "qwen3_5", mlp)
+
+
+def _parse_moe(config: Fields) -> DecoderConfig:
+    config = config.over(_MOE)
+    mixture = ExpertsPart(
+        replace(parse_router(config, "num_experts"), normalized=True),
+        MlpPart(config.integer("moe_intermediate_size", 512)),
+        shared=MlpPart(config.integer("shared_expert_intermediate_size", 512)),
+        shared_name="shared_expert",
+        gated_shared=True,
+    )
+    return _parse(config, "qwen3_5_moe", mixture)
+
+
+def _parse(config: Fields, model_type: str, mlp: MlpPart | ExpertsPart) -> DecoderConfig:
+    """For text, the three axes of its rope have the same position, which makes it ordinary."""
+    if not config.flag("attn_output_gate", default=True):
+        raise SetupError("attention without its gate (attn_output_gate: false) is not supported")
+    attention = replace(parse_attention(config), qk_norm="weighted", gate="in_q_proj")
+    delta = DeltaPart(
+        key_heads=config.integer("linear_num_key_heads", 16),
+        value_heads=config.integer("linear_num_value_heads", 32),
+        key_dim=config.integer("linear_key_head_dim", 128, maximum=MAX_HEAD_DIM),
+        value_dim=config.integer("linear_value_head_dim", 128),
+        taps=config.integer("linear_conv_kernel_dim", 4, maximum=MAX_TAPS),
+    )
+    require_multiple(
+        "linear_num_value_heads", delta.value_heads, "linear_num_key_heads", delta.key_heads
+    )
+    mixers: dict[str, MixerPart] = {"linear_attention": delta, "full_attention": attention}
+    interval = config.integer("full_attention_interval", 4)
+    kinds = layer_kinds(
+        config,
+        "layer_types",
+        mixers,
+        lambda index: "linear_attention" if (index + 1) % interval else "full_attention",
+    )
+    layers = tuple(Layer(mixers[kind], mlp) for kind in kinds)
+    return with_stack(config, model_type, Stack(layers, Layer(attention, mlp), norm_offset=1.0))
+
+
+DENSE = Family(
+    ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
+    _parse_dense,
+    mtp_layouts=(UNDER_MTP,),
+)
+MOE = Family(
+    ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
+    _parse_moe,
+    mtp_layouts=(UNDER_MTP,),
+)

@@ -1,0 +1,49 @@
+"""Qwen3 with a softmax mixture of experts in place of most MLPs."""
+
+from dataclasses import replace
+
+from truedraft_workers.checkpoint.decoder_config import (
+    layer_count,
+    parse_attention,
+    refuse_flags,
+    with_stack,
+)
+from truedraft_workers.checkpoint.experts_config import parse_router
+from truedraft_workers.checkpoint.families.base import Family
+from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.types import DecoderConfig
+from truedraft_workers.parts.mlp import ExpertsPart, MlpPart
+from truedraft_workers.parts.stack import Layer, Stack
+
+_DEFAULTS = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+
+
+def _parse(config: Fields) -> DecoderConfig:
+    config = config.over(_DEFAULTS)
+    refuse_flags(config, "use_sliding_window")
+    attention = replace(parse_attention(config), qk_norm="weighted")
+    dense = MlpPart(config.integer("intermediate_size"))
+    expert = MlpPart(config.integer("moe_intermediate_size"))
+    mixture = ExpertsPart(parse_router(config, "num_experts"), expert)
+    step, excepted = config.integer("decoder_sparse_step", 1), config.ids("mlp_only_layers")
+    layers = tuple(
+        Layer(attention, dense if (index + 1) % step or index in excepted else mixture)
+        for index in range(layer_count(config))
+    )
+    return with_stack(config, "qwen3_moe", Stack(layers))
+
+
+FAMILY = Family(("Qwen3MoeForCausalLM",), _parse)

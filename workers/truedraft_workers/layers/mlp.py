@@ -1,0 +1,81 @@
+"""SwiGLU, alone or as a mixture of experts. Every rank holds its columns of every expert."""
+
+import torch
+
+from truedraft_workers.batch import Batch
+from truedraft_workers.checkpoint.reader import ShardReader
+from truedraft_workers.errors import SetupError
+from truedraft_workers.layers.linear import Linear, LocalLinear
+from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.operands import Rows
+from truedraft_workers.ops.recorder import Placement
+from truedraft_workers.parts.mlp import BY_TOKEN, ExpertsPart, MlpPart
+from truedraft_workers.sharding import split_columns
+
+
+class SwiGluMlp:
+    def __init__(self, reader: ShardReader, name: str, part: MlpPart) -> None:
+        self._limit = part.limit
+        self.gate_up_proj = Linear(reader, f"{name}.gate_proj", f"{name}.up_proj")
+        self.down_proj = Linear(reader, f"{name}.down_proj")
+
+    def forward(self, ops: CpuOps, x: Rows, batch: Batch, out: Rows, epilogue: Placement) -> None:
+        self.down_proj.forward(ops, self.gated(ops, x), out, epilogue)
+
+    def gated(self, ops: CpuOps, x: Rows) -> Rows:
+        gated = ops.scratch("gated", x.count, self.gate_up_proj.width)
+        self.gate_up_proj.forward(ops, x, gated, "swiglu", self._limit)
+        return gated
+
+
+class Mixture:
+    """Every rank holds the whole router, so they all choose alike without a gather."""
+
+    def __init__(self, reader: ShardReader, name: str, part: ExpertsPart) -> None:
+        self.part, router = part, part.router
+        self.gate = LocalLinear(reader, f"{name}.gate", small=True)
+        biased, by_token = router.choice == "with_bias", router.choice == "by_token"
+        self._bias = reader.tensor(f"{name}.gate.e_score_correction_bias") if biased else None
+        self._table = (
+            _read_table(reader, f"{name}.{BY_TOKEN}", router.experts) if by_token else None
+        )
+        self._inner = split_columns(part.expert.size, reader.ranks)
+        self._outer = split_columns(reader.checkpoint.config.hidden_size, reader.ranks)
+        inner, outer = self._inner[reader.index], self._outer[reader.index]
+        experts = [f"{name}.experts.{index}" for index in range(router.experts)]
+        gate_up = [(f"{each}.{kind}_proj", inner) for each in experts for kind in ("gate", "up")]
+        down = [(f"{each}.down_proj", outer) for each in experts]
+        share = router.chosen / router.experts
+        self.gate_up_proj = reader.matrix(gate_up, alternate=True, share=share)
+        self.down_proj = reader.matrix(down, share=share)
+        shared = f"{name}.{part.shared_name}"
+        self.shared = SwiGluMlp(reader, shared, part.shared) if part.shared else None
+        self.shared_gate = (
+            LocalLinear(reader, f"{shared}_gate", small=True) if part.gated_shared else None
+        )
+
+    def forward(self, ops: CpuOps, x: Rows, batch: Batch, out: Rows, epilogue: Placement) -> None:
+        expert, own = self.part.expert, out.columns(self._outer[ops.comm.index])
+        by_token = None if self._table is None else (self._table, batch.tokens)
+        routes = ops.route(self.gate.into(ops, x, "router"), self.part.router, self._bias, by_token)
+        gated = ops.scratch("gated pairs", routes.pairs, expert.size)
+        own_gated = gated.columns(self._inner[ops.comm.index])
+        ops.expert_matmul(x, self.gate_up_proj, routes, own_gated, "swiglu", expert.limit)
+        ops.all_gather(gated, self._inner)
+        placed = ops.scratch("placed", routes.pairs, own.width)
+        ops.expert_matmul(gated, self.down_proj, routes, placed)
+        ops.mix_experts(placed, routes, own, epilogue)
+        if self.shared and self.shared_gate:
+            ungated = ops.scratch("shared", x.count, own.width)
+            ops.matmul(self.shared.gated(ops, x), self.shared.down_proj.weight, ungated)
+            ops.gate(ungated, self.shared_gate.into(ops, x, "gates"), own, epilogue="add")
+        elif self.shared:
+            ops.matmul(self.shared.gated(ops, x), self.shared.down_proj.weight, own, "add")
+        ops.all_gather(out, self._outer)
+
+
+def _read_table(reader: ShardReader, name: str, experts: int) -> torch.Tensor:
+    table = reader.tensor(name)
+    if not bool(((table >= 0) & (table < experts)).all()):
+        raise SetupError(f"{name} names an expert outside 0 to {experts - 1}")
+    return table.sort(dim=1).values.to(torch.int32).contiguous()
