@@ -7,9 +7,9 @@ from functools import partial
 
 from benchmarks.local import MODEL, multiplied_weights, start_rank
 from truedraft_cluster.options import EngineOptions
-from truedraft_workers.batch import Feed
+from truedraft_workers.batch import Feed, varied_tokens
 from truedraft_workers.ops.probes import measure_bandwidth, measure_peak
-from truedraft_workers.plan import Sampling, pages_for
+from truedraft_workers.plan import Recurrence, Sampling, State, pages_for
 
 
 def main() -> None:
@@ -27,11 +27,14 @@ def main() -> None:
     target, config = rank.target, spec.target.config
     pages = range(pages_for(options.context + max(options.rows)))
     # Pages that were never written would all be one page of zeros, which stays in the cache.
-    target.cache.pool[:, : len(pages)] = 0.01
+    for pool in target.cache.pools:
+        pool[:, : len(pages)] = 0.01
+
+    state = State(tuple(pages), options.context, recurrence=Recurrence(0, 0))
 
     def run(rows: int) -> None:
         feed = Feed()
-        for row in feed.add_sequence(pages, options.context, [1] * rows):
+        for row in feed.resume(state, options.context, varied_tokens(rows, config.vocab_size)):
             feed.add_output(row, Sampling(), 0)
         target.run(feed)
 

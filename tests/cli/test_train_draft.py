@@ -15,8 +15,10 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.dflash_package import package_tokens_per_round
 from tests.support.inprocess import inprocess_server
+from tests.support.published import save_published
 from tests.support.speculators import import_speculators
 from tests.support.tiny import edit_json, save_tiny, save_tiny_dflash
+from tests.support.tiny_families import shared_model
 from tests.support.trained import (
     OUTPUT_TOKENS,
     WIDTH,
@@ -346,3 +348,12 @@ def test_a_prompt_that_is_too_long_is_skipped_by_name(run, tmp_path, caplog):
     assert result.status == 0
     assert f"{path} line 21 is skipped: the prompt is too long" in caplog.text
     assert any("20 prompts answered" in line for line in result.errors)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "muse_glimmer", "deepseek_v4"])
+def test_a_drafter_is_trained_for_a_model_with_other_kinds_of_state(run, out, tmp_path, family):
+    model = save_published(tmp_path / "model", family, shared_model(family))
+    assert run("--model", model).status == 0
+    with inprocess_server(model, out, width=3, context_length=64) as served:
+        answer = served.client.generate("Question", max_tokens=9, ignore_eos=True)
+    assert answer.spec_num_proposed_drafts > 0

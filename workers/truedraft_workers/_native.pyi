@@ -1,4 +1,4 @@
-"""The C++ extension. `csrc/ops.h` describes the operands; an address of 0 is an absent one."""
+"""The C++ extension. `csrc/ops.h` and `csrc/ops/` describe the operands. Address 0 is none."""
 
 import enum
 from collections.abc import Sequence

@@ -58,6 +58,7 @@ class Mixture:
         expert, own = self.part.expert, out.columns(self._outer[ops.comm.index])
         by_token = None if self._table is None else (self._table, batch.tokens)
         routes = ops.route(self.gate.into(ops, x, "router"), self.part.router, self._bias, by_token)
+        self._starts = routes.starts
         gated = ops.scratch("gated pairs", routes.pairs, expert.size)
         own_gated = gated.columns(self._inner[ops.comm.index])
         ops.expert_matmul(x, self.gate_up_proj, routes, own_gated, "swiglu", expert.limit)
@@ -72,6 +73,10 @@ class Mixture:
         elif self.shared:
             ops.matmul(self.shared.gated(ops, x), self.shared.down_proj.weight, own, "add")
         ops.all_gather(out, self._outer)
+
+    def count_woken(self) -> int:
+        """The experts whose weights the last pass read."""
+        return int(self._starts.diff().count_nonzero())
 
 
 def _read_table(reader: ShardReader, name: str, experts: int) -> torch.Tensor:

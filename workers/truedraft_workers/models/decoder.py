@@ -11,6 +11,7 @@ from truedraft_workers.kv_cache import KvCache
 from truedraft_workers.layers.decoder import DecoderLayer, FinalNorm
 from truedraft_workers.layers.delta import GatedDelta
 from truedraft_workers.layers.linear import Vocabulary
+from truedraft_workers.layers.mlp import Mixture
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.residual import in_every_stream, mean_of_streams
 from truedraft_workers.ops.cpu import CpuOps
@@ -67,6 +68,10 @@ class Decoder:
         for layer, state in zip(self.layers, cache.layers, strict=True):
             if isinstance(layer.mixer, GatedDelta):
                 layer.mixer.advance(ops, rows, batch, state)
+
+    def count_woken_experts(self) -> list[int]:
+        """In the last pass, for each layer that has any."""
+        return [each.mlp.count_woken() for each in self.layers if isinstance(each.mlp, Mixture)]
 
     def _tap(self, ops: CpuOps, x: Rows, index: int, out: Rows) -> None:
         if x.width > out.width:

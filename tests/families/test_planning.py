@@ -1,0 +1,96 @@
+"""Memory and costs, for the kinds of state and for experts."""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.families.replicas import SIZES, replica
+from tests.support.coordinator import assert_no_page_in_use, make_request, metric
+from tests.support.decoding import LIMITS, random_prompt
+from tests.support.inprocess import ranks_of
+from tests.support.machines import GB, GIB, machine_of, plan_on
+from tests.support.ranks import LocalRanks
+from truedraft_cluster.engine import plan_engine
+from truedraft_cluster.options import EngineOptions
+from truedraft_workers import rehearsal
+from truedraft_workers.checkpoint.config import parse_config
+from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.checkpoint.types import Checkpoint
+from truedraft_workers.errors import SetupError
+
+
+def full_size(model_type, **config):
+    config, _ = parse_config(Fields("config.json", {"model_type": model_type, **config}))
+    return Checkpoint(model_type, Path(), config, {}, 60 * GB)
+
+
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+def test_the_plan_counts_the_pools_that_the_ranks_make(published, family, kv_dtype):
+    blueprint = plan_engine(EngineOptions(str(published(family)), tp=3, kv_dtype=kv_dtype, **SIZES))
+    with ranks_of(blueprint) as ranks:
+        made = [sum(pool.nbytes for pool in rank.target.cache.pools) for rank in ranks.ranks]
+    assert [blueprint.needs.cache([rank], blueprint.limits) for rank in range(3)] == pytest.approx(
+        made, rel=0.01
+    )
+
+
+def test_only_glimmer_s_full_layers_grow_with_the_context():
+    glimmer = full_size("muse_glimmer", max_position_embeddings=262144)
+    (blueprint,) = plan_on(
+        machine_of(8, node_gib=128), target=glimmer, kv_dtype="int8", max_running_requests=1
+    )
+    assert blueprint.limits.context_length == 262144
+    assert blueprint.needs.token_bytes == (13 * 2 * 2 * (128 + 4),)
+    assert blueprint.needs.cache([0], blueprint.limits) < 1.06 * 262144 * 13 * 2 * 2 * 132
+
+
+def test_recurrent_states_share_the_cache_s_budget_and_limit_the_batch(caplog):
+    qwen, machine = full_size("qwen3_5_moe"), machine_of(8, node_gib=128)
+    (blueprint,) = plan_on(machine, target=qwen, kv_cache_gib=4)
+    assert 3.99 * GIB < blueprint.needs.cache([0], blueprint.limits) <= 4 * GIB
+    assert blueprint.limits.sequences == 15
+    assert "--max-running-requests is lowered from 64 to 15" in caplog.text
+    with pytest.raises(SetupError, match="one request's windows and recurrent state need"):
+        plan_on(machine, target=qwen, kv_cache_gib=0.2)
+
+
+def test_the_passes_that_price_a_row_wake_more_experts_with_more_rows(published):
+    with LocalRanks(open_checkpoint(str(published("qwen3_moe"))), None, LIMITS) as ranks:
+        target, woken = ranks.ranks[0].target, {}
+        run = target.run
+
+        def run_and_count(feed):
+            run(feed)
+            woken[len(feed.tokens)] = min(target.model.count_woken_experts())
+
+        target.run = run_and_count
+        rehearsal.measure_costs(target, 1, None, LIMITS)
+    assert woken[1] == 3 < woken[4] <= woken[32] == 8
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v4"])
+def test_the_books_balance_through_arrivals_cancellations_and_preemptions(published, family):
+    generator, stem = random.Random(0), random_prompt(150, 0)
+    sizes = {"context_length": 256, "kv_cache_tokens": 400, "prefill_chunk": 40}
+    with replica(published(family), draft="lookup", width=6, **sizes) as coordinator:
+        for index in range(200):
+            if generator.random() < 0.25:
+                prompt = (
+                    *stem[: generator.randrange(150)],
+                    *random_prompt(generator.randint(1, 40), index),
+                )
+                request = make_request(index, prompt, generator.randint(1, 60), trace=False)
+                coordinator.send([replace(request, prompt_logprobs=0 if index % 7 == 0 else None)])
+            coordinator.send(cancelled=[str(generator.randrange(4 * index + 1))])
+            assert not any(update.error for update in coordinator.run_round())
+            assert coordinator.audit() == []
+        while not coordinator.idle:
+            coordinator.run_round()
+        assert_no_page_in_use(coordinator)
+        assert metric(coordinator, "preemptions_total") > 0
+        assert metric(coordinator, "cached_prompt_tokens_total") > 0
+        if family == "qwen3_5":
+            assert metric(coordinator, "recurrent_states", status="cached") > 0

@@ -1,0 +1,101 @@
+"""What a family cannot serve is refused by name."""
+
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.families.replicas import replica
+from tests.support.published import save_published
+from tests.support.tiny import edit_json
+from tests.support.tiny_families import family_model, settings_of
+from truedraft_workers.checkpoint.config import parse_config
+from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.errors import SetupError
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        ("qwen3_moe", {"quantization_config": FP8 | {"activation_scheme": "static"}}, "static"),
+        ("qwen3_5", {"linear_num_value_heads": 3}, "not a multiple of linear_num_key_heads"),
+        ("qwen3_5", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention layers"),
+        ("qwen3_5", {"layer_types": ["full_attention"]}, "1 entries, for 4 layers"),
+        ("qwen3_5_moe", {"rope_scaling": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn"),
+        ("muse_glimmer", {"hidden_activation": "gelu"}, "gelu"),
+        ("muse_glimmer", {"layer_rope_theta": [5.0] * 4}, "layer_rope_theta"),
+        ("dots3_note", {"attention_bias": True}, "attention_bias"),
+        ("dots3_note", {"topk_group": 1}, "topk_group"),
+        ("deepseek_v4", {"compress_ratios": [0, 8, 4, 4]}, "compress_ratios"),
+        ("deepseek_v4", {"compress_rate_hca": 24}, "compress rate of 24"),
+        ("deepseek_v4", {"scoring_func": "relu"}, "scoring_func relu"),
+        ("deepseek_v4", {"num_key_value_heads": 2}, "num_key_value_heads"),
+    ],
+)
+def test_options_that_would_change_the_mathematics(family, changes, cause):
+    with pytest.raises(SetupError, match=cause):
+        parse_config(
+            Fields("config.json", {"model_type": family, **settings_of(family), **changes})
+        )
+
+
+@pytest.fixture(scope="module")
+def coded(tmp_path_factory):
+    return save_published(
+        tmp_path_factory.mktemp("v4"), "deepseek_v4", family_model("deepseek_v4"), coded=True
+    )
+
+
+def changed(source, folder, changes):
+    """A copy with some tensors replaced, or removed where the change is None."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = load_file(source / "model.safetensors") | changes
+    save_file(
+        {name: each for name, each in tensors.items() if each is not None},
+        folder / "model.safetensors",
+    )
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"layers.1.attn.wkv.scale": None}, "lack the scales of layers.1.attn.wkv.weight"),
+        ({"layers.1.attn.wkv.scale": torch.ones(2, 2)}, "layers.1.attn.wkv.scale has shape [2, 2]"),
+        ({"layers.1.ffn.experts.0.w1.scale": torch.ones(64, 3)}, "w1.scale has dtype F32"),
+        ({"layers.1.attn.extra": torch.ones(1)}, "does not account for layers.1.attn.extra"),
+        ({"layers.1.attn.attn_sink": None}, "lack model.layers.1.self_attn.sinks"),
+        ({"lm_head.weight": torch.ones(257, 96)}, "are the same weights"),
+        ({"layers.0.ffn.gate.tid2eid": torch.full((257, 3), 8)}, "an expert outside 0 to 7"),
+    ],
+)
+def test_damaged_tensors(coded, tmp_path, changes, cause):
+    with (
+        pytest.raises(SetupError, match=re.escape(cause)),
+        replica(changed(coded, tmp_path, changes)),
+    ):
+        pass
+
+
+def test_codes_without_a_quantization_config(coded, tmp_path):
+    edit_json(changed(coded, tmp_path, {}) / "config.json", remove=["quantization_config"])
+    with pytest.raises(SetupError, match="has dtype F8_E4M3"):
+        open_checkpoint(str(tmp_path))
+
+
+@pytest.mark.parametrize("draft", ["self", "a copy"])
+def test_a_recurrent_model_as_drafter(published, draft):
+    folder = published("qwen3_5")
+    with (
+        pytest.raises(SetupError, match="recurrent layers cannot draft"),
+        replica(folder, draft=draft if draft == "self" else str(folder)),
+    ):
+        pass
