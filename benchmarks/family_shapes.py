@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.random_weights import Config
+from truedraft_workers.checkpoint.coded import blocks_in
 from truedraft_workers.checkpoint.config import parse_config
 from truedraft_workers.checkpoint.fields import Fields
 from truedraft_workers.checkpoint.shapes import model_shapes
@@ -100,5 +101,5 @@ def random_checkpoint(name: str, shape: Shape, source: Path) -> Checkpoint:
 
 def _with_scales(codes: TensorInfo) -> TensorInfo:
     dtype, block = ("F32", (128, 128)) if codes.dtype == FP8 else ("U8", (1, 32))
-    shape = tuple(-(-size // unit) for size, unit in zip(codes.shape, block, strict=True))
+    shape = blocks_in(codes.shape, block)
     return replace(codes, scales=Scales(TensorInfo(codes.file, dtype, shape, dtype), block))

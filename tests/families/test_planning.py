@@ -10,14 +10,16 @@ from tests.families.replicas import SIZES, replica
 from tests.support.coordinator import assert_no_page_in_use, make_request, metric
 from tests.support.decoding import LIMITS, random_prompt
 from tests.support.inprocess import ranks_of
-from tests.support.machines import GB, GIB, machine_of, plan_on
+from tests.support.machines import CONFIG, GB, GIB, checkpoint, machine_of, plan_on
 from tests.support.ranks import LocalRanks
 from truedraft_cluster.engine import plan_engine
 from truedraft_cluster.options import EngineOptions
 from truedraft_workers import rehearsal
 from truedraft_workers.checkpoint.config import parse_config
+from truedraft_workers.checkpoint.drafter_types import BlockMask, DFlashConfig
 from truedraft_workers.checkpoint.fields import Fields
 from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.checkpoint.mtp import declared_drafter
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
 
@@ -94,3 +96,29 @@ def test_the_books_balance_through_arrivals_cancellations_and_preemptions(publis
         assert metric(coordinator, "cached_prompt_tokens_total") > 0
         if family == "qwen3_5":
             assert metric(coordinator, "recurrent_states", status="cached") > 0
+
+
+def test_a_context_that_is_asked_for_goes_before_the_number_of_requests():
+    machine, glimmer = machine_of(8, node_gib=128), full_size("muse_glimmer")
+    (blueprint,) = plan_on(machine, target=glimmer, kv_cache_gib=3, context_length=131072)
+    assert 4 < blueprint.limits.sequences < 64
+    assert 2.99 * GIB < blueprint.needs.cache([0], blueprint.limits) <= 3 * GIB
+
+
+@pytest.mark.parametrize("size", [{}, {"kv_cache_gib": 0.3}, {"kv_cache_gib": 4}], ids=str)
+def test_windows_in_a_drafter_never_make_the_plan_smaller(size):
+    def limits_with(mask):
+        dflash = DFlashConfig(8, 0, (1,), masks=(mask,) * 5)
+        draft = replace(
+            checkpoint("draft", replace(CONFIG, num_hidden_layers=5), GB), drafter=dflash
+        )
+        return plan_on(machine_of(8, node_gib=16), draft=draft, **size)[0].limits
+
+    full, windowed = limits_with(BlockMask()), limits_with(BlockMask(reach=2047))
+    assert windowed.draft_window and windowed.sequences == full.sequences == 64
+    assert windowed.pages >= full.pages - 1
+
+
+def test_the_published_dots3note_is_taken_to_have_its_head():
+    fields = Fields("config.json", {"model_type": "dots3_note"})
+    assert declared_drafter(fields, parse_config(fields)[0]).drafter.kind == "mtp"

@@ -11,6 +11,7 @@ from tests.support.decoding import random_prompt
 from tests.support.grid import grid
 from tests.support.oracle import OracleDrafter, TreeOracleDrafter
 from tests.support.published import save_published
+from tests.support.tiny import save_tiny
 from tests.support.tiny_families import HARD_FAMILIES, family_model
 from truedraft_workers.ops import kernel_sets
 
@@ -159,3 +160,11 @@ def test_a_family_drafts_for_itself(published, plain, family, drafter):
     ) as coordinator:
         assert answers(run_requests(coordinator, REQUESTS)) == answers(plain(family))
         assert metric(coordinator, "spec_accept_length") > 2
+
+
+def test_a_drafter_that_routes_by_token_takes_ids_beyond_its_table(published, tmp_path):
+    target, requests = save_tiny(tmp_path, vocab_size=40000), [make_request(0, (39999, 300, 1), 6)]
+    with replica(target) as coordinator:
+        expected = run_requests(coordinator, requests)
+    with replica(target, draft=str(published("deepseek_v4")), width=3) as coordinator:
+        assert answers(run_requests(coordinator, requests)) == answers(expected)

@@ -134,8 +134,8 @@ void bind_program(nb::module_& module) {
   bind_op<Matmul, int, A, A>(program, "grouped_matmul", &KernelSet::grouped_matmul);
   bind_op<Matmul, int, A, A>(program, "quantized_grouped_matmul",
                              &KernelSet::quantized_grouped_matmul);
-  bind_op<Rows, Scoring, A, int, int, A, A, bool, float, Routes>(program, "route",
-                                                                 &KernelSet::route);
+  bind_op<Rows, Scoring, A, int, int, A, int, A, bool, float, Routes>(program, "route",
+                                                                      &KernelSet::route);
   bind_op<Rows, Routes, Epilogue, Rows>(program, "mix_experts", &KernelSet::mix_experts);
   bind_op<Packed, Format, A>(program, "quantize", &KernelSet::quantize);
   bind_op<Rows, int, A, A, float, Epilogue, Rows>(program, "rms_norm", &KernelSet::rms_norm);

@@ -121,6 +121,7 @@ class Program:
         groups: int,
         kept_groups: int,
         by_token: int,
+        table_tokens: int,
         tokens: int,
         normalized: bool,
         scale: float,

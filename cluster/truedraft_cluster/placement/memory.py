@@ -2,21 +2,19 @@
 
 import logging
 import math
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from truedraft_cluster.options import EngineOptions
 from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.needs import Needs
+from truedraft_cluster.placement.side_pools import CacheBudget
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
 from truedraft_workers.plan import PAGE_TOKENS, pages_for
 from truedraft_workers.spec import Limits
 
 logger = logging.getLogger(__name__)
-
-_MOST_SEQUENCES = 1 << 30
 
 Tenants = Sequence[tuple[Host, Sequence[int]]]
 """Each host with the indices of the ranks on it."""
@@ -45,57 +43,45 @@ def plan_memory(options: EngineOptions, needs: Needs, tenants: Tenants) -> Memor
     context = _wanted_context(options, tenants[0][0].target)
     rooms = [_measure_room(options, needs, host, ranks) for host, ranks in tenants]
     tightest = min(rooms, key=lambda room: room.spare_pages)
-    most, budget = options.max_running_requests, None
-    if options.kv_cache_gib is not None:
+    if options.kv_cache_tokens is not None:
+        flag, budget = "--kv-cache-tokens", tightest.spare_pages
+    elif options.kv_cache_gib is not None:
         page_bytes = max(1, PAGE_TOKENS * sum(needs.token_bytes))
         flag, budget = "--kv-cache-gib", _pages_for_gib(options.kv_cache_gib, page_bytes, tightest)
     elif options.memory_fraction is not None:
         flag = "--memory-fraction"
         budget = min(_pages_for_fraction(options.memory_fraction, room) for room in rooms)
     else:
-        flag = "--kv-cache-tokens"
-    sequences, set_aside = _side_pools(options, needs, tightest, context, budget)
-    rest = replace(tightest, spare_pages=tightest.spare_pages - set_aside)
+        flag, budget = "--kv-cache-tokens", tightest.spare_pages // 2
+    cache = CacheBudget(
+        needs.side_pools,
+        tightest.ranks,
+        tightest.page_bytes,
+        budget,
+        context,
+        options.prefill_chunk,
+    )
+    asked = pages_for(options.kv_cache_tokens or options.context_length or 1)
+    sequences = cache.most_sequences(options.max_running_requests, asked)
+    if (pages := cache.most_pages(sequences)) < 1:
+        raise SetupError(
+            "one request's windows and recurrent state need "
+            f"{cache.side_bytes(1, 1) / 1e6:.1f} MB of the KV cache, which has only "
+            f"{budget * tightest.page_bytes / 1e6:.1f} MB on {tightest.host.name}"
+        )
     if options.kv_cache_tokens is not None:
-        pages = _pages_for_tokens(options.kv_cache_tokens, rest)
-    elif budget is not None:
-        pages = budget - set_aside
-    else:
-        pages = max(1, min(sequences * pages_for(context), rest.spare_pages // 2))
-    if sequences < most:
+        pages = _pages_for_tokens(options.kv_cache_tokens, replace(tightest, spare_pages=pages))
+    elif options.kv_cache_gib is None and options.memory_fraction is None:
+        pages = min(pages, sequences * pages_for(context))
+    context = _fit_context(options, context, pages * PAGE_TOKENS, flag)
+    if sequences < options.max_running_requests:
         logger.warning(
             "--max-running-requests is lowered from %d to %d, for the memory that each "
             "request's windows and recurrent state take",
-            most,
+            options.max_running_requests,
             sequences,
         )
-    return MemoryPlan(_fit_context(options, context, pages * PAGE_TOKENS, flag), pages, sequences)
-
-
-def _side_pools(
-    options: EngineOptions, needs: Needs, room: _Room, context: int, budget: int | None
-) -> tuple[int, int]:
-    """How many sequences may run, and the pages' worth of memory that their side pools take.
-
-    Those get half of a budget for all pools, or else a quarter of what is spare.
-    """
-    most_pages = pages_for(options.kv_cache_tokens or options.max_running_requests * context)
-
-    def pages_worth(sequences: int) -> int:
-        limits = Limits(context, sequences, 0, options.prefill_chunk, most_pages)
-        size = needs.side_pools.size(room.ranks, needs.side_pools.added_to(limits))
-        return -(-size // room.page_bytes)
-
-    whole, share = (budget, budget // 2) if budget else (room.spare_pages, room.spare_pages // 4)
-    counts = range(1, min(options.max_running_requests, _MOST_SEQUENCES) + 1)
-    fitting = max(1, bisect_right(counts, share, key=pages_worth))
-    if (least := pages_worth(fitting)) >= whole:
-        raise SetupError(
-            "one request's windows and recurrent state need "
-            f"{least * room.page_bytes / 1e6:.1f} MB of the KV cache, which has only "
-            f"{whole * room.page_bytes / 1e6:.1f} MB on {room.host.name}"
-        )
-    return fitting if least else options.max_running_requests, least
+    return MemoryPlan(context, pages, sequences)
 
 
 def fit_buffers(limits: Limits, needs: Needs, tenants: Tenants) -> Limits:

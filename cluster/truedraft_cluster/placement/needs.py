@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from truedraft_cluster.options import SELF, EngineOptions
 from truedraft_cluster.placement.side_pools import SidePools, WindowNeeds
-from truedraft_workers.checkpoint.tensors import MXFP4
+from truedraft_workers.checkpoint.tensors import MXFP4, total_bytes
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.plan import CATCH_UP_TOKENS, PAGE_TOKENS
 from truedraft_workers.spec import Limits, Quantization, kv_format
@@ -135,12 +135,21 @@ def _weight_bytes(options: EngineOptions, target: Checkpoint, draft: Checkpoint 
     held = [(target, options.quantize)]
     if drafter := target if options.draft == SELF else draft:
         held.append((drafter, options.draft_quantization))
-    # torch's matmul needs a dense copy beside the packed one.
-    dense_copies = 1 if options.matmul == "exact" else 3 if options.dtype == "float32" else 2
+    dense_copies = 0 if options.matmul == "exact" else 2 if options.dtype == "float32" else 1
     return sum(
-        _quantized_bytes(model, quantization) if quantization else model.weight_bytes * dense_copies
+        _quantized_bytes(model, quantization)
+        if quantization
+        else model.weight_bytes + dense_copies * _copied_bytes(model)
         for model, quantization in held
     )
+
+
+def _copied_bytes(model: Checkpoint) -> int:
+    """torch's matmul needs a dense copy beside the packed one, but gets no codes or experts."""
+    ours = {
+        name: each for name, each in model.tensors.items() if each.scales or ".experts." in name
+    }
+    return model.weight_bytes - total_bytes(ours)
 
 
 def _quantized_bytes(model: Checkpoint, quantization: Quantization) -> int:

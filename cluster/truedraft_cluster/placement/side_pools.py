@@ -1,5 +1,7 @@
 """The pools whose size follows from how many requests run, and not from how long they are."""
 
+import sys
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -46,3 +48,36 @@ class SidePools:
         for needs, pool in ((self.window, limits.window), (self.draft_window, limits.draft_window)):
             pools += [(needs.page_bytes, pool.pages)] if needs and pool else []
         return sum(count * each[rank] for each, count in pools if count for rank in ranks)
+
+
+@dataclass(frozen=True)
+class CacheBudget:
+    """Memory for all pools of some ranks, counted in pages of those that hold every position."""
+
+    side: SidePools
+    ranks: Sequence[int]
+    page_bytes: int
+    pages: int
+    context_length: int
+    prefill_tokens: int
+
+    def side_bytes(self, pages: int, sequences: int) -> int:
+        limits = Limits(self.context_length, sequences, 0, self.prefill_tokens, pages)
+        return self.side.size(self.ranks, self.side.added_to(limits))
+
+    def most_pages(self, sequences: int) -> int:
+        def cost(pages: int) -> int:
+            return pages * self.page_bytes + self.side_bytes(pages, sequences)
+
+        return bisect_right(range(1, self.pages + 1), self.pages * self.page_bytes, key=cost)
+
+    def most_sequences(self, wanted: int, pages: int) -> int:
+        """Fewer than wanted if their states would take over half, or leave less than `pages`."""
+
+        def too_many(sequences: int) -> bool:
+            crowded = 2 * self.side_bytes(0, sequences) > self.pages * self.page_bytes
+            return crowded or self.most_pages(sequences) < min(pages, self.most_pages(1))
+
+        if not too_many(wanted):
+            return wanted
+        return max(1, bisect_right(range(1, min(wanted, sys.maxsize)), False, key=too_many))

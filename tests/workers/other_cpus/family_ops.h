@@ -34,8 +34,8 @@ void mix_experts(Format format, bool in_integers, int rows) {
   const Routes routes{kChosen,        experts.data(), weights.data(), places.data(),
                       sources.data(), starts.data(),  &placed.count};
   const auto bias = random_floats(kExperts, -1);
-  run(under_test.route,
-      {logits.rows(), Scoring(rows % 3), bias.data(), 4, 2, nullptr, nullptr, true, 1.5f, routes});
+  run(under_test.route, {logits.rows(), Scoring(rows % 3), bias.data(), 4, 2, nullptr, 0, nullptr,
+                         true, 1.5f, routes});
   auto blocks = published_blocks(format, kExperts * kPanels * kBlocks);
   const Packed packed{bytes_of(blocks), format, kExperts * kPanels, kBlocks};
   const Matmul all{x.rows(),          packed,        nullptr, Epilogue::swiglu, false,

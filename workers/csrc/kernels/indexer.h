@@ -30,7 +30,8 @@ inline void score_entries(const SelectEntries& op, const Worker& worker, int row
       scores[first + key] = sum_of(heads, [&](int head) {
         if (head >= heads) return Vec{};
         const Vec dot = dots[head / kJobHeads * kChunkKeys + key].halves[head / kLanes % 2];
-        return max(dot, Vec{}) * load_up_to(weights + head, heads - head);
+        const Vec term = max(dot, Vec{}) * load_up_to(weights + head, heads - head);
+        return lane_numbers() + head < heads ? term : Vec{};
       });
     }
   }

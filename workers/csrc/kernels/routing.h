@@ -88,11 +88,13 @@ void route(const Route& op, const Worker& worker) {
     int32_t* chosen = op.routes.experts + row * count;
     float* weights = op.routes.weights + row * count;
     score_experts(op.scoring, row_of(op.logits, row), op.logits.columns, scores);
-    if (op.by_token)
-      __builtin_memcpy(chosen, op.by_token + int64_t{op.tokens[row]} * count,
-                       count * sizeof *chosen);
-    else
+    if (op.by_token) {
+      const int64_t token =
+          0 <= op.tokens[row] && op.tokens[row] < op.table_tokens ? op.tokens[row] : 0;
+      __builtin_memcpy(chosen, op.by_token + token * count, count * sizeof *chosen);
+    } else {
       choose_experts(op, scores, chosen);
+    }
     float total = 1e-20f;
     for (int i = 0; i < count; ++i) total += weights[i] = scores[chosen[i]];
     for (int i = 0; i < count; ++i)

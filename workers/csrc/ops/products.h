@@ -49,6 +49,7 @@ struct Route {
   int groups;         // Experts come only from the `kept_groups` whose best two score most.
   int kept_groups;
   const int32_t* by_token;  // Optional: [token][chosen] experts, in place of any choice.
+  int table_tokens;         // Any other, which a drafter can be given, counts as token 0.
   const int32_t* tokens;
   bool normalized;
   float scale;

@@ -9,7 +9,7 @@ from truedraft_workers.errors import SetupError
 
 _UNIT = 32
 """The kernels take one scale for this many inputs, and at most two for this many outputs."""
-_MXFP4_BLOCK = (1, _UNIT)
+MXFP4_BLOCK = (1, _UNIT)
 _PACKED_PAIRS = ("I8", "U8")
 _SCALE_NAMES = ("weight_scale_inv", "scale", "weight_scale")
 _SCALE_DTYPES = {FP8: ("F32", "BF16", "F16", "F8_E8M0", "U8"), MXFP4: ("F8_E8M0", "U8")}
@@ -51,9 +51,13 @@ def with_scales(tensors: Tensors, config: Fields) -> Tensors:
         elif codes.dtype in (*_PACKED_PAIRS, "F4") and block:
             shape = (codes.shape[0], codes.shape[1] * (1 + (codes.dtype in _PACKED_PAIRS)))
             joined[name] = _join(
-                module, replace(codes, dtype=MXFP4, shape=shape), _MXFP4_BLOCK, joined
+                module, replace(codes, dtype=MXFP4, shape=shape), MXFP4_BLOCK, joined
             )
     return joined
+
+
+def blocks_in(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    return tuple(-(-size // unit) for size, unit in zip(shape, block, strict=True))
 
 
 def _join(module: str, codes: TensorInfo, block: tuple[int, int], tensors: Tensors) -> TensorInfo:
@@ -69,7 +73,7 @@ def _join(module: str, codes: TensorInfo, block: tuple[int, int], tensors: Tenso
         raise SetupError(
             f"{scales.stored_as} has dtype {scales.dtype}; only {', '.join(dtypes)} are supported"
         )
-    shape = tuple(-(-size // unit) for size, unit in zip(codes.shape, block, strict=True))
+    shape = blocks_in(codes.shape, block)
     if scales.shape != shape:
         raise SetupError(
             f"{scales.stored_as} has shape {list(scales.shape)}, but blocks of {list(block)} "

@@ -1,5 +1,6 @@
 """The part of `config.json` that describes a stack of layers, in a model or in a drafter."""
 
+import reprlib
 from collections.abc import Callable, Collection
 
 from truedraft_workers.checkpoint.fields import Fields
@@ -72,17 +73,16 @@ def with_stack(config: Fields, model_type: str, stack: Stack) -> StackedConfig:
     )
 
 
-def parse_attention(config: Fields) -> AttentionPart:
+def parse_attention(config: Fields, *, partial_rope: bool = False) -> AttentionPart:
     """Grouped-query attention with the usual keys, and rope over all or the start of each head."""
     heads = config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
     require_multiple("num_attention_heads", heads, "num_key_value_heads", kv_heads)
     head_dim = config.integer("head_dim", config.integer("hidden_size") // heads)
     rope, bias = flat_rope(config), config.flag("attention_bias")
-    rotated = int(head_dim * rope.number("partial_rotary_factor", 1.0))
-    if rotated > head_dim:
-        raise SetupError("partial_rotary_factor must be at most 1")
-    rotary = parse_rotary(config, rope, rotated)
+    if not partial_rope:
+        require_usual(rope, partial_rotary_factor=1)
+    rotary = parse_rotary(config, rope, rotated_columns(rope, head_dim, 1.0))
     return AttentionPart(heads, kv_heads, head_dim, rotary, qkv_bias=bias, o_bias=bias)
 
 
@@ -113,10 +113,18 @@ def require_silu(config: Fields, key: str = "hidden_act") -> None:
         raise SetupError(f"the activation {activation} ({key}) is not supported, only silu")
 
 
-def refuse_flags(config: Fields, *keys: str) -> None:
-    for key in keys:
-        if config.flag(key):
-            raise SetupError(f"{key} is not supported in this family")
+def require_usual(config: Fields, **usual: object) -> None:
+    """For keys that would change the mathematics in a way that the family does not follow."""
+    for key, value in usual.items():
+        if key in config and config.values[key] != value:
+            found = reprlib.repr(config.values[key])
+            raise SetupError(f"{key} {found} is not supported in this family, only {value!r}")
+
+
+def rotated_columns(config: Fields, head_dim: int, usual_share: float) -> int:
+    if (share := config.number("partial_rotary_factor", usual_share)) > 1:
+        raise SetupError("rope cannot cover more than a head (partial_rotary_factor above 1)")
+    return int(head_dim * share)
 
 
 def sliding_layers(config: Fields, decoder: DecoderConfig) -> tuple[bool, ...]:

@@ -35,7 +35,11 @@ def declared_drafter(fields: Fields, config: DecoderConfig) -> StoredDrafter | N
     family = FAMILIES[config.model_type]
     if family.other_drafter and (other := family.other_drafter(fields, config, ())):
         return other
-    layouts = (each for each in family.mtp_layouts if fields.integer(each.count_key, 0, minimum=0))
+    layouts = (
+        each
+        for each in family.mtp_layouts
+        if fields.integer(each.count_key, each.usual_count, minimum=0)
+    )
     return next((_mtp(layout, config, 0) for layout in layouts), None)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from truedraft_workers.checkpoint import load
-from truedraft_workers.checkpoint.coded import fp8_block
+from truedraft_workers.checkpoint.coded import MXFP4_BLOCK, blocks_in, fp8_block
 from truedraft_workers.checkpoint.config import parse_config, read_config
 from truedraft_workers.checkpoint.drafter_shapes import drafter_shapes
 from truedraft_workers.checkpoint.drafter_types import DrafterConfig, Eagle3Config
@@ -17,7 +17,7 @@ from truedraft_workers.checkpoint.source import (
     FolderSource,
 )
 from truedraft_workers.checkpoint.tensors import FP8, MXFP4, total_bytes
-from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig, TensorInfo
+from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig, Scales, TensorInfo
 from truedraft_workers.errors import SetupError
 
 _NO_FILE = Path()
@@ -66,15 +66,17 @@ def _from_config(
     name: str, folder: Path, fields: Fields, config: DecoderConfig, drafter: DrafterConfig | None
 ) -> Checkpoint:
     shapes = drafter_shapes(config, drafter) if drafter else model_shapes(config)
-    tensors = {
-        key: TensorInfo(_NO_FILE, _likely_dtype(fields, key, shape), shape)
-        for key, shape in shapes.items()
-    }
+    tensors = {key: _likely_tensor(fields, key, shape) for key, shape in shapes.items()}
     return Checkpoint(name, folder, config, tensors, total_bytes(tensors), drafter=drafter)
 
 
-def _likely_dtype(fields: Fields, tensor: str, shape: tuple[int, ...]) -> str:
-    if len(shape) == 2 and "layers." in tensor and fp8_block(fields):
-        return MXFP4 if ".experts." in tensor and fields.text("expert_dtype", "") == "fp4" else FP8
-    stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
-    return "F32" if stored == "float32" else "BF16"
+def _likely_tensor(fields: Fields, name: str, shape: tuple[int, ...]) -> TensorInfo:
+    block = fp8_block(fields)
+    if block is None or len(shape) != 2 or "layers." not in name:
+        stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
+        return TensorInfo(_NO_FILE, "F32" if stored == "float32" else "BF16", shape)
+    dtype, scale_dtype = FP8, "F32"
+    if ".experts." in name and fields.text("expert_dtype", "") == "fp4":
+        dtype, scale_dtype, block = MXFP4, "U8", MXFP4_BLOCK
+    scales = TensorInfo(_NO_FILE, scale_dtype, blocks_in(shape, block))
+    return TensorInfo(_NO_FILE, dtype, shape, scales=Scales(scales, block))

@@ -65,6 +65,7 @@ class ProductOps(Recorder):
             router.groups,
             router.kept_groups,
             p.address(table),
+            0 if table is None else len(table),
             p.address(tokens),
             router.normalized,
             router.scale,

@@ -17,6 +17,8 @@ class MtpLayout:
     prefixes: Mapping[str, str]
     """From the start of our name to that of the published one, which may hold `{head}`, the head's
     index, and `{layer}`, its index if it were counted on from the model's layers."""
+    usual_count: int = 0
+    """What the published checkpoints hold, if their config does not say."""
 
 
 AFTER_THE_LAYERS = MtpLayout(

@@ -5,8 +5,9 @@ from dataclasses import replace
 from truedraft_workers._native import MAX_STREAMS
 from truedraft_workers.checkpoint.decoder_config import (
     layer_kinds,
-    refuse_flags,
     require_multiple,
+    require_usual,
+    rotated_columns,
     with_stack,
 )
 from truedraft_workers.checkpoint.experts_config import parse_router
@@ -48,7 +49,8 @@ _SCORINGS: dict[str, Scoring] = {
 
 def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
-    refuse_flags(config, "attention_bias", "mlp_bias", "hc_pre_from_prev_sublayer")
+    require_usual(config, attention_bias=False, mlp_bias=False, hc_pre_from_prev_sublayer=False)
+    require_usual(config, num_key_value_heads=1, n_shared_experts=1, norm_topk_prob=True)
     mixers, mixture = _attentions(config), _mixture(config)
     mlps = {
         "moe": mixture,
@@ -79,7 +81,6 @@ def _parse(config: Fields) -> DecoderConfig:
 
 
 def _attentions(config: Fields) -> dict[str, CompressedPart]:
-    config.integer("num_key_value_heads", 1, maximum=1)
     head_dim = config.integer("head_dim", 512)
     main, compress = _rotaries(config, head_dim)
     sliding = CompressedPart(
@@ -117,7 +118,7 @@ def _rotaries(config: Fields, head_dim: int) -> tuple[Rotary, Rotary]:
     """For layers without and with compression. As published, the scaling is only for the latter."""
     rope = rope_section(config)
     size = config.integer("qk_rope_head_dim", head_dim // 8)
-    size = min(int(head_dim * config.number("partial_rotary_factor", size / head_dim)), head_dim)
+    size = rotated_columns(config, head_dim, size / head_dim)
     if "main" in rope and "compress" in rope:
         main, compress = rope.section("main"), rope.section("compress")
     else:
@@ -132,11 +133,8 @@ def _mixture(config: Fields) -> ExpertsPart:
         parse_router(config, "n_routed_experts"),
         config.text("scoring_func", "sqrtsoftplus"),
     )
-    config.integer("n_shared_experts", 1, maximum=1)
     if scoring not in _SCORINGS:
         raise SetupError(f"scoring_func {scoring} is not supported; use {', '.join(_SCORINGS)}")
-    if not router.normalized:
-        raise SetupError("norm_topk_prob: false is not supported in this family")
     expert = MlpPart(
         config.integer("moe_intermediate_size", 2048), limit=config.number("swiglu_limit", 10.0)
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from truedraft_workers.checkpoint.decoder_config import layer_kinds, refuse_flags, with_stack
+from truedraft_workers.checkpoint.decoder_config import layer_kinds, require_usual, with_stack
 from truedraft_workers.checkpoint.experts_config import in_groups, parse_router
 from truedraft_workers.checkpoint.families.base import AFTER_THE_LAYERS, Family
 from truedraft_workers.checkpoint.fields import Fields
@@ -36,7 +36,8 @@ _SLIDING_SHAPE = {
 
 def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
-    refuse_flags(config, "attention_bias", "mlp_bias")
+    require_usual(config, attention_bias=False, mlp_bias=False, scoring_func="sigmoid")
+    require_usual(config, apply_mla_qkv_lora_rescale=True, indexer_rope_interleave=True)
     dense = MlpPart(config.integer("intermediate_size", 13824))
     mlps: dict[str, MlpPart | ExpertsPart] = {"dense": dense, "sparse": _mixture(config)}
     first, pattern = (
@@ -128,11 +129,9 @@ def _mixture(config: Fields) -> ExpertsPart:
     )
 
 
-_OWN_EMBEDDING = {"embed_tokens.": "model.mtp.embed_tokens."}
+_PREFIXES = {**AFTER_THE_LAYERS.prefixes, "embed_tokens.": "model.mtp.embed_tokens."}
 FAMILY = Family(
     ("Dots3NoteForCausalLM", "Dots3NoteForConditionalGeneration"),
     _parse,
-    mtp_layouts=(
-        replace(AFTER_THE_LAYERS, prefixes={**AFTER_THE_LAYERS.prefixes, **_OWN_EMBEDDING}),
-    ),
+    mtp_layouts=(replace(AFTER_THE_LAYERS, prefixes=_PREFIXES, usual_count=1),),
 )

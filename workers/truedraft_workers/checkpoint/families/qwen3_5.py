@@ -7,13 +7,14 @@ from truedraft_workers.checkpoint.decoder_config import (
     layer_kinds,
     parse_attention,
     require_multiple,
+    require_silu,
+    require_usual,
     with_stack,
 )
 from truedraft_workers.checkpoint.experts_config import parse_router
 from truedraft_workers.checkpoint.families.base import UNDER_MTP, Family
 from truedraft_workers.checkpoint.fields import Fields
 from truedraft_workers.checkpoint.types import DecoderConfig
-from truedraft_workers.errors import SetupError
 from truedraft_workers.parts.delta import DeltaPart
 from truedraft_workers.parts.mlp import ExpertsPart, MlpPart
 from truedraft_workers.parts.stack import Layer, MixerPart, Stack
@@ -56,9 +57,11 @@ def _parse_moe(config: Fields) -> DecoderConfig:
 
 def _parse(config: Fields, model_type: str, mlp: MlpPart | ExpertsPart) -> DecoderConfig:
     """For text, the three axes of its rope have the same position, which makes it ordinary."""
-    if not config.flag("attn_output_gate", default=True):
-        raise SetupError("attention without its gate (attn_output_gate: false) is not supported")
-    attention = replace(parse_attention(config), qk_norm="weighted", gate="in_q_proj")
+    require_usual(config, attn_output_gate=True, routed_scaling_factor=1)
+    require_silu(config, "output_gate_type")
+    attention = replace(
+        parse_attention(config, partial_rope=True), qk_norm="weighted", gate="in_q_proj"
+    )
     delta = DeltaPart(
         key_heads=config.integer("linear_num_key_heads", 16),
         value_heads=config.integer("linear_num_value_heads", 32),

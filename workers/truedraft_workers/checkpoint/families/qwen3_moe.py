@@ -5,7 +5,7 @@ from dataclasses import replace
 from truedraft_workers.checkpoint.decoder_config import (
     layer_count,
     parse_attention,
-    refuse_flags,
+    require_usual,
     with_stack,
 )
 from truedraft_workers.checkpoint.experts_config import parse_router
@@ -33,7 +33,7 @@ _DEFAULTS = {
 
 def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
-    refuse_flags(config, "use_sliding_window")
+    require_usual(config, use_sliding_window=False, routed_scaling_factor=1)
     attention = replace(parse_attention(config), qk_norm="weighted")
     dense = MlpPart(config.integer("intermediate_size"))
     expert = MlpPart(config.integer("moe_intermediate_size"))
