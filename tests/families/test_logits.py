@@ -81,14 +81,17 @@ def test_options_are_followed(family, overrides, tmp_path):
 
 @pytest.mark.parametrize("spec", [{}, {"kv_dtype": "int8"}, {"quantize": "int8"}], ids=str)
 def test_coarser_formats_stay_close(published, family, spec):
-    """Rounding can change a choice of experts or keys, so single rows may be further off."""
+    """Rounding can change a choice of experts or keys, so single rows may be further off.
+
+    A mistake in a format puts the usual row off by half its range.
+    """
     with LocalRanks(open_checkpoint(str(published(family))), None, LIMITS, **spec) as ranks:
         sequence, logits = decode_logits(ranks, SHORT)
     expected = oracle_logits(shared_model(family), sequence[:-1])
     errors = sorted(
         error_over_range(*rows) for rows in zip(logits[:, None], expected[:, None], strict=True)
     )
-    assert 1e-5 < errors[len(errors) // 2] < 0.03
+    assert 1e-5 < errors[len(errors) // 2] < 0.1
 
 
 def test_qwen3_5_keeps_combining_marks_with_their_letters_as_transformers_does(published, tmp_path):

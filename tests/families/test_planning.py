@@ -76,7 +76,7 @@ def test_the_passes_that_price_a_row_wake_more_experts_with_more_rows(published)
 @pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v4"])
 def test_the_books_balance_through_arrivals_cancellations_and_preemptions(published, family):
     generator, stem = random.Random(0), random_prompt(150, 0)
-    sizes = {"context_length": 256, "kv_cache_tokens": 400, "prefill_chunk": 40}
+    sizes = {"context_length": 256, "kv_cache_tokens": 288, "prefill_chunk": 40}
     with replica(published(family), draft="lookup", width=6, **sizes) as coordinator:
         for index in range(200):
             if generator.random() < 0.25:
@@ -84,7 +84,7 @@ def test_the_books_balance_through_arrivals_cancellations_and_preemptions(publis
                     *stem[: generator.randrange(150)],
                     *random_prompt(generator.randint(1, 40), index),
                 )
-                request = make_request(index, prompt, generator.randint(1, 60), trace=False)
+                request = make_request(index, prompt, generator.randint(30, 65), trace=False)
                 coordinator.send([replace(request, prompt_logprobs=0 if index % 7 == 0 else None)])
             coordinator.send(cancelled=[str(generator.randrange(4 * index + 1))])
             assert not any(update.error for update in coordinator.run_round())

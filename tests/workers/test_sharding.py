@@ -2,14 +2,13 @@
 
 import threading
 from collections import Counter, defaultdict
-from contextlib import contextmanager
 
 import pytest
-from safetensors import safe_open
 
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.ranks import LocalRanks
 from truedraft_workers.checkpoint import reader
+from truedraft_workers.checkpoint.rows import read_rows
 from truedraft_workers.plan import Sampling
 
 JOBS = [Job(random_prompt(20, 0), 12), Job(random_prompt(250, 1), 12, Sampling(2.0, 1))]
@@ -61,25 +60,11 @@ def reads(monkeypatch):
     """For each file and tensor, the rows that each thread took from it."""
     rows_read = defaultdict(lambda: defaultdict(set))
 
-    class Watched:
-        def __init__(self, file, tensors, name=None):
-            self.file, self.tensors, self.name = file, tensors, name
+    def watched(info, rows):
+        rows_read[info.file, info.stored_as][threading.get_ident()].update(rows)
+        return read_rows(info, rows)
 
-        def get_slice(self, name):
-            return Watched(self.file, self.tensors, name)
-
-        def __getitem__(self, rows):
-            rows_read[self.file, self.name][threading.get_ident()].update(
-                range(rows.start, rows.stop)
-            )
-            return self.tensors.get_slice(self.name)[rows]
-
-    @contextmanager
-    def watched_open(file, **options):
-        with safe_open(file, **options) as tensors:
-            yield Watched(file, tensors)
-
-    monkeypatch.setattr(reader, "safe_open", watched_open)
+    monkeypatch.setattr(reader, "read_rows", watched)
     return rows_read
 
 

@@ -1625,9 +1625,11 @@ class GetServerInfoResponse(_message.Message):
     prefix_cache: _builtins.bool
     """Whether requests reuse the state of prompts that begin alike."""
     tool_format: _builtins.str
-    """How the model writes tool calls: "llama3", "qwen" or "none". Releases may add values."""
+    """How the model writes tool calls: a value of --tool-format, such as "qwen" or "none".
+    Releases may add values.
+    """
     reasoning_format: _builtins.str
-    """How the model marks its reasoning: "think" or "none". Releases may add values."""
+    """How the model marks its reasoning: "think", "muse" or "none". Releases may add values."""
     replicas: _builtins.int
     """Copies of the model, each with `tp` ranks. Those being rebuilt count too."""
     hosts: _builtins.int

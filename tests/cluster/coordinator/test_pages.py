@@ -1,7 +1,7 @@
 import pytest
 
-from truedraft_cluster.coordinator.pages import PagePool, PageTable
-from truedraft_workers.plan import State
+from truedraft_cluster.coordinator.pages import PagePool
+from truedraft_cluster.coordinator.tables import PageTable
 
 
 def test_freed_pages_are_reused_before_untouched_ones():
@@ -11,8 +11,8 @@ def test_freed_pages_are_reused_before_untouched_ones():
     second.resize(1)
     first.resize(0)
     third.resize(64)
-    assert second.state().pages == (3,)
-    assert third.state().pages == (0, 1, 2, 4)
+    assert second.pages == (3,)
+    assert third.pages == (0, 1, 2, 4)
 
 
 def test_shrinking_a_table_shortens_its_valid_length():
@@ -20,7 +20,7 @@ def test_shrinking_a_table_shortens_its_valid_length():
     table.resize(40)
     table.length = 40
     table.resize(16)
-    assert table.state() == State((0,), 16)
+    assert (table.pages, table.length) == ((0,), 16)
 
 
 def test_a_pool_never_hands_out_more_than_it_has():

@@ -63,7 +63,7 @@ def test_eagle3_is_read_under_one_set_of_names(saved, edited, prefix):
     assert (draft.kind, draft.lockstep, draft.most_drafts) == ("eagle3", True, None)
     assert draft.drafter.vocabulary == OwnVocabulary(head=True, reduced_size=200)
     reader = ShardReader(draft, 0, 1)
-    assert torch.equal(reader.vector("layers.0.hidden_norm"), stored["midlayer.hidden_norm.weight"])
+    assert torch.equal(reader.floats("layers.0.hidden_norm"), stored["midlayer.hidden_norm.weight"])
     assert torch.equal(reader.draft_ids(), stored["t2d"].nonzero().flatten())
 
 

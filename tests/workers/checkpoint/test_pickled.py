@@ -12,6 +12,7 @@ from tests.support.tiny import save_tiny
 from truedraft_workers.checkpoint import pickled, reader
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.checkpoint.pickled import index_pickle
+from truedraft_workers.checkpoint.rows import read_rows
 from truedraft_workers.checkpoint.tensors import tensor_digest
 from truedraft_workers.errors import SetupError
 
@@ -55,10 +56,10 @@ def test_rows_are_read_from_a_view_of_a_larger_storage_and_never_past_the_file(l
     head = tensors["lm_head.weight"] = torch.cat([tensors["lm_head.weight"]] * 3)[100:357]
     torch.save(tensors, llama / "pytorch_model.bin")
     checkpoint = open_checkpoint(str(llama))
-    assert torch.equal(reader._read_rows(checkpoint, "lm_head.weight", range(5, 9)), head[5:9])
+    assert torch.equal(read_rows(checkpoint.tensors["lm_head.weight"], range(5, 9)), head[5:9])
     os.truncate(llama / "pytorch_model.bin", checkpoint.tensors["lm_head.weight"].offset + 10)
     with pytest.raises(SetupError, match=r"cannot read lm_head\.weight"):
-        reader._read_rows(checkpoint, "lm_head.weight", range(5, 9))
+        read_rows(checkpoint.tensors["lm_head.weight"], range(5, 9))
 
 
 def test_pickled_code_is_never_run(llama, refusal):

@@ -8,7 +8,8 @@ import torch
 
 from tests.workers.ops.harness import blank, contents, holding, integers, normal, run
 from truedraft_workers.batch import Feed
-from truedraft_workers.ops.operands import NO_WINDOW, KvPages, Layout
+from truedraft_workers.ops.operands import KvPages, Layout
+from truedraft_workers.parts.positions import NO_WINDOW
 from truedraft_workers.plan import PAGE_TOKENS, pages_for
 
 

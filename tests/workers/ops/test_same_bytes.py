@@ -10,7 +10,8 @@ from tests.workers.ops.harness import CACHE_FORMATS, WEIGHT_FORMATS, make_ops, n
 from tests.workers.ops.paged import Sequence, attend, layout_of, nan_pool
 from truedraft_workers.batch import Feed
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.ops.operands import NO_WINDOW, HeadNorms, Window
+from truedraft_workers.ops.operands import HeadNorms
+from truedraft_workers.parts.positions import NO_WINDOW, Window
 
 ROWS = 250
 # Every height of a tile, then private staging, shared staging, and more than one band.

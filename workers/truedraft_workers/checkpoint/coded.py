@@ -46,7 +46,11 @@ def with_scales(tensors: Tensors, config: Fields) -> Tensors:
         module, _, last = name.rpartition(".")
         if last != "weight" or len(codes.shape) != 2:
             continue
-        if codes.dtype == FP8 and block:
+        if codes.dtype == FP8:
+            if block is None:
+                raise SetupError(
+                    f"{codes.stored_as} has dtype {FP8}, and config.json gives no quantization_config"
+                )
             joined[name] = _join(module, codes, block, joined)
         elif codes.dtype in (*_PACKED_PAIRS, "F4") and block:
             shape = (codes.shape[0], codes.shape[1] * (1 + (codes.dtype in _PACKED_PAIRS)))

@@ -38,10 +38,11 @@ def parse_rotary(config: Fields, rope: Fields, size: int, scaling: str = "llama3
 
 
 def _llama3(rope: Fields, original: int) -> Llama3Scaling:
+    factor = rope.number("factor")
     bands = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if bands[1] < bands[0]:
         raise SetupError("llama3 rope scaling has high_freq_factor below low_freq_factor")
-    return Llama3Scaling(rope.number("factor"), *bands, original)
+    return Llama3Scaling(factor, *bands, original)
 
 
 def _yarn(rope: Fields, original: int) -> YarnScaling:
