@@ -9,7 +9,7 @@ import typer
 from truedraft_cli.errors import CommandError
 from truedraft_cli.flag_groups import FlagGroup
 from truedraft_cluster.options import AUTO, ClusterOptions, EngineOptions
-from truedraft_workers.spec import KvDtype, Matmul, Quantization
+from truedraft_workers.spec import KvDtype, Matmul, Numerics, Quantization
 
 
 def _flag(help_text: str, *names: str, **settings: Any) -> Any:
@@ -77,6 +77,9 @@ class EngineFlags(FlagGroup):
     transport: Annotated[Literal["auto", "shm", "gloo"], _flag("How ranks gather.")] = (
         EngineOptions.transport
     )
+    numerics: Annotated[
+        Numerics | None, _flag("Default: fma, the same bits on any CPU. amx: Intel's tiles.")
+    ] = None
     matmul: Annotated[Matmul, _flag("vendor uses torch's matmul if it proves exact.")] = (
         EngineOptions.matmul
     )
@@ -125,6 +128,7 @@ class EngineFlags(FlagGroup):
             prefix_cache=not self.no_prefix_cache,
             threads=self.threads,
             transport=self.transport,
+            numerics=self.numerics,
             matmul=self.matmul,
             allow_inexact=self.allow_inexact,
             quantize=self.quantize,

@@ -1,7 +1,6 @@
 """Starts the replicas, on this machine or on a cluster, from a user's options."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from truedraft_cluster.runtime.scout import open_checkpoints
 from truedraft_cluster.runtime.signals import deferred_signals
 from truedraft_workers.checkpoint.pairing import check_pair
 from truedraft_workers.checkpoint.types import Checkpoint
+from truedraft_workers.errors import SetupError
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.progress import Progress, no_progress
 
@@ -74,9 +74,10 @@ def _check(options: EngineOptions) -> str | None:
     """Gives the kernel set that the user asks for."""
     check_options(options)
     addresses.check_cluster(options.cluster)
-    isa = os.environ.get("TRUEDRAFT_ISA") or None
-    kernel_sets.choose(isa)
-    return isa
+    isa = kernel_sets.forced()
+    if isa and options.numerics not in (None, kernel_sets.numerics_class(isa)):
+        raise SetupError(f"TRUEDRAFT_ISA={isa} is not of class --numerics {options.numerics}")
+    return kernel_sets.AMX if options.numerics == "amx" else isa
 
 
 def _this_host(options: EngineOptions, progress: Progress) -> Host:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from truedraft_workers.checkpoint.drafter_types import NetworkKind
-from truedraft_workers.spec import Dtype, KvDtype, Matmul, Quantization, Transport
+from truedraft_workers.spec import Dtype, KvDtype, Matmul, Numerics, Quantization, Transport
 
 AUTO = "auto"
 """The target's MTP head if it has one, and otherwise lookup."""
@@ -71,6 +71,8 @@ class EngineOptions:
     """A list of CPUs for each rank, as in `0-31|32-63`."""
     cluster: ClusterOptions = ClusterOptions()
     kv_dtype: KvDtype = "auto"
+    numerics: Numerics | None = None
+    """None is `fma`, unless TRUEDRAFT_ISA names a kernel set of another class."""
 
     @property
     def draft_checkpoint(self) -> str | None:

@@ -14,6 +14,7 @@ TOP_LOGPROBS: int
 CANDIDATE_BYTES: int
 PROBE_FLOPS: int
 
+def request_tiles() -> str: ...
 def kernel_sets() -> list[str]: ...
 
 class Format(enum.Enum):

@@ -9,7 +9,7 @@ import torch
 from truedraft_workers.batch import Feed, varied_tokens
 from truedraft_workers.comm.base import Alone
 from truedraft_workers.ops.cpu import CpuOps
-from truedraft_workers.ops.kernel_sets import PORTABLE
+from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.ops.packed import PackedMatrix
 from truedraft_workers.plan import NO_SLOT, PAGE_TOKENS, Recurrence, Sampling, State, pages_for
@@ -26,7 +26,9 @@ _PROBE_PASSES = (5, 1)
 _PROBE_OUTPUTS = sum(_PROBE_PASSES)
 
 _DISTINCT_ROWS = 7
-_ROW_COUNTS = (*range(1, 15), 25, 64, 250)
+_ROW_COUNTS = (*range(1, 19), 25, 33, 64, 250)
+_OTHER_ORDER = 1e-4
+"""How far another order of summation may move a product, as a share of the largest."""
 
 
 def with_room_for_probe(limits: Limits, rows: int = _PROBE_TOKENS) -> Limits:
@@ -89,10 +91,19 @@ def _matches_portable(ops: CpuOps, matrices: Iterable[PackedMatrix]) -> bool:
         panel = matrix.outputs(range(PANEL_COLUMNS))
         x = Rows(torch.randn(_DISTINCT_ROWS, panel.depth, generator=generator)[repeated], count)
         (expected,) = _products(reference, x, panel, [_DISTINCT_ROWS])
+        if ops.kernel_set == AMX and not panel.quantization:
+            # Tiles sum in their own order, so only their own results can have the same bytes.
+            portable, (expected,) = expected, _products(ops, x, panel, [_DISTINCT_ROWS])
+            if not _is_near(expected.view(torch.float32), portable.view(torch.float32)):
+                return False
         for product in _products(ops, x, panel, _ROW_COUNTS):
             if not torch.equal(product, expected[repeated[: len(product)]]):
                 return False
     return True
+
+
+def _is_near(values: torch.Tensor, expected: torch.Tensor) -> bool:
+    return bool((values - expected).abs().max() <= _OTHER_ORDER * expected.abs().max())
 
 
 def _products(

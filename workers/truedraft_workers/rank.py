@@ -49,6 +49,8 @@ class Rank:
         reader = _reader(spec, spec.target, spec.quantize, progress)
         self.target, exact, warnings = _checked_target(spec, reader, self._comm)
         self.packed_bytes = reader.packed_bytes
+        kernel_set = self.target.ops.kernel_set
+        numerics_class = kernel_sets.numerics_class(kernel_set)
         weight_bytes = reader.bytes_read
         network = None
         if spec.draft:
@@ -60,14 +62,14 @@ class Rank:
         if spec.adaptive:
             costs = rehearsal.measure_costs(self.target, self.packed_bytes, network, spec.limits)
         self.info = RankInfo(
-            kernel_set=self.target.ops.kernel_set,
+            kernel_set=kernel_set,
             matmul=self.target.ops.matmul_kind,
             exact=exact,
-            numerics_class=kernel_sets.NUMERICS_CLASS,
+            numerics_class=numerics_class,
             numerics_version=kernel_sets.NUMERICS_VERSION,
-            system_fingerprint=_fingerprint(spec, exact),
+            system_fingerprint=_fingerprint(spec, numerics_class if exact else "inexact"),
             weight_bytes=weight_bytes,
-            warnings=tuple(warnings),
+            warnings=(*warnings, *kernel_sets.caveats(spec.isa, kernel_set)),
             costs=costs,
             sketched_costs=(
                 None
@@ -160,18 +162,16 @@ def _checked_target(
 
 
 def _candidates(spec: RankSpec, comm: Communicator) -> Iterator[tuple[str, CpuOps]]:
-    sets = kernel_sets.available()
-    sets = sets[sets.index(kernel_sets.choose(spec.isa)) :]
+    sets = kernel_sets.candidates(spec.isa)
     if spec.matmul == "vendor":
         yield "--matmul vendor", VendorOps(spec.cores, sets[0], spec.dtype, comm, spec.kv_dtype)
     for name in sets:
         yield f"the {name} kernel set", CpuOps(spec.cores, name, spec.dtype, comm, spec.kv_dtype)
 
 
-def _fingerprint(spec: RankSpec, exact: bool) -> str:
+def _fingerprint(spec: RankSpec, numerics: str) -> str:
     formats = f"{spec.dtype} {spec.quantize}" if spec.quantize else spec.dtype
     if spec.kv_dtype != "auto":
         formats += f" kv {spec.kv_dtype}"
     weights = hashlib.sha256(f"{weights_identity(spec.target)} {formats}".encode()).hexdigest()
-    numerics = kernel_sets.NUMERICS_CLASS if exact else "inexact"
     return f"{numerics}-v{kernel_sets.NUMERICS_VERSION}-{weights[:16]}"

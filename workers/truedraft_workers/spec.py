@@ -10,6 +10,7 @@ from truedraft_workers.prices import PassCosts
 Dtype = Literal["auto", "float32"]
 KvDtype = Literal["auto", "int8"]
 Matmul = Literal["exact", "vendor"]
+Numerics = Literal["fma", "amx"]
 Quantization = Literal["int8", "int4"]
 Transport = Literal["shm", "gloo"]
 
@@ -143,7 +144,7 @@ class RankSpec:
     matmul: Matmul = "exact"
     allow_inexact: bool = False
     isa: str | None = None
-    """A kernel set by name, or None for the machine's best."""
+    """A kernel set by name, or None for the machine's best of class `fma`."""
     quantize: Quantization | None = None
     draft_quantize: Quantization | None = None
     drafts_itself: bool = False

@@ -1,6 +1,5 @@
 """`truedraft doctor`"""
 
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -51,7 +50,7 @@ def _machine_facts(machine: Machine) -> dict[str, str]:
     # Imported here, so that no other command loads the extension just to parse its options.
     from truedraft_workers.ops import kernel_sets
 
-    forced = os.environ.get("TRUEDRAFT_ISA") or None
+    forced = kernel_sets.forced()
     chosen = kernel_sets.choose(forced) + (", set by TRUEDRAFT_ISA" if forced else "")
     nodes = " | ".join(format_ranges(node.cores) for node in machine.numa_nodes)
     quota, limit = machine.cpu_quota, machine.memory_limit_bytes

@@ -108,6 +108,7 @@ class SglangAliases(FlagGroup):
     tool_call_parser: Annotated[str | None, _alias("--tool-format.", "NAME")] = None
     reasoning_parser: Annotated[str | None, _alias("--reasoning-format.", "NAME")] = None
     # Rarer names and spellings, for which the help has no room.
+    attention_backend: RareName = None
     speculative_draft_model: RareName = None
     speculative_draft_model_revision: RareName = None
     speculative_dspark_block_size: RareCount = None
@@ -133,6 +134,8 @@ class SglangAliases(FlagGroup):
     def without_effect(self) -> dict[str, str]:
         """The reason for each alias that these values leave without a meaning."""
         reasons = {flag: why for flag, why in self._idle_shape().items() if flag in self.given}
+        if self.attention_backend not in (None, "intel_amx"):
+            reasons["--attention-backend"] = "only intel_amx chooses kernels, as --numerics amx"
         if self.chunked_prefill_size in (-1, 0):
             reasons["--chunked-prefill-size"] = "prefill is always chunked, which changes no output"
         if self.mem_fraction_static is not None and self.max_total_tokens is not None:
@@ -190,6 +193,8 @@ class SglangAliases(FlagGroup):
                 if not 0 < value <= 1:
                     raise CommandError(f"{alias} must be above 0 and at most 1, not {value:g}")
                 return "--memory-fraction", value
+            case "--attention-backend":
+                return "--numerics", "amx"
             case "--disable-radix-cache":
                 return "--no-prefix-cache", True
             case "--tool-call-parser":

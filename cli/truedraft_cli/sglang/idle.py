@@ -25,7 +25,6 @@ _SWITCHES = {
     "--sleep-on-idle": "an idle server always sleeps",
 }
 _WITH_VALUES = {
-    "--attention-backend": _KERNELS,
     "--prefill-attention-backend": _KERNELS,
     "--decode-attention-backend": _KERNELS,
     "--speculative-draft-attention-backend": _KERNELS,

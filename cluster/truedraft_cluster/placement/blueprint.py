@@ -24,6 +24,12 @@ AUTO_WIDTH = 31
 """The most drafts that `--width auto` gives a request in a round. Any request may ask for them."""
 
 
+def class_advice(fingerprints: Sequence[str]) -> str:
+    """What to add to an error about differing fingerprints, if some hosts have AMX."""
+    classes = {fingerprint.partition("-")[0] for fingerprint in fingerprints}
+    return ". --numerics fma holds all hosts to one class" if classes == {"amx", "fma"} else ""
+
+
 @dataclass(frozen=True)
 class Tenancy:
     """Who shares a host."""
@@ -127,7 +133,10 @@ class Blueprint:
         """Checks that the ranks agree, and logs each of their warnings once."""
         fingerprints = sorted({rank.system_fingerprint for rank in ranks})
         if len(fingerprints) > 1:
-            raise SetupError(f"the ranks differ in weights or numerics: {', '.join(fingerprints)}")
+            raise SetupError(
+                f"the ranks differ in weights or numerics: {', '.join(fingerprints)}"
+                + class_advice(fingerprints)
+            )
         for warning in dict.fromkeys(warning for rank in ranks for warning in rank.warnings):
             logger.warning("%s", warning)
         rank_hosts = group.spread.rank_hosts if group.spread else (0,) * group.size

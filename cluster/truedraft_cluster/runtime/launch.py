@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 
 from truedraft_cluster.messages import Replica, ReplicaInfo, ReplicaLostError
-from truedraft_cluster.placement.blueprint import Blueprint
+from truedraft_cluster.placement.blueprint import Blueprint, class_advice
 from truedraft_cluster.runtime.cluster import Cluster
 from truedraft_cluster.runtime.crew import Crew
 from truedraft_cluster.runtime.roster import Roster
@@ -134,6 +134,7 @@ class Launcher:
             raise SetupError(
                 f"the weights or numerics have changed: the fingerprint is {found}, "
                 f"and the server started with {self._fingerprint}"
+                + class_advice([found, self._fingerprint])
             )
         return info
 

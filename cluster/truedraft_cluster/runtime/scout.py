@@ -51,7 +51,6 @@ def software() -> dict[str, str]:
     """What all hosts must have in common."""
     return {
         "truedraft": version("truedraft"),
-        "numerics class": kernel_sets.NUMERICS_CLASS,
         "numerics version": str(kernel_sets.NUMERICS_VERSION),
     }
 

@@ -1,7 +1,6 @@
 """From a user's options to the workers' job."""
 
 import math
-import os
 
 from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.memory import gigabytes
@@ -20,8 +19,7 @@ _BYTES_FOR_A_PARAMETER = 16
 
 
 def plan_job(options: TrainingOptions, host: Host, design: Design, on_gpu: bool) -> Job:
-    isa = os.environ.get("TRUEDRAFT_ISA") or None
-    kernel_sets.choose(isa)
+    isa = kernel_sets.forced()
     target, init, machine = host.target, host.draft, host.machine
     threads = options.threads or max(1, machine.compute_cores // options.workers)
     # Torch's threads would inherit a pinned thread's one core.

@@ -1,26 +1,71 @@
 """The instruction sets that the kernels are built for. Importing this does not import torch."""
 
+import os
+
 from truedraft_workers import _native
 from truedraft_workers.errors import SetupError
 
-NUMERICS_CLASS = "fma"
 NUMERICS_VERSION = 1
 """Goes up whenever the bits of any logit or any noise change."""
 
+AMX = "amx"
+"""The only kernel set outside class `fma`, and so never chosen unasked."""
 PORTABLE = "portable"
+
+_NEVER_ON_HARDWARE = {
+    AMX: "on a software model of the tile instructions",
+    "neon": "under an emulator",
+}
 
 
 def available() -> list[str]:
-    """The kernel sets that this CPU can run, best first."""
+    """The kernel sets of class `fma` that this CPU can run, best first."""
     return _native.kernel_sets()
 
 
+def amx_obstacle() -> str | None:
+    """Why this process cannot use AMX, if so. It asks Linux for the tiles."""
+    return _native.request_tiles() or None
+
+
+def numerics_class(kernel_set: str) -> str:
+    return AMX if kernel_set == AMX else "fma"
+
+
+def forced() -> str | None:
+    """The kernel set that TRUEDRAFT_ISA names."""
+    name = os.environ.get("TRUEDRAFT_ISA") or None
+    if name == AMX and (obstacle := amx_obstacle()):
+        raise SetupError(f"TRUEDRAFT_ISA=amx cannot be used: {obstacle}")
+    return name and choose(name)
+
+
 def choose(name: str | None) -> str:
+    return candidates(name)[0]
+
+
+def candidates(name: str | None) -> list[str]:
+    """The kernel set to use when `name` is asked for, then those to fall back on."""
     sets = available()
     if name is None:
-        return sets[0]
+        return sets
+    if name == AMX:
+        return sets if amx_obstacle() else [AMX, *sets]
     if name not in sets:
         raise SetupError(
             f"TRUEDRAFT_ISA={name} is not a kernel set for this CPU, which has {', '.join(sets)}"
         )
-    return name
+    return sets[sets.index(name) :]
+
+
+def caveats(asked: str | None, used: str) -> list[str]:
+    """What a server should say about its kernel set when it starts."""
+    notes = []
+    if asked == AMX and (obstacle := amx_obstacle()):
+        notes.append(f"AMX cannot be used: {obstacle}. Using the {used} kernel set, of class fma")
+    if used in _NEVER_ON_HARDWARE:
+        notes.append(
+            f"the {used} kernel set has been tested only {_NEVER_ON_HARDWARE[used]}. "
+            "`truedraft doctor --verify` checks it on this machine"
+        )
+    return notes
