@@ -86,7 +86,8 @@ struct FloatProduct {
                                  Vec (&sums)[R][V], Lookahead& ahead) {
     constexpr int kSweeps = kPanelColumns / (V * kLanes);
     constexpr int kLinesPerPair = ceil_div(kPairBytes / kLineBytes, kSweeps);
-    constexpr int kPairsPerTurn = Lookahead::kRuns / kLinesPerPair;
+    constexpr int kLinesPerTurn = max(Lookahead::kRuns, kLinesPerPair);
+    constexpr int kPairsPerTurn = kLinesPerTurn / kLinesPerPair;
     const auto* activations = reinterpret_cast<const typename Pairs::Element*>(x);
     const std::byte* pair = block + column * Pairs::kColumnBytes;
     const std::byte* line = ahead.advance();
@@ -98,7 +99,7 @@ struct FloatProduct {
         Pairs::accumulate(activations + k + 2 * i, pair, sums);
         pair += kPairBytes;
       }
-      line += kLineBytes;
+      line += kLinesPerTurn / Lookahead::kRuns * kLineBytes;
     }
   }
 };

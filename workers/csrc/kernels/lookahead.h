@@ -8,8 +8,13 @@ namespace truedraft {
 namespace {
 
 struct Lookahead {
+#if defined(__AVX512BF16__)
+  // Zen 4, which stands for AVX-512 BF16, loses over a tenth with eight.
+  static constexpr int kRuns = 2;
+#else
   // Ice Lake, which stands for AVX-512, is fastest with eight. Zen 3 loses a tenth above four.
   static constexpr int kRuns = kLanes == 16 ? 8 : 4;
+#endif
   static constexpr int kFractionBits = 8;
 
   const std::byte* piece;
@@ -26,11 +31,11 @@ struct Lookahead {
 
   // For floating-point weights, whose runs are a power of two long. Ice Lake reads them faster
   // when they are a line further apart than that, and go all the way to L1.
-  INLINED void fetch_floats(const std::byte* line, int run) const {
-    if constexpr (kLanes == 16)
-      __builtin_prefetch(line + run * (run_bytes + kLineBytes), 0, 3);
+  INLINED void fetch_floats(const std::byte* line, int nth) const {
+    if constexpr (kRuns == 8)
+      __builtin_prefetch(line + nth * (run_bytes + kLineBytes), 0, 3);
     else
-      prefetch(line + run * run_bytes);
+      prefetch(line + nth % kRuns * run_bytes + nth / kRuns * kLineBytes);
   }
 };
 

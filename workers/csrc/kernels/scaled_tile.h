@@ -24,7 +24,9 @@ struct ScaledProduct : FloatProduct<Widening<Reader<Format::f32>>> {
     UNROLLED for (int v = 0; v < V; ++v) scales[v] = Coded::scales_at(block, column + v * kLanes);
     _Pragma("GCC unroll 1") for (int turn = 0; turn < kBlockDepth; turn += kTurnDepth) {
       UNROLLED for (int i = 0; i < kTurnDepth; ++i) {
-        if (i < Lookahead::kRuns) prefetch(line + i * ahead.run_bytes);
+        // A turn can be a little over a line long, so one fetch for each run would skip some.
+        const int along = i / Lookahead::kRuns * Lookahead::kRuns * kTurnBytes / kTurnDepth;
+        prefetch(line + i % Lookahead::kRuns * ahead.run_bytes + along);
         const int k = turn + (i ^ 1);
         Vec weights[V];
         UNROLLED for (int v = 0; v < V; ++v) {
