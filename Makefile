@@ -21,7 +21,7 @@ CONDA_TOOLS := 'buf>=1.32' 'grpcurl>=1.9' 'kubernetes-helm>=4' 'kubernetes-serve
 	'bubblewrap>=0.8' 'docker-compose>=2'
 CHART := helm/truedraft
 
-.PHONY: install tools conda-tools debian-tools demo serve test test-full lint lint-proto lint-chart format
+.PHONY: install tools conda-tools debian-tools arm-tools demo serve test test-full lint lint-proto lint-chart format
 
 install: $(INSTALLED)
 
@@ -38,6 +38,10 @@ debian-tools: conda-tools
 	@test -x $(TOOLS)/bin/promtool || { cd $(TOOLS) && apt-get -qq download prometheus && \
 		dpkg-deb --fsys-tarfile prometheus_*.deb | tar -x --strip-components 2 ./usr/bin/prometheus ./usr/bin/promtool && rm prometheus_*.deb; }
 	@PATH=$$PATH:/usr/sbin command -v ip >/dev/null || apt-get install --yes --quiet --no-install-recommends iproute2
+
+# With these, `make test-full` runs the Arm kernels on any CPU.
+arm-tools:
+	apt-get install --yes --quiet --no-install-recommends g++-aarch64-linux-gnu qemu-user
 
 demo: install
 	$(BIN)/truedraft demo --model $(MODEL) --draft $(DRAFT) $(ARGS)

@@ -17,7 +17,7 @@ from truedraft_workers.batch import Feed
 from truedraft_workers.checkpoint.shapes import EMBEDDING
 from truedraft_workers.checkpoint.tensors import total_bytes
 from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.ops.probes import measure_bandwidth
+from truedraft_workers.ops.probes import bandwidth_meter
 from truedraft_workers.parts.mlp import ExpertsPart
 from truedraft_workers.plan import PAGE_TOKENS, Recurrence, Sampling, State, pages_for
 from truedraft_workers.rank import Rank
@@ -55,16 +55,20 @@ def measure(model: Checkpoint, cores: Cores, rows: list[int], context: int, repe
         run(start, min(_CHUNK, context - start))
     seconds: dict[int, list[float]] = {count: [] for count in rows}
     woken: dict[int, list[int]] = {count: [] for count in rows}
-    bandwidth = measure_bandwidth(cores.ids, size=1 << 30, repeats=1)
+    probe, bandwidths = bandwidth_meter(cores.ids), []
     for _ in range(repeats):
+        bandwidths.append(probe())
         for count in rows:
             seconds[count].append(timeit.timeit(partial(run, context, count), number=1))
             woken[count] += target.model.count_woken_experts()
     size, step = bytes_to_read(model, context), statistics.median(seconds[rows[0]])
+    shares = [size / each / limit for each, limit in zip(seconds[rows[0]], bandwidths, strict=True)]
+    low, share, high = statistics.quantiles(shares)
     cells = [
         f"{size / 1e9:.2f} GB",
         f"{step * 1e3:.1f} ms",
-        f"{size / step / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s",
+        f"{share:.0%} ({low:.0%} to {high:.0%}) of {statistics.median(bandwidths) / 1e9:.1f} GB/s",
+        f"{size / step / max(bandwidths):.0%} of the best probe",
     ]
     for count in rows[1:]:
         experts = f" ({statistics.fmean(woken[count]):.0f} experts)" if woken[count] else ""

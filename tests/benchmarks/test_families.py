@@ -16,7 +16,7 @@ def test_a_pass_is_timed_against_the_bytes_of_the_experts_that_it_wakes(tmp_path
         model = family_shapes.random_checkpoint(
             "tiny", shape, family_shapes.save_source(tmp_path / "source")
         )
-    with mock.patch.object(families, "measure_bandwidth", return_value=1e9):
+    with mock.patch.object(families, "bandwidth_meter", return_value=lambda: 1e9):
         report = families.measure(model, some_cores(1), [1, 9], context=40, repeats=2)
     idle_bytes = 4 * 5 * 3 * 64 * 96 * 17 // 32
     expected = model.weight_bytes - idle_bytes - 257 * 96 * 2

@@ -162,7 +162,7 @@ def test_each_flag_without_a_meaning_gets_a_line_and_changes_nothing(serve, laun
     monkeypatch.setenv("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "1")
     assert serve("--model M --kv-cache-tokens 99").errors == [FAILED_START]
     *warnings, _ = serve(
-        "--model-path M --attention-backend intel_amx --trust-remote-code --page-size=64 "
+        "--model-path M --attention-backend triton --trust-remote-code --page-size=64 "
         "--chunked-prefill-size -1 --max-total-tokens 99 --mem-fraction-static 0.9"
     ).errors
     assert sorted(line.partition(" has no effect here: ")[0] for line in warnings) == [
@@ -174,6 +174,14 @@ def test_each_flag_without_a_meaning_gets_a_line_and_changes_nothing(serve, laun
         "warning: SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
     ]
     assert launches[0] == launches[1]
+
+
+def test_intel_amx_asks_for_class_amx(serve, launches):
+    assert serve("--model M --attention-backend intel_amx").errors == [FAILED_START]
+    serve("--model M --numerics amx")
+    assert launches[0] == launches[1] and launches[0].engine.numerics == "amx"
+    (error,) = serve("--model M --attention-backend intel_amx --numerics fma").errors
+    assert "--attention-backend means --numerics amx" in error
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from tests.support.inprocess import inprocess_server
 from tests.support.server import ServerProcess, serve, started, wait_until
 from tests.support.tiny import save_tiny_dflash
 from tests.support.tls import make_tls
+from truedraft_workers.ops import kernel_sets
 
 SGLANG_LINE = (
     "--model-path {target} --speculative-algorithm DFLASH --speculative-draft-model-path {dflash} "
@@ -28,7 +29,7 @@ def test_sglangs_line_serves_what_plain_decoding_gives(target, tmp_path):
             info, answer = client.info(), client.generate(**REQUEST)
         process.terminate()
         assert server.wait() == 0
-    with inprocess_server(target) as plain:
+    with inprocess_server(target, numerics="amx") as plain:
         expected = plain.client.generate(**REQUEST)
 
     assert (answer.token_ids, answer.logits_digest) == (expected.token_ids, expected.logits_digest)
@@ -38,8 +39,10 @@ def test_sglangs_line_serves_what_plain_decoding_gives(target, tmp_path):
     assert [each.split()[1] for each in server.log if "has no effect" in each] == [
         "--trust-remote-code",
         "--disable-overlap-schedule",
-        "--attention-backend",
     ]
+    obstacle = kernel_sets.amx_obstacle()
+    assert info.numerics_class == ("fma" if obstacle else "amx")
+    assert sum((obstacle or "only on a software model") in each for each in server.log) == 1
 
 
 @pytest.mark.full

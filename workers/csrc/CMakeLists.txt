@@ -18,27 +18,33 @@ nanobind_add_module(_native NOMINSIZE
   kernel_sets.cpp
   runtime/barrier.cpp
   runtime/shared_group.cpp
-  runtime/thread_pool.cpp)
+  runtime/thread_pool.cpp
+  runtime/tile_permission.cpp)
 target_compile_options(_native PRIVATE ${EXACT_FLAGS})
 target_include_directories(_native PRIVATE .)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-# One source, compiled once for each instruction set.
-function(add_kernel_set name)
-  add_library(kernels_${name} OBJECT kernels/kernel_set.cpp)
+function(add_kernel_set name source)
+  add_library(kernels_${name} OBJECT kernels/${source})
   target_compile_definitions(kernels_${name} PRIVATE KERNEL_SET=${name})
   target_compile_options(kernels_${name} PRIVATE ${EXACT_FLAGS} ${ARGN})
   target_include_directories(kernels_${name} PRIVATE .)
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-add_kernel_set(portable)
+# One source is compiled once for each instruction set of class fma.
+add_kernel_set(portable kernel_set.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2_FLAGS -mavx2 -mfma -mf16c)
   set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  add_kernel_set(avx2 ${AVX2_FLAGS})
-  add_kernel_set(avx512 ${AVX512_FLAGS})
-  add_kernel_set(avx512bf16 ${AVX512_FLAGS} -mavx512bf16)
+  set(TILE_FLAGS -mamx-tile -mamx-bf16 -mamx-int8)
+  add_kernel_set(avx2 kernel_set.cpp ${AVX2_FLAGS})
+  add_kernel_set(avx512 kernel_set.cpp ${AVX512_FLAGS})
+  add_kernel_set(avx512bf16 kernel_set.cpp ${AVX512_FLAGS} -mavx512bf16)
+  add_kernel_set(amx amx_set.cpp ${AVX512_FLAGS} ${TILE_FLAGS})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(NEON_FLAGS -march=armv8.2-a+dotprod)
+  add_kernel_set(neon kernel_set.cpp ${NEON_FLAGS})
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION truedraft_workers)

@@ -39,9 +39,7 @@ namespace truedraft {
 namespace {
 
 const KernelSet& kernel_set_named(const std::string& name) {
-  for (const KernelSet* set : supported_kernel_sets()) {
-    if (name == set->name) return *set;
-  }
+  if (const KernelSet* set = find_kernel_set(name)) return *set;
   throw std::invalid_argument("this CPU has no kernel set named " + name);
 }
 
@@ -194,6 +192,7 @@ NB_MODULE(_native, module) {
     for (const KernelSet* set : supported_kernel_sets()) names.push_back(set->name);
     return names;
   });
+  module.def("amx_obstacle", amx_obstacle);
   bind_operands(module);
   bind_runtime(module);
   bind_program(module);

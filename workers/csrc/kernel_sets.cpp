@@ -1,10 +1,16 @@
 #include "kernel_sets.h"
 
+#include <sys/auxv.h>
+
+#include "runtime/tile_permission.h"
+
 namespace truedraft {
 
 extern const KernelSet portable;
 #if defined(__x86_64__)
 extern const KernelSet avx2, avx512, avx512bf16;
+#elif defined(__aarch64__)
+extern const KernelSet neon;
 #endif
 
 std::vector<const KernelSet*> supported_kernel_sets() {
@@ -26,9 +32,33 @@ std::vector<const KernelSet*> supported_kernel_sets() {
   if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512bf16);
   if (has_avx512) sets.push_back(has_vnni ? &avx512 : &without_vnni);
   if (has_avx2) sets.push_back(&avx2);
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neon);
 #endif
   sets.push_back(&portable);
   return sets;
+}
+
+std::string amx_obstacle() {
+#if defined(__x86_64__)
+  if (request_tiles().empty() && !__builtin_cpu_supports("avx512vnni"))
+    return "this CPU's AVX-512 is turned off";
+#endif
+  return request_tiles();
+}
+
+const KernelSet* find_kernel_set(const std::string& name) {
+  const auto sets = supported_kernel_sets();
+#if defined(__x86_64__)
+  if (name == "amx" && amx_obstacle().empty()) {
+    static const KernelSet amx = with_tiles(*sets[0]);
+    return &amx;
+  }
+#endif
+  for (const KernelSet* set : sets) {
+    if (name == set->name) return set;
+  }
+  return nullptr;
 }
 
 }  // namespace truedraft

@@ -1,12 +1,22 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "ops.h"
 
 namespace truedraft {
 
-// The kernel sets that this CPU can run, best first.
+// The kernel sets of class `fma` that this CPU can run, best first.
 std::vector<const KernelSet*> supported_kernel_sets();
+
+// Why this process cannot use the `amx` kernel set, or nothing.
+std::string amx_obstacle();
+
+// Null if this process cannot run it.
+const KernelSet* find_kernel_set(const std::string& name);
+
+// `base`, with its products on AMX tiles. It is called once, and only where there are tiles.
+KernelSet with_tiles(const KernelSet& base);
 
 }  // namespace truedraft

@@ -58,6 +58,7 @@ def _machine_facts(machine: Machine) -> dict[str, str]:
     return {
         "CPU": machine.cpu_name,
         "Kernel set": f"{chosen} (available: {', '.join(kernel_sets.available())})",
+        "AMX": kernel_sets.amx_obstacle() or "available, with --numerics amx",
         "Cores": f"{len(machine.cores)} ({format_ranges(machine.cores)})",
         "Physical cores": f"{len(physical)} ({format_ranges(physical)})",
         "NUMA nodes": f"{len(machine.numa_nodes)} (cores {nodes})",

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
@@ -20,8 +21,11 @@ from truedraft_cluster.runtime.signals import deferred_signals
 from truedraft_cluster.runtime.waiting import Alarm, in_thread
 from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 from truedraft_workers.errors import SetupError
+from truedraft_workers.ops import kernel_sets
 from truedraft_workers.progress import Progress, no_progress
 from truedraft_workers.spec import Group, RankInfo
+
+logger = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 5
 _LOOK_SECONDS = 0.25
@@ -48,6 +52,7 @@ class Launcher:
         self._serials = itertools.count()
         self._fingerprint: str | None = None
         self._warnings: set[str] = set()
+        self._kernel_sets: set[str] = set()
         self._lock = threading.Lock()
         self._tokenizer_json: Future[object] = in_thread(_share_tokenizer, tokenizer)
 
@@ -57,7 +62,10 @@ class Launcher:
         starts = [
             self._begin(slot, meter) for slot, meter in zip(self._slots, meters, strict=False)
         ]
-        return tuple(self._closing.results(starts))
+        replicas = tuple(self._closing.results(starts))
+        for note in filter(None, map(kernel_sets.unproven, sorted(self._kernel_sets))):
+            logger.warning("%s", note)
+        return replicas
 
     async def rebuild(self, index: int) -> Replica:
         """A `Rebuild`. Raises `ReplicaLostError` if Ray itself is gone."""
@@ -128,6 +136,7 @@ class Launcher:
             ]
             info = replace(blueprint.replica_info(group, news), rank=ranks[0])
             self._warnings.update(*(rank.warnings for rank in ranks))
+            self._kernel_sets.update(rank.kernel_set for rank in ranks)
             found = info.rank.system_fingerprint
             self._fingerprint = self._fingerprint or found
         if found != self._fingerprint:

@@ -21,6 +21,7 @@ from truedraft_cluster.engine import start_engine
 from truedraft_cluster.messages import ReplicaLostError
 from truedraft_cluster.options import ClusterOptions, EngineOptions
 from truedraft_workers.errors import SetupError
+from truedraft_workers.ops import kernel_sets
 
 QUICK = ClusterOptions(heartbeat_timeout_seconds=2)
 REQUEST = make_request("traced", range(9), 8, temperature=0.9, seed=5, ignore_eos=True)
@@ -108,7 +109,7 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
     with start_engine(EngineOptions(model, cluster=QUICK)) as engine:
         asyncio.run(story(engine))
     assert capfd.readouterr() == ("", "")
-    assert caplog.messages == []
+    assert set(caplog.messages) <= {kernel_sets.unproven(kernel_sets.choose(None))}
 
 
 @pytest.mark.full

@@ -45,6 +45,30 @@ void multiply(Format format, bool round_to_bf16, Epilogue epilogue, int rows) {
              out.values);
 }
 
+// The last row of passes of every height, and whole numbers, which sum alike in any order.
+void multiply_in_any_order() {
+  constexpr int kBlocks = 35, kDepth = kBlocks * kBlockDepth, kColumns = 64, kRows = 70;
+  Weights weights{Format::bf16, 2, kBlocks}, whole = weights;
+  Matrix x{kRows, kDepth}, whole_x = x, out{kRows, kColumns};
+  auto small = [] { return float(int(random_bits() % 65) - 32); };
+  for (float& value : whole_x.values) value = small();
+  for (uint32_t& word : whole.words) word = std::bit_cast<uint32_t>(small()) >> 16;
+  for (uint32_t& word : whole.words) word |= std::bit_cast<uint32_t>(small());
+  std::vector<float> staging(kRows * kDepth);
+  for (int32_t rows = 1; rows <= kRows; ++rows) {
+    auto last_rows = [&](Matrix& from, Weights& by) {
+      const Rows last{from.values.data() + (kRows - rows) * kDepth, kDepth, kDepth, &rows};
+      run(under_test.matmul,
+          {last, by.packed(), nullptr, Epilogue::store, true, bytes_of(staging), out.rows()});
+      return out.values.begin() + rows * kColumns;
+    };
+    const auto end = last_rows(x, weights);
+    print_hash("matmul/bf16/rounded/last_row/" + std::to_string(rows), {end - kColumns, end});
+    print_hash("whole_numbers/" + std::to_string(rows),
+               {out.values.begin(), last_rows(whole_x, whole)});
+  }
+}
+
 void embed(Format format) {
   AnyWeights table{format, 2, 3};
   const int32_t tokens[] = {100, 117, 158, 159, 3};
@@ -171,6 +195,7 @@ int main() {
       for (int rows : {1, 4, 13, 40}) multiply(format, false, epilogue, rows);
     }
   }
+  multiply_in_any_order();
   for (Format format : kFormats) embed(format);
   for (Format format : kQuantizedFormats) {
     embed(format);

@@ -6,14 +6,21 @@
 #include <string>
 #include <vector>
 
-#include "ops.h"
+#include "kernel_sets.h"
 #include "runtime/thread_pool.h"
+#include "runtime/tile_permission.h"
 
 namespace truedraft {
 
-extern const KernelSet under_test;
+extern const KernelSet compiled;
 
 namespace {
+
+#if defined(ON_TILES)
+const KernelSet under_test = request_tiles().empty() ? with_tiles(compiled) : KernelSet{};
+#else
+const KernelSet& under_test = compiled;
+#endif
 
 constexpr const char* kFormatNames[] = {"bf16", "f16", "f32", "int8", "int4", "fp8", "mxfp4"};
 constexpr const char* kEpilogueNames[] = {"store", "add", "swiglu"};

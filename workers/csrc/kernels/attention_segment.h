@@ -5,7 +5,6 @@
 #pragma once
 
 #include "kernels/kv_pages.h"
-#include "kernels/lookahead.h"
 #include "kernels/math.h"
 
 namespace truedraft {
@@ -203,7 +202,7 @@ class Segment {
 
   // The share of the later keys that goes with part of one value. Pages are read side by side.
   INLINED void fetch(unsigned key, int element, int elements) const {
-    constexpr unsigned kRuns = Lookahead::kRuns, kStretch = kRuns * kPageTokens;
+    constexpr unsigned kRuns = kLanes == 16 ? 8 : 4, kStretch = kRuns * kPageTokens;
     const std::byte* page = later_pages_[key / kStretch * kRuns + key % kRuns];
     const std::byte* from =
         page + (key % kStretch / kRuns * size_ + element) * Elements::kElementBytes;

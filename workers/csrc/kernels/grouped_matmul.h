@@ -69,17 +69,5 @@ class GroupedMultiplication {
   const Worker& worker_;
 };
 
-void grouped_matmul(const GroupedMatmul& op, const Worker& worker) {
-  if (op.all.weight.panels == 0) return;
-  with_float_product(
-      op.all, [&]<class Product>(Product) { GroupedMultiplication<Product>(op, worker).run(); });
-}
-
-void quantized_grouped_matmul(const GroupedMatmul& op, const Worker& worker) {
-  if (op.all.weight.panels == 0) return;
-  with_integer_product(
-      op.all, [&]<class Product>(Product) { GroupedMultiplication<Product>(op, worker).run(); });
-}
-
 }  // namespace
 }  // namespace truedraft

@@ -7,10 +7,8 @@
 #include "kernels/convolve.h"
 #include "kernels/delta_rule.h"
 #include "kernels/gate.h"
-#include "kernels/grouped_matmul.h"
 #include "kernels/indexer.h"
 #include "kernels/latent_attention.h"
-#include "kernels/matmul.h"
 #include "kernels/norm.h"
 #include "kernels/probes.h"
 #include "kernels/quantize.h"
@@ -21,6 +19,7 @@
 #include "kernels/sampling.h"
 #include "kernels/shaping.h"
 #include "kernels/streams.h"
+#include "kernels/vector_products.h"
 
 #define STRINGIFY(name) #name
 #define NAME_OF(name) STRINGIFY(name)

@@ -1,10 +1,10 @@
 // The matrix product. Threads divide the panels; tiles divide the rows; nothing divides a chain.
 #pragma once
 
-#include "kernels/float_tile.h"
+#include "kernels/lookahead.h"
 #include "kernels/math.h"
-#include "kernels/quantized_tile.h"
-#include "kernels/scaled_tile.h"
+#include "kernels/published.h"
+#include "kernels/quantized.h"
 
 namespace truedraft {
 namespace {
@@ -156,11 +156,17 @@ class Multiplication {
                       Lookahead ahead) const {
     const int block = first_block(piece), blocks = first_block(piece + 1) - block;
     for (int tile = band.begin; tile < band.end; ++tile) {
-      const int row = first_row(tile);
-      with_constant<kTileRows>(first_row(tile + 1) - row, [&](auto rows) {
-        multiply_tile<Product, rows.value>(staged_at(tile, block), weights, blocks, piece == 0,
-                                           sums_at(band, panel_in_group, row), ahead);
-      });
+      const int row = first_row(tile), rows = first_row(tile + 1) - row;
+      const Staged* x = staged_at(tile, block);
+      float* sums = sums_at(band, panel_in_group, row);
+      // A product whose sums are not in vector registers has its own loop over the piece.
+      if constexpr (requires { &Product::multiply; }) {
+        Product::multiply(x, rows, weights, blocks, piece == 0, sums, ahead);
+      } else {
+        with_constant<kTileRows>(rows, [&](auto height) {
+          multiply_tile<Product, height.value>(x, weights, blocks, piece == 0, sums, ahead);
+        });
+      }
     }
   }
 
@@ -198,32 +204,9 @@ class Multiplication {
 };
 
 template <class Body>
-INLINED void with_float_product(const Matmul& op, Body body) {
-#if defined(__AVX512BF16__)
-  if (op.weight.format == Format::bf16 && op.round_to_bf16) return body(FloatProduct<PairedBf16>{});
-#endif
-  if (op.weight.format == Format::fp8) return body(ScaledProduct<Fp8Codes>{});
-  if (op.weight.format == Format::mxfp4) return body(ScaledProduct<Fp4Codes>{});
-  with_reader(op.weight.format,
-              [&]<class Weights>(Weights) { body(FloatProduct<Widening<Weights>>{}); });
-}
-
-template <class Body>
-INLINED void with_integer_product(const Matmul& op, Body body) {
-  if (op.weight.format == Format::mxfp4) return body(IntegerProduct<Fp4Codes>{});
-  with_codes(op.weight.format, [&]<class Coded>(Coded) { body(IntegerProduct<Coded>{}); });
-}
-
-void matmul(const Matmul& op, const Worker& worker) {
-  if (*op.x.count == 0 || op.weight.panels == 0) return;
-  with_float_product(op,
-                     [&]<class Product>(Product) { Multiplication<Product>(op, worker).run(); });
-}
-
-void quantized_matmul(const Matmul& op, const Worker& worker) {
-  if (*op.x.count == 0 || op.weight.panels == 0) return;
-  with_integer_product(op,
-                       [&]<class Product>(Product) { Multiplication<Product>(op, worker).run(); });
+INLINED void with_integer_codes(const Matmul& op, Body body) {
+  if (op.weight.format == Format::mxfp4) return body(Fp4Codes{});
+  with_codes(op.weight.format, body);
 }
 
 }  // namespace

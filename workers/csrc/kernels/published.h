@@ -29,6 +29,8 @@ struct Fp8Codes {
     const Halves wide = (Halves)_mm256_cvtepi8_epi16(load<__m128i>(codes));
 #elif defined(__AVX2__)
     const Halves wide = (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(codes)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+    const Halves wide = (Halves)widen_four(codes);
 #else
     const Halves wide = __builtin_convertvector(load<Bytes>(codes), Halves);
 #endif
@@ -53,6 +55,8 @@ struct Fp4Codes {
     return (Bits)_mm512_shuffle_epi8(levels, (__m512i)codes);
 #elif defined(__AVX2__)
     return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)kLevels), (__m256i)codes);
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return (Bits)vqtbl1q_u8(kLevels, (Table)codes);
 #else
     return (Bits)__builtin_shuffle(kLevels, (Table)codes);
 #endif

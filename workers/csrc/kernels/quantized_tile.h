@@ -48,6 +48,14 @@ struct Dot {
   INLINED Ints end(const QuantizedBlock& x) const {
     return Coded::kBits == 8 ? sum : (kInHalves ? widen((__m256i)sum) : sum) + x.start;
   }
+#elif defined(__ARM_FEATURE_DOTPROD)
+  // `sdot` takes signed bytes. Four-bit codes fit in those, and whole bytes lose their zero point.
+  INLINED void begin(const QuantizedBlock& x) { sum = (Coded::kBits == 8 ? 0 : x.start) + Ints{}; }
+  INLINED void add(Bits codes, const int8_t* x) {
+    const Bits weights = Coded::kBits == 8 ? codes ^ 0x80808080u : codes;
+    sum = vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)vdupq_n_s32(load<int32_t>(x)));
+  }
+  INLINED Ints end(const QuantizedBlock&) const { return sum; }
 #else
   INLINED void begin(const QuantizedBlock& x) { sum = x.start + Ints{}; }
   INLINED void add(Bits codes, const int8_t* x) {

@@ -4,6 +4,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
 #endif
 
 #include "ops.h"
@@ -21,6 +23,9 @@ constexpr int kAccumulators = 24;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 24;
 #else
 constexpr int kLanes = 4;
 constexpr int kAccumulators = 8;
@@ -113,6 +118,8 @@ INLINED Vec fma(Vec a, Vec b, Vec c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return vfmaq_f32(c, a, b);
 #else
   UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
     c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
@@ -149,6 +156,8 @@ INLINED Bits widen(Halves x) {
   return (Bits)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)x);
 #elif defined(__AVX2__)
   return (Bits)_mm256_cvtepu16_epi32((__m128i)x);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return vmovl_u16(x);
 #else
   return __builtin_convertvector(x, Bits);
 #endif
@@ -156,11 +165,19 @@ INLINED Bits widen(Halves x) {
 
 INLINED Vec from_bf16(Halves x) { return even_of(widen(x)); }
 
+#if defined(__ARM_FEATURE_DOTPROD)
+INLINED int16x4_t widen_four(const void* bytes) {
+  return vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(bytes))));
+}
+#endif
+
 INLINED Vec from_int8(const void* from) {
 #if defined(__AVX512F__)
   const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from));
 #elif defined(__AVX2__)
   const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  const Ints wide = vmovl_s16(widen_four(from));
 #else
   const Ints wide = __builtin_convertvector(load<Bytes>(from), Ints);
 #endif
@@ -172,6 +189,8 @@ INLINED Vec from_f16(Halves x) {
   return _mm512_maskz_cvtph_ps(0xFFFF, (__m256i)x);
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps((__m128i)x);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return vcvt_f32_f16((float16x4_t)x);
 #else
   const Bits bits = widen(x);
   const Bits magnitude = bits & 0x7FFFu;

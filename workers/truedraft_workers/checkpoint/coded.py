@@ -49,7 +49,8 @@ def with_scales(tensors: Tensors, config: Fields) -> Tensors:
         if codes.dtype == FP8:
             if block is None:
                 raise SetupError(
-                    f"{codes.stored_as} has dtype {FP8}, and config.json gives no quantization_config"
+                    f"{codes.stored_as} has dtype {FP8}, "
+                    "and config.json gives no quantization_config"
                 )
             joined[name] = _join(module, codes, block, joined)
         elif codes.dtype in (*_PACKED_PAIRS, "F4") and block:

@@ -25,7 +25,7 @@ def available() -> list[str]:
 
 def amx_obstacle() -> str | None:
     """Why this process cannot use AMX, if so. It asks Linux for the tiles."""
-    return _native.request_tiles() or None
+    return _native.amx_obstacle() or None
 
 
 def numerics_class(kernel_set: str) -> str:
@@ -59,13 +59,17 @@ def candidates(name: str | None) -> list[str]:
 
 
 def caveats(asked: str | None, used: str) -> list[str]:
-    """What a server should say about its kernel set when it starts."""
-    notes = []
+    """Why this machine cannot use the kernel set that was asked for, if so."""
     if asked == AMX and (obstacle := amx_obstacle()):
-        notes.append(f"AMX cannot be used: {obstacle}. Using the {used} kernel set, of class fma")
-    if used in _NEVER_ON_HARDWARE:
-        notes.append(
-            f"the {used} kernel set has been tested only {_NEVER_ON_HARDWARE[used]}. "
-            "`truedraft doctor --verify` checks it on this machine"
-        )
-    return notes
+        return [f"AMX cannot be used: {obstacle}. Using the {used} kernel set, of class fma"]
+    return []
+
+
+def unproven(kernel_set: str) -> str | None:
+    """What a server says when it starts on a kernel set that has never run on hardware."""
+    if kernel_set not in _NEVER_ON_HARDWARE:
+        return None
+    return (
+        f"the {kernel_set} kernel set has been tested only {_NEVER_ON_HARDWARE[kernel_set]}. "
+        "`truedraft doctor --verify` checks it on this machine"
+    )

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import statistics
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -17,14 +19,30 @@ _PREFETCH_BYTES = (0, 1024, 4096)
 
 def measure_bandwidth(cores: Sequence[int], size: int = 2 << 30, repeats: int = 2) -> float:
     """Bytes a second, for the best of several ways to read `size` bytes on huge pages."""
+    return max(read() for read in _readers(cores, size) for _ in range(repeats))
+
+
+def bandwidth_meter(cores: Sequence[int], size: int = 1 << 30) -> Callable[[], float]:
+    """A call gives the bytes a second of that moment, read in the way that is usually best.
+
+    On a shared host, the best of many probes is a burst that no longer work can keep up.
+    """
+    readers = _readers(cores, size)
+    turns = [[read() for read in readers] for _ in range(5)]
+    medians = [statistics.median(speeds) for speeds in zip(*turns, strict=True)]
+    return readers[medians.index(max(medians))]
+
+
+def _readers(cores: Sequence[int], size: int) -> list[Callable[[], float]]:
     memory = Arena().zeros((size,), torch.uint8).fill_(1)
     pool = _native.ThreadPool(cores, True)
-    best_seconds = math.inf
-    for streams, prefetch_bytes in itertools.product(_STREAMS, _PREFETCH_BYTES):
+
+    def read(streams: int, prefetch_bytes: int) -> float:
         program = _native.Program(pool, kernel_sets.choose(None))
         program.read_memory(memory.data_ptr(), size, streams, prefetch_bytes)
-        best_seconds = min(best_seconds, _least_seconds(program, repeats))
-    return size / best_seconds
+        return size / _least_seconds(program, 1)
+
+    return [partial(read, *way) for way in itertools.product(_STREAMS, _PREFETCH_BYTES)]
 
 
 def measure_peak(cores: Sequence[int], steps: int = 10_000_000, repeats: int = 5) -> float:

@@ -1,0 +1,203 @@
+// Matrix products on AMX tiles. Every row count takes the same instructions, and a tile computes
+// each of its rows alone.
+//
+// The intrinsics paste their tile numbers into assembly, so those have to be literals:
+//   0, 1: sums of the first 16 rows, for each half of a panel.  2, 3: those of the other rows.
+//   4: activations of the first 16 rows.  5: those of the others.  6, 7: the halves of a panel.
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels/float_tile.h"
+#include "kernels/quantized_tile.h"
+
+namespace truedraft {
+namespace {
+
+constexpr int kTileHeight = 16;
+constexpr int kTileBytes = 64;
+constexpr int kSumsStride = kPanelColumns * sizeof(float);
+
+// GCC's intrinsics do not tell the compiler which memory they read.
+INLINED void finish_stores(const void* to) { asm volatile("" : : "r"(to) : "memory"); }
+
+// This thread's use of the tiles during one op. Other libraries may shape them in between.
+class TileScope {
+ public:
+  TileScope() { shaped_rows_ = 0; }
+  ~TileScope() { _tile_release(); }
+
+  // For `rows` rows of activations, of which a block takes `block_bytes`.
+  static INLINED void shape(int rows, int block_bytes) {
+    if (rows == shaped_rows_) return;
+    shaped_rows_ = rows;
+    Config config;
+    const int first = min(rows, kTileHeight), others = rows - first;
+    for (int half = 0; half < 2; ++half) {
+      config.set(0 + half, first, kTileBytes);
+      config.set(2 + half, others, kTileBytes);
+      config.set(4 + half, half ? others : first, block_bytes);
+      config.set(6 + half, block_bytes / 4, kTileBytes);
+    }
+    finish_stores(&config);
+    _tile_loadconfig(&config);
+  }
+
+ private:
+  struct alignas(64) Config {
+    uint8_t palette = 1;
+    uint8_t reserved[15] = {};
+    uint16_t row_bytes[16] = {};
+    uint8_t rows[16] = {};
+
+    void set(int tile, int height, int bytes) {
+      rows[tile] = height;
+      row_bytes[tile] = height ? bytes : 0;
+    }
+  };
+
+  static inline thread_local int shaped_rows_;
+};
+
+template <int BlockBytes>
+INLINED void fetch_block(Lookahead& ahead) {
+  const std::byte* line = ahead.advance();
+  UNROLLED for (int along = 0; along < BlockBytes / Lookahead::kRuns; along += kLineBytes) {
+    UNROLLED for (int run = 0; run < Lookahead::kRuns; ++run) {
+      prefetch(line + run * ahead.run_bytes + along);
+    }
+  }
+}
+
+// `tdpbf16ps` sums a block's even and odd products apart and then adds them to the chain, so these
+// bits are not those of class `fma`.
+struct Bf16Tiles {
+  struct Staged {
+    uint16_t values[kBlockDepth];
+  };
+
+  static constexpr int kPairBytes = 2 * kTileBytes;
+  static constexpr int kBlockBytes = kBlockDepth / 2 * kPairBytes;
+  static constexpr int kPieceBlocks = 32;
+  static constexpr int kTileRows = 2 * kTileHeight;
+
+  static constexpr int tile_vectors(int) { return kPanelColumns / kLanes; }
+
+  static INLINED void stage(Staged& to, const float* x, int count, bool) {
+    for (int k = 0; k < kBlockDepth; k += kLanes) {
+      store(to.values + k, to_bf16(load_up_to(x + k, count - k)));
+    }
+  }
+
+  static void multiply(const Staged* x, int rows, const std::byte* weights, int blocks, bool fresh,
+                       float* sums, Lookahead& ahead) {
+    TileScope::shape(rows, sizeof(Staged));
+    const bool tall = rows > kTileHeight;
+    float* const lower_sums = sums + kTileHeight * kPanelColumns;
+    if (fresh) __builtin_memset(sums, 0, rows * kSumsStride);
+    finish_stores(sums);
+    _tile_loadd(0, sums, kSumsStride);
+    _tile_loadd(1, sums + kPanelColumns / 2, kSumsStride);
+    if (tall) {
+      _tile_loadd(2, lower_sums, kSumsStride);
+      _tile_loadd(3, lower_sums + kPanelColumns / 2, kSumsStride);
+    }
+    for (int block = 0; block < blocks; ++block, x += rows, weights += kBlockBytes) {
+      fetch_block<kBlockBytes>(ahead);
+      _tile_loadd(4, x, sizeof(Staged));
+      _tile_loadd(6, weights, kPairBytes);
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_loadd(7, weights + kTileBytes, kPairBytes);
+      _tile_dpbf16ps(1, 4, 7);
+      if (tall) {
+        _tile_loadd(5, x + kTileHeight, sizeof(Staged));
+        _tile_dpbf16ps(2, 5, 6);
+        _tile_dpbf16ps(3, 5, 7);
+      }
+    }
+    _tile_stored(0, sums, kSumsStride);
+    _tile_stored(1, sums + kPanelColumns / 2, kSumsStride);
+    if (tall) {
+      _tile_stored(2, lower_sums, kSumsStride);
+      _tile_stored(3, lower_sums + kPanelColumns / 2, kSumsStride);
+    }
+  }
+};
+
+// Tiles form each block's integer sums, which are exact, so the bits are those of class `fma`.
+template <class Coded>
+struct IntegerTiles : IntegerProduct<Coded> {
+  using Staged = QuantizedBlock;
+
+  static constexpr int kTileRows = kTileHeight;
+
+  static constexpr int tile_vectors(int) { return kPanelColumns / kLanes; }
+
+  static void multiply(const Staged* x, int rows, const std::byte* weights, int blocks, bool fresh,
+                       float* sums, Lookahead& ahead) {
+    TileScope::shape(rows, kBlockDepth);
+    if (fresh) __builtin_memset(sums, 0, rows * kSumsStride);
+    for (int first = 0; first < blocks; first += kBatch) {
+      const int count = min(kBatch, blocks - first);
+      alignas(64) Dots dots[kBatch];
+      sum_blocks(x, rows, weights, count, dots, ahead);
+      for (int block = 0; block < count; ++block, x += rows, weights += Coded::kBlockBytes) {
+        scale_block(x, rows, weights, dots[block], sums);
+      }
+    }
+  }
+
+ private:
+  // A tile's store is slow to reach a vector's load, so several blocks are stored before any load.
+  static constexpr int kBatch = 4;
+
+  using Dots = int32_t[kTileHeight][kPanelColumns];
+
+  static INLINED void sum_blocks(const Staged* x, int rows, const std::byte* weights, int count,
+                                 Dots* dots, Lookahead& ahead) {
+    alignas(64) std::byte widened[kBatch][kQuads * kQuadBytes];
+    const std::byte* codes[kBatch];
+    for (int block = 0; block < count; ++block) {
+      fetch_block<Coded::kBlockBytes>(ahead);
+      codes[block] = code_bytes(weights + block * Coded::kBlockBytes, widened[block]);
+    }
+    finish_stores(widened);
+    for (int block = 0; block < count; ++block) {
+      _tile_zero(0);
+      _tile_zero(1);
+      _tile_loadd(4, x[block * rows].values, sizeof(Staged));
+      _tile_loadd(6, codes[block], kQuadBytes);
+      _tile_dpbsud(0, 4, 6);
+      _tile_loadd(7, codes[block] + kTileBytes, kQuadBytes);
+      _tile_dpbsud(1, 4, 7);
+      _tile_stored(0, dots[block][0], kSumsStride);
+      _tile_stored(1, dots[block][0] + kPanelColumns / 2, kSumsStride);
+    }
+  }
+
+  // The block's codes as [quad][column][4], a byte each.
+  static INLINED const std::byte* code_bytes(const std::byte* block, std::byte* room) {
+    if constexpr (Coded::kBits == 8) return block + kScalesBytes;
+    UNROLLED for (int quad = 0; quad < kQuads; ++quad) {
+      UNROLLED for (int column = 0; column < kPanelColumns; column += kLanes) {
+        store(room + quad * kQuadBytes + 4 * column, Coded::quad_at(block, quad, column));
+      }
+    }
+    return room;
+  }
+
+  static INLINED void scale_block(const Staged* x, int rows, const std::byte* block,
+                                  const Dots& dots, float* sums) {
+    UNROLLED for (int column = 0; column < kPanelColumns; column += kLanes) {
+      const Vec scales = Coded::scales_at(block, column);
+      for (int row = 0; row < rows; ++row) {
+        const Vec dot = __builtin_convertvector(load<Ints>(dots[row] + column) + x[row].start, Vec);
+        float* sum = sums + row * kPanelColumns + column;
+        store(sum, fma(dot, scales * x[row].scale, load(sum)));
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace truedraft
