@@ -39,11 +39,11 @@ class EngineFlags(FlagGroup):
     draft_revision: Annotated[str | None, _flag("The drafter's branch, tag or commit.")] = None
     width: Annotated[str, _flag("Drafted tokens in a round.", metavar="auto|N")] = "auto"
     tp: Annotated[
-        str, _flag("Tensor-parallel ranks. auto: one for each NUMA node.", metavar="auto|N")
+        str, _flag("Tensor-parallel ranks. auto: one for each NUMA node or GPU.", metavar="auto|N")
     ] = "1"
-    device: Annotated[
-        Literal["auto", "cpu", "cuda"], _flag("Where to compute. Only CPUs are supported.")
-    ] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _flag("Where to compute. auto is cpu.")] = (
+        "auto"
+    )
     dtype: Annotated[
         Literal["auto", "bfloat16", "float32"], _flag("Of activations and KV. auto is bfloat16.")
     ] = EngineOptions.dtype
@@ -103,7 +103,6 @@ class EngineFlags(FlagGroup):
     def options(self) -> EngineOptions:
         if not self.model:
             raise CommandError("--model is required: give a hub id or a folder")
-        self._refuse_unsupported()
         width = _auto_or_number("--width", self.width)
         draft = None if self.draft == "none" else self.draft
         if draft == "":
@@ -129,6 +128,7 @@ class EngineFlags(FlagGroup):
             threads=self.threads,
             transport=self.transport,
             numerics=self.numerics,
+            device="cpu" if self.device == "auto" else self.device,
             matmul=self.matmul,
             allow_inexact=self.allow_inexact,
             quantize=self.quantize,
@@ -142,10 +142,6 @@ class EngineFlags(FlagGroup):
                 heartbeat_timeout_seconds=self.heartbeat_timeout,
             ),
         )
-
-    def _refuse_unsupported(self) -> None:
-        if self.device == "cuda":
-            raise CommandError("--device cuda is not supported: this version runs on CPUs")
 
 
 def without_drafter(options: EngineOptions) -> EngineOptions:

@@ -83,7 +83,10 @@ def _placement(arrangement: Arrangement, blueprints: tuple[Blueprint, ...]) -> F
         for rank, (host, slot) in enumerate(places):
             parts = [f"host {host}"] if len(arrangement.tenants) > 1 else []
             parts.append(_describe_cores(arrangement.cores[host][slot]))
-            if blueprints:
+            if arrangement.gpus:
+                gpu = arrangement.gpus[slot]
+                parts.insert(0, f"GPU {gpu.index} ({gpu.name})")
+            elif blueprints:
                 nodes = format_ranges(blueprints[replica].rank_cores[rank].memory_nodes)
                 parts.append(f"memory on node {nodes}" if nodes else "memory not bound")
             yield f"Replica {replica}, rank {rank}", ", ".join(parts)
@@ -112,7 +115,14 @@ def _capacity(arrangement: Arrangement, blueprint: Blueprint) -> Facts:
     yield "Buffers", f"up to {format_bytes(needs.buffers(ranks, limits))} a replica"
     yield "Context length", f"{limits.context_length} tokens"
     yield "Running requests", f"up to {limits.sequences} a replica"
-    for index, (host, own) in enumerate(arrangement.tenants):
+    for slot, gpu in enumerate(arrangement.gpus):
+        rank = [slot % len(ranks)]
+        yield (
+            f"Memory of GPU {gpu.index}",
+            f"{format_bytes(needs.runtime(rank) + needs.full(rank, limits))}, "
+            f"of {format_bytes(gpu.free_bytes)} free",
+        )
+    for index, (host, own) in enumerate(() if arrangement.gpus else arrangement.tenants):
         runtime = needs.runtime(own)
         yield (
             f"Memory of host {index}" if len(arrangement.tenants) > 1 else "Memory needed",

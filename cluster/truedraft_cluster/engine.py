@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from truedraft_cluster.messages import Rebuild, Replica
-from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.options import ClusterOptions, EngineOptions
 from truedraft_cluster.placement.blueprint import Blueprint, plan_replicas
 from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.placement.hosts import Host
@@ -37,6 +37,10 @@ class Engine:
 @contextmanager
 def start_engine(options: EngineOptions, progress: Progress = no_progress) -> Iterator[Engine]:
     """Enter it on the main thread. Raises `SetupError`, and on any exit leaves nothing behind."""
+    if options.cluster.in_process:
+        with _in_process(options, progress) as engine:
+            yield engine
+        return
     isa = _check(options)
     head, address = options.cluster.ray_head, options.cluster.ray_address
     token = addresses.read_token() if head or address else None
@@ -62,6 +66,21 @@ def start_engine(options: EngineOptions, progress: Progress = no_progress) -> It
         own = hosts[0]
         with closing(Launcher(cluster, roster, blueprints, own.target.folder)) as launcher:
             yield Engine(launcher.start(progress), launcher.rebuild, own.target, own.draft, options)
+
+
+@contextmanager
+def _in_process(options: EngineOptions, progress: Progress) -> Iterator[Engine]:
+    if options.cluster != ClusterOptions(in_process=True) or options.replicas > 1:
+        raise SetupError(
+            "--in-process runs one replica without Ray, so it cannot go with --ray-address, "
+            "--ray-head, --hosts, --step-timeout or --heartbeat-timeout"
+        )
+    blueprint = plan_engine(options, progress)
+    # Only this process then holds a rank, and needs all that a rank imports.
+    from truedraft_cluster.runtime.local_replica import local_replica
+
+    with local_replica(blueprint, progress) as replica:
+        yield Engine((replica,), replica.rebuild, blueprint.target, blueprint.draft, options)
 
 
 def plan_engine(options: EngineOptions, progress: Progress = no_progress) -> Blueprint:

@@ -115,7 +115,7 @@ class ReplicaInfo:
     drafter_kind: DrafterKind
     width: int
     tp: int
-    transport: Literal["none", "shm", "gloo", "shm+gloo"]
+    transport: Literal["none", "shm", "gloo", "shm+gloo", "nccl"]
     context_length: int
     kv_cache_tokens: int
     max_running_requests: int

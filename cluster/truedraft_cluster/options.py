@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from truedraft_workers.checkpoint.drafter_types import NetworkKind
-from truedraft_workers.spec import Dtype, KvDtype, Matmul, Numerics, Quantization, Transport
+from truedraft_workers.spec import Device, Dtype, KvDtype, Matmul, Numerics, Quantization, Transport
 
 AUTO = "auto"
 """The target's MTP head if it has one, and otherwise lookup."""
@@ -32,6 +32,8 @@ class ClusterOptions:
     """How many to wait for and use, or None for those that have joined."""
     step_timeout_seconds: float = 300.0
     heartbeat_timeout_seconds: float = 10.0
+    in_process: bool = False
+    """No Ray at all: one replica on this host, which nothing watches or rebuilds."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class EngineOptions:
     kv_dtype: KvDtype = "auto"
     numerics: Numerics | None = None
     """None is `fma`, unless TRUEDRAFT_ISA names a kernel set of another class."""
+    device: Device = "cpu"
 
     @property
     def draft_checkpoint(self) -> str | None:

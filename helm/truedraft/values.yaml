@@ -15,7 +15,7 @@ revision: ""
 # A hub id, a folder, mtp, lookup, self or none. auto is mtp if the model has a head, else lookup.
 draft: auto
 draftRevision: ""
-# This version refuses cuda when it starts.
+# cpu, or cuda for a rank on each GPU of one pod. See presets/gpu.yaml.
 device: cpu
 logFormat: json
 # More flags for `truedraft serve`, as in [--quantize, int8].
@@ -27,7 +27,7 @@ servers: 1
 hostsPerServer: 1
 # Copies of the model in each server.
 replicasPerServer: 1
-# Ranks in each replica. auto gives a rank to each NUMA node.
+# Ranks in each replica. auto gives a rank to each NUMA node, or to each GPU.
 tp: auto
 
 # Of each pod. The KV cache is sized within the memory limit.

@@ -40,6 +40,7 @@ def test_every_engine_option_has_a_flag(truedraft, launches):
         memory_fraction=0.25,
         prefix_cache=False,
         cpu_bind="0-3|4-7",
+        device="cuda",
         cluster=ClusterOptions("head:1", "here:2", 3, 40.0, 5.0),
     )
     arguments = ["--no-prefix-cache", "--ray-address", "head:1", "--ray-head", "here:2"]
@@ -51,7 +52,7 @@ def test_every_engine_option_has_a_flag(truedraft, launches):
         flag, value = "--" + field.name.replace("_", "-"), getattr(wanted, field.name)
         assert value != field.default
         arguments += [flag] if value is True else [flag, value]
-    truedraft("generate", "Hello", "--device", "cpu", *arguments)
+    truedraft("generate", "Hello", *arguments)
     assert [each.engine for each in launches] == [wanted]
 
 
@@ -84,7 +85,6 @@ def test_a_start_that_fails_is_one_line(truedraft):
         (("serve", "--modle", "x"), "--model"),
         (("serve", *MODEL, "--grpc-port", 70000), "--grpc-port"),
         (("serve", *MODEL, "--replicas", 0), "--replicas"),
-        (("serve", *MODEL, "--device", "cuda"), "--device cuda is not supported"),
         (("serve", *MODEL, "--quantize", "int2"), "--quantize"),
         (("serve", *DRAFTED, "--draft-quantize", "int2"), "--draft-quantize"),
         (("serve", *MODEL, "--draft", ""), "--draft is empty"),

@@ -89,9 +89,15 @@ def test_an_image_is_what_the_chart_and_compose_expect(image):
     assert variables["PATH"].startswith(settings["COPY"].split()[-1] + "/bin:")
 
 
-def test_the_images_differ_only_in_torch_and_the_driver():
+def test_the_images_differ_only_in_torch_triton_and_the_driver():
     cpu, cuda = ({step for stage in stages_of(each) for step in stage} for each in ("cpu", "cuda"))
-    assert all(re.search("torch|HF_HOME", arguments) for _, arguments in cpu ^ cuda)
+    own = r'torch|HF_HOME|pip install (\.|"\.\[cuda\]")$|recommends gcc libc6-dev'
+    assert all(re.search(own, arguments) for _, arguments in cpu ^ cuda)
+
+
+def test_the_cuda_image_has_triton_and_the_compiler_that_it_calls():
+    build, final = (str(stage) for stage in stages_of("cuda"))
+    assert ".[cuda]" in build and " gcc " in final
 
 
 @pytest.mark.full

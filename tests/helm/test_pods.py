@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -87,12 +88,13 @@ def test_two_pods_answer_and_the_worker_outlives_the_servers_drain(cluster, answ
         assert statuses.result(PATIENCE_SECONDS) == [0]
 
 
-def test_the_gpu_preset_stops_with_one_line(cluster):
+@pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="there is a GPU")
+def test_the_gpu_preset_stops_with_one_line_without_a_gpu(cluster):
     [pod] = cluster.install("gpu").start()
     server = pod.containers["server"]
     assert server.wait() != 0
     [line] = server.log.splitlines()
-    assert "--device cuda is not supported" in line
+    assert "--device cuda needs a GPU" in line
 
 
 @pytest.mark.full

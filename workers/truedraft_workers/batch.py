@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Count, Layout, Rows, Slots
 from truedraft_workers.plan import NO_SLOT, PAGE_TOKENS, Recurrence, Sampling, State, pages_for
 from truedraft_workers.sampling import noise_key
@@ -117,6 +117,7 @@ class Batch:
         self.outputs = Count(limits.rows)
         self.limits = limits
         table_entries = limits.sequences * pages_for(limits.context_length)
+        self._entries = Count(table_entries)
         self.tokens = _integers(limits.rows)
         self.layout = Layout(
             position=_integers(limits.rows),
@@ -126,6 +127,7 @@ class Batch:
             table=_integers(limits.rows),
             pages=_integers(table_entries),
             window_pages=_integers(table_entries) if limits.window else None,
+            entries=self._entries,
         )
         slots = _integers(3 * limits.rows).view(3, -1)
         self.slots, self._slots = Slots(*slots), slots.numpy()
@@ -138,7 +140,9 @@ class Batch:
             "temperature": self.temperature,
             "noise_key": self.noise_key,
         }
-        self._arrays = {name: each.numpy() for name, each in buffers.items() if each is not None}
+        self._arrays = {
+            name: each.numpy() for name, each in buffers.items() if isinstance(each, torch.Tensor)
+        }
 
     def load(self, feed: Feed) -> None:
         _check_table(feed.pages, self.limits.pages)
@@ -147,6 +151,7 @@ class Batch:
             _check_table(feed.window_pages, window.pages)
         self.rows.set(feed.computed_rows)
         self.outputs.set(len(feed.output_rows))
+        self._entries.set(len(feed.pages))
         for name, array in self._arrays.items():
             values = getattr(feed, name)
             array[: len(values)] = values
@@ -178,7 +183,7 @@ class Batch:
         for name, count in (("parent", len(order)), ("output_rows", len(feed.output_rows))):
             self._arrays[name][:count] = new_row[self._arrays[name][:count]]
 
-    def select_outputs(self, ops: CpuOps, x: Rows) -> Rows:
+    def select_outputs(self, ops: Ops, x: Rows) -> Rows:
         selected = ops.scratch("outputs", self.outputs, x.width)
         ops.select_rows(x, self._output_rows, selected)
         return selected

@@ -8,7 +8,9 @@ import torch
 
 from truedraft_workers.batch import Feed, varied_tokens
 from truedraft_workers.comm.base import Alone
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.gpu.matrices import DeviceMatrix
 from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.ops.packed import PackedMatrix
@@ -80,7 +82,7 @@ def _rows_are_independent(target: Runner) -> bool:
     return apart == together
 
 
-def _matches_portable(ops: CpuOps, matrices: Iterable[PackedMatrix]) -> bool:
+def _matches_portable(ops: Ops, matrices: Iterable[PackedMatrix]) -> bool:
     """Tries every tile height on one panel of each depth, which a few whole passes cannot."""
     reference = CpuOps(ops.cores, PORTABLE, ops.dtype, Alone())
     generator = torch.Generator().manual_seed(0)
@@ -90,9 +92,10 @@ def _matches_portable(ops: CpuOps, matrices: Iterable[PackedMatrix]) -> bool:
     for matrix in kinds.values():
         panel = matrix.outputs(range(PANEL_COLUMNS))
         x = Rows(torch.randn(_DISTINCT_ROWS, panel.depth, generator=generator)[repeated], count)
-        (expected,) = _products(reference, x, panel, [_DISTINCT_ROWS])
-        if ops.kernel_set == AMX and not panel.quantization:
-            # Tiles sum in their own order, so only their own results can have the same bytes.
+        on_host = panel.sample if isinstance(panel, DeviceMatrix) else panel
+        (expected,) = _products(reference, x, on_host, [_DISTINCT_ROWS])
+        if on_host is not panel or (ops.kernel_set == AMX and not panel.quantization):
+            # GPUs and tiles sum in their own order, so only their own results have the same bytes.
             portable, (expected,) = expected, _products(ops, x, panel, [_DISTINCT_ROWS])
             if not _is_near(expected.view(torch.float32), portable.view(torch.float32)):
                 return False
@@ -107,23 +110,25 @@ def _is_near(values: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 def _products(
-    ops: CpuOps, x: Rows, weight: PackedMatrix, row_counts: Iterable[int]
+    ops: Ops, x: Rows, weight: PackedMatrix, row_counts: Iterable[int]
 ) -> list[torch.Tensor]:
-    out = Rows.allocate(x.count, weight.padded_outputs)
+    memory, out = ops.memory, ops.allocate(x.count, weight.padded_outputs)
     with ops.record() as program:
-        ops.matmul(x, weight, out)
+        ops.matmul(Rows(memory.place(x.tensor), x.count), weight, out)
     products = []
     for rows in row_counts:
         x.count.set(rows)
         program.run()
-        products.append(out.used().nan_to_num().view(torch.int32))
+        product = torch.from_numpy(memory.fetch(memory.array(out.used())))
+        products.append(product.nan_to_num().view(torch.int32))
     return products
 
 
-def _on_every_rank(ops: CpuOps, holds: bool) -> bool:
+def _on_every_rank(ops: Ops, holds: bool) -> bool:
     count = Count(1)
     count.set(1)
-    votes = Rows(torch.full((1, ops.comm.size), float(holds), dtype=torch.float32), count)
+    own = torch.full((1, ops.comm.size), float(holds), dtype=torch.float32)
+    votes = Rows(ops.memory.place(own), count)
     with ops.record() as program:
         ops.all_gather(votes, split(votes.width, ops.comm.size))
     program.run()

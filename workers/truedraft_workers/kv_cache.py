@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from numpy.typing import NDArray
 
-from truedraft_workers.ops.cpu import CpuOps
-from truedraft_workers.ops.memory import Arena
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Entries, KvPages, RowPages
 from truedraft_workers.parts.stack import Stack
 from truedraft_workers.parts.stores import (
@@ -38,21 +36,22 @@ class LayerState:
 
 
 class _TokenView(NamedTuple):
-    """As [page, token, ...], and in numpy, which wakes no threads to copy a token."""
+    """As [page, token, ...], in an array of the back end's memory."""
 
-    array: NDArray[Any]
+    array: Any
     windowed: bool
 
 
 class KvCache:
-    def __init__(self, ops: CpuOps, stack: Stack, limits: Limits, first_slot: int = 0) -> None:
+    def __init__(self, ops: Ops, stack: Stack, limits: Limits, first_slot: int = 0) -> None:
         """Slots below `first_slot` stay empty, and attention skips them."""
         self._form, self._limits, self._first_slot = ops.kv_format, limits, first_slot
+        self._memory = ops.memory
         self.layers = [LayerState() for _ in stack.layers]
         self.pools: list[torch.Tensor] = []
         """Stores that are alike share one, as [layer, page or slot, ...]."""
         self._tokens: list[_TokenView] = []
-        self._entries: list[tuple[NDArray[Any], NDArray[Any], int]] = []
+        self._entries: list[tuple[Any, Any, int]] = []
         alike: defaultdict[Store, list[tuple[LayerState, str]]] = defaultdict(list)
         for layer, state in zip(stack.layers, self.layers, strict=True):
             for name, store in layer.mixer.stores(ops.comm.index, ops.comm.size).items():
@@ -105,9 +104,12 @@ class KvCache:
             codes, views = pool.view(torch.int32), []
         keys, values = codes.unbind(3)
         words = codes.shape[4] // PAGE_TOKENS
-        views.append(keys.unflatten(3, (words, PAGE_TOKENS)).movedim((1, 4), (0, 1)))
-        views.append(values.unflatten(3, (PAGE_TOKENS, words)).movedim((1, 3), (0, 1)))
-        self._tokens += [_TokenView(view.numpy(), windowed) for view in views]
+        if self._memory.keys_by_token:
+            views.append(codes.unflatten(4, (PAGE_TOKENS, words)).movedim((1, 4), (0, 1)))
+        else:
+            views.append(keys.unflatten(3, (words, PAGE_TOKENS)).movedim((1, 4), (0, 1)))
+            views.append(values.unflatten(3, (PAGE_TOKENS, words)).movedim((1, 3), (0, 1)))
+        self._tokens += [_TokenView(self._memory.array(view), windowed) for view in views]
         return [KvPages(layer, store.head_dim, self._first_slot, windowed) for layer in pool]
 
     def _rows(self, store: RowStore, layers: int) -> list[RowPages]:
@@ -115,14 +117,14 @@ class KvCache:
         form: KvFormat = "f32" if store.exact else self._form
         shape = (layers, self._pages(windowed), PAGE_TOKENS)
         pool = self._pool(shape, row_bytes(store.width, form), form)
-        self._tokens.append(_TokenView(_by_page(pool), windowed))
+        self._tokens.append(_TokenView(self._by_page(pool), windowed))
         return [RowPages(layer, store.width, 1, self._first_slot, windowed) for layer in pool]
 
     def _grouped(self, store: EntryStore, layers: int) -> list[Entries]:
         displaced = self._rows(RowStore(store.width, store.reach), layers)
         shape = (layers, self._limits.pages, store.in_page)
         pool = self._pool(shape, row_bytes(store.width, self._form), self._form)
-        self._entries.append((_by_page(pool), self._tokens[-1].array, store.every))
+        self._entries.append((self._by_page(pool), self._tokens[-1].array, store.every))
         return [
             Entries(RowPages(layer, store.width, store.every), waiting)
             for layer, waiting in zip(pool, displaced, strict=True)
@@ -134,9 +136,8 @@ class KvCache:
 
     def _pool(self, shape: tuple[int, ...], item_bytes: int, form: KvFormat) -> torch.Tensor:
         dtype = _DTYPES[form]
-        self.pools.append(Arena().zeros((*shape, item_bytes // dtype.itemsize), dtype))
+        self.pools.append(self._memory.zeros((*shape, item_bytes // dtype.itemsize), dtype))
         return self.pools[-1]
 
-
-def _by_page(pool: torch.Tensor) -> NDArray[Any]:
-    return pool.view(torch.uint8).movedim(0, 2).numpy()
+    def _by_page(self, pool: torch.Tensor) -> Any:
+        return self._memory.array(pool.view(torch.uint8).movedim(0, 2))

@@ -2,24 +2,21 @@
 
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
 from truedraft_workers import exactness, rehearsal
+from truedraft_workers.backend import Backend, open_backend
 from truedraft_workers.checkpoint.reader import ShardReader, weights_identity
 from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.comm.base import Communicator
-from truedraft_workers.comm.join import join
 from truedraft_workers.drafters.base import Drafter, NoNetwork
 from truedraft_workers.drafters.load import load_drafter, taps_of
 from truedraft_workers.errors import SetupError
 from truedraft_workers.grammar.store import GrammarStore
 from truedraft_workers.models.decoder import Decoder
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.ops.quantizer import Quantizer
-from truedraft_workers.ops.vendor import VendorOps
 from truedraft_workers.plan import Plan, RoundResult, StepResult
 from truedraft_workers.progress import Progress, no_progress
 from truedraft_workers.runner import Runner
@@ -34,7 +31,7 @@ class Rank:
     """All ranks of a group are constructed at the same time, and run the same plans in order."""
 
     def __init__(self, spec: RankSpec, progress: Progress = no_progress) -> None:
-        self._comm = join(spec.group, spec.index)
+        self._backend = open_backend(spec)
         self.grammars = GrammarStore(spec.target, spec.tokenizer_json, spec.limits.widest > 0)
         try:
             limits = exactness.with_room_for_probe(spec.limits, max(rehearsal.ROWS))
@@ -46,15 +43,16 @@ class Rank:
             raise
 
     def _load(self, spec: RankSpec, progress: Progress) -> None:
-        reader = _reader(spec, spec.target, spec.quantize, progress)
-        self.target, exact, warnings = _checked_target(spec, reader, self._comm)
+        backend = self._backend
+        reader = _reader(spec, backend, spec.target, spec.quantize, progress)
+        self.target, exact, warnings = _checked_target(spec, reader, backend)
         self.packed_bytes = reader.packed_bytes
         kernel_set = self.target.ops.kernel_set
-        numerics_class = kernel_sets.numerics_class(kernel_set)
+        numerics_class = backend.numerics_class(kernel_set)
         weight_bytes = reader.bytes_read
         network = None
         if spec.draft:
-            draft_reader = _reader(spec, spec.draft, spec.draft_quantize, progress)
+            draft_reader = _reader(spec, backend, spec.draft, spec.draft_quantize, progress)
             network = load_drafter(spec, draft_reader, self.target)
             weight_bytes += draft_reader.bytes_read
         self.drafter: Drafter = network or NoNetwork()
@@ -67,9 +65,9 @@ class Rank:
             exact=exact,
             numerics_class=numerics_class,
             numerics_version=kernel_sets.NUMERICS_VERSION,
-            system_fingerprint=_fingerprint(spec, numerics_class if exact else "inexact"),
+            system_fingerprint=_fingerprint(spec, backend, numerics_class if exact else "inexact"),
             weight_bytes=weight_bytes,
-            warnings=(*warnings, *kernel_sets.caveats(spec.isa, kernel_set)),
+            warnings=(*warnings, *backend.caveats(kernel_set)),
             costs=costs,
             sketched_costs=(
                 None
@@ -130,25 +128,29 @@ class Rank:
 
     def close(self) -> None:
         """Leaves the group, so that no other rank waits for this one."""
-        self._comm.close()
+        self._backend.comm.close()
         self.grammars.close()
 
 
 def _reader(
-    spec: RankSpec, checkpoint: Checkpoint, quantization: Quantization | None, progress: Progress
+    spec: RankSpec,
+    backend: Backend,
+    checkpoint: Checkpoint,
+    quantization: Quantization | None,
+    progress: Progress,
 ) -> ShardReader:
     kernel_set = kernel_sets.choose(spec.isa)
     quantizer = Quantizer(quantization, spec.cores, kernel_set) if quantization else None
-    return ShardReader(checkpoint, spec.index, spec.group.size, progress, quantizer)
+    return ShardReader(checkpoint, spec.index, spec.group.size, progress, quantizer, backend.move)
 
 
 def _checked_target(
-    spec: RankSpec, reader: ShardReader, comm: Communicator
+    spec: RankSpec, reader: ShardReader, backend: Backend
 ) -> tuple[Runner, bool, list[str]]:
     """The target on the first ops that may be used, whether they are exact, and any warnings."""
     model = Decoder(reader)
     warnings: list[str] = []
-    for name, ops in _candidates(spec, comm):
+    for name, ops in backend.candidates():
         target = Runner(ops, model, spec.limits, taps_of(spec))
         fault = exactness.find_fault(target, reader.matrices)
         if fault is None:
@@ -161,17 +163,10 @@ def _checked_target(
     raise SetupError(f"no kernel set keeps results exact on this machine: {failure}")
 
 
-def _candidates(spec: RankSpec, comm: Communicator) -> Iterator[tuple[str, CpuOps]]:
-    sets = kernel_sets.candidates(spec.isa)
-    if spec.matmul == "vendor":
-        yield "--matmul vendor", VendorOps(spec.cores, sets[0], spec.dtype, comm, spec.kv_dtype)
-    for name in sets:
-        yield f"the {name} kernel set", CpuOps(spec.cores, name, spec.dtype, comm, spec.kv_dtype)
-
-
-def _fingerprint(spec: RankSpec, numerics: str) -> str:
+def _fingerprint(spec: RankSpec, backend: Backend, numerics: str) -> str:
     formats = f"{spec.dtype} {spec.quantize}" if spec.quantize else spec.dtype
     if spec.kv_dtype != "auto":
         formats += f" kv {spec.kv_dtype}"
+    formats += backend.compiler
     weights = hashlib.sha256(f"{weights_identity(spec.target)} {formats}".encode()).hexdigest()
     return f"{numerics}-v{kernel_sets.NUMERICS_VERSION}-{weights[:16]}"

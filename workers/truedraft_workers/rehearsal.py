@@ -8,6 +8,7 @@ from functools import partial
 
 from truedraft_workers.batch import rehearsal
 from truedraft_workers.drafters.base import Drafter
+from truedraft_workers.ops.cpu import CpuOps
 from truedraft_workers.prices import Curve, PassCosts
 from truedraft_workers.runner import Runner
 from truedraft_workers.spec import Limits
@@ -43,6 +44,8 @@ def _target_costs(
     context = min(_LONG_CONTEXT, limits.context_length - _LONG_CONTEXT_ROWS)
     shapes = [*((count, 0) for count in rows), (_LONG_CONTEXT_ROWS, context)]
     feeds = [rehearsal(*shape, target.model.config.vocab_size) for shape in shapes]
+    if not isinstance(target.ops, CpuOps):  # A GPU's first pass of a size builds its graph.
+        repeated = len(feeds)
     *seconds, long_seconds = _least_seconds([partial(target.run, feed) for feed in feeds], repeated)
     verify = Curve(rows, tuple(seconds))
     attention_seconds = max(0.0, long_seconds - verify.at(_LONG_CONTEXT_ROWS))

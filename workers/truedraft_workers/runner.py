@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from truedraft_workers.batch import Batch, Feed
 from truedraft_workers.kv_cache import KvCache
 from truedraft_workers.models.decoder import Decoder
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.plan import State
 from truedraft_workers.sampling import Pick, Picker
 from truedraft_workers.spec import Limits
@@ -31,7 +31,7 @@ class Accepted(NamedTuple):
 class Runner:
     def __init__(
         self,
-        ops: CpuOps,
+        ops: Ops,
         model: Decoder,
         limits: Limits,
         taps: Sequence[int] = (),
@@ -77,13 +77,14 @@ class Runner:
     def logits(self) -> NDArray[np.float32]:
         """The last run's whole rows of logits, valid until the next. Every rank must ask."""
         self._gather_logits.run()
-        return self._logits.used().numpy()
+        memory = self.ops.memory
+        return memory.fetch(memory.array(self._logits.used()))
 
 
 class _Recurrence:
     """A pass leaves recurrent states before the drafts. This takes them through accepted ones."""
 
-    def __init__(self, ops: CpuOps, model: Decoder, limits: Limits, cache: KvCache) -> None:
+    def __init__(self, ops: Ops, model: Decoder, limits: Limits, cache: KvCache) -> None:
         self._batch = Batch(replace(limits, window=None))
         self._rows = torch.zeros(limits.rows, dtype=torch.int32)
         with ops.record() as self._advance:

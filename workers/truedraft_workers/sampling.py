@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 
 from truedraft_workers._native import PICK_CHOICES
-from truedraft_workers.ops.cpu import PICK_WIDTH, CpuOps
+from truedraft_workers.ops.backends import Ops
+from truedraft_workers.ops.cpu import PICK_WIDTH
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.plan import NO_TOKEN, Sampling
 from truedraft_workers.sharding import split
@@ -40,7 +41,7 @@ class Picker:
 
     def __init__(
         self,
-        ops: CpuOps,
+        ops: Ops,
         logits: Rows,
         own_ids: range,
         temperature: torch.Tensor,
@@ -48,20 +49,20 @@ class Picker:
     ) -> None:
         """Records the ops that `picks` reads the results of."""
         ranks = ops.comm.size
-        best = Rows.allocate(logits.count, ranks * PICK_WIDTH)
+        best = ops.allocate(logits.count, ranks * PICK_WIDTH)
         places = split(best.width, ranks)
         own = best.columns(places[ops.comm.index])
         ops.pick(logits.columns(own_ids), own_ids.start, temperature, noise_keys, own)
         ops.all_gather(best, places)
-        self._count = logits.count
-        self._best = best.tensor.numpy().reshape(-1, ranks, PICK_WIDTH)
+        self._count, self._fetch = logits.count, ops.memory.fetch
+        self._best = ops.memory.array(best.tensor).reshape(-1, ranks, PICK_WIDTH)
 
     def picks(self) -> list[Pick]:
         return [choices[0] if choices else Pick(NO_TOKEN, 0.0) for choices in self.choices()]
 
     def choices(self) -> list[list[Pick]]:
         """Each row's best few tokens, best first. None where its logits are not finite."""
-        return [best_of(shards) for shards in self._best[: self._count.get()].tolist()]
+        return [best_of(shards) for shards in self._fetch(self._best[: self._count.get()]).tolist()]
 
 
 def best_of(shards: list[list[float]]) -> list[Pick]:

@@ -7,12 +7,13 @@ from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.parts.stores import KvFormat
 from truedraft_workers.prices import PassCosts
 
+Device = Literal["cpu", "cuda"]
 Dtype = Literal["auto", "float32"]
 KvDtype = Literal["auto", "int8"]
 Matmul = Literal["exact", "vendor"]
 Numerics = Literal["fma", "amx"]
 Quantization = Literal["int8", "int4"]
-Transport = Literal["shm", "gloo"]
+Transport = Literal["shm", "gloo", "nccl"]
 
 
 def kv_format(dtype: Dtype, kv_dtype: KvDtype) -> KvFormat:
@@ -153,6 +154,8 @@ class RankSpec:
     """Plans will carry prices, so the rank times its passes."""
     tokenizer_json: str | None = None
     """The target's tokenizer as the server loaded it, for grammars. None reads its file."""
+    gpu: int | None = None
+    """The index of the GPU that computes in place of the cores."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truedraft_workers.ops.cpu import LIKELIEST_WIDTH, PICK_WIDTH, CpuOps
+from truedraft_workers.ops.backends import Ops
+from truedraft_workers.ops.cpu import LIKELIEST_WIDTH, PICK_WIDTH
 from truedraft_workers.ops.operands import Count, Rows, Shaping
 from truedraft_workers.plan import Logprob, PositionTrace
 from truedraft_workers.sampling import Pick, best_of
@@ -29,13 +30,13 @@ class ShapedRow(NamedTuple):
 class WholeRows:
     """Reads the outputs of the last pass. All ranks must ask for the same rows."""
 
-    def __init__(self, ops: CpuOps, logits: Rows, shards: Sequence[range]) -> None:
+    def __init__(self, ops: Ops, logits: Rows, shards: Sequence[range]) -> None:
         """Rank r has computed the columns `shards[r]`. Any later ones play no part."""
         self.columns = shards[-1].stop
         self._count = Count(_ROWS_AT_ONCE)
-        raw, shaped = (Rows.allocate(self._count, self.columns) for _ in range(2))
-        best = Rows.allocate(self._count, PICK_WIDTH)
-        likeliest = Rows.allocate(self._count, LIKELIEST_WIDTH)
+        raw, shaped = (ops.allocate(self._count, self.columns) for _ in range(2))
+        best = ops.allocate(self._count, PICK_WIDTH)
+        likeliest = ops.allocate(self._count, LIKELIEST_WIDTH)
         outputs = torch.zeros(_ROWS_AT_ONCE, dtype=torch.int32)
         temperature = torch.zeros(_ROWS_AT_ONCE, dtype=torch.float32)
         noise_key = torch.zeros(_ROWS_AT_ONCE, dtype=torch.uint64)
@@ -53,9 +54,11 @@ class WholeRows:
         with ops.record() as self._rank:
             gather()
             ops.likeliest(raw, likeliest)
-        self._outputs, self._raw = outputs.numpy(), raw.tensor.numpy()
+        self._outputs, self._fetch = outputs.numpy(), ops.memory.fetch
         self._temperature, self._noise_key = temperature.numpy(), noise_key.numpy()
-        self._best, self._likeliest = best.tensor.numpy(), likeliest.tensor.numpy()
+        self._raw, self._best, self._likeliest = (
+            ops.memory.array(rows.tensor) for rows in (raw, best, likeliest)
+        )
 
     def choices(self, rows: Sequence[ShapedRow]) -> list[list[Pick]]:
         """Each row's best few tokens, best first. None where nothing finite is left."""
@@ -69,7 +72,7 @@ class WholeRows:
                 self._noise_key[index] = noise_key
             self._count.set(len(some))
             self._pick.run()
-            choices += [best_of([row]) for row in self._best[: len(some)].tolist()]
+            choices += [best_of([row]) for row in self._fetch(self._best[: len(some)]).tolist()]
         return choices
 
     def raw(self, outputs: Sequence[int]) -> Iterator["RawRow"]:
@@ -79,7 +82,8 @@ class WholeRows:
             self._outputs[: len(some)] = some
             self._count.set(len(some))
             self._rank.run()
-            yield from map(RawRow, self._raw, self._likeliest[: len(some)].tolist())
+            likeliest = self._fetch(self._likeliest[: len(some)]).tolist()
+            yield from map(RawRow, self._fetch(self._raw[: len(some)]), likeliest)
 
 
 class RawRow(NamedTuple):

@@ -75,10 +75,14 @@ def parity(
     max_tokens: MaxTokens = 32,
     seed: Seed = 0,
     ignore_eos: IgnoreEos = False,
+    in_process: Annotated[
+        bool, typer.Option("--in-process", help="Run the ranks without Ray.")
+    ] = False,
 ) -> None:
     """Check that drafter, width, TP size and concurrency leave every logit the same."""
     widths = parse_list("--width", width, str)
     servers = plan_servers(engine, widths, parse_list("--tp", tp, count))
+    servers = [replace(s, cluster=replace(s.cluster, in_process=in_process)) for s in servers]
     concurrencies = parse_list("--concurrency", concurrency, count)
     if len(servers) == 1 and concurrencies == [1]:
         raise CommandError("nothing to compare: give --draft, or a --tp or --concurrency above 1")

@@ -8,15 +8,15 @@ import typer
 
 from truedraft_cli.flag_groups import FlagGroup, field_name
 
-_KERNELS = "the kernels are chosen for the CPU, as `truedraft doctor` shows"
+_KERNELS = "the kernels are chosen for the device, as `truedraft doctor` shows"
 _EXACT = "a draft is accepted only if it equals the target's token"
-_NO_GPU = "this version runs on CPUs"
-_NO_COMPILER = "the kernels are compiled ahead of time"
+_GRAPHS = "a GPU replays passes of every size as graphs, and a CPU has none"
+_NO_COMPILER = "the kernels are our own, and torch compiles none"
 
 _SWITCHES = {
     "--trust-remote-code": "code in a checkpoint is never run",
     "--disable-overlap-schedule": "scheduling never overlaps a pass",
-    "--disable-cuda-graph": _NO_GPU,
+    "--disable-cuda-graph": _GRAPHS,
     "--enable-torch-compile": _NO_COMPILER,
     "--enable-deterministic-inference": "output is always deterministic",
     "--enable-metrics": "/metrics is always served",
@@ -30,7 +30,7 @@ _WITH_VALUES = {
     "--speculative-draft-attention-backend": _KERNELS,
     "--sampling-backend": _KERNELS,
     "--grammar-backend": "grammars always use llguidance",
-    "--cuda-graph-max-bs": _NO_GPU,
+    "--cuda-graph-max-bs": _GRAPHS,
     "--torch-compile-max-bs": _NO_COMPILER,
     "--speculative-accept-threshold-single": _EXACT,
     "--speculative-accept-threshold-acc": _EXACT,

@@ -1587,7 +1587,7 @@ class GetServerInfoResponse(_message.Message):
     tp: _builtins.int
     """Tensor-parallel ranks."""
     transport: _builtins.str
-    """How ranks gather: "none", "shm", "gloo" or "shm+gloo". Releases may add values."""
+    """How ranks gather: "none", "shm", "gloo", "shm+gloo" or "nccl". Releases may add values."""
     context_length: _builtins.int
     """The most tokens in a prompt and its continuation together."""
     vocab_size: _builtins.int

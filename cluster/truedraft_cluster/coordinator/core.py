@@ -79,6 +79,7 @@ class Coordinator:
         self._replays: dict[Sequence, replay.Replay] = {}
         self._updates: list[Update] = []
         self._changed = threading.Condition()
+        self._retired = False
 
         running = self._scheduler.running
         self.metrics.running_requests.set_function(lambda: len(running))
@@ -99,7 +100,13 @@ class Coordinator:
 
     def wait_for_work(self) -> None:
         with self._changed:
-            self._changed.wait_for(self._has_work)
+            self._changed.wait_for(lambda: self._retired or self._has_work())
+
+    def retire(self) -> None:
+        """From now on nothing waits for work."""
+        with self._changed:
+            self._retired = True
+            self._changed.notify_all()
 
     def send(self, arrivals: Iterable[Request] = (), cancelled: Iterable[str] = ()) -> None:
         """Adds the arrivals, then cancels. The next round has each `abort`, unless it replays."""

@@ -15,7 +15,8 @@ class RoundLoop:
         self._updates: list[Update] = []
         self._changed = threading.Condition()
         self.lost: ReplicaLostError | None = None
-        threading.Thread(target=self._run, name="rounds", daemon=True).start()
+        self._rounds = threading.Thread(target=self._run, name="rounds", daemon=True)
+        self._rounds.start()
 
     def receive(self) -> list[Update] | ReplicaLostError:
         """Waits for updates. Those of rounds that were completed come before a loss."""
@@ -28,6 +29,12 @@ class RoundLoop:
 
     def lose(self, cause: str) -> None:
         self._keep(ReplicaLostError(cause))
+
+    def stop(self, cause: str) -> None:
+        """Returns once no round is under way, and none will start."""
+        self.lose(cause)
+        self._coordinator.retire()
+        self._rounds.join()
 
     def _keep(self, loss: ReplicaLostError) -> None:
         """Only the first, since later ones follow from it."""

@@ -9,9 +9,11 @@ from truedraft_cluster.options import EngineOptions
 from truedraft_cluster.placement.checks import check_draft_kind, check_drafter
 from truedraft_cluster.placement.cores import bind_cores, plan_cores
 from truedraft_cluster.placement.cpu_bind import bound_cores
+from truedraft_cluster.placement.gpus import choose_gpus
 from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.layout import lay_out
 from truedraft_cluster.placement.needs import Needs, measure_needs
+from truedraft_workers.ops.gpu.survey import GpuInfo
 from truedraft_workers.spec import Cores
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ class Arrangement:
     """For each of those hosts and ranks."""
     slots: tuple[dict[int, range], ...]
     """For each replica and each of its hosts, where its ranks are among that host's."""
+    gpus: tuple[GpuInfo, ...] = ()
+    """For each rank, replica after replica, if they compute on GPUs. There is then one host."""
 
 
 def arrange(options: EngineOptions, hosts: Sequence[Host]) -> Arrangement:
@@ -35,6 +39,9 @@ def arrange(options: EngineOptions, hosts: Sequence[Host]) -> Arrangement:
     options = with_drafter_chosen(options, draft)
     check_drafter(options)
     check_draft_kind(options, draft)
+    gpus = choose_gpus(options, hosts[0]) if options.device == "cuda" else ()
+    if gpus:
+        options = replace(options, tp=len(gpus) // options.replicas, transport="nccl")
     layout = lay_out(options, hosts)
     tp = len(layout[0])
     if options.tp is None and tp == 1 and options.transport != "auto":
@@ -49,6 +56,7 @@ def arrange(options: EngineOptions, hosts: Sequence[Host]) -> Arrangement:
         tenants,
         tuple(cores_on(options, host, len(own)) for host, own in tenants),
         slots,
+        gpus,
     )
 
 

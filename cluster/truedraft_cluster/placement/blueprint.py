@@ -8,6 +8,7 @@ from truedraft_cluster.messages import DrafterKind, ReplicaInfo
 from truedraft_cluster.options import LOOKUP, SELF, EngineOptions
 from truedraft_cluster.placement.arrangement import Arrangement, arrange, cores_on
 from truedraft_cluster.placement.cores import with_memory_nodes
+from truedraft_cluster.placement.gpus import gpu_tenants
 from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.memory import fit_buffers, gigabytes, plan_memory, shortfall
 from truedraft_cluster.placement.needs import Needs
@@ -53,6 +54,8 @@ class Blueprint:
     tenancies: tuple[Tenancy, ...]
     """One for each host."""
     rank_cores: tuple[Cores, ...]
+    rank_gpus: tuple[int, ...] = ()
+    """Empty if the ranks compute on their cores."""
 
     @property
     def rank_hosts(self) -> tuple[int, ...]:
@@ -97,6 +100,7 @@ class Blueprint:
             draft_quantize=self.options.draft_quantization,
             drafts_itself=self.options.draft == SELF,
             adaptive=self.options.adapts,
+            gpu=self.rank_gpus[index] if self.rank_gpus else None,
         )
 
     def moved(self, hosts: Sequence[Host]) -> "Blueprint":
@@ -167,7 +171,11 @@ def plan_arranged(arrangement: Arrangement, isa: str | None) -> tuple[Blueprint,
     options, needs, tenants = arrangement.options, arrangement.needs, arrangement.tenants
     if options.draft == SELF and tenants[0][0].target.stack.is_recurrent:
         raise SetupError(f"--draft self does not fit {options.model}: {CANNOT_DRAFT}")
-    memory = plan_memory(options, needs, tenants)
+    gpus, (own, _) = arrangement.gpus, tenants[0]
+    widest = max(options.width or 0, AUTO_WIDTH)
+    memory = plan_memory(
+        options, needs, gpu_tenants(options, needs, own, gpus, widest) if gpus else tenants
+    )
     limits = Limits(
         context_length=memory.context_length,
         sequences=min(memory.sequences, memory.pages),
@@ -177,11 +185,13 @@ def plan_arranged(arrangement: Arrangement, isa: str | None) -> tuple[Blueprint,
         pages=memory.pages,
         request_width=AUTO_WIDTH,
     )
-    limits = fit_buffers(needs.side_pools.added_to(limits), needs, tenants)
-    cores = [
-        with_memory_nodes(host, unbound, [needs.full([rank], limits) for rank in ranks])
-        for (host, ranks), unbound in zip(tenants, arrangement.cores, strict=True)
-    ]
+    limits, cores = needs.side_pools.added_to(limits), arrangement.cores
+    if not gpus:
+        limits = fit_buffers(limits, needs, tenants)
+        cores = tuple(
+            with_memory_nodes(host, unbound, [needs.full([rank], limits) for rank in ranks])
+            for (host, ranks), unbound in zip(tenants, cores, strict=True)
+        )
     return tuple(
         Blueprint(
             options,
@@ -191,6 +201,7 @@ def plan_arranged(arrangement: Arrangement, isa: str | None) -> tuple[Blueprint,
             hosts=tuple(tenants[at][0] for at in slots),
             tenancies=tuple(Tenancy(tenants[at][1], own) for at, own in slots.items()),
             rank_cores=tuple(cores[at][slot] for at, own in slots.items() for slot in own),
+            rank_gpus=tuple(gpus[slot].index for slot in slots[0]) if gpus else (),
         )
         for slots in arrangement.slots
     )

@@ -5,6 +5,7 @@ import math
 
 from truedraft_cluster.options import LOOKUP, SELF, EngineOptions
 from truedraft_cluster.placement.cpu_bind import bound_cores
+from truedraft_cluster.placement.gpus import check_gpu_options
 from truedraft_cluster.placement.layout import lay_out_bound
 from truedraft_workers.checkpoint.drafter_types import KIND_NAMES, NetworkKind
 from truedraft_workers.checkpoint.types import Checkpoint
@@ -47,6 +48,8 @@ def check_options(options: EngineOptions) -> None:
     _check_ranks(options)
     check_drafter(options)
     _check_cache_size(options)
+    if options.device == "cuda":
+        check_gpu_options(options)
     if options.quantize and options.matmul == "vendor":
         raise SetupError("--matmul vendor has no quantized products; drop it or --quantize")
     if options.transport != "auto" and options.tp == 1:

@@ -15,7 +15,11 @@ class Host:
     target: Checkpoint
     """As opened on that host, so its paths hold only there."""
     draft: Checkpoint | None
+    gpu: int | None = None
+    """If it stands for one GPU while memory is planned. The machine's memory is then that GPU's."""
 
     @property
     def name(self) -> str:
+        if self.gpu is not None:
+            return f"GPU {self.gpu}"
         return "this host" if self.address in ("", "127.0.0.1") else f"host {self.address}"

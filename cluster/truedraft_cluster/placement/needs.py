@@ -8,6 +8,7 @@ from truedraft_cluster.options import SELF, EngineOptions
 from truedraft_cluster.placement.side_pools import SidePools, WindowNeeds
 from truedraft_workers.checkpoint.tensors import MXFP4, total_bytes
 from truedraft_workers.checkpoint.types import Checkpoint
+from truedraft_workers.ops.gpu.sizes import extra_row_floats
 from truedraft_workers.plan import CATCH_UP_TOKENS, PAGE_TOKENS
 from truedraft_workers.spec import Limits, Quantization, kv_format
 
@@ -24,6 +25,8 @@ _WHOLE_ROWS = 64
 """Rows of logits that a model keeps apart, raw and shaped, for sampling options and logprobs."""
 _FINISHED_ROWS = 64
 """Rows of logits in which a block drafter fits its guesses to the ones before."""
+_SHAPING_ROWS = 272
+"""On a GPU, the room for 32 rows' options, twice, in rows of logits."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Needs:
     spare_row_bytes: int
     """On each rank, rows that do not depend on the size of a round."""
     side_pools: SidePools
+    on_gpus: bool = False
 
     def weights(self, ranks: Sequence[int]) -> int:
         return self.weight_bytes * len(ranks) // len(self.token_bytes)
@@ -55,13 +59,19 @@ class Needs:
         return _RUNTIME_BYTES + _COORDINATOR_BYTES * max(0, ranks.count(0) - 1)
 
     def buffers(self, ranks: Sequence[int], limits: Limits) -> int:
-        """They take memory only once a round has been this large, and then keep it."""
+        """A CPU's take memory only once a round has been this large, and then keep it."""
+        if self.on_gpus:
+            return len(ranks) * self.whole_buffers(limits.rows)
         drafts = limits.sequences * limits.widest
         if limits.round_drafts is not None:
             drafts = min(drafts, limits.round_drafts)
         # Every row has a place in the pool.
         rows = min(limits.prefill_tokens + limits.sequences + drafts, limits.pages * PAGE_TOKENS)
         return len(ranks) * (rows * self.row_bytes + self.spare_row_bytes)
+
+    def whole_buffers(self, rows: int) -> int:
+        """On one GPU, where they take all their memory at once."""
+        return (rows + CATCH_UP_TOKENS) * self.row_bytes + self.spare_row_bytes
 
     def cache(self, ranks: Sequence[int], limits: Limits) -> int:
         return limits.pages * self.page(ranks) + self.side_pools.size(ranks, limits)
@@ -84,12 +94,19 @@ def measure_needs(
     if draft and draft.kind in ("dspark", "dflash2"):
         spare_logits += _FINISHED_ROWS * target.config.vocab_size
     activations = [_activation_floats(model, target, tp) for model in models]
+    if on_gpus := options.device == "cuda":
+        activations = [
+            floats + extra_row_floats(model.stack, model.config.hidden_size, tp)
+            for floats, model in zip(activations, models, strict=True)
+        ]
+        spare_logits += _SHAPING_ROWS * logits
     return Needs(
         _weight_bytes(options, target, draft),
         token_bytes,
         row_bytes=4 * (logits + sum(activations)),
         spare_row_bytes=4 * (spare_logits + CATCH_UP_TOKENS * sum(activations[1:])),
         side_pools=side_pools,
+        on_gpus=on_gpus,
     )
 
 

@@ -23,7 +23,7 @@ def choose_transport(wanted: Transport | Literal["auto"], node_ids: Iterable[str
 
 def describe_transport(
     transport: Transport, rank_hosts: tuple[int, ...]
-) -> Literal["none", "shm", "gloo", "shm+gloo"]:
+) -> Literal["none", "shm", "gloo", "shm+gloo", "nccl"]:
     hosts = len(set(rank_hosts))
     if len(rank_hosts) == 1:
         return "none"

@@ -1,5 +1,5 @@
-# THIS DOES NOT SERVE YET. The server has no GPU back end, so the pod stops with
-# "--device cuda is not supported". The preset shows how a pod gets GPUs, with the CUDA image.
+# One replica with a rank on each of two GPUs. It needs an image from deploy/Dockerfile.cuda.
+# The GPU back end has not run on hardware: docs/gpus.md says how to check it first.
 device: cuda
 tp: auto
 resources:

@@ -1,7 +1,7 @@
 """Reads a rank's slices of a checkpoint, and packs them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +31,9 @@ class ShardReader:
         ranks: int,
         progress: Progress = no_progress,
         quantizer: Quantizer | None = None,
+        move: Callable[[PackedMatrix], PackedMatrix] | None = None,
     ) -> None:
+        """`move` takes each matrix to a GPU once it is packed, so the host never holds them all."""
         self.index = index
         self.ranks = ranks
         self.bytes_read = 0
@@ -41,6 +43,7 @@ class ShardReader:
         self.checkpoint = checkpoint
         self._progress = progress
         self._quantizer = quantizer
+        self._move = move
         self._passed_tensors: set[str] = set()
         self._bytes_passed = 0
         self._arena = Arena()
@@ -107,8 +110,9 @@ class ShardReader:
         share: float,
     ) -> PackedMatrix:
         packed = pack(shards, self._arena, alternate=alternate, quantizer=quantizer)
-        self.matrices.append(packed)
         self.packed_bytes += round(share * packed.panels.nbytes)
+        packed = self._move(packed) if self._move else packed
+        self.matrices.append(packed)
         for name, _ in parts:
             self._passed(f"{name}.weight")
         return packed

@@ -9,11 +9,9 @@ token is still to be read, waits beside its page, so a full page keeps the state
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from truedraft_workers.batch import Batch, Feed, rehearsal
 from truedraft_workers.drafters.base import state_of
@@ -21,8 +19,7 @@ from truedraft_workers.drafters.levels import add_questions, answer
 from truedraft_workers.kv_cache import KvCache
 from truedraft_workers.layers.linear import Vocabulary
 from truedraft_workers.layers.reduced import ReducedHead
-from truedraft_workers.ops.cpu import CpuOps
-from truedraft_workers.ops.memory import Arena
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.parts.stack import Stack
 from truedraft_workers.plan import PAGE_TOKENS, Step, pages_for
@@ -35,7 +32,8 @@ from truedraft_workers.whole_rows import WholeRows
 
 _FIRST_SLOT = 1
 
-_Floats = NDArray[np.float32]
+_Floats: TypeAlias = Any
+"""An array of the back end's memory. States never come to the host."""
 
 
 class ChainNetwork(Protocol):
@@ -47,18 +45,18 @@ class ChainNetwork(Protocol):
     @property
     def lm_head(self) -> Vocabulary | ReducedHead: ...
 
-    def states_of(self, ops: CpuOps, tapped: Rows) -> Rows:
+    def states_of(self, ops: Ops, tapped: Rows) -> Rows:
         """The target's tapped states, in the form that the network feeds back."""
 
-    def cache_only(self, ops: CpuOps, states: Rows, batch: Batch, cache: KvCache) -> None:
+    def cache_only(self, ops: Ops, states: Rows, batch: Batch, cache: KvCache) -> None:
         """Stores the keys and values of the batch's tokens, each with its state."""
 
-    def forward(self, ops: CpuOps, states: Rows, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
+    def forward(self, ops: Ops, states: Rows, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
         """Each row's logits for the next token, and the state that goes with that token."""
 
 
 class ChainDrafter:
-    def __init__(self, ops: CpuOps, network: ChainNetwork, tapped: Rows, limits: Limits) -> None:
+    def __init__(self, ops: Ops, network: ChainNetwork, tapped: Rows, limits: Limits) -> None:
         """`tapped` is where the target's pass leaves the states that the network asks for."""
         self.network = network
         self.cache = KvCache(ops, network.stack, limits, first_slot=_FIRST_SLOT)
@@ -68,7 +66,7 @@ class ChainDrafter:
             kept = ops.scratch("kept", batch.rows, tapped.width)
             ops.select_rows(tapped, self._kept_rows, kept)
             true_states = network.states_of(ops, kept)
-        states = Rows.allocate(batch.rows, true_states.width)
+        states = ops.allocate(batch.rows, true_states.width)
         with ops.record() as self._cache_only:
             network.cache_only(ops, states, batch, self.cache)
         with ops.record() as self._forward:
@@ -76,10 +74,11 @@ class ChainDrafter:
             own = network.lm_head.own
             self._picker = Picker(ops, self.logits, own, batch.temperature, batch.noise_key)
         self._whole = WholeRows(ops, self.logits, network.lm_head.shards)
-        self._true_states: _Floats = true_states.tensor.numpy()
-        self._states: _Floats = states.tensor.numpy()
-        self._fed_back: _Floats = fed_back.tensor.numpy()
-        self.waiting: _Floats = Arena().zeros((limits.pages, states.width), torch.float32).numpy()
+        self._memory = memory = ops.memory
+        self._true_states = memory.array(true_states.tensor)
+        self._states = memory.array(states.tensor)
+        self._fed_back = memory.array(fed_back.tensor)
+        self.waiting = memory.array(memory.zeros((limits.pages, states.width), torch.float32))
         """For each page, the state at the last position that it holds."""
 
     def propose(self, search: Search) -> None:
@@ -88,7 +87,7 @@ class ChainDrafter:
         def run(feed: Feed) -> list[list[Pick]]:
             choices = self._choices(feed)
             # Options may run other programs, and those share the scratch buffers.
-            given.update(zip(nodes, self._fed_back[: len(nodes)].copy(), strict=True))
+            given.update(zip(nodes, self._memory.copy(self._fed_back[: len(nodes)]), strict=True))
             return choices
 
         while wanted := search.next_pass(runs=False):
@@ -133,8 +132,7 @@ class ChainDrafter:
 
     def _newest(self, step: Step) -> _Floats:
         state = state_of(step)
-        newest: _Floats = self.waiting[state.pages[(state.length - 1) // PAGE_TOKENS]]
-        return newest
+        return self.waiting[state.pages[(state.length - 1) // PAGE_TOKENS]]
 
     def _add_pairs(self, feed: Feed, tree: Tree, verdict: Verdict, states: _Floats) -> None:
         """`states` are those of the newly committed positions. Each goes with the next token."""

@@ -14,7 +14,7 @@ from truedraft_workers.drafters.rows import Question, RowFinisher
 from truedraft_workers.grammar.progress import Guesses
 from truedraft_workers.kv_cache import KvCache
 from truedraft_workers.models.dflash import DFlash
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.plan import NO_TOKEN
 from truedraft_workers.sampling import Pick, Picker, noise_key
@@ -25,14 +25,14 @@ from truedraft_workers.verify import Verdict
 from truedraft_workers.whole_rows import WholeRows
 
 
-def block_drafter(ops: CpuOps, model: DFlash, tapped: Rows, limits: Limits) -> Drafter:
+def block_drafter(ops: Ops, model: DFlash, tapped: Rows, limits: Limits) -> Drafter:
     """`tapped` is where the target's pass leaves the states that the model asks for."""
     kind = RowByRowDrafter if model.has_row_heads else DFlashDrafter
     return kind(ops, model, tapped, limits)
 
 
 class _BlockDrafter:
-    def __init__(self, ops: CpuOps, model: DFlash, tapped: Rows, limits: Limits) -> None:
+    def __init__(self, ops: Ops, model: DFlash, tapped: Rows, limits: Limits) -> None:
         self.model = model
         self.cache = KvCache(ops, model.stack, limits)
         self._batch = batch = Batch(limits)
@@ -73,7 +73,7 @@ class _BlockDrafter:
 class DFlashDrafter(_BlockDrafter):
     """A row's choices hold whatever comes before it."""
 
-    def __init__(self, ops: CpuOps, model: DFlash, tapped: Rows, limits: Limits) -> None:
+    def __init__(self, ops: Ops, model: DFlash, tapped: Rows, limits: Limits) -> None:
         super().__init__(ops, model, tapped, limits)
         batch, head = self._batch, model.lm_head
         with ops.record() as self._fill_blocks:
@@ -117,7 +117,7 @@ class DFlashDrafter(_BlockDrafter):
 class RowByRowDrafter(_BlockDrafter):
     """DSpark and DFlash2. After the pass, small heads finish a row for each node that needs it."""
 
-    def __init__(self, ops: CpuOps, model: DFlash, tapped: Rows, limits: Limits) -> None:
+    def __init__(self, ops: Ops, model: DFlash, tapped: Rows, limits: Limits) -> None:
         super().__init__(ops, model, tapped, limits)
         with ops.record() as self._fill_blocks:
             logits, states = model.forward(ops, self._batch, self.cache)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from truedraft_workers.models.dflash import DFlash
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Count, Rows, Shaping
 from truedraft_workers.sampling import Pick, Picker
 from truedraft_workers.whole_rows import ShapedRow, WholeRows
@@ -28,9 +28,10 @@ class Question(NamedTuple):
 class RowFinisher:
     """All ranks must ask the same questions."""
 
-    def __init__(self, ops: CpuOps, model: DFlash, logits: Rows, states: Rows) -> None:
+    def __init__(self, ops: Ops, model: DFlash, logits: Rows, states: Rows) -> None:
         """`logits` and `states` are where the block's pass leaves its outputs."""
         self._count = count = Count(_ROWS_AT_ONCE)
+        self._memory = ops.memory
         outputs, previous = torch.zeros(2, _ROWS_AT_ONCE, dtype=torch.int32)
         temperature = torch.zeros(_ROWS_AT_ONCE, dtype=torch.float32)
         noise_key = torch.zeros(_ROWS_AT_ONCE, dtype=torch.uint64)
@@ -38,7 +39,7 @@ class RowFinisher:
         self._candidates = (Shaping * _ROWS_AT_ONCE)()
         with ops.record() as self._finish:
             own = model.stored_head.own
-            row, state = Rows.allocate(count, logits.width), Rows.allocate(count, states.width)
+            row, state = ops.allocate(count, logits.width), ops.allocate(count, states.width)
             ops.select_rows(logits.columns(own), outputs, row.columns(own))
             ops.select_rows(states, outputs, state)
             self.logits, self.shards, self._acceptance = model.finish_rows(
@@ -75,7 +76,7 @@ class RowFinisher:
             choices[row.output] = best
         if self._acceptance is None:
             return choices
-        logits = self._acceptance.used().flatten().tolist()
+        logits = self._memory.fetch(self._memory.array(self._acceptance.used())).flatten().tolist()
         return [_with_odds(*pair) for pair in zip(choices, logits, strict=True)]
 
     def _limit_candidates(self, index: int, shaped: ShapedRow | None) -> None:

@@ -10,7 +10,7 @@ from truedraft_workers.kv_cache import LayerState
 from truedraft_workers.layers.linear import Linear, LocalLinear, picked
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.rope import angles_of
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import HeadNorms, Rows
 from truedraft_workers.ops.recorder import Placement
 from truedraft_workers.parts.attention import AttentionPart
@@ -39,7 +39,7 @@ class Attention:
         self.o_proj = Linear(reader, f"{name}.o_proj")
 
     def forward(
-        self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
+        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
     ) -> None:
         part, cache = self.part, state.kv["kv"]
         qkv = ops.scratch("qkv", x.count, self.qkv_proj.padded_outputs)
@@ -55,19 +55,19 @@ class Attention:
         ops.all_gather(mixed, self._shards)
         self.o_proj.forward(ops, mixed, out, epilogue)
 
-    def cache_only(self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState) -> None:
+    def cache_only(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         """Stores the keys and values of rows that ask no queries."""
         qkv = ops.scratch("qkv", x.count, self.qkv_proj.padded_outputs)
         kv = range(self._k.start, self._v.stop)
         ops.matmul(x, self.qkv_proj.outputs(kv), qkv.columns(kv))
         self._cache(ops, qkv.columns(range(0)), qkv, batch, state)
 
-    def _cache(self, ops: CpuOps, q: Rows, qkv: Rows, batch: Batch, state: LayerState) -> None:
+    def _cache(self, ops: Ops, q: Rows, qkv: Rows, batch: Batch, state: LayerState) -> None:
         k, v = qkv.columns(self._k), qkv.columns(self._v)
         angles = angles_of(ops, batch, self.part.rotary)
         ops.rope_and_cache(q, k, v, self._norms, angles, batch.layout, state.kv["kv"])
 
-    def _queries_and_gates(self, ops: CpuOps, x: Rows, q: Rows) -> tuple[Rows, Rows | None]:
+    def _queries_and_gates(self, ops: Ops, x: Rows, q: Rows) -> tuple[Rows, Rows | None]:
         if self.part.gate != "in_q_proj":
             return q, self.gate_proj.into(ops, x, "gates") if self.gate_proj else None
         size = self.part.head_dim

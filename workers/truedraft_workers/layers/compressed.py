@@ -11,7 +11,7 @@ from truedraft_workers.layers.indexer import Indexer
 from truedraft_workers.layers.linear import Linear, LocalLinear
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.rope import angles_of
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Entries, RowPages, Rows
 from truedraft_workers.ops.recorder import Placement
 from truedraft_workers.parts.latent import CompressedPart, CompressorPart
@@ -51,7 +51,7 @@ class CompressedAttention:
             self.indexer = Indexer(reader, *names, indexer, rotated_from)
 
     def forward(
-        self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
+        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
     ) -> None:
         part, angles = self.part, angles_of(ops, batch, self.part.rotary)
         size, rotated_from = part.head_dim, part.head_dim - part.rotary.size
@@ -83,7 +83,7 @@ class CompressedAttention:
         ops.all_gather(mixed, self._shards)
         self.output.forward(ops, mixed, out, epilogue)
 
-    def cache_only(self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState) -> None:
+    def cache_only(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         kv = self.kv_proj.into(ops, x, "latent")
         _rotate_end(ops, self.kv_norm.forward(ops, kv, kv), angles_of(ops, batch, self.part.rotary))
         ops.store_rows(kv, batch.layout, state.rows["recent"])
@@ -100,7 +100,7 @@ class _Compressor:
         self._position_bias = reader.tensor(f"{name}.position_bias")
         self.kv_norm = RmsNorm.read(reader, f"{name}.kv_norm")
 
-    def add(self, ops: CpuOps, x: Rows, batch: Batch, tokens: RowPages, entries: Entries) -> None:
+    def add(self, ops: Ops, x: Rows, batch: Batch, tokens: RowPages, entries: Entries) -> None:
         """Rows that end a group store its entry, which has the position of the group's first."""
         both = ops.scratch("compressor tokens", x.count, tokens.width)
         for linear, half in zip(self.projections, split(both.width, 2), strict=True):
@@ -127,7 +127,7 @@ class _GroupedOutput:
             self.o_a_proj = reader.matrix([(f"{name}.o_a_proj", each) for each in rows])
         self.o_b_proj = Linear(reader, f"{name}.o_b_proj")
 
-    def forward(self, ops: CpuOps, mixed: Rows, out: Rows, epilogue: Placement) -> None:
+    def forward(self, ops: Ops, mixed: Rows, out: Rows, epilogue: Placement) -> None:
         low = ops.scratch("low rank", mixed.count, self._shards[-1].stop)
         if self._groups:
             own = low.columns(self._shards[ops.comm.index])
@@ -136,5 +136,5 @@ class _GroupedOutput:
         self.o_b_proj.forward(ops, low, out, epilogue)
 
 
-def _rotate_end(ops: CpuOps, x: Rows, angles: Rows) -> None:
+def _rotate_end(ops: Ops, x: Rows, angles: Rows) -> None:
     ops.rotate_pairs(x, x.width, x.width - angles.width, angles)

@@ -7,7 +7,7 @@ from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.kv_cache import LayerState
 from truedraft_workers.layers.decoder import DecoderLayer
 from truedraft_workers.layers.linear import Linear
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Layout, Rows
 from truedraft_workers.parts.stack import Layer
 from truedraft_workers.sharding import split
@@ -22,7 +22,7 @@ class DynamicConvolution:
 
     def around(
         self,
-        ops: CpuOps,
+        ops: Ops,
         sublayer: Callable[[Rows, Rows], None],
         x: Rows,
         layout: Layout,
@@ -45,7 +45,7 @@ class ConvolvedLayer(DecoderLayer):
         self.attention_conv = DynamicConvolution(reader, f"{name}.attention_conv")
         self.mlp_conv = DynamicConvolution(reader, f"{name}.mlp_conv")
 
-    def forward(self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState) -> None:
+    def forward(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         def attend(normed: Rows, out: Rows) -> None:
             self.mixer.forward(ops, normed, batch, state, out, "store")
 

@@ -10,7 +10,7 @@ from truedraft_workers.layers.latent import LatentAttention
 from truedraft_workers.layers.mlp import Mixture, SwiGluMlp
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.residual import AmongStreams, BetweenNorms, PreNorm, StreamWeights
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.ops.recorder import Placement
 from truedraft_workers.parts.attention import AttentionPart
@@ -32,7 +32,7 @@ class DecoderLayer:
             else SwiGluMlp(reader, f"{name}.mlp", layer.mlp)
         )
 
-    def forward(self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState) -> None:
+    def forward(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         """Updates the residual stream `x` in place."""
 
         def mix(normed: Rows, out: Rows, epilogue: Placement) -> None:
@@ -41,13 +41,13 @@ class DecoderLayer:
         self.to_mixer.around(ops, x, mix)
         self.feed_forward(ops, x, batch)
 
-    def feed_forward(self, ops: CpuOps, x: Rows, batch: Batch) -> None:
+    def feed_forward(self, ops: Ops, x: Rows, batch: Batch) -> None:
         def mlp(normed: Rows, out: Rows, epilogue: Placement) -> None:
             self.mlp.forward(ops, normed, batch, out, epilogue)
 
         self.to_mlp.around(ops, x, mlp)
 
-    def cache_only(self, ops: CpuOps, normed: Rows, batch: Batch, state: LayerState) -> None:
+    def cache_only(self, ops: Ops, normed: Rows, batch: Batch, state: LayerState) -> None:
         """Stores what later rows attend to, for rows whose own outputs nothing reads."""
         assert not isinstance(self.mixer, GatedDelta), "no drafter has recurrent layers"
         self.mixer.cache_only(ops, normed, batch, state)
@@ -62,10 +62,10 @@ class FinalNorm:
         self.norm = RmsNorm.read(reader, f"{prefix}norm", offset=offset)
         self.hc_head = StreamWeights(reader, f"{prefix}hc_head", streams) if streams else None
 
-    def collapse(self, ops: CpuOps, x: Rows) -> Rows:
+    def collapse(self, ops: Ops, x: Rows) -> Rows:
         return self.hc_head.collapse(ops, x)[0] if self.hc_head else x
 
-    def forward(self, ops: CpuOps, x: Rows) -> Rows:
+    def forward(self, ops: Ops, x: Rows) -> Rows:
         return self.norm.forward(ops, self.collapse(ops, x))
 
 

@@ -13,7 +13,7 @@ from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.kv_cache import LayerState
 from truedraft_workers.layers.linear import Linear, LocalLinear
 from truedraft_workers.layers.norm import RmsNorm
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.ops.recorder import Placement
 from truedraft_workers.ops.recurrent import DeltaInputs
@@ -55,7 +55,7 @@ class GatedDelta:
         self.out_proj = Linear(reader, f"{name}.out_proj")
 
     def forward(
-        self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
+        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
     ) -> None:
         mixed = ops.scratch("mixed", x.count, self._shards[-1].stop)
         if self._heads:
@@ -69,7 +69,7 @@ class GatedDelta:
         ops.all_gather(mixed, self._shards)
         self.out_proj.forward(ops, mixed, out, epilogue)
 
-    def advance(self, ops: CpuOps, rows: torch.Tensor, batch: Batch, state: LayerState) -> None:
+    def advance(self, ops: Ops, rows: torch.Tensor, batch: Batch, state: LayerState) -> None:
         """Takes the state through some `rows` of the last pass, which `batch` lays out anew."""
         if self._heads:
             projected = self._projected(ops, batch.rows)
@@ -78,12 +78,10 @@ class GatedDelta:
             unread = ops.scratch("mixed", batch.rows, len(self._shards[ops.comm.index]))
             self._recur(ops, kept, batch, state, unread)
 
-    def _projected(self, ops: CpuOps, count: Count) -> Rows:
+    def _projected(self, ops: Ops, count: Count) -> Rows:
         return ops.scratch(f"projections of {self._name}", count, self._places[-1].stop)
 
-    def _recur(
-        self, ops: CpuOps, projected: Rows, batch: Batch, state: LayerState, out: Rows
-    ) -> None:
+    def _recur(self, ops: Ops, projected: Rows, batch: Batch, state: LayerState, out: Rows) -> None:
         layout, slots = batch.layout, batch.slots
         raw = projected.columns(range(self._places[2].stop))
         filtered = ops.scratch("filtered", raw.count, raw.width)

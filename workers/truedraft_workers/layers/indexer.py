@@ -7,7 +7,7 @@ from truedraft_workers.batch import Batch
 from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.errors import SetupError
 from truedraft_workers.layers.linear import Linear, LocalLinear
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.latent import MAX_INDEXER_COLUMNS
 from truedraft_workers.ops.operands import Entries, Rows
 from truedraft_workers.parts.latent import IndexerPart
@@ -29,7 +29,7 @@ class Indexer:
         self.weights_proj = LocalLinear(reader, weights, small=True)
 
     def select(
-        self, ops: CpuOps, x: Rows, q_latent: Rows, angles: Rows, batch: Batch, keys: Entries
+        self, ops: Ops, x: Rows, q_latent: Rows, angles: Rows, batch: Batch, keys: Entries
     ) -> torch.Tensor:
         q = self.q_proj.into(ops, q_latent, "index queries")
         ops.rotate_pairs(q, self.part.head_dim, self._rotated_from, angles)

@@ -15,7 +15,7 @@ from truedraft_workers.layers.indexer import Indexer
 from truedraft_workers.layers.linear import Linear, LocalLinear, picked
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.rope import angles_of
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Entries, Rows
 from truedraft_workers.ops.recorder import Placement
 from truedraft_workers.parts.latent import IndexerPart, LatentPart
@@ -51,7 +51,7 @@ class LatentAttention:
         )
 
     def forward(
-        self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
+        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
     ) -> None:
         part, heads, cache = self.part, len(self._heads), state.rows["latent"]
         angles = angles_of(ops, batch, part.rotary)
@@ -83,7 +83,7 @@ class LatentAttention:
         ops.all_gather(mixed, self._shards)
         self.o_proj.forward(ops, mixed, out, epilogue)
 
-    def cache_only(self, ops: CpuOps, x: Rows, batch: Batch, state: LayerState) -> None:
+    def cache_only(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         part, angles = self.part, angles_of(ops, batch, self.part.rotary)
         both = self.kv_a_proj.into(ops, x, "latent")
         latent, rotated = map(both.columns, side_by_side(part.kv_rank, part.rotary.size, unit=1))
@@ -93,7 +93,7 @@ class LatentAttention:
         if self.indexer:
             ops.store_rows(self.indexer.keys(ops, x, angles), batch.layout, state.rows["index"])
 
-    def _queries(self, ops: CpuOps, q_latent: Rows, angles: Rows) -> Rows:
+    def _queries(self, ops: Ops, q_latent: Rows, angles: Rows) -> Rows:
         """Each head's query in the latent space, followed by its rotated columns."""
         part, heads = self.part, len(self._heads)
         raw, turned = side_by_side(heads * part.query_dim, heads * part.kv_rank)
@@ -117,7 +117,7 @@ class _TokenIndexer(Indexer):
         self.wk = Linear(reader, f"{name}.wk")
         self._gain, self._bias = reader.floats(f"{name}.k_norm"), reader.bias(f"{name}.k_norm")
 
-    def keys(self, ops: CpuOps, x: Rows, angles: Rows) -> Rows:
+    def keys(self, ops: Ops, x: Rows, angles: Rows) -> Rows:
         keys = self.wk.into(ops, x, "index keys")
         ops.rms_norm(keys, self._gain, _INDEX_NORM_EPS, keys, bias=self._bias)
         ops.rotate_pairs(keys, keys.width, 0, angles)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.ops.products import Epilogue
 from truedraft_workers.sharding import split, split_columns
@@ -24,12 +24,12 @@ class Linear:
         self.weight = reader.matrix(parts, alternate=True, precise=self._precise)
 
     def forward(
-        self, ops: CpuOps, x: Rows, out: Rows, epilogue: Epilogue = "store", limit: float = math.inf
+        self, ops: Ops, x: Rows, out: Rows, epilogue: Epilogue = "store", limit: float = math.inf
     ) -> None:
         ops.matmul(x, self.weight, out.columns(self.own), epilogue, limit)
         ops.all_gather(out, self.shards)
 
-    def into(self, ops: CpuOps, x: Rows, scratch: str) -> Rows:
+    def into(self, ops: Ops, x: Rows, scratch: str) -> Rows:
         out = ops.scratch(scratch, x.count, self.width)
         self.forward(ops, x, out)
         return out
@@ -45,13 +45,13 @@ class LocalLinear:
         self.width = len(own)
         self.weight = reader.matrix([(name, own)], unquantized=small)
 
-    def into(self, ops: CpuOps, x: Rows, scratch: str) -> Rows:
+    def into(self, ops: Ops, x: Rows, scratch: str) -> Rows:
         out = ops.scratch(scratch, x.count, self.width)
         ops.matmul(x, self.weight, out)
         return out
 
 
-def picked(ops: CpuOps, x: Rows, spans: Iterable[range], scratch: str) -> Rows:
+def picked(ops: Ops, x: Rows, spans: Iterable[range], scratch: str) -> Rows:
     """Some runs of columns, side by side."""
     indices = torch.cat([torch.arange(span.start, span.stop) for span in (range(0), *spans)])
     out = ops.scratch(scratch, x.count, len(indices))
@@ -68,7 +68,7 @@ class PreciseLinear(Linear):
 class Vocabulary(PreciseLinear):
     """An embedding table or an LM head. Tied ones are one object."""
 
-    def embed(self, ops: CpuOps, tokens: torch.Tensor, count: Count, scale: float = 1.0) -> Rows:
+    def embed(self, ops: Ops, tokens: torch.Tensor, count: Count, scale: float = 1.0) -> Rows:
         """An id outside the table, which a drafter can be given, embeds as zeros."""
         hidden, ranks = self.weight.depth, ops.comm.size
         copies = ops.scratch("embedded", count, ranks * hidden)
@@ -79,8 +79,8 @@ class Vocabulary(PreciseLinear):
         ops.merge_owned(copies, x)
         return x
 
-    def logits(self, ops: CpuOps, x: Rows) -> Rows:
+    def logits(self, ops: Ops, x: Rows) -> Rows:
         """Fills only this rank's columns."""
-        logits = Rows.allocate(x.count, self.width)
+        logits = ops.allocate(x.count, self.width)
         ops.matmul(x, self.weight, logits.columns(self.own))
         return logits

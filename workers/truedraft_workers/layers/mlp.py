@@ -6,7 +6,7 @@ from truedraft_workers.batch import Batch
 from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.errors import SetupError
 from truedraft_workers.layers.linear import Linear, LocalLinear
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.ops.recorder import Placement
 from truedraft_workers.parts.mlp import BY_TOKEN, ExpertsPart, MlpPart
@@ -19,10 +19,10 @@ class SwiGluMlp:
         self.gate_up_proj = Linear(reader, f"{name}.gate_proj", f"{name}.up_proj")
         self.down_proj = Linear(reader, f"{name}.down_proj")
 
-    def forward(self, ops: CpuOps, x: Rows, batch: Batch, out: Rows, epilogue: Placement) -> None:
+    def forward(self, ops: Ops, x: Rows, batch: Batch, out: Rows, epilogue: Placement) -> None:
         self.down_proj.forward(ops, self.gated(ops, x), out, epilogue)
 
-    def gated(self, ops: CpuOps, x: Rows) -> Rows:
+    def gated(self, ops: Ops, x: Rows) -> Rows:
         gated = ops.scratch("gated", x.count, self.gate_up_proj.width)
         self.gate_up_proj.forward(ops, x, gated, "swiglu", self._limit)
         return gated
@@ -54,7 +54,7 @@ class Mixture:
             LocalLinear(reader, f"{shared}_gate", small=True) if part.gated_shared else None
         )
 
-    def forward(self, ops: CpuOps, x: Rows, batch: Batch, out: Rows, epilogue: Placement) -> None:
+    def forward(self, ops: Ops, x: Rows, batch: Batch, out: Rows, epilogue: Placement) -> None:
         expert, own = self.part.expert, out.columns(self._outer[ops.comm.index])
         by_token = None if self._table is None else (self._table, batch.tokens)
         routes = ops.route(self.gate.into(ops, x, "router"), self.part.router, self._bias, by_token)

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.ops.recorder import Placement
 
@@ -34,7 +34,7 @@ class RmsNorm:
         return RmsNorm(torch.full((size,), scale, dtype=torch.float32), eps)
 
     def forward(
-        self, ops: CpuOps, x: Rows, out: Rows | None = None, epilogue: Placement = "store"
+        self, ops: Ops, x: Rows, out: Rows | None = None, epilogue: Placement = "store"
     ) -> Rows:
         """Without `out`, the result lasts until the next norm."""
         out = out or ops.scratch("normed", x.count, x.width)

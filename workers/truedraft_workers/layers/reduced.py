@@ -7,7 +7,7 @@ import torch
 from truedraft_workers.checkpoint.drafter_types import OwnVocabulary
 from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.layers.linear import Vocabulary
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 
 
@@ -28,12 +28,12 @@ class ReducedHead:
         outputs[ids] = torch.arange(len(ids), dtype=torch.int32)
         self._outputs = outputs[self.own.start : self.own.stop]
 
-    def logits(self, ops: CpuOps, x: Rows) -> Rows:
+    def logits(self, ops: Ops, x: Rows) -> Rows:
         """Fills only this rank's columns."""
         return self.spread(ops, self.stored.logits(ops, x))
 
-    def spread(self, ops: CpuOps, stored_logits: Rows) -> Rows:
-        logits = Rows.allocate(stored_logits.count, self.width)
+    def spread(self, ops: Ops, stored_logits: Rows) -> Rows:
+        logits = ops.allocate(stored_logits.count, self.width)
         ops.select_columns(stored_logits, self._outputs, logits.columns(self.own))
         return logits
 

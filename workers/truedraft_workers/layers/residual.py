@@ -7,7 +7,7 @@ import torch
 from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.layers.linear import LocalLinear
 from truedraft_workers.layers.norm import RmsNorm
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.ops.recorder import Placement
 from truedraft_workers.parts.stack import Streams
@@ -21,10 +21,10 @@ class PreNorm:
     def __init__(self, norm: RmsNorm) -> None:
         self.norm = norm
 
-    def read(self, ops: CpuOps, x: Rows) -> Rows:
+    def read(self, ops: Ops, x: Rows) -> Rows:
         return self.norm.forward(ops, x)
 
-    def around(self, ops: CpuOps, x: Rows, sublayer: Sublayer) -> None:
+    def around(self, ops: Ops, x: Rows, sublayer: Sublayer) -> None:
         """Updates `x` in place."""
         sublayer(self.read(ops, x), x, "add")
 
@@ -34,7 +34,7 @@ class BetweenNorms(PreNorm):
         super().__init__(norm)
         self.after = after
 
-    def around(self, ops: CpuOps, x: Rows, sublayer: Sublayer) -> None:
+    def around(self, ops: Ops, x: Rows, sublayer: Sublayer) -> None:
         update = ops.scratch("update", x.count, x.width)
         sublayer(self.read(ops, x), update, "store")
         self.after.forward(ops, update, x, "add")
@@ -50,7 +50,7 @@ class StreamWeights:
         self.fn = LocalLinear(reader, f"{name}.fn", small=True)
         self._scales, self._base = reader.tensor(f"{name}.scale"), reader.tensor(f"{name}.base")
 
-    def collapse(self, ops: CpuOps, x: Rows) -> tuple[Rows, Rows]:
+    def collapse(self, ops: Ops, x: Rows) -> tuple[Rows, Rows]:
         """The blend that is read, and all the weights."""
         count = self.streams.count
         weights = self.fn.into(ops, self._norm.forward(ops, x), "stream weights")
@@ -65,10 +65,10 @@ class AmongStreams(PreNorm):
         super().__init__(norm)
         self.weights = weights
 
-    def read(self, ops: CpuOps, x: Rows) -> Rows:
+    def read(self, ops: Ops, x: Rows) -> Rows:
         return self.norm.forward(ops, self.weights.collapse(ops, x)[0])
 
-    def around(self, ops: CpuOps, x: Rows, sublayer: Sublayer) -> None:
+    def around(self, ops: Ops, x: Rows, sublayer: Sublayer) -> None:
         count = self.weights.streams.count
         blend, weights = self.weights.collapse(ops, x)
         _, gains, mix = map(weights.columns, side_by_side(count, count, count * count, unit=1))
@@ -77,7 +77,7 @@ class AmongStreams(PreNorm):
         ops.blend_streams(x, count, mix, x, (update, gains))
 
 
-def in_every_stream(ops: CpuOps, x: Rows, count: int) -> Rows:
+def in_every_stream(ops: Ops, x: Rows, count: int) -> Rows:
     if count == 1:
         return x
     streams = ops.scratch("streams", x.count, count * x.width)
@@ -86,6 +86,6 @@ def in_every_stream(ops: CpuOps, x: Rows, count: int) -> Rows:
     return streams
 
 
-def mean_of_streams(ops: CpuOps, x: Rows, count: int, out: Rows) -> None:
-    equal = torch.full((1, count), 1 / count).expand(x.count.capacity, count)
+def mean_of_streams(ops: Ops, x: Rows, count: int, out: Rows) -> None:
+    equal = ops.memory.place(torch.full((1, count), 1 / count)).expand(x.count.capacity, count)
     ops.blend_streams(x, count, Rows(equal, x.count), out)

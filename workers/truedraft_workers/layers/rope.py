@@ -7,12 +7,12 @@ from functools import cache
 import torch
 
 from truedraft_workers.batch import Batch
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.parts.positions import Llama3Scaling, Rotary, YarnScaling
 
 
-def angles_of(ops: CpuOps, batch: Batch, rotary: Rotary, back: int = 0) -> Rows:
+def angles_of(ops: Ops, batch: Batch, rotary: Rotary, back: int = 0) -> Rows:
     """Of each row's position less `back`. A pass computes them once for all layers."""
     key = (rotary, back, batch)
     if key not in ops.recorded:

@@ -14,7 +14,7 @@ from truedraft_workers.layers.linear import Vocabulary
 from truedraft_workers.layers.mlp import Mixture
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.residual import in_every_stream, mean_of_streams
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.sharding import side_by_side
 
@@ -33,7 +33,7 @@ class Decoder:
         self.lm_head = self.embed_tokens if tied else Vocabulary(reader, "lm_head")
 
     def forward(
-        self, ops: CpuOps, batch: Batch, cache: KvCache, taps: Sequence[int]
+        self, ops: Ops, batch: Batch, cache: KvCache, taps: Sequence[int]
     ) -> tuple[Rows, Rows]:
         """The logits of the batch's outputs, and the tapped states side by side.
 
@@ -41,7 +41,7 @@ class Decoder:
         """
         hidden, streams = self.config.hidden_size, self.stack.stream_count
         widths = [hidden * (streams if each == LAST_STREAMS else 1) for each in taps]
-        tapped, places = Rows.allocate(batch.rows, sum(widths)), side_by_side(*widths, unit=1)
+        tapped, places = ops.allocate(batch.rows, sum(widths)), side_by_side(*widths, unit=1)
 
         def tap(index: int) -> None:
             for each, place in zip(taps, places, strict=True):
@@ -63,7 +63,7 @@ class Decoder:
             ops.soft_cap(own, self.stack.logit_multiplier, self.stack.logit_cap)
         return logits, tapped
 
-    def advance(self, ops: CpuOps, rows: torch.Tensor, batch: Batch, cache: KvCache) -> None:
+    def advance(self, ops: Ops, rows: torch.Tensor, batch: Batch, cache: KvCache) -> None:
         """Takes recurrent states through some `rows` of the last pass, laid out anew in `batch`."""
         for layer, state in zip(self.layers, cache.layers, strict=True):
             if isinstance(layer.mixer, GatedDelta):
@@ -73,7 +73,7 @@ class Decoder:
         """In the last pass, for each layer that has any."""
         return [each.mlp.count_woken() for each in self.layers if isinstance(each.mlp, Mixture)]
 
-    def _tap(self, ops: CpuOps, x: Rows, index: int, out: Rows) -> None:
+    def _tap(self, ops: Ops, x: Rows, index: int, out: Rows) -> None:
         if x.width > out.width:
             mean_of_streams(ops, x, self.stack.stream_count, out)
         else:

@@ -22,7 +22,7 @@ from truedraft_workers.layers.reduced import ReducedHead, load_head
 from truedraft_workers.layers.residual import in_every_stream
 from truedraft_workers.models.decoder import Decoder
 from truedraft_workers.models.row_heads import CandidateSelector, ConfidenceHead, MarkovHead
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.memory import Arena
 from truedraft_workers.ops.operands import Rows, Shaping
 from truedraft_workers.ops.packed import MatrixShard, PackedMatrix, pack
@@ -70,7 +70,7 @@ class DFlash:
     def has_row_heads(self) -> bool:
         return any((self.markov_head, self.confidence_head, self.candidate_selector))
 
-    def add_context(self, ops: CpuOps, tapped: Rows, batch: Batch, cache: KvCache) -> None:
+    def add_context(self, ops: Ops, tapped: Rows, batch: Batch, cache: KvCache) -> None:
         """Every layer reads the same context, without its own input norm."""
         fused = ops.scratch("residual", tapped.count, self.fc.width)
         self.fc.forward(ops, tapped, fused)
@@ -78,25 +78,25 @@ class DFlash:
         for layer, state in zip(self.layers, cache.layers, strict=True):
             layer.cache_only(ops, context, batch, state)
 
-    def forward(self, ops: CpuOps, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
+    def forward(self, ops: Ops, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
         """The outputs' logits, in the columns of `stored_head`, and what the row heads read."""
         x = in_every_stream(ops, self._embed(ops, batch), self.stack.stream_count)
         for layer, state in zip(self.layers, cache.layers, strict=True):
             layer.forward(ops, x, batch, state)
         last = self.norm.collapse(ops, batch.select_outputs(ops, x))
         normed = self.norm.norm.forward(ops, last)
-        states = Rows.allocate(batch.outputs, last.width)
+        states = ops.allocate(batch.outputs, last.width)
         ops.select_rows(last if self.dflash.raw_confidence else normed, None, states)
         logits = self.stored_head.logits(ops, normed)
         ops.soft_cap(logits.columns(self.stored_head.own), *self._logit_scaling)
         return logits, states
 
-    def under_target_ids(self, ops: CpuOps, logits: Rows) -> Rows:
+    def under_target_ids(self, ops: Ops, logits: Rows) -> Rows:
         return self.lm_head.spread(ops, logits) if isinstance(self.lm_head, ReducedHead) else logits
 
     def finish_rows(
         self,
-        ops: CpuOps,
+        ops: Ops,
         logits: Rows,
         states: Rows,
         previous: torch.Tensor,
@@ -116,7 +116,7 @@ class DFlash:
             shards = selector.successor_codebook.shards
         return FinishedRows(logits, shards, acceptance)
 
-    def _embed(self, ops: CpuOps, batch: Batch) -> Rows:
+    def _embed(self, ops: Ops, batch: Batch) -> Rows:
         scale = self.dflash.input_embedding_scale
         x = self.embed_tokens.embed(ops, batch.tokens, batch.rows, scale)
         if self.mask_embedding:

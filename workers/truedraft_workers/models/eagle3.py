@@ -9,7 +9,7 @@ from truedraft_workers.layers.linear import Linear, Vocabulary
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.reduced import load_head
 from truedraft_workers.models.decoder import Decoder
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.sharding import split
 
@@ -31,7 +31,7 @@ class Eagle3:
         self.norm = RmsNorm.read(reader, "norm")
         self.lm_head = load_head(reader, eagle.vocabulary, target.lm_head)
 
-    def states_of(self, ops: CpuOps, tapped: Rows) -> Rows:
+    def states_of(self, ops: Ops, tapped: Rows) -> Rows:
         if self.input_norm:
             tapped = self.input_norm.forward(ops, tapped)
         if self.fc_norm:
@@ -43,11 +43,11 @@ class Eagle3:
         self.fc.forward(ops, tapped, states)
         return states
 
-    def cache_only(self, ops: CpuOps, states: Rows, batch: Batch, cache: KvCache) -> None:
+    def cache_only(self, ops: Ops, states: Rows, batch: Batch, cache: KvCache) -> None:
         pair, _ = self._pair(ops, states, batch)
         self.layer.cache_only(ops, pair, batch, cache.layers[0])
 
-    def forward(self, ops: CpuOps, states: Rows, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
+    def forward(self, ops: Ops, states: Rows, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
         layer = self.layer
         pair, normed_states = self._pair(ops, states, batch)
         x = ops.scratch("residual", batch.rows, states.width)
@@ -57,7 +57,7 @@ class Eagle3:
         normed = self.norm.forward(ops, x)
         return self.lm_head.logits(ops, normed), normed if self.eagle.norm_output else x
 
-    def _pair(self, ops: CpuOps, states: Rows, batch: Batch) -> tuple[Rows, Rows]:
+    def _pair(self, ops: Ops, states: Rows, batch: Batch) -> tuple[Rows, Rows]:
         """The normed embeddings beside the normed states, and that second half alone."""
         pair = ops.scratch("pair", batch.rows, 2 * states.width)
         first, second = map(pair.columns, split(pair.width, 2))

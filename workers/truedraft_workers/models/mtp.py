@@ -14,7 +14,7 @@ from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.layers.reduced import load_head
 from truedraft_workers.layers.residual import in_every_stream
 from truedraft_workers.models.decoder import Decoder
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.sharding import split
 
@@ -37,20 +37,20 @@ class Mtp:
         self.norm = FinalNorm(reader)
         self.lm_head = load_head(reader, mtp.vocabulary, target.lm_head)
 
-    def states_of(self, ops: CpuOps, tapped: Rows) -> Rows:
+    def states_of(self, ops: Ops, tapped: Rows) -> Rows:
         return tapped
 
-    def cache_only(self, ops: CpuOps, states: Rows, batch: Batch, cache: KvCache) -> None:
+    def cache_only(self, ops: Ops, states: Rows, batch: Batch, cache: KvCache) -> None:
         normed = self.layer.to_mixer.read(ops, self._combine(ops, states, batch))
         self.layer.cache_only(ops, normed, batch, cache.layers[0])
 
-    def forward(self, ops: CpuOps, states: Rows, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
+    def forward(self, ops: Ops, states: Rows, batch: Batch, cache: KvCache) -> tuple[Rows, Rows]:
         x = self._combine(ops, states, batch)
         self.layer.forward(ops, x, batch, cache.layers[0])
         normed = self.norm.forward(ops, x)
         return self.lm_head.logits(ops, normed), x if self._whole_streams else normed
 
-    def _combine(self, ops: CpuOps, states: Rows, batch: Batch) -> Rows:
+    def _combine(self, ops: Ops, states: Rows, batch: Batch) -> Rows:
         embedded = self.embed_tokens.embed(ops, batch.tokens, batch.rows)
         if self._whole_streams:
             projected = self.e_proj.into(ops, self.enorm.forward(ops, embedded), "pair")

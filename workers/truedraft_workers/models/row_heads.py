@@ -6,7 +6,7 @@ import torch
 
 from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.layers.linear import Linear, PreciseLinear, Vocabulary
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.backends import Ops
 from truedraft_workers.ops.operands import Rows, Shaping
 
 
@@ -17,7 +17,7 @@ class MarkovHead:
         self.markov_w1 = Vocabulary(reader, "markov_head.markov_w1")
         self.markov_w2 = Vocabulary(reader, "markov_head.markov_w2")
 
-    def add_bias(self, ops: CpuOps, previous: torch.Tensor, logits: Rows) -> Rows:
+    def add_bias(self, ops: Ops, previous: torch.Tensor, logits: Rows) -> Rows:
         """Returns its embeddings of the previous tokens."""
         embedded = self.markov_w1.embed(ops, previous, logits.count)
         ops.matmul(embedded, self.markov_w2.weight, logits.columns(self.markov_w2.own), "add")
@@ -28,14 +28,14 @@ class ConfidenceHead:
     def __init__(self, reader: ShardReader) -> None:
         self.proj = PreciseLinear(reader, "confidence_head.proj")
 
-    def forward(self, ops: CpuOps, *features: Rows) -> Rows:
+    def forward(self, ops: Ops, *features: Rows) -> Rows:
         """Each row's logit of being accepted."""
         count, start = features[0].count, 0
-        joined = Rows.allocate(count, self.proj.weight.depth)
+        joined = ops.allocate(count, self.proj.weight.depth)
         for part in features:
             ops.select_rows(part, None, joined.columns(range(start, start + part.width)))
             start += part.width
-        logit = Rows.allocate(count, 1)
+        logit = ops.allocate(count, 1)
         self.proj.forward(ops, joined, logit)
         return logit
 
@@ -50,15 +50,15 @@ class CandidateSelector:
 
     def rescore(
         self,
-        ops: CpuOps,
+        ops: Ops,
         states: Rows,
         previous: torch.Tensor,
         candidates: ctypes.Array[Shaping],
         logits: Rows,
     ) -> None:
         """Takes whole rows, of which `candidates` keep a few. Finishes this rank's columns."""
-        kept = Rows.allocate(logits.count, logits.width)
-        projected = Rows.allocate(logits.count, self.hidden_projection.width)
+        kept = ops.allocate(logits.count, logits.width)
+        projected = ops.allocate(logits.count, self.hidden_projection.width)
         ops.shape(logits, candidates, kept)
         self.hidden_projection.forward(ops, states, projected)
         embedded = self.predecessor_codebook.embed(ops, previous, logits.count)

@@ -57,6 +57,8 @@ class Layout:
     pages: torch.Tensor
     window_pages: torch.Tensor | None = None
     """The same tables for the window's pool, if it has its own."""
+    entries: Count | None = None
+    """How much of the tables is in use, if not all. A GPU is sent no more."""
 
     def pages_of(self, windowed: bool) -> torch.Tensor:
         return self.window_pages if windowed and self.window_pages is not None else self.pages

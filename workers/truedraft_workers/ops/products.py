@@ -12,6 +12,7 @@ from truedraft_workers.ops.quantizer import BLOCK_DEPTH, FLOAT_FORMATS
 from truedraft_workers.ops.recorder import Placement, Recorder, require
 from truedraft_workers.parts.mlp import Router
 from truedraft_workers.sharding import PANEL_COLUMNS
+from truedraft_workers.spec import Dtype
 
 Epilogue = Literal["store", "add", "swiglu"]
 
@@ -27,7 +28,8 @@ class ProductOps(Recorder):
     ) -> None:
         """`add` adds the product to `out`; `swiglu` takes alternate panels as gate and up."""
         require(
-            x.width == weight.depth and _panels(out.width, epilogue) == len(weight.panels), "matmul"
+            x.width == weight.depth and panels_for(out.width, epilogue) == len(weight.panels),
+            "matmul",
         )
         require(x.count.capacity == out.count.capacity and x is not out, "matmul")
         native = self._program.native
@@ -38,7 +40,8 @@ class ProductOps(Recorder):
         """Each of some matrices, stored in a row, has its share of the inputs and the outputs."""
         require(x.width == groups * weight.depth and out.width % groups == 0, "matmul_by_group")
         require(
-            groups * _panels(out.width // groups, "store") == len(weight.panels), "matmul_by_group"
+            groups * panels_for(out.width // groups, "store") == len(weight.panels),
+            "matmul_by_group",
         )
         require(x.count.capacity == out.count.capacity, "matmul_by_group")
         self._grouped(weight, self._product(x, weight, out, "store", math.inf, groups), groups)
@@ -85,7 +88,7 @@ class ProductOps(Recorder):
         """`out` has a row for each pair, sorted by expert. `x` has the same rows, or the pass's."""
         experts = len(routes.starts) - 1
         require(x.width == weight.depth and out.count is routes.pairs, "expert_matmul")
-        require(experts * _panels(out.width, epilogue) == len(weight.panels), "expert_matmul")
+        require(experts * panels_for(out.width, epilogue) == len(weight.panels), "expert_matmul")
         picks = None if x.count is routes.pairs else routes.rows
         self._grouped(
             weight, self._product(x, weight, out, epilogue, limit), experts, routes.starts, picks
@@ -99,9 +102,7 @@ class ProductOps(Recorder):
         )
 
     def _in_integers(self, weight: PackedMatrix) -> bool:
-        if weight.quantization == "mxfp4":
-            return self.dtype == "auto"
-        return weight.quantization in ("int8", "int4")
+        return in_integers(weight, self.dtype)
 
     def _grouped(
         self,
@@ -155,5 +156,12 @@ class ProductOps(Recorder):
         return _native.Routes(routes.chosen, *map(self._program.address, tensors))
 
 
-def _panels(outputs: int, epilogue: Epilogue) -> int:
+def in_integers(weight: PackedMatrix, dtype: Dtype) -> bool:
+    """Whether a product quantizes its activations."""
+    if weight.quantization == "mxfp4":
+        return dtype == "auto"
+    return weight.quantization in ("int8", "int4")
+
+
+def panels_for(outputs: int, epilogue: Epilogue) -> int:
     return -(-outputs // PANEL_COLUMNS) * (2 if epilogue == "swiglu" else 1)

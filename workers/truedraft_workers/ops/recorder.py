@@ -8,6 +8,7 @@ import torch
 
 from truedraft_workers import _native
 from truedraft_workers.comm.base import Communicator
+from truedraft_workers.ops.memory import HostMemory
 from truedraft_workers.ops.operands import Count, Layout, Rows
 from truedraft_workers.ops.program import Program
 from truedraft_workers.ops.quantizer import FLOAT_FORMATS
@@ -23,6 +24,7 @@ _ATTENTION_PARTIALS = 4 << 20
 
 class Recorder:
     matmul_kind: Matmul = "exact"
+    memory = HostMemory()
     _program: Program
 
     def __init__(
@@ -52,6 +54,9 @@ class Recorder:
             self._program.call(self.comm.raise_if_broken)
         del self._program
 
+    def allocate(self, count: Count, width: int) -> Rows:
+        return Rows.allocate(count, width)
+
     def scratch(self, name: str, count: Count, width: int) -> Rows:
         """A buffer that every caller with the same name and shape reuses, in any program."""
         key = (name, count.capacity, width)
@@ -71,7 +76,7 @@ class Recorder:
 
 
 def native_window(window: Window) -> _native.Window:
-    return _native.Window(_limit(window.behind), _limit(window.ahead), window.anchored)
+    return _native.Window(window_limit(window.behind), window_limit(window.ahead), window.anchored)
 
 
 def require(shapes_fit: bool, op: str) -> None:
@@ -79,6 +84,6 @@ def require(shapes_fit: bool, op: str) -> None:
         raise ValueError(f"the operands of {op} do not fit each other")
 
 
-def _limit(positions: int | None) -> int:
+def window_limit(positions: int | None) -> int:
     require(positions is None or positions >= 0, "attention")
     return _native.UNLIMITED if positions is None else min(positions, _native.UNLIMITED)

@@ -1,0 +1,216 @@
+"""What the tests of kernels run in Triton's process."""
+
+import importlib
+import pkgutil
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tests.support.ranks import some_cores
+from truedraft_workers.batch import Batch, Feed
+from truedraft_workers.comm.base import Alone
+from truedraft_workers.op_checks.bench import Check
+from truedraft_workers.op_checks.run import CHECKS, check_ops, run_on_gpu
+from truedraft_workers.ops.gpu import kernels
+from truedraft_workers.ops.gpu.device import Gpu, open_gpu
+from truedraft_workers.ops.gpu.probes import measure_peaks
+from truedraft_workers.ops.operands import Count, KvPages, Rows
+from truedraft_workers.spec import Limits
+
+BY_NAME = {check.name: check for check in CHECKS}
+
+
+def _traced_gpu():
+    gpu = open_gpu()
+    gpu.traces = True
+    return gpu
+
+
+def _ops(gpu, dtype="auto"):
+    from truedraft_workers.ops.gpu.ops import GpuOps
+
+    return GpuOps(gpu, some_cores(1), dtype, Alone())
+
+
+def passes(name):
+    ((_, passed),) = check_ops(_traced_gpu(), [BY_NAME[name]])
+    return passed
+
+
+def passes_with_a_gain(gain):
+    def scale(bench):
+        with bench.run() as ops:
+            on_gpu = ops.kernel_set == "triton"
+            ops.soft_cap(bench.rows(bench.count(2), 9), gain if on_gpu else 1.0, None)
+
+    return dict(check_ops(open_gpu(), [Check("scale", scale)]))["scale"]
+
+
+def misuse(kind):
+    """Each is something that the plain interpreter would let pass."""
+    gpu, count = _traced_gpu(), Count(20)
+    ops = _ops(gpu)
+    x, rows = ops.allocate(count, 4), torch.arange(20, dtype=torch.int32)
+    count.set(9)
+    with ops.record() as program:
+        if kind == "host rows":
+            ops.select_rows(x, None, Rows.allocate(count, 4))
+        elif kind == "numpy":
+            x.tensor.numpy()
+        elif kind == "host values":
+            x.tensor[0] = torch.ones(4)
+        elif kind == "outside":
+            ops.select_rows(x, rows + 12, ops.allocate(count, 4))
+        elif kind == "programs":
+            ops.select_rows(x, rows.flip(0) % 9, x)
+        elif kind == "threads":
+            ops.select_columns(x, rows[:4].flip(0), x)
+    program.run()
+
+
+def copies_of_counts(counts):
+    """How many rows each run of one program copies."""
+    gpu, count = open_gpu(), Count(40)
+    ops = _ops(gpu)
+    x, out = Rows(gpu.place(torch.ones(40, 1)), count), ops.allocate(count, 1)
+    with ops.record() as program:
+        ops.select_rows(x, None, out)
+    copied = []
+    for rows in counts:
+        out.tensor.zero_()
+        count.set(rows)
+        program.run()
+        copied.append(int(gpu.fetch(out.tensor).sum()))
+    return copied, len(program._graphs)
+
+
+def attends_alike_far_into_memory():
+    """Rows and pages more than 2^31 elements from their starts. The rest is never touched."""
+    gpu, outputs = open_gpu(), []
+    ops, inputs = _ops(gpu), torch.randn(3, 50, generator=torch.Generator().manual_seed(0))
+    for stride, page in ((64, 1), (2**30 + 64, 2**22 + 1)):
+        batch, feed = Batch(Limits(16, 1, 0, 2, page + 1)), Feed()
+        feed.add_sequence([page], 0, [0] * 3)
+        batch.load(feed)
+        buffer = gpu.zeros((2 * stride + 66,), torch.float32).as_strided((3, 50), (stride, 1))
+        buffer.copy_(inputs)
+        q, k, v, angles = (
+            Rows(buffer, batch.rows).columns(range(50)[n:][:16]) for n in (0, 16, 32, 48)
+        )
+        cache = KvPages(gpu.zeros((page + 1, 1, 2, 256), torch.bfloat16), 16)
+        with ops.record() as program:
+            ops.rms_norm(v, torch.ones(16), 1e-6, v)
+            ops.rope_and_cache(q, k, v, None, angles, batch.layout, cache)
+            ops.attention(q, batch.layout, cache, range(1), 1, 0.25, v)
+            ops.gate(v, k, v)
+        program.run()
+        outputs.append(gpu.fetch(v.tensor))
+    return bool(np.isfinite(outputs[0]).all()) and outputs[0].tobytes() == outputs[1].tobytes()
+
+
+def peaks():
+    return tuple(measure_peaks(open_gpu()))
+
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    key: str
+    shared_bytes: int
+    source: str
+    assembly: str
+
+
+class _Driver:
+    def __init__(self, target):
+        self._target = target
+
+    def get_current_device(self):
+        return self._target
+
+    def get_current_stream(self, _):
+        return 0
+
+    def get_current_target(self):
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget(*TARGETS[self._target])
+
+
+class _Compiler(Gpu):
+    """Takes each launch as far as the binary, just as a GPU of that kind would."""
+
+    def __init__(self, target, wanted):
+        import triton
+
+        super().__init__(torch.device("cpu"), target, is_amd=target.startswith("gfx"))
+        triton.runtime.driver.set_active(_Driver(target))
+        self._wanted = wanted
+        self.compiled = []
+
+    def activate(self):
+        pass
+
+    def capture(self, steps):
+        return list
+
+    def launch(self, kernel, grid, arguments, constants):
+        if self._wanted(name := kernel.function.__name__):
+            options = constants | self.options(kernel)
+            binary = kernel.function.warmup(*arguments, grid=grid, **options)
+            assembly = binary.asm["amdgcn" if "hsaco" in binary.asm else "ptx"]
+            assert binary.kernel
+            facts = binary.hash, binary.metadata.shared, binary.asm["ttir"], assembly
+            self.compiled.append(Compiled(name, *facts))
+        return list
+
+
+def kernel_names():
+    from truedraft_workers.ops.gpu.kernels.declare import Kernel
+
+    names = (f"{kernels.__name__}.{each.name}" for each in pkgutil.iter_modules(kernels.__path__))
+    members = (each for name in names for each in vars(importlib.import_module(name)).values())
+    return sorted({each.function.__name__ for each in members if isinstance(each, Kernel)})
+
+
+class _TwoRanks:
+    index, size = 0, 2
+
+    def gather(self, received, sent):
+        pass
+
+
+def compile_checks(target, names, only=None):
+    """Every launch of these checks and of a gather, or the first of each kernel in `only`."""
+    left = set(only or ())
+
+    def wanted(name):
+        return only is None or (name in left and not left.remove(name))
+
+    gpu = _Compiler(target, wanted)
+    for name in names:
+        run_on_gpu(gpu, BY_NAME[name])
+    ops, count = _ops(gpu), Count(1)
+    ops.comm = _TwoRanks()
+    count.set(1)
+    with ops.record() as program:
+        ops.all_gather(ops.allocate(count, 3), [range(2), range(2, 3)])
+    program.run()
+    return gpu.compiled
+
+
+def binaries_of_norms(places):
+    """For each offset and stride of the rows."""
+    gpu, count = _Compiler("sm_80", bool), Count(1)
+    ops = _ops(gpu)
+    count.set(1)
+    with ops.record() as program:
+        for offset, stride in places:
+            x = ops.allocate(count, stride).columns(range(offset, offset + 32))
+            ops.rms_norm(x, torch.ones(32), 1e-6, x)
+    program.run()
+    return [each.key for each in gpu.compiled]

@@ -1,0 +1,115 @@
+"""What the tests of whole models run in Triton's process."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+from benchmarks import gpu_decode
+from tests.support.coordinator import make_coordinator, metric, run_requests
+from tests.support.ranks import LocalRanks
+from truedraft_cluster.engine import plan_engine
+from truedraft_cluster.options import EngineOptions
+from truedraft_workers import exactness, rehearsal
+from truedraft_workers.batch import Feed
+from truedraft_workers.ops.gpu.survey import is_interpreted
+from truedraft_workers.plan import NO_SLOT, Recurrence, Sampling, State
+from truedraft_workers.runner import Accepted
+from truedraft_workers.spec import Group
+
+_SIZES = {"context_length": 272, "max_running_requests": 2, "prefill_chunk": 32, "threads": 1}
+_OWN_FIELDS = {"target", "draft", "limits", "cores", "index", "group"}
+
+
+@contextmanager
+def _ranks(model, checked=False, **options):
+    """The interpreter takes seconds over the start-up's passes, so it runs few unless `checked`."""
+    blueprint = plan_engine(EngineOptions(model, **{"device": "cuda"} | _SIZES | options))
+    spec = blueprint.rank_spec(0, Group())
+    fields = {name: value for name, value in vars(spec).items() if name not in _OWN_FIELDS}
+    find_fault = exactness.find_fault if checked or not is_interpreted() else lambda *_: None
+    with (
+        mock.patch.object(exactness, "find_fault", find_fault),
+        mock.patch.object(rehearsal, "sketch_costs", return_value=None),
+        LocalRanks(spec.target, spec.draft, spec.limits, blueprint.options.tp, **fields) as ranks,
+    ):
+        yield blueprint, ranks
+
+
+def generate(model, requests, **options):
+    """Further keywords are fields of `EngineOptions`."""
+    with _ranks(model, **options) as (blueprint, ranks):
+        coordinator = make_coordinator(
+            ranks,
+            blueprint.limits,
+            has_drafter=blueprint.draft is not None,
+            looks_up=blueprint.options.looks_up,
+            lockstep=blueprint.lockstep,
+        )
+        outputs = run_requests(coordinator, requests)
+        memories = [rank.target.ops.memory for rank in ranks.ranks]
+    assert [output.error for output in outputs] == [None] * len(requests)
+    return SimpleNamespace(
+        answers=[output.answer for output in outputs],
+        tokens=[output.token_ids for output in outputs],
+        traces=[output.trace for output in outputs],
+        accepted=metric(coordinator, "spec_accepted_drafts_total"),
+        proposed=sum(output.finish.spec.num_proposed_drafts for output in outputs),
+        info=ranks.info,
+        variants={each for memory in memories for each in getattr(memory, "variants", ())},
+        fetched_bytes=getattr(memories[0], "fetched_bytes", None),
+    )
+
+
+def start_with_a_fault(model, **options):
+    """Norms come out a little too large in passes of several rows."""
+    from truedraft_workers.ops.gpu.ops import GpuOps
+
+    sound = GpuOps.rms_norm
+
+    def spoilt(ops, x, weight, eps, out, *others):
+        sound(ops, x, weight, eps, out, *others)
+        ops._program.add(lambda: [lambda: out.tensor.mul_(1.001)] * (x.count.get() > 1))
+
+    with (
+        mock.patch.object(GpuOps, "rms_norm", spoilt),
+        _ranks(model, True, **options) as (_, ranks),
+    ):
+        return ranks.info
+
+
+def logits_down_a_branch(model, **options):
+    """Of a displaced path of a tree and of the row after it is kept, and then of the same chain."""
+
+    def run(rank, tree):
+        target, feed = rank.target, Feed()
+        state = State((0, 1), 0, recurrence=Recurrence(NO_SLOT, 0))
+        rows = feed.resume(state, 0, range(14) if tree else [*range(14), 30, 31])
+        if tree:
+            feed.add_child(13, 99)
+            rows = [feed.add_child(13, 30), feed.add_child(15, 31)]
+        for row in rows[-2:]:
+            feed.add_output(row, Sampling(), 0)
+        target.run(feed)
+        logits = target.logits().tobytes()
+        if tree:
+            target.keep([Accepted(state, 14, 14, [1, 2])])
+        feed = Feed()
+        (row,) = feed.resume(State((0, 1), 16, recurrence=Recurrence(0, 0)), 16, [32])
+        feed.add_output(row, Sampling(), 0)
+        target.run(feed)
+        return logits + target.logits().tobytes()
+
+    with _ranks(model, **options) as (_, ranks):
+        return run(ranks.ranks[0], tree=True), run(ranks.ranks[0], tree=False)
+
+
+def planned_and_allocated(model, **options):
+    """The bytes of one rank, without the plan's allowance for the runtime."""
+    with _ranks(model, **options) as (blueprint, ranks):
+        needs, limits = blueprint.needs, blueprint.limits
+        planned = 2 * needs.weights([0]) + needs.cache([0], limits) + needs.buffers([0], limits)
+        return planned, ranks.ranks[0].target.ops.memory.allocated_bytes
+
+
+def benchmark(*arguments):
+    return gpu_decode.measure(*arguments)

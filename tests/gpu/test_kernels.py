@@ -1,0 +1,70 @@
+"""Each op against the CPU's, and the hazards of a GPU that the plain interpreter would hide."""
+
+import pytest
+
+from tests.gpu import kernel_work as work
+
+# Every kernel, and every format of weights and of caches.
+SAMPLE = {
+    *(name for name in work.BY_NAME if "," not in name or name.startswith(("route", "matmul,"))),
+    "matmul with add and swiglu, bf16 by bf16",
+    "matmul_by_group, fp8",
+    "expert_matmul and mix_experts, int8",
+    "embed, int4",
+    "rescore, int8",
+    "rope_and_cache and attention, int8",
+    "attention, in a window",
+    "store_rows and latent_attention, bf16",
+    "select_entries, int8",
+}
+assert work.BY_NAME.keys() >= SAMPLE
+NAMES = [
+    name if name in SAMPLE else pytest.param(name, marks=pytest.mark.full) for name in work.BY_NAME
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_op_agrees_with_the_cpu_s_under_the_interpreter(interpreter, name):
+    assert interpreter(work.passes, name)
+
+
+@pytest.mark.timeout(1800)
+def test_every_op_agrees_with_the_cpu_s_on_a_gpu(gpu):
+    assert [name for name in work.BY_NAME if not gpu(work.passes, name)] == []
+
+
+@pytest.mark.parametrize(
+    ("gain", "passes"), [(1 + 2e-6, True), (1 + 3e-5, False), (float("nan"), False)]
+)
+def test_a_check_fails_beyond_its_tolerance(device, gain, passes):
+    assert device(work.passes_with_a_gain, gain) == passes
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("host rows", "out of select_rows is not on the GPU"),
+        ("numpy", "cannot become an array"),
+        ("host values", "mixes the host's memory"),
+        ("outside", "goes outside its operands"),
+        ("programs", "programs of select_rows race"),
+        ("threads", "threads of select_columns race"),
+    ],
+)
+def test_the_simulator_refuses_what_would_fail_on_a_gpu(interpreter, kind, cause):
+    with pytest.raises(Exception, match=cause):
+        interpreter(work.misuse, kind)
+
+
+def test_a_graph_serves_every_row_count_up_to_its_bound(device):
+    counts = [9, 16, 12, 0, 1, 33, 40, 1]
+    assert device(work.copies_of_counts, counts) == (counts, 3)
+
+
+def test_offsets_do_not_overflow_32_bits(device):
+    assert device(work.attends_alike_far_into_memory)
+
+
+def test_the_probes_give_rates(device):
+    bytes_per_second, flops = device(work.peaks)
+    assert 1e7 < bytes_per_second < 1e14 and 1e6 < flops < 1e17

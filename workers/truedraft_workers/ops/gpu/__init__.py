@@ -1,0 +1,1 @@
+"""The ops on a GPU. `sizes.py` and `survey.py` import neither torch nor Triton."""
