@@ -82,7 +82,7 @@ def _placement(arrangement: Arrangement, blueprints: tuple[Blueprint, ...]) -> F
         transports.append(describe_transport(transport, rank_hosts))
         for rank, (host, slot) in enumerate(places):
             parts = [f"host {host}"] if len(arrangement.tenants) > 1 else []
-            parts.append(_describe_cores(arrangement.cores[host][slot]))
+            parts.append(describe_cores(arrangement.cores[host][slot]))
             if arrangement.gpus:
                 gpu = arrangement.gpus[slot]
                 parts.insert(0, f"GPU {gpu.index} ({gpu.name})")
@@ -93,7 +93,7 @@ def _placement(arrangement: Arrangement, blueprints: tuple[Blueprint, ...]) -> F
     yield "Transport", ", ".join(dict.fromkeys(transports))
 
 
-def _describe_cores(cores: Cores) -> str:
+def describe_cores(cores: Cores) -> str:
     threads = f"{len(cores.ids)} thread{'s' * (len(cores.ids) > 1)}"
     where = f"{'anywhere on' if cores.roam else 'on'} CPUs {format_ranges(cores.affinity)}"
     return f"{threads} {where}{' (waits sleep)' * cores.shared}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from truedraft_cluster.messages import Rebuild, Replica
 from truedraft_cluster.options import ClusterOptions, EngineOptions
 from truedraft_cluster.placement.blueprint import Blueprint, plan_replicas
-from truedraft_cluster.placement.checks import check_options
+from truedraft_cluster.placement.checks import asked_kernel_set, check_options
 from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.machine import inspect_machine
 from truedraft_cluster.runtime import addresses
@@ -18,7 +18,6 @@ from truedraft_cluster.runtime.signals import deferred_signals
 from truedraft_workers.checkpoint.pairing import check_pair
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
-from truedraft_workers.ops import kernel_sets
 from truedraft_workers.progress import Progress, no_progress
 
 logger = logging.getLogger(__name__)
@@ -93,10 +92,7 @@ def _check(options: EngineOptions) -> str | None:
     """Gives the kernel set that the user asks for."""
     check_options(options)
     addresses.check_cluster(options.cluster)
-    isa = kernel_sets.forced()
-    if isa and options.numerics not in (None, kernel_sets.numerics_class(isa)):
-        raise SetupError(f"TRUEDRAFT_ISA={isa} is not of class --numerics {options.numerics}")
-    return kernel_sets.AMX if options.numerics == "amx" else isa
+    return asked_kernel_set(options)
 
 
 def _this_host(options: EngineOptions, progress: Progress) -> Host:

@@ -11,12 +11,14 @@ import typer
 from truedraft_cli import output
 from truedraft_cli.engine_flags import EngineFlags
 from truedraft_cli.errors import CommandError
-from truedraft_cli.flag_groups import with_flag_groups
+from truedraft_cli.flag_groups import field_name, with_flag_groups
 from truedraft_cli.sglang.cpu_variable import with_cpu_variable
 from truedraft_cluster.placement.cpu_lists import format_ranges
 from truedraft_cluster.placement.machine import Machine, inspect_machine
 
 HUGE_PAGES_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+_VERIFIED_FLAGS = ("--device", "--numerics", "--dtype", "--kv-dtype", "--quantize", "--threads")
 
 
 @with_flag_groups
@@ -25,12 +27,16 @@ def doctor(
     replicas: Annotated[
         int | None, typer.Option(help="Copies of the model.", metavar="N", min=1)
     ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check the kernels on this device, and time them.")
+    ] = False,
 ) -> None:
     """Show what this machine offers, and with --model, how a server would use it."""
     given = [*engine.given, *(["--replicas"] if replicas else [])]
-    if given and engine.model is None:
-        raise CommandError(f"a plan with {', '.join(given)} needs a model: give --model")
-    options = with_cpu_variable(engine.options()) if given else None
+    planned = [flag for flag in given if not (verify and flag in _VERIFIED_FLAGS)]
+    if planned and engine.model is None:
+        raise CommandError(f"a plan with {', '.join(planned)} needs a model: give --model")
+    options = with_cpu_variable(engine.options()) if planned else None
     machine = inspect_machine()
     _show(_machine_facts(machine).items())
     if options:
@@ -39,6 +45,13 @@ def doctor(
 
         output.write("\n")
         _show(plan_facts(replace(options, replicas=replicas or 1), machine))
+    if verify:
+        from truedraft_cli.verify_report import verify_facts
+
+        names = map(field_name, _VERIFIED_FLAGS)
+        flags = EngineFlags(model="stand-in", **{name: getattr(engine, name) for name in names})
+        output.write("\n")
+        _show(verify_facts(flags.options(), machine))
 
 
 def _show(facts: Iterable[tuple[str, str]]) -> None:

@@ -10,6 +10,7 @@ from truedraft_cluster.placement.layout import lay_out_bound
 from truedraft_workers.checkpoint.drafter_types import KIND_NAMES, NetworkKind
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
+from truedraft_workers.ops import kernel_sets
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,13 @@ def check_options(options: EngineOptions) -> None:
         raise SetupError("--matmul vendor has no quantized products; drop it or --quantize")
     if options.transport != "auto" and options.tp == 1:
         logger.warning("--transport has no effect at --tp 1")
+
+
+def asked_kernel_set(options: EngineOptions) -> str | None:
+    isa = kernel_sets.forced()
+    if isa and options.numerics not in (None, kernel_sets.numerics_class(isa)):
+        raise SetupError(f"TRUEDRAFT_ISA={isa} is not of class --numerics {options.numerics}")
+    return kernel_sets.AMX if options.numerics == "amx" else isa
 
 
 def check_draft_kind(options: EngineOptions, draft: Checkpoint | None) -> None:

@@ -61,3 +61,4 @@ class Check:
     run: Callable[[Bench], None]
     dtype: Dtype = "float32"
     kv_dtype: KvDtype = "auto"
+    multiplies_bf16: bool = False

@@ -122,10 +122,11 @@ def _rescore(bench: Bench, form: Format) -> None:
         ops.rescore(bench.rows(count, _OUTPUTS, kept), a, b, table, bench.rows(count, _OUTPUTS))
 
 
+_IN_BF16 = "bf16 by bf16"
 _FORMATS: tuple[Format, ...] = get_args(Format)
 _TABLES = [form for form in _FORMATS if form not in get_args(Coding)]
 _PRODUCTS: list[tuple[str, Format, Dtype]] = [(form, form, "float32") for form in _FORMATS]
-_PRODUCTS += [("bf16 by bf16", "bf16", "auto"), ("mxfp4 by int8", "mxfp4", "auto")]
+_PRODUCTS += [(_IN_BF16, "bf16", "auto"), ("mxfp4 by int8", "mxfp4", "auto")]
 _ROUTERS = (
     Router(6, 2, "softmax", normalized=False),
     Router(20, 3, "sigmoid", True, 1.5, "with_bias", groups=5, kept_groups=2),
@@ -134,7 +135,7 @@ _ROUTERS = (
 
 CHECKS = (
     *(
-        Check(f"{op}, {name}", partial(run, form=form), dtype)
+        Check(f"{op}, {name}", partial(run, form=form), dtype, multiplies_bf16=name == _IN_BF16)
         for op, run in (
             ("matmul", _matmul),
             ("matmul with add and swiglu", _epilogues),
