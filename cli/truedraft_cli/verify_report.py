@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from truedraft_cli.errors import CommandError
 from truedraft_cli.plan_report import describe_cores, format_bytes
 from truedraft_cluster.options import EngineOptions
-from truedraft_cluster.placement.checks import asked_kernel_set, check_options
+from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.placement.cores import plan_cores
 from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.machine import Machine
 from truedraft_workers.op_checks.run import TOLERANCE
 from truedraft_workers.op_checks.stand_in import stand_in
 from truedraft_workers.op_checks.trial import Subject, Trial
+from truedraft_workers.ops import kernel_sets
 
 
 def verify_facts(options: EngineOptions, machine: Machine) -> Iterator[tuple[str, str]]:
@@ -20,7 +21,7 @@ def verify_facts(options: EngineOptions, machine: Machine) -> Iterator[tuple[str
     (cores,) = plan_cores(Host("", "", machine, stand_in(tiny=True), None), 1, options.threads)
     gpu = 0 if options.device == "cuda" else None
     formats = options.dtype, options.kv_dtype, options.quantize
-    trial = Trial(Subject(cores, asked_kernel_set(options), gpu, *formats))
+    trial = Trial(Subject(cores, kernel_sets.asked(options.numerics), gpu, *formats))
     yield "Verifying", f"{trial.name}, of class {trial.numerics_class}"
     yield "Threads", describe_cores(cores)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from truedraft_cluster.messages import Rebuild, Replica
 from truedraft_cluster.options import ClusterOptions, EngineOptions
 from truedraft_cluster.placement.blueprint import Blueprint, plan_replicas
-from truedraft_cluster.placement.checks import asked_kernel_set, check_options
+from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.machine import inspect_machine
 from truedraft_cluster.runtime import addresses
@@ -18,6 +18,7 @@ from truedraft_cluster.runtime.signals import deferred_signals
 from truedraft_workers.checkpoint.pairing import check_pair
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
+from truedraft_workers.ops import kernel_sets
 from truedraft_workers.progress import Progress, no_progress
 
 logger = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ def _check(options: EngineOptions) -> str | None:
     """Gives the kernel set that the user asks for."""
     check_options(options)
     addresses.check_cluster(options.cluster)
-    return asked_kernel_set(options)
+    return kernel_sets.asked(options.numerics)
 
 
 def _this_host(options: EngineOptions, progress: Progress) -> Host:

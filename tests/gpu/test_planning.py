@@ -5,7 +5,7 @@ import pytest
 from tests.support.machines import CONFIG as SMALL
 from tests.support.machines import GB, checkpoint, machine_of, plan_on
 from truedraft_cluster.options import ClusterOptions
-from truedraft_cluster.placement import gpus
+from truedraft_cluster.placement import checks, gpus
 from truedraft_workers.errors import SetupError
 from truedraft_workers.ops.gpu.survey import GpuInfo
 from truedraft_workers.spec import Group
@@ -20,7 +20,8 @@ def plan(monkeypatch):
 
     def on_gpus(*free_gb, names="A" * 8, **options):
         found = [GpuInfo(n, names[n], 80 * GB, free * GB) for n, free in enumerate(free_gb)]
-        monkeypatch.setattr(gpus, "find_gpus", lambda: tuple(found))
+        for module in (checks, gpus):
+            monkeypatch.setattr(module, "find_gpus", lambda: tuple(found))
         return plan_on(HOST, device="cuda", **options)
 
     return on_gpus

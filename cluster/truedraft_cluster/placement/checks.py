@@ -2,15 +2,15 @@
 
 import logging
 import math
+import os
 
 from truedraft_cluster.options import LOOKUP, SELF, EngineOptions
 from truedraft_cluster.placement.cpu_bind import bound_cores
-from truedraft_cluster.placement.gpus import check_gpu_options
 from truedraft_cluster.placement.layout import lay_out_bound
 from truedraft_workers.checkpoint.drafter_types import KIND_NAMES, NetworkKind
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
-from truedraft_workers.ops import kernel_sets
+from truedraft_workers.ops.gpu.survey import find_gpus, is_interpreted, require_triton
 
 logger = logging.getLogger(__name__)
 
@@ -50,18 +50,11 @@ def check_options(options: EngineOptions) -> None:
     check_drafter(options)
     _check_cache_size(options)
     if options.device == "cuda":
-        check_gpu_options(options)
+        _check_gpus(options)
     if options.quantize and options.matmul == "vendor":
         raise SetupError("--matmul vendor has no quantized products; drop it or --quantize")
     if options.transport != "auto" and options.tp == 1:
         logger.warning("--transport has no effect at --tp 1")
-
-
-def asked_kernel_set(options: EngineOptions) -> str | None:
-    isa = kernel_sets.forced()
-    if isa and options.numerics not in (None, kernel_sets.numerics_class(isa)):
-        raise SetupError(f"TRUEDRAFT_ISA={isa} is not of class --numerics {options.numerics}")
-    return kernel_sets.AMX if options.numerics == "amx" else isa
 
 
 def check_draft_kind(options: EngineOptions, draft: Checkpoint | None) -> None:
@@ -72,6 +65,28 @@ def check_draft_kind(options: EngineOptions, draft: Checkpoint | None) -> None:
             f"--speculative-algorithm does not fit {draft.name}, "
             f"which is {KIND_NAMES[draft.kind]}; give {algorithm} or another drafter"
         )
+
+
+def _check_gpus(options: EngineOptions) -> None:
+    """Refuses what only CPUs can do, and then a machine without GPUs."""
+    cluster, isa = options.cluster, os.environ.get("TRUEDRAFT_ISA")
+    one_host = "its ranks are all on one host"
+    refusals = (
+        (options.numerics, f"--numerics {options.numerics}", "each GPU model is its own class"),
+        (isa, f"TRUEDRAFT_ISA={isa}", "that names kernels for CPUs"),
+        (options.matmul != "exact", "--matmul vendor", "only our own products run there"),
+        (options.transport != "auto", f"--transport {options.transport}", "GPUs gather over NCCL"),
+        (cluster.ray_head, "--ray-head", one_host),
+        (cluster.ray_address, "--ray-address", one_host),
+        ((cluster.hosts or 1) > 1, f"--hosts {cluster.hosts}", one_host),
+    )
+    for given, name, reason in refusals:
+        if given:
+            raise SetupError(f"{name} cannot go with --device cuda: {reason}")
+    if is_interpreted():
+        require_triton()
+    else:
+        find_gpus()
 
 
 def _check_ranks(options: EngineOptions) -> None:

@@ -1,6 +1,5 @@
 """Which GPU each rank has, and how much of its memory the weights and the cache may take."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,33 +13,10 @@ from truedraft_workers.ops.gpu.survey import (
     GpuInfo,
     find_gpus,
     is_interpreted,
-    require_triton,
 )
 
 _RESERVED_BYTES = 1_000_000_000
 """Graphs, NCCL's buffers and an indexer's scores. `Needs` has as much again for the runtime."""
-
-
-def check_gpu_options(options: EngineOptions) -> None:
-    """Refuses what only CPUs can do, and then a machine without GPUs."""
-    cluster, isa = options.cluster, os.environ.get("TRUEDRAFT_ISA")
-    one_host = "its ranks are all on one host"
-    refusals = (
-        (options.numerics, f"--numerics {options.numerics}", "each GPU model is its own class"),
-        (isa, f"TRUEDRAFT_ISA={isa}", "that names kernels for CPUs"),
-        (options.matmul != "exact", "--matmul vendor", "only our own products run there"),
-        (options.transport != "auto", f"--transport {options.transport}", "GPUs gather over NCCL"),
-        (cluster.ray_head, "--ray-head", one_host),
-        (cluster.ray_address, "--ray-address", one_host),
-        ((cluster.hosts or 1) > 1, f"--hosts {cluster.hosts}", one_host),
-    )
-    for given, name, reason in refusals:
-        if given:
-            raise SetupError(f"{name} cannot go with --device cuda: {reason}")
-    if is_interpreted():
-        require_triton()
-    else:
-        find_gpus()
 
 
 def choose_gpus(options: EngineOptions, host: Host) -> tuple[GpuInfo, ...]:

@@ -40,6 +40,14 @@ def forced() -> str | None:
     return name and choose(name)
 
 
+def asked(numerics: str | None) -> str | None:
+    """The kernel set that --numerics or TRUEDRAFT_ISA asks for."""
+    name = forced()
+    if name and numerics not in (None, numerics_class(name)):
+        raise SetupError(f"TRUEDRAFT_ISA={name} is not of class --numerics {numerics}")
+    return AMX if numerics == AMX else name
+
+
 def choose(name: str | None) -> str:
     return candidates(name)[0]
 
@@ -58,9 +66,9 @@ def candidates(name: str | None) -> list[str]:
     return sets[sets.index(name) :]
 
 
-def caveats(asked: str | None, used: str) -> list[str]:
+def caveats(wanted: str | None, used: str) -> list[str]:
     """Why this machine cannot use the kernel set that was asked for, if so."""
-    if asked == AMX and (obstacle := amx_obstacle()):
+    if wanted == AMX and (obstacle := amx_obstacle()):
         return [f"AMX cannot be used: {obstacle}. Using the {used} kernel set, of class fma"]
     return []
 
