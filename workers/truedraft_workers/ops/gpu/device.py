@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -112,6 +112,7 @@ class Interpreter(Gpu):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), INTERPRETER)
+        _type_comparisons()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return Arena().zeros(shape, dtype)
@@ -136,6 +137,23 @@ class Interpreter(Gpu):
 
     def capture(self, steps: Sequence[Step]) -> Step:
         return partial(run_all, steps)
+
+
+@cache
+def _type_comparisons() -> None:
+    """The interpreter gives a comparison its operands' type, and a load refuses such a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed(*arguments: Any) -> Any:
+        result = binary_op(*arguments)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    InterpreterBuilder.binary_op = typed
 
 
 def run_all(steps: Sequence[Step]) -> None:
