@@ -74,9 +74,7 @@ class EngineFlags(FlagGroup):
     cpu_bind: Annotated[
         str | None, _flag("The CPUs of each rank, as in 0-31|32-63.", metavar="LISTS")
     ] = None
-    transport: Annotated[Literal["auto", "shm", "gloo"], _flag("How ranks gather.")] = (
-        EngineOptions.transport
-    )
+    transport: Annotated[Literal["auto", "shm", "gloo"], _flag("How ranks gather.")] = "auto"
     numerics: Annotated[
         Numerics | None, _flag("Default: fma, the same bits on any CPU. amx: Intel's tiles.")
     ] = None

@@ -18,7 +18,7 @@ _SIZES = {
     "head_dim": 16,
     "max_position_embeddings": 512,
 }
-TARGET = {**LLAMA_8B, **_SIZES}
+TARGET = {**LLAMA_8B, **_SIZES, "eos_token_id": 256}
 _DRAFTER = {
     **LLAMA_8B_DFLASH,
     **_SIZES,

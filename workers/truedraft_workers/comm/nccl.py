@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as distributed
+from torch._C._distributed_c10d import FileStore
 
 from truedraft_workers.comm.base import WAIT_SECONDS, GroupBrokenError
 from truedraft_workers.spec import Group
@@ -21,7 +22,7 @@ class Nccl:
         try:
             distributed.init_process_group(
                 "nccl" if on_gpu else "gloo",
-                store=distributed.FileStore(group.meeting_path, group.size),
+                store=FileStore(group.meeting_path, group.size),
                 rank=index,
                 world_size=group.size,
                 timeout=timedelta(seconds=WAIT_SECONDS),

@@ -36,4 +36,4 @@ class NoiseReader(ShardReader):
         start = (zlib.crc32(tensor.encode()) + rows.start * depth) % len(noise)
         values = (noise / math.sqrt(depth) if rest else 1 + noise / 10).bfloat16()
         stop = start + len(rows) * depth
-        return values.repeat(-(-stop // len(noise)))[start:stop].view(len(rows), *rest)
+        return values.repeat(-(-stop // len(noise)))[start:stop].clone().view(len(rows), *rest)

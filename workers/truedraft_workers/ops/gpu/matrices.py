@@ -68,7 +68,7 @@ def to_device(gpu: Gpu, matrix: PackedMatrix) -> DeviceMatrix:
 def _lay_out(codes: torch.Tensor, coding: str | None) -> torch.Tensor:
     """From [panels, blocks, runs of depths for each output in turn]."""
     together = 4 if coding in ("int8", "int4", "mxfp4") else 1 + (codes.dtype == torch.bfloat16)
-    runs = codes.unflatten(2, (-1, PANEL_COLUMNS, together)).transpose(2, 3)
+    runs: torch.Tensor = codes.unflatten(2, (-1, PANEL_COLUMNS, together)).transpose(2, 3)
     if coding in ("int4", "mxfp4"):
         nibbles = torch.cat([runs & 15, runs >> 4], dim=4).flatten(3)
         return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
