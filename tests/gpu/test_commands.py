@@ -63,6 +63,7 @@ def test_parity_holds_on_two_interpreters_that_gather_over_gloo(parity):
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_a_server_on_ray_says_that_the_back_end_has_not_run_on_hardware(pair):
+    pytest.importorskip("ray")
     engine = "--model", pair[0], "--draft", "none", "--device", "cuda", "--context-length", 272
     result = run_truedraft(
         "generate", *engine, "--raw", "--json", "--max-tokens", 2, "Hi", env=INTERPRETED

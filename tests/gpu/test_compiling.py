@@ -20,11 +20,11 @@ def assert_sound(target, compiled):
 
 
 @pytest.mark.parametrize("target", work.TARGETS)
-def test_each_kernel_compiles_for_one_target_and_the_product_for_all(compiler, target):
-    share = compiler(work.kernel_names)[[*work.TARGETS].index(target) :: len(work.TARGETS)]
+def test_every_kernel_compiles(compiler, target):
+    names = set(compiler(work.kernel_names))
     first_of_ops = [next(n for n in work.BY_NAME if n.partition(",")[0] == op) for op in OPS]
-    compiled = compiler(work.compile_checks, target, USUAL + first_of_ops, {*share, "matmul"})
-    assert {each.name for each in compiled} == {*share, "matmul"}
+    compiled = compiler(work.compile_checks, target, USUAL + first_of_ops, names)
+    assert {each.name for each in compiled} == names
     assert_sound(target, compiled)
     (product,) = (each.assembly for each in compiled if each.name == "matmul")
     assert re.search("v_mfma" if target == "gfx942" else r"cp\.async.*mma\.sync", product, re.S)

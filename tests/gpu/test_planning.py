@@ -55,6 +55,7 @@ def test_a_memory_fraction_is_of_the_gpu(plan):
         ([80], {"tp": None, "replicas": 2}, "needs 2 GPUs"),
         ([80, 80], {"tp": 2, "names": "AB"}, "different models, whose bits differ: A, B"),
         ([80, 3], {"tp": 2}, r"GPU 1 has 3.0 GB free, \S+ GB too little for 2.0 GB of weights"),
+        ([80] * 2, {"tp": None, "cpu_bind": "0|1|2"}, "3 lists of CPUs, and the GPUs need 2 in"),
         ([8], {"kv_cache_tokens": 10**6}, "beside the weights on GPU 0"),
         ([80], {"numerics": "fma"}, "--numerics fma cannot go with --device cuda"),
         ([80], {"matmul": "vendor"}, "--matmul vendor cannot go with"),

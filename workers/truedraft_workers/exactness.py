@@ -94,7 +94,7 @@ def _matches_portable(ops: Ops, matrices: Iterable[PackedMatrix]) -> bool:
         x = Rows(torch.randn(_DISTINCT_ROWS, panel.depth, generator=generator)[repeated], count)
         on_host = panel.sample if isinstance(panel, DeviceMatrix) else panel
         (expected,) = _products(reference, x, on_host, [_DISTINCT_ROWS])
-        if on_host is not panel or (ops.kernel_set == AMX and not panel.quantization):
+        if on_host is not panel or _uses_bf16_tiles(ops, panel):
             # GPUs and tiles sum in their own order, so only their own results have the same bytes.
             portable, (expected,) = expected, _products(ops, x, panel, [_DISTINCT_ROWS])
             if not _is_near(expected.view(torch.float32), portable.view(torch.float32)):
@@ -103,6 +103,11 @@ def _matches_portable(ops: Ops, matrices: Iterable[PackedMatrix]) -> bool:
             if not torch.equal(product, expected[repeated[: len(product)]]):
                 return False
     return True
+
+
+def _uses_bf16_tiles(ops: Ops, matrix: PackedMatrix) -> bool:
+    has_tiles = ops.kernel_set == AMX and ops.matmul_kind == "exact"
+    return has_tiles and ops.dtype != "float32" and matrix.panels.dtype == torch.bfloat16
 
 
 def _is_near(values: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -53,7 +53,10 @@ def lay_out_bound(options: EngineOptions, lists: int, hosts: int) -> list[list[i
             if options.tp
             else f"--replicas {replicas} needs a multiple of {replicas}"
         )
-        hint = "; --tp auto counts them" if ranks % replicas == 0 else ""
+        if options.device == "cuda":
+            wanted = f"the GPUs need {tp * replicas}"
+        counts = ranks % replicas == 0 and options.device != "cuda"
+        hint = "; --tp auto counts them" if counts else ""
         raise SetupError(f"--cpu-bind has {given}, and {wanted} in all, one for each rank{hint}")
     rank_hosts = _repeat(range(hosts), [lists] * hosts)
     return [rank_hosts[start : start + tp] for start in range(0, ranks, tp)]

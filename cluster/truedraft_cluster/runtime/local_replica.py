@@ -1,6 +1,7 @@
 """A replica whose coordinator is a thread of this process. Nothing watches it or rebuilds it."""
 
 import asyncio
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -13,7 +14,10 @@ from truedraft_cluster.messages import Replica, ReplicaInfo, ReplicaLostError, R
 from truedraft_cluster.placement.blueprint import Blueprint
 from truedraft_cluster.runtime.local_ranks import LocalRanks
 from truedraft_workers.checkpoint.tokenizer import load_tokenizer
+from truedraft_workers.ops import kernel_sets
 from truedraft_workers.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 
 class LocalReplica:
@@ -62,5 +66,7 @@ class LocalReplica:
 def local_replica(blueprint: Blueprint, progress: Progress) -> Iterator[LocalReplica]:
     with closing(LocalRanks(blueprint)) as ranks:
         info = blueprint.replica_info(ranks.group, ranks.load(progress))
+        if note := kernel_sets.unproven(info.rank.kernel_set):
+            logger.warning("%s", note)
         with closing(LocalReplica(blueprint, ranks, info)) as replica:
             yield replica

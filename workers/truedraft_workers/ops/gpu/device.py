@@ -1,5 +1,6 @@
 """One GPU: its memory, its launches and its graphs. Importing this does not import Triton."""
 
+import gc
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -98,9 +99,16 @@ class Gpu:
     def capture(self, steps: Sequence[Step]) -> Step:
         """One step that does all these. They must have run once, which compiles and connects."""
         graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread goes on asking about its events.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            run_all(steps)
+        # Collecting an old graph would void the capture.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            # NCCL's watchdog thread goes on asking about its events.
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                run_all(steps)
+        finally:
+            if was_collecting:
+                gc.enable()
         return graph.replay
 
 
