@@ -99,6 +99,12 @@ def test_a_model_keeps_the_promise_within_its_own_class(tmp_path):
         assert decode(ranks, jobs) != plain
 
 
+def test_the_vendor_s_matmul_cannot_pass_for_the_tiles(tmp_path):
+    target = open_checkpoint(str(save_tiny(tmp_path, num_hidden_layers=1)))
+    with LocalRanks(target, None, LIMITS, isa=AMX, matmul="vendor") as ranks:
+        assert (ranks.info.matmul, ranks.info.kernel_set) == ("exact", AMX)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("family", "coded"), [("qwen3_moe", False), ("deepseek_v4", True)])
 def test_experts_keep_the_promise(tmp_path, family, coded):
