@@ -41,6 +41,8 @@ def test_every_engine_option_has_a_flag(truedraft, launches):
         prefix_cache=False,
         cpu_bind="0-3|4-7",
         device="cuda",
+        kv_dtype="int8",
+        numerics="fma",
         cluster=ClusterOptions("head:1", "here:2", 3, 40.0, 5.0),
     )
     arguments = ["--no-prefix-cache", "--ray-address", "head:1", "--ray-head", "here:2"]

@@ -45,7 +45,8 @@ class Sequence:
 
 
 def layout_of(feed):
-    return Layout(*(integers(getattr(feed, field.name)) for field in fields(Layout)))
+    names = (field.name for field in fields(Layout) if field.name != "entries")
+    return Layout(*(integers(getattr(feed, name)) for name in names))
 
 
 def nan_pool(pages, kv_heads, head_dim, dtype):
