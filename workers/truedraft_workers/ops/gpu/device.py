@@ -4,13 +4,14 @@ import gc
 import re
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from truedraft_workers.ops.gpu.interpreter_repairs import repair_interpreter
 from truedraft_workers.ops.gpu.survey import (
     INTERPRETER,
     is_interpreted,
@@ -120,7 +121,7 @@ class Interpreter(Gpu):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), INTERPRETER)
-        _type_comparisons()
+        repair_interpreter()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return Arena().zeros(shape, dtype)
@@ -145,23 +146,6 @@ class Interpreter(Gpu):
 
     def capture(self, steps: Sequence[Step]) -> Step:
         return partial(run_all, steps)
-
-
-@cache
-def _type_comparisons() -> None:
-    """The interpreter gives a comparison its operands' type, and a load refuses such a mask."""
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    binary_op = InterpreterBuilder.binary_op
-
-    def typed(*arguments: Any) -> Any:
-        result = binary_op(*arguments)
-        if result.data.dtype == np.bool_:
-            result.dtype = tl.int1
-        return result
-
-    InterpreterBuilder.binary_op = typed
 
 
 def run_all(steps: Sequence[Step]) -> None:
