@@ -87,7 +87,8 @@ class Reader:
     def _make(self, goal):
         if f"make {goal}" not in NOT_RUN:
             models = f"MODEL={self._models[DEFAULT]}", f"DRAFT={self._models[SMALL]}"
-            recipe = self._run("make", "-snC", ROOT, "-o", "install", goal, *models)
+            # Otherwise it would inherit the ARGS of the make that runs these tests.
+            recipe = self._run("make", "-snC", ROOT, "-o", "install", goal, *models, "ARGS=")
             self._type(recipe.removeprefix(".venv/bin/"))
 
     def _serve(self, *arguments):
