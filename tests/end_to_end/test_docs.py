@@ -27,6 +27,8 @@ NOT_RUN = {
     "pip install": "test_installation.py does it",
     "python -m benchmarks.peers": "it needs llama.cpp and vLLM",
     "python -m benchmarks.chaos": "test_chaos.py runs it with fewer faults",
+    "python -m benchmarks.families": "it needs 14 GB, and test_families.py runs it on small shapes",
+    "python -m benchmarks.long_context": "test_families.py runs it with a short context",
 }
 
 
