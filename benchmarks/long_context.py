@@ -4,6 +4,7 @@ It also sets the growth of this process's memory beside the KV cache that `docto
 """
 
 import argparse
+import gc
 import sys
 import tempfile
 import time
@@ -55,6 +56,13 @@ class Outcome:
     seconds: float
 
 
+def _anonymous_bytes() -> int:
+    """Pages of mapped files do not count, since the kernel may drop them during a long run."""
+    gc.collect()
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - memory.shared)
+
+
 def fill(options: EngineOptions, context: int) -> Outcome:
     blueprint = plan_engine(options)
     rank = Rank(blueprint.rank_spec(0, Group()))
@@ -64,8 +72,7 @@ def fill(options: EngineOptions, context: int) -> Outcome:
         rank, blueprint.limits, tokenizer, frozenset(), drafts, lockstep=drafts
     )
     prompt = tuple(Random(0).choices(range(1023), k=context - _NEW_TOKENS))
-    process, started, finish = psutil.Process(), time.perf_counter(), None
-    before = process.memory_info().rss
+    before, started, finish = _anonymous_bytes(), time.perf_counter(), None
     # The noise that they share makes a random drafter agree with its target.
     coordinator.send([Request("long", prompt, _NEW_TOKENS, Sampling(1.0, 1), trace=True)])
     while finish is None:
@@ -74,9 +81,7 @@ def fill(options: EngineOptions, context: int) -> Outcome:
                 sys.exit(update.error)
             finish = update.finish
     predicted = blueprint.needs.cache([0], blueprint.limits)
-    return Outcome(
-        finish, predicted, process.memory_info().rss - before, time.perf_counter() - started
-    )
+    return Outcome(finish, predicted, _anonymous_bytes() - before, time.perf_counter() - started)
 
 
 def main() -> None:
