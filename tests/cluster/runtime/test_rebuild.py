@@ -8,6 +8,7 @@ import signal
 import threading
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -20,6 +21,7 @@ from tests.support.server import ServerProcess, wait_until
 from truedraft_cluster.engine import start_engine
 from truedraft_cluster.messages import ReplicaLostError
 from truedraft_cluster.options import ClusterOptions, EngineOptions
+from truedraft_cluster.runtime.crew import Crew
 from truedraft_workers.errors import SetupError
 from truedraft_workers.ops import kernel_sets
 
@@ -54,11 +56,17 @@ async def loss_of(*calls):
     return cause
 
 
-async def next_rank(ours):
+async def wait_for_a_new_rank(ours):
     old = set(ours("ray::RankActor"))
-    while not (new := set(ours("ray::RankActor.load")) - old):
+    while not set(ours("ray::RankActor")) - old:
         await asyncio.sleep(0.02)
-    return new.pop()
+
+
+def load_on_a_frozen_rank(crew, *arguments, load=Crew.load):
+    """A tiny model loads too soon for a poll to catch its rank at it."""
+    _, rank = crew._members
+    psutil.Process(rank.identity.result().pid).suspend()
+    return load(crew, *arguments)
 
 
 def ray_folder():
@@ -89,12 +97,12 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
         assert cause == "the coordinator froze: no heartbeat within --heartbeat-timeout (2 s)"
 
         (Path("/dev/shm") / f"{ray_folder().parent.name}-0-0").touch()
-        rebuilding = asyncio.create_task(engine.rebuild(0))
-        rank = await next_rank(ours)
+        with (
+            patch.object(Crew, "load", load_on_a_frozen_rank),
+            pytest.raises(SetupError, match=r"^rank 0 froze"),
+        ):
+            await engine.rebuild(0)
         assert coordinator not in ours()
-        rank.suspend()
-        with pytest.raises(SetupError, match=r"^rank 0 froze"):
-            await rebuilding
 
         rebuilt = await engine.rebuild(0)
         assert await tokens_of(rebuilt) == expected
@@ -103,7 +111,8 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
 
         # The engine stops in the middle of this one.
         rebuilding = asyncio.create_task(engine.rebuild(0))
-        await next_rank(ours)
+        await wait_for_a_new_rank(ours)
+        assert not rebuilding.done()
         assert await loss_of(rebuilt.receive()) == "the replica is being rebuilt"
 
     with start_engine(EngineOptions(model, cluster=QUICK)) as engine:
