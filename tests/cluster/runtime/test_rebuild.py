@@ -56,19 +56,6 @@ async def loss_of(*calls):
     return cause
 
 
-async def wait_for_a_new_rank(ours):
-    old = set(ours("ray::RankActor"))
-    while not set(ours("ray::RankActor")) - old:
-        await asyncio.sleep(0.02)
-
-
-def load_on_a_frozen_rank(crew, *arguments, load=Crew.load):
-    """A tiny model loads too soon for a poll to catch its rank at it."""
-    _, rank = crew._members
-    psutil.Process(rank.identity.result().pid).suspend()
-    return load(crew, *arguments)
-
-
 def ray_folder():
     return Path(ray._private.worker._global_node.get_session_dir_path())
 
@@ -96,13 +83,19 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
         cause = await loss_of(replica.receive(), replica.metrics(), replica.send([], []))
         assert cause == "the coordinator froze: no heartbeat within --heartbeat-timeout (2 s)"
 
+        def load_on_a_frozen_rank(crew, *arguments, load=Crew.load):
+            """A tiny model loads too soon for a poll to catch its rank at it."""
+            _, rank = crew._members
+            psutil.Process(rank.identity.result().pid).suspend()
+            assert coordinator not in ours()
+            return load(crew, *arguments)
+
         (Path("/dev/shm") / f"{ray_folder().parent.name}-0-0").touch()
         with (
             patch.object(Crew, "load", load_on_a_frozen_rank),
             pytest.raises(SetupError, match=r"^rank 0 froze"),
         ):
             await engine.rebuild(0)
-        assert coordinator not in ours()
 
         rebuilt = await engine.rebuild(0)
         assert await tokens_of(rebuilt) == expected
@@ -110,8 +103,9 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
         assert footprint(ours) == before
 
         # The engine stops in the middle of this one.
+        old = set(ours("ray::RankActor"))
         rebuilding = asyncio.create_task(engine.rebuild(0))
-        await wait_for_a_new_rank(ours)
+        await asyncio.to_thread(wait_until, lambda: set(ours("ray::RankActor")) - old)
         assert not rebuilding.done()
         assert await loss_of(rebuilt.receive()) == "the replica is being rebuilt"
 
