@@ -72,7 +72,7 @@ class ServeFlags(FlagGroup):
             host=self.host,
             grpc_port=self.grpc_port,
             http_port=self.http_port,
-            api_key=self._api_key(),
+            api_keys=(key,) if (key := self._api_key()) else (),
             tls=self._tls(),
             keepalive_seconds=self.grpc_keepalive,
         )

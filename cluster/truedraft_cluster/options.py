@@ -112,7 +112,10 @@ class ListenOptions:
     host: str = "127.0.0.1"
     grpc_port: int = 50051
     http_port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    """Each is a tenant."""
+    private: bool = False
+    """Whether health checks and metrics need the key too, as on a command's own server."""
     tls: Tls | None = None
     keepalive_seconds: float = 60.0
     """How long a gRPC connection may be silent before the server pings it."""

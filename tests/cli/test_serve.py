@@ -41,7 +41,7 @@ def test_the_key_comes_from_the_flag_or_else_the_environment(serve, launches, mo
     monkeypatch.setenv("TRUEDRAFT_API_KEY", "sesame")
     serve("--model M")
     serve("--model M --api-key other")
-    assert [each.listen.api_key for each in launches] == ["sesame", "other"]
+    assert [each.listen.api_keys for each in launches] == [("sesame",), ("other",)]
     assert "sesame" not in serve("--help").stdout + repr(launches)
 
 

@@ -34,7 +34,7 @@ def running(model):
 @pytest.fixture(scope="module")
 def guarded(model, tmp_path_factory):
     tls, ca = make_tls(tmp_path_factory.mktemp("tls"))
-    listen = ListenOptions(grpc_port=0, http_port=0, api_key=KEY, tls=tls)
+    listen = ListenOptions(grpc_port=0, http_port=0, api_keys=(KEY,), tls=tls)
     with inprocess_server(model, listen=listen) as served:
         served.ca = ca
         yield served

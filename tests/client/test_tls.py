@@ -11,7 +11,7 @@ from tests.support.tls import make_tls
 def secured(tmp_path_factory):
     """The address, and the authority's path."""
     tls, authority = make_tls(tmp_path_factory.mktemp("tls"))
-    with scripted_server(listen=replace(ANY_PORTS, api_key="key", tls=tls)) as served:
+    with scripted_server(listen=replace(ANY_PORTS, api_keys=("key",), tls=tls)) as served:
         yield served.address, authority
 
 

@@ -114,7 +114,7 @@ def test_a_refusal_has_its_status_and_cause(call):
 
 def test_tls_and_the_key(grpcurl, tmp_path):
     tls, authority = make_tls(tmp_path)
-    with scripted_server(listen=replace(ANY_PORTS, api_key="key", tls=tls)) as served:
+    with scripted_server(listen=replace(ANY_PORTS, api_keys=("key",), tls=tls)) as served:
         target = ("-cacert", authority, served.address, f"{SERVICE}/GetServerInfo")
 
         assert "tiny/target" in grpcurl("-H", "authorization: Bearer key", *target).stdout

@@ -239,7 +239,7 @@ def scripted_engine(replica, on_start=lambda: None, **generation):
 
 def connect(server, listen):
     """A client with the server's key. Under TLS a test brings its own, which knows the CA."""
-    key = {"api_key": listen.api_key} if listen.api_key and not listen.tls else {}
+    key = {"api_key": listen.api_keys[0]} if listen.api_keys and not listen.tls else {}
     return truedraft.Client(server.grpc_address, resume_timeout=0, **key)
 
 

@@ -33,6 +33,8 @@ class Generation:
     max_tokens: int = 0
     resume_key: str = ""
     """Empty if the answer cannot be resumed."""
+    warnings: tuple[str, ...] = ()
+    """What the request asked for and the answer is not held to."""
 
     async def choices(self) -> list[Choice]:
         """Waits for the whole answer, instead of iterating over `deltas`."""
@@ -52,9 +54,16 @@ def follow(ticket: Ticket, seed: int, resolved: Resolved | None, rank: RankInfo)
         return Generation(ticket.name, seed, (), rank, False, endings)
     first, deltas = resolved.choices[0], _deltas(ticket, seed, resolved)
     key = resolved.resume_key if rank.exact else ""
-    parsed = resolved.shape.parsed
     return Generation(
-        ticket.name, seed, first.prompt_ids, rank, parsed, deltas, resolved.max_tokens, key
+        id=ticket.name,
+        seed=seed,
+        prompt_ids=first.prompt_ids,
+        rank=rank,
+        parsed=resolved.shape.parsed,
+        deltas=deltas,
+        max_tokens=resolved.max_tokens,
+        resume_key=key,
+        warnings=resolved.warnings,
     )
 
 

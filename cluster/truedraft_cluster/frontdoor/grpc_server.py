@@ -43,8 +43,8 @@ _OPTIONS = [
 class _KeyGuard(grpc.aio.ServerInterceptor):
     """Guards every service but health, and refuses a call before reading its request."""
 
-    def __init__(self, api_key: str) -> None:
-        self._api_key = api_key
+    def __init__(self, api_keys: tuple[str, ...]) -> None:
+        self._api_keys = api_keys
 
     async def intercept_service(
         self,
@@ -53,7 +53,7 @@ class _KeyGuard(grpc.aio.ServerInterceptor):
     ) -> Any:
         is_health = handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/")
         header = dict(handler_call_details.invocation_metadata).get("authorization")
-        if is_health or (isinstance(header, str) and is_authorized(header, self._api_key)):
+        if is_health or (isinstance(header, str) and is_authorized(header, self._api_keys)):
             return await continuation(handler_call_details)
         problem = "missing" if header is None else "wrong"
 
@@ -109,7 +109,7 @@ def _new_server(
     keepalive_ms = round(min(listen.keepalive_seconds * 1000, _LONGEST_KEEPALIVE_MS))
     server = grpc.aio.server(
         handlers=[generation_handler(door)],
-        interceptors=[] if listen.api_key is None else [_KeyGuard(listen.api_key)],
+        interceptors=[_KeyGuard(listen.api_keys)] if listen.api_keys else [],
         options=[*_OPTIONS, ("grpc.keepalive_time_ms", keepalive_ms), *options],
     )
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -69,6 +69,8 @@ Prompt = str | Chat | Tokens
 class JsonSchema:
     schema: str
     """As JSON."""
+    strict: bool = False
+    """Whether a keyword that cannot be enforced is refused, and not left out with a warning."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +142,10 @@ class GenerationRequest:
     """Zero turns speculation off."""
     prediction: str | None = None
     cache_salt: str = ""
+    user: str = ""
+    """Whom the client is asking for. Like the salt, it has a prefix cache of its own."""
+    tenant: str = ""
+    """Stands for the API key that came with the request. The server sets it, never a client."""
     request_id: str | None = None
     """A name by which the client can abort it. By default the server makes one."""
     default_max_tokens: int | None = None

@@ -1,5 +1,6 @@
 """Validates a request and fills in its defaults."""
 
+import json
 from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerFast
@@ -9,7 +10,7 @@ from truedraft_cluster.frontdoor.checks import check_at_least, check_range, chec
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
 from truedraft_cluster.frontdoor.formats.detect import Formats, template_text
 from truedraft_cluster.frontdoor.formats.reply import RAW, ReplyShape, reply_shape
-from truedraft_cluster.frontdoor.grammars.build import build_grammar
+from truedraft_cluster.frontdoor.grammars.build import Grammar, build_grammar
 from truedraft_cluster.frontdoor.lanes import Budget
 from truedraft_cluster.frontdoor.limits import (
     MAX_CHOICES,
@@ -44,6 +45,7 @@ class Resolved:
     resume_key: str
     max_tokens: int
     """More than that of the choices if they are resumed in a shorter context."""
+    warnings: tuple[str, ...]
 
 
 def check_admissible(request: GenerationRequest) -> None:
@@ -77,6 +79,7 @@ class Resolver:
         if not request.skip_special_tokens:
             shown |= frozenset(self.vocabulary.special_ids.values())
         stop, stop_token_ids = self._stops(request, shown)
+        grammar = self._grammar(request, shape, budget)
         first = Request(
             id=choice_ids[0],
             prompt_ids=prompt.ids,
@@ -90,10 +93,10 @@ class Resolver:
             shown_special_ids=shown,
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
-            grammar=self._grammar(request, shape, budget),
+            grammar=grammar.lark if grammar else None,
             width=request.width,
             prediction=self.prompts.encode_prediction(request.prediction or "", budget),
-            cache_salt=request.cache_salt,
+            cache_salt=json.dumps([request.tenant, request.user, request.cache_salt]),
         )
         eos_token_ids, template = self.defaults.eos_token_ids, self._dated_template(request)
         key = resuming.resume_key(first, shape, eos_token_ids, template)
@@ -109,7 +112,8 @@ class Resolver:
             )
         else:
             choices = tuple(_choice(first, id_, index) for index, id_ in enumerate(choice_ids))
-        return Resolved(choices, shape, request.skip_special_tokens, key, max_tokens)
+        warnings = grammar.warnings if grammar else ()
+        return Resolved(choices, shape, request.skip_special_tokens, key, max_tokens, warnings)
 
     def _prompt(self, request: GenerationRequest, budget: Budget) -> EncodedPrompt:
         prompt = self.prompts.encode(request.prompt, budget)
@@ -202,7 +206,9 @@ class Resolver:
             self.formats, self.tokenizer, request.prompt, prompt.rendered, prompt.ids, constrained
         )
 
-    def _grammar(self, request: GenerationRequest, shape: ReplyShape, budget: Budget) -> str | None:
+    def _grammar(
+        self, request: GenerationRequest, shape: ReplyShape, budget: Budget
+    ) -> Grammar | None:
         budget.allow(_size(request.constraint, budget))
         grammar = build_grammar(request.constraint, shape)
         if grammar is None:

@@ -17,22 +17,22 @@ logger = logging.getLogger(__name__)
 _USABLE_KEY = re.compile(r"[!-~]{1,4096}")
 
 
-def is_authorized(authorization_header: str | None, api_key: str | None) -> bool:
+def is_authorized(authorization_header: str | None, api_keys: tuple[str, ...]) -> bool:
     """Whether the header is `Bearer KEY`. Without a key, everyone is authorized."""
-    if api_key is None:
+    if not api_keys:
         return True
     scheme, _, offered = (authorization_header or "").strip().partition(" ")
-    matches = hmac.compare_digest(_digest(offered.lstrip(" ")), _digest(api_key))
+    matches = any(hmac.compare_digest(_digest(offered.lstrip(" ")), _digest(k)) for k in api_keys)
     return matches and scheme.lower() == "bearer"
 
 
 def check_security(listen: ListenOptions, ip: str) -> None:
     """Raises `SetupError` for a key or TLS files that cannot work, and warns of an open door."""
-    if listen.api_key is not None and not _USABLE_KEY.fullmatch(listen.api_key):
+    if not all(map(_USABLE_KEY.fullmatch, listen.api_keys)):
         raise SetupError("the API key must be 1 to 4096 printable ASCII characters, without spaces")
     if listen.tls is not None:
         _check_tls(listen.tls)
-    if listen.api_key is None and not ipaddress.ip_address(ip).is_loopback:
+    if not listen.api_keys and not ipaddress.ip_address(ip).is_loopback:
         logger.warning(
             "serving on %s without an API key, so anyone who can reach it can use it: "
             "set --api-key or TRUEDRAFT_API_KEY",

@@ -30,7 +30,7 @@ def no_key_in_the_environment(monkeypatch):
 
 @pytest.fixture(scope="module")
 def guarded():
-    with scripted_server(listen=replace(ANY_PORTS, api_key=KEY)) as served:
+    with scripted_server(listen=replace(ANY_PORTS, api_keys=(KEY,))) as served:
         yield served
 
 
@@ -104,7 +104,7 @@ def test_the_sdk_takes_its_key_from_the_argument_or_else_the_environment(
 def test_a_key_that_no_header_can_carry_stops_the_start(key):
     with (
         pytest.raises(SetupError, match="printable ASCII"),
-        scripted_server(listen=replace(ANY_PORTS, api_key=key)),
+        scripted_server(listen=replace(ANY_PORTS, api_keys=(key,))),
     ):
         pass
 
@@ -118,7 +118,7 @@ def test_a_key_that_no_header_can_carry_stops_the_start(key):
     ],
 )
 def test_serving_beyond_loopback_without_a_key_warns(ip, key, warns, caplog):
-    check_security(replace(ANY_PORTS, api_key=key), ip)
+    check_security(replace(ANY_PORTS, api_keys=(key,)), ip)
 
     assert ("without an API key" in caplog.text) == warns
 

@@ -5,6 +5,7 @@ up, so wherever two lexemes can start alike, the longer must be made to exclude 
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
@@ -31,11 +32,18 @@ _GAP = rf"/[ \n]{{0,{len(ANSWER_GAP)}}}/"
 _ANY_OBJECT = {"type": "object"}
 
 
-def build_grammar(constraint: Constraint | None, shape: ReplyShape) -> str | None:
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    lark: str
+    warnings: tuple[str, ...] = ()
+    """One for each part of a schema that it does not enforce."""
+
+
+def build_grammar(constraint: Constraint | None, shape: ReplyShape) -> Grammar | None:
     """A comment above a rule says which part of the request it is, for error messages."""
     if constraint is None and not shape.guided:
         return None
-    return _Builder(shape).build(constraint)
+    return Grammar(_Builder(shape).build(constraint))
 
 
 class _Builder:

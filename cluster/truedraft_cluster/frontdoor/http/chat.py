@@ -49,8 +49,8 @@ _UNSUPPORTED: Neutrals = {
 }
 
 
-def read_call(fields: Fields, service: Service) -> Call:
-    options = read_options(fields, service.model_name, "chatcmpl")
+def read_call(model_name: str, fields: Fields) -> Call:
+    options = read_options(fields, model_name, "chatcmpl")
     fields.unsupported(_UNSUPPORTED)
     request = replace(
         options,
@@ -59,7 +59,7 @@ def read_call(fields: Fields, service: Service) -> Call:
         logprobs=_logprobs(fields),
     )
     presentation = read_presentation(fields)
-    return Call([request], presentation.stream, partial(_Reply, service, request, presentation))
+    return Call([request], presentation.stream, partial(_Reply, request, presentation))
 
 
 def _max_tokens(value: object, path: str) -> int:
@@ -81,9 +81,9 @@ def _logprobs(fields: Fields) -> int | None:
 class _Reply:
     def __init__(
         self,
-        service: Service,
         request: GenerationRequest,
         presentation: Presentation,
+        service: Service,
         generations: Sequence[Generation],
     ) -> None:
         [self._generation] = generations

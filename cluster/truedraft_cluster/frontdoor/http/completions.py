@@ -27,8 +27,8 @@ _DEFAULT_MAX_TOKENS = 16
 _UNSUPPORTED: Neutrals = {"add_special_tokens": (True,), "prompt_embeds": (), "suffix": ("",)}
 
 
-def read_call(fields: Fields, service: Service) -> Call:
-    options = read_options(fields, service.model_name, "cmpl")
+def read_call(model_name: str, fields: Fields) -> Call:
+    options = read_options(fields, model_name, "cmpl")
     fields.unsupported(_UNSUPPORTED)
     asked = replace(
         options,
@@ -42,7 +42,7 @@ def read_call(fields: Fields, service: Service) -> Call:
     if len(requests) > 1:
         requests = [replace(r, request_id=f"{r.request_id}_{i}") for i, r in enumerate(requests)]
     presentation = read_presentation(fields)
-    reply = partial(_Reply, service, asked, requests, echo, presentation)
+    reply = partial(_Reply, asked, requests, echo, presentation)
     return Call(requests, presentation.stream, reply)
 
 
@@ -55,11 +55,11 @@ def _scoring_the_prompt(request: GenerationRequest) -> GenerationRequest:
 class _Reply:
     def __init__(
         self,
-        service: Service,
         asked: GenerationRequest,
         requests: Sequence[GenerationRequest],
         echo: bool,
         presentation: Presentation,
+        service: Service,
         generations: Sequence[Generation],
     ) -> None:
         self._service = service

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from typing import Protocol, TypeVar
 
@@ -13,7 +14,7 @@ from truedraft_cluster.frontdoor.door import FrontDoor, Generation, Service
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
 from truedraft_cluster.frontdoor.http import wire
 from truedraft_cluster.frontdoor.http.errors import refusal
-from truedraft_cluster.frontdoor.http.fields import Fields, record
+from truedraft_cluster.frontdoor.http.fields import Body, Fields, log_ignored, read_object
 from truedraft_cluster.frontdoor.http.parts import Part, merged, runnable, whole_choices
 from truedraft_cluster.frontdoor.json_input import parse_json
 from truedraft_cluster.frontdoor.request import GenerationRequest
@@ -45,37 +46,34 @@ class Call:
     requests: Sequence[GenerationRequest]
     """One for each prompt. Here `max_tokens` may be 0."""
     stream: bool
-    reply: Callable[[Sequence[Generation]], Reply]
+    reply: Callable[[Service, Sequence[Generation]], Reply]
 
 
-async def read_body(request: Request, read: Callable[[Fields], _T]) -> _T:
+async def read_body(request: Request, read: Callable[[Fields], _T]) -> Body[_T]:
     body = await request.body()
 
-    def parse() -> _T:
-        value = parse_json(body, "the body")
-        if not isinstance(value, dict):
-            raise InvalidRequestError("the body must be a JSON object")
-        return record(read)(value, "")
+    def parse() -> Body[_T]:
+        return read_object(parse_json(body, "the body"), read)
 
-    return await wire.run(parse, large=len(body) > _SMALL_BODY_BYTES)
+    parsed = await wire.run(parse, large=len(body) > _SMALL_BODY_BYTES)
+    log_ignored(parsed.ignored)
+    return parsed
 
 
 class Endpoint:
     """An ASGI application, so that one task holds a request from its admission to its end."""
 
-    def __init__(self, door: FrontDoor, read: Callable[[Fields, Service], Call]) -> None:
+    def __init__(self, door: FrontDoor, read: Callable[[str, Fields], Call]) -> None:
         self._door = door
         self._read = read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._door.service()
-        call, given = await read_body(
-            Request(scope, receive), lambda fields: (self._read(fields, service), fields.given)
-        )
+        body = await read_body(Request(scope, receive), partial(self._read, service.model_name))
         try:
-            await _until_disconnected(_answer(service, call, send), receive)
+            await _until_disconnected(_answer(service, body.value, send), receive)
         except InvalidRequestError as error:
-            raise refusal(error, given) from None
+            raise refusal(error, body.given) from None
 
 
 async def _until_disconnected(work: Coroutine[None, None, None], receive: Receive) -> None:
@@ -100,7 +98,8 @@ async def _answer(service: Service, call: Call, send: Send) -> None:
         service.generate_all([runnable(request) for request in call.requests]) as generations,
         merged(call.requests, generations) as parts,
     ):
-        await (_stream if call.stream else _respond)(call.reply(generations), parts, send)
+        reply = call.reply(service, generations)
+        await (_stream if call.stream else _respond)(reply, parts, send)
 
 
 async def _stream(reply: Reply, parts: AsyncIterator[Part], send: Send) -> None:

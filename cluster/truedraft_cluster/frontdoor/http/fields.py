@@ -5,10 +5,14 @@ A native validator would hold it from start to end.
 """
 
 import json
+import logging
 import reprlib
-from collections.abc import Callable, Collection, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
+from truedraft_cluster.frontdoor.errors import InvalidRequestError
 from truedraft_cluster.frontdoor.http.errors import HttpError, bad_field
 
 _T = TypeVar("_T")
@@ -29,6 +33,36 @@ _TYPE_NAMES = {
     list: "an array",
     dict: "an object",
 }
+
+_ignored: ContextVar[set[str]] = ContextVar("ignored")
+_logged: set[str] = set()
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Body(Generic[_T]):
+    value: _T
+    given: Mapping[str, str]
+    """The names that had a value, with their paths."""
+    ignored: Collection[str]
+
+
+def read_object(body: object, read: "Callable[[Fields], _T]") -> Body[_T]:
+    if not isinstance(body, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    ignored: set[str] = set()
+    _ignored.set(ignored)
+    fields = Fields(body, "")
+    value = read(fields)
+    fields.close()
+    return Body(value, fields.given, ignored)
+
+
+def log_ignored(names: Iterable[str]) -> None:
+    for name in sorted(set(names) - _logged):
+        _logged.add(name)
+        logger.info("ignoring the request field %a", name)
 
 
 class Fields:

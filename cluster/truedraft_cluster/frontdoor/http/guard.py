@@ -19,9 +19,9 @@ _LINGER_SECONDS = 5
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_keys: tuple[str, ...]) -> None:
         self._app = app
-        self._api_key = api_key
+        self._api_keys = api_keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -35,7 +35,7 @@ class Guard:
             await exchange.fail(as_http_error(error))
 
     def _admit(self, path: str, headers: Headers) -> None:
-        if not (path in _OPEN_PATHS or is_authorized(headers.get("authorization"), self._api_key)):
+        if not (path in _OPEN_PATHS or is_authorized(headers.get("authorization"), self._api_keys)):
             raise HttpError(
                 HTTPStatus.UNAUTHORIZED,
                 "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'",

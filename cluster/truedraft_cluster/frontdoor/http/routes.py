@@ -20,9 +20,9 @@ from truedraft_cluster.frontdoor.http.sglang_request import read_abort
 from truedraft_cluster.frontdoor.http.wire import Json
 
 
-def create_app(door: FrontDoor, api_key: str | None) -> FastAPI:
+def create_app(door: FrontDoor, api_keys: tuple[str, ...]) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, api_key=api_key)
+    app.add_middleware(Guard, api_keys=api_keys)
     _add_probes(app, door)
     _add_models(app, door)
     app.router.routes += [
@@ -33,7 +33,7 @@ def create_app(door: FrontDoor, api_key: str | None) -> FastAPI:
 
     @app.post("/abort_request")
     async def abort_request(request: Request) -> Response:
-        request_id = await read_body(request, read_abort)
+        request_id = (await read_body(request, read_abort)).value
         return JSONResponse({"aborted": door.service().abort(request_id)})
 
     @app.exception_handler(HTTPException)

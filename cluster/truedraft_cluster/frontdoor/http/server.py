@@ -23,7 +23,7 @@ async def serve_http(
 ) -> AsyncIterator[Endpoint]:
     """Listens within the block, and yields where."""
     config = uvicorn.Config(
-        create_app(door, listen.api_key),
+        create_app(door, listen.api_keys),
         lifespan="off",
         ws="none",
         log_config=None,

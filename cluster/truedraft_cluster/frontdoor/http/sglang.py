@@ -9,7 +9,7 @@ from functools import partial
 from truedraft_cluster.frontdoor.door import Generation, Service
 from truedraft_cluster.frontdoor.http.endpoint import Call
 from truedraft_cluster.frontdoor.http.fields import Fields
-from truedraft_cluster.frontdoor.http.logprobs import TokenBytes, finite, token_text
+from truedraft_cluster.frontdoor.http.logprobs import finite, token_text
 from truedraft_cluster.frontdoor.http.parts import Part
 from truedraft_cluster.frontdoor.http.sglang_request import GenerateBody, read_generate
 from truedraft_cluster.frontdoor.http.wire import Json
@@ -23,9 +23,9 @@ _Entry = tuple[float | None, int, str | None]
 _ALWAYS_SENT_SIZE = 256
 
 
-def read_call(fields: Fields, service: Service) -> Call:
+def read_call(model_name: str, fields: Fields) -> Call:
     body = read_generate(fields)
-    reply = partial(_Reply, service.token_bytes, body, time.monotonic())
+    reply = partial(_Reply, body, time.monotonic())
     return Call(body.requests, body.stream, reply)
 
 
@@ -46,12 +46,12 @@ class _Output:
 class _Reply:
     def __init__(
         self,
-        token_bytes: TokenBytes,
         body: GenerateBody,
         arrival: float,
+        service: Service,
         generations: Sequence[Generation],
     ) -> None:
-        self._token_bytes = token_bytes
+        self._token_bytes = service.token_bytes
         self._body = body
         self._arrival = arrival
         self._generations = generations

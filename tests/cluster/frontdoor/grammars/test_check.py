@@ -31,7 +31,7 @@ def checker():
 
 
 async def check(checker, constraint, shape=RAW):
-    await checker.check(build_grammar(constraint, shape))
+    await checker.check(build_grammar(constraint, shape).lark)
 
 
 def schema(value):

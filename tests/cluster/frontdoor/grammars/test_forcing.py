@@ -108,7 +108,7 @@ def check_bounded(vocabulary, grammar, start):
 @pytest.mark.parametrize("name", CASES)
 def test_a_long_stretch_without_a_choice_is_not_worked_out_at_once(vocabulary, name):
     constraint, start = CASES[name]
-    check_bounded(vocabulary, build_grammar(constraint, RAW), start)
+    check_bounded(vocabulary, build_grammar(constraint, RAW).lark, start)
 
 
 def test_nor_is_one_in_a_tools_arguments(vocabulary):
@@ -116,7 +116,7 @@ def test_nor_is_one_in_a_tools_arguments(vocabulary):
     tokenizer = chat_tokenizer("llama3", "bytes")
     shape = shape_of(tokenizer, tools=[tool], tool_choice="required")
     start = '{"name": "f", "parameters": {"a": true'
-    check_bounded(vocabulary, build_grammar(None, shape), start)
+    check_bounded(vocabulary, build_grammar(None, shape).lark, start)
 
 
 UUID = "[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}"
@@ -136,4 +136,4 @@ USUAL = [
 
 @pytest.mark.parametrize("constraint", USUAL, ids=["records", "fields", "regex", "choices"])
 def test_usual_constraints_still_force_their_text(vocabulary, constraint):
-    assert forced_after(vocabulary, build_grammar(constraint, RAW), "")
+    assert forced_after(vocabulary, build_grammar(constraint, RAW).lark, "")

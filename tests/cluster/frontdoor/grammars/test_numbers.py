@@ -20,7 +20,7 @@ LARGEST = sys.float_info.max
 
 
 def matcher_of(schema):
-    grammar = build_grammar(JsonSchema(json.dumps(schema)), RAW)
+    grammar = build_grammar(JsonSchema(json.dumps(schema)), RAW).lark
     matcher = new_matcher(vocabulary(chat_tokenizer()), grammar)
     assert not matcher.is_error(), matcher.get_error()
     return matcher

@@ -50,7 +50,7 @@ each_model = pytest.mark.parametrize("model", MODELS, ids=str)
 def start(tool_format, markers="added", thinking=False, constraint=None, **request):
     tokenizer = chat_tokenizer(tool_format, markers)
     shape = shape_of(tokenizer, constrained=constraint is not None, thinking=thinking, **request)
-    return tokenizer, shape, new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape))
+    return tokenizer, shape, new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape).lark)
 
 
 def written(text, tool_format, **request):

@@ -77,7 +77,7 @@ def replies(model, constraint=None, walks=WALKS, **request):
     tool_format, markers, thinking = model
     tokenizer = chat_tokenizer(tool_format, markers)
     shape = shape_of(tokenizer, constrained=constraint is not None, thinking=thinking, **request)
-    matcher = new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape))
+    matcher = new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape).lark)
     rng = random.Random(0)
     for _ in range(walks):
         ids = walk(tokenizer, matcher.deep_copy(), rng, PHRASES)
@@ -157,7 +157,7 @@ def test_all_but_the_values_is_forced():
     tokenizer = chat_tokenizer("none")
     tool = Tool("f", parameters='{"properties": {"n": {"type": "integer"}}, "required": ["n"]}')
     shape = shape_of(tokenizer, tools=[tool], tool_choice=NamedTool("f"))
-    matcher = new_matcher(vocabulary(tokenizer), build_grammar(None, shape))
+    matcher = new_matcher(vocabulary(tokenizer), build_grammar(None, shape).lark)
     assert matcher.compute_ff_bytes() == b'{"name": "f", "parameters": {"n": '
 
 

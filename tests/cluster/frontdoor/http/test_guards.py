@@ -53,7 +53,7 @@ def flooding(address, replica):
 
 def test_the_key_guards_everything_but_health_and_metrics():
     with (
-        scripted_server(listen=replace(ANY_PORTS, api_key="secret")) as served,
+        scripted_server(listen=replace(ANY_PORTS, api_keys=("secret",))) as served,
         web_client(served.server.http_address) as web,
     ):
         assert [web.http.get(path).status_code for path in ("/health", "/metrics")] == [200, 200]
