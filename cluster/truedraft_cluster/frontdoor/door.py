@@ -143,7 +143,7 @@ def _blaming(index: int, requests: Sequence[GenerationRequest]) -> Iterator[None
     except InvalidRequestError as error:
         if len(requests) == 1:
             raise
-        raise InvalidRequestError(f"requests[{index}]: {error}") from None
+        raise type(error)(f"requests[{index}]: {error}") from None
 
 
 class FrontDoor:

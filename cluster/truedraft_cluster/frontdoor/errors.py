@@ -15,6 +15,10 @@ class InvalidRequestError(RequestError):
     """The request cannot be served as written."""
 
 
+class ContextLengthError(InvalidRequestError):
+    """Clients know it by the words "This model's maximum context length is", and then trim."""
+
+
 class OverloadedError(RequestError):
     """The queue is full."""
 

@@ -14,8 +14,9 @@ from truedraft_cluster.frontdoor.door import FrontDoor, Generation, Service
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
 from truedraft_cluster.frontdoor.http import wire
 from truedraft_cluster.frontdoor.http.errors import refusal
-from truedraft_cluster.frontdoor.http.fields import Body, Fields, log_ignored, read_object
+from truedraft_cluster.frontdoor.http.fields import Body, Fields, read_object
 from truedraft_cluster.frontdoor.http.parts import Part, merged, runnable, whole_choices
+from truedraft_cluster.frontdoor.ignored import log_ignored
 from truedraft_cluster.frontdoor.json_input import parse_json
 from truedraft_cluster.frontdoor.request import GenerationRequest
 

@@ -17,7 +17,6 @@ _NEVER_RETRY = {"x-should-retry": "false"}
 _BATCH_INDEX = re.compile(r"^requests\[\d+\]: ")
 _QUOTED = re.compile(r"(: | ['\"]).*")
 _WORD = re.compile(r"[\w']+")
-_TOO_LONG = re.compile(r"the prompt.* context length")
 _CONSTRAINTS = ("response_format", "structured_outputs")
 _FIELDS = {
     "max_tokens": ("max_completion_tokens", "max_tokens", "max_new_tokens"),
@@ -73,7 +72,7 @@ def refusal(error: errors.InvalidRequestError, given: Mapping[str, str]) -> Http
     for limit in ("max", "min"):
         if f"{limit}_new_tokens" in given:
             message = message.replace(f"{limit}_tokens", f"{limit}_new_tokens")
-    code = "context_length_exceeded" if _TOO_LONG.search(message) else None
+    code = "context_length_exceeded" if isinstance(error, errors.ContextLengthError) else None
     return HttpError(HTTPStatus.BAD_REQUEST, message, param=param, code=code)
 
 

@@ -5,9 +5,8 @@ A native validator would hold it from start to end.
 """
 
 import json
-import logging
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -35,9 +34,6 @@ _TYPE_NAMES = {
 }
 
 _ignored: ContextVar[set[str]] = ContextVar("ignored")
-_logged: set[str] = set()
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,12 +53,6 @@ def read_object(body: object, read: "Callable[[Fields], _T]") -> Body[_T]:
     value = read(fields)
     fields.close()
     return Body(value, fields.given, ignored)
-
-
-def log_ignored(names: Iterable[str]) -> None:
-    for name in sorted(set(names) - _logged):
-        _logged.add(name)
-        logger.info("ignoring the request field %a", name)
 
 
 class Fields:
