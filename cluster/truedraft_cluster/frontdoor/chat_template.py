@@ -69,6 +69,15 @@ def read_chat_template(path: Path) -> str:
     return source
 
 
+def template_reads(tokenizer: PreTrainedTokenizerFast, name: str) -> bool:
+    named = tokenizer.chat_template or ""
+    sources = named.values() if isinstance(named, dict) else [named]
+    try:
+        return any(name in _names_read(source) for source in sources)
+    except jinja2.TemplateError:
+        return False  # Rendering reports it.
+
+
 def render_chat(tokenizer: PreTrainedTokenizerFast, chat: Chat, budget: Budget) -> str:
     if not tokenizer.chat_template:
         raise InvalidRequestError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
-from truedraft_cluster.frontdoor.chat_template import render_chat
+from truedraft_cluster.frontdoor.chat_template import render_chat, template_reads
 from truedraft_cluster.frontdoor.checks import check_size, check_tokens
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
 from truedraft_cluster.frontdoor.lanes import Budget
@@ -41,6 +41,10 @@ class PromptEncoder:
     @property
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
+
+    def template_reads(self, name: str) -> bool:
+        """Whether a variable of that name can change what the chat template writes."""
+        return template_reads(self._tokenizer, name)
 
     def encode(self, prompt: Prompt, budget: Budget) -> EncodedPrompt:
         rendered = ""
