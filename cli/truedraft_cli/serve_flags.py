@@ -1,6 +1,7 @@
 """The options that only `serve` has: where it listens, and how it reads requests."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,9 +11,13 @@ import typer
 from truedraft_cli.access_flags import KEY_VARIABLE
 from truedraft_cli.errors import CommandError
 from truedraft_cli.flag_groups import FlagGroup
+from truedraft_cli.text_files import read_text
 from truedraft_cluster.options import ListenOptions, ServiceOptions, Tls
 
 _MAX_SECONDS = 86_400
+_NAME = r"(?:[a-z0-9_.-]+|\[[0-9a-f:.]+\])"
+_HOST = (_NAME, "llm.example.com, without a port")
+_ORIGIN = (rf"null|[a-z][a-z0-9+.-]*://{_NAME}(?::\d+)?", "https://app.example.com:8443")
 
 
 def _flag(help_text: str, metavar: str | None = None, **settings: Any) -> Any:
@@ -30,7 +35,20 @@ class ServeFlags(FlagGroup):
     http_port: Port = ListenOptions.http_port
     replicas: Annotated[int, _flag("Copies of the model that share the load.", "N", min=1)] = 1
     api_key: Annotated[
-        str | None, _flag(f"What clients must send. Default: ${KEY_VARIABLE}.", "KEY")
+        list[str] | None,
+        _flag(
+            f"What clients must send. Repeat it for each tenant. Default: ${KEY_VARIABLE}.", "KEY"
+        ),
+    ] = None
+    api_keys_file: Annotated[Path | None, _flag("More keys, one a line.", "FILE")] = None
+    allow_unauthenticated: Annotated[
+        bool, typer.Option("--allow-unauthenticated", help="Serve beyond loopback without a key.")
+    ] = False
+    allowed_origins: Annotated[
+        list[str] | None, _flag("Web pages that may call the server (CORS).", "ORIGIN,...")
+    ] = None
+    allowed_hosts: Annotated[
+        list[str] | None, _flag("Host names of a proxy before a server without a key.", "NAME,...")
     ] = None
     tls_cert: Annotated[Path | None, _flag("A PEM certificate chain, for both ports.", "FILE")] = (
         None
@@ -72,9 +90,12 @@ class ServeFlags(FlagGroup):
             host=self.host,
             grpc_port=self.grpc_port,
             http_port=self.http_port,
-            api_keys=(key,) if (key := self._api_key()) else (),
+            api_keys=self._api_keys(),
             tls=self._tls(),
             keepalive_seconds=self.grpc_keepalive,
+            allow_unauthenticated=self.allow_unauthenticated,
+            allowed_origins=_allowed("--allowed-origins", self.allowed_origins, _ORIGIN),
+            allowed_hosts=_allowed("--allowed-hosts", self.allowed_hosts, _HOST),
         )
 
     def service_options(self) -> ServiceOptions:
@@ -94,14 +115,19 @@ class ServeFlags(FlagGroup):
             log_requests=self.log_requests,
         )
 
-    def _api_key(self) -> str | None:
-        typed = self.api_key is not None
-        key = self.api_key if typed else os.environ.get(KEY_VARIABLE)
+    def _api_keys(self) -> tuple[str, ...]:
+        variable = [os.environ[KEY_VARIABLE]] if KEY_VARIABLE in os.environ else []
+        keys = self.api_key or variable
         # Most often a secret that failed to load, and the server must not open to all for that.
-        if key is not None and not key.strip():
-            source = "--api-key" if typed else KEY_VARIABLE
+        if not all(map(str.strip, keys)):
+            source = "--api-key" if self.api_key else KEY_VARIABLE
             raise CommandError(f"{source} is empty: give a key, or remove it to serve without one")
-        return key
+        if self.api_keys_file:
+            lines = [line.strip() for line in read_text(self.api_keys_file).split("\n")]
+            if not any(lines):
+                raise CommandError(f"{self.api_keys_file} has no key: write one on each line")
+            keys = [*keys, *filter(None, lines)]
+        return tuple(dict.fromkeys(keys))
 
     def _tls(self) -> Tls | None:
         if self.tls_cert and self.tls_key:
@@ -109,6 +135,19 @@ class ServeFlags(FlagGroup):
         if self.tls_cert or self.tls_key:
             raise CommandError("--tls-cert and --tls-key go together: give both or neither")
         return None
+
+
+def _allowed(flag: str, given: list[str] | None, form: tuple[str, str]) -> tuple[str, ...]:
+    """As browsers write them. Commas part them, and they may stand in a JSON list as in vLLM."""
+    pattern, example = form
+    names = []
+    for text in given or ():
+        for item in re.sub(r'^\s*\[\s*"|"\s*\]\s*$|"', "", text).split(","):
+            name = item.strip().lower().removesuffix("/")
+            if name != "*" and not re.fullmatch(pattern, name):
+                raise CommandError(f"{flag} takes * or the likes of {example}, not {item!r}")
+            names.append(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", name))
+    return tuple(names)
 
 
 def _check_seconds(flag: str, seconds: float, least: int) -> None:

@@ -119,6 +119,12 @@ class ListenOptions:
     tls: Tls | None = None
     keepalive_seconds: float = 60.0
     """How long a gRPC connection may be silent before the server pings it."""
+    allow_unauthenticated: bool = False
+    """Whether it may listen beyond loopback without a key."""
+    allowed_origins: tuple[str, ...] = ()
+    """Of the web pages that may call it, as `scheme://host[:port]`, or `*` for all."""
+    allowed_hosts: tuple[str, ...] = ()
+    """Names beside loopback's by which clients reach a server without a key, or `*` for all."""
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,12 @@ def test_every_option_of_a_server_has_a_flag(serve, launches):
     serve(
         "--model M --host ::1 --grpc-port 1 --http-port 2 --api-key K --tls-cert C --tls-key P "
         "--grpc-keepalive 30 --served-model-name N --chat-template T --tool-format qwen "
-        "--reasoning-format none --log-interval 0.5"
+        "--reasoning-format none --log-interval 0.5 --allow-unauthenticated "
+        "--allowed-origins https://o --allowed-hosts h"
     )
-    assert launches[0].listen == ListenOptions("::1", 1, 2, "K", Tls(Path("C"), Path("P")), 30)
+    tls = Tls(Path("C"), Path("P"))
+    listen = ListenOptions("::1", 1, 2, ("K",), False, tls, 30, True, ("https://o",), ("h",))
+    assert launches[0].listen == listen
     assert launches[0].service == ServiceOptions("N", Path("T"), "qwen", "none", 0.5)
 
 
@@ -49,6 +52,50 @@ def test_an_empty_variable_does_not_open_the_server(serve, launches, monkeypatch
     monkeypatch.setenv("TRUEDRAFT_API_KEY", "")
     (line,) = serve("--model M").errors
     assert "TRUEDRAFT_API_KEY is empty" in line and launches == []
+
+
+def test_keys_add_up_from_flags_and_a_file(serve, launches, monkeypatch, tmp_path):
+    (keys := tmp_path / "keys").write_bytes(b"\xef\xbb\xbfc\r\n\r\n d \na")
+    monkeypatch.setenv("TRUEDRAFT_API_KEY", "e")
+    serve(f"--model M --api-key a --api-key b --api-keys-file {keys}")
+    serve(f"--model M --api-keys-file {keys}")
+    assert ["".join(each.listen.api_keys) for each in launches] == ["abcd", "ecda"]
+
+
+def test_a_file_without_keys_does_not_open_the_server(serve, launches, tmp_path):
+    (tmp_path / "blank").write_text(" \n")
+    for name, cause in (("blank", "has no key"), ("gone", "cannot read")):
+        assert cause in serve(f"--model M --api-keys-file {tmp_path / name}").errors[0]
+    assert "--api-key is empty" in serve("--model M --api-key a --api-key ''").errors[0]
+    assert launches == []
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--allowed-origins 'https://A.example:443/, http://[::1]:3000'",
+        "--allowed-origins https://a.example --allowed-origins http://[::1]:3000",
+        """--allowed-origins '["https://a.example", "http://[::1]:3000"]'""",
+    ],
+)
+def test_origins_are_kept_as_browsers_send_them(serve, launches, flags):
+    serve(f"--model M {flags}")
+    assert launches[0].listen.allowed_origins == ("https://a.example", "http://[::1]:3000")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--allowed-origins a.example",
+        "--allowed-origins https://*.example",
+        "--allowed-origins https://a.example/app",
+        "--allowed-hosts https://a.example",
+        "--allowed-hosts ''",
+    ],
+)
+def test_an_origin_or_host_that_could_never_match_is_refused(serve, launches, flags):
+    assert "takes * or the likes of" in serve(f"--model M {flags}").errors[0]
+    assert launches == []
 
 
 def test_only_serve_shows_the_servers_log(truedraft, serve):

@@ -3,15 +3,12 @@
 import hashlib
 import hmac
 import ipaddress
-import logging
 import re
 import ssl
 from pathlib import Path
 
 from truedraft_cluster.options import ListenOptions, Tls
 from truedraft_workers.errors import SetupError
-
-logger = logging.getLogger(__name__)
 
 # What survives unchanged in both an HTTP header and gRPC metadata.
 _USABLE_KEY = re.compile(r"[!-~]{1,4096}")
@@ -27,16 +24,17 @@ def is_authorized(authorization_header: str | None, api_keys: tuple[str, ...]) -
 
 
 def check_security(listen: ListenOptions, ip: str) -> None:
-    """Raises `SetupError` for a key or TLS files that cannot work, and warns of an open door."""
+    """Raises `SetupError` for a key or TLS files that cannot work, and for an open door."""
     if not all(map(_USABLE_KEY.fullmatch, listen.api_keys)):
         raise SetupError("the API key must be 1 to 4096 printable ASCII characters, without spaces")
     if listen.tls is not None:
         _check_tls(listen.tls)
-    if not listen.api_keys and not ipaddress.ip_address(ip).is_loopback:
-        logger.warning(
-            "serving on %s without an API key, so anyone who can reach it can use it: "
-            "set --api-key or TRUEDRAFT_API_KEY",
-            ip,
+    if not (
+        listen.api_keys or listen.allow_unauthenticated or ipaddress.ip_address(ip).is_loopback
+    ):
+        raise SetupError(
+            f"anyone who can reach {ip} could use this server: give it a key with --api-key or "
+            "TRUEDRAFT_API_KEY, or give --allow-unauthenticated"
         )
 
 

@@ -109,18 +109,19 @@ def test_a_key_that_no_header_can_carry_stops_the_start(key):
         pass
 
 
-@pytest.mark.parametrize(
-    ("ip", "key", "warns"),
-    [
-        *((ip, None, True) for ip in ("0.0.0.0", "::")),
-        *((ip, None, False) for ip in ("127.0.0.1", "127.0.0.2", "::1")),
-        ("0.0.0.0", KEY, False),
-    ],
-)
-def test_serving_beyond_loopback_without_a_key_warns(ip, key, warns, caplog):
-    check_security(replace(ANY_PORTS, api_keys=(key,)), ip)
+@pytest.mark.parametrize("ip", ["0.0.0.0", "::", "192.0.2.1"])
+def test_beyond_loopback_a_server_needs_a_key_or_leave_to_go_without(ip):
+    with pytest.raises(SetupError, match=r"--api-key.*--allow-unauthenticated"):
+        check_security(ANY_PORTS, ip)
+    check_security(replace(ANY_PORTS, api_keys=(KEY,)), ip)
+    check_security(replace(ANY_PORTS, allow_unauthenticated=True), ip)
 
-    assert ("without an API key" in caplog.text) == warns
+
+@pytest.mark.parametrize("ip", ["127.0.0.1", "127.0.0.2", "::1"])
+def test_on_loopback_it_needs_neither(ip, caplog):
+    check_security(ANY_PORTS, ip)
+
+    assert not caplog.records
 
 
 def test_unusable_tls_files_are_named_with_the_cause(tmp_path):
