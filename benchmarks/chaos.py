@@ -19,8 +19,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import truedraft
-from truedraft_cli.bench import web
-from truedraft_cli.bench.child import child_server
+from truedraft_cli.bench.child import Child, child_server
 
 KILL_RANK, FREEZE_RANK, KILL_COORDINATOR = FAULTS = (
     "kill a rank",
@@ -92,9 +91,9 @@ def run_chaos(flags: list[str], faults: int, streams: int, tokens: int, seed: in
     rng, report, started = random.Random(seed), Report(), time.monotonic()
     strangers = psutil.Process().children(recursive=True)
     with (
-        child_server("server", flags) as (address, http),
+        child_server("server", flags) as server,
         # The server alone must keep the streams alive.
-        truedraft.Client(address, api_key="", max_retries=0, resume_timeout=0) as client,
+        server.client(max_retries=0, resume_timeout=0) as client,
         ThreadPoolExecutor(streams) as pool,
     ):
         report.start_seconds = time.monotonic() - started
@@ -109,14 +108,14 @@ def run_chaos(flags: list[str], faults: int, streams: int, tokens: int, seed: in
                 title = "ray::CoordinatorActor" if fault == KILL_COORDINATOR else "ray::RankActor"
                 victim = rng.choice([each for each in _processes(title) if each not in strangers])
                 (victim.suspend if fault == FREEZE_RANK else victim.kill)()
-                load.wait_for(lambda n=count: _metric(http, "recovery_seconds_count") >= n)  # type: ignore[misc]
+                load.wait_for(lambda n=count: _metric(server, "recovery_seconds_count") >= n)  # type: ignore[misc]
                 load.wait_for_chunks(1, any)
                 report.recoveries.setdefault(fault, []).append(time.monotonic() - struck)
         finally:
             load.stopping.set()
         outcomes = [equal for each in clients for equal in each.result()]
         report.streams, report.unequal = len(outcomes), outcomes.count(False)
-        report.resumed = int(_metric(http, "resumed_requests_total"))
+        report.resumed = int(_metric(server, "resumed_requests_total"))
     return report
 
 
@@ -128,9 +127,9 @@ def _processes(title: str) -> Iterator[psutil.Process]:
                 yield process
 
 
-def _metric(http: str, name: str) -> float:
+def _metric(server: Child, name: str) -> float:
     time.sleep(0.1)  # Scraping without a pause would slow the recovery that it watches.
-    families = text_string_to_metric_families(web.get(f"http://{http}/metrics").decode())
+    families = text_string_to_metric_families(server.metrics())
     return sum(s.value for each in families for s in each.samples if s.name == f"truedraft_{name}")
 
 

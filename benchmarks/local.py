@@ -1,7 +1,9 @@
-"""What the benchmarks share: a rank in this process, and the weights that a pass reads."""
+"""What the benchmarks share: prompts, a rank in this process, and the weights of a pass."""
 
 import math
+from pathlib import Path
 
+from truedraft_cli.prompts import read_prompts, refuse_options
 from truedraft_cluster.engine import plan_engine
 from truedraft_cluster.options import EngineOptions
 from truedraft_workers.checkpoint.types import Checkpoint
@@ -9,6 +11,15 @@ from truedraft_workers.rank import Rank
 from truedraft_workers.spec import Group, RankSpec
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def read_texts(path: Path) -> list[str]:
+    prompts = read_prompts(path)
+    refuse_options(prompts, "in this benchmark, which sets its own")
+    for prompt in prompts:
+        if not isinstance(prompt.content, str):
+            raise SystemExit(prompt.locate("has messages, and only text is timed"))
+    return [str(prompt.content) for prompt in prompts]
 
 
 def start_rank(options: EngineOptions) -> tuple[Rank, RankSpec]:

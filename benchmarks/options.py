@@ -13,9 +13,8 @@ from time import perf_counter
 from typing import Any
 
 import truedraft
-from benchmarks.local import MODEL
+from benchmarks.local import MODEL, read_texts
 from truedraft_cli.bench.child import child_server
-from truedraft_cli.prompts import read_prompts
 
 _SCHEMA = {
     "type": "object",
@@ -49,10 +48,10 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=48)
     parser.add_argument("--prefix-repeats", type=int, default=3)
     options, flags = parser.parse_known_args()
-    texts = [str(prompt.content) for prompt in read_prompts(options.prompts)]
+    texts = read_texts(options.prompts)
     with (
-        child_server("server", ["--model", options.model, *flags]) as (address, _),
-        truedraft.Client(address) as client,
+        child_server("server", ["--model", options.model, *flags]) as server,
+        server.client() as client,
     ):
         _report_rounds(client, texts[: options.limit], options.max_tokens)
         tokens = client.tokenize("\n".join(texts))

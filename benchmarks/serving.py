@@ -10,10 +10,8 @@ from pathlib import Path
 
 import psutil
 
-import truedraft
-from benchmarks.local import MODEL, multiplied_weights
+from benchmarks.local import MODEL, multiplied_weights, read_texts
 from truedraft_cli.bench.child import child_server
-from truedraft_cli.prompts import read_prompts
 from truedraft_cluster.placement.machine import inspect_machine
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.ops.probes import measure_bandwidth
@@ -28,19 +26,11 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--limit", type=int, help="use only so many prompts")
     options, flags = parser.parse_known_args()
-    prompts = [prompt.content for prompt in read_prompts(options.prompts)[: options.limit]]
-    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-    if texts != prompts:
-        parser.error(f"{options.prompts} has messages, and only raw text is timed")
+    texts = read_texts(options.prompts)[: options.limit]
     cores = inspect_machine().physical_cores
     speeds, bandwidths = [], []
-    with (
-        child_server("server", ["--model", options.model, "--no-prefix-cache", *flags]) as (
-            address,
-            _,
-        ),
-        truedraft.Client(address) as client,
-    ):
+    flags = ["--model", options.model, "--no-prefix-cache", *flags]
+    with child_server("server", flags) as server, server.client() as client:
         for _ in range(_WARMUPS):
             client.generate("Once upon a time", max_tokens=16, ignore_eos=True)
         for text in texts:

@@ -12,11 +12,8 @@ from time import perf_counter
 
 from prometheus_client.parser import text_string_to_metric_families
 
-import truedraft
-from benchmarks.local import MODEL
-from truedraft_cli.bench import web
-from truedraft_cli.bench.child import child_server
-from truedraft_cli.prompts import read_prompts
+from benchmarks.local import MODEL, read_texts
+from truedraft_cli.bench.child import Child, child_server
 
 _WAVES = 4
 """A turn has this many requests for each in flight, so that it is mostly at full concurrency."""
@@ -32,30 +29,30 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=2, help="for each server and concurrency")
     parser.add_argument("--max-tokens", type=int, default=64)
     options, flags = parser.parse_known_args()
-    texts = cycle(str(prompt.content) for prompt in read_prompts(options.prompts))
+    texts = cycle(read_texts(options.prompts))
     # Pools are otherwise sized from free memory, which the first server would take.
     flags = ["--model", options.model, "--kv-cache-tokens=8192", *flags]
     drafting = [f"--draft={options.draft}", f"--width={options.width}"]
     with (
-        child_server("plain", [*flags, "--draft=none"]) as (plain, _),
-        child_server("drafted", [*flags, *drafting]) as (drafted, http_address),
+        child_server("plain", [*flags, "--draft=none"]) as plain,
+        child_server("drafted", [*flags, *drafting]) as drafted,
     ):
         print("concurrency  estimated  measured")
         for concurrency in options.concurrency:
-            before = _totals(http_address)
+            before = _totals(drafted)
             seconds = {plain: 0.0, drafted: 0.0}
             # They take turns, because a shared host changes pace.
             for _turn in range(options.turns):
                 batch = list(islice(texts, _WAVES * concurrency))
-                for address in seconds:
-                    seconds[address] += _answer(address, batch, concurrency, options.max_tokens)
-            after = _totals(http_address)
+                for server in seconds:
+                    seconds[server] += _answer(server, batch, concurrency, options.max_tokens)
+            after = _totals(drafted)
             estimated = (after["plain"] - before["plain"]) / (after["spent"] - before["spent"])
             print(f"{concurrency:11} {estimated:10.2f} {seconds[plain] / seconds[drafted]:9.2f}")
 
 
-def _answer(address: str, texts: list[str], concurrency: int, max_tokens: int) -> float:
-    with truedraft.Client(address) as client, ThreadPoolExecutor(concurrency) as pool:
+def _answer(server: Child, texts: list[str], concurrency: int, max_tokens: int) -> float:
+    with server.client() as client, ThreadPoolExecutor(concurrency) as pool:
 
         def ask(text: str) -> None:
             client.generate(text, max_tokens=max_tokens, temperature=0, cache_salt=uuid.uuid4().hex)
@@ -65,8 +62,8 @@ def _answer(address: str, texts: list[str], concurrency: int, max_tokens: int) -
         return perf_counter() - started
 
 
-def _totals(http_address: str) -> dict[str, float]:
-    text = web.get(f"http://{http_address}/metrics").decode()
+def _totals(server: Child) -> dict[str, float]:
+    text = server.metrics()
     samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
     return {
         side: sum(s.value for s in samples if s.name == f"truedraft_spec_{side}_seconds_total")

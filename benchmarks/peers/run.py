@@ -1,9 +1,12 @@
 """Serves peers on loopback, runs `truedraft bench` against them, and stops them.
 
 Arguments after `--` go to `truedraft bench`. Without any, the peers serve until Ctrl-C.
+Their API key is PEERS_API_KEY, or else a random one.
 """
 
 import argparse
+import os
+import secrets
 import subprocess
 import sys
 import time
@@ -60,7 +63,8 @@ def _report_idle(running: list[Server]) -> None:
 
 def _bench(running: list[Server], arguments: list[str]) -> int:
     urls = [word for server in running for word in ("--url", f"{server.name}={server.url}")]
-    command = [sys.executable, "-m", "truedraft_cli", "bench", *urls, *arguments]
+    keys = [f"--api-key-env={server.name}={servers.KEY_VARIABLE}" for server in running]
+    command = [sys.executable, "-m", "truedraft_cli", "bench", *urls, *keys, *arguments]
     with subprocess.Popen(command, preexec_fn=servers.end_with_parent) as process:
         try:
             status = process.wait()
@@ -78,11 +82,17 @@ def main() -> int:
     peers = [parse_peer(text) for text in options.peers]
     _check(peers)
     commands = {peer.name: peer.command(setup) for peer in peers}
+    if not (key := os.environ.get(servers.KEY_VARIABLE)):
+        key = os.environ[servers.KEY_VARIABLE] = secrets.token_hex()
+        if not bench_arguments:
+            common.note(f"The peers' API key is {key}")
     with ExitStack() as stack:
         running = []
         # One at a time, so that their peaks of memory while loading do not add up.
         for name, command in commands.items():
-            server = stack.enter_context(servers.started(name, command, setup.folder.log(name)))
+            server = stack.enter_context(
+                servers.started(name, command, setup.folder.log(name), key)
+            )
             server.wait_until_ready(options.start_timeout)
             common.note(f"{name} is ready at {server.url} (process {server.process.pid})")
             running.append(server)

@@ -18,6 +18,8 @@ import psutil
 from benchmarks.peers.settings import HOST, Command
 from truedraft_workers.errors import SetupError
 
+KEY_VARIABLE = "PEERS_API_KEY"
+_KEY_VARIABLES = (KEY_VARIABLE, "LLAMA_API_KEY", "VLLM_API_KEY")
 _STOP_SECONDS = 15
 _PR_SET_PDEATHSIG = 1
 
@@ -66,15 +68,16 @@ class Server:
 
 
 @contextmanager
-def started(name: str, command: Command, log: Path) -> Iterator[Server]:
+def started(name: str, command: Command, log: Path, key: str) -> Iterator[Server]:
     port = _free_port()
     arguments = [*command.arguments, "--host", HOST, "--port", str(port)]
-    variables = [f"{key}={value}" for key, value in command.environment.items()]
+    variables = [f"{each}={value}" for each, value in command.environment.items()]
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_text(shlex.join(["env", *variables, *arguments]) + "\n")
+    environment = command.environment | dict.fromkeys(_KEY_VARIABLES, key)  # Kept out of the log.
     with (
         log.open("ab") as output,
-        supervised(arguments, command.environment, output.fileno()) as process,
+        supervised(arguments, environment, output.fileno()) as process,
     ):
         yield Server(name, port, process, log)
 

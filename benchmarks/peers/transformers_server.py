@@ -1,7 +1,9 @@
 """Serves transformers' `generate` as streamed OpenAI completions, one request at a time."""
 
 import argparse
+import hmac
 import json
+import os
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any, cast
@@ -54,6 +56,7 @@ class Server(HTTPServer):
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
+        self.key = os.environ["PEERS_API_KEY"]
         self.tokenizer: Any = AutoTokenizer.from_pretrained(options.model)
         self.model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
         self.speculation: Json = {}
@@ -124,6 +127,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         server = cast(Server, self.server)
+        sent = self.headers.get("Authorization", "")
+        if not hmac.compare_digest(sent.encode(), f"Bearer {server.key}".encode()):
+            return self._reply(401, {"error": {"message": "the API key is wrong"}})
         chat = self.path == "/v1/chat/completions"
         try:
             request = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))))

@@ -22,6 +22,8 @@ class Access:
     """None leaves it to the SDK, which reads `KEY_VARIABLE`."""
     tls: bool = False
     root_certificates: Path | None = None
+    allow_insecure_key: bool | None = None
+    """None leaves it to the SDK, which reads the environment."""
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,20 @@ class AccessFlags(FlagGroup):
     tls_ca: Annotated[
         Path | None, _flag("Trust these PEM certificates. Implies --tls.", metavar="FILE")
     ] = None
+    allow_insecure_key: Annotated[
+        bool, _flag("Send a key without TLS beyond loopback.", "--allow-insecure-key")
+    ] = False
 
     def access(self) -> Access:
         if self.api_key is not None and not self.api_key.strip():
             raise CommandError("--api-key is empty: give the server's key, or remove it")
-        return Access(self.api_key, self.tls or self.tls_ca is not None, self.tls_ca)
+        tls = self.tls or self.tls_ca is not None
+        return Access(self.api_key, tls, self.tls_ca, self.allow_insecure_key or None)
 
-    def refuse(self) -> None:
+    def refuse(self, *, but: str | None = None) -> None:
         """For a command line that names no running server."""
-        if self.given:
-            raise CommandError(f"{self.given[0]} is for a running server: give --server")
+        if unused := [flag for flag in self.given if flag != but]:
+            raise CommandError(f"{unused[0]} is for a running server: give --server")
 
 
 def hide_key(arguments: list[str]) -> list[str]:

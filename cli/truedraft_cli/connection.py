@@ -1,5 +1,6 @@
 """Starts a server or reaches a running one. Either way, commands talk to it through gRPC."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
@@ -42,17 +43,17 @@ def running_server(
             stack.close()
 
 
-def keyless_client(address: str, **settings: Any) -> Client:
-    """For a server without a key. The SDK would otherwise take one from the environment."""
-    return Client(address, api_key="", **settings)
+def private_listener(key: str) -> ListenOptions:
+    """Other users of the machine can reach loopback too."""
+    return ListenOptions(grpc_port=0, http_port=0, api_keys=(key,), private=True)
 
 
 @contextmanager
 def private_client(options: EngineOptions) -> Iterator[Client]:
-    listen = ListenOptions(grpc_port=0, http_port=0)
+    key = secrets.token_hex()
     with (
-        running_server(options, listen, ServiceOptions()) as server,
-        keyless_client(server.grpc_address, resume_timeout=0) as client,
+        running_server(options, private_listener(key), ServiceOptions()) as server,
+        Client(server.grpc_address, api_key=key, resume_timeout=0) as client,
     ):
         yield client
 
@@ -64,6 +65,7 @@ def remote_client(address: str, access: Access, **settings: Any) -> Iterator[Cli
         api_key=access.api_key,
         tls=access.tls,
         root_certificates=access.root_certificates,
+        allow_insecure_key=access.allow_insecure_key,
         **settings,
     ) as client:
         if not client.info(timeout=CONNECT_TIMEOUT_SECONDS).exact:

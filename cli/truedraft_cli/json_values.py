@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 from truedraft_cli.errors import CommandError
 
@@ -19,51 +19,61 @@ class Pairs(tuple[tuple[str, object], ...]):
 _DECODER = json.JSONDecoder(object_pairs_hook=Pairs)
 
 
-def read_values(path: Path, text: str) -> Iterator[tuple[str, object]]:
-    """Yields the items of one array, or else values that follow each other, on any lines."""
+def plain(value: object) -> Any:
+    """As `json.loads` would give it."""
+    if isinstance(value, Pairs):
+        return {key: plain(item) for key, item in value}
+    return [plain(item) for item in value] if isinstance(value, list) else value
+
+
+def read_values(name: str, text: str) -> Iterator[tuple[int, str, object]]:
+    """Yields the items of one array, or else values that follow each other, on any lines.
+
+    Before each come its line, and its place in words.
+    """
     start = _skip(_SPACE, text, 0)
     is_array = text.startswith("[", start)
-    values = list(_items(path, text, start) if is_array else _sequence(path, text, start))
+    values = list(_items(name, text, start) if is_array else _sequence(name, text, start))
     line, counted = 1, 0
     for number, (position, value) in enumerate(values, start=1):
         line, counted = line + text.count("\n", counted, position), position
-        yield f"{path} line {line}{f', item {number}' if is_array else ''}", value
+        yield line, f"{name} line {line}{f', item {number}' if is_array else ''}", value
 
 
-def _sequence(path: Path, text: str, position: int) -> Iterator[tuple[int, object]]:
+def _sequence(name: str, text: str, position: int) -> Iterator[tuple[int, object]]:
     while position < len(text):
-        value, end = _decode(path, text, position)
+        value, end = _decode(name, text, position)
         yield position, value
         position = _skip(_SPACE, text, end)
 
 
-def _items(path: Path, text: str, start: int) -> Iterator[tuple[int, object]]:
-    _, end = _decode(path, text, start)
+def _items(name: str, text: str, start: int) -> Iterator[tuple[int, object]]:
+    _, end = _decode(name, text, start)
     if (rest := _skip(_SPACE, text, end)) < len(text):
         raise CommandError(
-            f"{path} line {_line(text, rest)}: more follows a JSON array; "
+            f"{name} line {_line(text, rest)}: more follows a JSON array; "
             "give one array, or one object a line"
         )
     position = _skip(_SPACE, text, start + 1)
     while position < end - 1:
-        value, after = _decode(path, text, position)
+        value, after = _decode(name, text, position)
         yield position, value
         position = _skip(_COMMA, text, after)
 
 
-def _decode(path: Path, text: str, start: int) -> tuple[object, int]:
+def _decode(name: str, text: str, start: int) -> tuple[object, int]:
     try:
         return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
         first = _line(text, start)
         within = "" if error.lineno == first else f", in the value that starts on line {first}"
         raise CommandError(
-            f"{path} line {error.lineno}, column {error.colno}: "
+            f"{name} line {error.lineno}, column {error.colno}: "
             f"not valid JSON ({_cause(error)}){within}"
         ) from error
     except (RecursionError, ValueError) as error:
         cause = "nesting too deep" if isinstance(error, RecursionError) else "a number too long"
-        raise CommandError(f"{path} line {_line(text, start)}: JSON with {cause}") from error
+        raise CommandError(f"{name} line {_line(text, start)}: JSON with {cause}") from error
 
 
 def _cause(error: json.JSONDecodeError) -> str:

@@ -4,6 +4,8 @@ import io
 import json
 import logging
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -11,6 +13,7 @@ _SERVER_LOG = logging.getLogger("truedraft_cluster")
 _PLAIN_RECORD = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
 
 _as_json = False
+_warned: set[str] = set()
 
 
 def set_up() -> None:
@@ -19,6 +22,7 @@ def set_up() -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[_LineHandler()])
     _SERVER_LOG.setLevel(logging.NOTSET)
     set_format("text")
+    _warned.clear()
 
 
 def set_format(kind: Literal["text", "json"]) -> None:
@@ -48,6 +52,14 @@ def warning(message: str) -> None:
     _log("warning", message, {})
 
 
+def warn_once(messages: Iterable[str], origin: str = "") -> None:
+    """For a server's warnings, which every request of a run may get."""
+    for message in messages:
+        if message not in _warned:
+            _warned.add(message)
+            warning(f"{origin}: {message}" if origin else message)
+
+
 def error(message: str) -> None:
     _log("error", message, {})
 
@@ -61,8 +73,10 @@ def _log(level: str | None, message: str, fields: dict[str, object]) -> None:
         line = json.dumps(entry, default=str)
     elif level:
         line = f"{level}: {line}"
-    # In one piece, because threads log too.
-    print(f"{line}\n", end="", file=sys.stderr, flush=True)
+    # A terminal that has closed must not cost the results that go to a file.
+    with suppress(OSError):
+        # In one piece, because threads log too.
+        print(f"{line}\n", end="", file=sys.stderr, flush=True)
 
 
 class _LineHandler(logging.Handler):

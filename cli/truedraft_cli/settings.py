@@ -1,18 +1,23 @@
 """How to answer a prompt: the options that commands share, and the SDK calls that they become."""
 
+import json
 import math
 import secrets
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from truedraft import InvalidRequestError
+from truedraft._requests import encode_request
 from truedraft_cli.errors import CommandError
-from truedraft_cli.prompts import Messages
+from truedraft_cli.prompts import Messages, Prompt
 
 PromptsFile = Annotated[
-    Path | None, typer.Option(help="JSON, or text with a prompt a line.", metavar="FILE")
+    list[Path] | None,
+    typer.Option(help="JSON, or text with a prompt a line. - is standard input.", metavar="FILE"),
 ]
 MaxTokens = Annotated[
     int | None, typer.Option(help="Most tokens in an answer.", min=1, metavar="N")
@@ -21,6 +26,9 @@ Temperature = Annotated[float, typer.Option(help="0 is greedy.", metavar="T")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.", metavar="N")]
 Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
 IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the answer.")]
+
+_FIELDS = ("max_tokens", "temperature", "seed", "raw", "ignore_eos")
+_CONSTRAINTS = ("json_schema", "json_object", "regex", "choices")
 
 
 @dataclass(frozen=True)
@@ -47,15 +55,48 @@ class Settings:
         if self.max_tokens is not None and least > self.max_tokens:
             raise CommandError(f"--min-tokens {least} is more than --max-tokens {self.max_tokens}")
 
+    def of(self, prompt: Prompt) -> "Settings":
+        """These, with the line's own options in place of the flags."""
+        own = dict(prompt.options)
+        fields = {name: own.pop(name) for name in _FIELDS if name in own}
+        replaced = _CONSTRAINTS if own.keys() & _CONSTRAINTS else ()
+        options = {name: value for name, value in self.options.items() if name not in replaced}
+        if variables := options.get("chat_template_kwargs"):
+            own["chat_template_kwargs"] = variables | own.get("chat_template_kwargs", {})
+        return replace(self, **fields, options=options | own)
+
+    def check_options(self, prompts: Iterable[Prompt]) -> None:
+        """Refuses a line whose options or messages no server would take."""
+        for prompt in prompts:
+            if isinstance(prompt.content, str) and not prompt.options:
+                continue
+            own = dict(prompt.options)
+            raw = own.pop("raw", self.raw)
+            if not isinstance(prompt.content, str):
+                own["messages"] = prompt.content
+            elif not raw:
+                own["messages"] = []
+            try:
+                encode_request("generate", None if "messages" in own else "", own)
+                self.of(prompt)
+            except (CommandError, InvalidRequestError) as error:
+                raise CommandError(prompt.locate(error)) from error
+
+    def check(self, prompts: list[Prompt]) -> None:
+        """For a command that needs an answer to every prompt."""
+        self.check_options(prompts)
+        for prompt in prompts:
+            if fault := self.of(prompt).fault(prompt.content):
+                raise CommandError(prompt.locate(fault))
+
     def fault(self, content: str | Messages) -> str | None:
         """What is wrong with a prompt, as far as that shows without a model."""
         if not content:
             return "the prompt is empty"
         if self.raw and not isinstance(content, str):
             return "--raw skips the chat template, which messages need"
-        texts = [content] if isinstance(content, str) else [t for m in content for t in m.values()]
         try:
-            "".join(texts).encode()
+            json.dumps(content, ensure_ascii=False).encode()
         except UnicodeEncodeError:
             return "the prompt is not valid Unicode"
         return None

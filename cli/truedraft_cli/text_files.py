@@ -2,9 +2,12 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 from truedraft_cli.errors import CommandError
+
+STDIN = Path("-")
 
 # Not `str.splitlines`, which also splits at U+2028 and others that may stand in a prompt.
 # Files joined with `cat` keep a byte order mark at each seam.
@@ -15,12 +18,19 @@ _DOS_END_OF_FILE = re.compile(r"\x1a\s*\Z")
 _UNMARKED_UTF_16 = ("utf-16-le", "utf-16-be")
 
 
+def name_of(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
+
+
 def read_text(path: Path) -> str:
     """Every line end becomes a line feed."""
+    name = name_of(path)
+    if path == STDIN and sys.stdin is None:
+        raise CommandError("cannot read standard input: it is closed")
     try:
-        data = path.read_bytes()
+        data = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
     except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from error
+        raise CommandError(f"cannot read {name}: {error.strerror}") from error
     encoding = json.detect_encoding(data)  # By the byte order mark, or else the first zero bytes
     try:
         text = _LINE_END.sub("\n", data.decode(encoding)).lstrip("\ufeff")
@@ -28,12 +38,12 @@ def read_text(path: Path) -> str:
         before = error.object[: error.start].decode(error.encoding, "replace")
         line = len(_LINE_END.split(before))
         expected = error.encoding[: len("utf-16")].upper()
-        raise CommandError(f"{path} line {line}: not {expected} text; save it as UTF-8") from error
+        raise CommandError(f"{name} line {line}: not {expected} text; save it as UTF-8") from error
     text = _DOS_END_OF_FILE.sub("", text)
     if (position := _find_garbage(text, encoding)) is not None:
         line = text.count("\n", 0, position) + 1
         raise CommandError(
-            f"{path} line {line}: not a text file, or UTF-16 or -32 that needs a byte order mark; "
+            f"{name} line {line}: not a text file, or UTF-16 or -32 that needs a byte order mark; "
             "save it as UTF-8"
         )
     return text

@@ -43,9 +43,16 @@ class AsyncClient:
         root_certificates: RootCertificates | None = None,
         max_retries: int = DEFAULT_MAX_RETRIES,
         resume_timeout: float = DEFAULT_RESUME_SECONDS,
+        allow_insecure_key: bool | None = None,
     ) -> None:
         settings = checked_settings(
-            address, api_key, tls, root_certificates, max_retries, resume_timeout
+            address,
+            api_key,
+            tls,
+            root_certificates,
+            max_retries,
+            resume_timeout,
+            allow_insecure_key,
         )
         self._connection = AsyncConnection(settings)
 

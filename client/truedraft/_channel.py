@@ -11,13 +11,14 @@ import grpc
 
 from truedraft._errors import InvalidRequestError
 from truedraft._retries import checked_seconds
-from truedraft._values import flag, text, uint32, wrong_type
+from truedraft._values import flag, optional, text, uint32, wrong_type
 
 RootCertificates = bytes | str | os.PathLike[str]
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\s\]]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
 _USABLE_KEY = re.compile(r"[!-~]{1,4096}")
 _KEY_VARIABLE = "TRUEDRAFT_API_KEY"
+_INSECURE_VARIABLE = "TRUEDRAFT_ALLOW_INSECURE_KEY"
 
 
 @dataclass(frozen=True)
@@ -37,27 +38,49 @@ def checked_settings(
     root_certificates: RootCertificates | None,
     max_retries: int,
     resume_timeout: float,
+    allow_insecure_key: bool | None,
 ) -> Settings:
+    host = _host(address)
+    credentials = _credentials(flag("tls", tls), root_certificates)
+    metadata = _metadata(api_key)
+    allowed = optional(flag, "allow_insecure_key", allow_insecure_key)
+    if metadata and credentials is None:
+        check_key_without_tls(host, allowed, _KEY_VARIABLE if api_key is None else "the API key")
     return Settings(
         address,
-        channel_options(address),
-        _credentials(flag("tls", tls), root_certificates),
-        _metadata(api_key),
+        _channel_options(host),
+        credentials,
+        metadata,
         uint32("max_retries", max_retries),
         checked_seconds("resume_timeout", resume_timeout),
     )
 
 
-def channel_options(address: str) -> list[tuple[str, int]]:
-    """Checks that `address` is HOST:PORT, and returns the gRPC options for reaching it."""
+def check_key_without_tls(host: str, allowed: bool | None, key_name: str) -> None:
+    """Raises unless a key may go to `host` in the clear. None leaves it to the environment."""
+    if allowed is None:
+        allowed = os.environ.get(_INSECURE_VARIABLE, "").lower() in ("1", "true")
+    if not (allowed or _is_this_machine(host)):
+        raise InvalidRequestError(
+            f"{key_name} would go to {host} without TLS, for all on the way to read: use TLS, "
+            f"or allow that with {_INSECURE_VARIABLE}=1 "
+            "(allow_insecure_key=True in the SDK, --allow-insecure-key in a command)"
+        )
+
+
+def _host(address: str) -> str:
     parts = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
     if parts is None or not 0 < int(parts["port"]) < 2**16:
         raise InvalidRequestError(
             f"the server address must be HOST:PORT, such as 127.0.0.1:50051, not {address!r}"
         )
+    return parts["ipv6"] or parts["host"]
+
+
+def _channel_options(host: str) -> list[tuple[str, int]]:
     return [
-        # A proxy named in the environment would reach its own loopback, not ours.
-        ("grpc.enable_http_proxy", int(not _is_this_machine(parts["ipv6"] or parts["host"]))),
+        # A proxy named in the environment would reach its own loopback, and be shown the key.
+        ("grpc.enable_http_proxy", int(not _is_this_machine(host.rstrip(".")))),
         # A long traced answer is over gRPC's default of 4 MiB.
         ("grpc.max_receive_message_length", -1),
         # Notice a restarted server soon, and inherit no other client's back-off. Until gRPC
@@ -77,7 +100,8 @@ def _is_this_machine(host: str) -> bool:
     try:
         ip = ipaddress.ip_address(host)
     except ValueError:
-        return host.lower().rstrip(".") == "localhost"
+        return host.lower() == "localhost"  # What any other name means is up to a DNS server.
+    ip = getattr(ip, "ipv4_mapped", None) or ip
     return ip.is_loopback or ip.is_unspecified
 
 

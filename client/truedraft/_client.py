@@ -41,6 +41,8 @@ class Client:
             unavailable.
         resume_timeout: How many seconds a stream that has lost its server waits for one, to go on
             with the same answer. 0 turns that off.
+        allow_insecure_key: Sends the key without TLS even beyond loopback. By default, only if
+            TRUEDRAFT_ALLOW_INSECURE_KEY is 1.
     """
 
     def __init__(
@@ -51,9 +53,16 @@ class Client:
         root_certificates: RootCertificates | None = None,
         max_retries: int = DEFAULT_MAX_RETRIES,
         resume_timeout: float = DEFAULT_RESUME_SECONDS,
+        allow_insecure_key: bool | None = None,
     ) -> None:
         settings = checked_settings(
-            address, api_key, tls, root_certificates, max_retries, resume_timeout
+            address,
+            api_key,
+            tls,
+            root_certificates,
+            max_retries,
+            resume_timeout,
+            allow_insecure_key,
         )
         self._connection = Connection(settings)
         self._stub = self._connection.stub

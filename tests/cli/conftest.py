@@ -15,7 +15,7 @@ def truedraft(capsys, monkeypatch):
     """Runs a command line in this process."""
 
     def run(*arguments, stdin=""):
-        monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode()), "utf-8"))
         status = app.run([str(argument) for argument in arguments])
         stdout, stderr = capsys.readouterr()
         return SimpleNamespace(status=status, stdout=stdout, errors=stderr.splitlines())

@@ -66,7 +66,12 @@ class FakeClient:
 
     def info(self, timeout=None):
         return SimpleNamespace(
-            exact=self.exact, has_chat_template=self.has_chat_template, max_width=self.max_width
+            exact=self.exact,
+            has_chat_template=self.has_chat_template,
+            max_width=self.max_width,
+            model="shouter",
+            served_model_name="shouter",
+            width=4,
         )
 
     def generate(self, **request):

@@ -135,7 +135,7 @@ def test_a_bad_prompt_costs_the_others_nothing(truedraft, client, tmp_path):
     assert result.status == 1
     records = objects(result.stdout)
     assert [record.get("text") for record in records] == [None, "A", None, None, "B"]
-    assert records[2] == {"error": "the prompt is too long"}
+    assert records[2] == {"line": 3, "error": "the prompt is too long"}
     assert result.errors == [
         f"error: {path} line 1: the prompt is empty",
         f"error: {path} line 3: the prompt is too long",

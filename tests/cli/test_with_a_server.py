@@ -11,7 +11,7 @@ from tests.support.tiny import edit_json, save_tiny
 from tests.support.tls import make_tls
 from truedraft import Client
 from truedraft_cli import connection
-from truedraft_cli.bench import contenders
+from truedraft_cli.bench import child, contenders
 from truedraft_cluster.options import ListenOptions
 
 LONG_PROMPT = "Long enough to fill some pages of the prefix cache. " * 2
@@ -164,9 +164,10 @@ def test_bench_never_retries(truedraft, running, prompts, monkeypatch):
 
     @contextmanager
     def start(name, flags):
-        yield running.address, running.server.http_address
+        yield child.Child(running.address, running.server.http_address, "")
 
     monkeypatch.setattr(connection, "Client", connect)
+    monkeypatch.setattr(child, "Client", connect)
     monkeypatch.setattr(contenders, "child_server", start)
     engines = ("--model", "any", "--draft", "none", "--server", running.address)
     assert truedraft("bench", *engines, "--prompts", prompts, "--max-tokens", 2).status == 0

@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from truedraft._channel import check_key_without_tls
 from truedraft_cli.access_flags import Access, AccessFlags
 from truedraft_cli.answers import check_chat_template
 from truedraft_cli.bench.child import child_server
+from truedraft_cli.bench.counters import parse_counters, read_counters
 from truedraft_cli.bench.endpoint import Endpoint
 from truedraft_cli.bench.engines import plan_engines
 from truedraft_cli.bench.grpc_endpoint import GrpcEndpoint
 from truedraft_cli.bench.openai_endpoint import OpenAiEndpoint
 from truedraft_cli.bench.web import check_url
-from truedraft_cli.connection import keyless_client, remote_client
+from truedraft_cli.connection import remote_client
 from truedraft_cli.engine_flags import EngineFlags
 from truedraft_cli.errors import CommandError
 from truedraft_cli.settings import Settings
@@ -37,12 +39,9 @@ class Engine:
 
     @contextmanager
     def open(self, settings: Settings) -> Iterator[Endpoint]:
-        with (
-            child_server(self.name, self.flags) as (grpc, http),
-            keyless_client(grpc, **_NO_RETRIES) as client,
-        ):
+        with child_server(self.name, self.flags) as child, child.client(**_NO_RETRIES) as client:
             check_chat_template(client, settings)
-            yield GrpcEndpoint(client, f"http://{http}/metrics")
+            yield GrpcEndpoint(client, lambda: parse_counters(child.metrics()))
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,8 @@ class Server:
     def open(self, settings: Settings) -> Iterator[Endpoint]:
         with remote_client(self.source, self.access, **_NO_RETRIES) as client:
             check_chat_template(client, settings)
-            endpoint = GrpcEndpoint(client, self.metrics_url, self.access.root_certificates)
+            url, roots = self.metrics_url, self.access.root_certificates
+            endpoint = GrpcEndpoint(client, (lambda: read_counters(url, roots)) if url else None)
             endpoint.counters()  # A wrong URL fails now, and not after the other servers load.
             yield endpoint
 
@@ -91,7 +91,7 @@ def engines(engine: EngineFlags, variants: list[str]) -> list[Engine]:
 
 def servers(addresses: list[str], metrics: list[str], flags: AccessFlags) -> list[Server]:
     if not addresses:
-        flags.refuse()
+        flags.refuse(but="--allow-insecure-key")
     access = flags.access()
     named = [(name or address, address) for name, address in map(_split_name, addresses)]
     if len(named) > 1 and any(_split_name(text)[0] is None for text in metrics):
@@ -103,7 +103,9 @@ def servers(addresses: list[str], metrics: list[str], flags: AccessFlags) -> lis
     return [Server(name, address, urls.get(name), access) for name, address in named]
 
 
-def urls(texts: list[str], models: list[str], bodies: list[str], keys: list[str]) -> list[Url]:
+def urls(
+    texts: list[str], models: list[str], bodies: list[str], keys: list[str], flags: AccessFlags
+) -> list[Url]:
     named = []
     for name, url in map(_split_name, texts):
         check_url("--url", url)
@@ -111,6 +113,10 @@ def urls(texts: list[str], models: list[str], bodies: list[str], keys: list[str]
     model = _assign("--url-model", models, "--url", named)
     body = _assign("--url-body", bodies, "--url", named)
     key = _assign("--api-key-env", keys, "--url", named)
+    for name, url in named:
+        if name in key and (parts := urlsplit(url)).scheme == "http":
+            allowed = flags.access().allow_insecure_key
+            check_key_without_tls(parts.hostname or "", allowed, f"the key of --url {name}")
     return [
         Url(name, url, model.get(name), _parse_body(body.get(name, "{}")), _api_key(key.get(name)))
         for name, url in named

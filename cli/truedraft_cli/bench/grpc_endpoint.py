@@ -1,11 +1,12 @@
 """A truedraft server, through the SDK."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from truedraft import Client
-from truedraft_cli.bench.counters import read_counters
+from truedraft_cli import output
+from truedraft_cli.bench.dialects import own_options
 from truedraft_cli.bench.endpoint import Clock
 from truedraft_cli.bench.results import Counters, Sample
 from truedraft_cli.prompts import Messages
@@ -13,10 +14,9 @@ from truedraft_cli.settings import Settings
 
 
 class GrpcEndpoint:
-    def __init__(self, client: Client, metrics_url: str | None, roots: Path | None = None) -> None:
+    def __init__(self, client: Client, counters: Callable[[], Counters] | None) -> None:
         self._client = client
-        self._metrics_url = metrics_url
-        self._roots = roots
+        self._counters = counters
         # Such a server has no prefix cache and no sampling defaults, nor a way to turn them off.
         self._predates_options = client.info().max_width == 0
 
@@ -25,11 +25,12 @@ class GrpcEndpoint:
 
     def ask(self, content: str | Messages, settings: Settings, elapsed: Clock) -> Sample:
         if self._predates_options:
-            settings = replace(settings, options={}, uncached=False)
+            settings = replace(settings, options=own_options(settings), uncached=False)
         with self._client.stream(**settings.request(content)) as chunks:
             arrivals = [(elapsed(), chunk) for chunk in chunks]
         completion = arrivals[-1][1].completion
         assert completion is not None
+        output.warn_once(getattr(completion, "warnings", ()))
         arrivals = [(seconds, chunk) for seconds, chunk in arrivals if chunk.token_ids]
         return Sample(
             chunk_seconds=tuple(seconds for seconds, _ in arrivals),
@@ -45,4 +46,4 @@ class GrpcEndpoint:
         )
 
     def counters(self) -> Counters | None:
-        return None if self._metrics_url is None else read_counters(self._metrics_url, self._roots)
+        return self._counters() if self._counters else None

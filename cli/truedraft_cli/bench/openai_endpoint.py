@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from truedraft_cli import output
 from truedraft_cli.bench import web
-from truedraft_cli.bench.dialects import levelling_fields
+from truedraft_cli.bench.dialects import levelling_fields, openai_fields
 from truedraft_cli.bench.endpoint import Clock
 from truedraft_cli.bench.results import Sample
 from truedraft_cli.errors import CommandError
@@ -46,6 +47,7 @@ class OpenAiEndpoint:
             "stream_options": {"include_usage": True},
             "ignore_eos": settings.ignore_eos or None,  # An extension, which some refuse.
             **levelling_fields(self._owner, settings),
+            **openai_fields(settings),
             **self._extra_body,
         }
         return {key: value for key, value in body.items() if value is not None}
@@ -113,6 +115,7 @@ class _Answer:
         self._silent_finish_seconds: float | None = None
 
     def add(self, seconds: float, event: Any) -> None:
+        output.warn_once(map(str, event.get("warnings") or ()))
         if usage := event.get("usage"):
             self.tokens = int(usage["completion_tokens"])
             self.prompt_tokens = int(usage.get("prompt_tokens") or 0)
@@ -124,7 +127,7 @@ class _Answer:
         delta = choice.get("delta") or {}
         text = choice.get("text") or delta.get("content") or ""
         self.text += text
-        has_tokens = text or delta.get("reasoning_content") or delta.get("reasoning")
+        has_tokens = text or any(map(delta.get, ("reasoning_content", "reasoning", "tool_calls")))
         if has_tokens:
             if usage and self.tokens and not self._text_seconds:
                 self.first_chunk_tokens = self.tokens

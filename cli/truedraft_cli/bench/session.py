@@ -11,10 +11,12 @@ from pathlib import Path
 from truedraft_cli import output
 from truedraft_cli.access_flags import hide_key
 from truedraft_cli.bench import storage, tables
-from truedraft_cli.bench.contenders import Contender
+from truedraft_cli.bench.contenders import Contender, Url
+from truedraft_cli.bench.dialects import OPENAI_OPTIONS
 from truedraft_cli.bench.results import Configuration, Results, Section, Turn
 from truedraft_cli.bench.turns import Referee, blamed_on, plan_turns
 from truedraft_cli.bench.workloads import Workload
+from truedraft_cli.prompts import refuse_options, refuse_other_models
 from truedraft_cli.settings import Settings
 from truedraft_cluster.placement.machine import inspect_machine
 
@@ -31,6 +33,9 @@ class Benchmark:
     repeats: int
 
     def run(self, json_path: Path | None) -> Results:
+        prompts = [prompt for workload in self.workloads for prompt in workload.prompts]
+        if any(isinstance(contender, Url) for contender in self.contenders):
+            refuse_options(prompts, "at a --url, which may pass over it", but=OPENAI_OPTIONS)
         with ExitStack() as stack:
             endpoints, configurations = {}, []
             # Backwards, so that an address or a variant that is wrong fails before the long wait.
@@ -40,6 +45,10 @@ class Benchmark:
                     described = Configuration(contender.name, contender.source, endpoint.info())
                 endpoints[contender.name] = endpoint
                 configurations.append(described)
+            models = (
+                c.info.get(key) for key in ("model", "served_model_name") for c in configurations
+            )
+            refuse_other_models(prompts, *models)
             results = self._begin(configurations[::-1])
             referee = Referee({name: endpoints[name] for name in results.names}, self.settings)
             referee.warm_up(self.warmups)
@@ -54,7 +63,7 @@ class Benchmark:
                             results.sections.append(section)
                             if json_path:
                                 storage.save(results, json_path)
-                    tables.print_section(section, results.names)
+                            tables.print_section(section, results.names)
                     _warn_of_cache_hits(section, results.names)
             return results
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from truedraft import TruedraftError
+from truedraft_cli.answers import SIGNAL_POLL_SECONDS
 from truedraft_cli.bench.counters import difference
 from truedraft_cli.bench.endpoint import Clock, Endpoint
 from truedraft_cli.bench.results import Run, Sample, Section, Turn
@@ -21,9 +22,6 @@ from truedraft_cli.settings import Settings
 WARMUP_TOKENS = 16
 # Not from the workload, whose first prompt would otherwise be in a prefix cache.
 WARMUP_PROMPT = Prompt("Count: 1, 2, 3, 1, 2, 3, 1,", "warm-up")
-
-# A signal that the kernel hands to another thread is acted on only once the main thread wakes.
-_SIGNAL_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ class Referee:
                 threading.Thread(target=self._work, args=arguments, daemon=True).start()
             pending = set(futures)
             while pending:
-                done, pending = wait(pending, _SIGNAL_POLL_SECONDS, "FIRST_EXCEPTION")
+                done, pending = wait(pending, SIGNAL_POLL_SECONDS, "FIRST_EXCEPTION")
                 for future in done:
                     future.result()
         finally:
@@ -124,7 +122,6 @@ class Referee:
             origin = started_at + request.due_seconds
             self.sleep(max(0.0, origin - now))
         with blamed_on(request.prompt.origin):
-            sample = endpoint.ask(
-                request.prompt.content, self.settings, lambda: self.clock() - origin
-            )
+            settings = self.settings.of(request.prompt)
+            sample = endpoint.ask(request.prompt.content, settings, lambda: self.clock() - origin)
         return replace(sample, prompt_index=request.prompt_index)

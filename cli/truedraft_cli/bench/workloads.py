@@ -6,7 +6,6 @@ from decimal import Decimal
 from pathlib import Path
 
 from truedraft_cli import output
-from truedraft_cli.errors import CommandError
 from truedraft_cli.prompts import Prompt, read_prompts
 from truedraft_cli.settings import Settings
 
@@ -28,10 +27,11 @@ def read_workloads(paths: list[Path], limit: int | None, settings: Settings) -> 
     workloads = []
     for path in paths:
         prompts = read_prompts(path)[:limit]
-        for prompt in prompts:
-            if fault := settings.fault(prompt.content):
-                raise CommandError(prompt.locate(fault))
+        settings.check(prompts)
         name = path.stem if stems.count(path.stem) == 1 else str(path)
+        # The report's heading gives the flags, which these lines do not follow.
+        if own := sorted({option for prompt in prompts for option in prompt.options}):
+            name += f" (own {', '.join(own)})"
         workloads.append(Workload(name, prompts, _expected_answers(path, prompts)))
     return workloads
 

@@ -97,7 +97,7 @@ def bench(
         field: list[contenders.Contender] = [
             *contenders.engines(engine, variant or []),
             *contenders.servers(server or [], metrics or [], access),
-            *contenders.urls(url or [], url_model or [], url_body or [], api_key_env or []),
+            *contenders.urls(url or [], url_model or [], url_body or [], api_key_env or [], access),
         ]
         contenders.check_names([each.name for each in field], baseline)
         if not prompts:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from truedraft import Chunk, Client, InvalidRequestError
+from truedraft import Chunk, Client, InvalidRequestError, TruedraftError
 from truedraft_cli import output
 from truedraft_cli.access_flags import AccessFlags
 from truedraft_cli.answers import check_chat_template, stream_answer
@@ -45,6 +45,11 @@ def chat(
             try:
                 conversation.say(line)
             except (CommandError, InvalidRequestError) as error:
+                output.error(str(error))
+            except TruedraftError as error:
+                # A person can say it again. A script's next line would follow a gap.
+                if not _at_a_terminal():
+                    raise
                 output.error(str(error))
             except Interrupted as interrupt:
                 if interrupt.number != signal.SIGINT:
@@ -92,11 +97,15 @@ class Conversation:
             output.warning(f"the answer was cut off after {len(completion.token_ids)} tokens")
 
 
+def _at_a_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
 def _read_lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
         # A garbled line then fails alone.
         sys.stdin.reconfigure(errors="surrogateescape", newline=None)
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not _at_a_terminal():
         for number, line in enumerate(sys.stdin, start=1):
             if "\0" in line:
                 raise CommandError(f"standard input line {number}: not UTF-8 text")
@@ -105,8 +114,16 @@ def _read_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
     output.note("Ctrl-C stops an answer, and Ctrl-D leaves.")
-    try:
-        while True:
-            yield input("> ")
-    except EOFError:
-        output.write("\n")
+    while True:
+        try:
+            line = input("> ")
+        except EOFError:
+            output.write("\n")
+            return
+        except Interrupted as interrupt:
+            # One that just missed the end of an answer must not cost the conversation.
+            if interrupt.number != signal.SIGINT:
+                raise
+            output.write("\n")
+        else:
+            yield line

@@ -20,6 +20,7 @@ from truedraft_cli.connection import private_client
 from truedraft_cli.engine_flags import Draft, EngineFlags, Model, without_drafter
 from truedraft_cli.errors import CommandError
 from truedraft_cli.flag_groups import with_flag_groups
+from truedraft_cli.prompts import typed_text
 from truedraft_cli.settings import MaxTokens, Seed, Settings, Temperature
 
 PROMPT = "Write a Python function that checks whether a number is prime."
@@ -28,7 +29,9 @@ PROMPT = "Write a Python function that checks whether a number is prime."
 @with_flag_groups
 def demo(
     engine: EngineFlags,
-    prompt: Annotated[str, typer.Argument(help="What to answer.", metavar="PROMPT")] = PROMPT,
+    prompt: Annotated[
+        str, typer.Argument(help="What to answer. - is standard input.", metavar="PROMPT")
+    ] = PROMPT,
     model: Model = "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     draft: Draft = "HuggingFaceTB/SmolLM2-135M-Instruct",
     max_tokens: MaxTokens = 192,
@@ -40,6 +43,7 @@ def demo(
     if options.draft is None:
         raise CommandError("the demo compares a drafter with plain decoding: name one with --draft")
     settings = Settings(max_tokens, temperature, seed, trace=True, uncached=True)
+    prompt = typed_text(prompt)
     if fault := settings.fault(prompt):
         raise CommandError(fault)
 

@@ -1,22 +1,32 @@
 """`truedraft generate`"""
 
+import fcntl
 import json
+import os
 import sys
-from contextlib import nullcontext
+import termios
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
-from truedraft import Client, Completion
+from truedraft import Completion
 from truedraft_cli import output
 from truedraft_cli.access_flags import AccessFlags
-from truedraft_cli.answers import answer_all, check_chat_template, describe_speed, stream_answer
+from truedraft_cli.answers import (
+    Outcome,
+    answer_all,
+    check_chat_template,
+    describe_speed,
+    stream_answer,
+)
 from truedraft_cli.connection import ServerAddress, connect
 from truedraft_cli.engine_flags import EngineFlags
 from truedraft_cli.errors import CommandError
 from truedraft_cli.flag_groups import with_flag_groups
-from truedraft_cli.prompts import Prompt, read_prompts
+from truedraft_cli.prompts import Prompt, only_file, read_prompts, refuse_other_models, typed_text
 from truedraft_cli.sampling_flags import SamplingFlags
 from truedraft_cli.settings import (
     IgnoreEos,
@@ -27,6 +37,7 @@ from truedraft_cli.settings import (
     Settings,
     Temperature,
 )
+from truedraft_cli.text_files import STDIN
 
 JSON_FIELDS = (
     "text",
@@ -44,6 +55,10 @@ JSON_FIELDS = (
     "spec_accept_length",
     "spec_correct_drafts_histogram",
 )
+_UNREAD_INPUT = (
+    "standard input has text that is no part of the prompt: to answer it, give - as the PROMPT "
+    "or as --prompts, and otherwise add </dev/null"
+)
 
 
 @with_flag_groups
@@ -51,7 +66,9 @@ def generate(
     sampling: SamplingFlags,
     access: AccessFlags,
     engine: EngineFlags,
-    prompt: Annotated[str | None, typer.Argument(help="What to answer.", metavar="PROMPT")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="What to answer. - is standard input.", metavar="PROMPT")
+    ] = None,
     prompts: PromptsFile = None,
     server: ServerAddress = None,
     raw: Raw = False,
@@ -76,31 +93,63 @@ def generate(
         trace=trace is not None,
         options=sampling.keywords(),
     )
-    batch = _gather_prompts(prompt, prompts, settings)
+    path = only_file(prompts) if prompts else None
+    batch = _gather_prompts(prompt, path, settings)
+    inputs = {"prompts": path, "schema": sampling.json_schema}
+    reads_stdin = any(_same_file(each, "/dev/stdin") for each in inputs.values())
+    # What the caller has too, as a `while read` loop does, may be meant for the caller.
+    inherited = _same_file(f"/proc/{os.getppid()}/fd/0", "/dev/stdin")
+    if not (reads_stdin or inherited) and _input_is_waiting():
+        raise CommandError(_UNREAD_INPUT)
     if trace is not None:
-        _check_trace_path(trace, {"prompts": prompts, "schema": sampling.json_schema})
+        _check_trace_path(trace, inputs)
+    if server is None:
+        refuse_other_models(batch, engine.model)
     with connection as client, trace.open("w") if trace else nullcontext() as trace_file:
-        check_chat_template(client, settings)
-        if len(batch) == 1 and not as_json:
-            completion = stream_answer(client, batch[0].content, settings)
-            _write_trace(trace_file, 0, completion)
+        check_chat_template(client, settings, batch)
+        if any(each.model for each in batch):
+            info = client.info()
+            refuse_other_models(batch, info.served_model_name, info.model)
+        writer = _Writer(batch, as_json, trace_file)
+        if len(batch) == 1 and not as_json and "id" not in batch[0].ids:
+            completion = stream_answer(client, batch[0].content, settings.of(batch[0]))
+            writer.write_trace(0, completion)
             if sys.stderr.isatty():
                 output.note(describe_speed(completion))
-        elif not _answer_batch(client, batch, settings, concurrency, as_json, trace_file):
-            raise typer.Exit(1)
+        else:
+            answer_all(client, batch, settings, concurrency, writer.write)
+    if not reads_stdin and _input_is_waiting():
+        output.warning(_UNREAD_INPUT)
+    if writer.failures:
+        raise typer.Exit(1)
 
 
 def _gather_prompts(prompt: str | None, path: Path | None, settings: Settings) -> list[Prompt]:
     if prompt is not None and path is None:
-        batch = [Prompt(prompt)]
+        batch = [Prompt(typed_text(prompt))]
     elif prompt is None and path is not None:
         batch = read_prompts(path)
     else:
-        raise CommandError("give either a PROMPT or --prompts FILE")
-    faults = [settings.fault(each.content) for each in batch]
+        raise CommandError("give either a PROMPT or --prompts FILE; - is standard input in both")
+    settings.check_options(batch)
+    faults = [settings.of(each).fault(each.content) for each in batch]
     if all(faults):
         raise CommandError(batch[0].locate(faults[0]))
     return batch
+
+
+def _input_is_waiting() -> bool:
+    """Takes none of it, and waits for none."""
+    with suppress(OSError):
+        if sys.stdin is not None and not sys.stdin.isatty():
+            return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    return False
+
+
+def _same_file(one: Path | str | None, other: Path | str) -> bool:
+    with suppress(OSError):
+        return one is not None and os.path.samefile("/dev/stdin" if one == STDIN else one, other)
+    return False
 
 
 def _check_trace_path(trace: Path, inputs: dict[str, Path | None]) -> None:
@@ -109,53 +158,73 @@ def _check_trace_path(trace: Path, inputs: dict[str, Path | None]) -> None:
     except OSError as error:
         raise CommandError(f"cannot write {trace}: {error.strerror}") from error
     for what, path in inputs.items():
-        if path is not None and trace.samefile(path):
+        if _same_file(path, trace):
             raise CommandError(f"--trace would overwrite the {what} in {path}")
 
 
-def _answer_batch(
-    client: Client,
-    batch: list[Prompt],
-    settings: Settings,
-    concurrency: int,
-    as_json: bool,
-    trace_file: TextIO | None,
-) -> bool:
-    """Returns whether every prompt got an answer."""
-    all_answered = True
-    for index, result in enumerate(answer_all(client, batch, settings, concurrency)):
-        if isinstance(result, Completion):
-            _write_trace(trace_file, index, result)
-            output.write(_json_line(result) if as_json else f"{result.text}\n\n")
-            continue
-        all_answered = False
-        output.error(batch[index].locate(result))
-        if as_json:
-            output.write(json.dumps({"error": str(result)}) + "\n")
-    return all_answered
+@dataclass
+class _Writer:
+    """Takes outcomes in input order, with gaps only when the command is cut short."""
+
+    batch: list[Prompt]
+    as_json: bool
+    trace_file: TextIO | None
+    written: int = 0
+    failures: int = 0
+
+    def write(self, index: int, outcome: Outcome) -> None:
+        prompt = self.batch[index]
+        if isinstance(outcome, Completion):
+            self.write_trace(index, outcome)
+        else:
+            self.failures += 1
+            output.error(prompt.locate(outcome))
+        if self.as_json:
+            for unfinished in self.batch[self.written : index]:  # So that line n is prompt n.
+                output.write(_json_line(unfinished, {"error": "interrupted"}))
+            output.write(_json_line(prompt, _describe(outcome)))
+            self.written = index + 1
+        elif isinstance(outcome, Completion):
+            # After a gap, an answer's position no longer says whose it is.
+            headed = "id" in prompt.ids or self.written != index
+            output.write(f"{_heading(prompt) if headed else ''}{outcome.text}\n\n")
+            self.written += 1
+
+    def write_trace(self, index: int, completion: Completion) -> None:
+        if self.trace_file is None:
+            return
+        for position, entry in enumerate(completion.trace):
+            record = {
+                "prompt_index": index,
+                "position": position,
+                "token_id": entry.token_id,
+                "top_ids": entry.top_ids,
+                "top_logits": entry.top_logits,
+                "margin": entry.margin,
+                "digest": entry.digest,
+            }
+            self.trace_file.write(_json_line(self.batch[index], record))
+        self.trace_file.flush()
 
 
-def _json_line(completion: Completion) -> str:
-    record = {name: getattr(completion, name) for name in JSON_FIELDS}
-    if completion.logits_digest:
-        record["logits_digest"] = completion.logits_digest
-    if not completion.exact:
+def _heading(prompt: Prompt) -> str:
+    ids = (f", {name} {json.dumps(each, ensure_ascii=False)}" for name, each in prompt.ids.items())
+    return f"==> line {prompt.line}{''.join(ids)} <==\n"
+
+
+def _json_line(prompt: Prompt, fields: dict[str, Any]) -> str:
+    place = {} if prompt.line is None else {"line": prompt.line, **prompt.ids}
+    return json.dumps(place | fields) + "\n"
+
+
+def _describe(outcome: Outcome) -> dict[str, Any]:
+    if not isinstance(outcome, Completion):
+        return {"error": str(outcome)}
+    record = {name: getattr(outcome, name) for name in JSON_FIELDS}
+    if outcome.logits_digest:
+        record["logits_digest"] = outcome.logits_digest
+    if not outcome.exact:
         record["exact"] = False
-    return json.dumps(record) + "\n"
-
-
-def _write_trace(file: TextIO | None, prompt_index: int, completion: Completion) -> None:
-    if file is None:
-        return
-    for position, entry in enumerate(completion.trace):
-        record = {
-            "prompt_index": prompt_index,
-            "position": position,
-            "token_id": entry.token_id,
-            "top_ids": entry.top_ids,
-            "top_logits": entry.top_logits,
-            "margin": entry.margin,
-            "digest": entry.digest,
-        }
-        file.write(json.dumps(record) + "\n")
-    file.flush()
+    if getattr(outcome, "warnings", ()):
+        record["warnings"] = getattr(outcome, "warnings", ())
+    return record

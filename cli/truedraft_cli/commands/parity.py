@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice, product
+from itertools import chain, cycle, islice, product
 from typing import Annotated
 
 import typer
@@ -12,14 +12,14 @@ from rich.table import Table
 
 from truedraft import Client, Completion
 from truedraft_cli import output
-from truedraft_cli.answers import answer_all, check_chat_template
+from truedraft_cli.answers import Outcome, answer_all, check_chat_template
 from truedraft_cli.comparison import describe_position, first_difference
 from truedraft_cli.connection import private_client
 from truedraft_cli.engine_flags import EngineFlags, without_drafter
 from truedraft_cli.errors import CommandError
 from truedraft_cli.flag_groups import with_flag_groups
 from truedraft_cli.lists import count, parse_list
-from truedraft_cli.prompts import Prompt, read_prompts
+from truedraft_cli.prompts import Prompt, only_file, read_prompts, refuse_other_models
 from truedraft_cli.sampling_flags import SamplingFlags
 from truedraft_cli.settings import IgnoreEos, MaxTokens, PromptsFile, Raw, Seed, Settings
 from truedraft_cluster.options import EngineOptions
@@ -93,25 +93,30 @@ def parity(
         )
         for value in parse_list("--temperature", temperature, float)
     ]
-    batch = BUILT_IN_PROMPTS if prompts is None else read_prompts(prompts)
-    for prompt in batch:
-        if fault := samplings[0].fault(prompt.content):
-            raise CommandError(prompt.locate(fault))
+    batch = read_prompts(only_file(prompts)) if prompts else BUILT_IN_PROMPTS
+    samplings[0].check(batch)
+    refuse_other_models(batch, engine.model)
 
-    runs: list[Run] = []
-    # Backwards, so that a drafter, width or TP size that cannot start fails before the long wait.
-    for number, server in enumerate(reversed(servers), start=1):
-        levels = sorted({1, *concurrencies}) if server is servers[0] else concurrencies
-        with private_client(server) as client:
-            check_chat_template(client, samplings[0])
-            if server.width is not None:  # A drafter's block may have lowered it.
-                server = replace(server, width=client.info().width)
-            output.note(f"Server {number} of {len(servers)}: {_name_server(server)}")
-            runs[:0] = [
-                Run(server, level, settings.temperature, _answer(client, batch, settings, level))
-                for level, settings in product(levels, samplings)
-            ]
-    report(runs)
+    by_server: list[list[Run]] = []
+    try:
+        # Backwards, so that a drafter, width or TP size that cannot start fails early.
+        for number, server in enumerate(reversed(servers), start=1):
+            levels = sorted({1, *concurrencies}) if server is servers[0] else concurrencies
+            with private_client(server) as client:
+                check_chat_template(client, samplings[0], batch)
+                if server.width is not None:  # A drafter's block may have lowered it.
+                    server = replace(server, width=client.info().width)
+                output.note(f"Server {number} of {len(servers)}: {_name_server(server)}")
+                by_server.insert(0, [])
+                for level, settings in product(levels, samplings):
+                    answers = _answer(client, batch, settings, level)
+                    by_server[0].append(Run(server, level, settings.temperature, answers))
+    except BaseException:
+        if runs := [*chain(*by_server)]:
+            output.write("Cut short. The finished runs, compared with each other:\n")
+            _tabulate(runs)
+        raise
+    report([*chain(*by_server)])
 
 
 def plan_servers(engine: EngineFlags, widths: list[str], tps: list[int]) -> list[EngineOptions]:
@@ -130,17 +135,25 @@ def _answer(
 ) -> list[tuple[Prompt, Completion]]:
     """Repeats prompts where there are too few to keep `concurrency` of them in flight."""
     prompts = list(islice(cycle(batch), max(len(batch), concurrency)))
-    results = answer_all(client, prompts, settings, concurrency)
     answers = []
-    for prompt, result in zip(prompts, results, strict=True):
-        if not isinstance(result, Completion):
-            raise CommandError(prompt.locate(result))
-        answers.append((prompt, result))
+
+    def take(index: int, outcome: Outcome) -> None:
+        if not isinstance(outcome, Completion):
+            raise CommandError(prompts[index].locate(outcome))
+        answers.append((prompts[index], outcome))
+
+    answer_all(client, prompts, settings, concurrency, take)
     return answers
 
 
 def report(runs: Sequence[Run]) -> None:
-    """Compares each run with the first one of its temperature."""
+    if differences := _tabulate(runs):
+        raise CommandError(f"parity failed: {differences} answers differ from the reference")
+    output.write("\nAll token ids and logit digests are equal.\n")
+
+
+def _tabulate(runs: Sequence[Run]) -> int:
+    """Compares each run with the first one of its temperature, and counts the differences."""
     references = {run.temperature: run for run in reversed(runs)}
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for heading in ("Width", "TP", "Concurrency", "Temperature", "Tokens/round", "Equal answers"):
@@ -165,15 +178,15 @@ def report(runs: Sequence[Run]) -> None:
         first = differences[0]
         output.write(f"\nFirst difference: {first.prompt.origin}, position {first.position}\n")
         output.write(describe_position(first.position, first.sides))
-        raise CommandError(f"parity failed: {len(differences)} answers differ from the reference")
-    output.write("\nAll token ids and logit digests are equal.\n")
+    return len(differences)
 
 
 def _compare(reference: Run, run: Run) -> list[Difference]:
+    expected = {repr(prompt): answer for prompt, answer in reversed(reference.answers)}
     return [
-        Difference(prompt, position, {reference.name: expected, run.name: actual})
-        for (prompt, actual), (_, expected) in zip(run.answers, cycle(reference.answers))
-        if (position := first_difference(expected, actual)) is not None
+        Difference(prompt, position, {reference.name: expected[repr(prompt)], run.name: actual})
+        for prompt, actual in run.answers
+        if (position := first_difference(expected[repr(prompt)], actual)) is not None
     ]
 
 

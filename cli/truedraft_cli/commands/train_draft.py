@@ -11,10 +11,19 @@ import typer
 from truedraft_cli import output
 from truedraft_cli.errors import CommandError
 from truedraft_cli.progress import show_progress
-from truedraft_cli.prompts import read_prompts
+from truedraft_cli.prompts import (
+    Prompt,
+    only_file,
+    read_prompts,
+    refuse_options,
+    refuse_other_models,
+)
 from truedraft_cli.settings import Raw, Settings
 from truedraft_cluster.training.options import Kind, TrainingOptions
 from truedraft_workers.training.job import Device
+
+# These change nothing in a greedy answer.
+_SAMPLING_ONLY = ("seed", "top_k", "top_p", "min_p", "cache_salt")
 
 
 def _flag(help_text: str, metavar: str | None = None, **settings: Any) -> Any:
@@ -27,7 +36,7 @@ def _count(help_text: str, least: int = 1, most: int | None = None) -> Any:
 
 def train_draft(
     model: Annotated[str, _flag("The target: a hub id or a folder.", "ID_OR_DIR")],
-    prompts: Annotated[Path, _flag("JSON, or text with a prompt a line.", "FILE")],
+    prompts: Annotated[list[Path], _flag("JSON, or text with a prompt a line.", "FILE")],
     out: Annotated[str, _flag("A new or empty folder, or that of a run to resume.", "DIR")],
     revision: Annotated[str | None, _flag("The target's branch, tag or commit.")] = None,
     kind: Annotated[Kind | None, _flag("Default: dflash, or the kind of --init.")] = None,
@@ -81,11 +90,9 @@ def train_draft(
     if not out:
         raise CommandError("--out is empty: give a folder")
     _check(options)
-    settings, located = Settings(raw=raw), []
-    for prompt in read_prompts(prompts):
-        if fault := settings.fault(prompt.content):
-            raise CommandError(prompt.locate(fault))
-        located.append((prompt.origin, prompt.content))
+    batch = read_prompts(only_file(prompts))
+    _check_prompts(batch, options)
+    located = [(prompt.origin, prompt.content) for prompt in batch]
 
     # Imported here, so that no other command loads torch.
     from truedraft_cluster.training.run import prepare, train
@@ -101,6 +108,19 @@ def train_draft(
         + (f"--revision {shlex.quote(revision)} " if revision else "")
         + f"--draft {shlex.quote(str(options.out.absolute()))}\n"
     )
+
+
+def _check_prompts(prompts: list[Prompt], options: TrainingOptions) -> None:
+    Settings(raw=options.raw).check(prompts)
+    refuse_other_models(prompts, options.model)
+    as_here = {"temperature": 0, "max_tokens": options.max_tokens, "raw": options.raw}
+    for prompt in prompts:
+        same = [name for name, value in as_here.items() if prompt.options.get(name) == value]
+        refuse_options([prompt], "in training, which answers all alike", [*_SAMPLING_ONLY, *same])
+        for message in () if isinstance(prompt.content, str) else prompt.content:
+            if message.keys() != {"role", "content"} or not isinstance(message["content"], str):
+                problem = 'in training, a message has just the strings "role" and "content"'
+                raise CommandError(prompt.locate(problem))
 
 
 def _check(options: TrainingOptions) -> None:
