@@ -1,20 +1,15 @@
 """Every family against transformers, in the forms in which its checkpoints come."""
 
-import shutil
-from pathlib import Path
-
 import pytest
 import torch
-from transformers import AutoTokenizer
 
 from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.logits import decode_logits, error_over_range
 from tests.support.published import save_published
 from tests.support.ranks import LocalRanks
-from tests.support.tiny import edit_json, save_byte_tokenizer
+from tests.support.tiny import save_byte_tokenizer
 from tests.support.tiny_families import family_model, oracle_logits, shared_model
 from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 
 # Past the windows, the indexers' budgets, many compressor groups and an attention segment.
 LONG = Job(random_prompt(250, 0), 20)
@@ -92,13 +87,3 @@ def test_coarser_formats_stay_close(published, family, spec):
         error_over_range(*rows) for rows in zip(logits[:, None], expected[:, None], strict=True)
     )
     assert 1e-5 < errors[len(errors) // 2] < 0.1
-
-
-def test_qwen3_5_keeps_combining_marks_with_their_letters_as_transformers_does(published, tmp_path):
-    folder = Path(shutil.copytree(published("qwen3_5"), tmp_path, dirs_exist_ok=True))
-    edit_json(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
-    ours, theirs = (
-        each.backend_tokenizer.pre_tokenizer.pre_tokenize_str("\u0915\u093f\u0924\u093e\u092c")
-        for each in (load_tokenizer(folder), AutoTokenizer.from_pretrained(folder))
-    )
-    assert ours == theirs and len(ours) == 1

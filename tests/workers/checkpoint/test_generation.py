@@ -11,12 +11,36 @@ def generation(folder):
 
 @pytest.mark.parametrize(
     ("in_config", "in_generation_config", "eos_ids"),
-    [(1, [2, 3], {1, 2, 3}), ([0], None, {0}), (None, None, {EOS_ID}), (151645, 4, {4})],
+    [(1, [2, 3], {1, 2, 3}), ([0], None, {0}), (None, None, set()), (151645, 4, {4})],
 )
 def test_eos_ids_are_gathered(llama, in_config, in_generation_config, eos_ids):
     edit_json(llama / "config.json", eos_token_id=in_config)
     edit_json(llama / "generation_config.json", eos_token_id=in_generation_config)
-    assert generation(llama).eos_token_ids == eos_ids
+    assert generation(llama).eos_token_ids == eos_ids | {EOS_ID}
+
+
+@pytest.mark.parametrize(
+    ("filename", "named", "eos_ids"),
+    [
+        ("tokenizer_config.json", {"eos_token": {"content": "a", "__type": "AddedToken"}}, {97}),
+        ("special_tokens_map.json", {"eos_token": "a"}, {97, EOS_ID}),
+        ("tokenizer_config.json", {"eot_token": "b"}, {98, EOS_ID}),
+        ("tokenizer_config.json", {"extra_special_tokens": {"eot_token": "b"}}, {98, EOS_ID}),
+        ("tokenizer_config.json", {"eos_token": "</s>", "extra_special_tokens": ["b"]}, set()),
+    ],
+)
+def test_an_end_token_that_only_the_tokenizer_names_counts(llama, filename, named, eos_ids):
+    for config in ("config.json", "generation_config.json"):
+        edit_json(llama / config, eos_token_id=0)
+    if not (llama / filename).exists():
+        (llama / filename).write_text("{}")
+    edit_json(llama / filename, **named)
+    assert generation(llama).eos_token_ids == {0} | eos_ids
+
+
+def test_the_outer_config_and_the_text_config_both_name_end_tokens(llama):
+    edit_json(llama / "config.json", eos_token_id=1, text_config={"eos_token_id": 2})
+    assert generation(llama).eos_token_ids == {1, 2, EOS_ID}
 
 
 def test_a_model_may_have_no_eos(tmp_path):

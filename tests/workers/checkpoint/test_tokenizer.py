@@ -1,40 +1,58 @@
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 from tests.support.tiny import edit_json
-from truedraft_workers.checkpoint.load import open_checkpoint
+from tests.support.vocabularies import save_sentencepiece, tokenizer_folder
 from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 from truedraft_workers.errors import SetupError
 
-PIECES = st.sampled_from([" ", "  ", "\n", "12", "'s", "word", "<|im_end|>"]) | st.text(max_size=4)
+
+def test_smollm2_keeps_two_newlines_together_before_a_digit(tmp_path):
+    tokenizer = load_tokenizer(tokenizer_folder("smollm2", tmp_path))
+    assert tokenizer.encode("Steps:\n\n1. Mix") == [21831, 42, 1116, 33, 30, 18212]
 
 
-@pytest.fixture(scope="module")
-def smollm2():
-    folder = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder
-    return load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+def test_a_leading_space_counts_in_a_llama_2_vocabulary(tmp_path):
+    tokenizer = load_tokenizer(save_sentencepiece(tmp_path))
+    assert tokenizer.tokenize("one") == ["▁one"]
+    assert tokenizer.tokenize(" one") == ["▁", "▁one"]
 
 
-@given(st.lists(PIECES).map("".join))
-@example(">>> add(1, 2)\n    3")  # tokenizer.json alone splits these spaces differently.
-@example("a🎉世界 , don 't")
-def test_smollm2_tokenizes_as_with_auto_tokenizer(smollm2, text):
-    ours, theirs = smollm2
-    ids = theirs.encode(text)
-    messages = [{"role": "user", "content": text}]
-    assert ours.encode(text) == ours.backend_tokenizer.encode(text).ids == ids
-    assert ours.decode(ids) == theirs.decode(ids)
-    assert ours.apply_chat_template(messages) == theirs.apply_chat_template(messages)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"tokenizer_class": f"{name}Tokenizer"} for name in ("Llama", "Qwen2", "GPT2", "New")),
+        {"add_prefix_space": True, "add_eos_token": True},
+        {"split_special_tokens": True},
+        {"pad_token": "[PAD]", "additional_special_tokens": ["au"]},
+        {"added_tokens_decoder": {"256": {"content": "<|end|>", "lstrip": True, "special": True}}},
+        {"added_tokens_decoder": {"5": {"content": "lait", "special": True}}},
+    ],
+)
+def test_no_setting_overrules_the_file(llama, settings):
+    edit_json(llama / "tokenizer_config.json", **settings)
+    text = "cafe\u0301 au lait [PAD] <|end|>"
+    expected = Tokenizer.from_file(str(llama / "tokenizer.json")).encode(text).ids
+    assert load_tokenizer(llama).backend_tokenizer.encode(text).ids == expected
 
 
-@pytest.mark.parametrize("name", [None, "LlamaTokenizerFast", "Qwen2Tokenizer", "Unheard"])
-def test_a_declared_class_is_followed_as_by_auto_tokenizer(llama, name):
-    edit_json(llama / "tokenizer_config.json", tokenizer_class=name)
-    text = "cafe\u0301 au lait<|end|>"
-    assert load_tokenizer(llama).encode(text) == AutoTokenizer.from_pretrained(llama).encode(text)
+def test_tokens_that_only_the_settings_number_follow_the_files_last(llama):
+    added = {
+        "258": {"content": "<b>", "special": False},
+        "257": {"content": "<a>", "special": True},
+    }
+    edit_json(llama / "tokenizer_config.json", added_tokens_decoder=added)
+    backend = load_tokenizer(llama).backend_tokenizer
+    assert backend.encode("<a><b>").ids == [257, 258]
+    assert backend.decode([257, 258]) == "<b>"
+
+
+def test_saved_dropout_is_dropped(tmp_path):
+    path = str(save_sentencepiece(tmp_path) / "tokenizer.json")
+    saved = Tokenizer.from_file(path)
+    saved.model.dropout = 1.0
+    saved.save(path)
+    assert load_tokenizer(tmp_path).tokenize("one") == ["▁one"]
 
 
 def test_the_checkpoints_own_code_is_not_run(llama):

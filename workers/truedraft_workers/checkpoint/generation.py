@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from truedraft_workers.checkpoint.fields import Fields
+from truedraft_workers.checkpoint.source import CONFIG_FILE
+from truedraft_workers.checkpoint.tokenizer import end_token_ids
 from truedraft_workers.checkpoint.types import GenerationConfig
 from truedraft_workers.errors import SetupError
 
@@ -49,13 +51,9 @@ def read_generation(folder: Path, config: Fields, vocab_size: int) -> Generation
     path = folder / GENERATION_FILE
     settings = Fields.read(path) if path.is_file() else config
 
-    eos_ids = {*settings.ids("eos_token_id"), *config.ids("eos_token_id")}
-    if not eos_ids:
-        # It imports transformers, which a host that only runs ranks can mostly do without.
-        from truedraft_workers.checkpoint.tokenizer import load_tokenizer
-
-        if (eos_id := load_tokenizer(folder).eos_token_id) is not None:
-            eos_ids = {eos_id}
+    # A multimodal checkpoint's text settings hide those of the outer config.
+    configs = (settings, config, Fields.read(folder / CONFIG_FILE))
+    eos_ids = end_token_ids(folder).union(*(each.ids("eos_token_id") for each in configs))
     defaults = {key: _usable(key, settings.values[key]) for key in _DEFAULTS if key in settings}
     # A request can do without any of these, so a bad one is no reason to refuse the checkpoint.
     unapplied = [key for key, value in defaults.items() if value is None]

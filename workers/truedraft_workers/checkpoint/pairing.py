@@ -7,7 +7,7 @@ from truedraft_workers.checkpoint.drafter_types import (
     Eagle3Config,
     MtpConfig,
 )
-from truedraft_workers.checkpoint.tokenizer import load_tokenizer
+from truedraft_workers.checkpoint.tokenizer import read_tokenizer
 from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig
 from truedraft_workers.errors import SetupError
 
@@ -85,7 +85,7 @@ def _tokenizer_misfit(target: Checkpoint, draft: Checkpoint) -> str | None:
 
 
 def _tokens_by_id(checkpoint: Checkpoint) -> dict[int, str]:
-    vocabulary = load_tokenizer(checkpoint.folder).get_vocab()
+    vocabulary = read_tokenizer(checkpoint.folder).get_vocab()
     return {
         token_id: token
         for token, token_id in vocabulary.items()

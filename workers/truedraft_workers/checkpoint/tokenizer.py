@@ -1,62 +1,84 @@
 """A checkpoint's tokenizer, loaded without torch and without running the checkpoint's code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from transformers import (
-    GPT2Tokenizer,
-    LlamaTokenizer,
-    PreTrainedTokenizerFast,
-    Qwen2Tokenizer,
-    Qwen3_5Tokenizer,
-)
+from tokenizers import AddedToken, Tokenizer, models
 
 from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.source import CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
+from truedraft_workers.checkpoint.source import TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
 from truedraft_workers.errors import SetupError
 
-# AutoTokenizer imports torch, so its choice of class is repeated here. The choice matters: these
-# classes keep the vocabulary of tokenizer.json but split text by rules of their own.
-_CLASSES: dict[str, type[PreTrainedTokenizerFast]] = {
-    "GPT2Tokenizer": GPT2Tokenizer,
-    "LlamaTokenizer": LlamaTokenizer,
-    "Qwen2Tokenizer": Qwen2Tokenizer,
-    "Qwen3_5Tokenizer": Qwen3_5Tokenizer,
-}
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_END_TOKENS = ("eos_token", "eot_token")
 
 
-def load_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
-    if not (folder / TOKENIZER_FILE).is_file():
-        raise SetupError(f"{folder} has no {TOKENIZER_FILE}")
-    try:
-        tokenizer: PreTrainedTokenizerFast = _tokenizer_class(folder).from_pretrained(
-            folder, local_files_only=True
-        )
-    except Exception as error:  # The tokenizers library raises nothing narrower.
-        cause = " ".join(str(error).split())
-        raise SetupError(f"cannot read the tokenizer in {folder}: {cause}") from error
-    # Left on by the training run that saved the file, these would cut or pad prompts.
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
+def read_tokenizer(folder: Path) -> Tokenizer:
+    """`tokenizer.json` as written, whatever class or options the other files name."""
+    with _reading(folder):
+        tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+        # Left on by the training run that saved the file, these would cut, pad or vary prompts.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if isinstance(tokenizer.model, models.BPE) and tokenizer.model.dropout:
+            tokenizer.model.dropout = None
+        # Some authors number further tokens in the settings alone, and their templates use them.
+        listed = _settings(folder, TOKENIZER_SETTINGS_FILE).section("added_tokens_decoder")
+        size = tokenizer.get_vocab_size()
+        while str(size) in listed:
+            token = listed.section(str(size))
+            flags = {flag: token.flag(flag) for flag in _TOKEN_FLAGS}
+            if tokenizer.token_to_id(content := token.text("content")) is not None:
+                break
+            tokenizer.add_tokens([AddedToken(content, **flags)])
+            size += 1
     return tokenizer
 
 
-def _tokenizer_class(folder: Path) -> type[PreTrainedTokenizerFast]:
-    if not (folder / TOKENIZER_SETTINGS_FILE).is_file():
-        return PreTrainedTokenizerFast
-    name = (
-        Fields.read(folder / TOKENIZER_SETTINGS_FILE)
-        .text("tokenizer_class", "")
-        .removesuffix("Fast")
-    )
-    # Some byte-level vocabularies name this class, which would drop all their spaces.
-    if name == "LlamaTokenizer" and b'"ByteLevel"' in (folder / TOKENIZER_FILE).read_bytes():
-        return PreTrainedTokenizerFast
-    # Qwen3.5's files name the class of Qwen2, which would split combining marks off their letters.
-    if name == "Qwen2Tokenizer" and _model_type(folder).startswith("qwen3_5"):
-        return Qwen3_5Tokenizer
-    return _CLASSES.get(name, PreTrainedTokenizerFast)
+def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
+    """That tokenizer, with the chat template and the names of the special tokens."""
+    # A host that only runs ranks can do without this slow import.
+    from transformers import PreTrainedTokenizerFast
+
+    backend = read_tokenizer(folder)
+    with _reading(folder):
+        tokenizer: PreTrainedTokenizerFast = PreTrainedTokenizerFast.from_pretrained(
+            folder, local_files_only=True
+        )
+    # transformers has edited its own copy to fit the settings.
+    tokenizer._tokenizer, tokenizer.split_special_tokens = backend, False
+    return tokenizer
 
 
-def _model_type(folder: Path) -> str:
-    config = folder / CONFIG_FILE
-    return Fields.read(config).text("model_type", "") if config.is_file() else ""
+def end_token_ids(folder: Path) -> set[int]:
+    """Of the tokens that the tokenizer's settings name as the end of a text or of a turn."""
+    tokenizer, ids = read_tokenizer(folder), set()
+    for filename in (TOKENIZER_SETTINGS_FILE, "special_tokens_map.json"):
+        named = dict(_settings(folder, filename).values)
+        if isinstance(extra := named.get("extra_special_tokens"), dict):
+            named = extra | named
+        for token in map(named.get, _END_TOKENS):
+            text = token.get("content") if isinstance(token, dict) else token
+            if isinstance(text, str) and (id_ := tokenizer.token_to_id(text)) is not None:
+                ids.add(id_)
+    return ids
+
+
+def _settings(folder: Path, filename: str) -> Fields:
+    return Fields.read(folder / filename) if (folder / filename).is_file() else Fields(filename, {})
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    if not (folder / TOKENIZER_FILE).is_file():
+        raise SetupError(f"{folder} has no {TOKENIZER_FILE}")
+    try:
+        yield
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        cause = " ".join(str(error).split())
+        raise SetupError(f"cannot read the tokenizer in {folder}: {cause}") from error
