@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from truedraft_cluster.frontdoor.formats.reasoning import ReasoningSyntax
 from truedraft_workers.checkpoint.drafter_types import NetworkKind
 from truedraft_workers.plan import Logprob, PositionTrace, Sampling
 from truedraft_workers.spec import RankInfo
@@ -27,6 +28,10 @@ class Request:
     """Neither a token nor a string ends the output before it has more tokens than this."""
     stop: tuple[str, ...] = ()
     """None is empty. The text ends before the first to appear, and the ids with its last token."""
+    reasoning: ReasoningSyntax | None = None
+    """How the reply marks the reasoning, in which no `stop` string is sought."""
+    continues_prompt: bool = False
+    """Whether the text goes on from the prompt's, as a raw completion's does."""
     stop_token_ids: frozenset[int] = frozenset()
     """They end the output as EOS does, whatever `ignore_eos` says."""
     shown_special_ids: frozenset[int] = frozenset()

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from truedraft_cluster.coordinator.acceptance import Acceptance
 from truedraft_cluster.coordinator.detokenizer import Detokenizer
-from truedraft_cluster.coordinator.stops import StopStrings
+from truedraft_cluster.coordinator.stops import AnswerStops, StopStrings
 from truedraft_cluster.messages import Finish, FinishReason, Request
 from truedraft_workers.plan import Logprob
 
@@ -23,8 +23,13 @@ class Output:
         self.stop_ids = request.stop_token_ids | (
             frozenset() if request.ignore_eos else eos_token_ids
         )
-        self._detokenizer = Detokenizer(tokenizer, request.shown_special_ids)
-        self._stops = StopStrings(request.stop)
+        prompt_ids = request.prompt_ids if request.continues_prompt else ()
+        self._detokenizer = Detokenizer(tokenizer, request.shown_special_ids, prompt_ids)
+        self._stops = (
+            AnswerStops(request.stop, request.reasoning)
+            if request.stop and request.reasoning
+            else StopStrings(request.stop)
+        )
         self._matched_stop: str | int | None = None
         self.tokens = 0
         self.reason: FinishReason | None = None
@@ -44,7 +49,9 @@ class Output:
         """The text that a token releases. If it ends the output, that is all the rest."""
         self.tokens += 1
         is_stop = token in self.stop_ids
-        text = "" if is_stop else self._through_stops(self._detokenizer.push(token))
+        text = ""
+        if not is_stop:
+            text = self._stops.push(self._detokenizer.push(token), self._armed, token)
         is_last = is_stop or self.tokens == self._request.max_tokens
         if is_last and self._stops.matched is None:
             text += self.flush()
@@ -56,7 +63,7 @@ class Output:
 
     def flush(self) -> str:
         """All text not yet released, up to any stop string in it."""
-        return self._through_stops(self._detokenizer.flush()) + self._stops.flush()
+        return self._stops.push(self._detokenizer.flush(), self._armed) + self._stops.flush()
 
     def finish(self, reason: FinishReason) -> Finish:
         return Finish(
@@ -70,5 +77,6 @@ class Output:
             matched_stop=self._matched_stop,
         )
 
-    def _through_stops(self, text: str) -> str:
-        return self._stops.push(text, armed=self.tokens > self._request.min_tokens)
+    @property
+    def _armed(self) -> bool:
+        return self.tokens > self._request.min_tokens

@@ -55,6 +55,9 @@ class Chat:
     parallel_tool_calls: bool = True
     template_kwargs: Mapping[str, object] = field(default_factory=dict)
     """JSON values that the chat template can read, such as `enable_thinking`."""
+    reasoning_effort: str | None = None
+    """The level "none" turns reasoning off. A model that does not reason ignores this."""
+    reasoning_budget: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """Validates a request and fills in its defaults."""
 
+import hashlib
 import json
 from dataclasses import dataclass, replace
 
@@ -7,10 +8,11 @@ from transformers import PreTrainedTokenizerFast
 
 from truedraft_cluster.frontdoor import resuming
 from truedraft_cluster.frontdoor.checks import check_at_least, check_range, check_size, check_tokens
-from truedraft_cluster.frontdoor.errors import InvalidRequestError
+from truedraft_cluster.frontdoor.errors import ContextLengthError, InvalidRequestError
 from truedraft_cluster.frontdoor.formats.detect import Formats, template_text
 from truedraft_cluster.frontdoor.formats.reply import RAW, ReplyShape, reply_shape
 from truedraft_cluster.frontdoor.grammars.build import Grammar, build_grammar
+from truedraft_cluster.frontdoor.ignored import log_ignored
 from truedraft_cluster.frontdoor.lanes import Budget
 from truedraft_cluster.frontdoor.limits import (
     MAX_CHOICES,
@@ -35,6 +37,10 @@ from truedraft_cluster.frontdoor.vocabulary import Vocabulary
 from truedraft_cluster.messages import ReplicaInfo, Request
 from truedraft_workers.checkpoint.types import GenerationConfig
 from truedraft_workers.plan import MAX_TOP_LOGPROBS
+
+_MAX_USER_CHARACTERS = 2**14
+_SWITCHES = ("enable_thinking", "thinking")
+"""The variables by which templates turn reasoning on and off."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +78,8 @@ class Resolver:
             resuming.check_server(request.resume, request.max_tokens or 0, self.replica)
         sampling = resolve_sampling(request, seed, self.defaults, self.vocabulary.size)
         self._check_options(request)
+        if isinstance(request.prompt, Chat):
+            request = replace(request, prompt=self._with_reasoning_effort(request.prompt))
         prompt = self._prompt(request, budget)
         max_tokens = self._max_tokens(request, len(prompt.ids))
         shape = self._shape(request, prompt)
@@ -80,6 +88,9 @@ class Resolver:
             shown |= frozenset(self.vocabulary.special_ids.values())
         stop, stop_token_ids = self._stops(request, shown)
         grammar = self._grammar(request, shape, budget)
+        is_chat = isinstance(request.prompt, Chat)
+        if is_chat and not request.ignore_eos:
+            stop_token_ids |= self.formats.end_of_turn - self.defaults.eos_token_ids
         first = Request(
             id=choice_ids[0],
             prompt_ids=prompt.ids,
@@ -89,6 +100,8 @@ class Resolver:
             trace=request.trace,
             min_tokens=self._min_tokens(request.min_tokens, max_tokens),
             stop=stop,
+            reasoning=None if shape.reasoning == "none" else shape.reasoning_syntax,
+            continues_prompt=not is_chat,
             stop_token_ids=stop_token_ids,
             shown_special_ids=shown,
             logprobs=request.logprobs,
@@ -96,10 +109,10 @@ class Resolver:
             grammar=grammar.lark if grammar else None,
             width=request.width,
             prediction=self.prompts.encode_prediction(request.prediction or "", budget),
-            cache_salt=json.dumps([request.tenant, request.user, request.cache_salt]),
+            cache_salt=_cache_scope(request),
         )
         eos_token_ids, template = self.defaults.eos_token_ids, self._dated_template(request)
-        key = resuming.resume_key(first, shape, eos_token_ids, template)
+        key = resuming.resume_key(first, shape, self.formats.tool, eos_token_ids, template)
         if resume := request.resume:
             resuming.check_same_key(resume, key)
             budget.allow(sum(len(progress.token_ids) for progress in resume.choices))
@@ -114,6 +127,16 @@ class Resolver:
             choices = tuple(_choice(first, id_, index) for index, id_ in enumerate(choice_ids))
         warnings = grammar.warnings if grammar else ()
         return Resolved(choices, shape, request.skip_special_tokens, key, max_tokens, warnings)
+
+    def _with_reasoning_effort(self, chat: Chat) -> Chat:
+        """Gives the effort to the template, under the names that it reads."""
+        if (effort := chat.reasoning_effort) is None:
+            return chat
+        offered = {"reasoning_effort": effort, **dict.fromkeys(_SWITCHES, effort != "none")}
+        read = {name: offered[name] for name in offered if self.prompts.template_reads(name)}
+        if not read:
+            log_ignored(["reasoning_effort"])
+        return replace(chat, template_kwargs={**read, **chat.template_kwargs})
 
     def _prompt(self, request: GenerationRequest, budget: Budget) -> EncodedPrompt:
         prompt = self.prompts.encode(request.prompt, budget)
@@ -141,6 +164,7 @@ class Resolver:
             if (value := getattr(request, name)) is not None:
                 check_range(name, value, 0, highest)
         check_size("cache_salt", request.cache_salt, MAX_NAME_CHARACTERS, "characters")
+        check_size("user", request.user, _MAX_USER_CHARACTERS, "characters")
         if request.prediction and 0 in (request.width, self.replica.widest):
             raise InvalidRequestError("a prediction supplies drafts, so width cannot be 0")
 
@@ -152,9 +176,10 @@ class Resolver:
             return min(max(default, request.min_tokens or 1), room)
         check_at_least("max_tokens", asked, 1)
         if asked > room and not request.resume:
-            raise InvalidRequestError(
-                f"the prompt's {prompt_tokens} tokens plus max_tokens {asked} exceed the context "
-                f"length of {self.replica.context_length}; there is room for {room}"
+            raise ContextLengthError(
+                f"This model's maximum context length is {self.replica.context_length} tokens. "
+                f"The prompt's {prompt_tokens} tokens plus max_tokens {asked} exceed the context "
+                f"length; there is room for {room}"
             )
         return asked
 
@@ -172,15 +197,13 @@ class Resolver:
     ) -> tuple[tuple[str, ...], frozenset[int]]:
         check_size("stop", request.stop, MAX_STOPS)
         for index, text in enumerate(request.stop):
-            if not text:
-                raise InvalidRequestError(f"stop[{index}] is empty")
             check_size(f"stop[{index}]", text, MAX_STOP_CHARACTERS, "characters")
             self._check_can_match(f"stop[{index}]", text, shown_special_ids)
         check_size("stop_token_ids", request.stop_token_ids, MAX_STOP_TOKEN_IDS)
         check_tokens(request.stop_token_ids, "stop_token_ids", self.vocabulary.size)
 
         strings, ids = [], set(request.stop_token_ids)
-        for text in dict.fromkeys(request.stop or self.defaults.stop_strings):
+        for text in dict.fromkeys([*filter(None, request.stop)] or self.defaults.stop_strings):
             special_id = self.vocabulary.special_ids.get(text)
             if special_id is None or special_id in shown_special_ids:
                 strings.append(text)
@@ -199,12 +222,22 @@ class Resolver:
                 )
 
     def _shape(self, request: GenerationRequest, prompt: EncodedPrompt) -> ReplyShape:
-        if not isinstance(request.prompt, Chat):
+        if not isinstance(chat := request.prompt, Chat):
             return RAW
         constrained = request.constraint is not None
-        return reply_shape(
-            self.formats, self.tokenizer, request.prompt, prompt.rendered, prompt.ids, constrained
+        shape = reply_shape(
+            self.formats, self.tokenizer, chat, prompt.rendered, prompt.ids, constrained
         )
+        if shape.reasoning == "none":
+            return shape
+        if chat.reasoning_budget is not None:
+            raise InvalidRequestError("a token budget for the reasoning is not supported")
+        if chat.reasoning_effort == "none" and not any(map(self.prompts.template_reads, _SWITCHES)):
+            raise InvalidRequestError(
+                "reasoning_effort cannot be none: the model's chat template has no way to turn "
+                "its reasoning off"
+            )
+        return shape
 
     def _grammar(
         self, request: GenerationRequest, shape: ReplyShape, budget: Budget
@@ -219,6 +252,13 @@ class Resolver:
         if not self.defaults.eos_token_ids:
             raise InvalidRequestError(f"{need}, and this model has none")
         return grammar
+
+
+def _cache_scope(request: GenerationRequest) -> str:
+    if not (request.tenant or request.user):
+        return request.cache_salt
+    scope = json.dumps([request.tenant, request.user, request.cache_salt])
+    return hashlib.sha256(scope.encode()).hexdigest()
 
 
 def _choice(first: Request, choice_id: str, index: int) -> Request:

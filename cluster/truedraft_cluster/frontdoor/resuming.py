@@ -5,7 +5,7 @@ import json
 import re
 import reprlib
 from collections.abc import Collection
-from dataclasses import astuple, replace
+from dataclasses import asdict, replace
 
 from truedraft_cluster.frontdoor.checks import check_size, check_tokens
 from truedraft_cluster.frontdoor.errors import InvalidRequestError, ResumeError
@@ -49,18 +49,33 @@ def check_same_key(resume: Resume, key: str) -> None:
 
 
 def resume_key(
-    request: Request, shape: ReplyShape, eos_token_ids: Collection[int], dated_template: str
+    request: Request,
+    shape: ReplyShape,
+    tool_format: str,
+    eos_token_ids: Collection[int],
+    dated_template: str,
 ) -> str:
-    """Of all that decides an answer or how it is split, apart from the weights."""
-    calls = shape.calls and (astuple(shape.calls.syntax), shape.calls.guided, shape.calls.tagged)
-    settings = (
-        (request.prompt_ids, dated_template),
-        (astuple(request.sampling), request.grammar, request.trace),
-        (request.max_tokens, request.min_tokens, request.ignore_eos, sorted(eos_token_ids)),
-        (request.stop, sorted(request.stop_token_ids), sorted(request.shown_special_ids)),
-        (shape.reasoning, calls, sorted(shape.marker_ids.items())),
-    )
-    return hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:32]
+    """Of all that decides an answer or how it is split, apart from the weights.
+
+    A stream may resume on a later release, so the keys are the API's names, in sorted order.
+    """
+    settings = asdict(request.sampling) | {
+        "prompt_ids": request.prompt_ids,
+        "chat_template": dated_template,
+        "grammar": request.grammar,
+        "trace": request.trace,
+        "max_tokens": request.max_tokens,
+        "min_tokens": request.min_tokens,
+        "ignore_eos": request.ignore_eos,
+        "eos_token_ids": sorted(eos_token_ids),
+        "stop": request.stop,
+        "stop_token_ids": sorted(request.stop_token_ids),
+        "shown_special_ids": sorted(request.shown_special_ids),
+        "reasoning": shape.reasoning,
+        "tool_format": shape.calls and tool_format,
+        "marker_ids": dict(shape.marker_ids),
+    }
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def after(progress: Progress, request: Request, vocab_size: int) -> Request:

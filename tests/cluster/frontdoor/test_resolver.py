@@ -77,6 +77,7 @@ def test_every_option_reaches_the_replica():
         stop_token_ids=frozenset({0}),
         shown_special_ids=frozenset({EOS_ID}),
         prediction=(0xC3, 0xA9),
+        continues_prompt=True,
         **same,
     )
 
@@ -96,7 +97,7 @@ def test_every_option_reaches_the_replica():
         ("min_tokens", [-1, CONTEXT_LENGTH - 1]),
         ("n", [0, -1, 129, 2**70]),
         ("seed", [-1, 2**64]),
-        ("stop", [["a", ""], ["a"] * 65, ["a" * 1025]]),
+        ("stop", [["a"] * 65, ["a" * 1025]]),
         ("stop_token_ids", [[-1], [257], [1] * 1025]),
         ("logprobs", [-1, 21]),
         ("prompt_logprobs", [-1, 21]),

@@ -1,8 +1,11 @@
 """Splits the reasoning at the start of a reply from the answer after it."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Literal
 
-from truedraft_cluster.frontdoor.formats.markers import Trimmer, is_marker
+from truedraft_cluster.frontdoor.formats.markers import MarkerFinder, Trimmer, is_marker
+from truedraft_cluster.frontdoor.formats.messages import MessageSplitter
 from truedraft_cluster.frontdoor.formats.syntax import (
     ANSWER_GAP,
     THINK_END,
@@ -13,6 +16,24 @@ from truedraft_cluster.frontdoor.formats.syntax import (
 Section = Literal["none", "possible", "open"]
 """Where the prompt leaves off. If reasoning is possible, the model may open it."""
 Reasoning = Section | Literal["messages"]
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningSyntax:
+    """All that it takes to tell one reply's reasoning from its answer."""
+
+    start: Reasoning
+    constrained: bool
+    spelled_markers: tuple[str, ...]
+    marker_tokens: Mapping[int, str]
+
+    def finder(self) -> MarkerFinder:
+        return MarkerFinder(self.spelled_markers, self.marker_tokens)
+
+    def splitter(self) -> "ReasoningSplitter | MessageSplitter":
+        if self.start == "messages":
+            return MessageSplitter()
+        return ReasoningSplitter(self.start, self.constrained)
 
 
 class ReasoningSplitter:

@@ -1,6 +1,7 @@
 """What a reply may hold, and the parser that takes it apart, streamed or not."""
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,8 +13,7 @@ from truedraft_cluster.frontdoor.answers import Delta
 from truedraft_cluster.frontdoor.formats.calls import CallSplitter
 from truedraft_cluster.frontdoor.formats.detect import Formats
 from truedraft_cluster.frontdoor.formats.markers import Marker, MarkerFinder
-from truedraft_cluster.frontdoor.formats.messages import MessageSplitter
-from truedraft_cluster.frontdoor.formats.reasoning import Reasoning, ReasoningSplitter
+from truedraft_cluster.frontdoor.formats.reasoning import Reasoning, ReasoningSyntax
 from truedraft_cluster.frontdoor.formats.syntax import (
     MESSAGE_BODY,
     MESSAGE_MARKERS,
@@ -50,6 +50,14 @@ class ReplyShape:
         """Whether the reply is written under a grammar."""
         return self.constrained or (self.calls is not None and self.calls.guided)
 
+    @property
+    def reasoning_syntax(self) -> ReasoningSyntax:
+        # To a grammar, a marker that has a token but is spelled out is only text.
+        tokens = self.marker_ids if self.guided else {}
+        spelled = tuple(m for m in _markers(self.reasoning, self.calls) if m not in tokens)
+        by_id = {id_: marker for marker, id_ in tokens.items()}
+        return ReasoningSyntax(self.reasoning, self.constrained, spelled, by_id)
+
     def parser(self, call_id_seed: str, skip_special_tokens: bool = True) -> "ReplyParser":
         """Pass the request's `skip_special_tokens`, and take the text from each delta's update."""
         return ReplyParser(self, call_id_seed, skip_special_tokens)
@@ -70,7 +78,7 @@ def reply_shape(
     reasoning = _reasoning_after(rendered_prompt, formats.reasoning)
     ids = {m: formats.marker_ids[m] for m in _markers(reasoning, calls) if m in formats.marker_ids}
     shown = frozenset(id_ for marker, id_ in ids.items() if marker in formats.special_markers)
-    digest = _digest(str(tuple(prompt_ids))) if calls else b""
+    digest = _digest(json.dumps(list(prompt_ids))) if calls else b""
     tag_ids = formats.tag_ids if calls else frozenset()
     return ReplyShape(reasoning, calls, constrained, ids, shown | tag_ids, digest, bool(tag_ids))
 
@@ -101,15 +109,8 @@ class _ChoiceParser:
     def __init__(
         self, shape: ReplyShape, call_id: Callable[[int], str], skip_special_tokens: bool
     ) -> None:
-        # To a grammar, a marker that has a token but is spelled out is only text.
-        tokens = shape.marker_ids if shape.guided else {}
-        spelled = [m for m in _markers(shape.reasoning, shape.calls) if m not in tokens]
-        self._finder = MarkerFinder(spelled, {id_: marker for marker, id_ in tokens.items()})
-        self._reasoning = (
-            MessageSplitter()
-            if shape.reasoning == "messages"
-            else ReasoningSplitter(shape.reasoning, shape.constrained)
-        )
+        syntax = shape.reasoning_syntax
+        self._finder, self._reasoning = syntax.finder(), syntax.splitter()
         self._calls = shape.calls and CallSplitter(shape.calls, shape.constrained, call_id)
         hidden = {
             id_: marker

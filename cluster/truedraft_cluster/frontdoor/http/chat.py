@@ -11,7 +11,7 @@ from truedraft_cluster.frontdoor.http.chat_messages import read_chat
 from truedraft_cluster.frontdoor.http.endpoint import Call
 from truedraft_cluster.frontdoor.http.envelope import Envelope
 from truedraft_cluster.frontdoor.http.errors import bad_field
-from truedraft_cluster.frontdoor.http.fields import Fields, Neutrals, boolean, integer
+from truedraft_cluster.frontdoor.http.fields import Fields, Neutrals, boolean
 from truedraft_cluster.frontdoor.http.logprobs import chat_logprobs, prompt_logprobs
 from truedraft_cluster.frontdoor.http.openai_options import (
     Presentation,
@@ -20,6 +20,7 @@ from truedraft_cluster.frontdoor.http.openai_options import (
 )
 from truedraft_cluster.frontdoor.http.options import alternatives
 from truedraft_cluster.frontdoor.http.parts import Part
+from truedraft_cluster.frontdoor.http.unread import refuse_unread_options
 from truedraft_cluster.frontdoor.http.wire import Json
 from truedraft_cluster.frontdoor.request import GenerationRequest
 
@@ -30,42 +31,25 @@ _UNSUPPORTED: Neutrals = {
     "audio": (),
     "chat_template": (),
     "continue_final_message": (False,),
-    "documents": ([],),
     "echo": (False,),
     "function_call": ("none",),
     "functions": ([],),
     "include_reasoning": (True,),
     "modalities": (["text"],),
     "moderation": (),
-    "prompt_cache_options": ({}, {"mode": "implicit"}),
-    "prompt_cache_retention": ("in_memory",),
-    "reasoning_effort": (),
     "separate_reasoning": (True,),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
     "stream_reasoning": (True,),
-    "verbosity": ("medium",),
     "web_search_options": (),
 }
 
 
 def read_call(model_name: str, fields: Fields) -> Call:
-    options = read_options(fields, model_name, "chatcmpl")
+    options = read_options(fields, model_name, "chatcmpl", fewest_tokens=1)
     fields.unsupported(_UNSUPPORTED)
-    request = replace(
-        options,
-        prompt=read_chat(fields),
-        max_tokens=fields.either("max_completion_tokens", "max_tokens", _max_tokens),
-        logprobs=_logprobs(fields),
-    )
+    request = replace(options, prompt=read_chat(fields), logprobs=_logprobs(fields))
     presentation = read_presentation(fields)
+    refuse_unread_options(fields)
     return Call([request], presentation.stream, partial(_Reply, request, presentation))
-
-
-def _max_tokens(value: object, path: str) -> int:
-    if (count := integer(value, path)) < 1:
-        raise bad_field(path, f"must be at least 1, not {count}")
-    return count
 
 
 def _logprobs(fields: Fields) -> int | None:

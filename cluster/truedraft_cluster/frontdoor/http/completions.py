@@ -10,29 +10,29 @@ from truedraft_cluster.frontdoor.http.envelope import Envelope
 from truedraft_cluster.frontdoor.http.errors import bad_field
 from truedraft_cluster.frontdoor.http.fields import Fields, Neutrals, boolean
 from truedraft_cluster.frontdoor.http.logprobs import completion_logprobs, prompt_logprobs
-from truedraft_cluster.frontdoor.http.offsets import OutputOffsets, prompt_offsets
+from truedraft_cluster.frontdoor.http.offsets import OutputOffsets, decoded_offsets, encoded_offsets
 from truedraft_cluster.frontdoor.http.openai_options import (
     Presentation,
     read_options,
     read_presentation,
 )
-from truedraft_cluster.frontdoor.http.options import alternatives, count, prompts
+from truedraft_cluster.frontdoor.http.options import alternatives, prompts
 from truedraft_cluster.frontdoor.http.parts import Part
+from truedraft_cluster.frontdoor.http.unread import refuse_unread_options
 from truedraft_cluster.frontdoor.http.wire import Json
 from truedraft_cluster.frontdoor.request import GenerationRequest
 from truedraft_workers.plan import Logprob
 
 _KIND = "text_completion"
 _DEFAULT_MAX_TOKENS = 16
-_UNSUPPORTED: Neutrals = {"add_special_tokens": (True,), "prompt_embeds": (), "suffix": ("",)}
+_UNSUPPORTED: Neutrals = {"add_special_tokens": (True,)}
 
 
 def read_call(model_name: str, fields: Fields) -> Call:
-    options = read_options(fields, model_name, "cmpl")
+    options = read_options(fields, model_name, "cmpl", fewest_tokens=0)
     fields.unsupported(_UNSUPPORTED)
     asked = replace(
         options,
-        max_tokens=fields.optional("max_tokens", count),
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         logprobs=fields.optional("logprobs", alternatives),
     )
@@ -42,6 +42,7 @@ def read_call(model_name: str, fields: Fields) -> Call:
     if len(requests) > 1:
         requests = [replace(r, request_id=f"{r.request_id}_{i}") for i, r in enumerate(requests)]
     presentation = read_presentation(fields)
+    refuse_unread_options(fields)
     reply = partial(_Reply, asked, requests, echo, presentation)
     return Call(requests, presentation.stream, reply)
 
@@ -73,7 +74,8 @@ class _Reply:
 
     def size(self, part: Part) -> int:
         with_prompt = part.first and (self._echo or self._with_ids)
-        return part.size + (len(self._generations[part.prompt].prompt_ids) if with_prompt else 0)
+        given, ids = self._requests[part.prompt].prompt, self._generations[part.prompt].prompt_ids
+        return part.size + (len(given if isinstance(given, str) else ids) if with_prompt else 0)
 
     def whole(self, choices: Sequence[Part]) -> Json:
         return self._envelope.response(_KIND, [self._choice(part) for part in choices])
@@ -108,22 +110,23 @@ class _Reply:
         given = self._requests[prompt].prompt
         if isinstance(given, str):
             return given
-        ids = self._generations[prompt].prompt_ids
-        return b"".join(map(self._service.token_bytes, ids)).decode(errors="replace")
+        return self._service._vocabulary.echo(self._generations[prompt].prompt_ids)
 
     def _logprobs(self, part: Part, echoed: str) -> Json:
-        update, token_bytes = part.delta.update, self._service.token_bytes
+        update, vocabulary = part.delta.update, self._service._vocabulary
+        ids = self._generations[part.prompt].prompt_ids
         if part.first:
-            stops = self._asked.stop or self._service.engine.target.generation.stop_strings
-            self._offsets[part.index] = OutputOffsets(token_bytes, stops, start=len(echoed))
+            detokenizer = vocabulary.detokenizer(ids, self._asked.skip_special_tokens)
+            self._offsets[part.index] = OutputOffsets(vocabulary, detokenizer, start=len(echoed))
         tokens = update.token_ids
         logprobs: Sequence[Logprob | None] = update.logprobs
-        offsets = self._offsets[part.index].extend(tokens, update.pieces)
+        offsets = self._offsets[part.index].extend(tokens)
         if self._echo and part.first:
-            ids = self._generations[part.prompt].prompt_ids
             # The first token has no logprob, and after an early abort none has.
             unscored = [None] * (len(ids) - len(update.prompt_logprobs))
             tokens = ids + tokens
             logprobs = [*unscored, *update.prompt_logprobs, *logprobs]
-            offsets = prompt_offsets(echoed, ids, token_bytes) + offsets
-        return completion_logprobs(tokens, logprobs, offsets, token_bytes)
+            is_text = isinstance(self._requests[part.prompt].prompt, str)
+            align = encoded_offsets if is_text else decoded_offsets
+            offsets = align(echoed, ids, vocabulary) + offsets
+        return completion_logprobs(tokens, logprobs, offsets, vocabulary.token_bytes)

@@ -26,6 +26,8 @@ class Envelope:
             "exact": generations[0].rank.exact,
             "seed": seeds.pop() if len(seeds) == 1 else None,
         }
+        # All the prompts of a call have the same schema.
+        self._warnings = generations[0].warnings
         self._presentation = presentation
         self._prompt_tokens = sum(len(generation.prompt_ids) for generation in generations)
         self._completion_tokens = self._reasoning_tokens = self._accepted = self._rejected = 0
@@ -44,16 +46,21 @@ class Envelope:
             self._rejected += finish.spec.num_proposed_drafts - finish.spec.num_correct_drafts
 
     def response(self, kind: str, choices: Sequence[Json]) -> Json:
-        return self._header | {"object": kind, "choices": choices, "usage": self._usage()}
+        return self._opening(kind) | {"choices": choices, "usage": self._usage()}
 
     def chunk(self, kind: str, choice: Json) -> Json:
         if self._presentation.continuous_usage:
             return self.response(kind, [choice])
-        chunk = self._header | {"object": kind, "choices": [choice]}
+        chunk = self._opening(kind) | {"choices": [choice]}
         return chunk | {"usage": None} if self._presentation.final_usage else chunk
 
     def last_chunks(self, kind: str) -> list[Json]:
         return [self.response(kind, [])] if self._presentation.final_usage else []
+
+    def _opening(self, kind: str) -> Json:
+        """In a stream, only the first chunk has the warnings."""
+        warnings, self._warnings = self._warnings, ()
+        return self._header | {"object": kind} | ({"warnings": warnings} if warnings else {})
 
     def _usage(self) -> Json:
         return {

@@ -1,4 +1,4 @@
-"""Reads a JSON object strictly, and names the field in every refusal.
+"""Reads a JSON object, and names the field in every refusal.
 
 This is plain Python, so that a thread which reads a huge body shares the GIL with the event loop.
 A native validator would hold it from start to end.
@@ -9,10 +9,12 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import islice
 from typing import Generic, TypeVar
 
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
 from truedraft_cluster.frontdoor.http.errors import HttpError, bad_field
+from truedraft_cluster.frontdoor.ignored import MAX_LOGGED_NAMES
 
 _T = TypeVar("_T")
 
@@ -56,7 +58,7 @@ def read_object(body: object, read: "Callable[[Fields], _T]") -> Body[_T]:
 
 
 class Fields:
-    """Null is the same as absent. `close` refuses whatever has not been read."""
+    """Null is the same as absent. `close` notes whatever has not been read as ignored."""
 
     def __init__(self, value: object, path: str) -> None:
         self._unread = dict(mapping(value, path))
@@ -65,7 +67,7 @@ class Fields:
         """The names that have been read and had a value, with their paths."""
 
     def path(self, name: str) -> str:
-        return self._prefix + name
+        return self._prefix + name[:_MAX_NAME_CHARACTERS]
 
     def optional(self, name: str, kind: Kind[_T]) -> _T | None:
         value = self._unread.pop(name, None)
@@ -84,17 +86,15 @@ class Fields:
             raise bad_field(self.path(name), "is required", "missing_required_parameter")
         return value
 
-    def either(self, name: str, alias: str, kind: Kind[_T]) -> _T | None:
-        """An option that has two names."""
-        value, other = self.optional(name, kind), self.optional(alias, kind)
-        if value is not None and other is not None and value != other:
-            raise bad_field(self.path(alias), f"differs from {name}: give only one of them")
-        return other if value is None else value
-
-    def labels(self, **kinds: Kind[object]) -> None:
-        """Accepts fields that could not change an answer."""
-        for name, kind in kinds.items():
-            self.optional(name, kind)
+    def either(self, *names: str, kind: Kind[_T]) -> _T | None:
+        """An option that has several names."""
+        given = [(name, self.optional(name, kind)) for name in names]
+        given = [(name, value) for name, value in given if value is not None]
+        for name, value in given[1:]:
+            if value != given[0][1]:
+                complaint = f"differs from {given[0][0]}: give only one of them"
+                raise bad_field(self.path(name), complaint)
+        return given[0][1] if given else None
 
     def unsupported(self, neutrals: Neutrals) -> None:
         for name, values in neutrals.items():
@@ -103,11 +103,13 @@ class Fields:
                 but = f", except as {' or '.join(map(json.dumps, values))}" if values else ""
                 raise bad_field(self.path(name), f"is not supported{but}", "unsupported_parameter")
 
+    def unread(self) -> dict[str, object]:
+        return {name: value for name, value in self._unread.items() if value is not None}
+
     def close(self) -> None:
-        for name, value in self._unread.items():
-            if value is not None:
-                path = self.path(name[:_MAX_NAME_CHARACTERS])
-                raise bad_field(path, "is not a known field", "unknown_parameter")
+        ignored = _ignored.get()
+        names = islice(self.unread(), max(0, MAX_LOGGED_NAMES - len(ignored)))
+        ignored.update(name[: _MAX_NAME_CHARACTERS + 1] for name in names)
 
 
 def _same(value: object, neutral: object) -> bool:
@@ -125,6 +127,8 @@ def boolean(value: object, path: str) -> bool:
 
 
 def integer(value: object, path: str) -> int:
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)  # Some languages have only one type of number.
     if type(value) is not int:
         raise wrong_type(value, path, "an integer")
     if not -(2**63) <= value < 2**64:
@@ -164,7 +168,7 @@ def array(kind: Kind[_T], most: int | None = None) -> Kind[list[_T]]:
 
 
 def record(read_fields: Callable[[Fields], _T]) -> Kind[_T]:
-    """An object with only the fields that `read_fields` reads."""
+    """An object, whose other fields are ignored."""
 
     def read(value: object, path: str) -> _T:
         fields = Fields(value, path)

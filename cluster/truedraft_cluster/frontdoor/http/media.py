@@ -17,12 +17,12 @@ _PART_TYPES = tuple(
 def text_part_type(value: object, path: str) -> str:
     if value in _PART_TYPES:
         raise bad_field(path, f"{value!r} is not supported: {_CAUSE}", "unsupported_value")
-    return keyword("text")(value, path)
+    return keyword("text", "input_text", "output_text", "refusal")(value, path)
 
 
-def refuse_media_data(fields: Fields) -> None:
-    """SGLang's fields for them."""
-    fields.labels(image_data=_nothing, video_data=_nothing, audio_data=_nothing)
+def refuse_media(fields: Fields, *names: str) -> None:
+    for name in names:
+        fields.optional(name, _nothing)
 
 
 def _nothing(value: object, path: str) -> None:

@@ -1,8 +1,10 @@
 """What OpenAI's two generating routes both take, with the extensions of vLLM and SGLang."""
 
+import json
 import reprlib
 import uuid
 from dataclasses import dataclass, replace
+from functools import partial
 from http import HTTPStatus
 
 from truedraft_cluster.frontdoor.http import options
@@ -10,12 +12,10 @@ from truedraft_cluster.frontdoor.http.chat_messages import content
 from truedraft_cluster.frontdoor.http.errors import HttpError, bad_field
 from truedraft_cluster.frontdoor.http.fields import (
     Fields,
-    Neutrals,
     array,
     boolean,
     integer,
     keyword,
-    mapping,
     record,
     string,
 )
@@ -27,35 +27,11 @@ from truedraft_cluster.frontdoor.request import (
     OneOf,
 )
 
-_UNSUPPORTED: Neutrals = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "early_stopping": (False,),
-    "ebnf": (),
-    "guided_decoding_backend": ("auto", "guidance"),
-    "guided_grammar": (),
-    "guided_whitespace_pattern": (),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "lora_path": (),
-    "no_stop_trim": (False,),
-    "priority": (0,),
-    "return_hidden_states": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "spaces_between_special_tokens": (True,),
-    "stop_regex": ([],),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-}
-_UNSUPPORTED_STRUCTURES: Neutrals = {
-    "disable_additional_properties": (False,),
-    "disable_any_whitespace": (False,),
-    "grammar": (),
-    "structural_tag": (),
-    "whitespace_pattern": (),
-}
+_MAX_TOKENS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens")
+# -1 is their default.
+_PREDICT = ("n_predict", "num_predict")
+_NEUTRAL_STRUCTURES = (False, "")
+_SCHEMA_KEYWORDS = ("type", "properties", "items", "enum", "anyOf", "oneOf", "allOf", "$ref")
 
 
 @dataclass(frozen=True)
@@ -78,19 +54,23 @@ def check_model(asked: str, served: str) -> None:
         )
 
 
-def read_options(fields: Fields, model_name: str, id_prefix: str) -> GenerationRequest:
+def read_options(
+    fields: Fields, model_name: str, id_prefix: str, fewest_tokens: int
+) -> GenerationRequest:
     check_model(fields.get("model", string, model_name), model_name)
-    fields.unsupported(_UNSUPPORTED)
-    fields.labels(user=string, metadata=mapping, safety_identifier=string, prompt_cache_key=string)
-    request_id = fields.either("request_id", "rid", options.request_id)
+    request_id = fields.either("request_id", "rid", kind=options.request_id)
+    # Two names for the client's own user. Either may come alone, and they need not agree.
+    users = [fields.get(name, string, "") for name in ("user", "safety_identifier")]
     return replace(
         options.read_sampling(fields),
-        seed=fields.optional("seed", options.seed),
-        min_tokens=fields.optional("min_tokens", integer),
+        max_tokens=fields.either(*_MAX_TOKENS, *_PREDICT, kind=partial(_tokens, fewest_tokens)),
+        seed=fields.either("seed", "random_seed", kind=options.seed),
+        min_tokens=fields.either("min_tokens", "min_new_tokens", kind=integer),
         prompt_logprobs=fields.optional("prompt_logprobs", options.alternatives),
         constraint=_constraint(fields),
         prediction=fields.optional("prediction", record(_prediction)),
         cache_salt=fields.get("cache_salt", string, ""),
+        user=json.dumps(users, ensure_ascii=False) if any(users) else "",
         request_id=f"{id_prefix}-{uuid.uuid4().hex}" if request_id is None else request_id,
     )
 
@@ -98,13 +78,18 @@ def read_options(fields: Fields, model_name: str, id_prefix: str) -> GenerationR
 def read_presentation(fields: Fields) -> Presentation:
     stream = fields.get("stream", boolean, False)
     final, continuous = fields.get("stream_options", record(_usage_options), (False, False))
-    if (final or continuous) and not stream:
-        raise bad_field("stream_options", "is only for requests whose stream is true")
     return Presentation(stream, final, continuous, fields.get("return_token_ids", boolean, False))
 
 
+def _tokens(fewest: int, value: object, path: str) -> int | None:
+    if (count := integer(value, path)) == -1 and path in _PREDICT:
+        return None
+    if count < fewest:
+        raise bad_field(path, f"must be at least {fewest}, not {count}")
+    return count
+
+
 def _usage_options(fields: Fields) -> tuple[bool, bool]:
-    fields.unsupported({"include_obfuscation": (False,)})
     final = fields.get("include_usage", boolean, False)
     return final, fields.get("continuous_usage_stats", boolean, False)
 
@@ -128,23 +113,27 @@ def _constraint(fields: Fields) -> Constraint | None:
 
 
 def _response_format(fields: Fields) -> Constraint | None:
-    match fields.required("type", keyword("text", "json_object", "json_schema")):
-        case "json_schema":
-            return fields.required("json_schema", record(_json_schema))
-        case "json_object":
-            return JsonObject()
-    return None
+    kind = fields.required("type", keyword("text", "json_object", "json_schema"))
+    if kind == "text":
+        return None
+    # llama.cpp takes the schema beside the type.
+    beside = _json_schema(fields)
+    if kind == "json_object" or isinstance(beside, JsonSchema):
+        return fields.get("json_schema", record(_json_schema), beside)
+    return fields.required("json_schema", record(_json_schema))
 
 
 def _json_schema(fields: Fields) -> Constraint:
-    # A schema is always enforced, which is all that `strict` asks for.
-    fields.labels(name=string, description=string, strict=boolean)
     schema = fields.optional("schema", options.json_text)
-    return JsonObject() if schema is None else JsonSchema(schema)
+    strict = fields.get("strict", boolean, False)
+    if schema is not None:
+        return JsonSchema(schema, strict)
+    if misplaced := [name for name in _SCHEMA_KEYWORDS if name in fields.unread()]:
+        raise bad_field(fields.path(misplaced[0]), "belongs within schema", "unknown_parameter")
+    return JsonObject()
 
 
 def _structured_outputs(fields: Fields) -> Constraint | None:
-    fields.unsupported(_UNSUPPORTED_STRUCTURES)
     kinds = {
         "json": options.schema,
         "json_object": _any_object,
@@ -152,6 +141,8 @@ def _structured_outputs(fields: Fields) -> Constraint | None:
         "choice": _choice,
     }
     given = {fields.path(name): fields.optional(name, kinds[name]) for name in kinds}
+    # Whatever else stands here is meant to constrain the answer.
+    fields.unsupported(dict.fromkeys(fields.unread(), _NEUTRAL_STRUCTURES))
     return options.only_constraint(given)
 
 

@@ -46,10 +46,10 @@ def read_sampling(fields: Fields) -> GenerationRequest:
         min_p=fields.optional("min_p", number),
         presence_penalty=fields.optional("presence_penalty", number),
         frequency_penalty=fields.optional("frequency_penalty", number),
-        repetition_penalty=fields.optional("repetition_penalty", number),
+        repetition_penalty=fields.either("repetition_penalty", "repeat_penalty", kind=number),
         logit_bias=fields.get("logit_bias", _logit_bias, {}),
         n=fields.get("n", integer, 1),
-        stop=fields.get("stop", _stops, []),
+        stop=fields.either("stop", "stop_sequences", kind=_stops) or [],
         stop_token_ids=fields.get("stop_token_ids", token_ids, []),
         ignore_eos=fields.get("ignore_eos", boolean, False),
         skip_special_tokens=fields.get("skip_special_tokens", boolean, True),
@@ -143,7 +143,7 @@ def _stops(value: object, path: str) -> list[str]:
 
 
 def _logit_bias(value: object, path: str) -> dict[int, float]:
-    biases = mapping(value, path)
+    biases = {} if value == [] else mapping(value, path)
     if len(biases) > MAX_LOGIT_BIASES:
         raise bad_field(path, f"may have at most {MAX_LOGIT_BIASES} entries, not {len(biases)}")
     for key in biases:

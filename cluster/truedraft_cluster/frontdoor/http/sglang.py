@@ -12,6 +12,7 @@ from truedraft_cluster.frontdoor.http.fields import Fields
 from truedraft_cluster.frontdoor.http.logprobs import finite, token_text
 from truedraft_cluster.frontdoor.http.parts import Part
 from truedraft_cluster.frontdoor.http.sglang_request import GenerateBody, read_generate
+from truedraft_cluster.frontdoor.http.unread import refuse_unread_options
 from truedraft_cluster.frontdoor.http.wire import Json
 from truedraft_cluster.messages import Finish
 from truedraft_workers.plan import Logprob
@@ -25,6 +26,7 @@ _ALWAYS_SENT_SIZE = 256
 
 def read_call(model_name: str, fields: Fields) -> Call:
     body = read_generate(fields)
+    refuse_unread_options(fields)
     reply = partial(_Reply, body, time.monotonic())
     return Call(body.requests, body.stream, reply)
 
@@ -111,6 +113,8 @@ class _Reply:
             "system_fingerprint": generation.rank.system_fingerprint,
             "exact": generation.rank.exact,
         }
+        if generation.warnings:
+            meta["warnings"] = generation.warnings
         for side, scores in (("input", output.input_scores), ("output", output.output_scores)):
             if top is not None:
                 meta[f"{side}_token_logprobs"] = scores.tokens

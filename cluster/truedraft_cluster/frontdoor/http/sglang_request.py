@@ -13,11 +13,11 @@ from truedraft_cluster.frontdoor.http.fields import (
     array,
     boolean,
     integer,
-    mapping,
     record,
     string,
 )
-from truedraft_cluster.frontdoor.http.media import refuse_media_data
+from truedraft_cluster.frontdoor.http.media import refuse_media
+from truedraft_cluster.frontdoor.http.unread import refuse_unread_options
 from truedraft_cluster.frontdoor.limits import MAX_BATCH
 from truedraft_cluster.frontdoor.request import GenerationRequest, Prompt
 
@@ -29,32 +29,12 @@ _UNSUPPORTED: Neutrals = {
     "bootstrap_host": (),
     "bootstrap_port": (),
     "bootstrap_room": (),
-    "custom_labels": ({},),
-    "custom_logit_processor": (),
-    "data_parallel_rank": (0,),
-    "input_embeds": (),
-    "log_metrics": (True,),
-    "lora_path": (),
-    "max_thinking_tokens": (),
     "modalities": ([],),
-    "priority": (0,),
     "require_reasoning": (False,),
     "return_entropy": (False,),
-    "return_hidden_states": (False,),
     "return_routed_experts": (False,),
-    "routed_dp_rank": (0,),
     "session_params": (),
     "token_ids_logprob": ([],),
-}
-_UNSUPPORTED_SAMPLING: Neutrals = {
-    "beam_width": (1,),
-    "custom_params": ({},),
-    "ebnf": (),
-    "no_stop_trim": (False,),
-    "spaces_between_special_tokens": (True,),
-    "stop_regex": ([],),
-    "stream_interval": (1,),
-    "structural_tag": (),
 }
 
 
@@ -70,9 +50,8 @@ class GenerateBody:
 
 
 def read_generate(fields: Fields) -> GenerateBody:
-    refuse_media_data(fields)
+    refuse_media(fields, "image_data", "video_data", "audio_data")
     fields.unsupported(_UNSUPPORTED)
-    fields.labels(conversation_id=string, no_logs=boolean, external_trace_header=mapping)
     prompts, batched = _prompts(fields)
 
     def each(name: str, kind: Kind[_T], default: _T) -> list[_T]:
@@ -80,6 +59,7 @@ def read_generate(fields: Fields) -> GenerateBody:
 
     def read_sampling(inner: Fields) -> GenerationRequest:
         request = _sampling(inner)
+        refuse_unread_options(inner)
         # In a batch, the service's message says which entry it means.
         fields.given |= {name: f"sampling_params.{name}" for name in inner.given}
         return request
@@ -88,7 +68,8 @@ def read_generate(fields: Fields) -> GenerateBody:
     scored = each("return_logprob", boolean, False)
     tops = each("top_logprobs_num", options.alternatives, 0)
     starts = each("logprob_start_len", _start, -1)
-    salts = fields.either("cache_salt", "extra_key", _for_each(string, len(prompts)))
+    salts = fields.either("cache_salt", "extra_key", kind=_for_each(string, len(prompts)))
+    user = fields.get("user", string, "")
     ids = fields.optional("rid", _ids(len(prompts), batched))
     if any(top and not wanted for top, wanted in zip(tops, scored, strict=True)):
         raise bad_field("top_logprobs_num", "is only for prompts whose return_logprob is true")
@@ -99,6 +80,7 @@ def read_generate(fields: Fields) -> GenerateBody:
             logprobs=tops[index] if scored[index] else None,
             prompt_logprobs=tops[index] if scored[index] and starts[index] >= 0 else None,
             cache_salt=salts[index] if salts else "",
+            user=user,
             request_id=ids[index] if ids else None,
         )
         for index, prompt in enumerate(prompts)
@@ -170,7 +152,6 @@ def _start(value: object, path: str) -> int:
 
 
 def _sampling(fields: Fields) -> GenerationRequest:
-    fields.unsupported(_UNSUPPORTED_SAMPLING)
     constraints = {
         fields.path("json_schema"): fields.optional("json_schema", options.schema),
         fields.path("regex"): fields.optional("regex", options.regex),

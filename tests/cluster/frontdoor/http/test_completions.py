@@ -5,7 +5,6 @@ import pytest
 
 from tests.support.scripted import FINISH, answer, saying, stay_queued
 from tests.support.web import COMPLETIONS, join_chunks
-from truedraft_cluster.frontdoor.http.offsets import OutputOffsets, prompt_offsets
 
 
 @pytest.mark.parametrize(
@@ -101,26 +100,3 @@ def test_a_bad_prompt_starts_none_of_its_batch(web):
     assert error["param"] == "prompt" and "[1]: the prompt is empty" in error["message"]
     web.complete("next")
     assert bytes(web.replica.next_arrival().prompt_ids) == b"next"
-
-
-@pytest.mark.parametrize(
-    ("spellings", "pieces", "expected"),
-    [
-        ([b"ab", b"<s>", b"c"], ["ab", "", "c"], [0, 2, 2]),
-        ([b"ab", b"EN", b"x", b"y"], ["ab", "", "ENx", "y"], [0, 2, 4, 5]),
-        ([b" ab", b" c"], ["ab", " c"], [0, 2]),
-        ([b"a\xe4", b"\xb8", b"\x96b", b"c"], ["a", "", "世b", "c"], [0, 1, 1, 3]),
-        ([b"\xe4", b"a", b"b"], ["", "\ufffda", "b"], [0, 1, 2]),
-    ],
-    ids=["skipped", "held back", "stripped space", "split character", "broken character"],
-)
-def test_offsets_follow_the_text_and_not_the_spelling(spellings, pieces, expected):
-    offsets = OutputOffsets(spellings.__getitem__, ["END"], start=0)
-
-    assert offsets.extend(range(len(spellings)), pieces) == expected
-
-
-def test_what_a_tokenizer_adds_to_a_prompt_takes_no_room():
-    spellings = [b"<s>", b" Hi", b"<s>", b" you"]
-
-    assert prompt_offsets("Hi<s> you", range(4), spellings.__getitem__) == [0, 0, 2, 5]

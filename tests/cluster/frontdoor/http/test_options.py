@@ -87,7 +87,8 @@ def test_every_field_of_the_openai_package_is_known_and_may_be_null(web, path, p
     names = typing.get_type_hints(params.CompletionCreateParamsStreaming)
 
     web.answer(path, **dict.fromkeys(names) | PROMPTS[path])
-    for name in names:
+    harmless = {"metadata", "service_tier", "store", "verbosity"}
+    for name in {name for name in names if not name.startswith("prompt_cache")} - harmless:
         error = web.refusal(path, **PROMPTS[path] | {name: [[None]]})
         assert error["param"].startswith(name) and error["code"] != "unknown_parameter"
 
@@ -113,14 +114,13 @@ def test_neutral_values_and_labels_are_accepted(web):
         ({"temperature": -1}, "temperature", "must be from 0"),
         ({"temperature": 10**400}, "temperature", "64 bits"),
         ({"max_tokens": "5"}, "max_tokens", "must be an integer, not a string"),
-        ({"max_tokens": 5.0}, "max_tokens", "must be an integer"),
+        ({"max_tokens": 5.5}, "max_tokens", "must be an integer"),
         ({"max_tokens": -1}, "max_tokens", "-1"),
         ({"max_tokens": 2**17}, "max_tokens", "exceed the context length"),
         ({"stream": 1}, "stream", "must be a boolean"),
         ({"n": 0}, "n", "must be from 1"),
         ({"seed": 2**64}, "seed", "64 bits"),
         ({"stop": ["a", 1]}, "stop[1]", "must be a string"),
-        ({"stop": [""]}, "stop", "is empty"),
         ({"stop": ["a"] * 65}, "stop", "at most 64"),
         ({"stop_token_ids": [True]}, "stop_token_ids[0]", "must be an integer"),
         ({"logit_bias": {"٧": 1}}, "logit_bias", "not a token id"),  # noqa: RUF001
@@ -128,8 +128,6 @@ def test_neutral_values_and_labels_are_accepted(web):
         ({"best_of": 2}, "best_of", "not supported, except as 1"),
         ({"best_of": True}, "best_of", "not supported"),
         ({"use_beam_search": True}, "use_beam_search", "not supported"),
-        ({"stream_options": {"include_usage": True}}, "stream_options", "stream is true"),
-        ({"stream_options": {"x": 1}}, "stream_options.x", "not a known field"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "'xml' is not supported"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
         ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not supported"),
@@ -154,7 +152,6 @@ def test_a_bad_option_is_refused_by_name(web, path, body, param, cause):
         ({"messages": ["hi"]}, "messages[0]", "must be an object"),
         (user(None), "messages[0].content", "is required"),
         (user("a", role="robot"), "messages[0].role", "'robot'"),
-        (user("a", tool_calls=[]), "messages[0].tool_calls", "not a known field"),
         (user("a", role="assistant", audio={"id": "a"}), "messages[0].audio", "not supported"),
         (user([{"type": "image_url"}]), "messages[0].content[0].type", "'image_url'"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type", "'custom'"),
@@ -165,8 +162,6 @@ def test_a_bad_option_is_refused_by_name(web, path, body, param, cause):
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
         ({"max_tokens": 0}, "max_tokens", "at least 1"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens", "differs"),
-        ({"store": True}, "store", "not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
         ({"web_search_options": {}}, "web_search_options", "not supported"),
     ],
 )
