@@ -101,7 +101,8 @@ class Resolver:
             min_tokens=self._min_tokens(request.min_tokens, max_tokens),
             stop=stop,
             reasoning=None if shape.reasoning == "none" else shape.reasoning_syntax,
-            continues_prompt=not is_chat,
+            # A constraint counts the first space, which SentencePiece would otherwise drop.
+            continues_prompt=not is_chat or request.constraint is not None,
             stop_token_ids=stop_token_ids,
             shown_special_ids=shown,
             logprobs=request.logprobs,
