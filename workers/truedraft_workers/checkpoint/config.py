@@ -25,7 +25,8 @@ def parse_config(
         return drafter
 
     fp8_block(config)
-    architectures = config.texts("architectures")
+    # FSDP renames the class of a model that it has sharded.
+    architectures = [name.removeprefix("FSDP") for name in config.texts("architectures")]
     model_type = config.text("model_type")
     family = FAMILIES.get(model_type.removesuffix("_text"))
     if family is None or (architectures and set(family.architectures).isdisjoint(architectures)):

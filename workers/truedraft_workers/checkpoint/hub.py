@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,13 @@ from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hu
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from truedraft_workers.checkpoint.source import CONFIG_FILE, GGUF_REFUSAL, Source
+from truedraft_workers.checkpoint.source import (
+    ADAPTER_FILES,
+    CONFIG_FILE,
+    GGUF_REFUSAL,
+    Source,
+    adapter_refusal,
+)
 from truedraft_workers.errors import SetupError
 from truedraft_workers.progress import Progress, no_progress
 
@@ -30,9 +36,18 @@ class HubSource(Source):
             self._ask_for(CONFIG_FILE)
         except _FAILURES as error:
             self._hub_failure = error
+        if _status(self._hub_failure) == 404:
+            # An adapter alone comes without a config.
+            for filename in ADAPTER_FILES:
+                with suppress(*_FAILURES):
+                    self._ask_for(filename)
+                    raise adapter_refusal(filename)
         self.folder = self.require(CONFIG_FILE).parent
         # The cache names the folder after the commit, and a branch could move between two files.
         self._revision = self.folder.name
+        # In the cache, it is still seen when the hub is out of reach.
+        self.fetch(ADAPTER_FILES[0])
+        self.refuse_adapter()
 
     def has(self, filename: str) -> bool:
         if (self.folder / filename).is_file():

@@ -37,7 +37,13 @@ from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig, Genera
 from truedraft_workers.errors import SetupError
 from truedraft_workers.progress import Progress, no_progress
 
-_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
+_INDEX = ".index.json"
+_WEIGHTS_FILES = (
+    "model.safetensors",
+    f"model.safetensors{_INDEX}",
+    "pytorch_model.bin",
+    f"pytorch_model.bin{_INDEX}",
+)
 
 
 def open_checkpoint(
@@ -72,7 +78,7 @@ def find_source(name: str, revision: str | None) -> Source:
 def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
     fields = read_config(source.folder)
     config, drafter = parse_config(fields)
-    weight_files = find_weight_files(source)
+    weight_files = find_weight_files(source, fields)
 
     # Weights come last. A bad checkpoint then fails before the long download, and a cache that
     # has the weights also has each optional file that exists.
@@ -113,20 +119,49 @@ def _without_copied_head(config: DecoderConfig, tensors: Tensors) -> tuple[Decod
     """As in transformers, a stored head that differs from the embedding overrules the config."""
     if not config.tie_word_embeddings or LM_HEAD not in tensors:
         return config, tensors
-    if EMBEDDING in tensors and same_values(tensors[LM_HEAD], tensors[EMBEDDING]):
-        return config, {name: info for name, info in tensors.items() if name != LM_HEAD}
+    # Of two tied names, safetensors' `save_model` keeps the first in the alphabet: the head's.
+    if EMBEDDING not in tensors or same_values(tensors[LM_HEAD], tensors[EMBEDDING]):
+        others = {name: info for name, info in tensors.items() if name != LM_HEAD}
+        return config, {EMBEDDING: tensors[LM_HEAD]} | others
     return replace(config, tie_word_embeddings=False), tensors
 
 
-def find_weight_files(source: Source) -> list[str]:
-    for filename in _WEIGHTS_FILES:
-        if source.has(filename):
-            return [filename]
-        if index := source.fetch(f"{filename}.index.json"):
-            weight_map = Fields.read(index).section("weight_map")
-            shards = sorted({weight_map.text(tensor) for tensor in weight_map.values})
-            for shard in shards:
-                if Path(shard).is_absolute() or ".." in Path(shard).parts:
-                    raise SetupError(f"{index.name} names {shard}, which is outside the checkpoint")
-            return shards
+def find_weight_files(source: Source, config: Fields) -> list[str]:
+    """The first that exist, in the order of transformers."""
+    if named := config.text("transformers_weights", ""):
+        return _files_of(source, _inside(named, CONFIG_FILE))
+    for filename in filter(source.has, _WEIGHTS_FILES):
+        if isinstance(source, FolderSource):
+            _refuse_if_stale(source, filename)
+        return _files_of(source, filename)
     raise source.missing("model.safetensors, pytorch_model.bin or index of either")
+
+
+def _files_of(source: Source, filename: str) -> list[str]:
+    if not filename.endswith(_INDEX):
+        return [filename]
+    weight_map = Fields.read(source.require(filename)).section("weight_map")
+    shards = {weight_map.text(tensor) for tensor in weight_map.values}
+    return [_inside(shard, filename) for shard in sorted(shards)]
+
+
+def _inside(filename: str, named_by: str) -> str:
+    if Path(filename).is_absolute() or ".." in Path(filename).parts:
+        raise SetupError(f"{named_by} names {filename}, which is outside the checkpoint")
+    return filename
+
+
+def _refuse_if_stale(source: FolderSource, filename: str) -> None:
+    """`save_pretrained` writes the config and then the shards, and leaves an old single file."""
+    index = f"{filename}{_INDEX}"
+
+    def age(name: str) -> int:
+        return -(source.folder / name).stat().st_mtime_ns
+
+    if source.has(index) and age(filename) > age(CONFIG_FILE) >= age(index):
+        shards = _files_of(source, index)
+        if shards != [filename] and all(map(source.has, shards)):
+            raise SetupError(
+                f"it seems that {filename} is left from an earlier save, since {CONFIG_FILE} and "
+                f"{index} are newer; remove the file or the index, whichever is not meant"
+            )

@@ -42,7 +42,7 @@ def _outline(name: str, revision: str | None) -> Checkpoint | None:
         return None
     fields = read_config(source.folder)
     config, drafter = parse_config(fields)
-    if all((source.folder / filename).is_file() for filename in load.find_weight_files(source)):
+    if all((source.folder / file).is_file() for file in load.find_weight_files(source, fields)):
         return None
     if not drafter:
         if load.may_be_a_drafter(source, config):

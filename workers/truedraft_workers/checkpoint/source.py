@@ -14,8 +14,20 @@ OPTIONAL_TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    # A chat is rendered by no other named template.
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 GGUF_REFUSAL = "GGUF weights are not supported; use the model's safetensors checkpoint"
+
+
+def adapter_refusal(sign: str) -> SetupError:
+    return SetupError(
+        f"it holds a LoRA or other PEFT adapter ({sign}), which is not supported; merge it into "
+        "its base model with PEFT's merge_and_unload(), and save the result in a new folder"
+    )
 
 
 class Source(ABC):
@@ -40,11 +52,17 @@ class Source(ABC):
             raise self.missing(filename)
         return path
 
+    def refuse_adapter(self) -> None:
+        """transformers would apply it, so the weights alone are not the model that is meant."""
+        for filename in filter(self.has, ADAPTER_FILES):
+            raise adapter_refusal(filename)
+
 
 class FolderSource(Source):
     def __init__(self, folder: Path) -> None:
         # Absolute, because ranks do not share this process's working directory.
         self.folder = folder.resolve()
+        self.refuse_adapter()
         self.require(CONFIG_FILE)
 
     def has(self, filename: str) -> bool:
