@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from truedraft_cluster.messages import Rebuild, Replica
 from truedraft_cluster.options import ClusterOptions, EngineOptions
@@ -13,8 +13,9 @@ from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.machine import inspect_machine
 from truedraft_cluster.runtime import addresses
 from truedraft_cluster.runtime.environment import ray_environment
-from truedraft_cluster.runtime.scout import open_checkpoints
+from truedraft_cluster.runtime.scout import hash_checkpoints, open_checkpoints
 from truedraft_cluster.runtime.signals import deferred_signals
+from truedraft_workers.checkpoint.contents import check_tokenizer
 from truedraft_workers.checkpoint.pairing import check_pair
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
@@ -45,8 +46,8 @@ def start_engine(options: EngineOptions, progress: Progress = no_progress) -> It
     head, address = options.cluster.ray_head, options.cluster.ray_address
     token = addresses.read_token() if head or address else None
     if not token:
-        hosts = [_this_host(options, progress)]
-        blueprints = _plan(options, hosts, isa)
+        blueprints = _plan_here(options, isa, progress)
+        hosts = list(blueprints[0].hosts)
     with ray_environment(token), ExitStack() as stack:
         # Ray reads its environment on import, and an interrupted import can fail in any way.
         with deferred_signals():
@@ -65,7 +66,9 @@ def start_engine(options: EngineOptions, progress: Progress = no_progress) -> It
             blueprints = several.seat(_plan(options, hosts, isa))
         own = hosts[0]
         with closing(Launcher(cluster, roster, blueprints, own.target.folder)) as launcher:
-            yield Engine(launcher.start(progress), launcher.rebuild, own.target, own.draft, options)
+            replicas = launcher.start(progress)
+            check_tokenizer(own.target)
+            yield Engine(replicas, launcher.rebuild, own.target, own.draft, options)
 
 
 @contextmanager
@@ -80,13 +83,13 @@ def _in_process(options: EngineOptions, progress: Progress) -> Iterator[Engine]:
     from truedraft_cluster.runtime.local_replica import local_replica
 
     with local_replica(blueprint, progress) as replica:
+        check_tokenizer(blueprint.target)
         yield Engine((replica,), replica.rebuild, blueprint.target, blueprint.draft, options)
 
 
 def plan_engine(options: EngineOptions, progress: Progress = no_progress) -> Blueprint:
     """The first replica, on this machine alone. Starts no process. Raises `SetupError`."""
-    isa = _check(options)
-    return _plan(options, [_this_host(options, progress)], isa)[0]
+    return _plan_here(options, _check(options), progress)[0]
 
 
 def _check(options: EngineOptions) -> str | None:
@@ -96,9 +99,15 @@ def _check(options: EngineOptions) -> str | None:
     return kernel_sets.asked(options.numerics)
 
 
-def _this_host(options: EngineOptions, progress: Progress) -> Host:
+def _plan_here(
+    options: EngineOptions, isa: str | None, progress: Progress
+) -> tuple[Blueprint, ...]:
+    """Hashing comes last, so that a model that does not fit is refused at once."""
     checkpoints = open_checkpoints(options, progress)
-    return Host("", "", inspect_machine(), *checkpoints)
+    machine = inspect_machine()
+    blueprints = _plan(options, [Host("", "", machine, *checkpoints)], isa)
+    host = Host("", "", machine, *hash_checkpoints(checkpoints, progress))
+    return tuple(replace(blueprint, hosts=(host,)) for blueprint in blueprints)
 
 
 def _plan(options: EngineOptions, hosts: list[Host], isa: str | None) -> tuple[Blueprint, ...]:

@@ -20,7 +20,7 @@ CHANGED = "model.layers.0.mlp.up_proj.weight"
 
 
 def copy_model(target, folder, changed=False):
-    """Each host finds its own `model`. The change is in a row that the fingerprint skips."""
+    """Each host finds its own `model`."""
     weights = shutil.copytree(target, folder / "model", dirs_exist_ok=True) / "model.safetensors"
     if changed:
         tensors = {name: each.clone() for name, each in load_file(weights).items()}

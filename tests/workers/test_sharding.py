@@ -78,10 +78,9 @@ def test_a_rank_reads_only_its_slice(tiny, tiny_dflash, reads, drafter, tp):
     for name, info in [*target.tensors.items(), *draft.tensors.items()]:
         if len(info.shape) == 2:
             shares, rows = reads[info.file, name].values(), info.shape[0]
-            # Every rank also reads the first and last row, for the fingerprint.
-            readers = Counter(row for share in shares for row in share - {0, rows - 1})
-            assert readers == Counter(range(1, rows - 1)), name
-            assert max(map(len, shares)) <= rows // tp + 2, name
+            readers = Counter(row for share in shares for row in share)
+            assert readers == Counter(range(rows)), name
+            assert max(map(len, shares)) <= rows // tp, name
 
 
 def test_ranks_report_their_share_of_the_weights(tiny):

@@ -1,14 +1,15 @@
 """One rank: a shard of the target and of the drafter, which runs the coordinator's plans."""
 
-import hashlib
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
 
 from truedraft_workers import exactness, rehearsal
 from truedraft_workers.backend import Backend, open_backend
-from truedraft_workers.checkpoint.reader import ShardReader, weights_identity
+from truedraft_workers.checkpoint.contents import digest_of, unchanged
+from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.drafters.base import Drafter, NoNetwork
 from truedraft_workers.drafters.load import load_drafter, taps_of
@@ -37,7 +38,11 @@ class Rank:
             limits = exactness.with_room_for_probe(spec.limits, max(rehearsal.ROWS))
             if spec.target.stack.is_recurrent:
                 limits = replace(limits, states=max(limits.states, 1))
-            self._load(replace(spec, limits=limits), progress)
+            with (
+                unchanged(spec.target, progress) as target,
+                unchanged(spec.draft, progress) if spec.draft else nullcontext() as draft,
+            ):
+                self._load(replace(spec, target=target, draft=draft, limits=limits), progress)
         except BaseException:
             self.close()
             raise
@@ -168,5 +173,5 @@ def _fingerprint(spec: RankSpec, backend: Backend, numerics: str) -> str:
     if spec.kv_dtype != "auto":
         formats += f" kv {spec.kv_dtype}"
     formats += backend.compiler
-    weights = hashlib.sha256(f"{weights_identity(spec.target)} {formats}".encode()).hexdigest()
+    weights = digest_of([spec.target.digests, formats])
     return f"{numerics}-v{kernel_sets.NUMERICS_VERSION}-{weights[:16]}"

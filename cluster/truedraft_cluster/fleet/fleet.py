@@ -14,7 +14,7 @@ from truedraft_cluster.fleet.member import Member
 from truedraft_cluster.fleet.metrics import FleetMetrics
 from truedraft_cluster.messages import Rebuild, Replica, ReplicaLostError
 from truedraft_cluster.options import ServiceOptions
-from truedraft_workers.errors import SetupError
+from truedraft_workers.errors import SetupError, WeightsChangedError
 
 FIRST_PAUSE_SECONDS = 1.0
 """After a rebuild that failed. It doubles with each further one."""
@@ -35,13 +35,15 @@ class Fleet:
         self.outage: str | None = None
         """Why no replica is up, if none is."""
         self.refusal: str | None = None
-        """The same, once it has lasted so long that no request waits for its end."""
+        """The same, once no request waits for its end."""
         self.on_change: Callable[[], None] = lambda: None
         self._rebuild = rebuild
         self._options = options
         self._members = [Member(index, Link(each)) for index, each in enumerate(replicas)]
         self._metrics = FleetMetrics(len(replicas))
         self._patience: asyncio.TimerHandle | None = None
+        self._without_weights: set[int] = set()
+        """The replicas whose last rebuild found that a checkpoint has changed."""
         self.ledger = Ledger(self._members, self._metrics)
 
     async def metrics(self) -> bytes:
@@ -120,10 +122,20 @@ class Fleet:
                     )
                     self._note_outage(f"recovering: {error}")
                     self.ledger.release_suspects(member)
+                    self._note_obstacle(member, error)
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         finally:
             releasing.cancel()
+            self._without_weights.discard(member.index)
+
+    def _note_obstacle(self, member: Member, error: SetupError) -> None:
+        """Time does not bring a file back, so requests do not wait for that."""
+        self._without_weights.discard(member.index)
+        if isinstance(error, WeightsChangedError):
+            self._without_weights.add(member.index)
+        if len(self._without_weights) == len(self._members):
+            self._refuse(f"no replica can be rebuilt: {error}")
 
     def _note_outage(self, cause: str) -> None:
         if any(member.link for member in self._members):
@@ -136,8 +148,11 @@ class Fleet:
 
     def _give_up(self) -> None:
         seconds = self._options.recovery_seconds
-        self.refusal = f"no replica has been up for {seconds:g} s; {self.outage}"
-        self.ledger.fail_all(self.refusal)
+        self._refuse(f"no replica has been up for {seconds:g} s; {self.outage}")
+
+    def _refuse(self, cause: str) -> None:
+        self.refusal = cause
+        self.ledger.fail_all(cause)
 
     def _end_outage(self) -> None:
         if self._patience:

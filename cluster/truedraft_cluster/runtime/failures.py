@@ -42,7 +42,7 @@ def answer_of(actor_name: str, call: Future[Any], prefix: str = "") -> Any:
         return call.result()
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, SetupError):
-        raise SetupError(f"{prefix}{cause}") from error
+        raise type(cause)(f"{prefix}{cause}") from error
     loss = loss_of(actor_name, error)
     log_traceback(loss)
     raise SetupError(str(loss)) from error

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import secrets
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
@@ -49,7 +50,6 @@ class Launcher:
         self._roster = roster
         self._slots = [_Slot(f"{cluster.name}-{n}", each) for n, each in enumerate(blueprints)]
         self._closing = Alarm(cluster.alarm)
-        self._serials = itertools.count()
         self._fingerprint: str | None = None
         self._warnings: set[str] = set()
         self._kernel_sets: set[str] = set()
@@ -115,7 +115,8 @@ class Launcher:
                 self._cluster.look()
                 self._closing.check()
                 self._end(slot, "the replica did not start")
-                raise SetupError(str(error).strip().partition("\n")[0]) from error
+                kind = type(error) if isinstance(error, SetupError) else SetupError
+                raise kind(str(error).strip().partition("\n")[0]) from error
 
     def _load(self, slot: _Slot, cancel: Alarm, progress: Progress) -> Replica:
         blueprint, sites = self._roster.place(slot.blueprint, cancel)
@@ -123,7 +124,8 @@ class Launcher:
             site.clear(cancel, f"{slot.name}-")
         if blueprint.limits != slot.blueprint.limits:
             raise SetupError(f"its limits would change to {blueprint.limits}")
-        slot.crew = crew = Crew(blueprint, sites, f"{slot.name}-{next(self._serials)}")
+        # Another user who could guess the name could make the ranks' shared memory first.
+        slot.crew = crew = Crew(blueprint, sites, f"{slot.name}-{secrets.token_hex(8)}")
         crew.start(cancel, self._cluster.alarm)
         (tokenizer_json,) = cancel.results([self._tokenizer_json])
         return crew.open(self._describe(blueprint, *crew.load(tokenizer_json, progress)))
@@ -141,7 +143,7 @@ class Launcher:
             self._fingerprint = self._fingerprint or found
         if found != self._fingerprint:
             raise SetupError(
-                f"the weights or numerics have changed: the fingerprint is {found}, "
+                f"the numerics have changed: the fingerprint is {found}, "
                 f"and the server started with {self._fingerprint}"
                 + class_advice([found, self._fingerprint])
             )

@@ -13,7 +13,7 @@ from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.runtime import vetting
 from truedraft_cluster.runtime.cluster import Cluster
 from truedraft_cluster.runtime.head import RayNode
-from truedraft_cluster.runtime.scout import Checkpoints, open_checkpoints
+from truedraft_cluster.runtime.scout import Checkpoints, hash_checkpoints, open_checkpoints
 from truedraft_cluster.runtime.site import RemoteSite, Site
 from truedraft_cluster.runtime.waiting import Alarm, in_thread
 from truedraft_workers.errors import SetupError
@@ -52,8 +52,6 @@ class SeveralHosts:
         self._options = options
         self._sites: dict[str, RemoteSite] = {}
         self._reports: dict[str, vetting.Report] = {}
-        self._contents = vetting.Contents()
-        self._reference: vetting.Digests = []
         self._seats: dict[str, _Seat] = {}
         self._refusals: Counter[str] = Counter()
         self._choosing = threading.Lock()
@@ -97,7 +95,9 @@ class SeveralHosts:
         return _moved(blueprint, hosts), list(sites)
 
     def _muster(self, alarm: Alarm, progress: Progress) -> list[Host]:
-        opening = in_thread(open_checkpoints, self._options, progress)
+        opening = in_thread(
+            lambda: hash_checkpoints(open_checkpoints(self._options, progress), progress)
+        )
         wanted, reported = self._options.cluster.hosts or 1, None
         while len(nodes := self._nodes()) < wanted:
             if reported != len(nodes):
@@ -107,15 +107,14 @@ class SeveralHosts:
             alarm.sleep(_LOOK_SECONDS)
         own, *others = (self._site(node) for node in nodes[: self._options.cluster.hosts])
 
-        def examine(site: RemoteSite) -> vetting.Digests:
+        def examine(site: RemoteSite) -> Host:
             checkpoints = alarm.results([opening])[0] if site is own else None
-            found = self._report(site, alarm, progress, checkpoints)
-            return self._contents.of(site, found, alarm, progress) if others else []
+            return self._report(site, alarm, progress, checkpoints).host
 
-        self._reference, *theirs = alarm.results([in_thread(examine, s) for s in (own, *others)])
-        hosts = [self._reports[site.node.id].host for site in (own, *others)]
-        for host, digests in zip(hosts[1:], theirs, strict=True):
-            vetting.check_same(host, digests, self._reference)
+        hosts: list[Host] = alarm.results([in_thread(examine, site) for site in (own, *others)])
+        self._own = hosts[0]
+        for host in hosts[1:]:
+            vetting.check_same(host, self._own)
         self._options = vetting.pinned(self._options, opening.result())
         return hosts
 
@@ -162,8 +161,7 @@ class SeveralHosts:
 
     def _admit(self, site: RemoteSite, blueprint: Blueprint, index: int, alarm: Alarm) -> None:
         found = self._reports[site.node.id]
-        if self._reference:
-            vetting.check_same(found.host, self._contents.of(site, found, alarm), self._reference)
+        vetting.check_same(found.host, self._own)
         hosts = list(blueprint.hosts)
         hosts[index] = found.host
         _, cores = _cores_by_host(_moved(blueprint, hosts))[index]

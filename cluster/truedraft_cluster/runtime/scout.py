@@ -19,7 +19,7 @@ from truedraft_cluster.options import EngineOptions
 from truedraft_cluster.placement.machine import Machine, inspect_machine
 from truedraft_cluster.runtime.footprint import SHARED_MEMORY
 from truedraft_workers import process
-from truedraft_workers.checkpoint import contents
+from truedraft_workers.checkpoint.contents import with_digests
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
@@ -60,12 +60,18 @@ def open_checkpoints(options: EngineOptions, progress: Progress) -> Checkpoints:
     return target, open_drafter(options, target, partial(open_checkpoint, progress=progress))
 
 
+def hash_checkpoints(checkpoints: Checkpoints, progress: Progress) -> Checkpoints:
+    target, draft = checkpoints
+    return with_digests(target, progress), draft and with_digests(draft, progress)
+
+
 class Scout:
     def __init__(self, ray_folder: Path, job_id: str) -> None:
         self._job_id = job_id
         self._ray_folder = ray_folder
         self._progress: dict[str, tuple[int, int]] = {}
         self._claims: IO[bytes] | None = None
+        self._checkpoints: Checkpoints | None = None
 
     def identify(self) -> ProcessId:
         return process.this_process()
@@ -75,13 +81,9 @@ class Scout:
         return Survey(inspect_machine(), boot_id, software())
 
     def open(self, options: EngineOptions) -> Checkpoints:
-        return open_checkpoints(options, self._report)
-
-    def stamp(self, checkpoint: Checkpoint) -> str:
-        return contents.stamp(checkpoint)
-
-    def digests(self, checkpoint: Checkpoint) -> dict[str, str]:
-        return contents.digests(checkpoint, self._report)
+        """They are remembered, because that keeps their files open."""
+        self._checkpoints = hash_checkpoints(open_checkpoints(options, self._report), self._report)
+        return self._checkpoints
 
     def take_progress(self) -> dict[str, tuple[int, int]]:
         reports, self._progress = self._progress, {}

@@ -1,25 +1,35 @@
 """Keeps Ctrl-C and SIGTERM out of work that must not stop halfway."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def deferred_signals() -> Iterator[None]:
+def deferred_signals(hurry: Callable[[], object] | None = None) -> Iterator[None]:
     """Delivers the first such signal after the block. For the main thread only.
 
+    Long work gives a way to `hurry` it, which the first signal calls. A second is not deferred.
     A signal mask would not do: other threads would take the signal, and children inherit masks.
     """
     received: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda caught, _: received.append(caught))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
+
+    def defer(caught: int, _: object) -> None:
+        received.append(caught)
+        if hurry:
+            restore()
+            hurry()
+
+    def restore() -> None:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        yield
+    finally:
+        restore()
         if received:
             signal.raise_signal(received[0])

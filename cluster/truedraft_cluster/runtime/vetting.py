@@ -8,12 +8,9 @@ from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.runtime.scout import Checkpoints, Survey, software
 from truedraft_cluster.runtime.site import Site
 from truedraft_cluster.runtime.waiting import Alarm
+from truedraft_workers.checkpoint.contents import difference
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
-from truedraft_workers.progress import Progress, no_progress
-
-Digests = list[dict[str, str]]
-"""Of the target's parts, and of the drafter's if there is one."""
 
 
 @dataclass(frozen=True)
@@ -50,35 +47,15 @@ def _commit(checkpoint: Checkpoint) -> str | None:
     return checkpoint.folder.name if checkpoint.folder.parts[-3:-2] == (cached,) else None
 
 
-class Contents:
-    """Digests of whole tensors. Files that are as they were are not read again."""
-
-    def __init__(self) -> None:
-        self._by_stamp: dict[tuple[str, str], dict[str, str]] = {}
-
-    def of(
-        self, site: Site, found: Report, alarm: Alarm, progress: Progress = no_progress
-    ) -> Digests:
-        digests = []
-        for checkpoint in filter(None, (found.host.target, found.host.draft)):
-            key = (found.boot_id, site.ask(alarm, "stamp", checkpoint))
-            if key not in self._by_stamp:
-                self._by_stamp[key] = site.ask(alarm, "digests", checkpoint, progress=progress)
-            digests.append(self._by_stamp[key])
-        return digests
-
-
-def check_same(host: Host, theirs: Digests, ours: Digests) -> None:
-    if len(theirs) != len(ours):
+def check_same(host: Host, own: Host) -> None:
+    if bool(host.draft) != bool(own.draft):
         raise SetupError(
             f"host {host.address} holds another {host.target.name} than the server started with: "
             "only one of them has an MTP head"
         )
-    for checkpoint, found, wanted in zip((host.target, host.draft), theirs, ours, strict=False):
-        parts = [part for part in wanted | found if found.get(part) != wanted.get(part)]
-        if checkpoint and parts:
-            more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
+    for theirs, ours in ((host.target, own.target), (host.draft, own.draft)):
+        if theirs and ours and (how := difference(theirs.digests, ours.digests)):
             raise SetupError(
-                f"host {host.address} holds another {checkpoint.name} than the server started "
-                f"with: it differs in {parts[0]}{more}"
+                f"host {host.address} holds another {theirs.name} than the server started with: "
+                + how
             )

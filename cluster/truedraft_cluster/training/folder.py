@@ -8,9 +8,9 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field, fields
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -19,13 +19,14 @@ from truedraft_workers.errors import SetupError
 from truedraft_workers.training.files import replacing
 from truedraft_workers.training.job import Design, Shard, shard_path
 
-VERSION = 1
+VERSION = 2
 """Raise it with any change to the state, the shards or the saved tensors, and migrate."""
 
 WORK_FOLDER = "train-draft"
 CURVE_FILE = "learning_curve.csv"
 
 _STATE_FILE = "state.json"
+_COLUMNS = ("minutes", "step", "answer_tokens", "loss", "tokens_per_round")
 _OURS = re.compile(
     r"(answers|weights)-\d+\.safetensors|.*\.partial|\.tmp\w+"  # The last is safetensors' own.
 )
@@ -112,7 +113,9 @@ class Folder:
         return None
 
     @contextmanager
-    def claimed(self, settings: Settings, design: Design) -> Iterator[State]:
+    def claimed(
+        self, settings: Settings, design: Design, migrate: Callable[[State], None]
+    ) -> Iterator[State]:
         """Keeps other runs out. The kernel lets go when this process dies."""
         self.read()
         try:
@@ -125,7 +128,11 @@ class Folder:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise SetupError(f"another train-draft is using --out {self.out}") from None
-            state = self.read()
+            # The answers hold the prompts. Some shared file systems have no modes to set.
+            with suppress(OSError):
+                os.fchmod(descriptor, os.fstat(descriptor).st_mode & ~0o077)
+            if state := self.read():
+                migrate(state)
             # One that has nothing to go on from must not stand in the way of a better command.
             if state is None or (state.settings != settings and not state.has_work):
                 state = State(settings, design)
@@ -146,7 +153,7 @@ class Folder:
                 path.unlink()
 
     def write_curve(self, curve: list[Point]) -> None:
-        rows = [[each.name for each in fields(Point)], *map(astuple, curve)]
+        rows = [_COLUMNS, *([getattr(point, name) for name in _COLUMNS] for point in curve)]
         lines = (",".join("" if cell is None else str(cell) for cell in row) for row in rows)
         self.write(self.out / CURVE_FILE, "\n".join(lines))
 
@@ -181,9 +188,9 @@ def _parse(path: Path) -> State:
     try:
         content = json.loads(path.read_bytes())
         version = content.get("version") if isinstance(content, dict) else None
-        if isinstance(version, int) and version != VERSION:
+        if isinstance(version, int) and not 1 <= version <= VERSION:
             raise SetupError(
-                f"{path} has version {version}, and this release resumes only version {VERSION}"
+                f"{path} has version {version}, and this release resumes up to version {VERSION}"
             )
         if version is not None:
             return _STATE.validate_python(content)

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from truedraft_cluster.runtime.board import RayBoard
 from truedraft_cluster.runtime.cluster import Cluster, joined_cluster, own_cluster
 from truedraft_cluster.runtime.failures import log_traceback, loss_of
 from truedraft_cluster.runtime.roster import SeveralHosts
+from truedraft_cluster.runtime.vetting import check_same
 from truedraft_cluster.runtime.waiting import Alarm
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.planning import plan_job
@@ -129,7 +131,6 @@ def _muster(cluster: Cluster, options: TrainingOptions, job: Job) -> list[Place]
     """Each host opens the checkpoints itself, and they must be the same on all."""
     wanted = ClusterOptions(ray_address=options.ray_address, hosts=options.hosts)
     engine = EngineOptions(options.model, options.revision, options.init, cluster=wanted)
-    return [
-        (host.id, host.address, plan_job(options, host, job.design, job.on_gpu))
-        for host in SeveralHosts(cluster, engine).muster(no_progress)
-    ]
+    hosts = SeveralHosts(cluster, engine).muster(no_progress)
+    check_same(hosts[0], replace(hosts[0], target=job.target, draft=job.init))
+    return [(h.id, h.address, plan_job(options, h, job.design, job.on_gpu)) for h in hosts]

@@ -5,23 +5,27 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 
 from truedraft_cluster.frontdoor.chat_template import load_chat_tokenizer
 from truedraft_cluster.frontdoor.prompts import PromptEncoder
 from truedraft_cluster.placement.hosts import Host
 from truedraft_cluster.placement.machine import inspect_machine
 from truedraft_cluster.runtime import addresses
-from truedraft_cluster.training.folder import Folder, Point, Settings, State
+from truedraft_cluster.training import version_1
+from truedraft_cluster.training.folder import VERSION, Folder, Point, Settings, State
 from truedraft_cluster.training.options import FREE_TO_CHANGE, TrainingOptions
 from truedraft_cluster.training.planning import plan_job
 from truedraft_cluster.training.questions import Prompts, Questions
 from truedraft_cluster.training.session import Session
 from truedraft_cluster.training.supply import Supply
 from truedraft_cluster.training.team import start_team
+from truedraft_workers.checkpoint.contents import digest_of, with_digests
 from truedraft_workers.checkpoint.drafter_tensors import without_copies
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.checkpoint.pairing import check_pair
-from truedraft_workers.checkpoint.reader import weights_identity
+from truedraft_workers.checkpoint.source import CONFIG_FILE, TOKENIZER_FILE
+from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
 from truedraft_workers.progress import Progress, no_progress
 from truedraft_workers.training.design import continued_design, new_design
@@ -56,7 +60,9 @@ def prepare(
     job = plan_job(options, Host("", "", inspect_machine(), target, init), design, on_gpu)
     context = job.limits.context_length
     encoder = PromptEncoder(tokenizer, target.config.vocab_size, context)
-    return job, Questions(prompts, encoder, options.raw, options.max_tokens, context, options.seed)
+    questions = Questions(prompts, encoder, options.raw, options.max_tokens, context, options.seed)
+    target, init = with_digests(target, progress), init and with_digests(init, progress)
+    return replace(job, target=target, init=init), questions
 
 
 def train(
@@ -69,7 +75,8 @@ def train(
 ) -> Point:
     """Gives the point of the drafter that the folder then holds. Raises `SetupError`."""
     folder = Folder(options.out.absolute())
-    with folder.claimed(_settings(options, job, questions), job.design) as state:
+    settings = _settings(options, job, questions)
+    with folder.claimed(settings, job.design, partial(_migrate, job)) as state:
         job = replace(job, design=state.design)
         disk_bytes = 0 if state.finished else _disk_bytes(options, folder, state)
         spent = state.seconds
@@ -97,8 +104,8 @@ def train(
 
 def _settings(options: TrainingOptions, job: Job, questions: Questions) -> Settings:
     values = asdict(options) | {
-        "model": weights_identity(job.target),
-        "init": weights_identity(job.init) if job.init else None,
+        "model": _identity(job.target),
+        "init": _identity(job.init) if job.init else None,
         "kind": job.design.dflash.kind,
         "prompts": questions.digest,
     }
@@ -107,6 +114,21 @@ def _settings(options: TrainingOptions, job: Job, questions: Questions) -> Setti
         for name, value in values.items()
         if name not in FREE_TO_CHANGE
     }
+
+
+def _identity(checkpoint: Checkpoint) -> str:
+    """Stored answers stay true under other end tokens or another chat template."""
+    parts = (CONFIG_FILE, TOKENIZER_FILE, *checkpoint.tensors)
+    return digest_of({part: checkpoint.digests.get(part) for part in parts})
+
+
+def _migrate(job: Job, state: State) -> None:
+    """An identity that is not that of the job's checkpoint stays, and is then refused."""
+    if state.version == 1:
+        for flag, checkpoint in (("--model", job.target), ("--init", job.init)):
+            if checkpoint and state.settings.get(flag) == version_1.identity(checkpoint):
+                state.settings[flag] = _identity(checkpoint)
+    state.version = VERSION
 
 
 def _disk_bytes(options: TrainingOptions, folder: Folder, state: State) -> int:

@@ -5,6 +5,7 @@ import logging
 import statistics
 from collections.abc import Callable
 
+from truedraft_cluster.runtime.signals import deferred_signals
 from truedraft_cluster.training.folder import Folder, Point, State
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.planning import default_rate
@@ -12,7 +13,7 @@ from truedraft_cluster.training.supply import Supply
 from truedraft_cluster.training.team import Team
 from truedraft_workers.checkpoint.source import CONFIG_FILE
 from truedraft_workers.errors import SetupError
-from truedraft_workers.training.job import Job
+from truedraft_workers.training.job import Job, stop_path
 from truedraft_workers.training.layouts import config_of
 from truedraft_workers.training.worker import Worker
 
@@ -77,9 +78,11 @@ class Session:
 
     def _answer(self) -> None:
         state, started = self._state, self._clock()
-        self._supply.answer()
-        state.answering_seconds += self._clock() - started
-        self._commit()
+        self._team(Worker.start_answering)
+        with deferred_signals(hurry=stop_path(self._folder.work).touch):
+            self._supply.answer()
+            state.answering_seconds += self._clock() - started
+            self._commit()
         if self._supply.is_over:
             self._team(Worker.stop_answering)
         if self._supply.is_over or self._clock() - self._said_at >= _LINE_SECONDS:
@@ -156,6 +159,7 @@ class Session:
             tokens_per_round=round(tokens / rounds, 4),
         )
         if state.best is None or point.tokens_per_round >= state.best.tokens_per_round:
+            # A run's design never changes, so the config fits the old weights and the new.
             config = config_of(self._job.design, self._job.target)
             self._folder.write(self._folder.out / CONFIG_FILE, json.dumps(config, indent=2))
             self._team(Worker.publish, self._folder.out / WEIGHTS_FILE)

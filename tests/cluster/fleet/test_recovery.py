@@ -7,7 +7,7 @@ import pytest
 from tests.support.toy_fleet import ROOM, toy_fleet
 from truedraft_cluster.fleet import fleet
 from truedraft_cluster.fleet.job import CLEARING_ROUNDS
-from truedraft_workers.errors import SetupError
+from truedraft_workers.errors import SetupError, WeightsChangedError
 
 WHOLE = list(range(40))
 BLAMED = "it brought a replica down while running alone: rank 0 died"
@@ -205,3 +205,29 @@ async def test_any_mix_of_losses_and_cancellations_repeats_and_skips_nothing(see
             assert expected.get(ending, ending == BLAMED and key in lone_crashes)
         assert await toy.metric("waiting_requests") == {None: 0}
         assert not toy.fleet.ledger._jobs
+
+
+async def test_requests_do_not_wait_for_weights_that_have_changed(monkeypatch):
+    monkeypatch.setattr(fleet, "FIRST_PAUSE_SECONDS", 0.001)
+    async with toy_fleet(recovery_seconds=5) as toy:
+        toy.obstacles += [WeightsChangedError("m has changed"), gate := asyncio.Event()]
+        toy.submit("a")
+        await kill_after(toy, "a", 3)
+        assert await toy.endings("a") == ["unavailable: no replica can be rebuilt: m has changed"]
+
+        gate.set()
+        await toy.until(lambda: toy.fleet.refusal is None)
+        toy.submit("b")
+        assert await toy.endings("b") == ["stop"]
+
+
+async def test_requests_wait_for_a_replica_whose_weights_may_be_sound(monkeypatch):
+    monkeypatch.setattr(fleet, "FIRST_PAUSE_SECONDS", 600)
+    async with toy_fleet(2) as toy:
+        toy.obstacles += [WeightsChangedError("m has changed"), gate := asyncio.Event()]
+        for replica in toy.replicas:
+            replica.death = "rank 0 died"
+        toy.submit("a")
+        await toy.until(lambda: toy.rebuilds == 2)
+        gate.set()
+        assert await toy.endings("a") == ["stop"]

@@ -13,16 +13,17 @@ from unittest.mock import patch
 import psutil
 import pytest
 import ray
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from tests.support.coordinator import make_request
 from tests.support.nodes import descendants, living, spawned
 from tests.support.server import ServerProcess, wait_until
+from tests.support.tiny import save_tiny_dflash
 from truedraft_cluster.engine import start_engine
 from truedraft_cluster.messages import ReplicaLostError
 from truedraft_cluster.options import ClusterOptions, EngineOptions
 from truedraft_cluster.runtime.crew import Crew
-from truedraft_workers.errors import SetupError
+from truedraft_workers.errors import SetupError, WeightsChangedError
 from truedraft_workers.ops import kernel_sets
 
 QUICK = ClusterOptions(heartbeat_timeout_seconds=2)
@@ -126,12 +127,36 @@ def test_a_round_has_a_deadline_and_other_weights_are_refused(model, ours, tmp_p
         cause = await loss_of(replica.receive())
         assert cause == "rank 0 did not end a round within --step-timeout (1 s)"
 
-        save_file({name: each + 1 for name, each in load_file(weights).items()}, weights)
-        with pytest.raises(SetupError, match="the weights or numerics have changed"):
+        others = {name: each + 1 for name, each in load_file(weights).items()}
+        weights.write_bytes(save(others))
+        with pytest.raises(
+            WeightsChangedError, match="has changed since it was opened: it differs"
+        ):
             await engine.rebuild(0)
 
     slow = ClusterOptions(step_timeout_seconds=1, heartbeat_timeout_seconds=600)
     with start_engine(EngineOptions(str(weights.parent), cluster=slow)) as engine:
+        asyncio.run(story(engine))
+
+
+@pytest.mark.full
+def test_a_rebuild_is_unharmed_by_files_that_took_the_names_of_the_old(model, ours, tmp_path):
+    target = shutil.copytree(model, tmp_path / "model")
+    draft = save_tiny_dflash(tmp_path / "draft", target)
+
+    async def story(engine):
+        expected = await tokens_of(engine.replicas[0])
+        for weights in tmp_path.glob("*/model.safetensors"):
+            save_file({n: each + 1 for n, each in load_file(weights).items()}, tmp_path / "new")
+            (tmp_path / "new").replace(weights)
+        (target / "tokenizer.json").unlink()
+        rebuilt = await engine.rebuild(0)
+        assert await tokens_of(rebuilt) == expected
+        assert (
+            rebuilt.info.rank.system_fingerprint == engine.replicas[0].info.rank.system_fingerprint
+        )
+
+    with start_engine(EngineOptions(str(target), draft=str(draft), width=3, tp=2)) as engine:
         asyncio.run(story(engine))
 
 

@@ -1,6 +1,8 @@
 """How a run spends its time and disk, on a clock that the test moves."""
 
 import itertools
+import os
+import signal
 
 import pytest
 
@@ -10,6 +12,7 @@ from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.run import prepare, train
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.errors import SetupError
+from truedraft_workers.training.answering import Answerer
 from truedraft_workers.training.worker import Worker
 
 
@@ -140,3 +143,27 @@ def test_a_run_keeps_its_design_when_the_defaults_change(target, out, monkeypatc
     monkeypatch.setattr("truedraft_workers.training.design.DEFAULT_WIDTH", 3)
     clock.train(target, out, 12, minutes=1)
     assert open_checkpoint(str(out)).most_drafts == 8
+
+
+def test_ctrl_c_keeps_the_answers_that_have_ended(target, out, monkeypatch):
+    ended, run_pass = [], Answerer._run_pass
+
+    def interrupted(answerer):
+        if ended:
+            os.kill(os.getpid(), signal.SIGINT)
+        ended.extend(news := run_pass(answerer))
+        return news
+
+    monkeypatch.setattr(Answerer, "_run_pass", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        Clock(monkeypatch).train(target, out, 200, minutes=2)
+    state = Folder(out).read()
+    assert 0 < state.answers == len(ended) < 64
+    assert sum(shard.answers for shard in state.shards) == len(ended)
+
+    monkeypatch.setattr(Answerer, "_run_pass", run_pass)
+    options = TrainingOptions(str(target), out, max_tokens=4, threads=1, device="cpu", minutes=2)
+    prompts = [("", f"Question {n}") for n in range(200)]
+    clock = itertools.count().__next__
+    train(options, *prepare(options, prompts), lambda _: None, 0, clock)
+    assert Folder(out).read().answers == 200

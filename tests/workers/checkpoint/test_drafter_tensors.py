@@ -9,12 +9,13 @@ from transformers import Qwen3Config
 from tests.support.logits import load_reference
 from tests.support.tiny import edit_json, save_tiny, save_tiny_dflash
 from tests.support.tiny_chains import TinyEagle3, TinyMtp
+from truedraft_workers.checkpoint.contents import with_digests
 from truedraft_workers.checkpoint.drafter_tensors import without_copies
 from truedraft_workers.checkpoint.drafter_types import OwnVocabulary
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.checkpoint.outline import outline_checkpoint
 from truedraft_workers.checkpoint.pairing import check_pair
-from truedraft_workers.checkpoint.reader import ShardReader, weights_identity
+from truedraft_workers.checkpoint.reader import ShardReader
 from truedraft_workers.errors import SetupError
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -123,7 +124,7 @@ def test_a_bad_tensor_is_refused_by_its_published_name(edited, refusal, name, ch
 def test_an_mtp_head_is_no_part_of_its_model(saved, layout):
     bare, model = opened(saved / "target"), opened(saved / layout)
     assert bare.mtp_head is None
-    assert weights_identity(model) == weights_identity(bare)
+    assert with_digests(model).digests == with_digests(bare).digests
     assert model.weight_bytes == bare.weight_bytes
     head = model.mtp_head
     assert (head.kind, head.taps_in(model.config)) == ("mtp", (4,))

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.tiny import save_tiny
-from truedraft_workers.checkpoint import pickled, reader
+from truedraft_workers.checkpoint import pickled
+from truedraft_workers.checkpoint.contents import with_digests
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.checkpoint.pickled import index_pickle
 from truedraft_workers.checkpoint.rows import read_rows
-from truedraft_workers.checkpoint.tensors import tensor_digest
 from truedraft_workers.errors import SetupError
 
 
@@ -31,14 +31,10 @@ def take_tensors(folder):
     return tensors
 
 
-def digests(checkpoint):
-    return {name: tensor_digest(info) for name, info in checkpoint.tensors.items()}
-
-
 @pytest.mark.parametrize("shards", [1, 2])
 def test_a_pickled_model_is_the_same_model(tmp_path, shards):
     original = open_checkpoint(str(save_tiny(tmp_path, tie_word_embeddings=True)))
-    expected = reader.weights_identity(original), digests(original)
+    expected = with_digests(original).digests
     tensors = take_tensors(tmp_path)
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     files = ["pytorch_model.bin"] if shards == 1 else ["first.bin", "second.bin"]
@@ -48,7 +44,7 @@ def test_a_pickled_model_is_the_same_model(tmp_path, shards):
         torch.save(own, tmp_path / file)
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
     again = open_checkpoint(str(tmp_path))
-    assert (reader.weights_identity(again), digests(again)) == expected
+    assert with_digests(again).digests == expected
 
 
 def test_rows_are_read_from_a_view_of_a_larger_storage_and_never_past_the_file(llama):

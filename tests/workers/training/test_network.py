@@ -1,6 +1,5 @@
 """What training computes, against the `dflash` package, transformers and plain formulas."""
 
-import time
 from dataclasses import replace
 
 import pytest
@@ -54,7 +53,7 @@ def answer(target, draft, limits):
     answerer.ask(questions)
     done = {}
     while len(done) < len(questions):
-        done |= answerer.work(time.monotonic(), 1 << 30)
+        done |= answerer.work(lambda: True, 1 << 30)
     return [done[question] for question in questions]
 
 

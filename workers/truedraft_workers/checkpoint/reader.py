@@ -1,6 +1,5 @@
 """Reads a rank's slices of a checkpoint, and packs them."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -149,19 +148,3 @@ class ShardReader:
             self._progress(
                 f"Loading {checkpoint.name}", self._bytes_passed, checkpoint.weight_bytes
             )
-
-
-def weights_identity(checkpoint: Checkpoint) -> str:
-    """A hash of the config and of the first and last row of every matrix, and of all vectors.
-
-    It is the same for every rank, and however the tensors are spread over files. Training runs
-    store it, so a new field of the config must not change it for a model that lacks the feature.
-    """
-    digest = hashlib.sha256(repr(checkpoint.config).encode())
-    for name, info in sorted(checkpoint.tensors.items()):
-        digest.update(f"{name} {info.dtype} {info.shape}".encode())
-        for stored in (info, info.scales.tensor) if info.scales else (info,):
-            rows = range(stored.shape[0])
-            for sample in (rows,) if len(stored.shape) == 1 else (rows[:1], rows[-1:]):
-                digest.update(read_rows(stored, sample).view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from truedraft_workers.checkpoint.tensors import FP8, MXFP4, start_of, stored_bytes
+from truedraft_workers.checkpoint.tensors import FP8, MXFP4, path_of, start_of, stored_bytes
 from truedraft_workers.checkpoint.types import TensorInfo
 from truedraft_workers.errors import SetupError
 from truedraft_workers.ops.published import CodedRows, Fp4Rows, Fp8Rows
@@ -31,7 +31,7 @@ def read_rows(info: TensorInfo, rows: range) -> torch.Tensor:
         skipped = start % mmap.ALLOCATIONGRANULARITY
         # The file is mapped anew for each read, so that its pages are never resident beside the
         # packed copy for long.
-        with info.file.open("rb") as stream:
+        with path_of(info).open("rb") as stream:
             region = mmap.mmap(
                 stream.fileno(), skipped + size, offset=start - skipped, access=mmap.ACCESS_COPY
             )

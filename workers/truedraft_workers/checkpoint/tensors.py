@@ -3,7 +3,12 @@
 import hashlib
 import json
 import math
+import os
+import re
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,8 +16,9 @@ from safetensors import SafetensorError, safe_open
 
 from truedraft_workers.checkpoint.drafter_shapes import D2T, T2D
 from truedraft_workers.checkpoint.pickled import index_pickle, is_pickled
-from truedraft_workers.checkpoint.types import TensorInfo
-from truedraft_workers.errors import SetupError
+from truedraft_workers.checkpoint.source import adapter_refusal
+from truedraft_workers.checkpoint.types import OpenFile, Stamp, TensorInfo
+from truedraft_workers.errors import SetupError, WeightsChangedError
 from truedraft_workers.parts.mlp import BY_TOKEN
 from truedraft_workers.parts.shapes import Shapes
 
@@ -24,7 +30,13 @@ _ELEMENT_BITS = {"BF16": 16, "F16": 16, "F32": 32, "I64": 64, "I32": 32, MXFP4: 
 _INDICES = ("I64", "I32")
 _FLOATS = ("BF16", "F16", "F32")
 _OTHER_DTYPES = {D2T: _INDICES, T2D: ("BOOL", "U8")}
-_ROPE_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+# What torch.compile, DDP, FSDP, activation checkpointing, PEFT and TRL add to a module's name.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|module|_\w+_wrapped_module|base_model\.model|pretrained_model)\."
+)
+# Rope's tables follow from the config, and only training reads a value head.
+_UNUSED = re.compile(r"rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)$|^v_head\.")
+_ADAPTER = re.compile(r"\.(lora_\w+|base_layer|modules_to_save)(\.|$)")
 _LFS_POINTER = b"version https://git-lfs"
 _READ_BYTES = 1 << 20
 
@@ -32,10 +44,15 @@ _READ_BYTES = 1 << 20
 def index_tensors(files: Iterable[Path]) -> Tensors:
     tensors: Tensors = {}
     for file in files:
-        for name, tensor in _index_file(file).items():
-            if name in tensors:
-                raise SetupError(f"{name} is in both {tensors[name].file.name} and {file.name}")
-            if not name.endswith(_ROPE_BUFFERS):
+        for stored_as, tensor in _index_file(file).items():
+            name = _WRAPPERS.sub("", stored_as)
+            if _ADAPTER.search(name):
+                raise adapter_refusal(stored_as)
+            if other := tensors.get(name):
+                if other.file == file:
+                    raise SetupError(f"{other.stored_as} and {stored_as} are the same weights")
+                raise SetupError(f"{name} is in both {other.file.name} and {file.name}")
+            if not _UNUSED.search(name):
                 tensors[name] = tensor
     return tensors
 
@@ -72,19 +89,18 @@ def same_values(first: TensorInfo, second: TensorInfo) -> bool:
     return all(a == b for a, b in zip(read_pieces(first), read_pieces(second), strict=True))
 
 
-def tensor_digest(tensor: TensorInfo) -> bytes:
+def tensor_digest(tensor: TensorInfo) -> str:
+    """Of its own bytes, without those of its scales."""
     digest = hashlib.sha256()
     for piece in read_pieces(tensor):
         digest.update(piece)
-    if tensor.scales:
-        digest.update(tensor_digest(tensor.scales.tensor))
-    return digest.digest()
+    return digest.hexdigest()
 
 
 def read_pieces(tensor: TensorInfo) -> Iterator[bytes]:
     """Reads the bytes directly, since the library cannot return bf16 without torch."""
     size = stored_bytes(tensor)
-    with tensor.file.open("rb") as stream:
+    with path_of(tensor).open("rb") as stream:
         stream.seek(start_of(tensor))
         for done in range(0, size, _READ_BYTES):
             wanted = min(_READ_BYTES, size - done)
@@ -94,8 +110,13 @@ def read_pieces(tensor: TensorInfo) -> Iterator[bytes]:
 
 
 def total_bytes(tensors: Tensors) -> int:
-    scales = [tensor.scales.tensor for tensor in tensors.values() if tensor.scales]
-    return sum(map(stored_bytes, (*tensors.values(), *scales)))
+    return sum(
+        stored_bytes(each) for tensor in tensors.values() for each in codes_and_scales(tensor)
+    )
+
+
+def codes_and_scales(tensor: TensorInfo) -> tuple[TensorInfo, ...]:
+    return (tensor, tensor.scales.tensor) if tensor.scales else (tensor,)
 
 
 def stored_bytes(tensor: TensorInfo) -> int:
@@ -106,16 +127,44 @@ def start_of(tensor: TensorInfo) -> int:
     """Found by name, as a rank would find it in a file that has been replaced."""
     if is_pickled(tensor.file):
         return tensor.offset
-    status = tensor.file.stat()
-    version = status.st_ino, status.st_size, status.st_ctime_ns
-    return _starts(tensor.file, version)[tensor.stored_as] + tensor.offset
+    path = path_of(tensor)
+    return _starts(path, stamp_of(path))[tensor.stored_as] + tensor.offset
+
+
+def path_of(tensor: TensorInfo) -> Path:
+    """The file that was opened, if its holder is within reach, or else the one with its name."""
+    if opened := tensor.opened:
+        with suppress(OSError):
+            status = opened.link.stat()
+            # In another container, the same link means another process.
+            if (status.st_dev, status.st_ino) == (opened.device, opened.stamp.inode):
+                return opened.link
+    return tensor.file
+
+
+def stamp_of(path: Path) -> Stamp:
+    status = path.stat()
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _keep_open(file: Path) -> OpenFile:
+    """For as long as this process refers to the result."""
+    descriptor = os.open(file, os.O_RDONLY)
+    link = Path("/proc", os.readlink("/proc/self"), "fd", str(descriptor))
+    opened = OpenFile(link, link.stat().st_dev, stamp_of(link))
+    weakref.finalize(opened, os.close, descriptor)
+    return opened
 
 
 def _index_file(file: Path) -> Tensors:
+    opened = _keep_open(file)
     with file.open("rb") as stream:
         if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise SetupError(f"{file.name} is a Git LFS pointer, not weights; run `git lfs pull`")
-    return index_pickle(file) if is_pickled(file) else _read_header(file)
+    tensors = index_pickle(file) if is_pickled(file) else _read_header(file)
+    if stamp_of(file) != opened.stamp:
+        raise WeightsChangedError(f"{file.name} changed while it was opened; try again")
+    return {name: replace(tensor, opened=opened) for name, tensor in tensors.items()}
 
 
 def _read_header(file: Path) -> Tensors:
@@ -131,9 +180,9 @@ def _read_header(file: Path) -> Tensors:
 
 
 @lru_cache(maxsize=8)
-def _starts(file: Path, version: object) -> dict[str, int]:
+def _starts(file: Path, stamp: Stamp) -> dict[str, int]:
     with file.open("rb") as stream:
-        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        header = json.loads(stream.read(min(int.from_bytes(stream.read(8), "little"), stamp.size)))
         header.pop("__metadata__", None)
         return {name: stream.tell() + int(each["data_offsets"][0]) for name, each in header.items()}
 

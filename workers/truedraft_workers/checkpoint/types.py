@@ -1,7 +1,8 @@
 """A checked checkpoint, as plain data that can be sent to any process."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from truedraft_workers.checkpoint.drafter_types import (
     DFlashConfig,
@@ -90,6 +91,25 @@ class GenerationConfig:
     stop_strings: tuple[str, ...] = ()
 
 
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    """No program can set it back. It also moves when the file is renamed, replaced or linked."""
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    """A file that a process keeps open, and that outlasts its name for as long."""
+
+    link: Path
+    """To that process's descriptor, under /proc."""
+    device: int
+    stamp: Stamp
+    """From when it was opened."""
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     file: Path
@@ -100,6 +120,7 @@ class TensorInfo:
     offset: int = 0
     """Where its bytes start: in the file if that is a pickle, or else within `stored_as`."""
     scales: "Scales | None" = None
+    opened: OpenFile | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -124,6 +145,8 @@ class Checkpoint:
     """None for a model that can stand alone."""
     mtp_head: "Checkpoint | None" = None
     """The drafter that is stored in this model's files. Its tensors are not among `tensors`."""
+    digests: dict[str, str] = field(default_factory=dict, compare=False)
+    """Of each tensor, config and tokenizer file, once `contents.with_digests` has read them."""
 
     @property
     def dflash(self) -> DFlashConfig | None:

@@ -20,7 +20,7 @@ def meet_at_file(path: str, index: int, size: int) -> Connections:
     """For the ranks of one host, which listen on loopback."""
     # The store would wait five minutes for a missing folder to appear.
     try:
-        Path(path).touch()
+        Path(path).touch(0o600)
     except OSError as error:
         raise SetupError(
             f"cannot create the ranks' meeting file at {path}: {error.strerror}"

@@ -1,8 +1,7 @@
 """The target answers prompts in a continuous batch, and its tapped states are kept."""
 
-import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -68,7 +67,7 @@ class Answerer:
     def ask(self, questions: Iterable[Question]) -> None:
         self._waiting += questions
 
-    def work(self, deadline: float, most_bytes: int) -> dict[Question, Answer]:
+    def work(self, is_over: Callable[[], bool], most_bytes: int) -> dict[Question, Answer]:
         """Returns early with that many bytes of answers, or when the batch needs more questions."""
         done: dict[Question, Answer] = {}
         more_may_come = bool(self._waiting)
@@ -78,7 +77,7 @@ class Answerer:
                 done[each.question] = answer = self._close(each)
                 most_bytes -= answer.nbytes
             starves = more_may_come and not self._waiting
-            if starves or most_bytes <= 0 or time.monotonic() >= deadline:
+            if starves or most_bytes <= 0 or is_over():
                 break
         return done
 

@@ -75,5 +75,10 @@ class Harvest:
     shards: tuple[Shard, ...]
 
 
+def stop_path(folder: Path) -> Path:
+    """While it exists, workers hand in the answers that have ended, and do not go on."""
+    return folder / "stop.partial"
+
+
 def shard_path(folder: Path, number: int) -> Path:
     return folder / f"answers-{number}.safetensors"

@@ -8,12 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truedraft_workers.checkpoint.contents import unchanged
 from truedraft_workers.comm.base import GroupBrokenError
 from truedraft_workers.comm.meeting import meet_at_board
 from truedraft_workers.errors import SetupError
 from truedraft_workers.training.answering import Answerer
 from truedraft_workers.training.answers import Answer, write_answers
-from truedraft_workers.training.job import Device, Harvest, Job, Question, Seat, Shard, shard_path
+from truedraft_workers.training.job import (
+    Device,
+    Harvest,
+    Job,
+    Question,
+    Seat,
+    Shard,
+    shard_path,
+    stop_path,
+)
 from truedraft_workers.training.learner import Learner
 from truedraft_workers.training.tensor_files import write_tensors
 
@@ -32,7 +42,16 @@ class Worker:
         self._threads_before = torch.get_num_threads()
         torch.set_num_threads(len(job.cores.ids))
         self._answerer: Answerer | None = None
-        self._learner = Learner(job, seat, device, folder, self._add_up)
+        with unchanged(job.target):
+            self._learner = Learner(job, seat, device, folder, self._add_up)
+
+    def start_answering(self) -> None:
+        """Loads the target's layers, unless they are loaded."""
+        job = self._job
+        if self._answerer is None:
+            with unchanged(job.target):
+                taps = job.design.dflash.taps
+                self._answerer = Answerer(job.target, taps, job.limits, job.cores, job.isa)
 
     def answer(
         self,
@@ -43,13 +62,13 @@ class Worker:
         first_number: int,
     ) -> Harvest:
         """There is a list of new questions, and two numbers for shards, for each worker."""
-        job = self._job
-        if self._answerer is None:
-            taps = job.design.dflash.taps
-            self._answerer = Answerer(job.target, taps, job.limits, job.cores, job.isa)
+        self.start_answering()
+        assert self._answerer
         self._answerer.ask(questions[self._index])
-        deadline = time.monotonic() + seconds
-        ended = self._answerer.work(deadline, most_bytes)
+        deadline, stop = time.monotonic() + seconds, stop_path(self._folder)
+        ended = self._answerer.work(
+            lambda: time.monotonic() >= deadline or stop.exists(), most_bytes
+        )
         if is_last and time.monotonic() >= deadline:
             ended |= self._answerer.cut_short()
         shards = []
@@ -66,7 +85,8 @@ class Worker:
         self._answerer = None
 
     def begin(self, shards: Sequence[Shard]) -> None:
-        self._learner.begin(shards)
+        with unchanged(self._job.init or self._job.target):
+            self._learner.begin(shards)
 
     def restore(self, path: Path) -> None:
         self._learner.restore(path)
