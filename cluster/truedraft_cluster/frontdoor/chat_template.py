@@ -1,10 +1,10 @@
 """Renders a chat. transformers runs the template, in Jinja's immutable sandbox."""
 
 import inspect
+import json
 import re
-import reprlib
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,10 +14,19 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from truedraft_cluster.frontdoor.conversation import template_messages, template_tools
+from truedraft_cluster.frontdoor.control_tokens import ControlTokens, Rendered
+from truedraft_cluster.frontdoor.conversation import (
+    Json,
+    check_text,
+    template_messages,
+    template_tools,
+)
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
+from truedraft_cluster.frontdoor.folding import PROBE_TOOLS, Folding
+from truedraft_cluster.frontdoor.ignored import log_ignored
 from truedraft_cluster.frontdoor.lanes import Budget
 from truedraft_cluster.frontdoor.request import Chat
+from truedraft_cluster.options import ToolFormat
 from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
@@ -30,7 +39,9 @@ _RESERVED_NAMES = frozenset(
         *inspect.signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
         *inspect.signature(render_jinja_template).parameters,
     )
-)
+) - {"documents"}
+# In other servers these change the prompt, whatever the template reads.
+_FIXED = {"add_generation_prompt": True, "continue_final_message": False, "chat_template": None}
 # A tag that transformers adds to Jinja. Like `with`, it only encloses text.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 
@@ -78,47 +89,77 @@ def template_reads(tokenizer: PreTrainedTokenizerFast, name: str) -> bool:
         return False  # Rendering reports it.
 
 
-def render_chat(tokenizer: PreTrainedTokenizerFast, chat: Chat, budget: Budget) -> str:
-    if not tokenizer.chat_template:
-        raise InvalidRequestError(
-            "the model has no chat template: send the prompt as raw text, "
-            "or start the server with --chat-template"
-        )
-    messages: Any = template_messages(chat.messages, budget)
-    tools: Any = template_tools(chat.tools, budget)
-    # A model that is shown tools calls them, whatever the request says.
-    if not tools or chat.tool_choice == "none":
-        tools = None
-    try:
-        source = tokenizer.get_chat_template(tools=tools)
-        names = _names_read(source)
-        if tools and chat.tool_choice == "auto" and "tools" not in names:
+class ChatTemplate:
+    """One of a checkpoint's templates, used with tools or without. Threads may share it."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, with_tools: bool, tool_format: ToolFormat
+    ) -> None:
+        if not tokenizer.chat_template:
             raise InvalidRequestError(
-                "the model's chat template never reads tools, so the model would not see them: "
+                "the model has no chat template: send the prompt as raw text, "
+                "or start the server with --chat-template"
+            )
+        tools = PROBE_TOOLS if with_tools else None
+        try:
+            source = tokenizer.get_chat_template(tools=tools)
+            self._names = _names_read(source)
+        except (jinja2.TemplateError, ValueError) as error:
+            raise _failure(error) from None
+        self._tokenizer = tokenizer
+        named = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
+        self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, source, named.values())
+        self._named_tokens = {name: self.control_tokens.mark(text) for name, text in named.items()}
+        self._folding = Folding(partial(self._run, tools=tools, variables={}), tool_format)
+
+    def render(self, chat: Chat, budget: Budget) -> Rendered:
+        messages = template_messages(chat.messages, budget)
+        tools = template_tools(chat.tools, budget)
+        variables = self._variables(chat.template_kwargs)
+        run = partial(self._run, tools=tools if shows_tools(chat) else None, variables=variables)
+        with budget.timing_template():
+            marked = self._folding.render(messages, run)
+        budget.allow(len(marked))
+        are_seen = "tools" in self._names and any(tool.name in marked for tool in chat.tools)
+        if tools and chat.tool_choice == "auto" and not are_seen:
+            raise InvalidRequestError(
+                "the model's chat template leaves out the tools, so the model would not see them: "
                 "force a call with tool_choice, or start the server with --chat-template"
             )
-        variables = _variables(chat.template_kwargs, names)
-        with budget.timing_template():
-            text = tokenizer.apply_chat_template(
-                messages, tools, tokenize=False, add_generation_prompt=True, **variables
+        return self.control_tokens.read_marks(marked)
+
+    def _run(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                cast(Any, tools),
+                chat_template=self.control_tokens.marked_source,
+                tokenize=False,
+                add_generation_prompt=True,
+                **self._named_tokens | variables,
             )
-    except InvalidRequestError:
-        raise
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise InvalidRequestError(f"the model's chat template failed: {error}") from None
-    return cast(str, text)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise _failure(error) from None
+        return cast(str, text)
 
-
-def _variables(given: Mapping[str, object], names_read: frozenset[str]) -> dict[str, Any]:
-    for name in given:
-        if name in _RESERVED_NAMES:
+    def _variables(self, given: Mapping[str, object]) -> Json:
+        read = {name: given[name] for name in self._names if name in given and name not in _FIXED}
+        changed = {name for name, value in _FIXED.items() if given.get(name, value) != value}
+        if name := min(changed | (read.keys() & _RESERVED_NAMES), default=None):
             raise InvalidRequestError(f"chat_template_kwargs cannot set {name}: the server does")
-        if name not in names_read and not (name == "enable_thinking" and given[name] is False):
-            raise InvalidRequestError(
-                f"chat_template_kwargs has {reprlib.repr(name)}, "
-                "which the model's chat template never reads"
-            )
-    return dict(given)
+        log_ignored(f"chat_template_kwargs.{name}" for name in given if name not in read)
+        check_text("chat_template_kwargs", json.dumps(read, ensure_ascii=False))
+        return read
+
+
+def shows_tools(chat: Chat) -> bool:
+    """A model that is shown tools calls them, whatever the request says."""
+    return bool(chat.tools) and chat.tool_choice != "none"
+
+
+def _failure(error: Exception) -> InvalidRequestError:
+    cause = str(error).encode(errors="ignore").decode()  # It may quote marked text.
+    return InvalidRequestError(f"the model's chat template failed: {cause}")
 
 
 @lru_cache

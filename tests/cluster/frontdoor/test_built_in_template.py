@@ -4,15 +4,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.chat_models import chat_tokenizer
+from tests.support.prompts import Prompter
 from tests.support.tag_calls import turn
 from tests.support.tiny import save_byte_tokenizer
-from truedraft_cluster.frontdoor.chat_template import (
-    built_in_template,
-    load_chat_tokenizer,
-    render_chat,
-)
-from truedraft_cluster.frontdoor.lanes import Budget
-from truedraft_cluster.frontdoor.request import Chat, Message, Tool, ToolCall
+from truedraft_cluster.frontdoor.chat_template import built_in_template, load_chat_tokenizer
+from truedraft_cluster.frontdoor.request import Message, Tool, ToolCall
 from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 
 BEGIN, END, USER, ASSISTANT = (
@@ -22,7 +18,7 @@ BEGIN, END, USER, ASSISTANT = (
 
 
 def render(*messages, **chat):
-    return render_chat(chat_tokenizer("deepseek-v4"), Chat(messages, **chat), Budget())
+    return Prompter(chat_tokenizer("deepseek-v4")).text(*messages, **chat)
 
 
 def test_it_is_used_only_for_its_family_and_where_there_is_no_other(tmp_path):

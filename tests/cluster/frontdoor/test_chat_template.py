@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from tests.support.prompts import Prompter
 from tests.support.tiny import save_byte_tokenizer
-from truedraft_cluster.frontdoor.chat_template import render_chat
+from truedraft_cluster.frontdoor import ignored
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
-from truedraft_cluster.frontdoor.lanes import Budget
-from truedraft_cluster.frontdoor.request import Chat, Message, NamedTool, Tool, ToolCall
+from truedraft_cluster.frontdoor.request import Message, NamedTool, Tool, ToolCall
 from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 
 HI = [Message("user", "hi")]
@@ -20,7 +20,7 @@ def render(tmp_path_factory):
 
     def render(template, messages=HI, **chat):
         tokenizer.chat_template = template
-        return render_chat(tokenizer, Chat(messages, **chat), Budget())
+        return Prompter(tokenizer).text(*messages, **chat)
 
     return render
 
@@ -60,15 +60,16 @@ def test_tools_have_openais_shape_and_are_hidden_if_none_may_be_called(render):
 
 
 def test_tools_that_the_model_would_never_see_need_a_forced_call(render):
-    with pytest.raises(InvalidRequestError, match=r"never reads tools.*--chat-template"):
-        render("You have no tools. " + PLAIN, tools=TOOLS)
+    for template in ("You cannot add. " + PLAIN, "{{ tools if false }}" + PLAIN):
+        with pytest.raises(InvalidRequestError, match=r"leaves out the tools.*--chat-template"):
+            render(template, tools=TOOLS)
     for choice in ("required", "none", NamedTool("add")):
         assert render(PLAIN, tools=TOOLS, tool_choice=choice) == "hi"
 
 
 def test_of_named_templates_the_one_for_tools_is_judged_and_used(render):
-    templates = {"default": PLAIN, "tool_use": "{{ tools | length }}"}
-    assert (render(templates), render(templates, tools=TOOLS)) == ("hi", "2")
+    templates = {"default": PLAIN, "tool_use": "{{ tools[0].function.name }}"}
+    assert (render(templates), render(templates, tools=TOOLS)) == ("hi", "add")
 
 
 @pytest.mark.parametrize(
@@ -88,30 +89,39 @@ def test_a_variable_reaches_a_template_that_reads_it(render, template):
 @pytest.mark.parametrize(
     ("kwargs", "cause"),
     [
-        ({"enable_thinking": True}, "'enable_thinking', which .* never reads"),
-        ({"enable_thinking": 0}, "never reads"),
-        ({"m": 1}, "never reads"),
         ({"chat_template": "{{ 1 }}"}, "cannot set chat_template"),
         ({"messages": []}, "cannot set messages"),
-        ({"tokenize": True}, "cannot set tokenize"),
+        ({"continue_final_message": True}, "cannot set continue_final_message"),
         ({"add_generation_prompt": False}, "cannot set add_generation_prompt"),
     ],
 )
-def test_a_variable_that_would_do_nothing_or_too_much_is_refused(render, kwargs, cause):
+def test_a_variable_that_would_take_the_servers_part_is_refused(render, kwargs, cause):
     template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ add_generation_prompt }}"
     with pytest.raises(InvalidRequestError, match=f"^chat_template_kwargs .*{cause}"):
         render(template, template_kwargs=kwargs)
 
 
-def test_a_model_that_cannot_think_may_be_told_not_to(render):
-    assert render(PLAIN, template_kwargs={"enable_thinking": False}) == "hi"
+def test_a_variable_that_the_template_never_reads_is_ignored_and_logged_once(
+    render, caplog, monkeypatch
+):
+    monkeypatch.setattr(ignored, "_logged", set())
+    unread = {"enable_thinking": True, "tokenize": True, "self": 1, "my\nsecret": "secret"}
+    neutral = {"add_generation_prompt": True, "continue_final_message": False}
+
+    for _ in range(2):
+        assert render(PLAIN, template_kwargs=unread | neutral) == "hi"
+
+    assert caplog.text.count("chat_template_kwargs.enable_thinking") == 1
+    assert "secret" not in caplog.text
+
+
+def test_documents_reach_a_template_that_reads_them(render):
+    assert render("{{ documents[0].text }}", template_kwargs={"documents": [{"text": "a"}]}) == "a"
 
 
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
-        (calling("{"), r"messages\[0\].tool_calls\[0\].arguments is not valid JSON"),
-        (calling("[1]"), "arguments must be a JSON object"),
         (calling("{}", role="user"), "tool_calls, which only the role assistant"),
         ([Message("user", "hi", tool_call_id="c1")], "tool_call_id, which only the role tool"),
         (HI * (2**16 + 1), "messages has 65537 entries"),

@@ -4,10 +4,10 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from truedraft_cluster.frontdoor.errors import InvalidRequestError
+from truedraft_cluster.frontdoor.errors import ContextLengthError, InvalidRequestError
 from truedraft_cluster.frontdoor.lanes import Budget
 from truedraft_cluster.frontdoor.prompts import PromptEncoder
-from truedraft_cluster.frontdoor.request import Chat, Message
+from truedraft_cluster.frontdoor.request import Chat, Message, Tokens
 
 BOS, HI = 1, 2
 CHAT = Chat([Message("user", "hi")])
@@ -93,3 +93,28 @@ def test_a_text_far_beyond_the_context_is_refused_however_few_tokens_it_has():
 
 def test_a_long_text_with_few_tokens_is_kept_whole():
     assert ids(encoder(), "hi" + " " * 600_000 + "hi") == (BOS, HI, HI)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "size"),
+    [
+        ("hi " * 15, "16 tokens"),
+        (Tokens([HI] * 20), "20 tokens"),
+        (Chat([Message("user", "hi " * 17)]), "17 tokens"),
+        (Chat([Message("user", "hi")] * 16), "16 messages"),
+        ("hi " * 50_000, "150000 characters"),
+        (" " * 2**22, "4194304 characters"),
+    ],
+    ids=range(6),
+)
+def test_a_long_prompt_is_refused_in_the_words_that_clients_know(prompt, size):
+    words = f"it has {size}.*This model's maximum context length is 16 tokens"
+    with pytest.raises(ContextLengthError, match=words):
+        ids(encoder("{{ messages[0].content }}"), prompt)
+
+
+def test_the_encoder_knows_which_variables_the_template_reads():
+    prompts = encoder({"default": "effort {{ messages }}", "tool_use": "{{ style }}"})
+
+    assert [prompts.template_reads(name) for name in ("style", "effort")] == [True, False]
+    assert not encoder().template_reads("style") and not encoder("{% if %}").template_reads("style")
