@@ -1,7 +1,9 @@
 """A whole server: the listeners, with an engine behind them."""
 
 import concurrent.futures
+import gc
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +22,7 @@ from truedraft_workers.progress import Progress, no_progress
 
 # A signal that the kernel hands to another thread is acted on only once the main thread wakes.
 _SIGNAL_POLL_SECONDS = 0.25
+_SWITCH_SECONDS = 0.001
 _DEFAULT_SERVICE = ServiceOptions()
 
 
@@ -70,8 +73,26 @@ def start_server(
         loop.within(serve_http(door, http_endpoint, listen)) as http_bound,
         start_engine(engine, progress) as running,
         loop.within(door.opened(_service(running, service, chat_template))) as ended,
+        _brief_pauses(),
     ):
         yield Server(str(grpc_bound), str(http_bound), ended, lambda: loop.start(door.drain()))
+
+
+@contextmanager
+def _brief_pauses() -> Iterator[None]:
+    """Keeps the threads that read large requests from holding up the event loop.
+
+    The loop waits for the GIL after each system call, and a full collection would otherwise go
+    through all that torch and transformers have imported.
+    """
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        sys.setswitchinterval(interval)
 
 
 def _service(engine: Engine, options: ServiceOptions, chat_template: str | None) -> Service:

@@ -6,6 +6,7 @@ import reprlib
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from truedraft_cluster.fleet.fleet import Fleet
@@ -18,7 +19,10 @@ from truedraft_cluster.frontdoor.errors import (
     UnavailableError,
 )
 from truedraft_cluster.frontdoor.limits import MAX_QUEUED_REQUESTS
+from truedraft_cluster.frontdoor.memory import UPDATE_BYTES, Account, Memory, weigh_update
 from truedraft_cluster.messages import ReplicaLostError, Request, Update
+
+_JOINED_UPDATES = 32
 
 _T = TypeVar("_T")
 
@@ -26,17 +30,38 @@ logger = logging.getLogger(__name__)
 
 
 class Ticket:
-    """An admitted request's inbox. It is unbounded, so that a slow reader holds up nobody."""
+    """An admitted request's inbox. A slow reader holds up nobody: its `account` bounds it."""
 
-    def __init__(self, choices: int, name: str | None) -> None:
+    def __init__(self, choices: int, name: str | None, account: Account, stream: bool) -> None:
         key = uuid.uuid4().hex
         self.name = name or key
         # Never the client's name, whose last use may still have updates on their way.
         self.choice_ids = (key, *(f"{key}-{index}" for index in range(1, choices)))
+        self.account = account
         self.submitted = False
         self.ended = asyncio.Event()
         self.failure: RequestError | None = None
         self.inbox: asyncio.Queue[tuple[int, Update] | RequestError] = asyncio.Queue()
+        self._stream = stream
+        self._unjoined: dict[int, list[Update]] = {}
+
+    def put(self, choice: int, update: Update) -> None:
+        """A unary answer is kept to its end, so its updates are joined to take less room."""
+        self.account.hold_output(weigh_update(update))
+        if not self._stream:
+            updates = self._unjoined.setdefault(choice, [])
+            updates.append(update)
+            if update.finish is None and len(updates) < _JOINED_UPDATES:
+                return
+            update = _joined(self._unjoined.pop(choice))
+            self.account.hold_output(UPDATE_BYTES * (1 - len(updates)))
+        self.inbox.put_nowait((choice, update))
+
+    def discard(self) -> None:
+        """Suspended readers would keep the unread updates until the collector found them."""
+        self._unjoined.clear()
+        while not self.inbox.empty():
+            self.inbox.get_nowait()
 
     async def unless_ended(self, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T | None:
         """The result of `work`, or None once the request is aborted. Raises its failure."""
@@ -64,8 +89,18 @@ class Ticket:
             item = await self.inbox.get()
             if isinstance(item, RequestError):
                 raise item
+            if self._stream:
+                self.account.hold_output(-weigh_update(item[1]))
             yield item
             unfinished -= item[1].finish is not None
+
+
+def _joined(updates: list[Update]) -> Update:
+    lists: dict[str, Any] = {
+        name: tuple(item for update in updates for item in getattr(update, name))
+        for name in ("token_ids", "pieces", "trace", "logprobs", "prompt_logprobs")
+    }
+    return replace(updates[-1], text="".join(update.text for update in updates), **lists)
 
 
 class Dispatcher:
@@ -76,17 +111,25 @@ class Dispatcher:
         self._logs_requests = logs_requests
         fleet.ledger.listener = self._receive
         self._unfinished: dict[str, tuple[Ticket, int]] = {}
-        self._named: dict[str, Ticket] = {}
+        self._named: dict[tuple[str, str], Ticket] = {}
+        """By tenant and name."""
         self._places = 0
         self._emptied = asyncio.Event()
         self._closed_reason: str | None = None
 
     @contextmanager
-    def admit(self, choices: int = 1, name: str | None = None) -> Iterator[Ticket]:
+    def admit(
+        self,
+        choices: int = 1,
+        name: str | None = None,
+        account: Account | None = None,
+        stream: bool = True,
+    ) -> Iterator[Ticket]:
         """Holds a place in the queue for each choice. Leaving cancels those that have not ended."""
+        account = account or Account(Memory())
         if reason := self._closed_reason or self._fleet.refusal:
             raise UnavailableError(reason)
-        if name in self._named:
+        if (account.tenant, name) in self._named:
             raise InvalidRequestError(f"request_id {reprlib.repr(name)} is already in flight")
         running = self._fleet.max_running_requests
         if len(self._unfinished) + choices > running + MAX_QUEUED_REQUESTS:
@@ -94,8 +137,8 @@ class Dispatcher:
                 f"the queue is full: the server runs {running} requests at once and lets "
                 f"{MAX_QUEUED_REQUESTS} more wait"
             )
-        ticket = Ticket(choices, name)
-        self._named[ticket.name] = ticket
+        ticket = Ticket(choices, name, account, stream)
+        self._named[account.tenant, ticket.name] = ticket
         self._unfinished |= {id_: (ticket, index) for index, id_ in enumerate(ticket.choice_ids)}
         self._places += 1
         self._emptied.clear()
@@ -103,6 +146,7 @@ class Dispatcher:
             yield ticket
         finally:
             self._end(ticket)
+            ticket.discard()
             self._places -= 1
             if not self._places:
                 self._emptied.set()
@@ -116,9 +160,9 @@ class Dispatcher:
             for request in choices:
                 self._fleet.ledger.submit(request, ticket.name)
 
-    def abort(self, name: str) -> bool:
+    def abort(self, name: str, tenant: str) -> bool:
         """Whether such a request was in flight. Its choices end with the reason `abort`."""
-        ticket = self._named.get(name)
+        ticket = self._named.get((tenant, name))
         if ticket is None:
             return False
         if ticket.submitted:
@@ -168,7 +212,7 @@ class Dispatcher:
             }
             shown = ", ".join(f"{name} {value}" for name, value in figures.items())
             _log(logging.INFO, ticket, f"ended: {shown}", **figures)
-        ticket.inbox.put_nowait((choice, update))
+        ticket.put(choice, update)
         if update.finish is not None and not self._open_choices(ticket):
             self._end(ticket)
 
@@ -186,7 +230,7 @@ class Dispatcher:
             _log(logging.INFO, ticket, "was cut short" if ticket.failure else cause)
         if ticket.submitted:
             self._cancel_in_replica(ticket)
-        del self._named[ticket.name]
+        del self._named[ticket.account.tenant, ticket.name]
         for choice_id in self._open_choices(ticket):
             del self._unfinished[choice_id]
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -12,12 +13,13 @@ from transformers import PreTrainedTokenizerFast
 from truedraft_cluster.engine import Engine
 from truedraft_cluster.fleet.fleet import Fleet
 from truedraft_cluster.frontdoor.dispatcher import Dispatcher, Ticket
-from truedraft_cluster.frontdoor.errors import InvalidRequestError, UnavailableError
+from truedraft_cluster.frontdoor.errors import InvalidRequestError, RefusalLog, UnavailableError
 from truedraft_cluster.frontdoor.formats.detect import detect_formats
 from truedraft_cluster.frontdoor.generation import Generation, follow
 from truedraft_cluster.frontdoor.grammars.check import GrammarChecker
 from truedraft_cluster.frontdoor.lanes import Budget, Lanes
 from truedraft_cluster.frontdoor.limits import MAX_BATCH
+from truedraft_cluster.frontdoor.memory import ID_BYTES, Account, Memory
 from truedraft_cluster.frontdoor.prompts import PromptEncoder
 from truedraft_cluster.frontdoor.request import Chat, GenerationRequest
 from truedraft_cluster.frontdoor.resolver import Resolved, Resolver, check_admissible
@@ -56,23 +58,33 @@ class Service:
         )
 
     @asynccontextmanager
-    async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
+    async def generate(
+        self, request: GenerationRequest, account: Account | None = None, stream: bool = True
+    ) -> AsyncIterator[Generation]:
         """Starts all the choices of a request, which leaving the block cancels."""
-        async with self.generate_all([request]) as [generation]:
+        async with self.generate_all([request], account, stream) as [generation]:
             yield generation
 
     @asynccontextmanager
     async def generate_all(
-        self, requests: Sequence[GenerationRequest]
+        self,
+        requests: Sequence[GenerationRequest],
+        account: Account | None = None,
+        stream: bool = True,
     ) -> AsyncIterator[list[Generation]]:
-        """Starts all of them, or none. Of several, a refusal names the one at fault."""
+        """Starts all of them, or none. Of several, a refusal names the one at fault.
+
+        They are the `account`'s tenant's. Unless they `stream`, a delta may hold many rounds.
+        """
+        if account:
+            requests = [replace(request, tenant=account.tenant) for request in requests]
         seeds = _check_batch(requests)
         with ExitStack() as places:
             # Admission comes first, so that it bounds the backlog of tokenizing too.
             tickets: list[Ticket] = []
             for index, request in enumerate(requests):
                 with _blaming(index, requests):
-                    place = self.dispatcher.admit(request.n, request.request_id)
+                    place = self.dispatcher.admit(request.n, request.request_id, account, stream)
                     tickets.append(places.enter_context(place))
             # One at a time, so that a large batch takes turns with everyone else.
             outcomes: list[Resolved | None] = []
@@ -87,9 +99,9 @@ class Service:
                 generations.append(follow(ticket, seed, resolved, self.fleet.info.rank))
             yield generations
 
-    def abort(self, request_id: str) -> bool:
-        """Whether such a request was in flight. Its choices end with the reason `abort`."""
-        return self.dispatcher.abort(request_id)
+    def abort(self, request_id: str, tenant: str = "") -> bool:
+        """Whether the tenant had it in flight. Its choices end with the reason `abort`."""
+        return self.dispatcher.abort(request_id, tenant)
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[int, ...]:
         return await self._queued(partial(self.prompts.tokenize, prompt, add_special_tokens))
@@ -107,8 +119,12 @@ class Service:
     async def _resolve(self, request: GenerationRequest, ticket: Ticket, seed: int) -> Resolved:
         resolve = partial(self._resolver.resolve, request, ticket.choice_ids, seed)
         resolved = await self._lanes.run(resolve)
-        if (grammar := resolved.choices[0].grammar) is not None:
-            await self._grammars.check(grammar)
+        first, account = resolved.choices[0], ticket.account
+        ids = len(first.prompt_ids) + len(first.prediction)
+        ids += sum(len(choice.emitted) for choice in resolved.choices)
+        account.take(account.memory.requests, ID_BYTES * ids + len(first.grammar or ""))
+        if first.grammar is not None:
+            await self._grammars.check(first.grammar)
         return resolved
 
     async def _queued(self, work: Callable[[Budget], _T]) -> _T:
@@ -155,6 +171,8 @@ class FrontDoor:
         self._watchers: list[Callable[[bool], Awaitable[None]]] = []
         self._changed = asyncio.Event()
         self.draining = asyncio.Event()
+        self.memory = Memory()
+        self.refusals = RefusalLog()
 
     def service(self) -> Service:
         """Raises `UnavailableError` before and after serving, but not in a recovery or a drain."""

@@ -15,28 +15,29 @@ class StreamAttempts:
     """Lives on one event loop."""
 
     def __init__(self) -> None:
-        self._open: dict[str | bytes, tuple[asyncio.Timeout, asyncio.Event]] = {}
+        self._open: dict[tuple[str, str | bytes], tuple[asyncio.Timeout, asyncio.Event]] = {}
 
     @asynccontextmanager
-    async def only(self, stream_id: str | bytes | None) -> AsyncIterator[None]:
-        """Enters once any other block with this id has been left, which it forces."""
+    async def only(self, tenant: str, stream_id: str | bytes | None) -> AsyncIterator[None]:
+        """Enters once any other block of the tenant with this id has been left, which it forces."""
         if not stream_id:
             yield
             return
-        while stream_id in self._open:
-            scope, left = self._open[stream_id]
+        key = tenant, stream_id
+        while key in self._open:
+            scope, left = self._open[key]
             if not scope.expired():
                 scope.reschedule(0)
             await left.wait()
         left = asyncio.Event()
         try:
             async with asyncio.timeout(None) as scope:
-                self._open[stream_id] = scope, left
+                self._open[key] = scope, left
                 yield
         except TimeoutError:
             if not scope.expired():
                 raise
             raise GenerationError("another call has taken over this stream") from None
         finally:
-            del self._open[stream_id]
+            del self._open[key]
             left.set()

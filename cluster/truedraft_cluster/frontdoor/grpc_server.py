@@ -3,19 +3,19 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from truedraft_cluster.frontdoor.door import FrontDoor
-from truedraft_cluster.frontdoor.grpc_methods import SERVICE_NAME, generation_handler
-from truedraft_cluster.frontdoor.limits import MAX_BODY_BYTES
+from truedraft_cluster.frontdoor.grpc_guard import Guard
+from truedraft_cluster.frontdoor.grpc_methods import SERVICE_NAME, generation_methods
+from truedraft_cluster.frontdoor.limits import IDLE_SECONDS, MAX_BODY_BYTES, MAX_CONNECTIONS
 from truedraft_cluster.frontdoor.ports import Endpoint
-from truedraft_cluster.frontdoor.security import is_authorized, read_tls
+from truedraft_cluster.frontdoor.security import Access, read_tls
 from truedraft_cluster.options import ListenOptions, Tls
 from truedraft_workers.errors import SetupError
 
@@ -29,6 +29,11 @@ _OPTIONS = [
     # By default a second server could bind the same port, and take half of the calls.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    # A call that waits for its turn to be read then holds 64 KiB, and not megabytes.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
+    ("grpc.max_connection_idle_ms", round(IDLE_SECONDS * 1000)),
+    ("grpc.server_handshake_timeout_ms", round(IDLE_SECONDS * 1000)),
     # In a burst gRPC would shed calls as CANCELLED before our own queue limit could answer.
     ("grpc.server.max_pending_requests", 2**16),
     ("grpc.server.max_pending_requests_hard_limit", 2**16),
@@ -40,32 +45,6 @@ _OPTIONS = [
 ]
 
 
-class _KeyGuard(grpc.aio.ServerInterceptor):
-    """Guards every service but health, and refuses a call before reading its request."""
-
-    def __init__(self, api_keys: tuple[str, ...]) -> None:
-        self._api_keys = api_keys
-
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        handler_call_details: grpc.HandlerCallDetails,
-    ) -> Any:
-        is_health = handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/")
-        header = dict(handler_call_details.invocation_metadata).get("authorization")
-        if is_health or (isinstance(header, str) and is_authorized(header, self._api_keys)):
-            return await continuation(handler_call_details)
-        problem = "missing" if header is None else "wrong"
-
-        async def refuse(requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-            await context.abort(
-                grpc.StatusCode.UNAUTHENTICATED,
-                f"the API key is {problem}: send it as `authorization: Bearer KEY`",
-            )
-
-        return grpc.stream_stream_rpc_method_handler(refuse)
-
-
 @asynccontextmanager
 async def serve_grpc(
     door: FrontDoor, endpoint: Endpoint, listen: ListenOptions
@@ -73,8 +52,10 @@ async def serve_grpc(
     """Listens within the block, and yields where."""
     _quieten_grpc()
     checks = await _health_of(door)
-    servers = [_new_server(door, listen, checks)]
-    bound = Endpoint(endpoint.ip, _bind(servers[0], endpoint, listen.tls))
+    guard = Guard(door, Access(listen, endpoint.ip), generation_methods(door))
+    servers = [_new_server(guard, listen, checks)]
+    guard.port = _bind(servers[0], endpoint, listen.tls)
+    bound = Endpoint(endpoint.ip, guard.port)
     await servers[0].start()
 
     async def shed_connections() -> None:
@@ -85,7 +66,7 @@ async def serve_grpc(
         await door.draining.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(servers[0].stop(_DRAIN_GRACE_SECONDS))
-            successor = _new_server(door, listen, checks, _BRIEF_CONNECTIONS)
+            successor = _new_server(guard, listen, checks, _BRIEF_CONNECTIONS)
             while not _try_bind(successor, bound, listen.tls):
                 await asyncio.sleep(_REBIND_SECONDS)
             servers.append(successor)
@@ -101,15 +82,14 @@ async def serve_grpc(
 
 
 def _new_server(
-    door: FrontDoor,
+    guard: Guard,
     listen: ListenOptions,
     checks: health_pb2_grpc.HealthServicer,
     *options: tuple[str, int],
 ) -> grpc.aio.Server:
     keepalive_ms = round(min(listen.keepalive_seconds * 1000, _LONGEST_KEEPALIVE_MS))
     server = grpc.aio.server(
-        handlers=[generation_handler(door)],
-        interceptors=[_KeyGuard(listen.api_keys)] if listen.api_keys else [],
+        interceptors=[guard],
         options=[*_OPTIONS, ("grpc.keepalive_time_ms", keepalive_ms), *options],
     )
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -8,11 +8,13 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
-from truedraft_cluster.frontdoor.limits import MAX_PROTO_FIELDS
+from truedraft_cluster.frontdoor.limits import MAX_PROTO_FIELDS, MAX_PROTO_NUMBERS
 
 _Message = TypeVar("_Message", bound=Message)
 
 _MESSAGES_TO_SEARCH = 10_000
+_FIELD_BYTES, _NUMBER_BYTES = 100, 8
+_CONTINUING = bytes(range(0x80, 0x100))
 # Protobuf's wire types.
 _VARINT, _LENGTH_PREFIXED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -24,9 +26,6 @@ def decode(kind: type[_Message], wire: bytes) -> _Message:
 
 def parse(kind: type[_Message], wire: bytes) -> _Message:
     try:
-        # A field takes at least two bytes.
-        if len(wire) > 2 * MAX_PROTO_FIELDS:
-            _check_field_count(kind, wire)
         return kind.FromString(wire)
     except DecodeError as error:
         raise InvalidRequestError(f"the request is malformed: {error}") from None
@@ -62,20 +61,34 @@ def _parts(message: Message) -> Iterator[Message]:
                 yield from _parts(part)
 
 
-def _check_field_count(kind: type[Message], wire: bytes) -> None:
-    """Given millions of tiny messages, protobuf would take a gigabyte and hold the GIL a second."""
-    fields = _fields(kind.DESCRIPTOR, memoryview(wire))
-    if any(islice(fields, MAX_PROTO_FIELDS, None)):
-        raise InvalidRequestError(f"the request has over {MAX_PROTO_FIELDS} fields and list items")
+def weigh(kind: type[Message], wire: bytes) -> int:
+    """About how many bytes it takes once parsed. Call it before parsing a long request.
+
+    Given millions of tiny messages, protobuf would take a gigabyte and hold the GIL for a second.
+    """
+    fields = numbers = 0
+    try:
+        for packed in _fields(kind.DESCRIPTOR, memoryview(wire)):
+            fields, numbers = fields + 1, numbers + packed
+            if fields > MAX_PROTO_FIELDS:
+                raise InvalidRequestError(
+                    f"the request has over {MAX_PROTO_FIELDS} fields and list items"
+                )
+    except DecodeError as error:
+        raise InvalidRequestError(f"the request is malformed: {error}") from None
+    if numbers > MAX_PROTO_NUMBERS:
+        raise InvalidRequestError(f"the request has over {MAX_PROTO_NUMBERS} token ids")
+    # Text is held by protobuf, and again once it has been read.
+    return 2 * len(wire) + _FIELD_BYTES * fields + _NUMBER_BYTES * numbers
 
 
-def _fields(descriptor: Any, wire: memoryview) -> Iterator[bool]:
-    """Yields once for each field, at any depth. A packed list of numbers is one field."""
+def _fields(descriptor: Any, wire: memoryview) -> Iterator[int]:
+    """For each field, at any depth, how many numbers are packed in it."""
     at = 0
     while at < len(wire):
-        yield True
         tag, at = _varint(wire, at)
         number, wire_type = divmod(tag, 8)
+        packed = 0
         if wire_type == _VARINT:
             _, at = _varint(wire, at)
         elif wire_type == _LENGTH_PREFIXED:
@@ -84,8 +97,11 @@ def _fields(descriptor: Any, wire: memoryview) -> Iterator[bool]:
             field = descriptor.fields_by_number.get(number) if number < 2**29 else None
             if field and field.message_type:
                 yield from _fields(field.message_type, wire[start:at])
+            elif field and field.type != field.TYPE_STRING:
+                packed = len(bytes(wire[start:at]).translate(None, _CONTINUING))
         else:
             at += _FIXED_BYTES.get(wire_type, 0)
+        yield packed
 
 
 def _varint(wire: memoryview, at: int) -> tuple[int, int]:

@@ -1,6 +1,6 @@
-"""Threads for reading requests, arranged so that large ones never make small ones wait.
+"""Threads for requests and answers, arranged so that large ones never make small ones wait.
 
-Work starts in the quick lane. As soon as it proves large or slow, it starts again in the other.
+Resolving starts in the quick lane. Once it proves large or slow, it starts again in the other.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
@@ -21,6 +22,15 @@ SLOW_THREADS = 2
 QUICK_SIZE = 2**16
 _QUICK_TEMPLATE_SECONDS = 0.05
 _CALLS_BETWEEN_CHECKS = 1024
+
+INLINE_BYTES = 2**14
+"""Parsing this much takes about a millisecond, and a thread would only add delay."""
+_LARGE_BYTES = 2**18
+# One each, since a busy thread takes its turn at the GIL before the event loop does, and a request
+# can take over ten times its size while it is parsed.
+_PARSER = ThreadPoolExecutor(1, "parser")
+_LARGE_PARSER = ThreadPoolExecutor(1, "large-parser")
+_WRITERS = ThreadPoolExecutor(2, "writer")
 
 _T = TypeVar("_T")
 
@@ -89,8 +99,29 @@ class Lanes:
             lane.shutdown(wait=False)
 
 
+async def parse(size: int, work: Callable[[], _T]) -> _T:
+    """For a request of that many bytes. A large one waits only for others like it."""
+    if size <= INLINE_BYTES:
+        return work()
+    return await _in_thread(_LARGE_PARSER if size > _LARGE_BYTES else _PARSER, work)
+
+
+async def write(work: Callable[[], _T], large: bool) -> _T:
+    """For making the bytes of an answer."""
+    return await _in_thread(_WRITERS, work) if large else work()
+
+
+async def _in_thread(threads: ThreadPoolExecutor, work: Callable[[], _T]) -> _T:
+    """Cancelled work keeps its place in the executor's queue, but lets go of its request."""
+    box = [work]
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: box.pop()())
+    finally:
+        box.clear()
+
+
 async def _run(lane: ThreadPoolExecutor, work: Callable[[Budget], _T], budget: Budget) -> _T:
     try:
-        return await asyncio.get_running_loop().run_in_executor(lane, work, budget)
+        return await _in_thread(lane, partial(work, budget))
     finally:
         budget.withdraw()

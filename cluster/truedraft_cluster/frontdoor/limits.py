@@ -6,6 +6,8 @@ MAX_NESTING = 64
 MAX_JSON_VALUES = 2**21
 MAX_JSON_ARRAYS = 2**17
 MAX_PROTO_FIELDS = 2**20
+MAX_PROTO_NUMBERS = 2**22
+"""In packed lists, each of which is one field."""
 MAX_GRAMMAR_CHARACTERS = 2**18
 """Of a schema, a regex, all choices together or all tools together."""
 MAX_TAG_GRAMMAR_CHARACTERS = 2**22
@@ -31,3 +33,26 @@ MAX_TEMPLATE_SECONDS = 10
 """Of processor time, for the chat template to render one request."""
 MAX_QUEUED_REQUESTS = 1024
 """Choices that may wait, beyond those that the replica runs at once."""
+
+MAX_UPLOADS_BYTES = 128 * 2**20
+"""Of all the bodies and gRPC requests that are arriving or wait to be parsed."""
+MAX_REQUESTS_BYTES = 512 * 2**20
+"""Of all open requests, parsed and tokenized."""
+MAX_ANSWERS_BYTES = 512 * 2**20
+"""Of all the output that has not been sent."""
+MAX_ANSWER_BYTES = 256 * 2**20
+"""The same, for one call."""
+MAX_CONNECTIONS = 4096
+"""On each port."""
+IDLE_SECONDS = 75.0
+"""Longer than clients and proxies keep an idle connection, or one could close as they reuse it."""
+UPLOAD_SECONDS = 30.0
+"""How far an HTTP body may fall behind `MIN_UPLOAD_RATE`."""
+MIN_UPLOAD_RATE = 256
+"""Bytes a second."""
+GRPC_UPLOAD_SECONDS = 120.0
+"""For a whole request, because gRPC does not show how far one has got."""
+READER_SECONDS = 60.0
+"""How long a client may leave its answer unread once the connection's buffers are full."""
+STALL_SECONDS = 2.0
+"""A client that keeps the server waiting for longer gives way to others when room is short."""

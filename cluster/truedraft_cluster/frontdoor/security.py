@@ -1,4 +1,4 @@
-"""The API key and the TLS files, which both protocols share."""
+"""Who may call the server, and the TLS files. Both protocols share them."""
 
 import hashlib
 import hmac
@@ -12,21 +12,60 @@ from truedraft_workers.errors import SetupError
 
 # What survives unchanged in both an HTTP header and gRPC metadata.
 _USABLE_KEY = re.compile(r"[!-~]{1,4096}")
+_AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]+?)\.?(?::[0-9]*)?")
 
 
-def is_authorized(authorization_header: str | None, api_keys: tuple[str, ...]) -> bool:
-    """Whether the header is `Bearer KEY`. Without a key, everyone is authorized."""
-    if not api_keys:
-        return True
-    scheme, _, offered = (authorization_header or "").strip().partition(" ")
-    matches = any(hmac.compare_digest(_digest(offered.lstrip(" ")), _digest(k)) for k in api_keys)
-    return matches and scheme.lower() == "bearer"
+class Access:
+    """Judges a request by its headers, each of which is None if it is absent."""
+
+    def __init__(self, listen: ListenOptions, ip: str) -> None:
+        self.listen = listen
+        self._digests = [_digest(key) for key in listen.api_keys]
+        self._names = {listen.host.lower(), *listen.allowed_hosts} - {"0.0.0.0", "::", "[::]"}
+        # Beyond loopback, only the operator knows the server's names.
+        unnamed = not (listen.allowed_hosts or ipaddress.ip_address(ip).is_loopback)
+        self._any_host = bool(listen.api_keys) or unnamed or "*" in listen.allowed_hosts
+
+    def tenant(self, authorization: str | None) -> str | None:
+        """None unless the header is `Bearer KEY`. A server without keys has one tenant, ""."""
+        if not self._digests:
+            return ""
+        scheme, _, key = (authorization or "").strip().partition(" ")
+        offered = _digest(key.lstrip(" "))
+        matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
+        return offered.hex() if matches and scheme.lower() == "bearer" else None
+
+    def knows_host(self, host: str | None) -> bool:
+        """A foreign name that resolves to loopback makes a foreign page the server's own."""
+        return host is None or self._any_host or self._is_own(host)
+
+    def shares_with(self, origin: str | None) -> bool:
+        """Whether that page may read answers, under CORS."""
+        return origin is not None and not {"*", origin}.isdisjoint(self.listen.allowed_origins)
+
+    def admits_origin(self, origin: str | None) -> bool:
+        """Any page can make a browser send a request. None can make it send a key."""
+        if origin is None or self._digests or self.shares_with(origin):
+            return True
+        scheme, _, authority = origin.partition("://")
+        return scheme in ("http", "https") and self._is_own(authority)
+
+    def _is_own(self, authority: str) -> bool:
+        if not (found := _AUTHORITY.fullmatch(authority.lower())):
+            return False
+        name = found[1]
+        if name in self._names or name.rpartition(".")[2] == "localhost":
+            return True
+        try:
+            return ipaddress.ip_address(name.strip("[]")).is_loopback
+        except ValueError:
+            return False
 
 
 def check_security(listen: ListenOptions, ip: str) -> None:
     """Raises `SetupError` for a key or TLS files that cannot work, and for an open door."""
     if not all(map(_USABLE_KEY.fullmatch, listen.api_keys)):
-        raise SetupError("the API key must be 1 to 4096 printable ASCII characters, without spaces")
+        raise SetupError("an API key must be 1 to 4096 printable ASCII characters, without spaces")
     if listen.tls is not None:
         _check_tls(listen.tls)
     if not (
@@ -45,7 +84,7 @@ def read_tls(tls: Tls) -> tuple[bytes, bytes]:
 
 def _digest(key: str) -> bytes:
     """Comparing digests hides the key's length too."""
-    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+    return hashlib.sha256(f"truedraft tenant {key}".encode(errors="surrogatepass")).digest()
 
 
 def _read(path: Path, what: str) -> bytes:

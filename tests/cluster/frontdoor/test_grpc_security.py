@@ -15,7 +15,7 @@ import truedraft
 from tests.support.scripted import ANY_PORTS, PATIENCE_SECONDS, scripted_server
 from tests.support.tls import make_tls
 from truedraft.v1 import generation_pb2 as pb
-from truedraft_cluster.frontdoor.security import check_security, is_authorized
+from truedraft_cluster.frontdoor.security import Access, check_security
 from truedraft_cluster.options import Tls
 from truedraft_workers.errors import SetupError
 
@@ -40,9 +40,13 @@ def channel(guarded):
         yield channel
 
 
+def tenant_of(header, *keys):
+    return Access(replace(ANY_PORTS, api_keys=keys), "127.0.0.1").tenant(header)
+
+
 @pytest.mark.parametrize("header", [f"Bearer {KEY}", f"bearer  {KEY} "])
 def test_the_key_is_a_bearer_token(header):
-    assert is_authorized(header, KEY)
+    assert tenant_of(header, KEY)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +63,8 @@ def test_the_key_is_a_bearer_token(header):
     ],
 )
 def test_nothing_else_is_authorized_unless_there_is_no_key(header):
-    assert not is_authorized(header, KEY)
-    assert is_authorized(header, None)
+    assert tenant_of(header, KEY) is None
+    assert tenant_of(header) == ""
 
 
 @pytest.mark.parametrize("method", list(SERVICE.methods_by_name))

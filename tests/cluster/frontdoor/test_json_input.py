@@ -1,10 +1,14 @@
 import json
+import os
+import signal
+import subprocess
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truedraft_cluster.frontdoor.errors import InvalidRequestError
+from truedraft_cluster.frontdoor import json_input
+from truedraft_cluster.frontdoor.errors import InvalidRequestError, OverloadedError
 from truedraft_cluster.frontdoor.json_input import parse_json
 from truedraft_cluster.frontdoor.limits import MAX_JSON_VALUES, MAX_NESTING
 
@@ -56,3 +60,39 @@ def test_a_refusal_names_the_thing_and_the_cause(case):
     text, cause = BAD[case]
     with pytest.raises(InvalidRequestError, match=f"^the body .*{cause}"):
         parse_json(text, "the body")
+
+
+BIASES = {"logit_bias": {str(token): 1 for token in range(30_000)}, "é": [1.5, None, "🎉"]}
+
+
+def test_long_json_is_never_parsed_where_it_would_hold_the_servers_gil(monkeypatch):
+    text = json.dumps(BIASES)
+    monkeypatch.delattr(json, "loads")
+
+    assert parse_json(text, "it") == BIASES
+    with pytest.raises(InvalidRequestError, match="it is not valid JSON: Extra data: line 1"):
+        parse_json(text + "]", "it")
+
+
+def test_the_parsed_value_comes_back_in_pieces_between_which_other_threads_run(monkeypatch):
+    read, sizes = json_input._Frames.read, []
+    monkeypatch.setattr(json_input._Frames, "read", lambda f, n: sizes.append(n) or read(f, n))
+
+    parse_json(json.dumps(BIASES), "it")
+
+    assert sum(sizes) > 2**18 and max(sizes) < 2**17
+
+
+def test_a_parser_that_is_killed_is_replaced(monkeypatch):
+    popen, doomed = subprocess.Popen, [True, False, True, True]
+
+    def start(*arguments, **options):
+        child = popen(*arguments, **options)
+        if doomed.pop(0):
+            os.kill(child.pid, signal.SIGKILL)
+        return child
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+    assert parse_json(json.dumps(BIASES), "it") == BIASES
+    with pytest.raises(OverloadedError, match="killed"):
+        parse_json(json.dumps(BIASES), "it")

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from tests.support.scripted import PATIENCE_SECONDS, ScriptedReplica, scripted_server
 from truedraft.v1 import generation_pb2 as pb
 from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
-from truedraft_cluster.frontdoor import grpc_requests, grpc_responses, grpc_wire
+from truedraft_cluster.frontdoor import grpc_requests, grpc_responses, grpc_wire, lanes
 
 
 @pytest.fixture
@@ -127,10 +127,13 @@ def test_fields_are_counted_at_every_depth_before_parsing(channel, monkeypatch):
     fields = 2 + 3 * 3 + 1 + 3
     stub = GenerationServiceStub(channel)
 
+    monkeypatch.setattr(lanes, "INLINE_BYTES", 0)
     monkeypatch.setattr(grpc_wire, "MAX_PROTO_FIELDS", fields)
     assert stub.Generate(request).choices[0].text == "aé!"
     generate = channel.unary_unary("/truedraft.v1.GenerationService/Generate")
     assert "malformed" in refusal_of(generate, b"\xff" * 100)
+    monkeypatch.setattr(grpc_wire, "MAX_PROTO_NUMBERS", 199)
+    assert "over 199 token ids" in refusal_of(stub.Generate, request)
     monkeypatch.setattr(grpc_wire, "MAX_PROTO_FIELDS", fields - 1)
     assert f"over {fields - 1} fields" in refusal_of(stub.Generate, request)
 

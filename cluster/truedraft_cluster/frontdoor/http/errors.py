@@ -1,8 +1,6 @@
 """Failures in OpenAI's error shape, which SGLang's clients read too."""
 
-import logging
 import re
-import traceback
 from collections.abc import Mapping
 from http import HTTPStatus
 
@@ -27,8 +25,6 @@ _FIELDS = {
     "regex": (*_CONSTRAINTS, "guided_regex", "regex"),
     "choices": (*_CONSTRAINTS, "guided_choice"),
 }
-
-logger = logging.getLogger(__name__)
 
 
 class HttpError(errors.RequestError):
@@ -60,7 +56,10 @@ class HttpError(errors.RequestError):
 
 def bad_field(param: str, complaint: str, code: str | None = None) -> HttpError:
     """`complaint` goes on from the field's name."""
-    return HttpError(HTTPStatus.BAD_REQUEST, f"{param} {complaint}", param=param, code=code)
+    error = HttpError(HTTPStatus.BAD_REQUEST, f"{param} {complaint}", param=param, code=code)
+    if code == "unsupported_parameter":
+        error.literals.append(param)  # It comes from a table of ours, so the log may have it.
+    return error
 
 
 def refusal(error: errors.InvalidRequestError, given: Mapping[str, str]) -> HttpError:
@@ -77,6 +76,13 @@ def refusal(error: errors.InvalidRequestError, given: Mapping[str, str]) -> Http
 
 
 def as_http_error(error: Exception) -> HttpError:
+    converted = _converted(error)
+    if converted is not error:
+        converted.__context__ = error
+    return converted
+
+
+def _converted(error: Exception) -> HttpError:
     match error:
         case HttpError():
             return error
@@ -85,13 +91,11 @@ def as_http_error(error: Exception) -> HttpError:
         case errors.OverloadedError():
             status = HTTPStatus.TOO_MANY_REQUESTS
             return HttpError(status, str(error), code="overloaded", headers=_RETRY_SOON)
+        case errors.StalledError():
+            return HttpError(HTTPStatus.REQUEST_TIMEOUT, str(error), code="timeout")
         case errors.UnavailableError():
             status = HTTPStatus.SERVICE_UNAVAILABLE
             return HttpError(status, str(error), code="unavailable", headers=_TRY_ELSEWHERE)
         case errors.RequestError():
             return HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, str(error), headers=_NEVER_RETRY)
-    # Only where it happened, because an exception's message can quote the prompt.
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    name = type(error).__name__
-    logger.error("an HTTP request failed: %s at %s:%s", name, frame.filename, frame.lineno)
-    return HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, f"the server failed with {name}")
+    return HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, str(errors.unexpected(error)))

@@ -1,41 +1,99 @@
-"""What surrounds every route: the API key, the limit on bodies, and the reporting of failures."""
+"""What surrounds every route: who may call, how long they may take, and how failures are told."""
 
 import asyncio
+import time
 from contextlib import suppress
 from http import HTTPStatus
 
 from fastapi import Response
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from truedraft_cluster.frontdoor import limits
+from truedraft_cluster.frontdoor.connections import Connection, Listener
+from truedraft_cluster.frontdoor.door import FrontDoor
+from truedraft_cluster.frontdoor.errors import StalledError
 from truedraft_cluster.frontdoor.http import wire
 from truedraft_cluster.frontdoor.http.errors import HttpError, as_http_error
-from truedraft_cluster.frontdoor.limits import MAX_BODY_BYTES
-from truedraft_cluster.frontdoor.security import is_authorized
+from truedraft_cluster.frontdoor.memory import Account
+from truedraft_cluster.frontdoor.security import Access
 
-_OPEN_PATHS = ("/health", "/live", "/metrics")
+_PROBES = ("/health", "/live", "/metrics")
 _LINGER_SECONDS = 5
+# An upload that takes over `STALL_SECONDS` for this much counts as stalled.
+_PROGRESS_BYTES = 2**15
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_keys: tuple[str, ...]) -> None:
+    """The routes find the call's `Account` in the scope."""
+
+    def __init__(
+        self, app: ASGIApp, paths: set[str], door: FrontDoor, access: Access, listener: Listener
+    ) -> None:
         self._app = app
-        self._api_keys = api_keys
+        self._paths = paths
+        self._door = door
+        self._access = access
+        self._listener = listener
+        self._with_cors = CORSMiddleware(
+            self._serve,
+            allow_origins=access.listen.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "x-should-retry"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = self._listener.connections.get((scope["server"], scope["client"]))
+        if connection is None:  # The client has left already.
+            await Response(status_code=HTTPStatus.BAD_REQUEST)(scope, receive, send)
+            return
         headers = Headers(scope=scope)
-        exchange = _Exchange(headers, receive, send)
+        shared = self._access.shares_with(headers.get("origin"))
+        scope["connection"] = connection
+        connection.expect_body()
         try:
-            self._admit(scope["path"], headers)
-            await self._app(scope, exchange.receive, exchange.send)
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            await exchange.fail(as_http_error(error))
+            cors = shared and self._access.knows_host(headers.get("host"))
+            await (self._with_cors if cors else self._serve)(scope, receive, send)
+        finally:
+            # uvicorn starts a pipelined request in a later turn of the loop.
+            connection.expect_request()
 
-    def _admit(self, path: str, headers: Headers) -> None:
-        if not (path in _OPEN_PATHS or is_authorized(headers.get("authorization"), self._api_keys)):
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, path = Headers(scope=scope), scope["path"]
+        exchange = _Exchange(headers, receive, send, scope["connection"])
+        try:
+            account = scope["account"] = Account(self._door.memory, self._admit(path, headers))
+            async with account:
+                exchange.account = account
+                await self._app(scope, exchange.receive, exchange.send)
+            return
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            failure, stalled = as_http_error(error), isinstance(error, StalledError)
+            route = path if path in self._paths else "an HTTP request"
+            self._door.refusals.write(route, int(failure.status), failure)
+        # A client that does not read could not be told.
+        with suppress(StalledError):
+            if not (stalled and exchange.responding):
+                async with Account(self._door.memory) as exchange.account:
+                    if await exchange.fail(failure):
+                        return
+        await exchange.hang_up()
+
+    def _admit(self, path: str, headers: Headers) -> str:
+        """Returns the tenant."""
+        if not self._access.knows_host(headers.get("host")):
+            message = "the Host header does not name this machine: see --allowed-hosts"
+            raise HttpError(HTTPStatus.FORBIDDEN, message, code="host_not_allowed")
+        if not self._access.admits_origin(headers.get("origin")):
+            message = "the request comes from a foreign web page: see --allowed-origins"
+            raise HttpError(HTTPStatus.FORBIDDEN, message, code="origin_not_allowed")
+        tenant = self._access.tenant(headers.get("authorization"))
+        if tenant is None and (path not in _PROBES or self._access.listen.private):
             raise HttpError(
                 HTTPStatus.UNAUTHORIZED,
                 "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'",
@@ -43,48 +101,79 @@ class Guard:
                 headers={"WWW-Authenticate": "Bearer"},
             )
         _check_size(int(headers.get("content-length", 0)))
+        return tenant or ""
 
 
 class _Exchange:
     """One request and its response, watched for how far each has got."""
 
-    def __init__(self, headers: Headers, receive: Receive, send: Send) -> None:
+    account: Account
+
+    def __init__(
+        self, headers: Headers, receive: Receive, send: Send, connection: Connection
+    ) -> None:
         self._receive = receive
         self._send = send
+        self._connection = connection
         self._body_bytes = 0
         self._more_body = (
             "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
         )
-        self._responding = False
+        self._patience = limits.UPLOAD_SECONDS
+        self._progressed_at = time.monotonic()
+        self.responding = self._streaming = False
 
     async def receive(self) -> Message:
-        message = await self._next_message()
-        self._body_bytes += len(message.get("body", b""))
+        if not self._more_body:
+            return await self._receive()
+        started_at = time.monotonic()
+        with self.account.waiting(self._patience, "the body stopped arriving", self._progressed_at):
+            message = await self._next_message()
+        size, now = len(message.get("body", b"")), time.monotonic()
+        earned = size / limits.MIN_UPLOAD_RATE - (now - started_at)
+        self._patience = min(self._patience + earned, limits.UPLOAD_SECONDS)
+        if self._body_bytes % _PROGRESS_BYTES + size >= _PROGRESS_BYTES:
+            self._progressed_at = now
+        self._body_bytes += size
         _check_size(self._body_bytes)
+        self.account.take(self.account.memory.uploads, size)
         return message
 
     async def send(self, message: Message) -> None:
-        self._responding = True
-        await self._send(message)
+        if not self.responding:
+            self.responding, self._streaming = True, message is wire.STREAM_START
+        with self.account.waiting(limits.READER_SECONDS, "the client stopped reading its answer"):
+            await self._send({**message})  # A copy, because CORS adds its headers in place.
 
-    async def fail(self, error: HttpError) -> None:
-        if self._responding:  # Only a stream can fail after it has begun.
-            last = wire.encode_events([error.body()]) + wire.END_OF_STREAM
-            await self._send(wire.body_part(last, more=False))
-            return
+    async def fail(self, error: HttpError) -> bool:
+        """Whether the client could be told. In the middle of a unary answer it cannot."""
+        if self.responding:
+            if self._streaming:
+                last = wire.encode_events([error.body()]) + wire.END_OF_STREAM
+                await self.send(wire.body_part(last, more=False))
+            return self._streaming
         body = wire.encode(error.body())
         closing = {"Connection": "close"} if self._more_body else {}
         response = Response(body, error.status, {**error.headers, **closing}, "application/json")
-        await self._send(
+        await self.send(
             {"type": "http.response.start", "status": error.status, "headers": response.raw_headers}
         )
-        await self._send(wire.body_part(body, more=True))
+        await self.send(wire.body_part(body, more=True))
         await self._discard_body()
-        await self._send(wire.body_part(b"", more=False))
+        await self.send(wire.body_part(b"", more=False))
+        return True
+
+    async def hang_up(self) -> None:
+        """Waits for uvicorn to notice, or it would log the unfinished response as our fault."""
+        self._connection.hang_up()
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
 
     async def _next_message(self) -> Message:
         message = await self._receive()
         self._more_body = message.get("more_body", False)
+        if not self._more_body:
+            self._connection.keep()
         return message
 
     async def _discard_body(self) -> None:
@@ -96,9 +185,9 @@ class _Exchange:
 
 
 def _check_size(body_bytes: int) -> None:
-    if body_bytes > MAX_BODY_BYTES:
+    if body_bytes > limits.MAX_BODY_BYTES:
         raise HttpError(
             HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-            f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB",
+            f"the body is over the limit of {limits.MAX_BODY_BYTES // 2**20} MiB",
             code="request_too_large",
         )

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from truedraft_cluster.frontdoor.answers import Delta, ToolCallDelta, join_deltas
 from truedraft_cluster.frontdoor.generation import Generation
+from truedraft_cluster.frontdoor.memory import weigh_update
 from truedraft_cluster.frontdoor.request import GenerationRequest
 from truedraft_workers.plan import Logprob
 
@@ -43,9 +44,14 @@ def runnable(request: GenerationRequest) -> GenerationRequest:
 
 @asynccontextmanager
 async def merged(
-    requests: Sequence[GenerationRequest], generations: Sequence[Generation]
+    requests: Sequence[GenerationRequest],
+    generations: Sequence[Generation],
+    hold: Callable[[int], None],
 ) -> AsyncIterator[AsyncIterator[Part]]:
-    """Yields the parts as they arrive. They end with the last choice, or with the first error."""
+    """Yields the parts as they arrive. They end with the last choice, or with the first error.
+
+    `hold` is told how many bytes begin to wait here, or cease to.
+    """
     inbox: asyncio.Queue[Part | Exception] = asyncio.Queue()
     waiting: Counter[int] = Counter()
     starts = list(accumulate((request.n for request in requests), initial=0))
@@ -56,6 +62,7 @@ async def merged(
             async for delta in generations[prompt].deltas:
                 for part in numbering.push(delta):
                     waiting[part.index] += 1
+                    hold(_weigh(part))
                     inbox.put_nowait(part)
         except Exception as error:
             inbox.put_nowait(error)
@@ -67,6 +74,7 @@ async def merged(
             if isinstance(part, Exception):
                 raise part
             waiting[part.index] -= 1
+            hold(-_weigh(part))
             unfinished -= part.delta.update.finish is not None
             yield replace(part, overtaken=True) if waiting[part.index] else part
 
@@ -76,6 +84,14 @@ async def merged(
     finally:
         for task in tasks:
             task.cancel()
+        while not inbox.empty():  # Or they would stay until the collector found them.
+            inbox.get_nowait()
+
+
+def _weigh(part: Part) -> int:
+    update = part.delta.update
+    shares_prompt = part.first and part.delta.choice
+    return weigh_update(replace(update, prompt_logprobs=()) if shares_prompt else update)
 
 
 class _Numbering:

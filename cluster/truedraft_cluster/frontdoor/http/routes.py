@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
+from truedraft_cluster.frontdoor.connections import Listener
 from truedraft_cluster.frontdoor.door import FrontDoor
 from truedraft_cluster.frontdoor.errors import UnavailableError
 from truedraft_cluster.frontdoor.http import chat, completions, sglang
@@ -18,30 +19,35 @@ from truedraft_cluster.frontdoor.http.guard import Guard
 from truedraft_cluster.frontdoor.http.openai_options import check_model
 from truedraft_cluster.frontdoor.http.sglang_request import read_abort
 from truedraft_cluster.frontdoor.http.wire import Json
+from truedraft_cluster.frontdoor.security import Access
 
 
-def create_app(door: FrontDoor, api_keys: tuple[str, ...]) -> FastAPI:
+def create_app(door: FrontDoor, access: Access, listener: Listener) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Guard, api_keys=api_keys)
     _add_probes(app, door)
     _add_models(app, door)
     app.router.routes += [
         Route("/v1/chat/completions", Endpoint(door, chat.read_call), methods=["POST"]),
         Route("/v1/completions", Endpoint(door, completions.read_call), methods=["POST"]),
-        Route("/generate", Endpoint(door, sglang.read_call), methods=["POST", "PUT"]),
+        Route(
+            "/generate", Endpoint(door, sglang.read_call, cumulative=True), methods=["POST", "PUT"]
+        ),
     ]
 
     @app.post("/abort_request")
     async def abort_request(request: Request) -> Response:
         request_id = (await read_body(request, read_abort)).value
-        return JSONResponse({"aborted": door.service().abort(request_id)})
+        aborted = door.service().abort(request_id, request.scope["account"].tenant)
+        return JSONResponse({"aborted": aborted})
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         status = HTTPStatus(error.status_code)
-        message = f"{request.method} {request.scope['path']}: {status.phrase.lower()}"
+        message = f"there is no route for {request.method} {request.scope['path']!r}"
         raise HttpError(status, message, headers=error.headers)
 
+    paths = {route.path for route in app.routes if isinstance(route, Route)}
+    app.add_middleware(Guard, paths=paths, door=door, access=access, listener=listener)
     return app
 
 

@@ -1,20 +1,21 @@
 """The HTTP listener."""
 
 import asyncio
-import socket
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import uvicorn
 
+from truedraft_cluster.frontdoor.connections import Listener
 from truedraft_cluster.frontdoor.door import FrontDoor
 from truedraft_cluster.frontdoor.http.routes import create_app
+from truedraft_cluster.frontdoor.limits import IDLE_SECONDS
 from truedraft_cluster.frontdoor.ports import Endpoint
+from truedraft_cluster.frontdoor.security import Access
 from truedraft_cluster.options import ListenOptions
 
 _STOP_GRACE_SECONDS = 1
-# Longer than clients and proxies keep an idle connection, or one could close as they reuse it.
-_KEEP_ALIVE_SECONDS = 75
 
 
 @asynccontextmanager
@@ -22,21 +23,22 @@ async def serve_http(
     door: FrontDoor, endpoint: Endpoint, listen: ListenOptions
 ) -> AsyncIterator[Endpoint]:
     """Listens within the block, and yields where."""
-    config = uvicorn.Config(
-        create_app(door, listen.api_keys),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        ssl_certfile=listen.tls.certificate_chain if listen.tls else None,
-        ssl_keyfile=listen.tls.private_key if listen.tls else None,
-    )
-    server = uvicorn.Server(config)
-    with endpoint.listen("HTTP") as listener:
-        # Connections inherit it. asyncio sets it only on sockets that name their protocol.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with Listener(endpoint.listen("HTTP")) as listener:
+        config = uvicorn.Config(
+            create_app(door, Access(listen, endpoint.ip), listener),
+            # Unlike httptools, which uvicorn prefers where it is installed, h11 bounds the headers.
+            http="h11",
+            proxy_headers=False,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            timeout_keep_alive=math.ceil(IDLE_SECONDS),
+            ssl_certfile=listen.tls.certificate_chain if listen.tls else None,
+            ssl_keyfile=listen.tls.private_key if listen.tls else None,
+        )
+        server = uvicorn.Server(config)
         serving = asyncio.create_task(server.serve([listener]))
         try:
             yield Endpoint(endpoint.ip, listener.getsockname()[1])

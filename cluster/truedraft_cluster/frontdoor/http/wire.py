@@ -1,16 +1,17 @@
-"""JSON and server-sent events as bytes, made off the event loop when they are large."""
+"""JSON and server-sent events as bytes."""
 
-import asyncio
 import io
 import json
 import operator
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterable
+from itertools import islice
 
 from starlette.types import Message
 
-_T = TypeVar("_T")
+from truedraft_cluster.frontdoor import limits
+from truedraft_cluster.frontdoor.memory import answer_too_large
+
+_PIECES_AT_ONCE = 64
 
 Json = dict[str, object]
 """A function may stand for a value anywhere within. It is called when its turn comes."""
@@ -32,24 +33,18 @@ _ENCODER = json.JSONEncoder(
     separators=(",", ":"), allow_nan=False, check_circular=False, default=operator.call
 )
 
-# Few, since each busy thread takes its turn at the GIL before the event loop does. They are not
-# the loop's default threads, which every request needs for tokenizing.
-_BULK_THREADS = ThreadPoolExecutor(2, thread_name_prefix="http-bulk")
-
-
-async def run(work: Callable[[], _T], large: bool) -> _T:
-    if large:
-        return await asyncio.get_running_loop().run_in_executor(_BULK_THREADS, work)
-    return work()
-
 
 def encode(value: object, large: bool = False) -> bytes:
     if not large:
         return _ENCODER.encode(value).encode()
     # Unlike `encode`, this runs in Python, and so lets go of the GIL.
-    text = io.StringIO()
-    text.writelines(_ENCODER.iterencode(value))
-    return text.getvalue().encode()
+    data, pieces = io.BytesIO(), _ENCODER.iterencode(value)
+    while text := "".join(islice(pieces, _PIECES_AT_ONCE)):
+        data.write(text.encode())
+        # Each choice may repeat the prompt's logprobs, which are held only once until now.
+        if data.tell() > limits.MAX_ANSWER_BYTES:
+            raise answer_too_large()
+    return data.getvalue()
 
 
 def encode_events(events: Iterable[Json], large: bool = False) -> bytes:

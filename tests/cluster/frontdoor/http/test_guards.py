@@ -135,7 +135,7 @@ def test_others_are_served_while_a_large_body_is_parsed(web):
         return parse_json(body, what)
 
     with mock.patch.object(endpoint, "parse_json", parse_slowly), ThreadPoolExecutor() as pool:
-        large = pool.submit(web.complete, user="u" * 2**20)
+        large = pool.submit(web.complete, metadata={"note": "u" * 2**20})
         assert parsing.wait(PATIENCE_SECONDS)
         web.chat_chunks()
         served.set()
