@@ -1,11 +1,12 @@
 """The asyncio client."""
 
+import asyncio
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 import grpc
 
-from truedraft._async_connection import AsyncConnection
+from truedraft._async_connection import AsyncConnection, answer
 from truedraft._async_stream import AsyncStream
 from truedraft._batch import Batch, BatchRequests
 from truedraft._channel import RootCertificates, checked_settings
@@ -74,17 +75,28 @@ class AsyncClient:
     async def generate_batch(
         self, requests: BatchRequests, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> list[Completion | TruedraftError]:
-        """Runs requests together, and returns each one's answer or error, in order."""
-        batch = Batch(requests, options, self._connection.settings.address)
-        attempts = self._connection.attempts(timeout)
-        method = self._connection.stub.GenerateBatch
-        try:
-            while (request := batch.next_request()) is not None:
-                error = batch.settle(await self._connection.call(method, request, attempts))
-                if error is None or not await self._connection.back_off(error, attempts):
+        """Runs requests together, and returns each one's answer or error, in order.
+
+        A `CancelledError` has the list so far as its `results`.
+        """
+        batch = Batch(requests, options)
+        connection = self._connection
+        attempts = connection.attempts(timeout)
+
+        async def ask(index: int, request: pb.GenerateRequest) -> None:
+            try:
+                call = connection.send(stub.Generate, request, attempts)
+                batch.settle(index, await answer(call, connection.settings.address))
+            except TruedraftError as error:
+                batch.settle(index, error)
+
+        with batch.keeping_results():
+            stub = connection.stub
+            while batch.pending:
+                await asyncio.gather(*(ask(*each) for each in batch.pending.items()))
+                error = batch.mendable_error()
+                if error is None or not await connection.back_off(error, attempts):
                     break
-        except TruedraftError as error:
-            batch.fail(error)
         return batch.results()
 
     async def tokenize(

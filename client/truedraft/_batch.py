@@ -1,9 +1,21 @@
-"""A batch's requests and results, over the attempts that it takes."""
+"""A batch's requests and results, over the attempts that it takes.
+
+Each request is a call of its own. The protocol's `GenerateBatch` answers only when all have
+finished, so a timeout, a lost server or Ctrl-C would cost the finished answers too.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from truedraft._errors import InvalidRequestError, TruedraftError, from_batch_error
+from truedraft._errors import (
+    AuthenticationError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    RequestCancelledError,
+    TruedraftError,
+    UnavailableError,
+)
 from truedraft._options import Options, check_keywords
 from truedraft._requests import encode_options, encode_request
 from truedraft._responses import decode_response
@@ -14,54 +26,73 @@ from truedraft.v1 import generation_pb2 as pb
 
 BatchRequests = Iterable[str | Mapping[str, Any]]
 
+_MAX_CHOICES = 1024
+"""What a server's queue holds."""
+_ABOUT_NO_REQUEST = (
+    AuthenticationError,
+    DeadlineExceededError,
+    RequestCancelledError,
+    UnavailableError,
+)
+
 
 class Batch:
-    def __init__(self, requests: BatchRequests, shared: Mapping[str, Any], address: str) -> None:
+    def __init__(self, requests: BatchRequests, shared: Mapping[str, Any]) -> None:
         check_keywords("generate_batch", shared, Options.__annotations__)
         # The first request would use an iterator up.
         shared = {k: list(v) if isinstance(v, Iterator) else v for k, v in shared.items()}
         encode_options(shared)
-        self._address = address
-        self._pending: dict[int, pb.GenerateRequest] = {}
+        self.pending: dict[int, pb.GenerateRequest] = {}
         self._results: dict[int, Completion | TruedraftError] = {}
-        self._answered = False
         for index, item in enumerate(each(lambda _, item: item, "requests", requests)):
             try:
-                self._pending[index] = _encode_item(f"requests[{index}]", item, shared)
+                self.pending[index] = _encode_item(f"requests[{index}]", item, shared)
             except InvalidRequestError as error:
                 self._results[index] = error
+        self._sent = list(self.pending)
+        # A request that is over the limit by itself fails alone, at the server.
+        counts = [each.options.n or 1 for each in self.pending.values()]
+        if (choices := sum(n for n in counts if n <= _MAX_CHOICES)) > _MAX_CHOICES:
+            raise InvalidRequestError(f"a batch may have {_MAX_CHOICES} choices, not {choices}")
 
-    def next_request(self) -> pb.GenerateBatchRequest | None:
-        """What is still to send."""
-        return pb.GenerateBatchRequest(requests=self._pending.values()) if self._pending else None
+    def settle(self, index: int, outcome: pb.GenerateResponse | TruedraftError) -> None:
+        try:
+            if isinstance(outcome, TruedraftError):
+                raise outcome
+            self._results[index] = decode_response(self.pending[index], outcome)
+        except TruedraftError as error:
+            self._results[index] = error
+        if not isinstance(outcome, RETRYABLE):
+            del self.pending[index]
 
-    def settle(self, response: pb.GenerateBatchResponse) -> TruedraftError | None:
-        """Takes the answer to `next_request`. Returns an error that a retry might mend, if any."""
-        self._answered = True
-        mendable = None
-        for index, result in zip(list(self._pending), response.results, strict=True):
-            outcome = self._results[index] = self._decode(self._pending[index], result)
-            if isinstance(outcome, RETRYABLE):
-                mendable = outcome
-            else:
-                del self._pending[index]
-        return mendable
+    def mendable_error(self) -> TruedraftError | None:
+        """Once every call has settled: an error that a retry of `pending` might mend."""
+        errors = (self._results.get(index) for index in self.pending)
+        return next((error for error in errors if isinstance(error, TruedraftError)), None)
 
-    def fail(self, error: TruedraftError) -> None:
-        """Takes the failure of a whole call. Raises it, unless that would lose earlier answers."""
-        if not self._answered:
-            raise error
-        self._results.update(dict.fromkeys(self._pending, error))
+    @contextmanager
+    def keeping_results(self) -> Iterator[None]:
+        """Leaves them on whatever cuts the block short, such as a `KeyboardInterrupt`."""
+        try:
+            yield
+        except TruedraftError as error:
+            self._results.update(dict.fromkeys(self.pending, error))
+        except BaseException as error:
+            for index in self.pending:
+                self._results.setdefault(index, RequestCancelledError("the batch was interrupted"))
+            error.results = self._in_order()  # type: ignore[attr-defined]
+            raise
 
     def results(self) -> list[Completion | TruedraftError]:
-        return [self._results[index] for index in range(len(self._results))]
+        """Raises if the connection failed every request, since no answer is then lost."""
+        outcomes = [self._results[index] for index in self._sent]
+        failures = [each for each in outcomes if isinstance(each, _ABOUT_NO_REQUEST)]
+        if failures and len(failures) == len(outcomes):
+            raise failures[0]
+        return self._in_order()
 
-    def _decode(
-        self, request: pb.GenerateRequest, result: pb.BatchResult
-    ) -> Completion | TruedraftError:
-        if result.HasField("error"):
-            return from_batch_error(result.error.code, result.error.message, self._address)
-        return decode_response(request, result.response)
+    def _in_order(self) -> list[Completion | TruedraftError]:
+        return [self._results[index] for index in range(len(self._results))]
 
 
 def _encode_item(name: str, item: object, shared: Mapping[str, Any]) -> pb.GenerateRequest:

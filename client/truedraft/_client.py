@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import queue
 from collections.abc import Iterable
 from typing import Self, TypeVar, Unpack
 
@@ -8,7 +9,7 @@ import grpc
 from truedraft._batch import Batch, BatchRequests
 from truedraft._channel import RootCertificates, checked_settings
 from truedraft._connection import Connection
-from truedraft._errors import TruedraftError
+from truedraft._errors import TruedraftError, from_rpc_error
 from truedraft._options import ChatOptions, Options
 from truedraft._requests import (
     encode_abort,
@@ -90,17 +91,16 @@ class Client:
         """Runs requests together, and returns each one's answer or error, in order.
 
         A request is a raw prompt, or a dict of `generate`'s arguments that overrides `options`.
+        A `KeyboardInterrupt` has the list so far as its `results`.
         """
-        batch = Batch(requests, options, self._connection.settings.address)
+        batch = Batch(requests, options)
         attempts = self._connection.attempts(timeout)
-        try:
-            while (request := batch.next_request()) is not None:
-                response = self._connection.call(self._stub.GenerateBatch, request, attempts)
-                error = batch.settle(response)
+        with batch.keeping_results():
+            while batch.pending:
+                self._attempt(batch, attempts)
+                error = batch.mendable_error()
                 if error is None or not self._connection.back_off(error, attempts):
                     break
-        except TruedraftError as error:
-            batch.fail(error)
         return batch.results()
 
     def tokenize(
@@ -145,6 +145,28 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _attempt(self, batch: Batch, attempts: Attempts) -> None:
+        calls: dict[int, grpc.Future[pb.GenerateResponse]] = {}
+        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def settle(index: int) -> None:
+            try:
+                batch.settle(index, calls[index].result())
+            except grpc.RpcError as failure:
+                batch.settle(index, from_rpc_error(failure, self._connection.settings.address))
+            del calls[index]  # Only now, or an interrupt could come between and lose the answer.
+
+        try:
+            for index, request in batch.pending.items():
+                calls[index] = self._connection.send(self._stub.Generate.future, request, attempts)
+                calls[index].add_done_callback(lambda _, index=index: ended.put(index))  # type: ignore[misc]
+            while calls:
+                settle(ended.get())
+        finally:
+            for index, call in list(calls.items()):
+                if not call.cancel() and index in batch.pending:  # It has ended.
+                    settle(index)
 
     def _call(
         self,

@@ -43,11 +43,6 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> TruedraftError:
     return _from_status(error.code(), error.details(), address)
 
 
-def from_batch_error(code: int, message: str, address: str) -> TruedraftError:
-    statuses = {status.value[0]: status for status in grpc.StatusCode}
-    return _from_status(statuses.get(code, grpc.StatusCode.UNKNOWN), message, address)
-
-
 def cannot_resume(address: str, cause: object) -> ResumeError:
     return ResumeError(f"the server at {address} cannot resume the stream: {cause}")
 

@@ -20,10 +20,16 @@ LOADING = (StatusCode.UNAVAILABLE, "still loading")
 CALLS = {
     "generate": lambda client, **timeout: client.generate("hi", **timeout).text,
     "stream": lambda client, **timeout: "".join(c.text for c in client.stream("hi", **timeout)),
-    "batch": lambda client, **timeout: client.generate_batch(["hi"], **timeout)[0].text,
+    "batch": lambda client, **timeout: text_of(*client.generate_batch(["hi"], **timeout)),
     "detokenize": lambda client, **timeout: client.detokenize([1], **timeout),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def text_of(result):
+    if isinstance(result, Exception):
+        raise result
+    return result.text
 
 
 def said(text):
@@ -71,22 +77,18 @@ def flaky():
             context.abort(*LOADING)
         yield pb.GenerateStreamResponse(text="i", finish=FINISH)
 
-    def result(text):
-        if text in state.full:
-            state.full.remove(text)
-            return pb.BatchResult(error=pb.BatchError(code=8, message="the queue is full"))
-        if text == "bad":
-            return pb.BatchResult(error=pb.BatchError(code=3, message="bad"))
-        return pb.BatchResult(response=said(text))
-
-    def batch(request, context):
+    def generate(request, context):
         arrive(request, context)
-        return pb.GenerateBatchResponse(results=[result(r.prompt.text) for r in request.requests])
+        if (text := request.prompt.text) in state.full:
+            state.full.remove(text)
+            context.abort(*FULL)
+        if text == "bad":
+            context.abort(StatusCode.INVALID_ARGUMENT, "bad")
+        return said(text)
 
     with plain_grpc_server(
-        Generate=answering(said("hi")),
+        Generate=generate,
         GenerateStream=stream,
-        GenerateBatch=batch,
         Detokenize=answering(pb.DetokenizeResponse(text="hi")),
         Abort=answering(pb.AbortResponse()),
     ) as state.address:
@@ -156,12 +158,12 @@ def test_a_batch_sends_again_only_what_the_queue_refused(flaky, connect):
 
     assert (a.text, b.text) == ("a", "b")
     assert (type(bad), type(c)) == (truedraft.InvalidRequestError, truedraft.OverloadedError)
-    sent = [[item.prompt.text for item in batch.requests] for batch in flaky.requests]
-    assert sent == [["a", "b", "bad", "c"], ["b", "c"], ["c"]]
+    sent = sorted(request.prompt.text for request in flaky.requests)
+    assert sent == ["a", "b", "b", "bad", "c", "c", "c"]
 
 
-def test_a_batch_keeps_its_answers_when_a_retry_fails_whole(flaky, connect):
-    flaky.full, flaky.failures = ["b"], [None, (StatusCode.INTERNAL, "no")]
+def test_a_batch_keeps_its_answers_when_a_retry_fails(flaky, connect):
+    flaky.full, flaky.failures = ["b"], [None, None, (StatusCode.INTERNAL, "no")]
 
     a, b = connect(flaky.address).generate_batch(["a", "b"])
 
