@@ -7,6 +7,18 @@ services:
       context: ..
       dockerfile: deploy/Dockerfile.cpu
     image: truedraft:cpu
+    # Without TRUEDRAFT_API_KEY, the first start makes a key, and the volume keeps it.
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        if [ -z "$$TRUEDRAFT_API_KEY" ]; then
+          file="$$HF_HOME/api-key"
+          [ -s "$$file" ] || (umask 077; python -c 'import secrets; print(secrets.token_hex())' > "$$file")
+          export TRUEDRAFT_API_KEY="$$(cat "$$file")"
+        fi
+        exec truedraft "$$@"
+      - sh
     command:
       - serve
       - --model=${MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}
@@ -48,6 +60,11 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      # By default it lets every web page read its answers.
+      - --web.cors.origin=none
     ports:
       - 127.0.0.1:9090:9090
     volumes:

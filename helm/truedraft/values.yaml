@@ -10,7 +10,7 @@ image:
 
 # Required. A hub id, or a folder that every pod has.
 model: ""
-# Give a commit, so that pods that start on different days load the same weights.
+# A commit, branch or tag. Unless it is a commit, the release keeps the one that it first finds.
 revision: ""
 # A hub id, a folder, mtp, lookup, self or none. auto is mtp if the model has a head, else lookup.
 draft: auto
@@ -51,7 +51,7 @@ cache:
 
 # The names of Secrets in the release's namespace.
 secrets:
-  # With the key `api-key`. Without it, whoever reaches the Service may use it.
+  # With `api-key`, which has a key on each line. Default: the chart makes one, and keeps it.
   apiKey: ""
   # With `tls.crt` and `tls.key`, for both ports.
   tls: ""
@@ -59,6 +59,9 @@ secrets:
   hubToken: ""
   # With `auth_token`. Default: the chart makes one, and keeps it across upgrades.
   rayToken: ""
+
+# true makes no API key, so that whoever reaches the Service may use it.
+allowUnauthenticated: false
 
 # How long open requests may go on when a server is told to stop.
 drainSeconds: 30

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,7 @@ def options_of(monkeypatch):
         app.run(arguments)
         return attempts.pop()
 
-    monkeypatch.delenv("TRUEDRAFT_API_KEY", raising=False)
+    monkeypatch.setenv("TRUEDRAFT_API_KEY", "as-the-entrypoint-or-the-user-sets-it")
     monkeypatch.setattr(serve, "running_server", refuse)
     return parse
 
@@ -84,6 +85,26 @@ def test_variables_reach_the_server_only_if_they_are_set(services, options_of):
     assert server["environment"]["TRUEDRAFT_API_KEY"] == "sesame"
 
 
+def test_the_first_start_makes_a_key_and_later_ones_keep_it(services, tmp_path):
+    def start(volume, **variables):
+        (tmp_path / volume).mkdir(exist_ok=True)
+        path = f"{tmp_path}:{Path(sys.executable).parent}:/usr/bin:/bin"
+        variables |= {"PATH": path, "HF_HOME": str(tmp_path / volume)}
+        words = [word.replace("$$", "$") for word in server["entrypoint"] + server["command"]]
+        key, *arguments = subprocess.check_output(words, env=variables, text=True).splitlines()
+        assert arguments == server["command"]
+        return key
+
+    server = services["truedraft"]
+    (tmp_path / "truedraft").write_text('#!/bin/sh\nprintf "%s\\n" "$TRUEDRAFT_API_KEY" "$@"\n')
+    (tmp_path / "truedraft").chmod(0o700)
+    first = start("one")
+    assert len(first) == 64 and start("one") == start("one", TRUEDRAFT_API_KEY="") == first
+    assert (tmp_path / "one/api-key").stat().st_mode & 0o077 == 0
+    assert start("two") != first
+    assert start("one", TRUEDRAFT_API_KEY="sesame") == "sesame"
+
+
 def test_grafana_is_provisioned_with_files_that_exist(services):
     assert (mounted(services["prometheus"])["/etc/prometheus"] / "prometheus.yml").is_file()
     files = mounted(services["grafana"])
@@ -100,6 +121,8 @@ def test_grafana_is_provisioned_with_files_that_exist(services):
 
 def test_the_manuals_docker_run_line_starts_a_server(options_of):
     manual = (ROOT / "docs/containers.md").read_text().replace("\\\n", "")
-    (line,) = re.findall(r"^\$ docker run .* truedraft:cpu +(serve .*)", manual, re.M)
+    (line,) = re.findall(
+        r"^\$ docker run .* -e TRUEDRAFT_API_KEY .* truedraft:cpu +(serve .*)", manual, re.M
+    )
     _, listen = options_of(shlex.split(line))
     assert listen.host == "0.0.0.0"

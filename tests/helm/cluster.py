@@ -5,6 +5,7 @@ import json
 import ssl
 import threading
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import trustme
 
@@ -35,6 +36,38 @@ class Hub(MockHub):
         super().finish_request(*arguments)
 
 
+class Api(HTTPServer):
+    """Kubernetes' ConfigMaps, on the pod network. test_defaults.py has the real API server."""
+
+    def __init__(self, authority):
+        super().__init__((NODE_IP, 0), _ApiHandler)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority.issue_cert(NODE_IP).configure_cert(context)
+        self.socket = context.wrap_socket(self.socket, server_side=True)
+        self.authority, self.config_maps = authority.cert_pem.bytes(), {}
+        port = str(self.socket.getsockname()[1])
+        self.variables = {"KUBERNETES_SERVICE_HOST": NODE_IP, "KUBERNETES_SERVICE_PORT": port}
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def server_bind(self):
+        """Without the look-up of its own name."""
+        self.socket.bind(self.server_address)
+
+
+class _ApiHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        data = self.server.config_maps[self.path.rpartition("/")[2]]
+        if self.command == "PATCH":
+            data |= json.loads(self.rfile.read(int(self.headers["Content-Length"])))["data"]
+        body = json.dumps({"metadata": {"resourceVersion": "1"}, "data": data}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_PATCH = do_GET
+
+
 class Cluster:
     def __init__(self, stack, folder, model):
         self._stack, self._folder = stack, folder
@@ -43,13 +76,16 @@ class Cluster:
             self.hub = Hub()
         stack.callback(self.hub.stop)
         stack.callback(self.hub.open.set)
-        self.hub.publish(MODEL, model)
+        self.commit = self.hub.publish(MODEL, model)
         self.hub.repositories[MODEL].token = HUB_TOKEN
         authority, self._authority = trustme.CA(), folder / "ca.pem"
         authority.cert_pem.write_to_path(self._authority)
+        with self._network.at(NODE_IP):
+            self._api = stack.enter_context(Api(authority))
+        stack.callback(self._api.shutdown)
         issued = authority.issue_cert(*POD_IPS)
         self._secrets = {
-            "key": {"api-key": KEY.encode()},
+            "key": {"api-key": f"another-tenants\n{KEY}\n".encode()},
             "hub": {"token": HUB_TOKEN.encode()},
             "tls": {
                 "tls.crt": issued.cert_chain_pems[0].bytes(),
@@ -66,7 +102,7 @@ class Cluster:
             extraArgs=["--kv-cache-tokens", 2048, "--threads", 1],
             **values,
         )
-        self.node = Node(self._network, self._folder, manifests, self._secrets)
+        self.node = Node(self._network, self._api, self._folder, manifests, self._secrets)
         self._stack.callback(self.node.close)
         return self.node
 

@@ -26,7 +26,7 @@ _PATH = f"{Path(sys.executable).parent}:/usr/bin:/bin"
 class Container:
     def __init__(self, spec, pod):
         self.spec, self.pod = spec, pod
-        self.environment = {}
+        self.environment = dict(pod.api.variables)
         for variable in spec["env"]:
             source = variable.get("valueFrom")
             value = pod.look_up(source) if source else self._expand(variable["value"])

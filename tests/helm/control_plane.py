@@ -23,11 +23,11 @@ class ControlPlane:
         self._folder, self._stack = folder, stack
         self._processes = {}
         self._token = secrets.token_hex(16)
-        self._tls, self._authority = make_tls(folder)
-        self._etcd_port, self._peer_port, self._port = _free_ports(3)
-        self._url = f"https://127.0.0.1:{self._port}"
+        self._tls, self.authority = make_tls(folder)
+        self._etcd_port, self._peer_port, self.port = _free_ports(3)
+        self._url = f"https://127.0.0.1:{self.port}"
         trust = urllib.request.HTTPSHandler(
-            context=ssl.create_default_context(cafile=self._authority)
+            context=ssl.create_default_context(cafile=self.authority)
         )
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trust)
         tools = (str(Path(find_tool(name)).parent) for name in ("helm", "kubectl"))
@@ -54,7 +54,7 @@ class ControlPlane:
             f"--etcd-servers={etcd}",
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
-            f"--secure-port={self._port}",
+            f"--secure-port={self.port}",
             "--endpoint-reconciler-type=none",
             f"--tls-cert-file={self._tls.certificate_chain}",
             f"--tls-private-key-file={self._tls.private_key}",
@@ -138,7 +138,7 @@ class ControlPlane:
         return False
 
     def _write_kubeconfig(self):
-        cluster = {"server": self._url, "certificate-authority": str(self._authority)}
+        cluster = {"server": self._url, "certificate-authority": str(self.authority)}
         config = {
             "apiVersion": "v1",
             "kind": "Config",

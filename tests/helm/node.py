@@ -15,6 +15,7 @@ PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 class Pod:
     def __init__(self, manifest, node):
         self.manifest, self.network, self._node = manifest, node.network, node
+        self.api = node.api
         self.ip = node.network.add_pod()
         self.folder = node.folder / self.ip
         self.etc = self.folder / "etc"
@@ -24,6 +25,9 @@ class Pod:
         self.containers = {}
 
     def start(self):
+        for spec in self.manifest["spec"].get("initContainers", []):
+            container = Container(spec, self)
+            assert container.wait() == 0, container.log
         for spec in self.manifest["spec"]["containers"]:
             self.containers[spec["name"]] = Container(spec, self)
 
@@ -37,6 +41,8 @@ class Pod:
     def look_up(self, source):
         if secret := source.get("secretKeyRef"):
             return self._node.secrets[secret["name"]][secret["key"]].decode()
+        if config_map := source.get("configMapKeyRef"):
+            return self.api.config_maps[config_map["name"]][config_map["key"]]
         field = source["fieldRef"]["fieldPath"]
         if label := re.fullmatch(r"metadata\.labels\['(.*)'\]", field):
             return self.manifest["metadata"]["labels"][label[1]]
@@ -65,15 +71,20 @@ class Pod:
         if secret := volume.get("secret"):
             for key, content in self._node.secrets[secret["secretName"]].items():
                 (folder / key).write_bytes(content)
+        elif "projected" in volume:
+            (folder / "token").write_text("token")
+            (folder / "ca.crt").write_bytes(self.api.authority)
         else:
             assert claim or "emptyDir" in volume, f"cannot make {volume}"
         return folder
 
 
 class Node:
-    def __init__(self, network, folder, manifests, secrets):
+    def __init__(self, network, api, folder, manifests, secrets):
         """`secrets` holds the bytes of the user's own Secrets, by name and key."""
         self.network, self.folder, self._manifests = network, folder, manifests
+        self.api = api
+        api.config_maps = {m["metadata"]["name"]: {} for m in of_kind(manifests, "ConfigMap")}
         self.secrets = dict(secrets)
         for secret in of_kind(manifests, "Secret"):
             data = {key: base64.b64decode(text) for key, text in secret["data"].items()}

@@ -29,6 +29,8 @@ LAYOUTS = {
 def plane(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("plane")) as plane:
         plane.add_restricted_namespace(NAMESPACE)
+        # A dry run does not make it, and pods are refused without it.
+        plane.check(f"kubectl --namespace={NAMESPACE} create serviceaccount {NAME} --save-config")
         yield plane
 
 
@@ -36,7 +38,7 @@ def dry_run(plane, manifests):
     """The Pod Security level is enforced on pods alone, so they go too."""
     built_in = [manifest for manifest in manifests if manifest["kind"] not in CUSTOM_KINDS]
     objects = [*built_in, *pods_of(manifests).values()]
-    command = "kubectl create --dry-run=server --warnings-as-errors --output=name --filename=-"
+    command = "kubectl apply --dry-run=server --warnings-as-errors --output=name --filename=-"
     return objects, plane.run(command, stdin=yaml.safe_dump_all(objects))
 
 

@@ -137,7 +137,9 @@ def test_a_packaged_chart_carries_the_alerts_and_the_dashboard(tmp_path):
     assert helm("package", CHART, "--destination", tmp_path).returncode == 0
     manifests = render(EVERYTHING, chart=next(tmp_path.glob("*.tgz")))
 
-    dashboard = json.loads(the(manifests, "ConfigMap")["data"]["truedraft.json"])
+    dashboard = json.loads(
+        the(manifests, "ConfigMap", f"{NAME}-dashboard")["data"]["truedraft.json"]
+    )
     assert dashboard == json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
 
     rules = the(manifests, "PrometheusRule")["spec"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.helm.chart import KUBERAY, NAME
-from tests.helm.cluster import PROMPT, TOKENS, Cluster
+from tests.helm.cluster import MODEL, PROMPT, TOKENS, Cluster
 from tests.support.decoding import LIMITS, Job, decode
 from tests.support.ranks import LocalRanks
 from tests.support.server import PATIENCE_SECONDS, wait_until
@@ -43,7 +43,7 @@ def cluster(tmp_path, model):
 @pytest.mark.parametrize("preset", ["cpu", "numa"])
 def test_one_pod_is_alive_while_it_downloads_and_then_answers(cluster, answer, preset):
     cluster.hub.open.clear()
-    node = cluster.install(preset)
+    node = cluster.install(preset, revision=cluster.commit)
     [pod] = node.start()
     server = pod.containers["server"]
     wait_until(lambda: pod.passes("startupProbe"))
@@ -95,6 +95,19 @@ def test_the_gpu_preset_stops_with_one_line_without_a_gpu(cluster):
     assert server.wait() != 0
     [line] = server.log.splitlines()
     assert "--device cuda needs a GPU" in line
+
+
+@pytest.mark.full
+def test_a_later_server_gives_the_same_answer_after_the_hub_has_moved_on(cluster, answer, tmp_path):
+    node = cluster.install("cpu", servers=2)
+    node.start(SERVER)
+    cluster.hub.publish(MODEL, save_tiny(tmp_path / "later", seed=1))
+    node.kill(SERVER)
+    [pod] = node.start(f"{NAME}-server-1")
+    node.wait_until_ready()
+    assert cluster.generate() == answer
+    snapshots = pod.volumes["cache"].glob("hub/*/snapshots/*")
+    assert [folder.name for folder in snapshots] == [cluster.commit]
 
 
 @pytest.mark.full

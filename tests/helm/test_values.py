@@ -31,6 +31,8 @@ REFUSED = [
     ({"extraArgs": ["--tp", 2]}, "set the value tp instead"),
     ({"extraArgs": ["--api-key=secret"]}, "set the value secrets.apiKey instead"),
     ({"extraEnv": [{"name": "HF_TOKEN", "value": "x"}]}, "set the value secrets.hubToken"),
+    ({"extraArgs": ["--allow-unauthenticated"]}, "set the value allowUnauthenticated instead"),
+    ({"allowUnauthenticated": True, "secrets": {"apiKey": "key"}}, "cannot go with secrets.apiKey"),
     ({"podLabels": {"app.kubernetes.io/name": "x"}}, "the chart selects its pods by it"),
     ({"secrets": {"rayToken": "token"}}, "secrets.rayToken needs hostsPerServer above 1"),
     ({"cache": {"existingClaim": "models", "persistent": False}}, "cache.existingClaim cannot"),

@@ -11,7 +11,6 @@ Stopping, in seconds from the deletion of a server's pods:
 {{- define "truedraft.container" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
-command: [truedraft]
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   allowPrivilegeEscalation: false
@@ -62,18 +61,42 @@ lifecycle:
         - {{ include "truedraft.outliveSeconds" . | quote }}
 {{- end }}
 
+{{- define "truedraft.pinContainer" -}}
+name: pin-revisions
+{{ include "truedraft.container" . }}
+command:
+  - python
+  - -c
+  - |
+    {{- .Files.Get "files/pin_revisions.py" | trim | nindent 4 }}
+args:
+  - /kubernetes
+  - /api/v1/namespaces/{{ .Release.Namespace }}/configmaps/{{ include "truedraft.name" . }}-revisions
+  - {{ include "truedraft.pins" . | quote }}
+env:
+  {{- include "truedraft.env" . | nindent 2 }}
+{{- /* Limits keep the pod Guaranteed, and a part of a CPU takes none of the server's own cores. */}}
+resources:
+  limits: {cpu: 500m, memory: 512Mi}
+volumeMounts:
+  {{- include "truedraft.mounts" . | nindent 2 }}
+  - {name: kubernetes, mountPath: /kubernetes, readOnly: true}
+{{- end }}
+
 {{- define "truedraft.serverContainer" -}}
+{{- $pins := include "truedraft.pins" . | fromJson -}}
 {{- $scheme := include "truedraft.scheme" . | upper -}}
 name: server
 {{ include "truedraft.container" . }}
+command: [truedraft]
 args:
   - serve
   - {{ printf "--model=%s" .Values.model | quote }}
-  {{- with .Values.revision }}
+  {{- with hasKey $pins "MODEL_COMMIT" | ternary "$(MODEL_COMMIT)" .Values.revision }}
   - {{ printf "--revision=%s" . | quote }}
   {{- end }}
   - {{ printf "--draft=%s" .Values.draft | quote }}
-  {{- with .Values.draftRevision }}
+  {{- with hasKey $pins "DRAFT_COMMIT" | ternary "$(DRAFT_COMMIT)" .Values.draftRevision }}
   - {{ printf "--draft-revision=%s" . | quote }}
   {{- end }}
   - --device={{ .Values.device }}
@@ -86,6 +109,11 @@ args:
   - --host=0.0.0.0
   - --grpc-port=50051
   - --http-port=8000
+  {{- if .Values.allowUnauthenticated }}
+  - --allow-unauthenticated
+  {{- else }}
+  - --api-keys-file=/api-key/api-key
+  {{- end }}
   {{- if .Values.secrets.tls }}
   - --tls-cert=/tls/tls.crt
   - --tls-key=/tls/tls.key
@@ -98,10 +126,10 @@ args:
   {{- end }}
 env:
   {{- include "truedraft.env" . | nindent 2 }}
-  {{- with .Values.secrets.apiKey }}
-  - name: TRUEDRAFT_API_KEY
+  {{- range $variable, $pin := $pins }}
+  - name: {{ $variable }}
     valueFrom:
-      secretKeyRef: {name: {{ quote . }}, key: api-key}
+      configMapKeyRef: {name: {{ include "truedraft.name" $ }}-revisions, key: {{ quote $pin.key }}}
   {{- end }}
 ports:
   - {name: grpc, containerPort: 50051}
@@ -133,6 +161,9 @@ resources:
   {{- .Values.kuberay.enabled | ternary .Values.kuberay.frontDoorResources .Values.resources | toYaml | nindent 2 }}
 volumeMounts:
   {{- include "truedraft.mounts" . | nindent 2 }}
+  {{- if not .Values.allowUnauthenticated }}
+  - {name: api-key, mountPath: /api-key, readOnly: true}
+  {{- end }}
   {{- if .Values.secrets.tls }}
   - {name: tls, mountPath: /tls, readOnly: true}
   {{- end }}
@@ -142,6 +173,7 @@ volumeMounts:
 {{- define "truedraft.headContainer" -}}
 name: head
 {{ include "truedraft.container" . }}
+command: [truedraft]
 args:
   - head
   - --address=$(POD_IP):6379
@@ -177,6 +209,7 @@ volumeMounts:
 {{- end -}}
 name: worker
 {{ include "truedraft.container" . }}
+command: [truedraft]
 args:
   - worker
   - --ray-address={{ $server }}:6379

@@ -31,6 +31,33 @@ labels:
 {{- .Values.secrets.rayToken | default (printf "%s-ray-token" (include "truedraft.name" .)) -}}
 {{- end }}
 
+{{/* Empty for servers without a key. */}}
+{{- define "truedraft.apiKeySecret" -}}
+{{- if not .Values.allowUnauthenticated }}
+{{- .Values.secrets.apiKey | default (printf "%s-api-key" (include "truedraft.name" .)) }}
+{{- end }}
+{{- end }}
+
+{{/*
+As JSON, the hub models whose revision is not a commit, by the variable that carries the commit to
+the server. Each has the key under which the ConfigMap keeps it.
+*/}}
+{{- define "truedraft.pins" -}}
+{{- $wanted := dict "MODEL_COMMIT" (dict "model" .Values.model "revision" .Values.revision) }}
+{{- if not (has .Values.draft (list "auto" "mtp" "lookup" "self" "none")) }}
+{{- $_ := set $wanted "DRAFT_COMMIT" (dict "model" .Values.draft "revision" .Values.draftRevision) }}
+{{- end }}
+{{- $pins := dict }}
+{{- range $variable, $pin := $wanted }}
+{{- if not (or (regexMatch "^[/.~]" $pin.model) (regexMatch "^[0-9a-f]{40}$" $pin.revision)) }}
+{{- $name := printf "%s@%s" $pin.model ($pin.revision | default "main") }}
+{{- $key := printf "%s.%s" (regexReplaceAll "[^-\\w]" $name "_" | trunc 200) (sha256sum $name | trunc 8) }}
+{{- $_ := set $pins $variable (set $pin "key" $key) }}
+{{- end }}
+{{- end }}
+{{- toJson $pins }}
+{{- end }}
+
 {{- define "truedraft.scheme" -}}
 {{- if .Values.secrets.tls }}https{{ else }}http{{ end -}}
 {{- end }}

@@ -2,6 +2,7 @@
 {{- define "truedraft.pod" -}}
 {{- $component := .component -}}
 {{- $serves := eq $component "server" -}}
+{{- $pins := and $serves (include "truedraft.pins" .root | fromJson) -}}
 {{- with .root -}}
 metadata:
   labels:
@@ -33,6 +34,9 @@ spec:
   {{- dict $field $value | toYaml | nindent 2 }}
   {{- end }}
   {{- end }}
+  {{- if and $pins (not .Values.serviceAccountName) }}
+  serviceAccountName: {{ include "truedraft.name" . }}
+  {{- end }}
   {{- if not .Values.affinity }}
   affinity:
     podAntiAffinity:
@@ -43,6 +47,10 @@ spec:
             labelSelector:
               matchLabels:
                 {{- include "truedraft.selector" . | nindent 16 }}
+  {{- end }}
+  {{- if $pins }}
+  initContainers:
+    - {{ include "truedraft.pinContainer" . | indent 6 | trim }}
   {{- end }}
   containers:
     {{- if and $serves .Values.kuberay.enabled }}
@@ -61,6 +69,19 @@ spec:
       emptyDir: {medium: Memory, sizeLimit: {{ .Values.sharedMemory }}}
     - name: tmp
       emptyDir: {}
+    {{- if $pins }}
+    - name: kubernetes
+      projected:
+        sources:
+          - serviceAccountToken: {path: token}
+          - configMap: {name: kube-root-ca.crt}
+    {{- end }}
+    {{- with and $serves (include "truedraft.apiKeySecret" .) }}
+    - name: api-key
+      secret:
+        secretName: {{ quote . }}
+        items: [{key: api-key, path: api-key}]
+    {{- end }}
     {{- if and $serves .Values.secrets.tls }}
     - name: tls
       secret: {secretName: {{ quote .Values.secrets.tls }}}

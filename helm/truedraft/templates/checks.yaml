@@ -35,6 +35,7 @@
   "--device" "device" "--log-format" "logFormat" "--tp" "tp" "--replicas" "replicasPerServer"
   "--hosts" "hostsPerServer" "--ray-head" "hostsPerServer" "--ray-address" "kuberay.enabled"
   "--api-key" "secrets.apiKey" "--tls-cert" "secrets.tls" "--tls-key" "secrets.tls"
+  "--api-keys-file" "secrets.apiKey" "--allow-unauthenticated" "allowUnauthenticated"
   "--drain-timeout" "drainSeconds" "--host" "service" "--grpc-port" "service.grpcPort"
   "--http-port" "service.httpPort" "--port" "service.httpPort" }}
 {{- range .Values.extraArgs }}
@@ -59,6 +60,9 @@
   {{- end }}
 {{- end }}
 
+{{- if and .Values.secrets.apiKey .Values.allowUnauthenticated }}
+  {{- fail "allowUnauthenticated cannot go with secrets.apiKey: a server with a key asks for it" }}
+{{- end }}
 {{- if and .Values.secrets.rayToken (not (include "truedraft.clustered" .)) }}
   {{- fail "secrets.rayToken needs hostsPerServer above 1 or kuberay.enabled: a lone pod keeps Ray to itself" }}
 {{- end }}
