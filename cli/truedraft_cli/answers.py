@@ -39,7 +39,7 @@ def stream_answer(
         if chunk is not None:
             output.write("\n")
     assert chunk is not None and chunk.completion is not None
-    output.warn_once(getattr(chunk.completion, "warnings", ()))
+    output.warn_once(chunk.completion.warnings)
     return chunk.completion
 
 
@@ -66,7 +66,7 @@ def answer_all(
             outcome = futures.pop(index).result()
             take(index, outcome)
         if isinstance(outcome, Completion):
-            output.warn_once(getattr(outcome, "warnings", ()), prompts[index].origin)
+            output.warn_once(outcome.warnings, prompts[index].origin)
 
     pool = ThreadPoolExecutor(concurrency)
     futures: dict[int, Future[Outcome]] = {}

@@ -6,6 +6,7 @@ People write an option as OpenAI, vLLM, SGLang, transformers, llama.cpp or Ollam
 import difflib
 import functools
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ _KEYS = {
     "parallel_tool_calls": "",
     "chat_template_kwargs": "",
     "json_schema": "guided_json response_schema",
+    "strict": "",
     "regex": "guided_regex",
 }
 # What cannot be honoured, each with the value that asks for nothing. Empty values never ask.
@@ -100,8 +102,9 @@ class Record:
     passed_over: list[str] = field(default_factory=list)
 
     def put(self, name: str, value: object) -> None:
-        if self.values.setdefault(name, value) != value:
+        if name in self.values and self.values[name] != value:
             raise CommandError(f'has "{name}" twice; keep one')
+        self.values[name] = value
 
 
 def read_record(pairs: Pairs) -> Record:
@@ -170,6 +173,8 @@ def _value(name: str, value: object) -> object:
             return json.loads(value)
         except ValueError as error:
             raise CommandError(f"the schema is not valid JSON: {error}") from error
+    if isinstance(value, float) and not math.isfinite(value) and name != "answer":
+        raise CommandError(f'"{name}" is {value}; write a number, or null')
     # A table writes a column of integers as floats once it has a gap. Large ones have lost digits.
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 and name != "answer":
         return int(value)
@@ -206,8 +211,10 @@ def _translate(record: Record) -> None:
             "enable_thinking": values.pop("enable_thinking")
         } | variables
     match values.pop("response_format", None):
-        case {"type": "json_schema", "json_schema": {"schema": schema}} | {"schema": schema}:
+        case {"json_schema": {"schema": schema, **rest}} | {"schema": schema, **rest}:
             record.put("json_schema", schema)
+            if rest.get("strict"):
+                record.put("strict", rest["strict"])
         case {"type": "json_object"}:
             record.put("json_object", True)
         case {"type": "text"}:
@@ -219,3 +226,5 @@ def _translate(record: Record) -> None:
                 '"response_format" must be as in OpenAI\'s API: of type text, json_object, '
                 "or json_schema with a schema"
             )
+    if "json_schema" not in values:
+        values.pop("strict", None)

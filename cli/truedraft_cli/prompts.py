@@ -179,4 +179,5 @@ def _message(value: object, name: str) -> dict[str, Any]:
     role = message.get("role")
     if not (isinstance(role, str) and message.keys() & {"content", "tool_calls"}):
         raise CommandError(f'{name} must have a "role" and a "content"')
-    return message | {"role": role.lower() if role.lower() in _ROLES else role}
+    usual = role.strip().lower()
+    return message | {"role": usual if usual in _ROLES else role}

@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -44,6 +45,10 @@ def generate(truedraft, client, tmp_path):
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
             {"json_schema": SCHEMA},
+        ),
+        (
+            {"response_format": {"json_schema": {"schema": SCHEMA, "strict": True}}},
+            {"json_schema": SCHEMA, "strict": True},
         ),
         ({"structured_outputs": {"choice": ["a"]}}, {"choices": ["a"]}),
         ({"tools": TOOLS, "tool_choice": "required"}, {"tools": TOOLS, "tool_choice": "required"}),
@@ -92,6 +97,7 @@ def test_data_and_options_that_ask_for_nothing_change_nothing(generate, client):
         ({"sampling_params": {"novel": 1}}, '"sampling_params.novel"'),
         ({"max_tokens": "2"}, "max_tokens must be an integer"),
         ({"max_tokens": 2, "max_new_tokens": 3}, '"max_tokens" twice'),
+        ({"temperature": float("nan")}, '"temperature" is nan'),
         ({"do_sample": True}, '"do_sample"'),
         ({"response_format": {"type": "xml"}}, '"response_format"'),
         ({"regex": "a", "schema": SCHEMA}, "json_schema and regex"),
@@ -119,6 +125,16 @@ def test_answers_come_back_with_their_lines_and_ids(generate):
     assert [(each["line"], each.get("id")) for each in answers] == [(1, 0), (2, "é\n"), (3, None)]
     assert generate(*records).stdout == "==> line 1, id 0 <==\nA\n\n==> line 3 <==\nC\n\n"
     assert generate(records[0]).stdout == "==> line 1, id 0 <==\nA\n\n"
+
+
+def test_a_servers_warnings_are_shown_once(generate, truedraft, client):
+    answer = client.generate
+    client.generate = lambda **request: replace(answer(**request), warnings=("not enforced",))
+    result = generate("a", "b", flags=["--json"])
+    assert [each["warnings"] for each in objects(result.stdout)] == [["not enforced"]] * 2
+    (line,) = result.errors
+    assert line.endswith("line 1: not enforced")
+    assert truedraft("chat", *SERVER, stdin="a\nb").errors == ["warning: not enforced"]
 
 
 def test_a_second_prompts_file_or_a_file_as_the_prompt_is_refused(truedraft, client, tmp_path):

@@ -28,6 +28,7 @@ _SAME_NAME = (
 )
 OPENAI_OPTIONS = (
     *("max_tokens", "temperature", "seed", "raw", "ignore_eos", "json_schema", "json_object"),
+    "strict",
     *_SAME_NAME,
 )
 """Those of a line's own options that go to a URL."""
@@ -45,7 +46,7 @@ def openai_fields(settings: Settings) -> dict[str, Any]:
     if own.get("json_object"):
         fields["response_format"] = {"type": "json_object"}
     if (schema := own.get("json_schema")) is not None:
-        named = {"name": "answer", "schema": schema}
+        named = {"name": "answer", "schema": schema, "strict": bool(own.get("strict"))}
         fields["response_format"] = {"type": "json_schema", "json_schema": named}
     return fields
 

@@ -30,7 +30,7 @@ class GrpcEndpoint:
             arrivals = [(elapsed(), chunk) for chunk in chunks]
         completion = arrivals[-1][1].completion
         assert completion is not None
-        output.warn_once(getattr(completion, "warnings", ()))
+        output.warn_once(completion.warnings)
         arrivals = [(seconds, chunk) for seconds, chunk in arrivals if chunk.token_ids]
         return Sample(
             chunk_seconds=tuple(seconds for seconds, _ in arrivals),

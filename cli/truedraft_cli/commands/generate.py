@@ -225,6 +225,6 @@ def _describe(outcome: Outcome) -> dict[str, Any]:
         record["logits_digest"] = outcome.logits_digest
     if not outcome.exact:
         record["exact"] = False
-    if getattr(outcome, "warnings", ()):
-        record["warnings"] = getattr(outcome, "warnings", ())
+    if outcome.warnings:
+        record["warnings"] = outcome.warnings
     return record

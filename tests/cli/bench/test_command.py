@@ -43,6 +43,27 @@ def options(text):
     return sorted(f" {text}".split(" --"))
 
 
+def test_a_lines_options_reach_a_url_or_are_refused(truedraft, openai, tmp_path):
+    path = tmp_path / "own.jsonl"
+    command = ("bench", "--url", openai.url, "--prompts", path, "--warmups", 0)
+    path.write_text(
+        '{"prompt": "a b", "max_tokens": 2, "stop": "x", "schema": {"const": 1}}\n"c d"'
+    )
+    assert "own (own json_schema, max_tokens, stop)" in truedraft(*command).stdout
+    own, other = (body for *_, body in openai.requests)
+    assert (own["max_tokens"], own["stop"], other["max_tokens"]) == (2, "x", 128)
+    assert own["response_format"]["json_schema"]["schema"] == {"const": 1}
+    path.write_text('{"prompt": "a b", "top_k": 2}')
+    assert 'line 1: "top_k" cannot be honoured' in truedraft(*command).errors[0]
+
+
+def test_the_turns_before_a_failure_are_reported_without_json_too(truedraft, openai, tmp_path):
+    path = tmp_path / "work.txt"
+    path.write_text("a b\nrefuse")
+    result = truedraft("bench", "--url", openai.url, "--prompts", path)
+    assert result.status == 1 and "work, concurrency 1" in result.stdout
+
+
 def test_variants_build_on_the_engine_and_plain_drops_the_drafter(truedraft, prompts, monkeypatch):
     planned = {}
     monkeypatch.setattr(session.Benchmark, "run", lambda self, _: planned.update(vars(self)))
