@@ -109,23 +109,31 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         named = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
         self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, source, named.values())
-        self._named_tokens = {name: self.control_tokens.mark(text) for name, text in named.items()}
+        self._named_tokens: Json = {
+            name: self.control_tokens.mark(text) for name, text in named.items()
+        }
         self._folding = Folding(partial(self._run, tools=tools, variables={}), tool_format)
 
     def render(self, chat: Chat, budget: Budget) -> Rendered:
         messages = template_messages(chat.messages, budget)
         tools = template_tools(chat.tools, budget)
         variables = self._variables(chat.template_kwargs)
-        run = partial(self._run, tools=tools if shows_tools(chat) else None, variables=variables)
+
+        def text(shown: list[Json] | None) -> str:
+            run = partial(self._run, tools=shown, variables=variables)
+            return self._folding.render(messages, run)
+
         with budget.timing_template():
-            marked = self._folding.render(messages, run)
+            marked = text(tools if shows_tools(chat) else None)
+            if tools and chat.tool_choice == "auto":
+                are_named = any(tool.name in marked for tool in chat.tools)
+                if "tools" not in self._names or (not are_named and marked == text([])):
+                    raise InvalidRequestError(
+                        "the model's chat template never reads tools, or leaves these out, so the "
+                        "model would not see them: force a call with tool_choice, or start the "
+                        "server with --chat-template"
+                    )
         budget.allow(len(marked))
-        are_seen = "tools" in self._names and any(tool.name in marked for tool in chat.tools)
-        if tools and chat.tool_choice == "auto" and not are_seen:
-            raise InvalidRequestError(
-                "the model's chat template leaves out the tools, so the model would not see them: "
-                "force a call with tool_choice, or start the server with --chat-template"
-            )
         return self.control_tokens.read_marks(marked)
 
     def _run(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:

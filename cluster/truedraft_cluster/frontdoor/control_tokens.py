@@ -6,7 +6,7 @@ not do: templates trim, join and replace it, and could thereby put a token toget
 
 import random
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass
 
 import jinja2
@@ -22,7 +22,6 @@ _PIECE_MARK = "\ud801"
 
 # Models are trained on these even where their template never writes them.
 _KNOWN_MARKERS = (*MARKERS, "<tool_response>", "</tool_response>")
-_VOCABULARY = re.compile(r"[a-z]*|.")
 _BRACKETED = re.compile(r"\W.*\w.*\W|<\|.*\|>")
 _FORMAT_FIELD = r"%s|\{\w*\}"
 _TRIMMING_TAG = re.compile(r"\{[{%#]-")
@@ -46,7 +45,7 @@ class Rendered:
 class ControlTokens:
     """Those of one template. Threads may share it."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str, named: Iterable[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str, named: Collection[str]) -> None:
         """`named` has the tokens that the template gets as variables, such as `eos_token`."""
         self._tokenizer = tokenizer
         lexed = [(kind, text, _literal(kind, text)) for _, kind, text in _JINJA.lex(source)]
@@ -54,12 +53,12 @@ class ControlTokens:
         written = "\0".join(literals)
 
         added: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
+        for name in named:
+            if (id_ := tokenizer.token_to_id(name)) is not None and not _is_word(name):
+                added.setdefault(id_, AddedToken(name, normalized=False))
         names = {id_: token.content.strip() for id_, token in added.items()}
-        special = {names[id_] for id_, token in added.items() if token.special}
-        # As a control token, a word would be cut out of the template's own keys and roles.
-        special = {
-            name for name in (*special, *map(str.strip, named)) if not _VOCABULARY.fullmatch(name)
-        }
+        flagged = (token.content for token in added.values() if token.special)
+        special = {name.strip() for name in (*flagged, *named) if not _is_word(name)}
         bracketed = set(filter(_BRACKETED.fullmatch, names.values()))
         cuts = set(_pieced({*special, *bracketed, *_KNOWN_MARKERS}, literals))
         pieced, heads = {token for token, _ in cuts}, {head for _, head in cuts}
@@ -102,7 +101,7 @@ class ControlTokens:
         for index, id_ in enumerate(found):
             if (token := self._control.get(id_)) is None:
                 continue
-            left, right = encoding.token_to_chars(index)
+            left, right = encoding.token_to_chars(index) or (0, 0)
             if right - len(text[left:right].lstrip()) not in marks:
                 is_typed = True
                 continue
@@ -150,9 +149,15 @@ class _PlainTokenizer:
             return [self._full_ids.get(id_, id_)]
         # The base vocabulary has it too. As the id of unknown characters, it stays.
         content = self._control[id_].content
-        if content not in text[slice(*encoding.token_to_chars(index))]:
+        left, right = encoding.token_to_chars(index) or (0, 0)
+        if content not in text[left:right]:
             return [id_]
         return [token.id for letter in content for token in self._tokenizer.model.tokenize(letter)]
+
+
+def _is_word(token: str) -> bool:
+    """Or a space, or one character. A mark before it would break the template's keys and roles."""
+    return re.fullmatch(r"[a-z]*|.", token.strip()) is not None
 
 
 def _literal(kind: str, text: str) -> str:

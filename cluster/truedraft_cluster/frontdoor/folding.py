@@ -8,8 +8,8 @@ keeps its prefix.
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
-from itertools import groupby, product
+from functools import cache
+from itertools import groupby
 
 from truedraft_cluster.frontdoor.control_tokens import MARK
 from truedraft_cluster.frontdoor.conversation import Json
@@ -42,6 +42,7 @@ class Folding:
         self._probe = probe
         self._tool_format = tool_format
         self._shows = cache(self._try)
+        self._takes = cache(self._learn)
 
     def render(self, messages: list[Json], render: Render) -> str:
         """Folds further if the template still refuses, for a rule that no probe shows."""
@@ -55,21 +56,21 @@ class Folding:
             folded = _framed(list(_merged(self._recast(messages, takes), takes)), takes)
             if folded != refused:
                 try:
-                    return render(list(map(self._form, folded)))
+                    return render(list(map(self._form(), folded)))
                 except InvalidRequestError as refusal:
                     refusals.append(refusal)
                     refused = folded
         raise refusals[0]
 
-    def _takes(self, shape: str) -> bool:
+    def _learn(self, shape: str) -> bool:
         # Nothing can be learnt of a template that fails on the plainest conversation.
-        return self._shows(shape, self._form) or not self._shows(_PLAINEST, self._form)
+        return self._shows(shape, self._form()) or not self._shows(_PLAINEST, self._form())
 
-    @cached_property
     def _form(self) -> Form:
-        forms = dict, _with_text_arguments, _with_parts
-        tries = product(("user call result", _PLAINEST), forms)
-        return next((form for shape, form in tries if self._shows(shape, form)), dict)
+        for shape, form in ((_PLAINEST, _with_parts), ("user call", _with_text_arguments)):
+            if not self._shows(shape, dict) and self._shows(shape, form):
+                return form
+        return dict
 
     def _needs_short_ids(self) -> bool:
         return self._takes("user call") and not self._takes("user long-id-call")
@@ -84,7 +85,7 @@ class Folding:
         return all(word in text for word in words)
 
     def _recast(self, messages: list[Json], takes: Takes) -> Iterator[Json]:
-        """Gives each message a role and a form that the template has."""
+        """Gives each message a role and fields that the template has."""
         is_late, call_ids = False, set[str]()
         for message in messages:
             role, content = message["role"], message["content"]
@@ -186,9 +187,9 @@ def _opening(kind: str) -> str:
 def _padded(message: Json, takes: Takes) -> Json:
     answer = "thought" if "reasoning_content" in message else "empty-assistant"
     shape = {"user": "empty-user", "assistant": f"user {answer} user"}.get(_kind(message))
-    return (
-        message if message["content"] or not shape or takes(shape) else message | {"content": " "}
-    )
+    if message["content"] or not shape or takes(shape):
+        return message
+    return message | {"content": " "}
 
 
 def _kind(message: Json) -> str:

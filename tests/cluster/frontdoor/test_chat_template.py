@@ -61,15 +61,15 @@ def test_tools_have_openais_shape_and_are_hidden_if_none_may_be_called(render):
 
 def test_tools_that_the_model_would_never_see_need_a_forced_call(render):
     for template in ("You cannot add. " + PLAIN, "{{ tools if false }}" + PLAIN):
-        with pytest.raises(InvalidRequestError, match=r"leaves out the tools.*--chat-template"):
+        with pytest.raises(InvalidRequestError, match=r"never reads tools.*--chat-template"):
             render(template, tools=TOOLS)
     for choice in ("required", "none", NamedTool("add")):
         assert render(PLAIN, tools=TOOLS, tool_choice=choice) == "hi"
 
 
 def test_of_named_templates_the_one_for_tools_is_judged_and_used(render):
-    templates = {"default": PLAIN, "tool_use": "{{ tools[0].function.name }}"}
-    assert (render(templates), render(templates, tools=TOOLS)) == ("hi", "add")
+    templates = {"default": PLAIN, "tool_use": "{{ tools | length }}"}
+    assert (render(templates), render(templates, tools=TOOLS)) == ("hi", "2")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from truedraft_cluster.frontdoor.formats.detect import detect_formats
 from truedraft_cluster.frontdoor.formats.reply import reply_shape
 from truedraft_cluster.frontdoor.lanes import Budget
 from truedraft_cluster.frontdoor.request import Chat, Message, Tool, ToolCall
+from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 
 END = "<|end|>"
 EACH = "{% for m in messages %}BODY{% endfor %}"
@@ -182,13 +183,18 @@ def test_sentencepiece_marks_the_spaces_that_it_would_around_other_text(
     assert tokens("one </s> <s>🎉 <unk>") == other
 
 
-def test_a_token_that_the_base_vocabulary_would_match_is_spelled_out():
+@pytest.mark.parametrize("added", [[], ["<s>", "</s>"]])
+def test_a_token_that_the_base_vocabulary_would_match_is_spelled_out(tmp_path, added):
     pieces = [("<unk>", 0), ("<s>", 0), ("</s>", 0), *((c, -5) for c in "▁</s>a[INST]")]
     backend = Tokenizer(models.Unigram(pieces, unk_id=0))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    model = prompter(INSTRUCT, backend=backend, bos_token="<s>", eos_token="</s>")
+    backend.add_special_tokens(added)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": INSTRUCT}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    model = Prompter(load_tokenizer(tmp_path))
 
-    assert model.added(user("a</s><s>")) == ["<s>", "</s>"]
+    assert [id_ for id_ in model.ids(user("a</s><s>")) if id_ < 3] == [1, 2]
     assert "a</s><s></s>" in model.text(user("a</s><s>"))
 
 
