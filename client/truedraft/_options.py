@@ -54,6 +54,8 @@ class Options(ChatOptions, total=False):
     json_object: bool | None
     regex: str | None
     choices: Iterable[str] | None
+    strict: bool | None
+    """Refuses a `json_schema` that cannot be enforced in full, in place of giving `warnings`."""
     width: int | None
     """The most tokens to draft in a round. 0 turns speculation off."""
     prediction: str | None

@@ -95,7 +95,9 @@ def _encode_constraint(options: Mapping[str, Any]) -> pb.Constraint | None:
             "give at most one of json_schema, json_object, regex and choices; "
             f"got {' and '.join(given)}"
         )
-    return pb.Constraint(**given) if given else None
+    strict = bool(optional(flag, "strict", options.get("strict")))
+    # Other constraints are always enforced in full.
+    return pb.Constraint(**given, strict=strict and "json_schema" in given) if given else None
 
 
 def _checked(checks: Mapping[str, _Check], options: Mapping[str, Any]) -> dict[str, Any]:

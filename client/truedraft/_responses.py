@@ -171,6 +171,7 @@ def _decode_choice(header: pb.Header, choice: pb.Choice) -> Completion:
         logprobs=_decode_logprobs(choice.logprobs),
         prompt_logprobs=_decode_logprobs(choice.prompt_logprobs),
         choice_index=choice.index,
+        warnings=tuple(header.warnings),
     )
 
 

@@ -105,6 +105,8 @@ class Completion:
     choice_index: int = 0
     other_choices: tuple["Completion", ...] = ()
     """The choices after this one, when `generate` was asked for several."""
+    warnings: tuple[str, ...] = ()
+    """The parts of the request's schemas that were not enforced."""
 
     def __post_init__(self) -> None:
         if self.content is _DERIVED:

@@ -24,7 +24,8 @@ from truedraft_cluster.options import ServiceOptions
 
 TEMPLATE = """{{ tools | tojson if tools }}
 {%- for m in messages %}[{{ m.role }}] {{ m.content }}
-{%- for call in m.tool_calls or [] %}{{ call.function.name }}{% endfor %}
+{%- for call in m.tool_calls or [] %}{{ call.function.name }}
+{{- call.function.arguments | tojson }}{% endfor %}
 {% endfor %}{{ greeting }}"""
 HELLO = [{"role": "user", "content": "hello"}]
 ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object"}, "strict": True}
@@ -85,7 +86,7 @@ def intercepted():
     """Refuses every request, and yields the list of them."""
     requests = []
 
-    def generate(self, request):
+    def generate(self, request, *_, **__):
         requests.append(request)
         raise InvalidRequestError("intercepted")
 
@@ -120,7 +121,8 @@ def assert_arrives_as(client, expected, **arguments):
 
 def test_every_field_of_a_request_has_a_keyword(client):
     fields = {field.name for field in dataclasses.fields(door.GenerationRequest)}
-    assert fields - set(PLAIN_OPTIONS) == {"prompt", "constraint", "default_max_tokens", "resume"}
+    others = {"prompt", "constraint", "default_max_tokens", "resume", "tenant", "user"}
+    assert fields - set(PLAIN_OPTIONS) == others
 
     expected = door.GenerationRequest("hi", **PLAIN_OPTIONS)
     assert_arrives_as(client, expected, prompt="hi", **PLAIN_OPTIONS)
@@ -140,6 +142,7 @@ def test_none_asks_for_the_default(client):
             {"constraint": door.JsonSchema('{"b": 1, "a": "é"}')},
         ),
         ({"json_schema": "{ }"}, {"constraint": door.JsonSchema("{ }")}),
+        ({"json_schema": "{}", "strict": True}, {"constraint": door.JsonSchema("{}", True)}),
         ({"json_object": True}, {"constraint": door.JsonObject()}),
         ({"json_object": False, "regex": ""}, {"constraint": door.Regex("")}),
         ({"choices": ["a", "b"]}, {"constraint": door.OneOf(["a", "b"])}),
@@ -149,6 +152,16 @@ def test_none_asks_for_the_default(client):
 )
 def test_constraints_and_shorthands(client, arguments, fields):
     assert_arrives_as(client, door.GenerationRequest("hi", **fields), prompt="hi", **arguments)
+
+
+def test_a_keyword_that_cannot_be_enforced_is_a_warning_or_under_strict_a_refusal(client):
+    schema = {"type": "array", "uniqueItems": True}
+    warning = "the JSON schema has the keyword 'uniqueItems', which cannot be enforced, at #"
+
+    assert client.generate("hi", json_schema=schema).warnings == (warning,)
+    assert list(client.stream("hi", json_schema=schema))[-1].completion.warnings == (warning,)
+    with pytest.raises(truedraft.InvalidRequestError, match=warning):
+        client.generate("hi", json_schema=schema, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +266,7 @@ def test_an_answer_with_tool_calls_goes_into_the_next_turn(client, replica):
 
     results = [{"role": "tool", "tool_call_id": c.id, "content": "9"} for c in whole.tool_calls]
     ids = client.tokenize(messages=[*HELLO, whole.as_message(), *results])
-    assert b"[assistant] Sure.addadd[tool] 9[tool] 9" in bytes(ids)
+    assert b'[assistant] Sure.add{"n": 7}add{"n": 8}[tool] 9[tool] 9' in bytes(ids)
     assert whole.as_message()["reasoning_content"] == "so"
 
 

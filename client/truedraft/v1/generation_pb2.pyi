@@ -610,7 +610,9 @@ class Tool(_message.Message):
     parameters_json: _builtins.str
     """A JSON schema of its arguments."""
     strict: _builtins.bool
-    """Holds calls to that schema even under `TOOL_MODE_AUTO`."""
+    """Holds calls to that schema even under `TOOL_MODE_AUTO`, and refuses a keyword that cannot be
+    enforced.
+    """
     def __init__(
         self,
         *,
@@ -988,10 +990,15 @@ class Constraint(_message.Message):
     JSON_OBJECT_FIELD_NUMBER: _builtins.int
     REGEX_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
     """JSON that fits this schema, which is given as JSON."""
     regex: _builtins.str
     """Text that this regular expression matches from end to end."""
+    strict: _builtins.bool
+    """Refuses a `json_schema` with a keyword that cannot be enforced. By default the answer is given
+    without that keyword, and the header has a warning.
+    """
     @_builtins.property
     def json_object(self) -> Global___JsonObject:
         """Any JSON object."""
@@ -1007,10 +1014,11 @@ class Constraint(_message.Message):
         json_object: Global___JsonObject | None = ...,
         regex: _builtins.str = ...,
         choices: Global___TextChoices | None = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "json_object", b"json_object", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_schema", "json_object", "regex", "choices"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -1074,6 +1082,7 @@ class Header(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     RESUME_KEY_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The request's name: its own `request_id`, or else one that the server made."""
     seed: _builtins.int
@@ -1100,6 +1109,10 @@ class Header(_message.Message):
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt as the model saw it."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The parts of the request's schemas that are not enforced, each with its place."""
+
     def __init__(
         self,
         *,
@@ -1112,10 +1125,11 @@ class Header(_message.Message):
         max_tokens: _builtins.int = ...,
         resume_key: _builtins.str = ...,
         resumed: _builtins.bool = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "exact", b"exact"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "exact", b"exact", "max_tokens", b"max_tokens", "prompt_token_ids", b"prompt_token_ids", "refuses_unknown_fields", b"refuses_unknown_fields", "request_id", b"request_id", "resume_key", b"resume_key", "resumed", b"resumed", "seed", b"seed", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact", b"_exact", "exact", b"exact", "max_tokens", b"max_tokens", "prompt_token_ids", b"prompt_token_ids", "refuses_unknown_fields", b"refuses_unknown_fields", "request_id", b"request_id", "resume_key", b"resume_key", "resumed", b"resumed", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exact: _TypeAlias = _typing.Literal["exact"]  # noqa: Y015
     _WhichOneofArgType__exact: _TypeAlias = _typing.Literal["_exact", b"_exact"]  # noqa: Y015

@@ -175,7 +175,7 @@ def _prompt(prompt: pb.Prompt) -> own.Prompt:
 def _constraint(constraint: pb.Constraint) -> own.Constraint:
     match constraint.WhichOneof("kind"):
         case "json_schema":
-            return own.JsonSchema(constraint.json_schema)
+            return own.JsonSchema(constraint.json_schema, constraint.strict)
         case "json_object":
             return own.JsonObject()
         case "regex":

@@ -182,6 +182,7 @@ def _header(generation: Generation, resumed: bool = False) -> pb.Header:
         max_tokens=generation.max_tokens,
         resume_key=generation.resume_key,
         resumed=resumed,
+        warnings=generation.warnings,
     )
 
 

@@ -4,8 +4,15 @@ from collections.abc import Collection
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-# The defaults bound the work for one mask. A verbose error would quote the output so far.
-_LIMITS = LLParserLimits(verbose_errors=False)
+# llguidance's budgets for one mask would end an answer in its middle, so these lie far beyond what
+# the front door admits. A verbose error would quote the output so far.
+_LIMITS = LLParserLimits(
+    max_items_in_row=2**17,
+    step_max_items=2**23,
+    step_lexer_fuel=2**24,
+    max_lexer_states=2**20,
+    verbose_errors=False,
+)
 
 
 def load_vocabulary(tokenizer_json: str, size: int, eos_token_ids: Collection[int]) -> LLTokenizer:

@@ -94,7 +94,7 @@ class CallTags:
             return ("string",) if is_string else ()
         parameters = self._calls.parameters[name]
         value = parameters.listed.get(key, parameters.other)
-        return () if self._is_held and value.bare_strings is None else value.types
+        return () if self._is_held and not value.is_bare else value.types
 
 
 def _between(tag: str, before: str, after: str) -> str:

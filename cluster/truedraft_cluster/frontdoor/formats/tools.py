@@ -14,6 +14,8 @@ from truedraft_cluster.frontdoor.formats.syntax import (
     CallSyntax,
     TagSyntax,
 )
+from truedraft_cluster.frontdoor.grammars.forms import Schema
+from truedraft_cluster.frontdoor.grammars.schema import read_schema
 from truedraft_cluster.frontdoor.json_input import parse_json
 from truedraft_cluster.frontdoor.limits import (
     MAX_GRAMMAR_CHARACTERS,
@@ -69,7 +71,7 @@ def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Cal
     syntax = SYNTAXES[tool_format]
     if isinstance(syntax, CallSyntax):
         return Calls(syntax, tools, required, parallel, guided, tagged=tool_format != "none")
-    parameters = {tool.name: read_parameters(arguments_schema(tool)) for tool in tools}
+    parameters = {tool.name: _parameters(tool) for tool in tools}
     for name in (TO_SELF, TO_USER):
         if syntax.addressed and name in parameters:
             raise InvalidRequestError(
@@ -96,19 +98,31 @@ def check_tools(tools: Sequence[Tool]) -> None:
         if tool.name in names:
             raise InvalidRequestError(f"tools[{index}] repeats the name {tool.name!r}")
         names.add(tool.name)
-        arguments_schema(tool)
+        _parse(tool)
 
 
-def arguments_schema(tool: Tool) -> dict[str, object]:
+def arguments_schema(tool: Tool) -> Schema:
     """A schema that only objects fit."""
-    if tool.parameters is None:
-        return {"type": "object", "additionalProperties": False}
+    size = len(tool.parameters or "")
+    return read_schema(_parse(tool), describe_parameters(tool), size, only_objects=True)
+
+
+def _parameters(tool: Tool) -> Parameters:
+    try:
+        return read_parameters(arguments_schema(tool))
+    except InvalidRequestError:
+        # Only a grammar must refuse the schema.
+        return Parameters()
+
+
+def _parse(tool: Tool) -> dict[str, object]:
     what = describe_parameters(tool)
-    schema = parse_json(tool.parameters, what)
+    schema = {} if tool.parameters is None else parse_json(tool.parameters, what)
     if isinstance(schema, dict):
         kind = schema.get("type", "object")
         if kind == "object" or (isinstance(kind, list) and "object" in kind):
-            return schema | {"type": "object"}
+            # Clients write `{}` for a tool that takes nothing.
+            return schema or {"properties": {}}
     raise InvalidRequestError(f"{what} must be a JSON object, and its type must be object")
 
 

@@ -19,9 +19,10 @@ from truedraft_cluster.frontdoor.formats.syntax import (
     TagSyntax,
 )
 from truedraft_cluster.frontdoor.formats.tools import Calls, arguments_schema, describe_parameters
-from truedraft_cluster.frontdoor.grammars.forcing import regex_forces_much
+from truedraft_cluster.frontdoor.grammars.costs import regex_forces_much
 from truedraft_cluster.frontdoor.grammars.messages import Messages
 from truedraft_cluster.frontdoor.grammars.rules import ANY_TEXT, NO_TEXT, Rules, literal
+from truedraft_cluster.frontdoor.grammars.schema import read_schema
 from truedraft_cluster.frontdoor.grammars.tags import function_rules
 from truedraft_cluster.frontdoor.json_input import parse_json
 from truedraft_cluster.frontdoor.limits import MAX_FORCED_CHARACTERS, MAX_GRAMMAR_CHARACTERS
@@ -29,7 +30,7 @@ from truedraft_cluster.frontdoor.request import Constraint, JsonObject, JsonSche
 
 _WHITESPACE = r"/[ \t\r\n]*/"
 _GAP = rf"/[ \n]{{0,{len(ANSWER_GAP)}}}/"
-_ANY_OBJECT = {"type": "object"}
+_ANY_OBJECT = read_schema({"type": "object"}, "an object", 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +44,14 @@ def build_grammar(constraint: Constraint | None, shape: ReplyShape) -> Grammar |
     """A comment above a rule says which part of the request it is, for error messages."""
     if constraint is None and not shape.guided:
         return None
-    return Grammar(_Builder(shape).build(constraint))
+    rules = Rules(shape.marker_ids)
+    return Grammar(_Builder(shape, rules).build(constraint), rules.warnings)
 
 
 class _Builder:
-    def __init__(self, shape: ReplyShape) -> None:
+    def __init__(self, shape: ReplyShape, rules: Rules) -> None:
         self._shape = shape
-        self._rules = Rules(shape.marker_ids)
+        self._rules = rules
         self._rules.may_force = not shape.has_special_tags
 
     def build(self, constraint: Constraint | None) -> str:
@@ -90,10 +92,15 @@ class _Builder:
     def _answer(self, constraint: Constraint) -> tuple[str, str]:
         """The answer at the start of the reply, and after reasoning."""
         match constraint:
-            case JsonSchema(text):
-                _check_size(len(text), "the JSON schema")
-                schema = parse_json(text, "the JSON schema")
-                return (self._rules.json("answer", schema, "the JSON schema"),) * 2
+            case JsonSchema(text, strict):
+                what = "the JSON schema"
+                _check_size(len(text), what)
+                root = parse_json(text, what)
+                if not isinstance(root, dict) and root is not True:
+                    raise InvalidRequestError(f"{what} must be a JSON object")
+                return (
+                    self._rules.json("answer", read_schema(root, what, len(text)), what, strict),
+                ) * 2
             case JsonObject():
                 return (self._rules.json("answer", _ANY_OBJECT, "JSON mode"),) * 2
             case Regex(pattern):
@@ -153,7 +160,7 @@ class _Builder:
             return f"{call}{repeat} {self._block_end(syntax)}"
         for index, tool in enumerate(calls.tools):
             schema = arguments_schema(tool) if calls.holds(tool) else _ANY_OBJECT
-            self._rules.json(f"arguments_{index}", schema, describe_parameters(tool))
+            self._rules.json(f"arguments_{index}", schema, describe_parameters(tool), tool.strict)
         call = self._objects("call", calls, syntax, lead=literal(syntax.padding))
         if syntax.end:
             call += f" {literal(syntax.padding)} {self._rules.marker(syntax.end)}"

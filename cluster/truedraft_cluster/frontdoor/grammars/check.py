@@ -199,6 +199,8 @@ def _explain(error: str, grammar: str) -> str:
             what = above[-1].removeprefix("// ")
     if cause == "NoExtensionBias":
         cause = "no text fits it"
+    if "grammar.symbols.len()" in cause:
+        cause = "it is too large: llguidance holds at most 65,525 symbols"
     # A regex's error comes after two copies of the regex, which may be long.
     cause = cause.rpartition("\nerror: ")[2]
     return f"{what} cannot be used: {cause.removeprefix('failed to compile JSON schema: ')}"

@@ -2,13 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from truedraft_cluster.frontdoor.grammars.forcing import schema_forces_much
-from truedraft_cluster.frontdoor.grammars.schema import prepare_schema
+from truedraft_cluster.frontdoor.errors import InvalidRequestError
+from truedraft_cluster.frontdoor.grammars.costs import check_open_choices, schema_forces_much
+from truedraft_cluster.frontdoor.grammars.document import Finding
+from truedraft_cluster.frontdoor.grammars.forms import Schema, for_llguidance
 
 ANY_TEXT = "/(?s:.*)/"
 NO_TEXT = '"a" & "b"'
+MAX_WARNINGS = 16
 # llguidance tokenizes forced text. If that gives a special token, it forces and then refuses it.
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^\s<>]{1,64}>|\[/?[A-Z_]{3,64}\]")
 
@@ -19,6 +22,13 @@ class Rules:
         self.size = 0
         self._marker_ids = marker_ids
         self._lines: list[str] = []
+        self._warnings: dict[str, None] = {}
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        shown = tuple(self._warnings)[:MAX_WARNINGS]
+        more = len(self._warnings) - len(shown)
+        return (*shown, f"{more} more keywords are not enforced") if more else shown
 
     def grammar(self, start: str) -> str:
         options = json.dumps({"no_forcing": not self.may_force})
@@ -33,10 +43,25 @@ class Rules:
         self.size += len(body)
         return name
 
-    def json(self, name: str, schema: object, what: str) -> str:
-        prepared = prepare_schema(schema, what)
-        self.may_force = self.may_force and not schema_forces_much(prepared)
-        return self.add(name, f"%json {json.dumps(prepared)}", what)
+    def json(self, name: str, schema: Schema, what: str, strict: bool = False) -> str:
+        self.admit(schema, what, strict)
+        return self.add(name, f"%json {for_llguidance(schema, schema.values[schema.root])}", what)
+
+    def admit(self, schema: Schema, what: str, strict: bool) -> None:
+        self.report(schema.findings, what, strict)
+        if not schema.values[schema.root]:
+            raise InvalidRequestError(f"{what} cannot be used: no text fits it")
+        check_open_choices(schema, what)
+        self.may_force = self.may_force and not schema_forces_much(schema)
+
+    def report(self, findings: Iterable[Finding], what: str, strict: bool) -> None:
+        for finding in findings:
+            text = f"{what} {finding.text}"
+            if finding.is_malformed:
+                raise InvalidRequestError(text)
+            if strict and not finding.is_annotation:
+                raise InvalidRequestError(f"{text}: remove it, or set strict to false")
+            self._warnings[text] = None
 
     def text_until(self, name: str, text: str, marker: str) -> str:
         if marker in self._marker_ids:

@@ -1,21 +1,20 @@
 """The grammar of calls whose arguments are in tags. `formats/tag_value.py` reads what it allows."""
 
-import json
 import re
 import reprlib
 
 from truedraft_cluster.frontdoor.errors import InvalidRequestError
-from truedraft_cluster.frontdoor.formats.parameters import Parameters, Schema, Value
+from truedraft_cluster.frontdoor.formats.parameters import Parameters, Value
 from truedraft_cluster.frontdoor.formats.syntax import PARAMETER_NAME, TagSyntax
 from truedraft_cluster.frontdoor.formats.tag_value import BRACKETS, SCALARS
 from truedraft_cluster.frontdoor.formats.tools import Calls, arguments_schema, describe_parameters
-from truedraft_cluster.frontdoor.grammars.references import standing_alone
-from truedraft_cluster.frontdoor.grammars.rules import ANY_TEXT, NO_TEXT, Rules, literal
-from truedraft_cluster.frontdoor.grammars.schema import prepare_schema
+from truedraft_cluster.frontdoor.grammars.document import Finding
+from truedraft_cluster.frontdoor.grammars.forms import ANY, Form, Schema, for_llguidance
+from truedraft_cluster.frontdoor.grammars.patterns import for_whole_text
+from truedraft_cluster.frontdoor.grammars.rules import ANY_TEXT, Rules, literal
 from truedraft_cluster.frontdoor.limits import MAX_TAG_GRAMMAR_CHARACTERS
 from truedraft_cluster.frontdoor.request import Tool
 
-_ABOUT_THE_WHOLE = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
 _ANY_NAME = f"/{PARAMETER_NAME}/"
 
 
@@ -40,7 +39,6 @@ class _Writer:
         self._rules = rules
         self._syntax = syntax
         self._closing = syntax.padding + syntax.parameter_end
-        self._never = rules.add("NEVER", NO_TEXT)
         self._overrun = rules.add(
             "OVERRUN", f"{ANY_TEXT} {literal(syntax.parameter_end)} /(?s:.+)/"
         )
@@ -49,45 +47,67 @@ class _Writer:
         self.any_arguments = f"({head} {rules.add('ANY_VALUE', self._bare(ANY_TEXT))})*"
 
     def arguments(self, name: str, tool: Tool, parameters: Parameters) -> str:
-        root, what = arguments_schema(tool), describe_parameters(tool)
-        # A branch that no text can enter gets a bad schema compiled, and so refused.
-        whole = self._rules.json(f"{name}_whole", root, what)
-        required = _required(parameters, what)
-        values = dict(parameters.listed)
-        values |= {key: parameters.other for key in required if key not in values}
-        sequence = []
-        for index, (key, value) in enumerate(values.items()):
-            if not re.fullmatch(PARAMETER_NAME, key):
-                raise InvalidRequestError(
-                    f"{what} has the property {reprlib.repr(key)}, "
-                    "which this model's tool format cannot write in a tag"
-                )
-            rule = self._parameter(f"{name}_{index}", literal(key), value, root, what)
-            sequence.append(rule if key in required else f"{rule}?")
-        if parameters.other.types:
-            others = f"({_ANY_NAME} & ~({' | '.join(map(literal, ['', *values]))}))"
-            rule = self._parameter(f"{name}_other", others, parameters.other, root, what)
-            sequence.append(f"{rule}*")
-        return self._rules.add(name, f"{self._never} {whole} | {' '.join(sequence) or literal('')}")
+        schema, what = arguments_schema(tool), describe_parameters(tool)
+        self._rules.admit(schema, what, tool.strict)
+        written: dict[tuple[str, int], str] = {}
 
-    def _parameter(self, name: str, key: str, value: Value, root: Schema, what: str) -> str:
+        def parameter(key: str, index: int, value: Value) -> str:
+            if (key, index) not in written:
+                rule = f"{name}_{len(written)}"
+                written[key, index] = self._parameter(rule, key, schema, index, value, what)
+            return written[key, index]
+
+        sequences = []
+        for form in schema.values[schema.root]:
+            sequence = []
+            for key, index in form.properties.items():
+                if schema.values[index]:
+                    rule = parameter(_name(key, what), index, parameters.listed[key])
+                    sequence.append(rule if key in form.required else f"{rule}?")
+            others = [
+                parameter(key, index, parameters.other)
+                for key, index in self._other_keys(form, parameters, tool)
+                if schema.values[index]
+            ]
+            least = max(0, form.least - len(form.required))
+            most = "" if form.most is None else form.most - len(form.required)
+            if others and most != 0:
+                sequence.append(f"({' | '.join(others)}){{{least},{most}}}")
+            sequences.append(" ".join(sequence) or literal(""))
+        return self._rules.add(name, " | ".join(sequences), what)
+
+    def _other_keys(self, form: Form, parameters: Parameters, tool: Tool) -> list[tuple[str, int]]:
+        """A lexeme for each kind of name that is not listed, with its value."""
+        if not form.unlisted:
+            return []
+        unlisted = f"{_ANY_NAME} & ~({' | '.join(map(literal, ['', *parameters.listed]))})"
+        patterns = [for_whole_text(pattern) or "" for pattern in form.by_pattern]
+        if not all(patterns):
+            text = "has a pattern for names that this model's tool format cannot enforce, at #"
+            self._rules.report([Finding(text)], describe_parameters(tool), tool.strict)
+            return [(f"({unlisted})", ANY)]
+        keys = [f"({unlisted} & {pattern})" for pattern in patterns]
+        keys.append(f"({' & ~'.join([unlisted, *patterns])})")
+        return list(zip(keys, (*form.by_pattern.values(), form.rest), strict=True))
+
+    def _parameter(
+        self, name: str, key: str, schema: Schema, index: int, value: Value, what: str
+    ) -> str:
         rules, branches = self._rules, []
-        others = value.types - {"string"} if value.bare_strings else value.types
-        if value.bare_strings:
-            text = self._bare(" | ".join(self._string(each) for each in value.bare_strings))
-            if others and not self._syntax.marks_strings:
-                text += f" & ~(({self._json_starts(others)}) {ANY_TEXT})"
-            head = rules.add(f"{name.upper()}_STRING_HEAD", self._head(key, is_string=True))
-            branches.append(f"{head} {rules.add(f'{name.upper()}_STRING', text)}")
-        if others:
-            schema = standing_alone(value.schema, root, what)
-            if value.bare_strings:
-                schema["type"] = sorted(others)
-            rules.add(f"{name}_json", f"%json {json.dumps(prepare_schema(schema, what))}", what)
-            head = rules.add(f"{name.upper()}_HEAD", self._head(key, is_string=False))
+        forms = schema.values[index]
+        strings = [form for form in forms if form.kind == "string" and value.is_bare]
+        if strings:
+            text = self._bare(" | ".join(map(_string, strings)))
+            if (types := value.types - {"string"}) and not self._syntax.marks_strings:
+                text += f" & ~(({self._json_starts(types)}) {ANY_TEXT})"
+            head = rules.add(f"{name.upper()}_STRING_HEAD", self._head(key, is_string=True), what)
+            branches.append(f"{head} {rules.add(f'{name.upper()}_STRING', text, what)}")
+        if others := [form for form in forms if form.kind != "string" or not strings]:
+            rules.add(f"{name}_json", f"%json {for_llguidance(schema, others)}", what)
+            head = rules.add(f"{name.upper()}_HEAD", self._head(key, is_string=False), what)
             branches.append(f"{head} {name}_json {literal(self._closing)}")
         self._check_size(what)
-        return rules.add(name, " | ".join(branches) or self._never)
+        return rules.add(name, " | ".join(branches))
 
     def _head(self, key: str, is_string: bool) -> str:
         before, after = self._syntax.parameter_tag(is_string)
@@ -96,20 +116,6 @@ class _Writer:
 
     def _bare(self, text: str) -> str:
         return f"(({text}) {literal(self._closing)}) & ~{self._overrun}"
-
-    def _string(self, schema: Schema) -> str:
-        least, most = schema.get("minLength", 0), schema.get("maxLength")
-        if "const" not in schema and "enum" not in schema:
-            return f"/(?s:.{{{least},{'' if most is None else most}}})/"
-        texts = schema["enum"] if "enum" in schema else [schema["const"]]
-        if "const" in schema:
-            texts = [text for text in texts if text == schema["const"]]
-        fitting = [
-            literal(text)
-            for text in texts
-            if isinstance(text, str) and least <= len(text) <= (len(text) if most is None else most)
-        ]
-        return " | ".join(fitting) or self._never
 
     def _json_starts(self, types: frozenset[str]) -> str:
         """What a string cannot start with, since it would be read as one of these types."""
@@ -125,13 +131,16 @@ class _Writer:
             )
 
 
-def _required(parameters: Parameters, what: str) -> dict[str, None]:
-    schema = parameters.schema
-    found = next((word for word in _ABOUT_THE_WHOLE if schema and word in schema), None)
-    if schema is None or found:
+def _name(key: str, what: str) -> str:
+    if not re.fullmatch(PARAMETER_NAME, key):
         raise InvalidRequestError(
-            f"{what} has {found or 'anyOf, oneOf, allOf or $ref'} at its top level, which this "
-            "model's tool format cannot enforce: list the arguments in properties"
+            f"{what} has the property {reprlib.repr(key)}, "
+            "which this model's tool format cannot write in a tag"
         )
-    names = schema.get("required")
-    return dict.fromkeys(map(str, names if isinstance(names, list) else ()))
+    return literal(key)
+
+
+def _string(form: Form) -> str:
+    if form.enum is not None:
+        return " | ".join(literal(str(text)) for text in form.enum)
+    return f"/(?s:.{{{form.least},{'' if form.most is None else form.most}}})/"

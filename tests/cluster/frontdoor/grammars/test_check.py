@@ -35,7 +35,7 @@ async def check(checker, constraint, shape=RAW):
 
 
 def schema(value):
-    return JsonSchema(json.dumps(value))
+    return JsonSchema(json.dumps(value), strict=True)
 
 
 def chain(length):
@@ -49,14 +49,13 @@ def trial_processes():
 
 
 REFUSALS = [
-    (schema({"properties": {"a": {"uniqueItems": True}}}), "'uniqueItems', at #/properties/a"),
-    (schema({"anyOf": [{"maxlength": 3}]}), "'maxlength', at #/anyOf/0"),
-    (schema({"x-guidance": {"lenient": True}}), "'x-guidance'"),
-    (schema({"type": "string", "format": "isbn"}), "JSON schema cannot be used: .* isbn$"),
+    (schema({"properties": {"a": {"uniqueItems": True}}}), "'uniqueItems'.*, at #/properties/a"),
+    (schema({"anyOf": [{"maxLength": "3"}]}), "invalid maxLength, '3', at #/anyOf/0"),
+    (schema({"type": "string", "pattern": "("}), "JSON schema cannot be used: .*unclosed group"),
     (schema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
     (schema({"$ref": "#/$defs/missing"}), "missing"),
     (schema({"$ref": "#"}), "no text fits"),
-    (schema({"enum": [{"id": 2**53 + 1}]}), "or more in enum"),
+    (schema({"enum": [{"id": 2**53 + 1}]}), "'enum', which cannot"),
     (schema([]), "must be a JSON object"),
     (JsonSchema("[" * 1000), "nested"),
     (JsonSchema(" " * (MAX_GRAMMAR_CHARACTERS + 1)), "the limit is"),
@@ -86,7 +85,7 @@ def test_a_refusal_names_the_tool_and_a_required_call_does_not_hide_a_bad_constr
     def required(*tools, **request):
         return shape_of(chat_tokenizer(), tools=tools, tool_choice="required", **request)
 
-    bad = Tool("g", parameters='{"properties": {"a": {"type": "string", "format": "isbn"}}}')
+    bad = Tool("g", parameters='{"properties": {"a": {"type": "string", "pattern": "("}}}')
     with pytest.raises(InvalidRequestError, match="tool g cannot be used"):
         asyncio.run(check(checker, None, required(Tool("f"), bad)))
     with pytest.raises(InvalidRequestError, match="regex cannot be used"):

@@ -20,7 +20,7 @@ LARGEST = sys.float_info.max
 
 
 def matcher_of(schema):
-    grammar = build_grammar(JsonSchema(json.dumps(schema)), RAW).lark
+    grammar = build_grammar(JsonSchema(json.dumps(schema), strict=True), RAW).lark
     matcher = new_matcher(vocabulary(chat_tokenizer()), grammar)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
@@ -74,12 +74,12 @@ def test_large_bounds_are_kept(kind, bounds):
     ],
     ids=str,
 )
-def test_what_cannot_be_kept_is_refused_by_name(keywords, named):
+def test_what_cannot_be_kept_is_refused_by_name_under_strict(keywords, named):
     with pytest.raises(InvalidRequestError, match=f"{named}.*, at #/items"):
         matcher_of({"items": {"type": "number", **keywords}})
 
 
-@pytest.mark.parametrize("step", [7, 0.25, 3e-8, 1e-9])
+@pytest.mark.parametrize("step", [7, 0.25, 0.07, 3e-8, 1e-9])
 def test_a_multiple_is_exact(step):
     matcher = matcher_of({"type": "number", "minimum": 1, "maximum": 999, "multipleOf": step})
     rng = random.Random(0)

@@ -50,7 +50,11 @@ each_model = pytest.mark.parametrize("model", MODELS, ids=str)
 def start(tool_format, markers="added", thinking=False, constraint=None, **request):
     tokenizer = chat_tokenizer(tool_format, markers)
     shape = shape_of(tokenizer, constrained=constraint is not None, thinking=thinking, **request)
-    return tokenizer, shape, new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape).lark)
+    return (
+        tokenizer,
+        shape,
+        new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape).lark),
+    )
 
 
 def written(text, tool_format, **request):
@@ -205,11 +209,8 @@ def test_all_but_the_values_is_forced():
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        ({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "anyOf, .* at its top level"),
-        ({"minProperties": 1}, "minProperties at its top level"),
-        ({"properties": {"a": {"$ref": "#anchor"}}}, "follows only a path"),
+        ({"properties": {"a": {"$ref": "#anchor"}}}, "ref to nothing"),
         ({"properties": {"a>b": {}}}, "cannot write in a tag"),
-        ({"properties": {"a": {"type": "string", "not": {}}}}, "'not', at #/properties/a"),
         (
             {"properties": {f"p{n}": {"$ref": "#"} for n in range(1000)}},
             "too large for this model's tool format",

@@ -1,0 +1,145 @@
+"""What a constraint may cost llguidance for one mask, at its worst place in any answer.
+
+For each mask, it works out and tokenizes the whole of a stretch of text with no choice in it, and
+goes through all the properties and alternatives that may come next. The first mask shows neither.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from graphlib import CycleError, TopologicalSorter
+from itertools import groupby
+
+from truedraft_cluster.frontdoor.errors import InvalidRequestError
+from truedraft_cluster.frontdoor.grammars.forms import ANY, NOTHING, Form, Schema
+from truedraft_cluster.frontdoor.limits import MAX_FORCED_CHARACTERS
+
+MAX_OPEN_CHOICES = 2048
+"""Optional properties and alternatives at one place. A mask's time grows with their square."""
+MAX_OPEN_STRINGS = 256
+"""Strings with different constraints at one place."""
+
+_VALUE_CHARACTERS = 8
+"""For punctuation, and a word such as `false`."""
+_MOST_VISITS = 2**20
+_REPEAT = re.compile(r"(?<=(.))(?<!\\[xu])\{\s*0*(\d{1,18})", re.DOTALL)
+_VERBOSE = re.compile(r"\(\?[A-Za-z-]*x")
+
+
+def regex_forces_much(pattern: str) -> bool:
+    return _regex_length(pattern) > MAX_FORCED_CHARACTERS
+
+
+def schema_forces_much(schema: Schema) -> bool:
+    """Counts a value that has every optional part, and the fewest items but at least one."""
+    inner = {
+        index: {value for form in forms for value in form.inner()}
+        for index, forms in enumerate(schema.values)
+        if index != ANY
+    }
+    lengths: dict[int, float] = {ANY: _VALUE_CHARACTERS}
+    known: dict[Form, float] = {}
+    try:
+        for index in TopologicalSorter(inner).static_order():
+            if index != ANY:
+                forms = schema.values[index]
+                known |= {form: _length(form, lengths) for form in forms if form not in known}
+                lengths[index] = max(map(known.__getitem__, forms), default=0)
+    except CycleError:
+        return True
+    return lengths[schema.root] > MAX_FORCED_CHARACTERS
+
+
+def check_open_choices(schema: Schema, what: str) -> None:
+    """Alternatives stay open together until a property's name or constant tells them apart."""
+    waiting = [frozenset([index]) for index in range(len(schema.values))]
+    seen, visits = set(waiting), 0
+    runs: dict[Form, int] = {}
+    while waiting:
+        forms = list({form: None for index in waiting.pop() for form in schema.values[index]})
+        strings = {
+            (form.least, form.most, form.patterns)
+            for form in forms
+            if form.kind == "string" and form.enum is None
+        }
+        _check(len(strings), MAX_OPEN_STRINGS, "kinds of string", what)
+        groups = defaultdict(list)
+        for form in forms:
+            if form.is_container:
+                groups[_start(form, schema)].append(form)
+                runs[form] = runs.get(form) or 1 + _longest_optional_run(form)
+        counts = [sum(map(runs.__getitem__, group)) for group in groups.values()]
+        most = max([sum(map(len, groups.values())), *counts])
+        _check(most, MAX_OPEN_CHOICES, "optional properties or alternatives", what)
+        for group in groups.values():
+            for values in _side_by_side(group) if len(group) > 1 else ():
+                visits += sum(1 + len(schema.values[value]) for value in values)
+                if values not in seen:
+                    seen.add(values)
+                    waiting.append(values)
+                if visits > _MOST_VISITS:
+                    raise InvalidRequestError(f"{what} is too complex: its unions overlap too much")
+
+
+def _check(count: int, limit: int, unit: str, what: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(
+            f"{what} leaves {count} {unit} open at one place, and the limit is {limit}"
+        )
+
+
+def _start(form: Form, schema: Schema) -> object:
+    name = next((name for name, value in form.properties.items() if value != NOTHING), None)
+    if name is None or name not in form.required:
+        return form.kind
+    first = schema.values[form.properties[name]]
+    enum = first[0].enum if len(first) == 1 else None
+    return name, enum[0] if enum and len(enum) == 1 else ...
+
+
+def _longest_optional_run(form: Form) -> int:
+    flags = (name in form.required for name, value in form.properties.items() if value != NOTHING)
+    return max((len(list(run)) for required, run in groupby(flags) if not required), default=0)
+
+
+def _side_by_side(forms: Sequence[Form]) -> Iterable[frozenset[int]]:
+    unlisted = frozenset(value for form in forms for value in form.unlisted)
+    by_place: defaultdict[object, set[int]] = defaultdict(set)
+    for form in forms:
+        for place, value in (*form.properties.items(), *enumerate(form.prefix)):
+            by_place[place].add(value)
+    yield unlisted
+    yield from (unlisted | values for values in by_place.values())
+
+
+def _length(form: Form, lengths: dict[int, float]) -> float:
+    length: float = _VALUE_CHARACTERS + max(map(_json_length, form.enum or ()), default=0)
+    length += sum(map(_json_length, form.keywords.values()))
+    if form.patterns:
+        # The shortest text that fits several patterns can be as long as their product.
+        length += math.prod(map(_regex_length, form.patterns)) + form.least
+    length += sum(len(name) + lengths[value] for name, value in form.properties.items())
+    length += sum(lengths[value] for value in form.prefix)
+    further = sum(map(_regex_length, form.by_pattern)) + sum(lengths[v] for v in form.unlisted)
+    return length + further * max(1, form.least)
+
+
+def _json_length(value: object) -> int:
+    if isinstance(value, float):
+        return len(f"{Decimal(repr(value)):f}")
+    return len(json.dumps(value, ensure_ascii=False))
+
+
+def _regex_length(pattern: str) -> float:
+    """Without parsing it: a count after a group multiplies all that came before."""
+    if _VERBOSE.search(pattern):
+        return math.inf
+    length, end = 1.0, 0
+    for repeat in _REPEAT.finditer(pattern):
+        length += repeat.start() - end
+        end, count = repeat.end(), max(1, int(repeat[2]))
+        length = length * count if repeat[1] in ")}?*+" else length + count
+    return length + len(pattern) - end

@@ -1,0 +1,132 @@
+"""Merges what a schema's rules ask of a string: its patterns, formats and length."""
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llguidance import LLMatcher, regex_to_lark
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+from truedraft_cluster.frontdoor.grammars.document import Document, Rule
+from truedraft_cluster.frontdoor.grammars.forms import Form, Schema, for_llguidance
+from truedraft_cluster.frontdoor.grammars.patterns import Pattern, compiling_cost, ignores_case
+
+_FORMATS = {
+    *("date-time", "date", "time", "duration", "email"),
+    *("hostname", "ipv4", "ipv6", "uuid", "uri"),
+}
+"""Those that llguidance knows."""
+_HEX, _BYTE = "[0-9a-fA-F]", "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_UUID = f"^{_HEX}{{8}}-{_HEX}{{4}}-%s{_HEX}{{3}}-%s{_HEX}{{3}}-{_HEX}{{12}}$"
+_FORMAT_PATTERNS = {
+    **{f"uuid{version}": _UUID % (version, "[89abAB]") for version in range(1, 9)},
+    "base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
+    "base64url": "^([A-Za-z0-9_-]{4})*([A-Za-z0-9_-]{2}(==)?|[A-Za-z0-9_-]{3}=?)?$",
+    # llguidance's own formats cannot hold a key.
+    "uuid": _UUID % (_HEX, _HEX),
+    "ipv4": rf"^({_BYTE}\.){{3}}{_BYTE}$",
+    "date": r"^\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)$",
+}
+_LONGEST_STRING = 2**17
+"""With a `maxLength`. Each character that is counted takes about six of the lexer's states."""
+_LONGEST_PROBED = 2048
+_STEPS_PER_PROBE = 256
+
+
+class Strings:
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._patterns: dict[str, Pattern] = {}
+        self._matchers: dict[str, SchemaValidator | None] = {}
+        self._errors: dict[str, str] = {}
+        self._probes = document.steps // _STEPS_PER_PROBE
+
+    def pattern(self, source: str) -> Pattern:
+        if source not in self._patterns:
+            self._patterns[source] = Pattern(source)
+        return self._patterns[source]
+
+    def parts(self, rules: Sequence[Rule]) -> list[str]:
+        """Of all the rules' patterns, with a note for each that is not exact."""
+        parts = []
+        for rule in rules:
+            if "pattern" in rule:
+                pattern = self.pattern(rule["pattern"])
+                parts += pattern.parts
+                if not pattern.is_exact:
+                    what = "the keyword 'pattern', part of which cannot be enforced"
+                    self._document.note(what, rule.node)
+        return parts
+
+    def matches(self, source: str, text: str) -> bool:
+        """With Rust's engine, which unlike Python's takes linear time."""
+        for part in self.pattern(source).parts:
+            if part not in self._matchers:
+                self._document.spend(compiling_cost(part))
+                try:
+                    checked = core_schema.str_schema(pattern=regex_to_lark(part, "dw"))
+                    self._matchers[part] = SchemaValidator(checked)
+                except (SchemaError, UnicodeError):
+                    what = f"an invalid pattern, {reprlib.repr(source)}"
+                    self._document.note(what, True, is_malformed=True)
+                    self._matchers[part] = None
+            self._document.spend(1 + len(text) // 64)
+            if (matcher := self._matchers[part]) and not matcher.isinstance_python(text):
+                return False
+        return True
+
+    def merge(self, rules: Sequence[Rule], least: int, most: int | None, is_key: bool) -> Form:
+        patterns = self.parts(rules)
+        has_pattern, keywords = bool(patterns), dict[str, str]()
+        for rule in rules:
+            name = rule.get("format")
+            # zod gives the pattern of each of its formats, and its times have no zone.
+            if name is None or (has_pattern and (is_key or name not in _FORMATS - {"time"})):
+                continue
+            if name in _FORMATS and not is_key and keywords.setdefault("format", name) == name:
+                continue
+            if name in _FORMAT_PATTERNS:
+                patterns.append(_FORMAT_PATTERNS[name])
+            else:
+                self._note_format(rule)
+        most = most and min(most, max(least, _LONGEST_STRING))
+        return Form("string", None, keywords, tuple(dict.fromkeys(patterns)), least, most)
+
+    def usable(self, form: Form, rules: Sequence[Rule]) -> list[Form]:
+        """llguidance must find a text that fits all of a string's constraints, and may give up."""
+        less = {
+            "maxLength": replace(form, most=None),
+            "minLength": replace(form, least=0),
+            "format": replace(form, keywords={}),
+            "minLength maxLength": replace(form, least=0, most=None),
+            "minLength maxLength format pattern": Form("string", patterns=form.patterns[:1]),
+        }
+        for dropped, candidate in {"": form, **less}.items():
+            error = self._error(candidate)
+            if "Regex is empty" in error:
+                return []
+            if "Unable to determine" not in error:
+                for rule in rules:
+                    for keyword in (keyword for keyword in dropped.split() if keyword in rule):
+                        if keyword == "format":
+                            self._note_format(rule)
+                        else:
+                            self._document.cannot_enforce(keyword, rule.node)
+                return [candidate]
+        return [form]
+
+    def _error(self, form: Form) -> str:
+        """Only a few short patterns are compiled in this process. The trial judges the rest."""
+        regexes = len(form.patterns) + len(form.keywords)
+        has_length = form.least > 0 or form.most is not None
+        if regexes + has_length < 2 or sum(map(len, form.patterns)) > _LONGEST_PROBED:
+            return ""
+        grammar = f"start: %json {for_llguidance(Schema([], 0, []), [form])}"
+        if grammar not in self._errors:
+            self._probes -= 1 + sum(p.count("[") for p in form.patterns if ignores_case(p))
+            self._errors[grammar] = LLMatcher.validate_grammar(grammar) if self._probes >= 0 else ""
+        return self._errors[grammar].partition("\n")[0]
+
+    def _note_format(self, rule: Rule) -> None:
+        what = f"the format {reprlib.repr(rule['format'])}, which is not enforced"
+        self._document.note(what, rule.node, is_annotation=True)
