@@ -8,7 +8,8 @@ import os
 import resource
 import socket
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -29,21 +30,24 @@ class Connection(socket.socket):
         self._ends = self.getsockname()[:2], peer[:2]
         self._timer: asyncio.TimerHandle | None = None
         listener.connections[self._ends] = self
-        self.expect_request()
+        self._requests = 0
+        self._expect_request()
 
-    def expect_request(self) -> None:
-        self.keep()
-        if self.fileno() >= 0:
-            self._listener.waiting[self] = None
-            self._timer = asyncio.get_running_loop().call_later(limits.IDLE_SECONDS, self.hang_up)
-
-    def expect_body(self) -> None:
-        """The body has a deadline of its own."""
-        if self._timer:
-            self._timer.cancel()
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """From a request's headers on. The next request may begin before this one has wound up."""
+        self._stop_timer()
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            if not self._requests and self.fileno() >= 0:
+                self._expect_request()
 
     def keep(self) -> None:
-        self.expect_body()
+        """The request has all come."""
+        self._stop_timer()
         self._listener.waiting.pop(self, None)
 
     def hang_up(self) -> None:
@@ -55,6 +59,15 @@ class Connection(socket.socket):
         if self._listener.connections.get(self._ends) is self:
             del self._listener.connections[self._ends]
         super().close()
+
+    def _expect_request(self) -> None:
+        self._listener.waiting.pop(self, None)
+        self._listener.waiting[self] = None
+        self._timer = asyncio.get_running_loop().call_later(limits.IDLE_SECONDS, self.hang_up)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
 
 class Listener(socket.socket):

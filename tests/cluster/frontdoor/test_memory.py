@@ -292,3 +292,19 @@ def test_idle_connections_give_way_to_new_ones_and_busy_ones_do_not(serve):
     assert_small_requests_are_served(served)
     served.replica.emit(answer(request))
     assert busy.getresponse().status == 200
+
+
+def test_a_request_right_behind_another_is_not_taken_for_an_idle_connection(serve, monkeypatch):
+    served = serve(lambda request: answer(request) if request.prompt_ids == (97,) else [])
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 15\r\n\r\n"
+    busy = connect(served)
+    busy.sendall(head + b'{"prompt": "a"}' + head + b'{"prompt": "b"}')
+    *_, second = [served.replica.next_arrival() for _ in "ab"]
+
+    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 1)
+    assert is_hung_up(connect(served))
+    served.replica.emit(answer(second))
+    received = b""
+    while received.count(b"text_completion") < 2:
+        received += (part := busy.recv(MIB))
+        assert part

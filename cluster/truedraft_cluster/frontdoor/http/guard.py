@@ -53,13 +53,9 @@ class Guard:
         headers = Headers(scope=scope)
         shared = self._access.shares_with(headers.get("origin"))
         scope["connection"] = connection
-        connection.expect_body()
-        try:
-            cors = shared and self._access.knows_host(headers.get("host"))
+        cors = shared and self._access.knows_host(headers.get("host"))
+        with connection.serving():
             await (self._with_cors if cors else self._serve)(scope, receive, send)
-        finally:
-            # uvicorn starts a pipelined request in a later turn of the loop.
-            connection.expect_request()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
