@@ -261,8 +261,8 @@ def test_a_folder_in_use_is_refused(run, out):
 def test_a_state_that_cannot_be_read_is_refused(run, out):
     run()
     state = out / "train-draft/state.json"
-    edit_json(state, version=2)
-    assert "has version 2" in refusal(run())
+    edit_json(state, version=3)
+    assert "has version 3" in refusal(run())
     edit_json(state, version=1, shards=[{"number": "../x"}])
     assert "is damaged" in refusal(run())
     state.write_text("{")

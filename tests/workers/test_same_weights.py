@@ -88,7 +88,6 @@ def test_the_fingerprint_follows(model, change):
 def test_the_fingerprint_ignores_the_place_and_what_changes_no_answer(model, tmp_path):
     copy = shutil.copytree(model, tmp_path / "copy")
     edit_json(copy / "config.json", transformers_version="4.0.0", _name_or_path="/elsewhere")
-    edit_json(copy / "tokenizer.json")
     assert fingerprint(copy) == fingerprint(model)
 
 

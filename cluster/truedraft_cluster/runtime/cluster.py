@@ -80,7 +80,7 @@ def own_cluster(address: Address | None) -> Iterator[Cluster]:
                     object_store_memory=patches.OBJECT_STORE_BYTES,
                     include_dashboard=False,
                     _node_ip_address=address and address.host,
-                    _temp_dir=str(footprint.folder),
+                    _temp_dir=str(footprint.ray_folder),
                 )
             cluster = Cluster(Head(bound), footprint.folder.name, footprint.loss)
         with cluster.watched():

@@ -42,6 +42,8 @@ class Footprint:
 
     def __init__(self) -> None:
         self.folder = _make_temp_folder()
+        self.ray_folder = self.folder / "r"
+        """Ray opens it to all users, and its sockets ask for no token. `folder` keeps them out."""
         self._paths = [self.folder, SHARED_MEMORY / self.folder.name]
         self._daemons: list[Daemon] = []
         janitor_input, self._to_janitor = os.pipe()

@@ -37,6 +37,7 @@ class _Slot:
     name: str
     blueprint: Blueprint
     crew: Crew | None = None
+    has_started: bool = False
     cancel: Alarm = field(default_factory=Alarm)
     """Of the latest start."""
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -120,8 +121,12 @@ class Launcher:
 
     def _load(self, slot: _Slot, cancel: Alarm, progress: Progress) -> Replica:
         blueprint, sites = self._roster.place(slot.blueprint, cancel)
-        for site in sites:
+        for site, host in zip(sites, blueprint.hosts, strict=True):
             site.clear(cancel, f"{slot.name}-")
+            if slot.has_started:
+                # Once for all its ranks, which then need only the files' stamps and the cache.
+                site.ask(cancel, "check", (host.target, host.draft))
+        slot.has_started = True
         if blueprint.limits != slot.blueprint.limits:
             raise SetupError(f"its limits would change to {blueprint.limits}")
         # Another user who could guess the name could make the ranks' shared memory first.

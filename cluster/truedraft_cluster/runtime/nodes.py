@@ -71,7 +71,7 @@ def _node(ip: str, head: bool, **settings: Any) -> Iterator[tuple[Footprint, str
             num_gpus=0,
             object_store_memory=patches.OBJECT_STORE_BYTES,
             include_dashboard=False,
-            temp_dir=str(footprint.folder),
+            temp_dir=str(footprint.ray_folder),
             **settings,
         )
         try:

@@ -19,7 +19,7 @@ from truedraft_cluster.options import EngineOptions
 from truedraft_cluster.placement.machine import Machine, inspect_machine
 from truedraft_cluster.runtime.footprint import SHARED_MEMORY
 from truedraft_workers import process
-from truedraft_workers.checkpoint.contents import with_digests
+from truedraft_workers.checkpoint.contents import check_weights, with_digests
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
@@ -84,6 +84,10 @@ class Scout:
         """They are remembered, because that keeps their files open."""
         self._checkpoints = hash_checkpoints(open_checkpoints(options, self._report), self._report)
         return self._checkpoints
+
+    def check(self, checkpoints: Checkpoints) -> None:
+        for checkpoint in filter(None, checkpoints):
+            check_weights(checkpoint)
 
     def take_progress(self) -> dict[str, tuple[int, int]]:
         reports, self._progress = self._progress, {}

@@ -69,9 +69,21 @@ async def receive_until_lost(replica):
     return str(lost.value)
 
 
+def assert_closed_to_other_users():
+    """Ray's Unix sockets ask for no token, and anybody can read a command line."""
+    (raylet,) = [process for process in ray_processes() if process.name() == "raylet"]
+    paths = {Path(each.laddr) for each in raylet.net_connections("unix") if each.laddr}
+    assert paths
+    for path in paths:
+        assert any(folder.stat().st_mode & 0o077 == 0 for folder in path.parents)
+    for process in ray_processes():
+        assert os.environ["RAY_AUTH_TOKEN"] not in " ".join(process.cmdline())
+
+
 def test_two_speculating_ranks_equal_one_plain_rank(model, monkeypatch, capfd):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     with start_engine(EngineOptions(model, prefix_cache=False)) as engine:
+        assert_closed_to_other_users()
         plain = [
             asyncio.run(generate(engine.replicas[0], [r]))[0] for r in (*REQUESTS, CONSTRAINED)
         ]

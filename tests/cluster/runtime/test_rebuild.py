@@ -69,7 +69,7 @@ def footprint(ours):
         "files": Counter(
             re.sub(r"[0-9a-f]*\d[0-9a-f]*", "", path.name) for path in ray_folder().rglob("*")
         ),
-        "shared": sorted(Path("/dev/shm").glob(f"{ray_folder().parent.name}*")),
+        "shared": sorted(Path("/dev/shm").glob(f"{ray_folder().parents[1].name}*")),
     }
 
 
@@ -91,7 +91,7 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
             assert coordinator not in ours()
             return load(crew, *arguments)
 
-        (Path("/dev/shm") / f"{ray_folder().parent.name}-0-0").touch()
+        (Path("/dev/shm") / f"{ray_folder().parents[1].name}-0-0").touch()
         with (
             patch.object(Crew, "load", load_on_a_frozen_rank),
             pytest.raises(SetupError, match=r"^rank 0 froze"),

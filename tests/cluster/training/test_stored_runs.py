@@ -68,7 +68,7 @@ def test_it_resumes(target, run):
     assert said[0].startswith("Resuming at step 2")
     state = folder.read()
     assert (state.finished, state.answers, state.curve[-1].step) == (True, 4, 4)
-    assert (state.version, state.settings["--model"][:16]) == (VERSION, "b6176e3bf875831d")
+    assert (state.version, state.settings["--model"][:16]) == (VERSION, "633be49f48a959eb")
     assert folder.work.stat().st_mode & 0o777 == 0o700
 
 
@@ -95,7 +95,7 @@ def test_its_drafter_drafts_under_a_fingerprint_that_stays():
     with LocalRanks(target, draft, LIMITS) as ranks:
         (plain,), (drafted,) = (decode(ranks, [Job((1, 2), 8)], width=w) for w in (0, 4))
     assert drafted == plain and drafted.proposed > 0
-    assert ranks.info.system_fingerprint.endswith("-03b261c0e74aae60")
+    assert ranks.info.system_fingerprint.endswith("-f78413b829fb1644")
 
 
 def reshaped(value):

@@ -1,16 +1,23 @@
 """A checkpoint is known by all its bytes, which are read once while its files stay as they are."""
 
 import gc
+import mmap
 import os
 import pickle
 import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.tiny import edit_json, save_tiny
 from truedraft_workers.checkpoint import digest_cache
-from truedraft_workers.checkpoint.contents import check_tokenizer, unchanged, with_digests
+from truedraft_workers.checkpoint.contents import (
+    check_tokenizer,
+    check_weights,
+    unchanged,
+    with_digests,
+)
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.checkpoint.tensors import read_pieces, start_of, tensor_digest
 from truedraft_workers.errors import WeightsChangedError
@@ -21,9 +28,18 @@ NAME = "model.layers.0.mlp.up_proj.weight"
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(digest_cache, "_MIN_CACHED_BYTES", 0)
+    monkeypatch.setattr(digest_cache, "_LARGE_BYTES", 0)
     monkeypatch.setattr(digest_cache, "_SAMPLES", 1)
     return tmp_path / "home" / "truedraft" / "digests-v1"
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Some systems keep the tests' folders on tmpfs."""
+    monkeypatch.setattr(digest_cache, "_is_on_tmpfs", lambda path: False)
+
+
+on_disk = pytest.mark.usefixtures("disk")
 
 
 @pytest.fixture
@@ -42,7 +58,7 @@ def opened(folder, **options):
     return with_digests(open_checkpoint(str(folder)), **options)
 
 
-def test_digests_do_not_follow_the_files(llama, tmp_path):
+def test_digests_do_not_follow_the_files(llama, tmp_path, cache):
     reports = []
     sharded = opened(
         save_tiny(tmp_path / "shards", sharded=True), progress=lambda *r: reports.append(r)
@@ -51,6 +67,7 @@ def test_digests_do_not_follow_the_files(llama, tmp_path):
     assert reports[-1] == (f"Hashing {sharded.name}", sharded.weight_bytes, sharded.weight_bytes)
 
 
+@on_disk
 def test_the_cache_is_private_and_notices_an_edit_that_hides(llama, cache, hashed):
     before = opened(llama)
     assert opened(llama).digests == before.digests
@@ -66,6 +83,7 @@ def test_the_cache_is_private_and_notices_an_edit_that_hides(llama, cache, hashe
     assert [name for name, _ in opened(llama).digests.items() - before.digests.items()] == [NAME]
 
 
+@on_disk
 @pytest.mark.parametrize("damage", ["cut", "digit", "no folder"])
 def test_a_bad_cache_is_only_a_miss(llama, cache, hashed, damage):
     before = opened(llama)
@@ -79,6 +97,7 @@ def test_a_bad_cache_is_only_a_miss(llama, cache, hashed, damage):
     assert len(hashed) == 2 * len(before.tensors)
 
 
+@on_disk
 def test_ranks_hash_nothing_or_else_once_for_all(llama, cache, hashed):
     checkpoint = opened(llama)
     shutil.rmtree(cache)
@@ -109,6 +128,16 @@ def test_without_its_holder_a_file_is_found_by_name_and_compared(llama, tmp_path
     shutil.rmtree(llama)
     with pytest.raises(WeightsChangedError, match="No such file"):
         unchanged(sent).__enter__()
+
+
+def test_an_edit_through_a_memory_map_on_tmpfs_is_noticed(llama, cache):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        before = opened(shutil.copytree(llama, folder, dirs_exist_ok=True))
+        tensor = before.tensors[NAME]
+        with tensor.file.open("r+b") as stream, mmap.mmap(stream.fileno(), 0) as mapped:
+            mapped[start_of(tensor) + 9001] ^= 1
+        with pytest.raises(WeightsChangedError, match=NAME):
+            check_weights(before)
 
 
 def test_a_branch_that_moves_changes_nothing(hub, llama, tmp_path):

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
@@ -57,7 +57,7 @@ def unchanged(checkpoint: Checkpoint, progress: Progress = no_progress) -> Itera
     """Raises `WeightsChangedError` unless all that the block reads is what the digests describe."""
     checkpoint, before = with_digests(checkpoint, progress), _stamps(checkpoint)
     if _stamps_at_opening(checkpoint).items() - before.items():
-        _hash_again(checkpoint, progress)
+        check_weights(checkpoint, progress)
     try:
         yield checkpoint
     except SetupError:
@@ -65,7 +65,14 @@ def unchanged(checkpoint: Checkpoint, progress: Progress = no_progress) -> Itera
         raise
     _refuse_if_written(checkpoint, before)
     if _stamps(checkpoint) != before:
-        _hash_again(checkpoint, progress)
+        check_weights(checkpoint, progress)
+
+
+def check_weights(checkpoint: Checkpoint, progress: Progress = no_progress) -> None:
+    """Hashes the files that the cache does not vouch for."""
+    wanted = {name: checkpoint.digests[name] for name in sorted(checkpoint.tensors)}
+    if how := difference(_tensor_digests(checkpoint, progress), wanted):
+        raise _changed(checkpoint, how)
 
 
 def check_tokenizer(checkpoint: Checkpoint) -> None:
@@ -88,17 +95,15 @@ def _tokenizer_digests(checkpoint: Checkpoint) -> dict[str, str]:
     for name in () if checkpoint.drafter else _TOKENIZER_FILES:
         if (path := checkpoint.folder / name).is_file():
             try:
-                content = path.read_text("utf-8", "surrogateescape")
+                digests[name] = hashlib.sha256(path.read_bytes()).hexdigest()
             except OSError as error:
                 raise SetupError(f"cannot read {path}: {error.strerror}") from error
-            with suppress(ValueError, RecursionError):
-                content = json.loads(content)
-            digests[name] = digest_of(content)
     return digests
 
 
 def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str]:
-    done, total, found = 0, checkpoint.weight_bytes, {}
+    done, total = 0, checkpoint.weight_bytes
+    found: dict[TensorInfo, str] = {}
 
     def report(size: int) -> None:
         nonlocal done
@@ -110,7 +115,7 @@ def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str
             found.update(zip(tensors, file_digests(tensors, report), strict=True))
         except (OSError, LookupError, ValueError, TypeError) as error:
             raise _changed(checkpoint, f"{file.name} cannot be read ({error})") from error
-    if 0 < done < total:  # The cache had the rest.
+    if 0 < done < total:  # The rest was cached, or in small files.
         report(total - done)
     return {
         name: digest_of(
@@ -119,12 +124,6 @@ def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str
         )
         for name, tensor in sorted(checkpoint.tensors.items())
     }
-
-
-def _hash_again(checkpoint: Checkpoint, progress: Progress) -> None:
-    wanted = {name: checkpoint.digests[name] for name in sorted(checkpoint.tensors)}
-    if how := difference(_tensor_digests(checkpoint, progress), wanted):
-        raise _changed(checkpoint, how)
 
 
 def _refuse_if_written(checkpoint: Checkpoint, before: Mapping[Path, Stamp]) -> None:

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,8 @@ from truedraft_workers.checkpoint.tensors import path_of, stamp_of, stored_bytes
 from truedraft_workers.checkpoint.types import Stamp, TensorInfo
 
 _FOLDER = "truedraft/digests-v1"
-_MIN_CACHED_BYTES = 8 << 20
+_LARGE_BYTES = 8 << 20
+"""A smaller file is hashed too soon for the cache or a progress bar to help."""
 _MAX_THREADS = 16
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
@@ -31,7 +33,8 @@ def file_digests(tensors: Sequence[TensorInfo], report: Callable[[int], None]) -
         try:
             for place, digest in zip(new, pool.map(tensor_digest, new.values()), strict=True):
                 known[place] = digest
-                report(stored_bytes(new[place]))
+                if stamp.size >= _LARGE_BYTES:
+                    report(stored_bytes(new[place]))
         finally:
             pool.shutdown(cancel_futures=True)
         return [known[place] for place in places]
@@ -52,7 +55,7 @@ def _remembered(name: Path, path: Path, stamp: Stamp) -> Iterator[dict[str, str]
     with ExitStack() as stack:
         entry, known = None, {}
         with suppress(OSError, RuntimeError):
-            if stamp.size >= _MIN_CACHED_BYTES:
+            if stamp.size >= _LARGE_BYTES and not _is_on_tmpfs(path):
                 key = _key(path, stamp)
                 entry = stack.enter_context(open(_entry(name), "a+b", 0, opener=_open_private))
                 fcntl.flock(entry, fcntl.LOCK_EX)
@@ -67,6 +70,13 @@ def _remembered(name: Path, path: Path, stamp: Stamp) -> Iterator[dict[str, str]
                 content = json.dumps(known).encode()
                 entry.truncate(0)
                 entry.write(b"%s\n%s" % (_checksum(key, content), content))
+
+
+def _is_on_tmpfs(path: Path) -> bool:
+    """There, a write through a memory map can leave the file's times as they are."""
+    device = path.stat().st_dev
+    mount = rb"^\d+ \d+ %d:%d .* - tmpfs " % (os.major(device), os.minor(device))
+    return bool(re.search(mount, Path("/proc/self/mountinfo").read_bytes(), re.MULTILINE))
 
 
 def _key(path: Path, stamp: Stamp) -> bytes:
