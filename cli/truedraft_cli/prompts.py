@@ -25,7 +25,7 @@ _JSON_LINE = re.compile(
     r"""|\s*([\[{]|\[\s*".*"\s*])\s*$""",  # a bracket alone, or an array of strings
     re.IGNORECASE,
 )
-_QUOTED = re.compile(r'\s*".*",?')
+_QUOTED = re.compile(r'\s*"(?:[^"\\]|\\.|"")*+",?')
 _RECORD = re.compile(r'[\s\[]*\{\s*+[^\n]*?"(prompt|messages)"\s*:', re.IGNORECASE)
 _MOST_NAMES_SHOWN = 10
 
@@ -81,7 +81,10 @@ def read_prompts(path: Path) -> list[Prompt]:
     else:
         prompts = [Prompt(line, f"{name} line {n}", line=n) for n, line in lines.items()]
         if lines and all(map(_QUOTED.fullmatch, lines.values())):
-            output.warning(f"{name} is read as text, quotes and all; if it is JSON, name it .jsonl")
+            raise CommandError(
+                f"{name} has every line in quotes, which may or may not be part of the prompt: "
+                'remove them, name the file .jsonl, or write each line as {"prompt": "..."}'
+            )
     if not prompts:
         raise CommandError(f"{name} holds no prompts")
     return prompts

@@ -82,7 +82,7 @@ def test_an_options_range_is_the_servers(truedraft, client, name):
 
 def test_a_schema_is_read_as_any_text_file_and_never_overwritten(truedraft, client, tmp_path):
     schema = tmp_path / "schema.json"
-    schema.write_text('{"const":\r\n"é"}', encoding="utf-16")
+    schema.write_text('{"const":\r\n"é"}', encoding="utf-8-sig")
     command = ("generate", *SERVER, "hi", "--json-schema", schema)
     assert "would overwrite the schema" in truedraft(*command, "--trace", schema).errors[0]
     truedraft(*command)

@@ -19,30 +19,24 @@ def read(folder, content, name="prompts.txt"):
     return [prompt.content for prompt in read_prompts(path)]
 
 
-def saved(text, encoding, mark, line_end):
-    return (mark + text.replace("\n", line_end)).encode(encoding)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["unmarked", "marked"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\n \n\u00a0\n"])
-def test_encodings_and_line_ends_do_not_change_the_prompts(tmp_path, encoding, mark, line_end):
-    form = (encoding, mark, line_end.replace("\u00a0", ""))
+def test_a_byte_order_mark_and_line_ends_do_not_change_the_prompts(tmp_path, mark, line_end):
+    def saved(text):
+        return mark + text.replace("\n", line_end)
+
     array = json.dumps(RECORDS, indent=2, ensure_ascii=False)
-    assert read(tmp_path, saved(array, *form)) == CONTENTS
-    form = (encoding, mark, line_end)
-    assert read(tmp_path, saved("\n".join(JSON_LINES), *form)) == CONTENTS
+    assert read(tmp_path, saved(array).replace("\u00a0", "")) == CONTENTS
+    assert read(tmp_path, saved("\n".join(JSON_LINES))) == CONTENTS
     text = "café\u2028crème\f世界 🎉 \n  indented\n"
-    assert read(tmp_path, saved(text, *form)) == ["café\u2028crème\f世界 🎉", "  indented"]
+    assert read(tmp_path, saved(text)) == ["café\u2028crème\f世界 🎉", "  indented"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("text", ["a", "hello", "一个问题\n", "你好\n再见", "Привет", "Āb c\n"])
-def test_an_unmarked_encoding_is_read_rightly_or_refused(tmp_path, encoding, text):
-    try:
-        assert read(tmp_path, text.encode(encoding)) == text.splitlines()
-    except CommandError as refusal:
-        assert not text.isascii() and "save it as UTF-8" in str(refusal)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize("text", ["a", "一个问题\n", "世界你好", "Привет", JSON_LINES[0]])
+def test_another_encoding_is_refused(tmp_path, encoding, text):
+    with pytest.raises(CommandError, match=r"line 1: .* as UTF-8"):
+        read(tmp_path, text.encode(encoding))
 
 
 @pytest.mark.parametrize("name", ["prompts.txt", "prompts.json"])
@@ -71,17 +65,19 @@ def test_an_arrays_prompts_know_their_places_and_answers(tmp_path):
     ]
 
 
-def test_quoted_lines_are_json_by_the_files_name_and_otherwise_get_a_warning(tmp_path, capsys):
+def test_quoted_lines_are_json_by_the_files_name_and_otherwise_ambiguous(tmp_path):
     assert read(tmp_path, '"a\\nb"\n"c"', "prompts.jsonl") == ["a\nb", "c"]
-    assert read(tmp_path, '"a"\nb') == ['"a"', "b"] and not capsys.readouterr().err
-    assert read(tmp_path, '"a"\n"b"') == ['"a"', '"b"']
-    assert "quotes and all" in capsys.readouterr().err
+    for text in ('"a"\nb', '"a" or "b"'):
+        assert read(tmp_path, text) == text.split("\n")
+    for text in ('"a"\n"b\\"c"', '"a, ""b"""', '"a",\n"b"'):
+        with pytest.raises(CommandError, match="every line in quotes"):
+            read(tmp_path, text)
 
 
 @pytest.mark.parametrize("command", ["generate", "parity", "bench"])
 def test_every_command_refuses_a_bad_file_before_it_starts(truedraft, launches, tmp_path, command):
     path = tmp_path / "prompts.txt"
-    path.write_text('[\r\n"a",\r\n7]', encoding="utf-16")
+    path.write_text('[\r\n"a",\r\n7]', encoding="utf-8-sig")
     (line,) = truedraft(command, "--model", "target", "--prompts", path).errors
     assert f"{path} line 3, item 2: expected a string" in line and launches == []
 
@@ -131,8 +127,8 @@ def test_plain_text_may_resemble_json(tmp_path, line):
         pytest.param('{"prompt": ' + "[" * 10**5, "nesting too deep", id="deep"),
         pytest.param('{"id": ' + "1" * 10**4 + "}", "a number too long", id="long"),
         ("[]", "holds no prompts"),
-        ("\ufeffa\nb".encode("utf-16-be")[:-1], "line 2: not UTF-16 text"),
-        (b"tea\n" + "coffee\n".encode("utf-16-le"), "line 2: not a text file"),
+        (b"a\rb\r\xe9", "line 3: not UTF-8 text"),
+        (b"tea\n" + "coffee\n".encode("utf-16-le"), "line 2: has the control code U+0000"),
         (b"\xef\xbb\xbfa\nb\n\xe9", "line 3: not UTF-8 text"),
         (
             '{"question": "a"}',
@@ -143,10 +139,9 @@ def test_plain_text_may_resemble_json(tmp_path, line):
         ('{"messages": "a"}', 'line 1: "messages" must be a list'),
         ('{"messages": [{"role": "user"}]}', "line 1: message 1 must have"),
         ("tea\r\ncafé au lait".encode("cp1252"), "line 2: not UTF-8"),
-        ("世界你好".encode("utf-16-le"), "line 1: not a text file"),
-        ("a\nこんにちは".encode("iso-2022-jp"), "line 2: not a text file"),
-        ("\x1a\r\n", "holds no prompts"),
-        (b"PK\x03\x04\0\0\0", "not a text file"),
+        ("a\nこんにちは".encode("iso-2022-jp"), "line 2: has the control code U+001B"),
+        ("a\r\n\x1a", "line 2: has the control code U+001A"),
+        (b"PK\x03\x04\0\0\0", "save the file as UTF-8 text"),
         ("", "holds no prompts"),
         (" \n\n", "holds no prompts"),
     ],
