@@ -124,9 +124,10 @@ class ServeFlags(FlagGroup):
             raise CommandError(f"{source} is empty: give a key, or remove it to serve without one")
         if self.api_keys_file:
             lines = [line.strip() for line in read_text(self.api_keys_file).split("\n")]
-            if not any(lines):
+            # A comment, or a key that was revoked by making it one, must let nobody in.
+            if not (listed := [line for line in lines if line and not line.startswith("#")]):
                 raise CommandError(f"{self.api_keys_file} has no key: write one on each line")
-            keys = [*keys, *filter(None, lines)]
+            keys = [*keys, *listed]
         return tuple(dict.fromkeys(keys))
 
     def _tls(self) -> Tls | None:

@@ -55,7 +55,7 @@ def test_an_empty_variable_does_not_open_the_server(serve, launches, monkeypatch
 
 
 def test_keys_add_up_from_flags_and_a_file(serve, launches, monkeypatch, tmp_path):
-    (keys := tmp_path / "keys").write_bytes(b"\xef\xbb\xbfc\r\n\r\n d \na")
+    (keys := tmp_path / "keys").write_bytes(b"\xef\xbb\xbfc\r\n\r\n d \n#ann\n # revoked\na")
     monkeypatch.setenv("TRUEDRAFT_API_KEY", "e")
     serve(f"--model M --api-key a --api-key b --api-keys-file {keys}")
     serve(f"--model M --api-keys-file {keys}")
@@ -63,7 +63,7 @@ def test_keys_add_up_from_flags_and_a_file(serve, launches, monkeypatch, tmp_pat
 
 
 def test_a_file_without_keys_does_not_open_the_server(serve, launches, tmp_path):
-    (tmp_path / "blank").write_text(" \n")
+    (tmp_path / "blank").write_text(" \n#revoked\n")
     for name, cause in (("blank", "has no key"), ("gone", "cannot read")):
         assert cause in serve(f"--model M --api-keys-file {tmp_path / name}").errors[0]
     assert "--api-key is empty" in serve("--model M --api-key a --api-key ''").errors[0]
