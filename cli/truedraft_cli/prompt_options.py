@@ -226,5 +226,3 @@ def _translate(record: Record) -> None:
                 '"response_format" must be as in OpenAI\'s API: of type text, json_object, '
                 "or json_schema with a schema"
             )
-    if "json_schema" not in values:
-        values.pop("strict", None)

@@ -39,7 +39,7 @@ def test_a_full_context_forgets_the_oldest_exchange_and_says_so(truedraft, clien
 
 def test_a_message_too_long_by_itself_costs_no_history(truedraft, client):
     result = truedraft("chat", *SERVER, stdin=f"one\n{'x' * (CONTEXT_CHARACTERS + 1)}\ntwo\n")
-    assert result.errors == ["error: the prompt is too long"]
+    assert (result.status, result.errors) == (1, ["error: the prompt is too long"])
     assert client.contents(client.requests[-1]) == ["one", "ONE", "two"]
 
 

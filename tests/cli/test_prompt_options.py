@@ -66,6 +66,12 @@ def test_a_lines_options_override_the_flags_for_that_line(generate, client, writ
     assert (other["max_tokens"], other["temperature"], other["regex"]) == (9, 1, "a")
 
 
+def test_a_line_can_make_the_flags_schema_strict(generate, client, tmp_path):
+    (schema := tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
+    generate({"prompt": "a", "strict": True}, "b", flags=["--json-schema", schema])
+    assert [request.get("strict") for request in client.requests] == [True, None]
+
+
 def test_a_line_of_an_openai_batch_is_read(generate, client):
     body = {"model": "shouter", "prompt": "hi", "max_tokens": 2, "stream": False}
     line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}

@@ -36,6 +36,7 @@ def chat(
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
     settings = Settings(max_tokens, temperature, seed, options=sampling.keywords())
+    failed = False
     with connect(engine, server, access) as client:
         check_chat_template(client, settings)
         conversation = Conversation(client, settings, system)
@@ -45,6 +46,7 @@ def chat(
             try:
                 conversation.say(line)
             except (CommandError, InvalidRequestError) as error:
+                failed = True
                 output.error(str(error))
             except TruedraftError as error:
                 # A person can say it again. A script's next line would follow a gap.
@@ -54,6 +56,8 @@ def chat(
             except Interrupted as interrupt:
                 if interrupt.number != signal.SIGINT:
                     raise
+    if failed and not _at_a_terminal():
+        raise typer.Exit(1)
 
 
 class Conversation:
