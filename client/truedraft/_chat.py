@@ -1,6 +1,6 @@
 """Turns a conversation in OpenAI's dict shapes into a protocol message."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from truedraft._errors import InvalidRequestError
@@ -14,6 +14,11 @@ _TOOL_MODES = {
     "required": pb.TOOL_MODE_REQUIRED,
 }
 _MESSAGE_KEYS = ("content", "name", "reasoning_content", "reasoning", "tool_calls", "tool_call_id")
+# What other clients and data sets keep in a conversation for their own use. No model sees it.
+_NOTES = (
+    *("annotations", "cache_control", "id", "metadata", "parsed", "parsed_arguments"),
+    *("provider_specific_fields", "weight"),
+)
 
 
 def encode_chat(options: Mapping[str, Any]) -> pb.Chat | None:
@@ -38,12 +43,14 @@ def encode_chat(options: Mapping[str, Any]) -> pb.Chat | None:
 
 
 def _message(name: str, value: object) -> pb.ChatMessage:
-    turn = record(name, value, ["role"], _MESSAGE_KEYS)
+    turn = _record(name, value, ["role"], _MESSAGE_KEYS)
     calls = each(_tool_call, f"{name}['tool_calls']", turn.get("tool_calls") or ())
     content = turn.get("content")
+    if content is None and turn["role"] == "assistant":
+        content = ""
     return pb.ChatMessage(
         role=text(f"{name}['role']", turn["role"]),
-        content="" if calls and content is None else _content(f"{name}['content']", content),
+        content=_content(f"{name}['content']", content),
         name=_optional_text(name, turn, "name"),
         reasoning=_reasoning(name, turn),
         tool_calls=calls,
@@ -59,7 +66,7 @@ def _content(name: str, value: object) -> str:
 
 def _text_part(name: str, value: object) -> str:
     _check_type(name, value, "text", ": the server takes no images, video, audio or files")
-    return text(f"{name}['text']", record(name, value, ["type", "text"])["text"])
+    return text(f"{name}['text']", _record(name, value, ["type", "text"])["text"])
 
 
 def _reasoning(name: str, turn: Mapping[str, Any]) -> str | None:
@@ -72,9 +79,9 @@ def _reasoning(name: str, turn: Mapping[str, Any]) -> str | None:
 
 def _tool_call(name: str, value: object) -> pb.ToolCall:
     _check_type(name, value, "function")
-    call = record(name, value, ["id", "function"], ["type", "index"])
+    call = _record(name, value, ["id", "function"], ["type", "index"])
     inner = f"{name}['function']"
-    function = record(inner, call["function"], ["name", "arguments"])
+    function = _record(inner, call["function"], ["name", "arguments"])
     return pb.ToolCall(
         id=text(f"{name}['id']", call["id"]),
         name=text(f"{inner}['name']", function["name"]),
@@ -84,7 +91,7 @@ def _tool_call(name: str, value: object) -> pb.ToolCall:
 
 def _tool(name: str, value: object) -> pb.Tool:
     inner = f"{name}['function']"
-    function = record(
+    function = _record(
         inner, _function(name, value), ["name"], ["description", "parameters", "strict"]
     )
     return pb.Tool(
@@ -104,13 +111,21 @@ def _tool_choice(name: str, value: object) -> pb.ToolChoice:
             f"{{'type': 'function', 'function': {{'name': NAME}}}}, not {value!r}"
         )
     inner = f"{name}['function']"
-    function = record(inner, _function(name, value), ["name"])
+    function = _record(inner, _function(name, value), ["name"])
     return pb.ToolChoice(name=text(f"{inner}['name']", function["name"]))
 
 
 def _function(name: str, value: object) -> object:
     _check_type(name, value, "function")
-    return record(name, value, ["function"], ["type"])["function"]
+    return _record(name, value, ["function"], ["type"])["function"]
+
+
+def _record(
+    name: str, value: object, required: Collection[str], allowed: Collection[str] = ()
+) -> Mapping[str, Any]:
+    if isinstance(value, Mapping):
+        value = {key: item for key, item in value.items() if key in required or key not in _NOTES}
+    return record(name, value, required, allowed)
 
 
 def _check_type(name: str, value: object, expected: str, cause: str = "") -> None:

@@ -3,6 +3,7 @@ import pytest
 
 import truedraft
 from tests.support.scripted import scripted_server
+from truedraft._chat import encode_chat
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,22 @@ def test_bad_arguments_are_refused_at_the_call(client, arguments, cause):
     for call in (client.generate, client.stream):
         with pytest.raises(truedraft.InvalidRequestError, match=cause):
             call(**arguments)
+
+
+def test_what_other_clients_note_in_a_conversation_changes_nothing():
+    def chat(**notes):
+        call = {"id": "a", "function": {"name": "f", "arguments": "{}", **notes}}
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": "hi", **notes}], **notes},
+            {"role": "assistant", "content": None, "reasoning_content": "so", **notes},
+            {"role": "assistant", "tool_calls": [notes | call], **notes},
+        ]
+        return encode_chat({"messages": messages, "tools": [{"function": {"name": "f"}, **notes}]})
+
+    noted = chat(id="b", annotations=[], cache_control={}, provider_specific_fields={"a": 1})
+    assert noted == chat() and noted.messages[2].tool_calls[0].id == "a"
+    with pytest.raises(truedraft.InvalidRequestError, match="unknown key 'images'"):
+        encode_chat({"messages": [{"role": "user", "content": "hi", "images": ["a.png"]}]})
 
 
 @pytest.mark.parametrize("method", ["generate", "stream", "generate_batch", "tokenize"])
