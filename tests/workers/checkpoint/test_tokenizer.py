@@ -1,7 +1,7 @@
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.tiny import edit_json
+from tests.support.tiny import CHAT_TEMPLATE, edit_json
 from tests.support.vocabularies import save_sentencepiece, tokenizer_folder
 from truedraft_workers.checkpoint.tokenizer import load_tokenizer
 from truedraft_workers.errors import SetupError
@@ -45,6 +45,13 @@ def test_tokens_that_only_the_settings_number_follow_the_files_last(llama):
     backend = load_tokenizer(llama).backend_tokenizer
     assert backend.encode("<a><b>").ids == [257, 258]
     assert backend.decode([257, 258]) == "<b>"
+
+
+def test_a_processors_template_serves_if_the_tokenizer_has_none(llama):
+    (llama / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    assert load_tokenizer(llama).chat_template == CHAT_TEMPLATE
+    (llama / "chat_template.jinja").unlink()
+    assert load_tokenizer(llama).chat_template == "{{ messages }}"
 
 
 def test_saved_dropout_is_dropped(tmp_path):

@@ -50,6 +50,11 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
         tokenizer: PreTrainedTokenizerFast = PreTrainedTokenizerFast.from_pretrained(
             folder, local_files_only=True
         )
+        if not tokenizer.chat_template:
+            # Where the processor of a multimodal model has saved it.
+            tokenizer.chat_template = _settings(folder, "chat_template.json").values.get(
+                "chat_template"
+            )
     # transformers has edited its own copy to fit the settings.
     tokenizer._tokenizer, tokenizer.split_special_tokens = backend, False
     return tokenizer
