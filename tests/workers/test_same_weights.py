@@ -101,6 +101,17 @@ def test_a_rebuilt_rank_loads_what_the_server_opened(model, change):
     assert outcome(blueprint) == before
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_running_rank_is_unharmed_by_files_that_are_emptied(tmp_path, dtype):
+    model = save_tiny(tmp_path / "model", dtype=dtype, num_hidden_layers=2)
+    draft = save_tiny_dflash(tmp_path / "draft", model, dtype=dtype)
+    with ranks_of(plan(model, draft=str(draft), width=3)) as ranks:
+        before = decode(ranks, [Job((1, 2, 3), 12)], width=3)
+        for path in (model / WEIGHTS, draft / WEIGHTS):
+            path.write_bytes(bytes(path.stat().st_size))
+        assert decode(ranks, [Job((1, 2, 3), 12)], width=3) == before
+
+
 def test_a_drafter_may_be_replaced_by_one_of_another_shape(model, tmp_path):
     draft = save_tiny_dflash(tmp_path / "draft", model)
     blueprint = plan(model, draft=str(draft), width=3)
