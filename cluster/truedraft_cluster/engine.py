@@ -1,6 +1,5 @@
 """Starts the replicas, on this machine or on a cluster, from a user's options."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -21,8 +20,6 @@ from truedraft_workers.checkpoint.types import Checkpoint
 from truedraft_workers.errors import SetupError
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.progress import Progress, no_progress
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -113,11 +110,9 @@ def _plan_here(
 def _plan(options: EngineOptions, hosts: list[Host], isa: str | None) -> tuple[Blueprint, ...]:
     target = hosts[0].target
     check_pair(target, hosts[0].draft)
-    blueprints = plan_replicas(options, hosts, isa)
-    if target.generation.unapplied:
-        logger.warning(
-            "%s sets %s, which this server does not apply",
-            target.name,
-            ", ".join(target.generation.unapplied),
+    if settings := ", ".join(target.generation.unapplied):
+        raise SetupError(
+            f"{target.name} sets {settings}, which this server cannot apply; to serve it without, "
+            "give a folder with a copy whose generation_config.json leaves that out"
         )
-    return blueprints
+    return plan_replicas(options, hosts, isa)

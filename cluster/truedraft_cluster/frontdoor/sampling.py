@@ -49,13 +49,16 @@ def resolve_sampling(
         presence_penalty=number("presence_penalty"),
         frequency_penalty=number("frequency_penalty"),
         repetition_penalty=number("repetition_penalty"),
-        logit_bias=_logit_bias(request.logit_bias, vocab_size),
+        logit_bias=_logit_bias(request.logit_bias, defaults, vocab_size),
     )
 
 
-def _logit_bias(asked: Mapping[int, float], vocab_size: int) -> tuple[tuple[int, float], ...]:
+def _logit_bias(
+    asked: Mapping[int, float], defaults: GenerationConfig, vocab_size: int
+) -> tuple[tuple[int, float], ...]:
     check_size("logit_bias", asked, MAX_LOGIT_BIASES)
     for token, bias in asked.items():
         check_token(token, "in logit_bias", vocab_size)
         check_range(f"logit_bias for token {token}", bias, -_MAX_BIAS, _MAX_BIAS)
-    return tuple(sorted((token, float(bias)) for token, bias in asked.items() if bias))
+    biases = {**dict(defaults.logit_bias), **asked}
+    return tuple(sorted((token, float(bias)) for token, bias in biases.items() if bias))

@@ -1,8 +1,22 @@
-import pytest
+import math
+from dataclasses import replace
 
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.coordinator import make_coordinator, run_requests
+from tests.support.decoding import LIMITS
+from tests.support.ranks import LocalRanks
 from tests.support.tiny import EOS_ID, edit_json, save_tiny
+from truedraft_cluster.engine import plan_engine
+from truedraft_cluster.frontdoor.request import GenerationRequest
+from truedraft_cluster.frontdoor.sampling import resolve_sampling
+from truedraft_cluster.messages import Request
+from truedraft_cluster.options import EngineOptions
 from truedraft_workers.checkpoint.load import open_checkpoint
 from truedraft_workers.checkpoint.types import GenerationConfig
+from truedraft_workers.errors import SetupError
 
 
 def generation(folder):
@@ -75,9 +89,52 @@ def test_only_what_the_file_sets_becomes_a_default(llama):
     assert generation(llama) == expected
 
 
-def test_settings_that_are_not_applied_are_listed(llama):
-    edit_json(llama / "generation_config.json", top_k=-1, num_beams=4, typical_p=1.0)
-    assert generation(llama) == GenerationConfig(frozenset({EOS_ID}), unapplied=("num_beams=4",))
+def test_settings_that_do_nothing_are_passed_over(llama):
+    idle = {"top_k": -1, "num_beams": 1, "min_length": 0, "typical_p": 0.5, "bad_words_ids": []}
+    edit_json(llama / "generation_config.json", **idle, suppress_tokens=[999], max_length=20)
+    assert generation(llama) == GenerationConfig(frozenset({EOS_ID}))
+
+
+def test_a_setting_that_cannot_be_applied_refuses_a_target_and_not_a_drafter(llama, tmp_path):
+    edit_json(llama / "generation_config.json", do_sample=True, num_beams=4, typical_p=0.5)
+    options = EngineOptions(str(llama), max_running_requests=2, kv_cache_gib=0.01, tp=1)
+    with pytest.raises(SetupError, match=r"sets num_beams=4, typical_p=0\.5, which this server"):
+        plan_engine(options)
+    plan_engine(replace(options, model=str(save_tiny(tmp_path / "target")), draft=str(llama)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"suppress_tokens": list(range(250))},
+        {"bad_words_ids": [[token] for token in (*range(255), EOS_ID)]},
+        {"sequence_bias": [[[65], 90.0], [[66], 50.0]], "suppress_tokens": [65]},
+        {"sequence_bias": [[[token], -math.inf] for token in range(1, 250)]},
+    ],
+)
+def test_bans_and_biases_give_the_tokens_of_transformers(tmp_path, settings):
+    folder, prompt = save_tiny(tmp_path, dtype="float32"), (1, 2, 3)
+
+    def expected():
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        return model.generate(torch.tensor([prompt]), max_new_tokens=12)[0, 3:].tolist()
+
+    plain = expected()
+    edit_json(folder / "generation_config.json", **settings)
+    checkpoint = open_checkpoint(str(folder))
+    sampling = resolve_sampling(GenerationRequest(""), 0, checkpoint.generation, 257)
+    request = Request("a", prompt, 12, sampling)
+    with LocalRanks(checkpoint, None, LIMITS) as ranks:
+        coordinator = make_coordinator(ranks, ranks.limits, has_drafter=False, eos=[EOS_ID])
+        [result] = run_requests(coordinator, [request])
+
+    assert list(result.token_ids) == expected() != plain
+
+
+def test_a_requests_bias_replaces_the_checkpoints_for_that_token_alone():
+    defaults = GenerationConfig(logit_bias=((1, -1e6), (2, -1e6), (3, 4.0)))
+    request = GenerationRequest("", logit_bias={2: 0, 3: 1})
+    assert resolve_sampling(request, 0, defaults, 9).logit_bias == ((1, -1e6), (3, 1.0))
 
 
 @pytest.mark.parametrize(
@@ -92,9 +149,15 @@ def test_settings_that_are_not_applied_are_listed(llama):
         ("min_new_tokens", -1),
         ("stop_strings", ["a", ""]),
         ("stop_strings", 3),
+        ("suppress_tokens", 3),
+        ("suppress_tokens", [-1]),
+        ("bad_words_ids", [[1], [2, 3]]),
+        ("sequence_bias", [[[1], math.nan]]),
+        ("begin_suppress_tokens", [1]),
+        ("no_repeat_ngram_size", 3),
     ],
 )
-def test_an_unusable_default_is_listed_and_left_out(llama, key, value):
+def test_an_unusable_default_is_listed(llama, key, value):
     edit_json(llama / "generation_config.json", **{key: value})
     expected = GenerationConfig(frozenset({EOS_ID}), unapplied=(f"{key}={value!r}",))
     assert generation(llama) == expected

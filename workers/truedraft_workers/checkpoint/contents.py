@@ -29,7 +29,7 @@ def with_digests(checkpoint: Checkpoint, progress: Progress = no_progress) -> Ch
         return checkpoint
     settings = {
         CONFIG_FILE: digest_of([checkpoint.config, checkpoint.drafter]),
-        GENERATION_FILE: digest_of(replace(checkpoint.generation, unapplied=())),
+        GENERATION_FILE: digest_of(checkpoint.generation),
     }
     tensors = _tensor_digests(checkpoint, progress)
     _refuse_if_written(checkpoint, _stamps_at_opening(checkpoint))

@@ -34,16 +34,32 @@ _DEFAULTS = (
     "stop_strings",
 )
 
-# Settings that this server lacks, each with the value at which it does nothing.
-_LACKING: dict[str, object] = {
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
+_BAN = -1e6
+"""Finite, so that a constraint that allows only banned tokens can still be met."""
+
+# Settings that this server lacks, each with the values at which it does nothing.
+_LACKING: dict[str, tuple[object, ...]] = {
+    "begin_suppress_tokens": ([],),
+    "dola_layers": (),
+    "encoder_no_repeat_ngram_size": (0,),
+    "encoder_repetition_penalty": (1,),
+    "exponential_decay_length_penalty": (),
+    "force_words_ids": ([],),
+    "guidance_scale": (1,),
+    "min_length": (0, 1),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "penalty_alpha": (0,),
+    "token_healing": (False,),
+    "watermarking_config": (),
 }
+_LACKING_FILTERS: dict[str, tuple[object, ...]] = {
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "top_h": (),
+    "typical_p": (1,),
+}
+"""They do nothing without `do_sample`."""
 
 
 def read_generation(folder: Path, config: Fields, vocab_size: int) -> GenerationConfig:
@@ -55,18 +71,23 @@ def read_generation(folder: Path, config: Fields, vocab_size: int) -> Generation
     configs = (settings, config, Fields.read(folder / CONFIG_FILE))
     eos_ids = end_token_ids(folder).union(*(each.ids("eos_token_id") for each in configs))
     defaults = {key: _usable(key, settings.values[key]) for key in _DEFAULTS if key in settings}
-    # A request can do without any of these, so a bad one is no reason to refuse the checkpoint.
-    unapplied = [key for key, value in defaults.items() if value is None]
+    biases = {
+        key: _biases(key, settings.values[key], eos_ids)
+        for key in ("sequence_bias", "bad_words_ids", "suppress_tokens")
+        if key in settings
+    }
+    bias = {token: each for found in biases.values() for token, each in (found or {}).items()}
+    lacking = _LACKING | (_LACKING_FILTERS if settings.flag("do_sample") else {})
+    unapplied = [key for key, value in (defaults | biases).items() if value is None]
     unapplied += [
-        key
-        for key, neutral in _LACKING.items()
-        if key in settings and settings.values[key] != neutral
+        key for key in lacking if key in settings and settings.values[key] not in lacking[key]
     ]
     return GenerationConfig(
         eos_token_ids=frozenset(eos_id for eos_id in eos_ids if eos_id < vocab_size),
         temperature=_temperature(settings),
         max_new_tokens=settings.integer("max_new_tokens") if "max_new_tokens" in settings else None,
         unapplied=tuple(f"{key}={reprlib.repr(settings.values[key])}" for key in unapplied),
+        logit_bias=tuple(sorted(pair for pair in bias.items() if pair[0] < vocab_size)),
         **{key: value for key, value in defaults.items() if value is not None},
     )
 
@@ -80,6 +101,24 @@ def _temperature(settings: Fields) -> float:
             f"temperature in {settings.filename} must be from 0 to {highest}, not {temperature}"
         )
     return temperature
+
+
+def _biases(key: str, value: Any, eos_ids: set[int]) -> dict[int, float] | None:
+    """None unless the value is a list whose every entry is about a single token."""
+    if type(value) is not list:
+        return None
+    biases = {}
+    for entry in value:
+        match key, entry:
+            case "bad_words_ids", [int(token)] if token in eos_ids:
+                pass  # As in transformers.
+            case ("suppress_tokens", int(token)) | ("bad_words_ids", [int(token)]) if token >= 0:
+                biases[token] = _BAN
+            case "sequence_bias", [[int(token)], float(bias)] if token >= 0 and bias < -_BAN:
+                biases[token] = max(bias, _BAN)
+            case _:
+                return None
+    return biases
 
 
 def _usable(key: str, value: Any) -> Any:

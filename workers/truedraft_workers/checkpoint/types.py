@@ -80,7 +80,7 @@ class GenerationConfig:
     """Zero unless the checkpoint sets `do_sample`."""
     max_new_tokens: int | None = None
     unapplied: tuple[str, ...] = ()
-    """Settings that this server lacks or whose values it cannot use, such as `num_beams=4`."""
+    """Settings such as `num_beams=4`, for which the model is refused unless it only drafts."""
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
@@ -89,6 +89,7 @@ class GenerationConfig:
     repetition_penalty: float = 1.0
     min_new_tokens: int = 0
     stop_strings: tuple[str, ...] = ()
+    logit_bias: tuple[tuple[int, float], ...] = ()
 
 
 class Stamp(NamedTuple):
