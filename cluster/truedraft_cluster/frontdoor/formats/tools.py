@@ -104,7 +104,7 @@ def check_tools(tools: Sequence[Tool]) -> None:
 def arguments_schema(tool: Tool) -> Schema:
     """A schema that only objects fit."""
     size = len(tool.parameters or "")
-    return read_schema(_parse(tool), describe_parameters(tool), size, only_objects=True)
+    return read_schema(_parse(tool), describe_parameters(tool), size, of_arguments=True)
 
 
 def _parameters(tool: Tool) -> Parameters:
@@ -119,10 +119,9 @@ def _parse(tool: Tool) -> dict[str, object]:
     what = describe_parameters(tool)
     schema = {} if tool.parameters is None else parse_json(tool.parameters, what)
     if isinstance(schema, dict):
-        kind = schema.get("type", "object")
-        if kind == "object" or (isinstance(kind, list) and "object" in kind):
-            # Clients write `{}` for a tool that takes nothing.
-            return schema or {"properties": {}}
+        kind = schema.get("type")
+        if kind in ("object", None) or (isinstance(kind, list) and "object" in kind):
+            return schema
     raise InvalidRequestError(f"{what} must be a JSON object, and its type must be object")
 
 

@@ -209,7 +209,7 @@ class Document:
                 keywords[name] = value
             elif name == "required" and isinstance(value, bool):
                 self.cannot_enforce(name, node)  # Draft 3 put it in the property.
-            else:
+            elif value is not None:  # Clients in typed languages write null for what is not set.
                 self.note(f"an invalid {name}, {reprlib.repr(value)}", node, is_malformed=True)
         return keywords
 

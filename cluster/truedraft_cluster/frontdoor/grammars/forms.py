@@ -23,7 +23,7 @@ class Form:
     kind: str
     enum: Sequence[object] | None = None
     keywords: Mapping[str, Any] = field(default_factory=dict)
-    """A number's bounds and step, or a string's format."""
+    """A number's bounds and step, or a string's format, by name or as a pattern."""
     patterns: tuple[str, ...] = ()
     least: int = 0
     most: int | None = None

@@ -26,6 +26,8 @@ _TOKEN = re.compile(
 _ONLY_RUST = re.compile(r"\(\?[A-Za-z-]{0,8}x|&&\[")
 _FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")
 _BACKREFERENCE = re.compile(r"\\[1-9]|\\k<|\(\?P=")
+_NOT_IN_RUST = re.compile(r"\\(?:u[dD][89a-fA-F]|[^\WaftnrvxuUdDsSwWpP])")
+"""Half of a surrogate pair, or a letter that JavaScript lets a backslash stand before."""
 _A_SET = re.compile(r"\\[dwsDWSpP]|\[:")
 _ONE_CHARACTER = re.compile(r"[^\\()^$.]|\[.*|\\[^bBAzZk1-9].*", re.DOTALL)
 _ASCII_ATOM = re.compile(r"[\w -]|\\[\Wdw]|\[(?:[\w-]|\\[dwx]\{?|\})+\]", re.ASCII)
@@ -109,7 +111,10 @@ class Pattern:
         if item.group is not None:
             opening = "(?:" if text.endswith(">") else text
             return f"{opening}{self._choices(item.group, at_start, at_end)}){repeat}"
-        return (self._dot if text == "." else _atom(text)) + repeat
+        if _NOT_IN_RUST.search(atom := self._dot if text == "." else _atom(text)):
+            self.is_exact = False
+            return f"(?s:.?){repeat}"
+        return atom + repeat
 
 
 def for_whole_text(pattern: str) -> str | None:

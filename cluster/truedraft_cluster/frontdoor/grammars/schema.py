@@ -32,10 +32,12 @@ _DEEPEST_COMPARISON = 3
 _STEPS = 4096
 
 
-def read_schema(root: Node, what: str, characters: int, only_objects: bool = False) -> Schema:
+def read_schema(root: Node, what: str, characters: int, of_arguments: bool = False) -> Schema:
     """The work is bounded by the schema's size. Raises `InvalidRequestError` only past that."""
     document = Document(root, what, _STEPS + characters)
-    return _Reader(document).read([root, {"type": "object"}] if only_objects else [root])
+    # A tool that declares no arguments takes none: it is not a dictionary.
+    arguments = {"type": "object", "properties": {}}
+    return _Reader(document).read([root, arguments] if of_arguments else [root])
 
 
 class _Reader:
@@ -302,6 +304,9 @@ class _Reader:
             elif possible < least or (most is not None and sure > most):
                 continue
             elif not optional:
+                if least > sure + 1:
+                    # A grammar has no memory, so it would count a repeated name twice.
+                    self._drop(rules, "minProperties")
                 forms.append(replace(part, least=least, most=most))
             elif sure == most:
                 waiting.append(_without(part, optional))

@@ -11,21 +11,27 @@ from truedraft_cluster.frontdoor.grammars.document import Document, Rule
 from truedraft_cluster.frontdoor.grammars.forms import Form, Schema, for_llguidance
 from truedraft_cluster.frontdoor.grammars.patterns import Pattern, compiling_cost, ignores_case
 
-_FORMATS = {
-    *("date-time", "date", "time", "duration", "email"),
-    *("hostname", "ipv4", "ipv6", "uuid", "uri"),
-}
-"""Those that llguidance knows."""
+_FORMATS = {"duration", "email", "hostname", "ipv6", "uri"}
+"""Left to llguidance. Its formats cannot hold a key, and its dates include 2023-02-29."""
+_ANY_TEXT_FORMATS = {"path", "file-path", "directory-path", "password", "binary", ""}
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_DATE = (
+    r"(([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])-"
+    r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    rf"|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+)
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _HEX, _BYTE = "[0-9a-fA-F]", "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _UUID = f"^{_HEX}{{8}}-{_HEX}{{4}}-%s{_HEX}{{3}}-%s{_HEX}{{3}}-{_HEX}{{12}}$"
 _FORMAT_PATTERNS = {
     **{f"uuid{version}": _UUID % (version, "[89abAB]") for version in range(1, 9)},
     "base64": "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$",
     "base64url": "^([A-Za-z0-9_-]{4})*([A-Za-z0-9_-]{2}(==)?|[A-Za-z0-9_-]{3}=?)?$",
-    # llguidance's own formats cannot hold a key.
     "uuid": _UUID % (_HEX, _HEX),
     "ipv4": rf"^({_BYTE}\.){{3}}{_BYTE}$",
-    "date": r"^\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)$",
+    "date": f"^{_DATE}$",
+    "time": f"^{_TIME}$",
+    "date-time": f"^{_DATE}T{_TIME}$",
 }
 _LONGEST_STRING = 2**17
 """With a `maxLength`. Each character that is counted takes about six of the lexer's states."""
@@ -80,13 +86,16 @@ class Strings:
         has_pattern, keywords = bool(patterns), dict[str, str]()
         for rule in rules:
             name = rule.get("format")
+            own = _FORMAT_PATTERNS.get(name or "")
+            is_known = own or name in _FORMATS
             # zod gives the pattern of each of its formats, and its times have no zone.
-            if name is None or (has_pattern and (is_key or name not in _FORMATS - {"time"})):
+            if name is None or (has_pattern and (is_key or name == "time" or not is_known)):
                 continue
-            if name in _FORMATS and not is_key and keywords.setdefault("format", name) == name:
-                continue
-            if name in _FORMAT_PATTERNS:
-                patterns.append(_FORMAT_PATTERNS[name])
+            found = {"pattern": own} if own else {"format": name}
+            if is_key and own:
+                patterns.append(own)
+            elif is_known and not is_key and keywords in ({}, found):
+                keywords = found
             else:
                 self._note_format(rule)
         most = most and min(most, max(least, _LONGEST_STRING))
@@ -128,5 +137,5 @@ class Strings:
         return self._errors[grammar].partition("\n")[0]
 
     def _note_format(self, rule: Rule) -> None:
-        what = f"the format {reprlib.repr(rule['format'])}, which is not enforced"
-        self._document.note(what, rule.node, is_annotation=True)
+        what = f"the format {reprlib.repr(rule['format'])}, which cannot be enforced"
+        self._document.note(what, rule.node, is_annotation=rule["format"] in _ANY_TEXT_FORMATS)

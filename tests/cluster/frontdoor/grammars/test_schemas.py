@@ -124,6 +124,16 @@ ENFORCED = {
     "dict by enum": (model(dict[Colour, int]), [{}, {"red": 1, "blue": 2}], [{"green": 1}]),
     "dict by UUID": (model(dict[uuid.UUID, int]), [{V1: 1}], [{"a": 1}]),
     "dict by date": (model(dict[datetime.date, int]), [{"2020-01-31": 1}], [{"2020-02-31": 1}]),
+    "date": (
+        model(datetime.date),
+        ["2024-02-29", "2000-02-29", "0001-12-31"],
+        ["2023-02-29", "1900-02-29", "0000-01-01", "2023-04-31"],
+    ),
+    "datetime": (
+        model(datetime.datetime),
+        ["2024-02-29T23:59:59.5+01:00"],
+        ["2023-02-29T10:00:00Z", "2023-01-01T10:00:60Z"],
+    ),
     "tuple": (model(tuple[int, str]), [[1, "a"]], [[1], ["a", 1]]),
     "Json": (model(pydantic.Json[list[int]]), ["[1]"], [[1]]),
     "discriminated": (
@@ -144,6 +154,11 @@ ENFORCED = {
         "email": (string(EMAIL, format="email"), ["a.b@c.de"], [".a@c.de", "a..b@c.de"]),
         "short email": (string(EMAIL, format="email", maxLength=9), ["a@b.cd"], ["aaaaa@b.cd"]),
         "time": (string(r"^\d\d:\d\d$", format="time"), ["10:30"], ["10"]),
+        "recent date": (
+            string("^202", format="date"),
+            ["2024-02-29"],
+            ["2023-02-29", "1999-01-01"],
+        ),
         "lookaheads": (string(r"^(?=.*[A-Z])(?=.*\d).{3,}$"), ["a1B"], ["a1b", "1B"]),
         "classes": (string(r"^[\w-.][^][[a]\ud83c\udf89{\Z"), ["-\n[🎉{"], ["/\n[🎉{"]),
         "nullable": ({"type": "string", "enum": ["a"], "nullable": True}, ["a", None], ["b"]),
@@ -182,13 +197,24 @@ ENFORCED = {
 # Each with its keyword, a value of `v` that fits, and one that the rest of the schema rules out.
 UNENFORCED = {
     "set": (model(set[int]), "uniqueItems", [2, 1], ["a"]),
+    "address": (model(pydantic.IPvAnyAddress), "ipvanyaddress", "::1", 1),
     "long literal": (model(Literal[2**60]), "const", 2**60, None),
 } | {
     name: (holding(schema), *rest)
     for name, (schema, *rest) in {
         "lookahead": (string(r"^\d(?=\d)\w+$"), "pattern", "12", "a2"),
+        "Decimal with places": (
+            string(r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"),
+            "pattern",
+            "1.25",
+            "-.",
+        ),
         "backreference": (string(r"^(a|b)\1$"), "pattern", "bb", "cc"),
         "inner anchor": (string(r"^(\d(,|$))+$"), "pattern", "1,2", "a"),
+        "surrogates": (string(r"^a[^\uD800-\uDFFF]*$"), "pattern", "ab", "b"),
+        "surrogate pair": (string(r"^a[\uD83C-\uD83E][\uDC00-\uDFFF]$"), "pattern", "a🎉", "b"),
+        "needless escape": (string(r"^a\i$"), "pattern", "ai", "bi"),
+        "two names": (keyed(TEXT) | {"minProperties": 2}, "minProperties", {"a": 1, "b": 2}, {}),
         "long start": (string("^a.*", minLength=100), "minLength", "a" * 100, "b" * 100),
         "contains": ({"type": "array", "contains": TEXT}, "contains", [1, "a"], 1),
         "not": (TEXT | {"not": {"pattern": "a"}}, "not", "b", 1),
@@ -314,8 +340,20 @@ def test_a_value_that_could_never_end_is_never_begun(use):
     assert list(Served(record(v={"$ref": "#/$defs/e"}) | endless, use).walks(4)) == [{}] * 4
 
 
-def test_a_tool_with_an_empty_schema_takes_nothing():
-    assert list(Served({}, "qwen").walks(4)) == [{}] * 4
+@pytest.mark.parametrize("use", USES[1:])
+@pytest.mark.parametrize("schema", [{}, {"type": "object"}, {"type": None, "properties": None}])
+def test_a_tool_that_declares_no_arguments_takes_none_unless_it_asks_for_more(schema, use):
+    served = Served(schema, use, strict=True)
+    assert served.allows({}) and not served.allows({"x": 1})
+    assert Served(schema | {"additionalProperties": True}, use).allows({"x": 1})
+
+
+@each_kind_of_use
+def test_a_keyword_that_is_null_is_absent(use):
+    unset = dict.fromkeys(("required", "enum", "items", "format", "anyOf"))
+    served = Served(record(a=TEXT | unset, b={"const": None}) | unset, use, strict=True)
+    assert served.warnings == () and served.allows({"a": "x", "b": None})
+    assert not served.allows({"b": 1})
 
 
 def optional(count):
