@@ -48,9 +48,9 @@ class Service:
         self.formats = detect_formats(tokenizer, options.tool_format, options.reasoning_format)
         self.prompts = PromptEncoder(tokenizer, vocab_size, info.context_length)
         self.dispatcher = Dispatcher(self.fleet, options.log_requests)
-        self._vocabulary = Vocabulary(tokenizer, vocab_size)
+        self.vocabulary = Vocabulary(tokenizer, vocab_size)
         self._resolver = Resolver(
-            tokenizer, self.prompts, self._vocabulary, self.formats, defaults, info
+            tokenizer, self.prompts, self.vocabulary, self.formats, defaults, info
         )
         self._lanes = Lanes()
         self._grammars = GrammarChecker(
@@ -107,10 +107,10 @@ class Service:
         return await self._queued(partial(self.prompts.tokenize, prompt, add_special_tokens))
 
     async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
-        return await self._queued(partial(self._vocabulary.decode, ids, skip_special_tokens))
+        return await self._queued(partial(self.vocabulary.decode, ids, skip_special_tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
-        return self._vocabulary.token_bytes(token_id)
+        return self.vocabulary.token_bytes(token_id)
 
     def close(self) -> None:
         self._lanes.close()

@@ -110,10 +110,10 @@ class _Reply:
         given = self._requests[prompt].prompt
         if isinstance(given, str):
             return given
-        return self._service._vocabulary.echo(self._generations[prompt].prompt_ids)
+        return self._service.vocabulary.echo(self._generations[prompt].prompt_ids)
 
     def _logprobs(self, part: Part, echoed: str) -> Json:
-        update, vocabulary = part.delta.update, self._service._vocabulary
+        update, vocabulary = part.delta.update, self._service.vocabulary
         ids = self._generations[part.prompt].prompt_ids
         if part.first:
             detokenizer = vocabulary.detokenizer(ids, self._asked.skip_special_tokens)
