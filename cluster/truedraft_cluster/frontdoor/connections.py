@@ -4,10 +4,12 @@ It works on sockets, so that a connection counts from before its TLS handshake.
 """
 
 import asyncio
+import fcntl
 import os
 import resource
 import socket
 import struct
+import termios
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -63,7 +65,13 @@ class Connection(socket.socket):
     def _expect_request(self) -> None:
         self._listener.waiting.pop(self, None)
         self._listener.waiting[self] = None
-        self._timer = asyncio.get_running_loop().call_later(limits.IDLE_SECONDS, self.hang_up)
+        self._timer = asyncio.get_running_loop().call_later(limits.IDLE_SECONDS, self._time_out)
+
+    def _time_out(self) -> None:
+        """A slow reader may still be taking the end of its answer from the buffers."""
+        unsent = any(fcntl.ioctl(self, termios.TIOCOUTQ, bytes(4)))
+        seconds = limits.SLOW_READER_SECONDS if unsent else 0
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.hang_up)
 
     def _stop_timer(self) -> None:
         if self._timer:

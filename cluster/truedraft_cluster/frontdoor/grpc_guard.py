@@ -32,7 +32,6 @@ _STANDARD_REQUEST_BYTES = 2**16
 _CALL_BYTES = 2**17
 # A write is one step however long it is, so a long one gets more time.
 _SLOWEST_READER_RATE = 2**17
-_STATUS_SECONDS = 600
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _T = TypeVar("_T")
@@ -134,7 +133,7 @@ class Call:
         size = self.unsent_bytes = _CALL_BYTES + len(wire)
         self.account.hold_output(size)
         seconds = limits.READER_SECONDS * (1 + len(wire) / (60 * _SLOWEST_READER_RATE))
-        with self.account.waiting(seconds, "the client stopped reading its answer"):
+        with self.account.sending(seconds):
             await _uninterrupted(self._context.write(wire))
         self.account.hold_output(-size)
         self.unsent_bytes = 0
@@ -206,7 +205,7 @@ class Guard(grpc.aio.ServerInterceptor):
         with suppress(errors.RequestError):
             async with Account(self._door.memory) as account:
                 account.hold_output(unsent_bytes)
-                with account.waiting(_STATUS_SECONDS, "the client stopped reading its answer"):
+                with account.sending(limits.SLOW_READER_SECONDS):
                     await _uninterrupted(context.abort(status, message))
         await asyncio.to_thread(hang_up_on, context.peer(), self.port)
         raise asyncio.CancelledError

@@ -54,5 +54,11 @@ GRPC_UPLOAD_SECONDS = 120.0
 """For a whole request, because gRPC does not show how far one has got."""
 READER_SECONDS = 60.0
 """How long a client may leave its answer unread once the connection's buffers are full."""
+SLOW_READER_SECONDS = 600.0
+"""The same, while no more than `SLOW_READER_BYTES` wait for it.
+
+TCP shows a reader's progress only in steps of 64 KiB or more, which is hundreds of events.
+"""
+SLOW_READER_BYTES = 8 * 2**20
 STALL_SECONDS = 2.0
 """A client that keeps the server waiting for longer gives way to others when room is short."""

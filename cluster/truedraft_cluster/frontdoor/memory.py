@@ -4,7 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import is_dataclass
 from functools import partial
 from types import TracebackType
@@ -99,20 +99,38 @@ class Account:
             self._scope.reschedule(0)
 
     @contextmanager
-    def waiting(self, seconds: float, complaint: str, since: float | None = None) -> Iterator[None]:
-        """Around a wait for the client, which ends the call if it lasts that long."""
+    def waiting(
+        self, seconds: float, complaint: str, since: float | None = None, if_light: float = 0
+    ) -> Iterator[None]:
+        """Around a wait for the client, which ends the call if it lasts that long.
+
+        While the call holds little output, the wait may last for `if_light` seconds instead.
+        """
         if self._error:  # The cancellation takes a few turns of the loop to arrive.
             raise self._error
         loop = asyncio.get_running_loop()
-        timer = loop.call_later(
-            seconds, lambda: self.cut(StalledError(complaint, loggable=complaint))
-        )
+        timer: asyncio.TimerHandle
+
+        def check(waited: float) -> None:
+            nonlocal timer
+            is_light = self.memory.answers.held.get(self, 0) <= limits.SLOW_READER_BYTES
+            if is_light and waited < if_light:
+                timer = loop.call_later(seconds, check, waited + seconds)
+            else:
+                self.cut(StalledError(complaint, loggable=complaint))
+
+        timer = loop.call_later(seconds, check, seconds)
         self._waiting_since = since or time.monotonic()
         try:
             yield
         finally:
             self._waiting_since = None
             timer.cancel()
+
+    def sending(self, seconds: float) -> AbstractContextManager[None]:
+        """Around a write."""
+        complaint = "the client stopped reading its answer"
+        return self.waiting(seconds, complaint, if_light=limits.SLOW_READER_SECONDS)
 
     def take(self, pool: Pool, size: int) -> None:
         """For input, where it is the newcomer that is refused."""

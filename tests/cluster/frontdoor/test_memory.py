@@ -128,6 +128,31 @@ def test_an_http_reader_that_stops_is_hung_up_on(serve, caplog, stream):
         assert served.replica.next_cancellation() == served.replica.next_arrival().id
 
 
+@pytest.mark.parametrize("characters", [MIB // 16, MIB], ids=["in the buffers", "in the server"])
+def test_a_slow_reader_of_an_ordinary_answer_gets_all_of_it(serve, characters):
+    text = "a" * characters
+    served = serve(READER_SECONDS=0.05, IDLE_SECONDS=0.5)
+    served.replica.script = lambda request: [Update(request.id, (97,), text, finish=FINISH)]
+    connection = served.enter(closing(http.client.HTTPConnection("localhost")))
+    connection.sock = socket.socket()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    host, port = served.server.http_address.split(":")
+    connection.sock.connect((host, int(port)))
+    connection.request("POST", COMPLETIONS, json.dumps({"prompt": "hi", "stream": True}))
+    response = connection.getresponse()
+
+    assert is_hung_up(connect(served))  # The time for an idle connection has gone by.
+    assert is_hung_up(connect(served))
+    assert text.encode() in response.read()
+
+
+def test_a_reader_that_stops_is_hung_up_on_however_little_it_holds(serve):
+    served = serve(flood(1), READER_SECONDS=0.05, SLOW_READER_SECONDS=0.2)
+    post(served, {"prompt": "hi", "stream": True})
+
+    assert served.replica.next_cancellation() == served.replica.next_arrival().id
+
+
 def test_a_grpc_reader_that_stops_is_cancelled_and_may_resume(serve):
     served = serve(flood(16), READER_SECONDS=0.2)
     call = channel_to(served).unary_stream(f"{SERVICE}/GenerateStream")(REQUEST)
@@ -139,9 +164,8 @@ def test_a_grpc_reader_that_stops_is_cancelled_and_may_resume(serve):
 
 
 def test_an_unread_grpc_answer_is_dropped_once_its_room_is_needed(serve, caplog):
-    served = serve(
-        flood(3, ends=True), READER_SECONDS=0.2, STALL_SECONDS=0, MAX_ANSWERS_BYTES=8 * MIB
-    )
+    small = {"SLOW_READER_BYTES": 0, "MAX_ANSWERS_BYTES": 8 * MIB}
+    served = serve(flood(3, ends=True), READER_SECONDS=0.2, STALL_SECONDS=0, **small)
     unread = channel_to(served).unary_stream(f"{SERVICE}/Generate")(REQUEST)
     wait_for_log(caplog, "stopped reading")
     limits.READER_SECONDS = PATIENCE_SECONDS

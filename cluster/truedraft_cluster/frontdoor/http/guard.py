@@ -138,7 +138,7 @@ class _Exchange:
     async def send(self, message: Message) -> None:
         if not self.responding:
             self.responding, self._streaming = True, message is wire.STREAM_START
-        with self.account.waiting(limits.READER_SECONDS, "the client stopped reading its answer"):
+        with self.account.sending(limits.READER_SECONDS):
             await self._send({**message})  # A copy, because CORS adds its headers in place.
 
     async def fail(self, error: HttpError) -> bool:

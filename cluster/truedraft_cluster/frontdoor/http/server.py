@@ -10,7 +10,7 @@ import uvicorn
 from truedraft_cluster.frontdoor.connections import Listener
 from truedraft_cluster.frontdoor.door import FrontDoor
 from truedraft_cluster.frontdoor.http.routes import create_app
-from truedraft_cluster.frontdoor.limits import IDLE_SECONDS
+from truedraft_cluster.frontdoor.limits import IDLE_SECONDS, SLOW_READER_SECONDS
 from truedraft_cluster.frontdoor.ports import Endpoint
 from truedraft_cluster.frontdoor.security import Access
 from truedraft_cluster.options import ListenOptions
@@ -34,7 +34,8 @@ async def serve_http(
             log_config=None,
             log_level="error",
             access_log=False,
-            timeout_keep_alive=math.ceil(IDLE_SECONDS),
+            # The listener closes idle connections, because it sees what they have yet to send.
+            timeout_keep_alive=math.ceil(IDLE_SECONDS + SLOW_READER_SECONDS),
             ssl_certfile=listen.tls.certificate_chain if listen.tls else None,
             ssl_keyfile=listen.tls.private_key if listen.tls else None,
         )
