@@ -21,9 +21,10 @@ class Access:
     def __init__(self, listen: ListenOptions, ip: str) -> None:
         self.listen = listen
         self._digests = [_digest(key) for key in listen.api_keys]
-        self._names = {listen.host.lower(), *listen.allowed_hosts} - {"0.0.0.0", "::", "[::]"}
+        self._names = {listen.host.lower(), *listen.allowed_hosts} - {"", "0.0.0.0", "::", "[::]"}
+        self._is_exposed = not ipaddress.ip_address(ip).is_loopback
         # Beyond loopback, only the operator knows the server's names.
-        unnamed = not (listen.allowed_hosts or ipaddress.ip_address(ip).is_loopback)
+        unnamed = self._is_exposed and not listen.allowed_hosts
         self._any_host = bool(listen.api_keys) or unnamed or "*" in listen.allowed_hosts
 
     def tenant(self, authorization: str | None) -> str | None:
@@ -37,7 +38,10 @@ class Access:
 
     def knows_host(self, host: str | None) -> bool:
         """A foreign name that resolves to loopback makes a foreign page the server's own."""
-        return host is None or self._any_host or self._is_own(host)
+        if host is None or self._any_host or self._is_own(host):
+            return True
+        # Probes and Prometheus call a server by its address, which no page can make its own.
+        return self._is_exposed and _address(_name(host)) is not None
 
     def shares_with(self, origin: str | None) -> bool:
         """Whether that page may read answers, under CORS."""
@@ -51,15 +55,23 @@ class Access:
         return scheme in ("http", "https") and self._is_own(authority)
 
     def _is_own(self, authority: str) -> bool:
-        if not (found := _AUTHORITY.fullmatch(authority.lower())):
-            return False
-        name = found[1]
-        if name in self._names or name.rpartition(".")[2] == "localhost":
-            return True
-        try:
-            return ipaddress.ip_address(name.strip("[]")).is_loopback
-        except ValueError:
-            return False
+        name = _name(authority)
+        if address := _address(name):
+            return address.is_loopback or name in self._names
+        return name in self._names or name.rpartition(".")[2] == "localhost"
+
+
+def _name(authority: str) -> str:
+    """Without the port. Empty if it is malformed."""
+    found = _AUTHORITY.fullmatch(authority.lower())
+    return found[1] if found else ""
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        return None
 
 
 def check_security(listen: ListenOptions, ip: str) -> None:

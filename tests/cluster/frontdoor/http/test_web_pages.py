@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.scripted import ANY_PORTS, scripted_server
 from tests.support.web import CHAT, COMPLETIONS, GENERATE, error_of, web_client
+from truedraft_cluster.frontdoor.security import Access
 
 APP = "https://app.example"
 BODY = b'{"prompt": "hi"}'
@@ -81,6 +82,14 @@ def test_allowed_hosts_and_origins_open_only_what_they_name():
         assert complete(web, origin=APP).headers["access-control-allow-origin"] == APP
         assert complete(web, host="app.example", origin=APP).status_code == 403
         assert preflight(web, f"{APP}:8443").status_code == 403
+
+
+def test_beyond_loopback_probes_may_call_a_named_server_by_its_address():
+    access = Access(replace(ANY_PORTS, host="0.0.0.0", allowed_hosts=("llm.example",)), "0.0.0.0")
+
+    assert all(map(access.knows_host, ("192.0.2.7:8000", "[2001:db8::7]:8000", "llm.example")))
+    assert not any(map(access.knows_host, ("evil.example", "192.0.2.7.evil.example", "")))
+    assert not access.admits_origin("http://192.0.2.7")
 
 
 def test_allowing_every_host_allows_no_page():
