@@ -41,6 +41,7 @@ def logged(caplog):
         (COMPLETIONS, {"prompt": "a", "model": SECRET}, "404: the model ... is not served"),
         (CHAT, {"messages": [{"role": SECRET, "content": "a"}]}, "role"),
         (CHAT, {"messages": HI, "response_format": {"type": SECRET}}, "is not supported"),
+        (CHAT, {"messages": HI, "structured_outputs": {SECRET: 1}}, "which is not supported"),
         (f"/{SECRET}", {}, "an HTTP request with 404: there is no route"),
     ],
 )

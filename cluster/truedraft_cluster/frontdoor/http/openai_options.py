@@ -60,7 +60,7 @@ def read_options(
     check_model(fields.get("model", string, model_name), model_name)
     request_id = fields.either("request_id", "rid", kind=options.request_id)
     # Two names for the client's own user. Either may come alone, and they need not agree.
-    users = [fields.get(name, string, "") for name in ("user", "safety_identifier")]
+    user, identifier = (fields.get(name, string, "") for name in ("user", "safety_identifier"))
     return replace(
         options.read_sampling(fields),
         max_tokens=fields.either(*_MAX_TOKENS, *_PREDICT, kind=partial(_tokens, fewest_tokens)),
@@ -70,7 +70,7 @@ def read_options(
         constraint=_constraint(fields),
         prediction=fields.optional("prediction", record(_prediction)),
         cache_salt=fields.get("cache_salt", string, ""),
-        user=json.dumps(users, ensure_ascii=False) if any(users) else "",
+        user=json.dumps([user, identifier], ensure_ascii=False) if identifier else user,
         request_id=f"{id_prefix}-{uuid.uuid4().hex}" if request_id is None else request_id,
     )
 
@@ -142,7 +142,15 @@ def _structured_outputs(fields: Fields) -> Constraint | None:
     }
     given = {fields.path(name): fields.optional(name, kinds[name]) for name in kinds}
     # Whatever else stands here is meant to constrain the answer.
-    fields.unsupported(dict.fromkeys(fields.unread(), _NEUTRAL_STRUCTURES))
+    for name, value in fields.unread().items():
+        if value not in _NEUTRAL_STRUCTURES:
+            # Not `bad_field`, which would let the log have a name that the client chose.
+            raise HttpError(
+                HTTPStatus.BAD_REQUEST,
+                f"structured_outputs has {reprlib.repr(name)}, which is not supported",
+                param=fields.path(name),
+                code="unsupported_parameter",
+            )
     return options.only_constraint(given)
 
 

@@ -53,13 +53,14 @@ def read_generate(fields: Fields) -> GenerateBody:
     refuse_media(fields, "image_data", "video_data", "audio_data")
     fields.unsupported(_UNSUPPORTED)
     prompts, batched = _prompts(fields)
+    harmless: set[str] = set()
 
     def each(name: str, kind: Kind[_T], default: _T) -> list[_T]:
         return fields.get(name, _for_each(kind, len(prompts)), [default] * len(prompts))
 
     def read_sampling(inner: Fields) -> GenerationRequest:
         request = _sampling(inner)
-        refuse_unread_options(inner)
+        refuse_unread_options(inner, harmless)
         # In a batch, the service's message says which entry it means.
         fields.given |= {name: f"sampling_params.{name}" for name in inner.given}
         return request

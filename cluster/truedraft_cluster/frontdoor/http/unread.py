@@ -84,27 +84,36 @@ _OPTIONS = (
     *("guided_json", "guided_regex", "guided_choice", "chat_template_kwargs", "cache_salt"),
 )
 _BY_LETTERS = {name.replace("_", ""): name for name in _OPTIONS}
+# Only a raw prompt leaves it unread, and that has no template.
+_TEMPLATE_VALUES = "chat_template_kwargs"
 # Objects in which other APIs keep their options.
 _WRAPPERS = ("extra_body", "generation_config", "options", "parameters", "sampling_params")
 
 
-def refuse_unread_options(fields: Fields) -> None:
-    """Call it last. What it leaves is ignored."""
+def refuse_unread_options(fields: Fields, harmless: set[str] | None = None) -> None:
+    """Call it last. What it leaves is ignored.
+
+    A name is slow to judge, so the objects of one body share the names found `harmless`.
+    """
+    harmless = set() if harmless is None else harmless
     fields.unsupported(_UNSUPPORTED)
-    unread = fields.unread()
-    if len(unread) > _MAX_UNREAD:
-        complaint = f"is one of {len(unread)} unknown fields, over the limit of {_MAX_UNREAD}"
-        raise bad_field(fields.path(next(iter(unread))), complaint, "unknown_parameter")
-    for name, value in unread.items():
+    for name, value in fields.unread().items():
         if name in _WRAPPERS and isinstance(value, dict):
-            refuse_unread_options(Fields(value, fields.path(name)))
-        elif value not in ("", [], {}) and (option := _option_like(name)):
+            refuse_unread_options(Fields(value, fields.path(name)), harmless)
+        elif name in harmless or value in ("", [], {}) or fields.path(name) == _TEMPLATE_VALUES:
+            continue
+        elif option := _option_like(name):
             complaint = (
                 "does not belong here, and ignoring it would change the answer"
                 if option == name
                 else f"is not a known field: did you mean {option}?"
             )
             raise bad_field(fields.path(name), complaint, "unknown_parameter")
+        elif len(harmless) == _MAX_UNREAD:
+            complaint = f"is over the limit of {_MAX_UNREAD} unknown fields"
+            raise bad_field(fields.path(name), complaint, "unknown_parameter")
+        else:
+            harmless.add(name)
 
 
 def _option_like(name: str) -> str | None:

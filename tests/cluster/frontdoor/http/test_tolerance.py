@@ -40,9 +40,6 @@ def arrival(web, path=CHAT, **body):
 )
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
 def test_harmless_fields_are_as_if_absent(web, path, extra):
-    if path == COMPLETIONS and "chat_template_kwargs" in extra:
-        extra = {"verbosity": "high"}
-
     assert arrival(web, path, **extra) == arrival(web, path)
 
 
@@ -50,6 +47,18 @@ def test_harmless_fields_are_as_if_absent_for_sglang(web):
     extra = {"priority": 2, "log_metrics": False, "custom_labels": {"a": "b"}, "trace_id": "t"}
 
     assert arrival(web, GENERATE, **extra) == arrival(web, GENERATE)
+
+
+def test_unknown_names_are_counted_over_the_whole_body(web):
+    first, second = ({f"{prefix}{index}": 1 for index in range(200)} for prefix in "xy")
+    batch = {"text": ["a", "b"]}
+
+    web.answer(GENERATE, **batch, sampling_params=[first, first])
+    for error in (
+        web.refusal(GENERATE, **batch, sampling_params=[first, second]),
+        web.refusal(CHAT, messages=HI, options=first | {"options": second}),
+    ):
+        assert "256 unknown fields" in error["message"]
 
 
 def test_harmless_fields_within_a_conversation_are_as_if_absent(parsing):
@@ -181,6 +190,7 @@ def test_each_user_has_a_cache_of_their_own(web, path):
 
     assert len(set(salts)) == len(scopes)
     assert arrival(web, path, user="a").cache_salt == salts[1]
+    assert arrival(web, GENERATE, user="a").cache_salt == salts[1]
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
