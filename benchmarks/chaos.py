@@ -19,7 +19,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import truedraft
-from truedraft_cli.bench.child import Child, child_server
+from truedraft_cli.bench.servers import Child, child_server
 
 KILL_RANK, FREEZE_RANK, KILL_COORDINATOR = FAULTS = (
     "kill a rank",

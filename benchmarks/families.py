@@ -13,22 +13,23 @@ from random import Random
 
 from benchmarks.family_shapes import SHAPES, random_checkpoint, save_source
 from truedraft_cluster.placement.machine import inspect_machine
-from truedraft_workers.batch import Feed
-from truedraft_workers.checkpoint.shapes import EMBEDDING
-from truedraft_workers.checkpoint.tensors import total_bytes
-from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.ops.probes import bandwidth_meter
-from truedraft_workers.parts.mlp import ExpertsPart
-from truedraft_workers.plan import PAGE_TOKENS, Recurrence, Sampling, State, pages_for
-from truedraft_workers.rank import Rank
-from truedraft_workers.spec import Cores, Limits, RankSpec
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.config.model import MoeConfig
+from truedraft_workers.layers.batch import Feed
+from truedraft_workers.loader.shapes import EMBEDDING
+from truedraft_workers.loader.weight_files import total_bytes
+from truedraft_workers.ops.cpu.probes import bandwidth_meter
+from truedraft_workers.protocol.plan import PAGE_TOKENS, Recurrence, State, pages_for
+from truedraft_workers.protocol.rank_config import Cores, Limits, RankSpec
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.worker.rank import Rank
 
 _CHUNK = 128
 
 
 def bytes_to_read(model: Checkpoint, context: int) -> float:
     """For one row: stored weights but for the embedding and idle experts, and the state."""
-    mixtures = [each.mlp for each in model.stack.layers if isinstance(each.mlp, ExpertsPart)]
+    mixtures = [each.mlp for each in model.stack.layers if isinstance(each.mlp, MoeConfig)]
     share = mixtures[0].router.chosen / mixtures[0].router.experts if mixtures else 0
     weights = sum(
         total_bytes({name: tensor}) * (share if ".experts." in name else 1)
@@ -48,7 +49,7 @@ def measure(model: Checkpoint, cores: Cores, rows: list[int], context: int, repe
     def run(start: int, count: int) -> None:
         feed, tokens = Feed(), generator.choices(range(model.config.vocab_size), k=count)
         for row in feed.resume(state, start, tokens):
-            feed.add_output(row, Sampling(), 0)
+            feed.add_output(row, SamplingParams(), 0)
         target.run(feed)
 
     for start in range(0, context, _CHUNK):

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.random_weights import Config
-from truedraft_workers.checkpoint.coded import blocks_in
-from truedraft_workers.checkpoint.config import parse_config
-from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.shapes import model_shapes
-from truedraft_workers.checkpoint.tensors import FP8, MXFP4, total_bytes
-from truedraft_workers.checkpoint.types import Checkpoint, Scales, TensorInfo
+from truedraft_workers.config.checkpoint import Checkpoint, Scales, TensorInfo
+from truedraft_workers.loader.checkpoint import parse_config
+from truedraft_workers.loader.shapes import model_shapes
+from truedraft_workers.loader.weight_files import FP8, MXFP4, total_bytes
+from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.quantization.formats import blocks_in
 
 _VOCABULARY = 2048
 """With a few layers, the real LM head would be most of what is measured."""

@@ -16,13 +16,13 @@ from urllib.parse import quote
 
 import torch
 
-from truedraft_workers.comm.join import join
-from truedraft_workers.comm.meeting import meet_at_board
+from truedraft_workers.config.sharding import split
+from truedraft_workers.distributed.group import join
+from truedraft_workers.distributed.rendezvous import meet_at_board
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops.cpu.ops import CpuOps
 from truedraft_workers.ops.operands import Count, Rows
-from truedraft_workers.sharding import split
-from truedraft_workers.spec import Cores, Group, Spread
+from truedraft_workers.protocol.rank_config import Cores, Group, Spread
 
 MANY_PEERS = 15
 _GATHERS_A_RUN = 32

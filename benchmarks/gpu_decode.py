@@ -15,13 +15,14 @@ from typing import NamedTuple
 from benchmarks.families import bytes_to_read
 from benchmarks.local import start_rank
 from benchmarks.random_weights import LLAMA_8B, Config, save_random
-from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.checks import check_options
-from truedraft_workers.batch import Feed, varied_tokens
-from truedraft_workers.errors import SetupError
+from truedraft_workers.layers.batch import Feed, varied_tokens
 from truedraft_workers.ops.gpu.device import open_gpu
-from truedraft_workers.ops.gpu.probes import measure_peaks
-from truedraft_workers.plan import Sampling, pages_for
+from truedraft_workers.ops.gpu.ops import measure_peaks
+from truedraft_workers.protocol.plan import pages_for
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.utils.startup import SetupError
 
 LEAST_SHARE = 0.7
 ROWS = 16
@@ -58,7 +59,7 @@ def measure(config: Config = LLAMA_8B, context: int = 200, repeats: int = 50) ->
     def run(start: int, count: int) -> None:
         feed = Feed()
         for row in feed.add_sequence(pages, start, varied_tokens(count, vocab_size)):
-            feed.add_output(row, Sampling(), 0)
+            feed.add_output(row, SamplingParams(), 0)
         rank.target.run(feed)
 
     for start in range(0, context, ROWS):

@@ -4,11 +4,11 @@ import math
 from pathlib import Path
 
 from truedraft_cli.prompts import read_prompts, refuse_options
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.engine import plan_engine
-from truedraft_cluster.options import EngineOptions
-from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.rank import Rank
-from truedraft_workers.spec import Group, RankSpec
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.protocol.rank_config import Group, RankSpec
+from truedraft_workers.worker.rank import Rank
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 

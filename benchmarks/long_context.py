@@ -16,13 +16,13 @@ import psutil
 from tokenizers import Tokenizer
 
 from benchmarks.random_weights import Config, save_random
-from truedraft_cluster.coordinator.core import Coordinator
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.engine import plan_engine
-from truedraft_cluster.messages import Finish, Request
-from truedraft_cluster.options import EngineOptions
-from truedraft_workers.plan import Sampling
-from truedraft_workers.rank import Rank
-from truedraft_workers.spec import Group
+from truedraft_cluster.protocol.engine import EngineRequest, Finish
+from truedraft_cluster.scheduler.coordinator import Coordinator
+from truedraft_workers.protocol.rank_config import Group
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.worker.rank import Rank
 
 _NEW_TOKENS = 256
 _LAYERS = {
@@ -64,23 +64,25 @@ def _anonymous_bytes() -> int:
 
 
 def fill(options: EngineOptions, context: int) -> Outcome:
-    blueprint = plan_engine(options)
-    rank = Rank(blueprint.rank_spec(0, Group()))
-    tokenizer = Tokenizer.from_file(str(blueprint.target.folder / "tokenizer.json"))
-    drafts = blueprint.draft is not None
+    replica_spec = plan_engine(options)
+    rank = Rank(replica_spec.rank_spec(0, Group()))
+    tokenizer = Tokenizer.from_file(str(replica_spec.target.folder / "tokenizer.json"))
+    drafts = replica_spec.draft is not None
     coordinator = Coordinator(
-        rank, blueprint.limits, tokenizer, frozenset(), drafts, lockstep=drafts
+        rank, replica_spec.limits, tokenizer, frozenset(), drafts, lockstep=drafts
     )
     prompt = tuple(Random(0).choices(range(1023), k=context - _NEW_TOKENS))
     before, started, finish = _anonymous_bytes(), time.perf_counter(), None
     # The noise that they share makes a random drafter agree with its target.
-    coordinator.send([Request("long", prompt, _NEW_TOKENS, Sampling(1.0, 1), trace=True)])
+    coordinator.send(
+        [EngineRequest("long", prompt, _NEW_TOKENS, SamplingParams(1.0, 1), trace=True)]
+    )
     while finish is None:
         for update in coordinator.run_round():
             if update.error:
                 sys.exit(update.error)
             finish = update.finish
-    predicted = blueprint.needs.cache([0], blueprint.limits)
+    predicted = replica_spec.needs.cache([0], replica_spec.limits)
     return Outcome(finish, predicted, _anonymous_bytes() - before, time.perf_counter() - started)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import truedraft
 from benchmarks.local import MODEL, read_texts
-from truedraft_cli.bench.child import child_server
+from truedraft_cli.bench.servers import child_server
 
 _SCHEMA = {
     "type": "object",

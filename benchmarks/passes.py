@@ -6,10 +6,11 @@ import timeit
 from functools import partial
 
 from benchmarks.local import MODEL, multiplied_weights, start_rank
-from truedraft_cluster.options import EngineOptions
-from truedraft_workers.batch import Feed, varied_tokens
-from truedraft_workers.ops.probes import measure_bandwidth, measure_peak
-from truedraft_workers.plan import Recurrence, Sampling, State, pages_for
+from truedraft_cluster.config import EngineOptions
+from truedraft_workers.layers.batch import Feed, varied_tokens
+from truedraft_workers.ops.cpu.probes import measure_bandwidth, measure_peak
+from truedraft_workers.protocol.plan import Recurrence, State, pages_for
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 
 def main() -> None:
@@ -35,7 +36,7 @@ def main() -> None:
     def run(rows: int) -> None:
         feed = Feed()
         for row in feed.resume(state, options.context, varied_tokens(rows, config.vocab_size)):
-            feed.add_output(row, Sampling(), 0)
+            feed.add_output(row, SamplingParams(), 0)
         target.run(feed)
 
     seconds: dict[int, list[float]] = {rows: [] for rows in options.rows}

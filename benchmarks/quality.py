@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.local import MODEL, start_rank
-from truedraft_cluster.options import EngineOptions
-from truedraft_workers.batch import Feed
-from truedraft_workers.plan import Sampling, pages_for
-from truedraft_workers.rank import Rank
+from truedraft_cluster.config import EngineOptions
+from truedraft_workers.layers.batch import Feed
+from truedraft_workers.protocol.plan import pages_for
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.worker.rank import Rank
 
 _CHUNK = 64
 
@@ -26,7 +27,7 @@ def log_probabilities(rank: Rank, prompt: list[int], answer: list[int]) -> torch
         feed = Feed()
         pages = range(pages_for(len(tokens)))
         for row in feed.add_sequence(pages, start, tokens[start : start + _CHUNK]):
-            feed.add_output(row, Sampling(), 0)
+            feed.add_output(row, SamplingParams(), 0)
         rank.target.run(feed)
         chunks.append(torch.from_numpy(rank.target.logits()).double().log_softmax(1))
     return torch.cat(chunks)[-len(answer) :]

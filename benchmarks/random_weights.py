@@ -10,11 +10,10 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
-from truedraft_workers.checkpoint.config import parse_config
-from truedraft_workers.checkpoint.drafter_shapes import drafter_shapes
-from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.shapes import model_shapes
-from truedraft_workers.parts.shapes import Shapes
+from truedraft_workers.config.sharding import Shapes
+from truedraft_workers.loader.checkpoint import parse_config
+from truedraft_workers.loader.shapes import drafter_shapes, model_shapes
+from truedraft_workers.models.hf_config import Fields
 
 Config = Mapping[str, Any]
 

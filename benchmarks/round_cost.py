@@ -24,12 +24,13 @@ from benchmarks.random_weights import (
     shapes_of,
     with_layers,
 )
-from truedraft_cluster.options import EngineOptions
-from truedraft_workers.batch import Feed
-from truedraft_workers.errors import SetupError
+from truedraft_cluster.config import EngineOptions
+from truedraft_workers.layers.batch import Feed
 from truedraft_workers.ops.operands import Count, Rows
-from truedraft_workers.plan import Plan, Sampling, State, Step, pages_for
-from truedraft_workers.rank import Rank
+from truedraft_workers.protocol.plan import Plan, State, Step, pages_for
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.utils.startup import SetupError
+from truedraft_workers.worker.rank import Rank
 
 WIDTH = 8
 ROWS = WIDTH + 1
@@ -107,7 +108,9 @@ def measure(rank: Rank, context: int, chunk: int, repeats: int) -> list[Seconds]
 
     def run_step(start: int, end: int, width: int) -> None:
         state, tokens = State(pages, start), tuple(position % 200 for position in range(start, end))
-        step = Step(tokens, end, state, state, samples=width > 0, width=width, sampling=Sampling())
+        step = Step(
+            tokens, end, state, state, samples=width > 0, width=width, sampling=SamplingParams()
+        )
         (result,) = rank.run(Plan((step,))).steps
         if result.proposed != width or result.error:
             raise RuntimeError(f"a round had {result.proposed} of {width} drafts: {result.error}")
@@ -115,7 +118,7 @@ def measure(rank: Rank, context: int, chunk: int, repeats: int) -> list[Seconds]
     def run_pass(rows: int) -> None:
         feed = Feed()
         for row in feed.add_sequence(pages, context, [1] * rows):
-            feed.add_output(row, Sampling(), 0)
+            feed.add_output(row, SamplingParams(), 0)
         rank.target.run(feed)
 
     for start in range(0, context, chunk):

@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks.local import MODEL, multiplied_weights, read_texts
-from truedraft_cli.bench.child import child_server
+from truedraft_cli.bench.servers import child_server
 from truedraft_cluster.placement.machine import inspect_machine
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.ops.probes import measure_bandwidth
+from truedraft_workers.loader.checkpoint import open_checkpoint
+from truedraft_workers.ops.cpu.probes import measure_bandwidth
 
 _TOKENS = 128
 _WARMUPS = 3

@@ -13,7 +13,7 @@ from time import perf_counter
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.local import MODEL, read_texts
-from truedraft_cli.bench.child import Child, child_server
+from truedraft_cli.bench.servers import Child, child_server
 
 _WAVES = 4
 """A turn has this many requests for each in flight, so that it is mostly at full concurrency."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from truedraft_cli import interrupts
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 GGUF_TYPES = ("bf16", "f16", "q8_0", "q4_0")
 DRAFT_GGUF_TYPE = "q8_0"
@@ -58,7 +58,7 @@ def _folder(text: str) -> Folder:
 
 def checkpoint_folder(model: str) -> Path:
     """The very files that truedraft loads for `model`."""
-    from truedraft_workers.checkpoint.load import open_checkpoint  # slow, and --help needs none
+    from truedraft_workers.loader.checkpoint import open_checkpoint  # slow, and --help needs none
 
     return open_checkpoint(model).folder
 

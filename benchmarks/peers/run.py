@@ -17,7 +17,7 @@ import psutil
 from benchmarks.peers import common, servers
 from benchmarks.peers.servers import Server
 from benchmarks.peers.settings import ENGINES, Peer, Setup, parse_peer
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 _IDLE_SECONDS = 2
 _REMEMBERING_KINDS = ("ngram-mod", "ngram-cache")

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.peers.settings import HOST, Command
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 KEY_VARIABLE = "PEERS_API_KEY"
 _KEY_VARIABLES = (KEY_VARIABLE, "LLAMA_API_KEY", "VLLM_API_KEY")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.peers import common
 from benchmarks.peers.common import DRAFT_GGUF_TYPE, GGUF_TYPES, Folder
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 HOST = "127.0.0.1"
 CONTEXT_LENGTH = 4096

@@ -15,14 +15,12 @@ from truedraft_cli.commands.chat import chat
 from truedraft_cli.commands.demo import demo
 from truedraft_cli.commands.doctor import doctor
 from truedraft_cli.commands.generate import generate
-from truedraft_cli.commands.head import head
 from truedraft_cli.commands.parity import parity
-from truedraft_cli.commands.serve import serve
+from truedraft_cli.commands.serve import head, serve, worker
 from truedraft_cli.commands.train_draft import train_draft
-from truedraft_cli.commands.worker import worker
-from truedraft_cli.errors import CommandError
-from truedraft_cluster.messages import ReplicaLostError
-from truedraft_workers.errors import SetupError
+from truedraft_cli.output import CommandError
+from truedraft_cluster.protocol.engine import ReplicaLostError
+from truedraft_workers.utils.startup import SetupError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (serve, generate, chat, parity, bench, demo, train_draft, doctor, head, worker):

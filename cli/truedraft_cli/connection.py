@@ -1,23 +1,86 @@
-"""Starts a server or reaches a running one. Either way, commands talk to it through gRPC."""
+"""Starts a server or reaches a running one. Either way, commands talk to it through gRPC.
+
+The options that say how to get into a running server.
+
+Gets answers from a server: one as a stream, or many at once.
+"""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from truedraft import Client
+from truedraft import Chunk, Client, Completion, TruedraftError
 from truedraft_cli import output
-from truedraft_cli.access_flags import Access, AccessFlags
-from truedraft_cli.engine_flags import EngineFlags
-from truedraft_cli.errors import CommandError
-from truedraft_cli.progress import show_progress
-from truedraft_cluster.options import EngineOptions, ListenOptions, ServiceOptions
-from truedraft_cluster.runtime.signals import deferred_signals
+from truedraft_cli.flags.engine import EngineFlags
+from truedraft_cli.flags.groups import FlagGroup
+from truedraft_cli.flags.sampling import Settings
+from truedraft_cli.output import CommandError, show_progress
+from truedraft_cli.prompts import Messages, Prompt
+from truedraft_cluster.config import EngineOptions, ListenOptions, ServiceOptions
+from truedraft_cluster.runtime.waiting import deferred_signals
 
 if TYPE_CHECKING:
     from truedraft_cluster.server import Server
+
+
+KEY_VARIABLE = "TRUEDRAFT_API_KEY"
+
+
+def _flag(help_text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help_text, rich_help_panel="With --server", **settings)
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = field(default=None, repr=False)
+    """None leaves it to the SDK, which reads `KEY_VARIABLE`."""
+    tls: bool = False
+    root_certificates: Path | None = None
+    allow_insecure_key: bool | None = None
+    """None leaves it to the SDK, which reads the environment."""
+
+
+@dataclass(frozen=True)
+class AccessFlags(FlagGroup):
+    api_key: Annotated[
+        str | None, _flag(f"The server's key. Default: ${KEY_VARIABLE}.", metavar="KEY")
+    ] = None
+    tls: Annotated[bool, _flag("Connect with TLS.", "--tls")] = False
+    tls_ca: Annotated[
+        Path | None, _flag("Trust these PEM certificates. Implies --tls.", metavar="FILE")
+    ] = None
+    allow_insecure_key: Annotated[
+        bool, _flag("Send a key without TLS beyond loopback.", "--allow-insecure-key")
+    ] = False
+
+    def access(self) -> Access:
+        if self.api_key is not None and not self.api_key.strip():
+            raise CommandError("--api-key is empty: give the server's key, or remove it")
+        tls = self.tls or self.tls_ca is not None
+        return Access(self.api_key, tls, self.tls_ca, self.allow_insecure_key or None)
+
+    def refuse(self, *, but: str | None = None) -> None:
+        """For a command line that names no running server."""
+        if unused := [flag for flag in self.given if flag != but]:
+            raise CommandError(f"{unused[0]} is for a running server: give --server")
+
+
+def hide_key(arguments: list[str]) -> list[str]:
+    """A command line as it may be shown or saved."""
+    shown = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        if previous == "--api-key":
+            shown.append("KEY")
+        else:
+            shown.append("--api-key=KEY" if argument.startswith("--api-key=") else argument)
+    return shown
+
 
 CONNECT_TIMEOUT_SECONDS = 10
 
@@ -86,3 +149,95 @@ def connect(
         flags = ", ".join(engine.given)
         raise CommandError(f"{flags} cannot go with --server: a running server has its own engine")
     return remote_client(address, access.access())
+
+
+Outcome = Completion | CommandError | TruedraftError
+
+# A signal that the kernel hands to another thread is acted on only once the main thread wakes.
+SIGNAL_POLL_SECONDS = 0.25
+
+
+def check_chat_template(client: Client, settings: Settings, prompts: Iterable[Prompt] = ()) -> None:
+    raw = [prompt.options.get("raw", settings.raw) for prompt in prompts] or [settings.raw]
+    if not any(raw) and not client.info().has_chat_template:
+        raise CommandError("this model has no chat template: use generate or parity with --raw")
+
+
+def stream_answer(
+    client: Client,
+    content: str | Messages,
+    settings: Settings,
+    render: Callable[[Chunk], str] = lambda chunk: chunk.text,
+) -> Completion:
+    """Writes the answer to stdout as it comes, and ends the line however the answer ends."""
+    chunk = None
+    try:
+        with client.stream(**settings.request(content)) as chunks:
+            for chunk in chunks:
+                output.write(render(chunk))
+    finally:
+        if chunk is not None:
+            output.write("\n")
+    assert chunk is not None and chunk.completion is not None
+    output.warn_once(chunk.completion.warnings)
+    return chunk.completion
+
+
+def answer_all(
+    client: Client,
+    prompts: Sequence[Prompt],
+    settings: Settings,
+    concurrency: int,
+    take: Callable[[int, Outcome], None],
+) -> None:
+    """Gives `take` each prompt's index with its answer, or with why it has none, in input order.
+
+    If this is cut short, `take` still gets the answers that were waiting for an earlier one.
+    """
+
+    def answer(prompt: Prompt) -> Outcome:
+        try:
+            return client.generate(**settings.of(prompt).request(prompt.content))
+        except (CommandError, TruedraftError) as error:
+            return error
+
+    def deliver(index: int) -> None:
+        with deferred_signals():  # Or an answer could be written by half, or not at all.
+            outcome = futures.pop(index).result()
+            take(index, outcome)
+        if isinstance(outcome, Completion):
+            output.warn_once(outcome.warnings, prompts[index].origin)
+
+    pool = ThreadPoolExecutor(concurrency)
+    futures: dict[int, Future[Outcome]] = {}
+    try:
+        for index, prompt in enumerate(prompts):
+            futures[index] = pool.submit(answer, prompt)
+        for index in range(len(prompts)):
+            while not futures[index].done():
+                wait([futures[index]], SIGNAL_POLL_SECONDS)
+            deliver(index)
+    finally:
+        with deferred_signals():
+            # The calls in flight end when the client closes.
+            pool.shutdown(wait=False, cancel_futures=True)
+            for index, future in list(futures.items()):
+                if future.done() and not (future.cancelled() or future.exception()):
+                    with suppress(CommandError):  # The first cause is the one to report.
+                        deliver(index)
+
+
+def tokens_per_second(completion: Completion) -> float | None:
+    """Decoding speed. The first token comes from prefill, so one token alone has no speed."""
+    decoded = len(completion.token_ids) - 1
+    return decoded / completion.decode_seconds if decoded else None
+
+
+def describe_speed(completion: Completion) -> str:
+    speed = tokens_per_second(completion)
+    if speed is None:
+        return "1 token, too few to time"
+    text = f"{len(completion.token_ids)} tokens, {speed:.1f} tokens/s"
+    if completion.spec_num_proposed_drafts == 0:
+        return text
+    return f"{text}, {completion.spec_accept_length:.2f} tokens a round"

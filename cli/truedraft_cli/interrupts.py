@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 
 class Interrupted(KeyboardInterrupt):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from truedraft_cli.errors import CommandError
+from truedraft_cli.output import CommandError
 
 _SPACE = re.compile(r"\s*")
 _TRAILING_COMMA = re.compile(r",\s*[]}]")

@@ -3,23 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from truedraft_cluster.drafters import open_drafter
-from truedraft_cluster.options import EngineOptions
-from truedraft_cluster.placement.arrangement import Arrangement, arrange
-from truedraft_cluster.placement.blueprint import Blueprint, plan_arranged
+from truedraft_cluster.config import EngineOptions
+from truedraft_cluster.placement.arrangement import (
+    Arrangement,
+    arrange,
+    choose_transport,
+    describe_transport,
+)
 from truedraft_cluster.placement.checks import check_options
-from truedraft_cluster.placement.cpu_lists import format_ranges
-from truedraft_cluster.placement.hosts import Host
-from truedraft_cluster.placement.machine import Machine
-from truedraft_cluster.placement.transport import choose_transport, describe_transport
-from truedraft_cluster.runtime.addresses import check_cluster
-from truedraft_workers.checkpoint.drafter_types import KIND_NAMES
-from truedraft_workers.checkpoint.outline import is_outline, outline_checkpoint
-from truedraft_workers.checkpoint.pairing import check_pair
-from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.errors import SetupError
-from truedraft_workers.plan import PAGE_TOKENS
-from truedraft_workers.spec import Cores
+from truedraft_cluster.placement.drafters import open_drafter
+from truedraft_cluster.placement.machine import Host, Machine, format_ranges
+from truedraft_cluster.placement.planner import ReplicaSpec, plan_arranged
+from truedraft_cluster.runtime.environment import check_cluster
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.config.drafter import KIND_NAMES
+from truedraft_workers.loader.checkpoint import check_pair, is_outline, outline_checkpoint
+from truedraft_workers.protocol.plan import PAGE_TOKENS
+from truedraft_workers.protocol.rank_config import Cores
+from truedraft_workers.utils.startup import SetupError
 
 Facts = Iterator[tuple[str, str]]
 
@@ -50,14 +51,14 @@ def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
 
     arrangement = arrange(options, hosts)
     try:
-        blueprints = plan_arranged(arrangement, None)
+        replica_specs = plan_arranged(arrangement, None)
     except SetupError:
         yield from _placement(arrangement, ())
         yield from _sizes(arrangement)
         raise
-    yield from _placement(arrangement, blueprints)
+    yield from _placement(arrangement, replica_specs)
     yield from _sizes(arrangement)
-    yield from _capacity(arrangement, blueprints[0])
+    yield from _capacity(arrangement, replica_specs[0])
 
 
 def _describe_drafter(draft: Checkpoint, target: Checkpoint) -> Iterator[str]:
@@ -70,7 +71,7 @@ def _describe_drafter(draft: Checkpoint, target: Checkpoint) -> Iterator[str]:
         yield f"choosing among {size} tokens"
 
 
-def _placement(arrangement: Arrangement, blueprints: tuple[Blueprint, ...]) -> Facts:
+def _placement(arrangement: Arrangement, replica_specs: tuple[ReplicaSpec, ...]) -> Facts:
     """Without blueprints, the memory nodes are not known."""
     options = arrangement.options
     yield "Plan", f"--tp {options.tp} --replicas {options.replicas}"
@@ -86,8 +87,8 @@ def _placement(arrangement: Arrangement, blueprints: tuple[Blueprint, ...]) -> F
             if arrangement.gpus:
                 gpu = arrangement.gpus[slot]
                 parts.insert(0, f"GPU {gpu.index} ({gpu.name})")
-            elif blueprints:
-                nodes = format_ranges(blueprints[replica].rank_cores[rank].memory_nodes)
+            elif replica_specs:
+                nodes = format_ranges(replica_specs[replica].rank_cores[rank].memory_nodes)
                 parts.append(f"memory on node {nodes}" if nodes else "memory not bound")
             yield f"Replica {replica}, rank {rank}", ", ".join(parts)
     yield "Transport", ", ".join(dict.fromkeys(transports))
@@ -105,8 +106,8 @@ def _sizes(arrangement: Arrangement) -> Facts:
     yield "KV cache for a token", format_bytes(sum(needs.token_bytes))
 
 
-def _capacity(arrangement: Arrangement, blueprint: Blueprint) -> Facts:
-    needs, limits = arrangement.needs, blueprint.limits
+def _capacity(arrangement: Arrangement, replica_spec: ReplicaSpec) -> Facts:
+    needs, limits = arrangement.needs, replica_spec.limits
     ranks = range(len(needs.token_bytes))
     pool = format_bytes(needs.cache(ranks, limits))
     yield "KV cache", f"{pool} a replica, for {limits.pages * PAGE_TOKENS} tokens"

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from truedraft_cli.errors import CommandError
 from truedraft_cli.json_values import Pairs, plain
+from truedraft_cli.output import CommandError
 
 # Each name, with its other spellings. From `max_tokens` on they are the SDK's keywords.
 _KEYS = {

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from truedraft_cli import output
-from truedraft_cli.errors import CommandError
 from truedraft_cli.json_values import Pairs, plain, read_values
+from truedraft_cli.output import CommandError
 from truedraft_cli.prompt_options import Record, read_record
 from truedraft_cli.text_files import STDIN, name_of, read_text
 

@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from truedraft_cli.errors import CommandError
+from truedraft_cli.output import CommandError
 
 STDIN = Path("-")
 

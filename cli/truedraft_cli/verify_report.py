@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 
-from truedraft_cli.errors import CommandError
+from truedraft_cli.output import CommandError
 from truedraft_cli.plan_report import describe_cores, format_bytes
-from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.placement.cores import plan_cores
-from truedraft_cluster.placement.hosts import Host
-from truedraft_cluster.placement.machine import Machine
-from truedraft_workers.op_checks.run import TOLERANCE
-from truedraft_workers.op_checks.stand_in import stand_in
-from truedraft_workers.op_checks.trial import Subject, Trial
+from truedraft_cluster.placement.machine import Host, Machine
 from truedraft_workers.ops import kernel_sets
+from truedraft_workers.selftest.harness import stand_in
+from truedraft_workers.selftest.run import TOLERANCE, Subject, Trial
 
 
 def verify_facts(options: EngineOptions, machine: Machine) -> Iterator[tuple[str, str]]:

@@ -1,8 +1,7 @@
 """The truedraft SDK: clients for a running server, their results and their errors."""
 
-from truedraft._async_client import AsyncClient
-from truedraft._async_stream import AsyncStream
-from truedraft._client import Client
+from truedraft._async_client import AsyncClient, AsyncStream
+from truedraft._client import Client, Stream
 from truedraft._errors import (
     AuthenticationError,
     DeadlineExceededError,
@@ -24,7 +23,6 @@ from truedraft._results import (
     ToolCall,
     ToolCallDelta,
 )
-from truedraft._stream import Stream
 
 __all__ = [
     "AsyncClient",

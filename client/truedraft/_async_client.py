@@ -1,33 +1,193 @@
-"""The asyncio client."""
+"""The asyncio client.
+
+The asyncio client's channel, and the retries of its calls.
+
+The asyncio client's streams.
+"""
 
 import asyncio
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
-from truedraft._async_connection import AsyncConnection, answer
-from truedraft._async_stream import AsyncStream
 from truedraft._batch import Batch, BatchRequests
-from truedraft._channel import RootCertificates, checked_settings
-from truedraft._errors import TruedraftError
+from truedraft._channel import RootCertificates, Settings, checked_settings
+from truedraft._errors import RequestCancelledError, TruedraftError, from_rpc_error
 from truedraft._options import ChatOptions, Options
-from truedraft._requests import (
-    encode_abort,
-    encode_detokenize,
-    encode_request,
-    encode_tokenize,
-)
+from truedraft._requests import encode_abort, encode_detokenize, encode_request, encode_tokenize
 from truedraft._responses import decode_info, decode_response
-from truedraft._results import Completion, ServerInfo
+from truedraft._results import Chunk, Completion, ServerInfo
+from truedraft._resumption import StreamState
 from truedraft._retries import DEFAULT_MAX_RETRIES, DEFAULT_RESUME_SECONDS, Attempts
 from truedraft.v1 import generation_pb2 as pb
+from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
 
+if TYPE_CHECKING:
+    from truedraft.v1.generation_pb2_grpc import GenerationServiceAsyncStub
 if TYPE_CHECKING:
     pass
 
+
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
+
+
+class AsyncConnection:
+    """What a client shares with its streams."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._channel: grpc.aio.Channel | None = None
+        self._closed = asyncio.Event()
+
+    @property
+    def stub(self) -> "GenerationServiceAsyncStub":
+        self._check_open()
+        # A channel binds to the current loop, and the constructor may run before there is one.
+        if self._channel is None:
+            address, options = self.settings.address, self.settings.options
+            self._channel = (
+                grpc.aio.insecure_channel(address, options)
+                if self.settings.credentials is None
+                else grpc.aio.secure_channel(address, self.settings.credentials, options)
+            )
+        return GenerationServiceStub(self._channel)
+
+    def attempts(self, timeout: float | None) -> Attempts:
+        return Attempts(self.settings.max_retries, timeout)
+
+    def send(
+        self,
+        method: Callable[..., _Response],
+        request: object,
+        attempts: Attempts,
+        *metadata: tuple[str, str],
+    ) -> _Response:
+        self._check_open()
+        metadata += self.settings.metadata
+        return method(request, timeout=attempts.seconds_left(), metadata=metadata)
+
+    async def call(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]",
+        request: _Request,
+        attempts: Attempts,
+    ) -> _Response:
+        while True:
+            try:
+                return await answer(self.send(method, request, attempts), self.settings.address)
+            except TruedraftError as error:
+                if not await self.back_off(error, attempts):
+                    raise
+
+    async def back_off(
+        self, error: TruedraftError, attempts: Attempts, *endings: asyncio.Event
+    ) -> bool:
+        """Whether to try again. If so, first waits for the pause, for `aclose` or for an ending."""
+        if (pause := attempts.pause_after(error)) is None:
+            return False
+        waits = [asyncio.create_task(event.wait()) for event in (self._closed, *endings)]
+        try:
+            await asyncio.wait(waits, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        return True
+
+    async def aclose(self) -> None:
+        self._closed.set()
+        if self._channel is not None:
+            await self._channel.close()
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise RequestCancelledError("the client is closed")
+
+
+async def answer(call: Awaitable[_Response], address: str) -> _Response:
+    try:
+        return await call
+    except grpc.RpcError as error:
+        raise from_rpc_error(error, address) from None
+    except asyncio.CancelledError:
+        # gRPC raises this for a cancelled call too, though nobody cancelled the waiting task.
+        task = asyncio.current_task()
+        if task is None or task.cancelling():
+            raise
+        raise RequestCancelledError("the request was cancelled") from None
+
+
+class AsyncStream:
+    """An async iterator over an answer's chunks. Closing or dropping it cancels the request."""
+
+    _call: "grpc.aio.UnaryStreamCall[Any, pb.GenerateStreamResponse] | None" = None
+
+    def __init__(
+        self, connection: AsyncConnection, request: pb.GenerateRequest, attempts: Attempts
+    ) -> None:
+        self._connection = connection
+        self._state = StreamState(request, connection.settings, attempts)
+        self._closed = asyncio.Event()
+        self._start()
+
+    @property
+    def request_id(self) -> str:
+        """What `AsyncClient.abort` takes. It is known before the first chunk."""
+        return self._state.request_id
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        response = await self._read()
+        if not isinstance(response, pb.GenerateStreamResponse):
+            raise StopAsyncIteration
+        try:
+            return self._state.decode(response)
+        except TruedraftError:
+            await self.aclose()
+            raise
+
+    async def aclose(self) -> None:
+        """Cancels the request, if it is still running, and ends iteration in any task."""
+        self._closed.set()
+        self._cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        self._cancel()
+
+    def _start(self) -> None:
+        method, state = self._connection.stub.GenerateStream, self._state
+        request = state.next_request()
+        self._call = self._connection.send(method, request, state.attempts, state.stream_id)
+
+    async def _read(self) -> object:
+        """The next message, or something else at the end."""
+        while self._call is not None and not self._closed.is_set():
+            try:
+                return await answer(self._call.read(), self._connection.settings.address)
+            except TruedraftError as cause:
+                error = self._state.judge(cause, await self._call.initial_metadata())
+            if error is None:
+                break
+            again = await self._connection.back_off(error, self._state.attempts, self._closed)
+            if self._closed.is_set():
+                break
+            if not again:
+                raise error
+            self._start()
+        return None
+
+    def _cancel(self) -> None:
+        if self._call is not None:
+            self._call.cancel()
 
 
 class AsyncClient:

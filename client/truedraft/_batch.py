@@ -17,11 +17,10 @@ from truedraft._errors import (
     UnavailableError,
 )
 from truedraft._options import Options, check_keywords
-from truedraft._requests import encode_options, encode_request
+from truedraft._requests import each, encode_options, encode_request, record
 from truedraft._responses import decode_response
 from truedraft._results import Completion
 from truedraft._retries import RETRYABLE
-from truedraft._values import each, record
 from truedraft.v1 import generation_pb2 as pb
 
 BatchRequests = Iterable[str | Mapping[str, Any]]

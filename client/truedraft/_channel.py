@@ -10,8 +10,8 @@ from pathlib import Path
 import grpc
 
 from truedraft._errors import InvalidRequestError
+from truedraft._requests import flag, optional, text, uint32, wrong_type
 from truedraft._retries import checked_seconds
-from truedraft._values import flag, optional, text, uint32, wrong_type
 
 RootCertificates = bytes | str | os.PathLike[str]
 

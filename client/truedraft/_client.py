@@ -1,30 +1,170 @@
-"""The blocking client."""
+"""The blocking client.
+
+The blocking client's channel, and the retries of its calls.
+
+The blocking client's streams.
+"""
 
 import queue
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from typing import Self, TypeVar, Unpack
 
 import grpc
 
 from truedraft._batch import Batch, BatchRequests
-from truedraft._channel import RootCertificates, checked_settings
-from truedraft._connection import Connection
-from truedraft._errors import TruedraftError, from_rpc_error
+from truedraft._channel import RootCertificates, Settings, checked_settings
+from truedraft._errors import RequestCancelledError, TruedraftError, from_rpc_error
 from truedraft._options import ChatOptions, Options
-from truedraft._requests import (
-    encode_abort,
-    encode_detokenize,
-    encode_request,
-    encode_tokenize,
-)
+from truedraft._requests import encode_abort, encode_detokenize, encode_request, encode_tokenize
 from truedraft._responses import decode_info, decode_response
-from truedraft._results import Completion, ServerInfo
+from truedraft._results import Chunk, Completion, ServerInfo
+from truedraft._resumption import StreamState
 from truedraft._retries import DEFAULT_MAX_RETRIES, DEFAULT_RESUME_SECONDS, Attempts
-from truedraft._stream import Stream
 from truedraft.v1 import generation_pb2 as pb
+from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
+
+
+class Connection:
+    """What a client shares with its streams."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._channel = (
+            grpc.insecure_channel(settings.address, settings.options)
+            if settings.credentials is None
+            else grpc.secure_channel(settings.address, settings.credentials, settings.options)
+        )
+        self.stub = GenerationServiceStub(self._channel)
+        self._closed = False
+        self._closing = threading.Condition()
+
+    def attempts(self, timeout: float | None) -> Attempts:
+        return Attempts(self.settings.max_retries, timeout)
+
+    def send(
+        self,
+        method: Callable[..., _Response],
+        request: object,
+        attempts: Attempts,
+        *metadata: tuple[str, str],
+    ) -> _Response:
+        metadata += self.settings.metadata
+        try:
+            return method(request, timeout=attempts.seconds_left(), metadata=metadata)
+        except ValueError:
+            # How gRPC refuses a closed channel.
+            if self._closed:
+                raise RequestCancelledError("the client is closed") from None
+            raise
+
+    def call(
+        self,
+        method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]",
+        request: _Request,
+        attempts: Attempts,
+    ) -> _Response:
+        while True:
+            try:
+                return self.send(method, request, attempts)
+            except grpc.RpcError as failure:
+                error = from_rpc_error(failure, self.settings.address)
+            if not self.back_off(error, attempts):
+                raise error
+
+    def back_off(
+        self, error: TruedraftError, attempts: Attempts, ended: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """Whether to try again. If so, first waits for the pause, for `close` or for `ended`."""
+        if (pause := attempts.pause_after(error)) is None:
+            return False
+        with self._closing:
+            self._closing.wait_for(lambda: self._closed or ended(), pause)
+        return True
+
+    def wake(self) -> None:
+        with self._closing:
+            self._closing.notify_all()
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+        self.wake()
+
+
+class Stream:
+    """An iterator over an answer's chunks. Closing or dropping it cancels the request."""
+
+    _call: "grpc._CallIterator[pb.GenerateStreamResponse] | None" = None
+
+    def __init__(
+        self, connection: Connection, request: pb.GenerateRequest, attempts: Attempts
+    ) -> None:
+        self._connection = connection
+        self._state = StreamState(request, connection.settings, attempts)
+        self._closed = False
+        self._start()
+
+    @property
+    def request_id(self) -> str:
+        """What `Client.abort` takes. It is known before the first chunk."""
+        return self._state.request_id
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        while self._call is not None and not self._closed:
+            try:
+                return self._deliver(next(self._call))
+            except grpc.RpcError as failure:
+                cause = from_rpc_error(failure, self._connection.settings.address)
+            if (error := self._state.judge(cause, self._call.initial_metadata())) is None:
+                break
+            again = self._connection.back_off(error, self._state.attempts, lambda: self._closed)
+            if self._closed:
+                break
+            if not again:
+                raise error
+            self._start()
+        raise StopIteration
+
+    def close(self) -> None:
+        """Cancels the request, if it is still running, and ends iteration on any thread."""
+        self._closed = True
+        self._cancel()
+        self._connection.wake()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._cancel()
+
+    def _start(self) -> None:
+        method, state = self._connection.stub.GenerateStream, self._state
+        request = state.next_request()
+        self._call = self._connection.send(method, request, state.attempts, state.stream_id)
+        # Another thread may have closed the stream, and cancelled only the call before this one.
+        if self._closed:
+            self._cancel()
+
+    def _deliver(self, response: pb.GenerateStreamResponse) -> Chunk:
+        try:
+            return self._state.decode(response)
+        except TruedraftError:
+            self.close()
+            raise
+
+    def _cancel(self) -> None:
+        if self._call is not None:
+            self._call.cancel()
 
 
 class Client:

@@ -1,29 +1,258 @@
 """Turns a caller's arguments into protocol messages, refusing what the wire cannot carry.
 
 Whatever depends on the model, such as lengths and roles, is left to the server.
+
+Checks of single arguments. Each takes the argument's name, for its error.
+
+Turns a conversation in OpenAI's dict shapes into a protocol message.
 """
 
+import json
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, TypeVar
 
-from truedraft._chat import encode_chat
 from truedraft._errors import InvalidRequestError
 from truedraft._options import ChatOptions, Options, check_keywords
-from truedraft._values import (
-    each,
-    flag,
-    int32,
-    json_text,
-    number,
-    optional,
-    text,
-    uint32,
-    uint64,
-    wrong_type,
-)
 from truedraft.v1 import generation_pb2 as pb
+
+_Value = TypeVar("_Value")
+
+
+def optional(check: Callable[[str, object], _Value], name: str, value: object) -> _Value | None:
+    return None if value is None else check(name, value)
+
+
+def each(check: Callable[[str, object], _Value], name: str, value: object) -> list[_Value]:
+    if isinstance(value, str | bytes | Mapping | set) or not isinstance(value, Iterable):
+        raise wrong_type(name, "a list", value)
+    return [check(f"{name}[{index}]", item) for index, item in enumerate(value)]
+
+
+def record(
+    name: str, value: object, required: Collection[str], allowed: Collection[str] = ()
+) -> Mapping[str, Any]:
+    """A dict with known keys. A key whose value is None says nothing, so it may be unknown."""
+    if not isinstance(value, Mapping):
+        raise wrong_type(name, "a dict", value)
+    for key in required:
+        if key not in value:
+            raise InvalidRequestError(f"{name} lacks the key {key!r}")
+    for key, item in value.items():
+        if key not in required and key not in allowed and item is not None:
+            known = ", ".join([*required, *allowed])
+            raise InvalidRequestError(f"{name} has the unknown key {key!r}; it takes {known}")
+    return value
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{name} is not valid Unicode: character {error.start} is the lone surrogate "
+            f"U+{ord(value[error.start]):04X}"
+        ) from None
+    return value
+
+
+def json_text(name: str, value: object) -> str:
+    """A dict as JSON. Text is taken to be JSON already, and left for the server to check."""
+    if isinstance(value, Mapping):
+        try:
+            value = json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
+    elif not isinstance(value, str):
+        raise wrong_type(name, "a dict or JSON text", value)
+    return text(name, value)
+
+
+def int32(name: str, value: object) -> int:
+    whole = _integer(name, value)
+    if not -(2**31) <= whole < 2**31:
+        raise InvalidRequestError(f"{name} must fit 32 bits, but is {value}")
+    return whole
+
+
+def uint32(name: str, value: object) -> int:
+    return _unsigned(name, value, bits=32)
+
+
+def uint64(name: str, value: object) -> int:
+    return _unsigned(name, value, bits=64)
+
+
+def number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise wrong_type(name, "a number", value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise InvalidRequestError(f"{name} is too large for a float") from None
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong_type(name, "True or False", value)
+    return value
+
+
+def wrong_type(name: str, expected: str, value: object) -> InvalidRequestError:
+    return InvalidRequestError(f"{name} must be {expected}, not {type(value).__name__}")
+
+
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise wrong_type(name, "an integer", value)
+    return int(value)
+
+
+def _unsigned(name: str, value: object, bits: int) -> int:
+    whole = _integer(name, value)
+    if whole < 0:
+        raise InvalidRequestError(f"{name} must not be negative, but is {value}")
+    if whole >= 2**bits:
+        raise InvalidRequestError(f"{name} must be below 2**{bits}, but is {value}")
+    return whole
+
+
+_TOOL_MODES = {
+    "auto": pb.TOOL_MODE_AUTO,
+    "none": pb.TOOL_MODE_NONE,
+    "required": pb.TOOL_MODE_REQUIRED,
+}
+_MESSAGE_KEYS = ("content", "name", "reasoning_content", "reasoning", "tool_calls", "tool_call_id")
+# What other clients and data sets keep in a conversation for their own use. No model sees it.
+_NOTES = (
+    *("annotations", "cache_control", "id", "metadata", "parsed", "parsed_arguments"),
+    *("provider_specific_fields", "weight"),
+)
+
+
+def encode_chat(options: Mapping[str, Any]) -> pb.Chat | None:
+    """None if the prompt is not a conversation."""
+    if options.get("messages") is None:
+        for name in ChatOptions.__annotations__:
+            if options.get(name) is not None:
+                raise InvalidRequestError(f"{name} needs messages, since it goes by the template")
+        return None
+    tools = options.get("tools")
+    return pb.Chat(
+        messages=each(_message, "messages", options["messages"]),
+        tools=None if tools is None else each(_tool, "tools", tools),
+        tool_choice=optional(_tool_choice, "tool_choice", options.get("tool_choice")),
+        parallel_tool_calls=optional(
+            flag, "parallel_tool_calls", options.get("parallel_tool_calls")
+        ),
+        template_kwargs_json=optional(
+            json_text, "chat_template_kwargs", options.get("chat_template_kwargs")
+        ),
+    )
+
+
+def _message(name: str, value: object) -> pb.ChatMessage:
+    turn = _record(name, value, ["role"], _MESSAGE_KEYS)
+    calls = each(_tool_call, f"{name}['tool_calls']", turn.get("tool_calls") or ())
+    content = turn.get("content")
+    if content is None and turn["role"] == "assistant":
+        content = ""
+    return pb.ChatMessage(
+        role=text(f"{name}['role']", turn["role"]),
+        content=_content(f"{name}['content']", content),
+        name=_optional_text(name, turn, "name"),
+        reasoning=_reasoning(name, turn),
+        tool_calls=calls,
+        tool_call_id=_optional_text(name, turn, "tool_call_id"),
+    )
+
+
+def _content(name: str, value: object) -> str:
+    if isinstance(value, list | tuple):
+        return "".join(each(_text_part, name, value))
+    return text(name, value)
+
+
+def _text_part(name: str, value: object) -> str:
+    _check_type(name, value, "text", ": the server takes no images, video, audio or files")
+    return text(f"{name}['text']", _record(name, value, ["type", "text"])["text"])
+
+
+def _reasoning(name: str, turn: Mapping[str, Any]) -> str | None:
+    """Servers differ on what they call it."""
+    given = {_optional_text(name, turn, key) for key in ("reasoning_content", "reasoning")} - {None}
+    if len(given) > 1:
+        raise InvalidRequestError(f"{name} has a 'reasoning' unlike its 'reasoning_content'")
+    return next(iter(given), None)
+
+
+def _tool_call(name: str, value: object) -> pb.ToolCall:
+    _check_type(name, value, "function")
+    call = _record(name, value, ["id", "function"], ["type", "index"])
+    inner = f"{name}['function']"
+    function = _record(inner, call["function"], ["name", "arguments"])
+    return pb.ToolCall(
+        id=text(f"{name}['id']", call["id"]),
+        name=text(f"{inner}['name']", function["name"]),
+        arguments_json=json_text(f"{inner}['arguments']", function["arguments"]),
+    )
+
+
+def _tool(name: str, value: object) -> pb.Tool:
+    inner = f"{name}['function']"
+    function = _record(
+        inner, _function(name, value), ["name"], ["description", "parameters", "strict"]
+    )
+    return pb.Tool(
+        name=text(f"{inner}['name']", function["name"]),
+        description=_optional_text(inner, function, "description"),
+        parameters_json=optional(json_text, f"{inner}['parameters']", function.get("parameters")),
+        strict=bool(optional(flag, f"{inner}['strict']", function.get("strict"))),
+    )
+
+
+def _tool_choice(name: str, value: object) -> pb.ToolChoice:
+    if isinstance(value, str) and value in _TOOL_MODES:
+        return pb.ToolChoice(mode=_TOOL_MODES[value])
+    if not isinstance(value, Mapping):
+        raise InvalidRequestError(
+            f"{name} must be 'auto', 'none', 'required' or "
+            f"{{'type': 'function', 'function': {{'name': NAME}}}}, not {value!r}"
+        )
+    inner = f"{name}['function']"
+    function = _record(inner, _function(name, value), ["name"])
+    return pb.ToolChoice(name=text(f"{inner}['name']", function["name"]))
+
+
+def _function(name: str, value: object) -> object:
+    _check_type(name, value, "function")
+    return _record(name, value, ["function"], ["type"])["function"]
+
+
+def _record(
+    name: str, value: object, required: Collection[str], allowed: Collection[str] = ()
+) -> Mapping[str, Any]:
+    if isinstance(value, Mapping):
+        value = {key: item for key, item in value.items() if key in required or key not in _NOTES}
+    return record(name, value, required, allowed)
+
+
+def _check_type(name: str, value: object, expected: str, cause: str = "") -> None:
+    if not isinstance(value, Mapping):
+        raise wrong_type(name, "a dict", value)
+    if value.get("type", expected) != expected:
+        raise InvalidRequestError(
+            f"{name}['type'] must be {expected!r}, not {value['type']!r}{cause}"
+        )
+
+
+def _optional_text(name: str, values: Mapping[str, Any], key: str) -> str | None:
+    return optional(text, f"{name}[{key!r}]", values.get(key))
+
 
 _Check = Callable[[str, object], Any]
 

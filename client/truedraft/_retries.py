@@ -15,7 +15,7 @@ from truedraft._errors import (
     TruedraftError,
     UnavailableError,
 )
-from truedraft._values import number
+from truedraft._requests import number
 
 DEFAULT_MAX_RETRIES = 2
 DEFAULT_RESUME_SECONDS = 120.0

@@ -4,22 +4,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
-from truedraft_cluster.messages import Rebuild, Replica
-from truedraft_cluster.options import ClusterOptions, EngineOptions
-from truedraft_cluster.placement.blueprint import Blueprint, plan_replicas
+from truedraft_cluster.config import ClusterOptions, EngineOptions
 from truedraft_cluster.placement.checks import check_options
-from truedraft_cluster.placement.hosts import Host
-from truedraft_cluster.placement.machine import inspect_machine
-from truedraft_cluster.runtime import addresses
+from truedraft_cluster.placement.machine import Host, inspect_machine
+from truedraft_cluster.placement.planner import ReplicaSpec, plan_replicas
+from truedraft_cluster.protocol.engine import Rebuild, Replica
+from truedraft_cluster.runtime import environment
 from truedraft_cluster.runtime.environment import ray_environment
-from truedraft_cluster.runtime.scout import hash_checkpoints, open_checkpoints
-from truedraft_cluster.runtime.signals import deferred_signals
-from truedraft_workers.checkpoint.contents import check_tokenizer
-from truedraft_workers.checkpoint.pairing import check_pair
-from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.errors import SetupError
+from truedraft_cluster.runtime.host_agent import hash_checkpoints, open_checkpoints
+from truedraft_cluster.runtime.waiting import deferred_signals
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.loader.checkpoint import check_pair
+from truedraft_workers.loader.fingerprint import check_tokenizer
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.progress import Progress, no_progress
+from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
 
 @dataclass(frozen=True)
@@ -41,28 +39,28 @@ def start_engine(options: EngineOptions, progress: Progress = no_progress) -> It
         return
     isa = _check(options)
     head, address = options.cluster.ray_head, options.cluster.ray_address
-    token = addresses.read_token() if head or address else None
+    token = environment.read_token() if head or address else None
     if not token:
-        blueprints = _plan_here(options, isa, progress)
-        hosts = list(blueprints[0].hosts)
+        replica_specs = _plan_here(options, isa, progress)
+        hosts = list(replica_specs[0].hosts)
     with ray_environment(token), ExitStack() as stack:
         # Ray reads its environment on import, and an interrupted import can fail in any way.
         with deferred_signals():
             from truedraft_cluster.runtime.cluster import joined_cluster, own_cluster
-            from truedraft_cluster.runtime.launch import Launcher
-            from truedraft_cluster.runtime.roster import OneHost, Roster, SeveralHosts
+            from truedraft_cluster.runtime.host_pool import HostPool, OneHost, SeveralHosts
+            from truedraft_cluster.runtime.launcher import Launcher
         cluster = stack.enter_context(
-            joined_cluster(addresses.parse_address("--ray-address", address))
+            joined_cluster(environment.parse_address("--ray-address", address))
             if address
-            else own_cluster(addresses.own_address("--ray-head", head) if head else None)
+            else own_cluster(environment.own_address("--ray-head", head) if head else None)
         )
-        roster: Roster = OneHost(cluster)
+        roster: HostPool = OneHost(cluster)
         if token:
             roster = several = SeveralHosts(cluster, options)
             hosts = several.muster(progress)
-            blueprints = several.seat(_plan(options, hosts, isa))
+            replica_specs = several.seat(_plan(options, hosts, isa))
         own = hosts[0]
-        with closing(Launcher(cluster, roster, blueprints, own.target.folder)) as launcher:
+        with closing(Launcher(cluster, roster, replica_specs, own.target.folder)) as launcher:
             replicas = launcher.start(progress)
             check_tokenizer(own.target)
             yield Engine(replicas, launcher.rebuild, own.target, own.draft, options)
@@ -75,16 +73,16 @@ def _in_process(options: EngineOptions, progress: Progress) -> Iterator[Engine]:
             "--in-process runs one replica without Ray, so it cannot go with --ray-address, "
             "--ray-head, --hosts, --step-timeout or --heartbeat-timeout"
         )
-    blueprint = plan_engine(options, progress)
+    replica_spec = plan_engine(options, progress)
     # Only this process then holds a rank, and needs all that a rank imports.
-    from truedraft_cluster.runtime.local_replica import local_replica
+    from truedraft_cluster.runtime.local import local_replica
 
-    with local_replica(blueprint, progress) as replica:
-        check_tokenizer(blueprint.target)
-        yield Engine((replica,), replica.rebuild, blueprint.target, blueprint.draft, options)
+    with local_replica(replica_spec, progress) as replica:
+        check_tokenizer(replica_spec.target)
+        yield Engine((replica,), replica.rebuild, replica_spec.target, replica_spec.draft, options)
 
 
-def plan_engine(options: EngineOptions, progress: Progress = no_progress) -> Blueprint:
+def plan_engine(options: EngineOptions, progress: Progress = no_progress) -> ReplicaSpec:
     """The first replica, on this machine alone. Starts no process. Raises `SetupError`."""
     return _plan_here(options, _check(options), progress)[0]
 
@@ -92,22 +90,22 @@ def plan_engine(options: EngineOptions, progress: Progress = no_progress) -> Blu
 def _check(options: EngineOptions) -> str | None:
     """Gives the kernel set that the user asks for."""
     check_options(options)
-    addresses.check_cluster(options.cluster)
+    environment.check_cluster(options.cluster)
     return kernel_sets.asked(options.numerics)
 
 
 def _plan_here(
     options: EngineOptions, isa: str | None, progress: Progress
-) -> tuple[Blueprint, ...]:
+) -> tuple[ReplicaSpec, ...]:
     """Hashing comes last, so that a model that does not fit is refused at once."""
     checkpoints = open_checkpoints(options, progress)
     machine = inspect_machine()
-    blueprints = _plan(options, [Host("", "", machine, *checkpoints)], isa)
+    replica_specs = _plan(options, [Host("", "", machine, *checkpoints)], isa)
     host = Host("", "", machine, *hash_checkpoints(checkpoints, progress))
-    return tuple(replace(blueprint, hosts=(host,)) for blueprint in blueprints)
+    return tuple(replace(replica_spec, hosts=(host,)) for replica_spec in replica_specs)
 
 
-def _plan(options: EngineOptions, hosts: list[Host], isa: str | None) -> tuple[Blueprint, ...]:
+def _plan(options: EngineOptions, hosts: list[Host], isa: str | None) -> tuple[ReplicaSpec, ...]:
     target = hosts[0].target
     check_pair(target, hosts[0].draft)
     if settings := ", ".join(target.generation.unapplied):

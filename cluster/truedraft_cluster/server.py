@@ -9,16 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from truedraft_cluster.api.auth import check_security
+from truedraft_cluster.api.grpc.server import serve_grpc
+from truedraft_cluster.api.http.server import serve_http
+from truedraft_cluster.api.listeners import LoopThread, resolve_endpoints
+from truedraft_cluster.config import EngineOptions, ListenOptions, ServiceOptions
 from truedraft_cluster.engine import Engine, start_engine
-from truedraft_cluster.frontdoor.chat_template import load_chat_tokenizer, read_chat_template
-from truedraft_cluster.frontdoor.door import FrontDoor, Service
-from truedraft_cluster.frontdoor.grpc_server import serve_grpc
-from truedraft_cluster.frontdoor.http.server import serve_http
-from truedraft_cluster.frontdoor.loop_thread import LoopThread
-from truedraft_cluster.frontdoor.ports import resolve_endpoints
-from truedraft_cluster.frontdoor.security import check_security
-from truedraft_cluster.options import EngineOptions, ListenOptions, ServiceOptions
-from truedraft_workers.progress import Progress, no_progress
+from truedraft_cluster.frontend.chat_template import load_chat_tokenizer, read_chat_template
+from truedraft_cluster.frontend.service import FrontDoor, Service
+from truedraft_workers.utils.startup import Progress, no_progress
 
 # A signal that the kernel hands to another thread is acted on only once the main thread wakes.
 _SIGNAL_POLL_SECONDS = 0.25

@@ -11,9 +11,9 @@ from benchmarks.scaling import MODELS, Assumptions, Estimator, GatherCosts, Mode
 from tests.support.decoding import LIMITS
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import save_tiny
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.ops.cpu import CpuOps
-from truedraft_workers.runner import Runner
+from truedraft_workers.executor.model_runner import ModelRunner
+from truedraft_workers.loader.checkpoint import open_checkpoint
+from truedraft_workers.ops.cpu.ops import CpuOps
 
 # 1,000 weights. A KV head takes 200 bytes, and attending with a head takes 200 FLOPs.
 MODEL = Model(layers=1, hidden=10, intermediate=20, heads=2, kv_heads=1, vocabulary=10)
@@ -91,7 +91,7 @@ def test_weights_and_gathers_are_those_of_a_real_pass(tmp_path, monkeypatch):
     with LocalRanks(checkpoint, None, LIMITS, tp=2) as ranks:
         target = ranks.ranks[0].target
         monkeypatch.setattr(CpuOps, "all_gather", lambda _, x, shards: widths.append(x.width))
-        Runner(target.ops, target.model, LIMITS)
+        ModelRunner(target.ops, target.model, LIMITS)
 
     expected = model.gathered_widths(2)
     assert widths[: len(expected)] == expected

@@ -7,7 +7,7 @@ import pytest
 from tests.cli.fakes import FakeClient
 from truedraft_cli import app, connection
 from truedraft_cli.commands import serve
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 
 @pytest.fixture

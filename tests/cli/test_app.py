@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.fakes import SERVER
 from truedraft_cli import output
-from truedraft_cluster.options import ClusterOptions, EngineOptions
+from truedraft_cluster.config import ClusterOptions, EngineOptions
 
 MODEL = ("--model", "target")
 DRAFTED = (*MODEL, "--draft", "drafter")

@@ -4,11 +4,11 @@ import pytest
 
 from tests.cli.fakes import chunk, completion
 from truedraft_cli.commands import demo, parity
-from truedraft_cli.comparison import describe_position, first_difference
-from truedraft_cli.engine_flags import EngineFlags
-from truedraft_cli.errors import CommandError
+from truedraft_cli.commands.parity import describe_position, first_difference
+from truedraft_cli.flags.engine import EngineFlags
+from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import Prompt
-from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.config import EngineOptions
 
 PLAIN = EngineOptions("target")
 DRAFTED = EngineOptions("target", draft="drafter", width=4, tp=2)

@@ -7,7 +7,7 @@ from tests.support.machines import GIB, machine_of
 from tests.support.tiny import save_tiny, save_tiny_dflash
 from truedraft_cli.commands import doctor as command
 from truedraft_cli.commands.doctor import describe_huge_pages
-from truedraft_cluster.placement.cpu_lists import format_ranges
+from truedraft_cluster.placement.machine import format_ranges
 from truedraft_workers.ops import kernel_sets
 
 

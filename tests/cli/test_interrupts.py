@@ -5,7 +5,7 @@ import pytest
 
 from truedraft_cli import interrupts
 from truedraft_cli.interrupts import Interrupted
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 pytestmark = pytest.mark.usefixtures("signal_handlers")
 

@@ -10,8 +10,8 @@ import truedraft as sdk
 from tests.support.scripted import ScriptedReplica, scripted_engine
 from tests.support.tiny import save_tiny
 from truedraft_cli import connection
-from truedraft_cli.bench import child, web
-from truedraft_cli.errors import CommandError
+from truedraft_cli.bench import endpoints, servers
+from truedraft_cli.output import CommandError
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def check_closed(grpc_address, http_address):
         stranger.info()
     for path in ("v1/models", "metrics"):
         with pytest.raises(CommandError, match="401"):
-            web.get(f"http://{http_address}/{path}")
+            endpoints.get(f"http://{http_address}/{path}")
 
 
 def test_a_commands_own_server_is_closed_to_others(monkeypatch):
@@ -70,7 +70,7 @@ def test_a_commands_own_server_is_closed_to_others(monkeypatch):
 @pytest.mark.full
 def test_a_child_server_is_closed_to_others_and_shows_them_no_key(tmp_path):
     flags = ["--model", str(save_tiny(tmp_path)), "--kv-cache-tokens=1024"]
-    with child.child_server("child", flags) as server, server.client() as own:
+    with servers.child_server("child", flags) as server, server.client() as own:
         assert own.generate("hi", max_tokens=2, ignore_eos=True).token_ids
         assert "truedraft_" in server.metrics()
         check_closed(server.grpc_address, server.http_address)

@@ -1,4 +1,4 @@
-from truedraft_cli.progress import LINE_INTERVAL_SECONDS, ProgressLines, show_progress
+from truedraft_cli.output import LINE_INTERVAL_SECONDS, ProgressLines, show_progress
 
 
 def test_plain_progress_is_a_line_at_first_and_then_now_and_again(capsys):

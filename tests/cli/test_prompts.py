@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truedraft_cli.errors import CommandError
+from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import read_prompts
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Two\nlines"}]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from truedraft_cli.main import with_command
-from truedraft_cluster.options import EngineOptions, ListenOptions, ServiceOptions, Tls
+from truedraft_cluster.config import EngineOptions, ListenOptions, ServiceOptions, Tls
 
 FAILED_START = "error: no such model"
 DRAFTED = "--model-path M --speculative-draft-model-path D"

@@ -29,7 +29,7 @@ from tests.support.trained import (
 from truedraft_cluster.training import session
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.run import prepare
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 PRODUCTS = {"config.json", "model.safetensors", "learning_curve.csv", "train-draft/state.json"}
 

@@ -4,10 +4,11 @@ import pytest
 
 from tests.cli.test_doctor import facts_of
 from tests.support.server import run_truedraft
-from truedraft_workers.op_checks import stand_in
-from truedraft_workers.op_checks.run import CHECKS
-from truedraft_workers.ops import kernel_sets, probes
-from truedraft_workers.ops.cpu import CpuOps
+from truedraft_workers.ops import kernel_sets
+from truedraft_workers.ops.cpu import probes
+from truedraft_workers.ops.cpu.ops import CpuOps
+from truedraft_workers.selftest import harness
+from truedraft_workers.selftest.run import CHECKS
 
 ALL_PASS = f"{len(CHECKS)} of {len(CHECKS)} checks"
 
@@ -15,7 +16,7 @@ ALL_PASS = f"{len(CHECKS)} of {len(CHECKS)} checks"
 @pytest.fixture
 def verify(truedraft, monkeypatch):
     monkeypatch.delenv("TRUEDRAFT_ISA", raising=False)
-    monkeypatch.setattr(stand_in, "_LLAMA", stand_in._TINY)
+    monkeypatch.setattr(harness, "_LLAMA", harness._TINY)
     monkeypatch.setattr(probes, "measure_bandwidth", lambda cores: 2e10)
     monkeypatch.setattr(probes, "measure_peak", lambda cores: 3e11)
     return lambda *flags: truedraft("doctor", "--verify", "--threads", 1, *flags)

@@ -11,8 +11,8 @@ from tests.support.tiny import edit_json, save_tiny
 from tests.support.tls import make_tls
 from truedraft import Client
 from truedraft_cli import connection
-from truedraft_cli.bench import child, contenders
-from truedraft_cluster.options import ListenOptions
+from truedraft_cli.bench import servers
+from truedraft_cluster.config import ListenOptions
 
 LONG_PROMPT = "Long enough to fill some pages of the prefix cache. " * 2
 KEY = "open-sesame"
@@ -164,11 +164,11 @@ def test_bench_never_retries(truedraft, running, prompts, monkeypatch):
 
     @contextmanager
     def start(name, flags):
-        yield child.Child(running.address, running.server.http_address, "")
+        yield servers.Child(running.address, running.server.http_address, "")
 
     monkeypatch.setattr(connection, "Client", connect)
-    monkeypatch.setattr(child, "Client", connect)
-    monkeypatch.setattr(contenders, "child_server", start)
+    monkeypatch.setattr(servers, "Client", connect)
+    monkeypatch.setattr(servers, "child_server", start)
     engines = ("--model", "any", "--draft", "none", "--server", running.address)
     assert truedraft("bench", *engines, "--prompts", prompts, "--max-tokens", 2).status == 0
     assert retries == [0, 0]

@@ -3,7 +3,7 @@ import pytest
 
 import truedraft
 from tests.support.scripted import scripted_server
-from truedraft._chat import encode_chat
+from truedraft._requests import encode_chat
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,9 @@ from tests.support.scripted import (
     start_and_stall,
     stay_queued,
 )
-from truedraft_cluster.messages import Request, Update
-from truedraft_workers.plan import PositionTrace, Sampling
+from truedraft_cluster.protocol.engine import EngineRequest, Update
+from truedraft_workers.protocol.plan import PositionTrace
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 
 def test_a_completion_carries_everything_that_the_replica_reported(served):
@@ -54,7 +55,9 @@ def test_every_option_reaches_the_replica(served):
     list(served.client.stream(token_ids=[0, 256], **options, **flags))
 
     for request in (served.replica.next_arrival(), served.replica.next_arrival()):
-        assert request == Request(request.id, (0, 256), 9, Sampling(0.7, 2**64 - 1), **flags)
+        assert request == EngineRequest(
+            request.id, (0, 256), 9, SamplingParams(0.7, 2**64 - 1), **flags
+        )
 
 
 def test_a_trace_has_an_entry_for_each_token(served):

@@ -16,11 +16,11 @@ from tests.support.scripted import (
     start_and_stall,
     stay_queued,
 )
-from truedraft_cluster.frontdoor import request as door
-from truedraft_cluster.frontdoor.door import Service
-from truedraft_cluster.frontdoor.errors import InvalidRequestError
-from truedraft_cluster.messages import Update
-from truedraft_cluster.options import ServiceOptions
+from truedraft_cluster.config import ServiceOptions
+from truedraft_cluster.frontend.service import Service
+from truedraft_cluster.protocol import request as door
+from truedraft_cluster.protocol.engine import Update
+from truedraft_cluster.protocol.errors import InvalidRequestError
 
 TEMPLATE = """{{ tools | tojson if tools }}
 {%- for m in messages %}[{{ m.role }}] {{ m.content }}

@@ -15,7 +15,7 @@ from tests.support.mixed import random_request, random_stops
 from tests.support.server import serve, wait_until
 from tests.support.tiny import save_tiny
 from truedraft import Client
-from truedraft_cluster.options import ListenOptions
+from truedraft_cluster.config import ListenOptions
 
 THINK_END = chat_tokenizer().convert_tokens_to_ids("</think>")
 INCIDENTAL = ("request_id", "cached_tokens", "ttft_seconds", "decode_seconds", "spec_")

@@ -25,8 +25,8 @@ from tests.support.scripted import (
 )
 from truedraft import _retries
 from truedraft.v1 import generation_pb2 as pb
-from truedraft_cluster.messages import Update
-from truedraft_cluster.options import ListenOptions, ServiceOptions
+from truedraft_cluster.config import ListenOptions, ServiceOptions
+from truedraft_cluster.protocol.engine import Update
 
 HELLO = [{"role": "user", "content": "hi"}]
 HEADER = pb.Header(refuses_unknown_fields=True, resume_key="key")

@@ -13,7 +13,7 @@ from tests.deploy.files import DEPLOY, ROOT, read_yaml
 from tests.support.tools import find_tool
 from truedraft_cli import app
 from truedraft_cli.commands import serve
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 
 def read_by_compose(**variables):

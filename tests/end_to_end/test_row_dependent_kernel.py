@@ -22,7 +22,7 @@ def product(x, weight):
 class Patcher:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "truedraft_workers.ops.vendor":
+        if name != "truedraft_workers.ops.cpu.ops":
             return None
         spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module

@@ -11,7 +11,7 @@ import pytest
 from tests.support.nodes import TOKEN, free_address, running
 from tests.support.server import run_truedraft, started, wait_until
 from tests.support.trained import WIDTH, training_command
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 
 def command(out, workers):

@@ -10,7 +10,7 @@ from tests.support.tiny_chains import CHAINS
 from tests.support.trained import OUTPUT_TOKENS, WIDTH, trained_target
 from tests.support.trained_chains import trained_chain
 from tests.workers.markets import MARKETS
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.full
 
@@ -63,11 +63,11 @@ def test_rounds_without_drafts_take_no_pass_and_acceptance_comes_back(kind):
     target = open_checkpoint(str(trained.model))
     draft = target.mtp_head or open_checkpoint(trained.draft)
     job = Job(tuple(trained_target().held_out_prompts[0].encode()), OUTPUT_TOKENS)
-    prices = MARKETS["shallow"] * 2 + MARKETS["none"] * 8 + MARKETS["shallow"] * OUTPUT_TOKENS
+    cost_model = MARKETS["shallow"] * 2 + MARKETS["none"] * 8 + MARKETS["shallow"] * OUTPUT_TOKENS
     rounds = []
     with LocalRanks(target, draft, LIMITS) as ranks:
         run = ranks.run
         ranks.run = lambda plan: rounds.append(run(plan)) or rounds[-1]
-        decode(ranks, [job], width=WIDTH, prices=prices)
+        decode(ranks, [job], width=WIDTH, cost_model=cost_model)
     assert [(r.draft_passes, r.steps[0].proposed) for r in rounds[2:10]] == [((), 0)] * 8
     assert len(rounds[1].steps[0].tokens) > 2 and len(rounds[10].steps[0].tokens) > 2

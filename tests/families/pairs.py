@@ -10,7 +10,7 @@ from tests.support.family_heads import Mtp, V4DSpark, V4Mtp, text_model
 from tests.support.published import save_published
 from tests.support.tiny_chains import TinyEagle3, chained
 from tests.support.tiny_families import shared_model
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 _STORED = {
     "qwen3_5 mtp": Mtp,

@@ -6,8 +6,8 @@ import torch
 
 from tests.support.coordinator import make_coordinator
 from tests.support.inprocess import ranks_of
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.engine import plan_engine
-from truedraft_cluster.options import EngineOptions
 
 SIZES = {"context_length": 1024, "max_running_requests": 4}
 
@@ -15,8 +15,8 @@ SIZES = {"context_length": 1024, "max_running_requests": 4}
 @contextmanager
 def replica(folder, *, isa=None, oracle=None, **options):
     """Yields the coordinator. Pools start as NaN, so reading what was never written shows."""
-    blueprint = plan_engine(EngineOptions(str(folder), **SIZES | options))
-    with ranks_of(blueprint, isa=isa) as ranks:
+    replica_spec = plan_engine(EngineOptions(str(folder), **SIZES | options))
+    with ranks_of(replica_spec, isa=isa) as ranks:
         assert ranks.info.warnings == ()
         for pool in (pool for rank in ranks.ranks for pool in rank.target.cache.pools):
             pool.view(torch.uint8).fill_(255)
@@ -24,11 +24,11 @@ def replica(folder, *, isa=None, oracle=None, **options):
             ranks.use_drafter(lambda: oracle)
         coordinator = make_coordinator(
             ranks,
-            blueprint.limits,
-            has_drafter=blueprint.draft is not None,
-            looks_up=blueprint.options.adapts,
-            lockstep=blueprint.lockstep,
-            prefix_cache=blueprint.options.prefix_cache,
+            replica_spec.limits,
+            has_drafter=replica_spec.draft is not None,
+            looks_up=replica_spec.options.adapts,
+            lockstep=replica_spec.lockstep,
+            prefix_cache=replica_spec.options.prefix_cache,
         )
         if ranks.info.costs:
             coordinator.adapt(ranks.info.costs)

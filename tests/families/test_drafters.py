@@ -12,10 +12,10 @@ from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.drafts import decode_questions
 from tests.support.ranks import LocalRanks
 from tests.support.tiny_chains import errors
-from truedraft_workers.plan import Sampling
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 # The noise that they share makes a random drafter agree with its target now and then.
-JOB = Job(random_prompt(29, 0), 14, Sampling(6.0, 0))
+JOB = Job(random_prompt(29, 0), 14, SamplingParams(6.0, 0))
 RANKS = [2, pytest.param(1, marks=pytest.mark.full)]
 
 

@@ -9,7 +9,7 @@ from tests.support.published import save_published
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import save_byte_tokenizer
 from tests.support.tiny_families import family_model, oracle_logits, shared_model
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 # Past the windows, the indexers' budgets, many compressor groups and an attention segment.
 LONG = Job(random_prompt(250, 0), 20)

@@ -12,16 +12,15 @@ from tests.support.decoding import LIMITS, random_prompt
 from tests.support.inprocess import ranks_of
 from tests.support.machines import CONFIG, GB, GIB, checkpoint, machine_of, plan_on
 from tests.support.ranks import LocalRanks
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.engine import plan_engine
-from truedraft_cluster.options import EngineOptions
-from truedraft_workers import rehearsal
-from truedraft_workers.checkpoint.config import parse_config
-from truedraft_workers.checkpoint.drafter_types import BlockMask, DFlashConfig
-from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.checkpoint.mtp import declared_drafter
-from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.errors import SetupError
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.config.drafter import BlockMask, DFlashConfig
+from truedraft_workers.loader.checkpoint import open_checkpoint, parse_config
+from truedraft_workers.loader.drafter_tensors import declared_drafter
+from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.utils.startup import SetupError
+from truedraft_workers.worker import warmup
 
 
 def full_size(model_type, **config):
@@ -31,29 +30,31 @@ def full_size(model_type, **config):
 
 @pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
 def test_the_plan_counts_the_pools_that_the_ranks_make(published, family, kv_dtype):
-    blueprint = plan_engine(EngineOptions(str(published(family)), tp=3, kv_dtype=kv_dtype, **SIZES))
-    with ranks_of(blueprint) as ranks:
-        made = [sum(pool.nbytes for pool in rank.target.cache.pools) for rank in ranks.ranks]
-    assert [blueprint.needs.cache([rank], blueprint.limits) for rank in range(3)] == pytest.approx(
-        made, rel=0.01
+    replica_spec = plan_engine(
+        EngineOptions(str(published(family)), tp=3, kv_dtype=kv_dtype, **SIZES)
     )
+    with ranks_of(replica_spec) as ranks:
+        made = [sum(pool.nbytes for pool in rank.target.cache.pools) for rank in ranks.ranks]
+    assert [
+        replica_spec.needs.cache([rank], replica_spec.limits) for rank in range(3)
+    ] == pytest.approx(made, rel=0.01)
 
 
 def test_only_glimmer_s_full_layers_grow_with_the_context():
     glimmer = full_size("muse_glimmer", max_position_embeddings=262144)
-    (blueprint,) = plan_on(
+    (replica_spec,) = plan_on(
         machine_of(8, node_gib=128), target=glimmer, kv_dtype="int8", max_running_requests=1
     )
-    assert blueprint.limits.context_length == 262144
-    assert blueprint.needs.token_bytes == (13 * 2 * 2 * (128 + 4),)
-    assert blueprint.needs.cache([0], blueprint.limits) < 1.06 * 262144 * 13 * 2 * 2 * 132
+    assert replica_spec.limits.context_length == 262144
+    assert replica_spec.needs.token_bytes == (13 * 2 * 2 * (128 + 4),)
+    assert replica_spec.needs.cache([0], replica_spec.limits) < 1.06 * 262144 * 13 * 2 * 2 * 132
 
 
 def test_recurrent_states_share_the_cache_s_budget_and_limit_the_batch(caplog):
     qwen, machine = full_size("qwen3_5_moe"), machine_of(8, node_gib=128)
-    (blueprint,) = plan_on(machine, target=qwen, kv_cache_gib=4)
-    assert 3.99 * GIB < blueprint.needs.cache([0], blueprint.limits) <= 4 * GIB
-    assert blueprint.limits.sequences == 15
+    (replica_spec,) = plan_on(machine, target=qwen, kv_cache_gib=4)
+    assert 3.99 * GIB < replica_spec.needs.cache([0], replica_spec.limits) <= 4 * GIB
+    assert replica_spec.limits.sequences == 15
     assert "--max-running-requests is lowered from 64 to 15" in caplog.text
     with pytest.raises(SetupError, match="one request's windows and recurrent state need"):
         plan_on(machine, target=qwen, kv_cache_gib=0.2)
@@ -69,7 +70,7 @@ def test_the_passes_that_price_a_row_wake_more_experts_with_more_rows(published)
             woken[len(feed.tokens)] = min(target.model.count_woken_experts())
 
         target.run = run_and_count
-        rehearsal.measure_costs(target, 1, None, LIMITS)
+        warmup.measure_costs(target, 1, None, LIMITS)
     assert woken[1] == 3 < woken[4] <= woken[32] == 8
 
 
@@ -100,9 +101,9 @@ def test_the_books_balance_through_arrivals_cancellations_and_preemptions(publis
 
 def test_a_context_that_is_asked_for_goes_before_the_number_of_requests():
     machine, glimmer = machine_of(8, node_gib=128), full_size("muse_glimmer")
-    (blueprint,) = plan_on(machine, target=glimmer, kv_cache_gib=3, context_length=131072)
-    assert 4 < blueprint.limits.sequences < 64
-    assert 2.99 * GIB < blueprint.needs.cache([0], blueprint.limits) <= 3 * GIB
+    (replica_spec,) = plan_on(machine, target=glimmer, kv_cache_gib=3, context_length=131072)
+    assert 4 < replica_spec.limits.sequences < 64
+    assert 2.99 * GIB < replica_spec.needs.cache([0], replica_spec.limits) <= 3 * GIB
 
 
 @pytest.mark.parametrize("size", [{}, {"kv_cache_gib": 0.3}, {"kv_cache_gib": 4}], ids=str)

@@ -11,10 +11,9 @@ from tests.families.replicas import replica
 from tests.support.published import save_published
 from tests.support.tiny import edit_json
 from tests.support.tiny_families import family_model, settings_of
-from truedraft_workers.checkpoint.config import parse_config
-from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.errors import SetupError
+from truedraft_workers.loader.checkpoint import open_checkpoint, parse_config
+from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.utils.startup import SetupError
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 

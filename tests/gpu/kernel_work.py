@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from tests.support.ranks import some_cores
-from truedraft_workers.batch import Batch, Feed
-from truedraft_workers.comm.base import Alone
-from truedraft_workers.op_checks.bench import Check
-from truedraft_workers.op_checks.run import CHECKS, check_ops, run_on_gpu
+from truedraft_workers.distributed.communicator import Alone
+from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.ops.gpu import kernels
 from truedraft_workers.ops.gpu.device import Gpu, open_gpu
-from truedraft_workers.ops.gpu.probes import measure_peaks
+from truedraft_workers.ops.gpu.ops import measure_peaks
 from truedraft_workers.ops.operands import Count, KvPages, Rows
-from truedraft_workers.spec import Limits
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.selftest.harness import Check
+from truedraft_workers.selftest.run import CHECKS, check_ops, run_on_gpu
 
 BY_NAME = {check.name: check for check in CHECKS}
 
@@ -170,7 +170,7 @@ class _Compiler(Gpu):
 
 
 def kernel_names():
-    from truedraft_workers.ops.gpu.kernels.declare import Kernel
+    from truedraft_workers.ops.gpu.kernels.common import Kernel
 
     names = (f"{kernels.__name__}.{each.name}" for each in pkgutil.iter_modules(kernels.__path__))
     members = (each for name in names for each in vars(importlib.import_module(name)).values())

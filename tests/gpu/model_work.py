@@ -7,14 +7,15 @@ from unittest import mock
 from benchmarks import gpu_decode
 from tests.support.coordinator import make_coordinator, metric, run_requests
 from tests.support.ranks import LocalRanks
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.engine import plan_engine
-from truedraft_cluster.options import EngineOptions
-from truedraft_workers import exactness, rehearsal
-from truedraft_workers.batch import Feed
-from truedraft_workers.ops.gpu.survey import is_interpreted
-from truedraft_workers.plan import NO_SLOT, Recurrence, Sampling, State
-from truedraft_workers.runner import Accepted
-from truedraft_workers.spec import Group
+from truedraft_workers.executor.model_runner import Accepted
+from truedraft_workers.layers.batch import Feed
+from truedraft_workers.ops.gpu.discovery import is_interpreted
+from truedraft_workers.protocol.plan import NO_SLOT, Recurrence, State
+from truedraft_workers.protocol.rank_config import Group
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.worker import warmup
 
 _SIZES = {"context_length": 272, "max_running_requests": 2, "prefill_chunk": 32, "threads": 1}
 _OWN_FIELDS = {"target", "draft", "limits", "cores", "index", "group"}
@@ -23,27 +24,29 @@ _OWN_FIELDS = {"target", "draft", "limits", "cores", "index", "group"}
 @contextmanager
 def _ranks(model, checked=False, **options):
     """The interpreter takes seconds over the start-up's passes, so it runs few unless `checked`."""
-    blueprint = plan_engine(EngineOptions(model, **{"device": "cuda"} | _SIZES | options))
-    spec = blueprint.rank_spec(0, Group())
+    replica_spec = plan_engine(EngineOptions(model, **{"device": "cuda"} | _SIZES | options))
+    spec = replica_spec.rank_spec(0, Group())
     fields = {name: value for name, value in vars(spec).items() if name not in _OWN_FIELDS}
-    find_fault = exactness.find_fault if checked or not is_interpreted() else lambda *_: None
+    find_fault = warmup.find_fault if checked or not is_interpreted() else lambda *_: None
     with (
-        mock.patch.object(exactness, "find_fault", find_fault),
-        mock.patch.object(rehearsal, "sketch_costs", return_value=None),
-        LocalRanks(spec.target, spec.draft, spec.limits, blueprint.options.tp, **fields) as ranks,
+        mock.patch.object(warmup, "find_fault", find_fault),
+        mock.patch.object(warmup, "sketch_costs", return_value=None),
+        LocalRanks(
+            spec.target, spec.draft, spec.limits, replica_spec.options.tp, **fields
+        ) as ranks,
     ):
-        yield blueprint, ranks
+        yield replica_spec, ranks
 
 
 def generate(model, requests, **options):
     """Further keywords are fields of `EngineOptions`."""
-    with _ranks(model, **options) as (blueprint, ranks):
+    with _ranks(model, **options) as (replica_spec, ranks):
         coordinator = make_coordinator(
             ranks,
-            blueprint.limits,
-            has_drafter=blueprint.draft is not None,
-            looks_up=blueprint.options.looks_up,
-            lockstep=blueprint.lockstep,
+            replica_spec.limits,
+            has_drafter=replica_spec.draft is not None,
+            looks_up=replica_spec.options.looks_up,
+            lockstep=replica_spec.lockstep,
         )
         outputs = run_requests(coordinator, requests)
         memories = [rank.target.ops.memory for rank in ranks.ranks]
@@ -88,14 +91,14 @@ def logits_down_a_branch(model, **options):
             feed.add_child(13, 99)
             rows = [feed.add_child(13, 30), feed.add_child(15, 31)]
         for row in rows[-2:]:
-            feed.add_output(row, Sampling(), 0)
+            feed.add_output(row, SamplingParams(), 0)
         target.run(feed)
         logits = target.logits().tobytes()
         if tree:
             target.keep([Accepted(state, 14, 14, [1, 2])])
         feed = Feed()
         (row,) = feed.resume(State((0, 1), 16, recurrence=Recurrence(0, 0)), 16, [32])
-        feed.add_output(row, Sampling(), 0)
+        feed.add_output(row, SamplingParams(), 0)
         target.run(feed)
         return logits + target.logits().tobytes()
 
@@ -105,8 +108,8 @@ def logits_down_a_branch(model, **options):
 
 def planned_and_allocated(model, **options):
     """The bytes of one rank, without the plan's allowance for the runtime."""
-    with _ranks(model, **options) as (blueprint, ranks):
-        needs, limits = blueprint.needs, blueprint.limits
+    with _ranks(model, **options) as (replica_spec, ranks):
+        needs, limits = replica_spec.needs, replica_spec.limits
         planned = 2 * needs.weights([0]) + needs.cache([0], limits) + needs.buffers([0], limits)
         return planned, ranks.ranks[0].target.ops.memory.allocated_bytes
 

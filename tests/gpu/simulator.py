@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from truedraft_workers.comm.nccl import Nccl
+from truedraft_workers.distributed.communicator import Nccl
 from truedraft_workers.ops.gpu import device
 
 _BUILDER = interpreter.interpreter_builder
@@ -102,7 +102,7 @@ class ThreadGroup(Nccl):
 
 def install():
     mock.patch.object(device, "Interpreter", Simulator).start()
-    mock.patch("truedraft_workers.backend.Nccl", ThreadGroup).start()
+    mock.patch("truedraft_workers.executor.backend.Nccl", ThreadGroup).start()
     # Most of the interpreter's time goes to checks that only a debug build reads, and to patching
     # the language again for every call of a helper.
     _BUILDER.options = dataclasses.replace(_BUILDER.options, sanitize_overflow=False)

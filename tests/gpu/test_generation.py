@@ -9,8 +9,8 @@ from tests.gpu import model_work as work
 from tests.gpu.checkpoints import TARGET
 from tests.support.coordinator import make_request
 from tests.support.decoding import random_prompt
-from truedraft_workers.errors import SetupError
-from truedraft_workers.plan import Sampling
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.utils.startup import SetupError
 
 # The noise that they share makes a random drafter agree with its target now and then.
 REQUESTS = [
@@ -66,7 +66,9 @@ def test_a_greedy_answer_brings_back_no_logits(interpreter, pair):
 @pytest.mark.parametrize("draft", ["dflash", "self", "model", "lookup"])
 @pytest.mark.parametrize("formats", [{"quantize": "int8"}, {"dtype": "float32"}], ids=str)
 def test_options_give_the_same_bytes_with_any_drafter(device, pair, draft, formats):
-    sampling = Sampling(5.0, 1, top_k=90, top_p=0.9, presence_penalty=0.5, logit_bias=((7, 30.0),))
+    sampling = SamplingParams(
+        5.0, 1, top_k=90, top_p=0.9, presence_penalty=0.5, logit_bias=((7, 30.0),)
+    )
     request = make_request("shaped", (7, 7, 7, 9, 7, 7), 8, sampling=sampling, logprobs=2)
     draft = {"dflash": pair[1], "model": pair[0]}.get(draft, draft)
     expected = device(work.generate, pair[0], [request], **formats)

@@ -4,11 +4,11 @@ import pytest
 
 from tests.support.machines import CONFIG as SMALL
 from tests.support.machines import GB, checkpoint, machine_of, plan_on
-from truedraft_cluster.options import ClusterOptions
-from truedraft_cluster.placement import checks, gpus
-from truedraft_workers.errors import SetupError
-from truedraft_workers.ops.gpu.survey import GpuInfo
-from truedraft_workers.spec import Group
+from truedraft_cluster.config import ClusterOptions
+from truedraft_cluster.placement import arrangement, checks
+from truedraft_workers.ops.gpu.discovery import GpuInfo
+from truedraft_workers.protocol.rank_config import Group
+from truedraft_workers.utils.startup import SetupError
 
 HOST = machine_of(16, node_gib=8)
 
@@ -20,7 +20,7 @@ def plan(monkeypatch):
 
     def on_gpus(*free_gb, names="A" * 8, **options):
         found = [GpuInfo(n, names[n], 80 * GB, free * GB) for n, free in enumerate(free_gb)]
-        for module in (checks, gpus):
+        for module in (checks, arrangement):
             monkeypatch.setattr(module, "find_gpus", lambda: tuple(found))
         return plan_on(HOST, device="cuda", **options)
 
@@ -28,10 +28,10 @@ def plan(monkeypatch):
 
 
 def test_each_rank_has_a_gpu_of_its_own_and_auto_takes_all_that_divide(plan):
-    blueprints = plan(*[80] * 5, tp=None, replicas=2)
-    assert [each.rank_gpus for each in blueprints] == [(0, 1), (2, 3)]
-    assert blueprints[1].rank_spec(1, Group()).gpu == 3
-    assert blueprints[0].options.transport == "nccl"
+    replica_specs = plan(*[80] * 5, tp=None, replicas=2)
+    assert [each.rank_gpus for each in replica_specs] == [(0, 1), (2, 3)]
+    assert replica_specs[1].rank_spec(1, Group()).gpu == 3
+    assert replica_specs[0].options.transport == "nccl"
     assert plan_on(HOST)[0].rank_spec(0, Group()).gpu is None
 
 
@@ -43,9 +43,11 @@ def test_the_fullest_gpu_sizes_the_cache_and_the_host_s_memory_does_not(plan):
 
 
 def test_a_memory_fraction_is_of_the_gpu(plan):
-    (blueprint,) = plan(80, memory_fraction=0.5)
-    needs = blueprint.needs
-    assert needs.weights([0]) + needs.cache([0], blueprint.limits) == pytest.approx(40 * GB, 1e-4)
+    (replica_spec,) = plan(80, memory_fraction=0.5)
+    needs = replica_spec.needs
+    assert needs.weights([0]) + needs.cache([0], replica_spec.limits) == pytest.approx(
+        40 * GB, 1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.support.ranks import LocalRanks
 from tests.support.server import PATIENCE_SECONDS, wait_until
 from tests.support.tiny import save_tiny
 from tests.support.tools import find_tool
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 SERVER, WORKER = f"{NAME}-server-0", f"{NAME}-worker1-0"
 TWO_HOSTS = {"hostsPerServer": 2, "tp": 2}

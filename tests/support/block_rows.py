@@ -9,10 +9,10 @@ from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.drafts import decode_trees
 from tests.support.logits import error_over_range
 from tests.support.ranks import LocalRanks
-from truedraft_workers.plan import Sampling
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 # The noise that they share makes a random drafter agree with its target now and then.
-JOB = Job(random_prompt(21, 0), 26, Sampling(8.0, 0))
+JOB = Job(random_prompt(21, 0), 26, SamplingParams(8.0, 0))
 WIDTH = 4
 
 

@@ -2,7 +2,7 @@
 
 import threading
 
-from truedraft_workers.spec import Spread
+from truedraft_workers.protocol.rank_config import Spread
 
 
 class MemoryBoard:

@@ -9,12 +9,12 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from truedraft_cluster.frontdoor.chat_template import built_in_template
-from truedraft_cluster.frontdoor.formats.detect import detect_formats
-from truedraft_cluster.frontdoor.formats.reply import reply_shape
-from truedraft_cluster.frontdoor.formats.syntax import DSML, MARKERS
-from truedraft_cluster.frontdoor.request import Chat, Message
-from truedraft_cluster.messages import Finish, SpecStats, Update
+from truedraft_cluster.frontend.chat_template import built_in_template
+from truedraft_cluster.protocol.engine import Finish, SpecStats, Update
+from truedraft_cluster.protocol.request import Chat, Message
+from truedraft_cluster.structured.detect import detect_formats
+from truedraft_cluster.structured.reply_parser import reply_shape
+from truedraft_cluster.structured.syntax import DSML, MARKERS
 
 EOS_ID = 256
 _MOST_MARKERS = 5

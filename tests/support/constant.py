@@ -3,7 +3,7 @@
 import torch
 
 from tests.support.tiny import save_byte_tokenizer, tiny_model
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 
 @torch.no_grad()

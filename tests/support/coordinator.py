@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer, decoders, models
 
-from truedraft_cluster.coordinator.core import Coordinator
-from truedraft_cluster.messages import Request
-from truedraft_workers.plan import Sampling
+from truedraft_cluster.protocol.engine import EngineRequest
+from truedraft_cluster.scheduler.coordinator import Coordinator
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 
 def byte_tokenizer():
@@ -22,8 +22,8 @@ def byte_tokenizer():
 
 
 def make_request(name, prompt_ids, max_tokens, *, temperature=0.0, seed=0, trace=True, **fields):
-    fields.setdefault("sampling", Sampling(temperature, seed))
-    return Request(str(name), tuple(prompt_ids), max_tokens, trace=trace, **fields)
+    fields.setdefault("sampling", SamplingParams(temperature, seed))
+    return EngineRequest(str(name), tuple(prompt_ids), max_tokens, trace=trace, **fields)
 
 
 def make_coordinator(ranks, limits, *, has_drafter, eos=(), **options):

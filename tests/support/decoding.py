@@ -4,8 +4,9 @@ import itertools
 import random
 from dataclasses import dataclass, field, replace
 
-from truedraft_workers.plan import NO_SLOT, Plan, Recurrence, Sampling, State, Step, pages_for
-from truedraft_workers.spec import Limits
+from truedraft_workers.protocol.plan import NO_SLOT, Plan, Recurrence, State, Step, pages_for
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 LIMITS = Limits(context_length=1024, sequences=6, width=16, prefill_tokens=1024, pages=160)
 
@@ -14,7 +15,7 @@ LIMITS = Limits(context_length=1024, sequences=6, width=16, prefill_tokens=1024,
 class Job:
     prompt: tuple
     max_tokens: int
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
 
 
 @dataclass
@@ -36,13 +37,13 @@ def as_text(tokens):
     return "".join(map(chr, tokens))
 
 
-def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, prices=(None,), lookup=None):
+def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, cost_model=(None,), lookup=None):
     """Runs the jobs as one batch on scattered pages, and returns a `Decoded` for each.
 
-    Rounds take their `prices` in turn. `lookup[job]` is tokens that lookup finds ahead of the
+    Rounds take their `cost_model` in turn. `lookup[job]` is tokens that lookup finds ahead of the
     prompt, because a random model seldom repeats itself.
     """
-    prices = itertools.cycle(prices)
+    cost_model = itertools.cycle(cost_model)
     chunk = chunk or ranks.limits.prefill_tokens // len(jobs)
     free = list(range(ranks.limits.pages))
     random.Random(width + chunk).shuffle(free)
@@ -57,7 +58,7 @@ def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, prices=(None,)
         for place, i in enumerate(live if lookup else ()):
             known = (*jobs[i].prompt, *outputs[i].tokens)[: steps[place].end]
             steps[place] = replace(steps[place], history=as_text((*lookup[jobs[i]], *known)))
-        results = ranks.run(Plan(tuple(steps), next(prices))).steps
+        results = ranks.run(Plan(tuple(steps), next(cost_model))).steps
         for i, step, result in zip(live, steps, results, strict=True):
             output = outputs[i]
             output.passes += bool(output.tokens)

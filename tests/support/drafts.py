@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.support.decoding import decode
-from truedraft_workers.search.tree import Draft, Tree
+from truedraft_workers.spec_decode.tree import Draft, Tree
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter
 from concurrent.futures import Future
 
-from truedraft_workers.plan import (
+from truedraft_workers.protocol.plan import (
     NO_TOKEN,
     PAGE_TOKENS,
     Logprob,

@@ -16,12 +16,11 @@ from tests.support.decoding import LIMITS, Job, decode
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import save_byte_tokenizer
 from tests.support.tiny_families import HARD_FAMILIES, settings_of
-from truedraft_workers.checkpoint.config import parse_config
-from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.checkpoint.shapes import model_shapes
+from truedraft_workers.loader.checkpoint import open_checkpoint, parse_config
+from truedraft_workers.loader.shapes import model_shapes
+from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.ops.kernel_sets import NUMERICS_VERSION, PORTABLE
-from truedraft_workers.plan import Sampling
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 GOLDEN_FILE = Path(__file__).parents[1] / "workers" / "golden.json"
 
@@ -85,7 +84,9 @@ def _hashed_bytes(name, count):
 # The outputs run across the end of the first attention segment, and of the second.
 JOBS = {
     "greedy": Job(tuple(_hashed_bytes("greedy", 244)), 24),
-    "sampled": Job(tuple(_hashed_bytes("sampled", 500)), 24, Sampling(1.25, 2**63 + 12345, 1)),
+    "sampled": Job(
+        tuple(_hashed_bytes("sampled", 500)), 24, SamplingParams(1.25, 2**63 + 12345, 1)
+    ),
 }
 
 

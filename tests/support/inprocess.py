@@ -9,18 +9,18 @@ from unittest import mock
 
 from tests.support.ranks import LocalRanks
 from tests.support.scripted import ANY_PORTS, DEFAULT_SERVICE, connect
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.engine import Engine, plan_engine
-from truedraft_cluster.options import EngineOptions
-from truedraft_cluster.runtime import local_replica
+from truedraft_cluster.runtime import local
 from truedraft_cluster.server import start_server
-from truedraft_workers.spec import Group
+from truedraft_workers.protocol.rank_config import Group
 
 _OWN_FIELDS = {"target", "draft", "limits", "cores", "index", "group"}
 
 
-def ranks_of(blueprint, **changes):
+def ranks_of(replica_spec, **changes):
     """Keywords change fields of `RankSpec`."""
-    options, spec = blueprint.options, blueprint.rank_spec(0, Group())
+    options, spec = replica_spec.options, replica_spec.rank_spec(0, Group())
     fields = {name: value for name, value in vars(spec).items() if name not in _OWN_FIELDS}
     return LocalRanks(
         spec.target,
@@ -32,12 +32,12 @@ def ranks_of(blueprint, **changes):
     )
 
 
-class LocalReplica(local_replica.LocalReplica):
+class LocalReplica(local.LocalReplica):
     """Its ranks are threads."""
 
-    def __init__(self, blueprint):
-        self.ranks = ranks = ranks_of(blueprint)
-        super().__init__(blueprint, ranks, blueprint.replica_info(ranks.group, [ranks.info]))
+    def __init__(self, replica_spec):
+        self.ranks = ranks = ranks_of(replica_spec)
+        super().__init__(replica_spec, ranks, replica_spec.replica_info(ranks.group, [ranks.info]))
 
     def close(self):
         super().close()
@@ -59,20 +59,22 @@ def inprocess_server(
 
     @contextmanager
     def start_engine(options, progress):
-        blueprint = plan_engine(replace(options, replicas=1), progress)
+        replica_spec = plan_engine(replace(options, replicas=1), progress)
 
         def rebuild_now(index):
             replicas[index].close()
-            replicas[index] = LocalReplica(blueprint)
+            replicas[index] = LocalReplica(replica_spec)
             return replicas[index]
 
         async def rebuild(index):
             return await asyncio.wrap_future(builder.submit(rebuild_now, index))
 
         try:
-            replicas.extend(LocalReplica(blueprint) for _ in range(options.replicas))
+            replicas.extend(LocalReplica(replica_spec) for _ in range(options.replicas))
             with ThreadPoolExecutor(1) as builder:
-                yield Engine(tuple(replicas), rebuild, blueprint.target, blueprint.draft, options)
+                yield Engine(
+                    tuple(replicas), rebuild, replica_spec.target, replica_spec.draft, options
+                )
         finally:
             for replica in replicas:
                 replica.close()

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from truedraft_cluster.options import EngineOptions
-from truedraft_cluster.placement.blueprint import plan_replicas
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.checks import check_options
-from truedraft_cluster.placement.hosts import Host
-from truedraft_cluster.placement.machine import Machine, NumaNode, read_machine
-from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig, TensorInfo
+from truedraft_cluster.placement.machine import Host, Machine, NumaNode, read_machine
+from truedraft_cluster.placement.planner import plan_replicas
+from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig, TensorInfo
 
 GB = 10**9
 GIB = 2**30

@@ -5,10 +5,10 @@ from functools import cache
 from huggingface_hub import hf_hub_download
 
 from tests.support.vocabularies import PUBLISHED, tokenizer_folder
-from truedraft_cluster.frontdoor.lanes import Budget
-from truedraft_cluster.frontdoor.prompts import PromptEncoder
-from truedraft_cluster.frontdoor.request import Chat, Message, ToolCall
-from truedraft_workers.checkpoint.tokenizer import load_tokenizer
+from truedraft_cluster.frontend.executors import Budget
+from truedraft_cluster.frontend.tokenizer import PromptEncoder
+from truedraft_cluster.protocol.request import Chat, Message, ToolCall
+from truedraft_workers.loader.tokenizer import load_tokenizer
 
 
 class Prompter:

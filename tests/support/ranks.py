@@ -6,8 +6,8 @@ import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from truedraft_workers.rank import Rank
-from truedraft_workers.spec import Cores, Group, RankSpec
+from truedraft_workers.protocol.rank_config import Cores, Group, RankSpec
+from truedraft_workers.worker.rank import Rank
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

@@ -11,14 +11,15 @@ from unittest import mock
 
 import truedraft
 from tests.support.tiny import EOS_ID, save_byte_tokenizer
-from truedraft_cluster.frontdoor.door import FrontDoor, Service
-from truedraft_cluster.messages import Finish, ReplicaInfo, SpecStats, Update
-from truedraft_cluster.options import EngineOptions, ListenOptions, ServiceOptions
+from truedraft_cluster.config import EngineOptions, ListenOptions, ServiceOptions
+from truedraft_cluster.frontend.service import FrontDoor, Service
+from truedraft_cluster.protocol.engine import Finish, ReplicaInfo, SpecStats, Update
 from truedraft_cluster.server import start_server
-from truedraft_workers.checkpoint.tokenizer import load_tokenizer
-from truedraft_workers.checkpoint.types import GenerationConfig
-from truedraft_workers.plan import Logprob, PositionTrace
-from truedraft_workers.spec import RankInfo
+from truedraft_workers.config.checkpoint import GenerationConfig
+from truedraft_workers.loader.tokenizer import load_tokenizer
+from truedraft_workers.protocol.plan import Logprob, PositionTrace
+from truedraft_workers.protocol.rank_config import RankInfo
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
 
 PATIENCE_SECONDS = 60
 ANY_PORTS = ListenOptions(grpc_port=0, http_port=0)
@@ -191,6 +192,9 @@ class ScriptedReplica:
 
 @contextmanager
 def _tiny_target(generation):
+    generation["sampling"] = {
+        key: generation.pop(key) for key in SAMPLING_OPTIONS if key in generation
+    }
     with tempfile.TemporaryDirectory() as folder:
         yield SimpleNamespace(
             name="tiny/target",

@@ -8,19 +8,19 @@ from itertools import count
 from types import SimpleNamespace
 
 from tests.support.coordinator import make_coordinator, make_request
-from truedraft_cluster.placement.blueprint import AUTO_WIDTH
-from truedraft_workers.drafters.base import NoNetwork
-from truedraft_workers.drafters.model import ModelDrafter
-from truedraft_workers.plan import RoundResult, StepResult
-from truedraft_workers.prices import Curve, PassCosts
-from truedraft_workers.rehearsal import ROWS
-from truedraft_workers.sampling import Pick
-from truedraft_workers.search.adaptive import AdaptiveSearch
-from truedraft_workers.search.fixed import FixedSearch
-from truedraft_workers.search.tree import ANCHOR
-from truedraft_workers.spec import Limits
-from truedraft_workers.tally import tally_of
-from truedraft_workers.verify import Verdict
+from truedraft_cluster.placement.planner import AUTO_WIDTH
+from truedraft_workers.protocol.cost_model import Curve, PassCosts
+from truedraft_workers.protocol.draft_counts import count_drafts
+from truedraft_workers.protocol.plan import RoundResult, StepResult
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.sampling.sampler import Pick
+from truedraft_workers.spec_decode.adaptive_search import AdaptiveSearch
+from truedraft_workers.spec_decode.draft_model import ModelDrafter
+from truedraft_workers.spec_decode.drafter import NoNetwork
+from truedraft_workers.spec_decode.search import FixedSearch
+from truedraft_workers.spec_decode.tree import ANCHOR
+from truedraft_workers.spec_decode.verify import Verdict
+from truedraft_workers.worker.warmup import ROWS
 
 CONTROL_SECONDS = 0.001
 VOCABULARY = 128
@@ -87,7 +87,7 @@ class SimulatedReplica:
         self.acceptance = acceptance
         self.verify_seconds, self.draft_seconds = verify_seconds, draft_seconds
         self.now = 0.0
-        self.prices = None
+        self.cost_model = None
         self._drafter = NoNetwork() if width is None else ModelDrafter(_NoRunner())
         self._seeds = count()
         self._running = []
@@ -129,7 +129,7 @@ class SimulatedReplica:
         self._coordinator.send([request])
 
     def run(self, plan):
-        self.prices = plan.prices
+        self.cost_model = plan.cost_model
         search = self._search(plan)
         self._drafter.propose(search)
         drafts = search.drafts()
@@ -143,7 +143,7 @@ class SimulatedReplica:
                 length,
                 branches=len(draft.tokens) - draft.depth,
                 outcomes=search.outcomes(tree, verdict.tokens),
-                tally=tally_of(tree, draft, verdict.tokens),
+                draft_counts=count_drafts(tree, draft, verdict.tokens),
             )
             for tree, draft, verdict, length in zip(
                 search.trees, drafts, verdicts, lengths, strict=True
@@ -156,7 +156,11 @@ class SimulatedReplica:
         return RoundResult(results, drafting, verifying, tuple(search.passes), search.tried)
 
     def _search(self, plan):
-        search = AdaptiveSearch(plan.steps, plan.prices) if plan.prices else FixedSearch(plan.steps)
+        search = (
+            AdaptiveSearch(plan.steps, plan.cost_model)
+            if plan.cost_model
+            else FixedSearch(plan.steps)
+        )
         offer = search.offer
 
         @contextmanager

@@ -20,7 +20,7 @@ from transformers.cache_utils import DFlashCache
 from tests.support.logits import load_reference
 from tests.support.speculators import import_speculators
 from tests.support.tiny_chains import hidden_states_of, in_target_ids, randomise, some_ids
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 MASK = 255
 BLOCK_SIZE = 4

@@ -24,7 +24,7 @@ from transformers.models.llama.modeling_llama import (
 
 from tests.support.logits import error_over_range, load_reference
 from tests.support.tiny import edit_json
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 CHAINS = ("mtp", "eagle3")
 

@@ -2,7 +2,7 @@
 
 import trustme
 
-from truedraft_cluster.options import Tls
+from truedraft_cluster.config import Tls
 
 
 def make_tls(folder):

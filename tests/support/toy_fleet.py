@@ -8,10 +8,10 @@ from dataclasses import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.scripted import ABORTED, FINISH, METRICS, ScriptedReplica
-from truedraft_cluster.fleet.fleet import Fleet
-from truedraft_cluster.messages import ReplicaLostError, Request, Update
-from truedraft_cluster.options import ServiceOptions
-from truedraft_workers.plan import Sampling
+from truedraft_cluster.config import ServiceOptions
+from truedraft_cluster.protocol.engine import EngineRequest, ReplicaLostError, Update
+from truedraft_cluster.replicas.pool import ReplicaPool
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 ROOM = 4
 """Requests that a replica runs at once."""
@@ -62,7 +62,7 @@ class ToyReplica:
             raise ReplicaLostError(self.death)
 
 
-class ToyFleet:
+class ToyPool:
     def __init__(self, size, crashes, options):
         self._crashes = crashes
         self.replicas = [ToyReplica(crashes) for _ in range(size)]
@@ -70,8 +70,8 @@ class ToyFleet:
         self.obstacles = []
         """Each rebuild first takes one: an exception to raise, or an event to wait for."""
         self.news = defaultdict(list)
-        self.fleet = Fleet(list(self.replicas), self._rebuild, options)
-        self.fleet.ledger.listener = lambda key, news: self.news[key].append(news)
+        self.replica_pool = ReplicaPool(list(self.replicas), self._rebuild, options)
+        self.replica_pool.ledger.listener = lambda key, news: self.news[key].append(news)
 
     async def _rebuild(self, index):
         self.rebuilds += 1
@@ -83,7 +83,9 @@ class ToyFleet:
         return self.replicas[index]
 
     def submit(self, key, max_tokens=40, prompt=(1,), **fields):
-        self.fleet.ledger.submit(Request(key, tuple(prompt), max_tokens, Sampling(), **fields), key)
+        self.replica_pool.ledger.submit(
+            EngineRequest(key, tuple(prompt), max_tokens, SamplingParams(), **fields), key
+        )
 
     def tokens(self, key):
         return [t for news in self.news[key] if isinstance(news, Update) for t in news.token_ids]
@@ -105,7 +107,7 @@ class ToyFleet:
 
     async def metric(self, name):
         """Its values, by replica."""
-        families = text_string_to_metric_families((await self.fleet.metrics()).decode())
+        families = text_string_to_metric_families((await self.replica_pool.metrics()).decode())
         samples = [
             s for family in families for s in family.samples if s.name == f"truedraft_{name}"
         ]
@@ -120,8 +122,8 @@ def _ending(news):
 
 @asynccontextmanager
 async def toy_fleet(size=1, crashes=lambda running: False, **options):
-    toy = ToyFleet(size, crashes, ServiceOptions(**options))
-    running = asyncio.create_task(toy.fleet.run())
+    toy = ToyPool(size, crashes, ServiceOptions(**options))
+    running = asyncio.create_task(toy.replica_pool.run())
     try:
         yield toy
     finally:

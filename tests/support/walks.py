@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from tests.support.chat_models import EOS_ID, VOCAB_SIZE
-from truedraft_workers.grammar.matchers import load_vocabulary
+from truedraft_workers.utils.llguidance import load_vocabulary
 
 
 @cache

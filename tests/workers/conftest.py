@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.tiny import save_tiny, save_tiny_dflash
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 
 
 @pytest.fixture(scope="session")

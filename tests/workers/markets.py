@@ -1,19 +1,18 @@
 """Made-up prices. The going rate is a token a second, so every cost is in tokens."""
 
-from truedraft_workers.odds import PRIORS
-from truedraft_workers.prices import Curve, PassCosts, Prices
+from truedraft_workers.protocol.cost_model import PRIORS, CostModel, Curve, PassCosts
 
 
-def prices(row, draft_pass=0.0, draft_row=0.0, *, row_key=0.0, odds=PRIORS, **fields):
+def cost_model(row, draft_pass=0.0, draft_row=0.0, *, row_key=0.0, odds=PRIORS, **fields):
     verify = Curve((1, 2), (1.0, 1.0 + row))
     draft = Curve((1, 2), (draft_pass, draft_pass + draft_row))
-    return Prices(PassCosts(verify, draft, 0.0, row_key), 1.0, odds, **fields)
+    return CostModel(PassCosts(verify, draft, 0.0, row_key), 1.0, odds, **fields)
 
 
-_DEEP = prices(0.001)
-_SHALLOW = prices(0.1, 0.1, 0.02)
-_NONE = prices(2.0, 10.0, follow_prefill=False)
-_TRIALS = prices(0.001, 100.0, follow_prefill=False, on_trial=True)
+_DEEP = cost_model(0.001)
+_SHALLOW = cost_model(0.1, 0.1, 0.02)
+_NONE = cost_model(2.0, 10.0, follow_prefill=False)
+_TRIALS = cost_model(0.001, 100.0, follow_prefill=False, on_trial=True)
 
 # Rounds take a market's prices in turn.
 MARKETS = {

@@ -13,8 +13,8 @@ from tests.support.tiny import FAMILIES
 from tests.support.tiny_chains import CHAINS, tiny_chain
 from tests.workers.markets import MARKETS
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.plan import Sampling
-from truedraft_workers.spec import Limits
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 ORACLES = {"chain": OracleDrafter, "tree": TreeOracleDrafter}
 DRAFTERS = ("none", "model", "dflash", *CHAINS, "self", "lookup", *ORACLES)
@@ -56,7 +56,7 @@ ADAPTIVE_DEALT = {
 # Outputs have room for the widest draft. They cross page edges, and the long one a segment's.
 # One is so hot that even a random drafter is often right.
 JOBS = [
-    Job(random_prompt(length, seed), 19, Sampling(temperature, seed))
+    Job(random_prompt(length, seed), 19, SamplingParams(temperature, seed))
     for seed, (length, temperature) in enumerate([(1, 0.0), (246, 0.7), (29, 8.0)])
 ]
 
@@ -152,10 +152,12 @@ def test_an_adaptive_cell_equals_plain(start, cell):
         run = decode if batch == "mixed" else decode_alone
         with start(family, drafter, adaptive=True, **spec) as (ranks, expected):
             lookup = misquoted(expected) if with_lookup or drafter == "lookup" else None
-            prices = MARKETS[market]
+            cost_model = MARKETS[market]
             # Trials go to the first job, and a random drafter is right only on the hot one.
             jobs = JOBS[::-1]
-            outputs = run(ranks, jobs, width=width, chunk=chunk, lookup=lookup, prices=prices)
+            outputs = run(
+                ranks, jobs, width=width, chunk=chunk, lookup=lookup, cost_model=cost_model
+            )
         assert outputs[::-1] == expected
         check_drafts("none" if market == "none" else drafter, outputs)
         if market == "deep" and drafter != "lookup":
@@ -177,8 +179,8 @@ def test_many_long_greedy_outputs_equal_plain(model_of, dtype, quantize, prompts
     spec = {"dtype": dtype, "quantize": quantize, "draft_quantize": "int8"}
     with LocalRanks(target, draft, limits, **spec) as ranks:
         expected = decode(ranks, jobs)
-        for prices in ([None], MARKETS["changing"]):
-            outputs = decode(ranks, jobs, width=6, prices=prices)
+        for cost_model in ([None], MARKETS["changing"]):
+            outputs = decode(ranks, jobs, width=6, cost_model=cost_model)
             assert outputs == expected
             check_drafts("model", outputs)
 

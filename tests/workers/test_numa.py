@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from truedraft_cluster.placement.machine import inspect_machine
-from truedraft_workers import numa
-from truedraft_workers.rank import Rank
-from truedraft_workers.spec import Cores, Limits, RankSpec
+from truedraft_workers.protocol.rank_config import Cores, Limits, RankSpec
+from truedraft_workers.utils import host
+from truedraft_workers.worker.rank import Rank
 
 LIMITS = Limits(context_length=64, sequences=1, width=0, prefill_tokens=16, pages=8)
 ALLOWED = tuple(sorted(os.sched_getaffinity(0)))
@@ -36,13 +36,13 @@ def policy(thread, tensor):
 
 def test_the_policy_reaches_every_thread_that_loads_or_computes(tiny):
     nodes = [node.id for node in inspect_machine().numa_nodes if node.available_bytes]
-    if not nodes or on_a_new_thread(lambda: numa.bind_memory(nodes[:1])):
+    if not nodes or on_a_new_thread(lambda: host.bind_memory(nodes[:1])):
         pytest.skip("this kernel or container allows no memory policy")
     spec = RankSpec(tiny(), None, LIMITS, Cores(ALLOWED[:1] * 3, shared=True), quantize="int8")
 
     def load():
         before = threads()
-        assert numa.bind_memory(nodes[:1]) is None
+        assert host.bind_memory(nodes[:1]) is None
         rank = Rank(spec)
         tensors = rank.target.model.lm_head.weight.panels, rank.target.cache.pools[0]
         own = threading.get_native_id(), *threads() - before
@@ -57,15 +57,15 @@ def test_the_policy_reaches_every_thread_that_loads_or_computes(tiny):
 
 
 def test_a_denial_is_a_warning(monkeypatch):
-    monkeypatch.setattr(numa, "_set_policy", lambda nodes: errno.EPERM)
-    warning = numa.bind_memory((0, 2))
+    monkeypatch.setattr(host, "_set_policy", lambda nodes: errno.EPERM)
+    warning = host.bind_memory((0, 2))
     assert "nodes 0,2 (set_mempolicy: Operation not permitted)" in warning
     assert "SYS_NICE" in warning
-    assert numa.bind_memory(()) is None
+    assert host.bind_memory(()) is None
 
 
 def test_a_node_that_does_not_exist_is_a_warning():
-    assert "not bound to NUMA nodes 1000" in on_a_new_thread(lambda: numa.bind_memory((1000,)))
+    assert "not bound to NUMA nodes 1000" in on_a_new_thread(lambda: host.bind_memory((1000,)))
 
 
 @pytest.mark.parametrize("roam", [(), ALLOWED], ids=["pinned", "roaming"])

@@ -7,11 +7,11 @@ import pytest
 
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.ranks import LocalRanks
-from truedraft_workers.checkpoint import reader
-from truedraft_workers.checkpoint.rows import read_rows
-from truedraft_workers.plan import Sampling
+from truedraft_workers.loader import reader
+from truedraft_workers.loader.reader import read_rows
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
-JOBS = [Job(random_prompt(20, 0), 12), Job(random_prompt(250, 1), 12, Sampling(2.0, 1))]
+JOBS = [Job(random_prompt(20, 0), 12), Job(random_prompt(250, 1), 12, SamplingParams(2.0, 1))]
 
 GEOMETRIES = {
     "14 heads on 2": {"num_attention_heads": 14, "num_key_value_heads": 2},

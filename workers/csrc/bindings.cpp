@@ -1,4 +1,4 @@
-// The `_native` module. It trusts its addresses: `ops/cpu.py` checks shapes and keeps tensors
+// The `_native` module. It trusts its addresses: `ops/cpu/ops.py` checks shapes and keeps tensors
 // alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from truedraft_cli.bench.report import TIMES, summarize
 from truedraft_cli.bench.results import Results, Section
-from truedraft_cli.bench.summary import summarize
-from truedraft_cli.bench.tables import TIMES
-from truedraft_cli.errors import CommandError
+from truedraft_cli.output import CommandError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from truedraft_cli.settings import Settings
+from truedraft_cli.flags.sampling import Settings
 
 FORMAT_VERSION = 1
 

@@ -6,8 +6,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from truedraft_cli import output
+from truedraft_cli.flags.sampling import Settings
 from truedraft_cli.prompts import Prompt, read_prompts
-from truedraft_cli.settings import Settings
 
 # A hyphen after a word or a bracket, as in "16-3", is not a sign.
 _NUMBER = re.compile(

@@ -9,18 +9,17 @@ from typing import Annotated, Any
 import typer
 
 from truedraft_cli import output
-from truedraft_cli.access_flags import AccessFlags
-from truedraft_cli.bench import contenders, storage, tables
+from truedraft_cli.bench import report, servers
 from truedraft_cli.bench.chart import check_chart_path, draw_chart
-from truedraft_cli.bench.dialects import NEUTRAL_OPTIONS
+from truedraft_cli.bench.endpoints import NEUTRAL_OPTIONS
 from truedraft_cli.bench.results import Results
-from truedraft_cli.bench.session import Benchmark
+from truedraft_cli.bench.runner import Benchmark
 from truedraft_cli.bench.workloads import read_workloads
-from truedraft_cli.engine_flags import EngineFlags
-from truedraft_cli.errors import CommandError
-from truedraft_cli.flag_groups import with_flag_groups
-from truedraft_cli.lists import count, parse_list
-from truedraft_cli.settings import IgnoreEos, MaxTokens, Raw, Seed, Settings, Temperature
+from truedraft_cli.connection import AccessFlags
+from truedraft_cli.flags.engine import EngineFlags
+from truedraft_cli.flags.groups import count, parse_list, with_flag_groups
+from truedraft_cli.flags.sampling import IgnoreEos, MaxTokens, Raw, Seed, Settings, Temperature
+from truedraft_cli.output import CommandError
 
 Texts = list[str] | None
 
@@ -90,20 +89,20 @@ def bench(
     inputs = [*(prompts or []), *(saved or [])]
     if chart:
         check_chart_path(chart)
-        storage.check_writable(chart, [*inputs, json_path] if json_path else inputs)
+        report.check_writable(chart, [*inputs, json_path] if json_path else inputs)
     if saved:
         reports = _report_again(saved, baseline)
     else:
-        field: list[contenders.Contender] = [
-            *contenders.engines(engine, variant or []),
-            *contenders.servers(server or [], metrics or [], access),
-            *contenders.urls(url or [], url_model or [], url_body or [], api_key_env or [], access),
+        field: list[servers.Contender] = [
+            *servers.engines(engine, variant or []),
+            *servers.servers(server or [], metrics or [], access),
+            *servers.urls(url or [], url_model or [], url_body or [], api_key_env or [], access),
         ]
-        contenders.check_names([each.name for each in field], baseline)
+        servers.check_names([each.name for each in field], baseline)
         if not prompts:
             raise CommandError("give --prompts FILE: JSON, or text with a prompt a line")
         if json_path:
-            storage.check_writable(json_path, inputs)
+            report.check_writable(json_path, inputs)
         settings = Settings(
             max_tokens, temperature, seed, raw, ignore_eos, options=NEUTRAL_OPTIONS, uncached=True
         )
@@ -131,7 +130,7 @@ def _concurrencies(text: str | None, request_rate: float | None) -> list[int | N
 
 
 def _report_again(paths: list[Path], baseline: str | None) -> list[Results]:
-    reports = [storage.load(path) for path in paths]
+    reports = [report.load(path) for path in paths]
     if baseline is not None:
         for path, results in zip(paths, reports, strict=True):
             if baseline not in results.names:
@@ -140,7 +139,7 @@ def _report_again(paths: list[Path], baseline: str | None) -> list[Results]:
     for results in reports:
         if results is not reports[0]:
             output.write("\n")
-        tables.print_heading(results)
+        report.print_heading(results)
         for section in results.sections:
-            tables.print_section(section, results.names)
+            report.print_section(section, results.names)
     return reports

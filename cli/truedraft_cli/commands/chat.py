@@ -11,16 +11,19 @@ import typer
 
 from truedraft import Chunk, Client, InvalidRequestError, TruedraftError
 from truedraft_cli import output
-from truedraft_cli.access_flags import AccessFlags
-from truedraft_cli.answers import check_chat_template, stream_answer
-from truedraft_cli.connection import ServerAddress, connect
-from truedraft_cli.engine_flags import EngineFlags
-from truedraft_cli.errors import CommandError
-from truedraft_cli.flag_groups import with_flag_groups
+from truedraft_cli.connection import (
+    AccessFlags,
+    ServerAddress,
+    check_chat_template,
+    connect,
+    stream_answer,
+)
+from truedraft_cli.flags.engine import EngineFlags
+from truedraft_cli.flags.groups import with_flag_groups
+from truedraft_cli.flags.sampling import MaxTokens, SamplingFlags, Seed, Settings, Temperature
 from truedraft_cli.interrupts import Interrupted
+from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import Messages
-from truedraft_cli.sampling_flags import SamplingFlags
-from truedraft_cli.settings import MaxTokens, Seed, Settings, Temperature
 
 
 @with_flag_groups

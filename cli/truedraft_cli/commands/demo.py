@@ -9,19 +9,19 @@ import typer
 
 from truedraft import Chunk, Completion
 from truedraft_cli import output
-from truedraft_cli.answers import (
+from truedraft_cli.commands.parity import describe_position, first_difference
+from truedraft_cli.connection import (
     check_chat_template,
     describe_speed,
+    private_client,
     stream_answer,
     tokens_per_second,
 )
-from truedraft_cli.comparison import describe_position, first_difference
-from truedraft_cli.connection import private_client
-from truedraft_cli.engine_flags import Draft, EngineFlags, Model, without_drafter
-from truedraft_cli.errors import CommandError
-from truedraft_cli.flag_groups import with_flag_groups
+from truedraft_cli.flags.engine import Draft, EngineFlags, Model, without_drafter
+from truedraft_cli.flags.groups import with_flag_groups
+from truedraft_cli.flags.sampling import MaxTokens, Seed, Settings, Temperature
+from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import typed_text
-from truedraft_cli.settings import MaxTokens, Seed, Settings, Temperature
 
 PROMPT = "Write a Python function that checks whether a number is prime."
 

@@ -9,12 +9,11 @@ from typing import Annotated
 import typer
 
 from truedraft_cli import output
-from truedraft_cli.engine_flags import EngineFlags
-from truedraft_cli.errors import CommandError
-from truedraft_cli.flag_groups import field_name, with_flag_groups
-from truedraft_cli.sglang.cpu_variable import with_cpu_variable
-from truedraft_cluster.placement.cpu_lists import format_ranges
-from truedraft_cluster.placement.machine import Machine, inspect_machine
+from truedraft_cli.flags.engine import EngineFlags
+from truedraft_cli.flags.groups import field_name, with_flag_groups
+from truedraft_cli.flags.sglang import with_cpu_variable
+from truedraft_cli.output import CommandError
+from truedraft_cluster.placement.machine import Machine, format_ranges, inspect_machine
 
 HUGE_PAGES_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 

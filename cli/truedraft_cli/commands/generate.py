@@ -14,29 +14,30 @@ import typer
 
 from truedraft import Completion
 from truedraft_cli import output
-from truedraft_cli.access_flags import AccessFlags
-from truedraft_cli.answers import (
+from truedraft_cli.connection import (
+    AccessFlags,
     Outcome,
+    ServerAddress,
     answer_all,
     check_chat_template,
+    connect,
     describe_speed,
     stream_answer,
 )
-from truedraft_cli.connection import ServerAddress, connect
-from truedraft_cli.engine_flags import EngineFlags
-from truedraft_cli.errors import CommandError
-from truedraft_cli.flag_groups import with_flag_groups
-from truedraft_cli.prompts import Prompt, only_file, read_prompts, refuse_other_models, typed_text
-from truedraft_cli.sampling_flags import SamplingFlags
-from truedraft_cli.settings import (
+from truedraft_cli.flags.engine import EngineFlags
+from truedraft_cli.flags.groups import with_flag_groups
+from truedraft_cli.flags.sampling import (
     IgnoreEos,
     MaxTokens,
     PromptsFile,
     Raw,
+    SamplingFlags,
     Seed,
     Settings,
     Temperature,
 )
+from truedraft_cli.output import CommandError
+from truedraft_cli.prompts import Prompt, only_file, read_prompts, refuse_other_models, typed_text
 from truedraft_cli.text_files import STDIN
 
 JSON_FIELDS = (

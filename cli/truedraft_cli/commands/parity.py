@@ -1,8 +1,11 @@
-"""`truedraft parity`"""
+"""`truedraft parity`
 
-from collections.abc import Sequence
+Finds and describes the first position at which two traced answers differ.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice, product
+from itertools import chain, cycle, islice, product, zip_longest
 from typing import Annotated
 
 import typer
@@ -12,17 +15,55 @@ from rich.table import Table
 
 from truedraft import Client, Completion
 from truedraft_cli import output
-from truedraft_cli.answers import Outcome, answer_all, check_chat_template
-from truedraft_cli.comparison import describe_position, first_difference
-from truedraft_cli.connection import private_client
-from truedraft_cli.engine_flags import EngineFlags, without_drafter
-from truedraft_cli.errors import CommandError
-from truedraft_cli.flag_groups import with_flag_groups
-from truedraft_cli.lists import count, parse_list
+from truedraft_cli.connection import Outcome, answer_all, check_chat_template, private_client
+from truedraft_cli.flags.engine import EngineFlags, without_drafter
+from truedraft_cli.flags.groups import count, parse_list, with_flag_groups
+from truedraft_cli.flags.sampling import (
+    IgnoreEos,
+    MaxTokens,
+    PromptsFile,
+    Raw,
+    SamplingFlags,
+    Seed,
+    Settings,
+)
+from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import Prompt, only_file, read_prompts, refuse_other_models
-from truedraft_cli.sampling_flags import SamplingFlags
-from truedraft_cli.settings import IgnoreEos, MaxTokens, PromptsFile, Raw, Seed, Settings
-from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.config import EngineOptions
+
+
+def first_difference(left: Completion, right: Completion) -> int | None:
+    """The first emitted position whose token or logits differ, or that only one answer has."""
+    for position, (a, b) in enumerate(zip_longest(_positions(left), _positions(right))):
+        if a != b:
+            return position
+    return None
+
+
+def _positions(completion: Completion) -> list[tuple[int, str]]:
+    # Strict, because answers without traces would otherwise compare equal.
+    pairs = zip(completion.token_ids, completion.trace, strict=True)
+    return [(token_id, entry.digest) for token_id, entry in pairs]
+
+
+def describe_position(position: int, sides: Mapping[str, Completion]) -> str:
+    """A line for each side. Nine digits tell any two fp32 values apart."""
+    lines = []
+    for name, completion in sides.items():
+        if position >= len(completion.trace):
+            lines.append(f"  {name}: ended after {len(completion.trace)} tokens\n")
+            continue
+        entry = completion.trace[position]
+        top = " and ".join(
+            f"{logit:.9g} (id {token_id})"
+            for token_id, logit in zip(entry.top_ids, entry.top_logits, strict=True)
+        )
+        lines.append(
+            f"  {name}: token {entry.token_id}, top logits {top}, "
+            f"margin {entry.margin:.9g}, digest {entry.digest[:12]}\n"
+        )
+    return "".join(lines)
+
 
 BUILT_IN_PROMPTS = [
     Prompt(text, f"built-in prompt {number}")

@@ -1,16 +1,32 @@
-"""`truedraft serve`"""
+"""`truedraft serve`
+
+`truedraft head`
+
+`truedraft worker`
+"""
 
 import signal
 from dataclasses import replace
+from typing import Annotated
+
+import typer
 
 from truedraft_cli import output
 from truedraft_cli.connection import running_server
-from truedraft_cli.engine_flags import EngineFlags
-from truedraft_cli.flag_groups import with_flag_groups
+from truedraft_cli.flags.engine import EngineFlags
+from truedraft_cli.flags.groups import with_flag_groups
+from truedraft_cli.flags.serve import LogFormat, ServeFlags
+from truedraft_cli.flags.sglang import SglangAliases
+from truedraft_cli.flags.sglang_ignored import IdleFlags, idle_flags, idle_variables
 from truedraft_cli.interrupts import Interrupted
-from truedraft_cli.serve_flags import ServeFlags
-from truedraft_cli.sglang.aliases import SglangAliases
-from truedraft_cli.sglang.idle import IdleFlags, idle_flags, idle_variables
+from truedraft_cluster.runtime.environment import (
+    own_address,
+    own_ip,
+    parse_address,
+    ray_environment,
+    read_token,
+)
+from truedraft_cluster.runtime.waiting import deferred_signals
 
 
 @with_flag_groups
@@ -42,3 +58,41 @@ def serve(
             output.warning(
                 f"requests were still open after --drain-timeout {serving.drain_timeout:g}"
             )
+
+
+def head(
+    address: Annotated[
+        str, typer.Option(help="Where other hosts reach this one.", metavar="HOST[:PORT]")
+    ],
+    log_format: LogFormat = "text",
+) -> None:
+    """Start a Ray cluster for workers to join. Needs RAY_AUTH_TOKEN."""
+    output.set_format(log_format)
+    output.show_server_log()
+    own = own_address("--address", address)
+    with ray_environment(read_token()):
+        with deferred_signals():
+            from truedraft_cluster.runtime.cluster import run_head
+        run_head(own)
+
+
+def worker(
+    ray_address: Annotated[str, typer.Option(help="The head.", metavar="HOST:PORT")],
+    address: Annotated[
+        str | None,
+        typer.Option(
+            help="Where other hosts reach this one. Default: by the route to the head.",
+            metavar="HOST",
+        ),
+    ] = None,
+    log_format: LogFormat = "text",
+) -> None:
+    """Join this host to a Ray cluster, and again whenever it is lost. Needs RAY_AUTH_TOKEN."""
+    output.set_format(log_format)
+    output.show_server_log()
+    head = parse_address("--ray-address", ray_address)
+    ip = None if address is None else own_ip("--address", address)
+    with ray_environment(read_token()):
+        with deferred_signals():
+            from truedraft_cluster.runtime.cluster import run_worker
+        run_worker(head, ip)

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from truedraft_cli import output
-from truedraft_cli.errors import CommandError
-from truedraft_cli.progress import show_progress
+from truedraft_cli.flags.sampling import Raw, Settings
+from truedraft_cli.output import CommandError, show_progress
 from truedraft_cli.prompts import (
     Prompt,
     only_file,
@@ -18,7 +18,6 @@ from truedraft_cli.prompts import (
     refuse_options,
     refuse_other_models,
 )
-from truedraft_cli.settings import Raw, Settings
 from truedraft_cluster.training.options import Kind, TrainingOptions
 from truedraft_workers.training.job import Device
 

@@ -4,13 +4,13 @@ import logging
 import math
 import os
 
-from truedraft_cluster.options import LOOKUP, SELF, EngineOptions
-from truedraft_cluster.placement.cpu_bind import bound_cores
+from truedraft_cluster.config import LOOKUP, SELF, EngineOptions
+from truedraft_cluster.placement.cores import bound_cores
 from truedraft_cluster.placement.layout import lay_out_bound
-from truedraft_workers.checkpoint.drafter_types import KIND_NAMES, NetworkKind
-from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.errors import SetupError
-from truedraft_workers.ops.gpu.survey import find_gpus, is_interpreted, require_triton
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.config.drafter import KIND_NAMES, NetworkKind
+from truedraft_workers.ops.gpu.discovery import find_gpus, is_interpreted, require_triton
+from truedraft_workers.utils.startup import SetupError
 
 logger = logging.getLogger(__name__)
 

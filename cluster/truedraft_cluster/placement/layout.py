@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Sequence
 
-from truedraft_cluster.options import EngineOptions
-from truedraft_cluster.placement.cores import apportion, useful_nodes
-from truedraft_cluster.placement.cpu_bind import bound_cores
-from truedraft_cluster.placement.hosts import Host
-from truedraft_workers.errors import SetupError
+from truedraft_cluster.config import EngineOptions
+from truedraft_cluster.placement.cores import apportion, bound_cores, useful_nodes
+from truedraft_cluster.placement.machine import Host
+from truedraft_workers.utils.startup import SetupError
 
 logger = logging.getLogger(__name__)
 

@@ -1,13 +1,105 @@
-"""What this process may use of the machine."""
+"""What this process may use of the machine.
+
+The memory and CPU limits of this process's control groups, version 1 or 2.
+
+Lists of CPUs or NUMA nodes, as Linux writes them: `0-3,8`.
+
+A host that ranks can run on.
+"""
 
 import os
 import platform
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
-from truedraft_cluster.placement.cgroup import cpu_quota, memory_limits
-from truedraft_cluster.placement.cpu_lists import parse_ranges
+from truedraft_workers.config.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class MemoryLimit:
+    total_bytes: int
+    available_bytes: int
+
+
+@dataclass(frozen=True)
+class _Layout:
+    limit_file: str
+    usage_file: str
+    page_cache_keys: tuple[str, ...]
+    quota_files: tuple[str, ...]
+    """Together they hold a quota and then its period."""
+
+
+_V2 = _Layout("memory.max", "memory.current", ("active_file", "inactive_file"), ("cpu.max",))
+_V1 = _Layout(
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+    ("cpu.cfs_quota_us", "cpu.cfs_period_us"),
+)
+
+
+def memory_limits(root: Path) -> list[MemoryLimit]:
+    """The limits on this process's group and on those above it. All of them apply."""
+    limits = (_read_limit(folder, layout) for folder, layout in _groups(root, "memory"))
+    return [limit for limit in limits if limit]
+
+
+def cpu_quota(root: Path) -> float | None:
+    """The tightest quota on this process's group and on those above it, in cores."""
+    quotas = (_read_quota(folder, layout) for folder, layout in _groups(root, "cpu"))
+    return min((quota for quota in quotas if quota), default=None)
+
+
+def _groups(root: Path, controller: str) -> Iterator[tuple[Path, _Layout]]:
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        group = Path(name.lstrip("/"))
+        # Version 1 mounts `cpu,cpuacct` under that name, or under `cpu`, or under both.
+        for mount in {controllers, controller} if controllers else {""}:
+            for ancestor in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / mount / ancestor, _V1 if controllers else _V2
+
+
+def _read_limit(folder: Path, layout: _Layout) -> MemoryLimit | None:
+    try:
+        total = int((folder / layout.limit_file).read_text())
+        usage = int((folder / layout.usage_file).read_text())
+    except (OSError, ValueError):  # a group that a container cannot see, or a limit of "max"
+        return None
+    stat = folder / "memory.stat"
+    counters = [line.split() for line in stat.read_text().splitlines()] if stat.exists() else []
+    # Usage includes cached files, such as weights just downloaded, which the kernel can drop.
+    page_cache = sum(int(value) for key, value in counters if key in layout.page_cache_keys)
+    return MemoryLimit(total, max(0, total - usage + page_cache))
+
+
+def _read_quota(folder: Path, layout: _Layout) -> float | None:
+    try:
+        text = " ".join((folder / name).read_text() for name in layout.quota_files)
+        quota, period = map(int, text.split())
+    except (OSError, ValueError):  # as for memory
+        return None
+    return quota / period if quota > 0 else None
+
+
+def parse_ranges(text: str) -> set[int]:
+    """For the kernel's own text, so it checks nothing."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
+
+
+def format_ranges(ids: Iterable[int]) -> str:
+    runs = groupby(enumerate(sorted(set(ids))), key=lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
 
 _FREEABLE = ("MemFree", "Active(file)", "Inactive(file)")
 
@@ -120,3 +212,22 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+@dataclass(frozen=True)
+class Host:
+    id: str
+    """Its Ray node, or empty for this machine before Ray has started."""
+    address: str
+    machine: Machine
+    target: Checkpoint
+    """As opened on that host, so its paths hold only there."""
+    draft: Checkpoint | None
+    gpu: int | None = None
+    """If it stands for one GPU while memory is planned. The machine's memory is then that GPU's."""
+
+    @property
+    def name(self) -> str:
+        if self.gpu is not None:
+            return f"GPU {self.gpu}"
+        return "this host" if self.address in ("", "127.0.0.1") else f"host {self.address}"

@@ -5,14 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from truedraft_cluster.options import EngineOptions
-from truedraft_cluster.placement.hosts import Host
-from truedraft_cluster.placement.needs import Needs
-from truedraft_cluster.placement.side_pools import CacheBudget
-from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.errors import SetupError
-from truedraft_workers.plan import PAGE_TOKENS, pages_for
-from truedraft_workers.spec import Limits
+from truedraft_cluster.config import EngineOptions
+from truedraft_cluster.placement.machine import Host
+from truedraft_cluster.placement.memory_model import CacheBudget, Needs
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.protocol.plan import PAGE_TOKENS, pages_for
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.utils.startup import SetupError
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ import ray
 from ray._private.grpc_utils import init_grpc_channel
 from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
 
-from truedraft_cluster.runtime.addresses import Address, resolve
-from truedraft_workers.errors import SetupError
+from truedraft_cluster.runtime.environment import Address, resolve
+from truedraft_workers.utils.startup import SetupError
 
 _CALL_SECONDS = 5
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]

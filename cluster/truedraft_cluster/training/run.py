@@ -7,30 +7,24 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 
-from truedraft_cluster.frontdoor.chat_template import load_chat_tokenizer
-from truedraft_cluster.frontdoor.prompts import PromptEncoder
-from truedraft_cluster.placement.hosts import Host
-from truedraft_cluster.placement.machine import inspect_machine
-from truedraft_cluster.runtime import addresses
+from truedraft_cluster.frontend.chat_template import load_chat_tokenizer
+from truedraft_cluster.frontend.tokenizer import PromptEncoder
+from truedraft_cluster.placement.machine import Host, inspect_machine
+from truedraft_cluster.runtime import environment
 from truedraft_cluster.training import version_1
-from truedraft_cluster.training.folder import VERSION, Folder, Point, Settings, State
-from truedraft_cluster.training.options import FREE_TO_CHANGE, TrainingOptions
-from truedraft_cluster.training.planning import plan_job
-from truedraft_cluster.training.questions import Prompts, Questions
-from truedraft_cluster.training.session import Session
-from truedraft_cluster.training.supply import Supply
-from truedraft_cluster.training.team import start_team
-from truedraft_workers.checkpoint.contents import digest_of, with_digests
-from truedraft_workers.checkpoint.drafter_tensors import without_copies
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.checkpoint.pairing import check_pair
-from truedraft_workers.checkpoint.source import CONFIG_FILE, TOKENIZER_FILE
-from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.errors import SetupError
-from truedraft_workers.progress import Progress, no_progress
-from truedraft_workers.training.design import continued_design, new_design
+from truedraft_cluster.training.options import FREE_TO_CHANGE, TrainingOptions, plan_job
+from truedraft_cluster.training.session import Prompts, Questions, Session, Supply
+from truedraft_cluster.training.state import VERSION, Folder, Point, Settings, State
+from truedraft_cluster.training.worker_group import start_team
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.loader.checkpoint import check_pair, open_checkpoint
+from truedraft_workers.loader.drafter_tensors import without_copies
+from truedraft_workers.loader.fingerprint import digest_of, with_digests
+from truedraft_workers.loader.hub import CONFIG_FILE, TOKENIZER_FILE
+from truedraft_workers.training.drafter_config import continued_design, new_design
 from truedraft_workers.training.job import Job
 from truedraft_workers.training.worker import uses_gpu
+from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
 _DISK_BYTES = 32 << 30
 
@@ -43,8 +37,8 @@ def prepare(
     """Downloads and checks, and writes nothing to the folder. Raises `SetupError`."""
     Folder(options.out).read()
     if options.ray_address is not None:
-        addresses.parse_address("--ray-address", options.ray_address)
-        addresses.read_token()
+        environment.parse_address("--ray-address", options.ray_address)
+        environment.read_token()
     on_gpu = uses_gpu(options.device, options.workers)
     target = open_checkpoint(options.model, options.revision, progress)
     init = None

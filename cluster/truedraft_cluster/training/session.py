@@ -1,21 +1,191 @@
-"""One process's part of a run: answer, learn, evaluate and save, until the budget is spent."""
+"""One process's part of a run: answer, learn, evaluate and save, until the budget is spent.
 
+Keeps the workers answering for their share of the time, and the answers within the disk limit.
+
+Answering comes first. If that fills the disk limit, the rest of its share is spread over the run,
+and new answers replace the oldest.
+
+The prompts in a fixed random order, tokenized as the server would and only when needed.
+"""
+
+import hashlib
 import json
 import logging
+import random
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from truedraft_cluster.runtime.signals import deferred_signals
-from truedraft_cluster.training.folder import Folder, Point, State
-from truedraft_cluster.training.options import TrainingOptions
-from truedraft_cluster.training.planning import default_rate
-from truedraft_cluster.training.supply import Supply
-from truedraft_cluster.training.team import Team
-from truedraft_workers.checkpoint.source import CONFIG_FILE
-from truedraft_workers.errors import SetupError
-from truedraft_workers.training.job import Job, stop_path
-from truedraft_workers.training.layouts import config_of
+from truedraft_cluster.frontend.executors import Budget
+from truedraft_cluster.frontend.tokenizer import PromptEncoder
+from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_cluster.protocol.request import Chat, Message
+from truedraft_cluster.runtime.waiting import deferred_signals
+from truedraft_cluster.training.options import TrainingOptions, default_rate
+from truedraft_cluster.training.state import Folder, Point, State
+from truedraft_cluster.training.worker_group import Team
+from truedraft_workers.loader.hub import CONFIG_FILE
+from truedraft_workers.training.drafter_config import config_of
+from truedraft_workers.training.job import Job, Question, Shard, stop_path
 from truedraft_workers.training.worker import Worker
+from truedraft_workers.utils.startup import SetupError
+
+Content = str | list[dict[str, str]]
+Prompts = Sequence[tuple[str, Content]]
+"""Each with where it came from."""
+
+HELD_OUT = 64
+_HELD_OUT_EVERY = 8
+_MOST_WARNINGS = 5
+
+logger = logging.getLogger(__name__)
+
+
+class Questions:
+    def __init__(
+        self,
+        prompts: Prompts,
+        encoder: PromptEncoder,
+        raw: bool,
+        max_tokens: int,
+        context_length: int,
+        seed: int,
+    ) -> None:
+        # A repeated prompt would get the same answer, and could be both held out and trained on.
+        distinct: dict[bytes, tuple[str, Content]] = {}
+        for origin, content in prompts:
+            if isinstance(content, str) and not raw:
+                content = [{"role": "user", "content": content}]
+            key = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest()
+            distinct.setdefault(key, (origin, content))
+        if len(distinct) < 2:
+            raise SetupError("--prompts needs at least 2 different prompts, as some are held out")
+        if not (raw or encoder.has_chat_template):
+            raise SetupError("the model has no chat template; give --raw")
+        self.digest = hashlib.sha256(b"".join(distinct)).hexdigest()
+        self._prompts = list(distinct.values())
+        random.Random(seed).shuffle(self._prompts)
+        self._encoder, self._max_tokens, self._context_length = encoder, max_tokens, context_length
+        self.skipped = 0
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    def get(self, index: int) -> Question | None:
+        """None for a prompt that the model cannot take, which should not end a long run."""
+        origin, content = self._prompts[index]
+        prompt = content if isinstance(content, str) else Chat([*map(_message, content)])
+        try:
+            tokens = self._encoder.encode(prompt, Budget()).ids
+        except InvalidRequestError as error:
+            self.skipped += 1
+            if self.skipped <= _MOST_WARNINGS:
+                logger.warning("%s is skipped: %s", origin, error)
+            return None
+        longest = min(len(tokens) + self._max_tokens, self._context_length)
+        # They come early, but among the others, so that even a short run has both.
+        held_out = index % _HELD_OUT_EVERY == 1 and index < HELD_OUT * _HELD_OUT_EVERY
+        return Question(index, tokens, longest, held_out)
+
+
+def _message(message: dict[str, str]) -> Message:
+    return Message(message["role"], message["content"])
+
+
+ANSWERING_SHARE = 0.3
+
+_SLICE_SECONDS = 10.0
+_SHARD_BYTES = 256 << 20
+_BATCHES_IN_HAND = 4
+
+
+class Supply:
+    def __init__(
+        self,
+        team: Team,
+        job: Job,
+        questions: Questions,
+        folder: Folder,
+        state: State,
+        budget_seconds: float,
+        disk_bytes: int,
+    ) -> None:
+        self._team, self._questions, self._folder, self._state = team, questions, folder, state
+        self._share_seconds = ANSWERING_SHARE * (budget_seconds - state.loading_seconds)
+        self._shard_bytes = max(1, min(_SHARD_BYTES, disk_bytes // (8 * team.size)))
+        self._room_bytes = disk_bytes - team.size * self._shard_bytes
+        self._most_in_hand = _BATCHES_IN_HAND * job.limits.sequences
+        self._in_hand: list[set[int]] = [set() for _ in range(team.size)]
+        self._to_ask_again = list(state.unanswered)
+
+    def shards(self, held_out: bool) -> list[Shard]:
+        return [shard for shard in self._state.shards if shard.held_out == held_out]
+
+    @property
+    def is_enough(self) -> bool:
+        return bool(self.shards(held_out=False) and self.shards(held_out=True))
+
+    @property
+    def is_over(self) -> bool:
+        state = self._state
+        if state.asked == len(self._questions) and not state.unanswered:
+            return True
+        return self.is_enough and state.answering_seconds >= self._share_seconds
+
+    def is_due(self, seconds: float) -> bool:
+        if self.is_over:
+            return False
+        state = self._state
+        is_filling = state.training_from is None and self._stored_bytes() <= self._room_bytes
+        is_behind = state.answering_seconds < ANSWERING_SHARE * (seconds - state.loading_seconds)
+        return is_filling or is_behind or not self.is_enough
+
+    def answer(self) -> None:
+        """For a few seconds. The caller adds those to the state."""
+        state = self._state
+        self._make_room()
+        left = self._share_seconds - state.answering_seconds
+        seconds, is_last = max(0.0, min(_SLICE_SECONDS, left)), left <= _SLICE_SECONDS
+        harvests = self._team(
+            Worker.answer, self._deal(), seconds, self._shard_bytes, is_last, state.next_shard
+        )
+        state.next_shard += 2 * len(harvests)
+        for in_hand, harvest in zip(self._in_hand, harvests, strict=True):
+            in_hand.difference_update(harvest.ended)
+            # Points compare only on the same answers, so latecomers are trained on instead.
+            state.shards += [
+                replace(shard, held_out=False) if state.curve else shard for shard in harvest.shards
+            ]
+            state.answers += len(harvest.ended)
+            state.answer_tokens += sum(shard.tokens for shard in harvest.shards)
+        state.unanswered = sorted(set(self._to_ask_again).union(*self._in_hand))
+
+    def _deal(self) -> list[list[Question]]:
+        state = self._state
+        hands: list[list[Question]] = [[] for _ in self._in_hand]
+        while self._to_ask_again or state.asked < len(self._questions):
+            worker = min(range(len(hands)), key=lambda each: len(self._in_hand[each]))
+            if len(self._in_hand[worker]) >= self._most_in_hand:
+                break
+            if self._to_ask_again:
+                index = self._to_ask_again.pop(0)
+            else:
+                index, state.asked = state.asked, state.asked + 1
+            if question := self._questions.get(index):
+                hands[worker].append(question)
+                self._in_hand[worker].add(index)
+        return hands
+
+    def _stored_bytes(self) -> int:
+        return sum(shard.size_bytes for shard in self.shards(held_out=False))
+
+    def _make_room(self) -> None:
+        before = len(self._state.shards)
+        while self._stored_bytes() > self._room_bytes and len(self.shards(held_out=False)) > 1:
+            self._state.shards.remove(self.shards(held_out=False)[0])
+        if len(self._state.shards) < before:
+            self._folder.commit(self._state)
+
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -27,8 +197,6 @@ _LINE_SECONDS = 30
 _CLOCK_SECONDS = 5
 _WORK_FOR_A_CHORE = 30
 """Training gets this many times as long as the last evaluation or save, before the next."""
-
-logger = logging.getLogger(__name__)
 
 
 class Session:

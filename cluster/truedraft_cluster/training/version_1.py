@@ -5,9 +5,9 @@ from dataclasses import is_dataclass
 
 import torch
 
-from truedraft_workers.checkpoint.rows import read_rows
-from truedraft_workers.checkpoint.tensors import codes_and_scales
-from truedraft_workers.checkpoint.types import Checkpoint
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.loader.reader import read_rows
+from truedraft_workers.loader.weight_files import codes_and_scales
 
 _DECODER = (
     "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from truedraft_workers.checkpoint.hub import HubSource
-from truedraft_workers.errors import SetupError
+from truedraft_workers.loader.hub import HubSource
+from truedraft_workers.utils.startup import SetupError
 
 account, config_map, pins = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
 

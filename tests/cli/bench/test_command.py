@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from truedraft_cli.bench import contenders, session
-from truedraft_cli.errors import CommandError
+from truedraft_cli.bench import runner, servers
+from truedraft_cli.output import CommandError
 
 MODEL = ("--model", "target")
 DRAFTED = (*MODEL, "--draft", "drafter")
@@ -23,7 +23,7 @@ def starts(monkeypatch):
         raise CommandError("no such model")
         yield
 
-    monkeypatch.setattr(contenders, "child_server", refuse)
+    monkeypatch.setattr(servers, "child_server", refuse)
     return attempts
 
 
@@ -66,7 +66,7 @@ def test_the_turns_before_a_failure_are_reported_without_json_too(truedraft, ope
 
 def test_variants_build_on_the_engine_and_plain_drops_the_drafter(truedraft, prompts, monkeypatch):
     planned = {}
-    monkeypatch.setattr(session.Benchmark, "run", lambda self, _: planned.update(vars(self)))
+    monkeypatch.setattr(runner.Benchmark, "run", lambda self, _: planned.update(vars(self)))
     truedraft(
         *("bench", *DRAFTED, "--draft-revision", "v2", "--width", 4, "--allow-inexact"),
         "--no-prefix-cache",

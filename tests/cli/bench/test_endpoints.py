@@ -5,12 +5,16 @@ import pytest
 
 from tests.support.coordinator import make_coordinator, make_request, run_requests
 from tests.support.fake_ranks import FakeRanks
-from truedraft_cli.bench.counters import difference, parse_counters, read_counters
-from truedraft_cli.bench.grpc_endpoint import GrpcEndpoint
-from truedraft_cli.bench.openai_endpoint import read_answer
-from truedraft_cli.errors import CommandError
-from truedraft_cli.settings import Settings
-from truedraft_workers.spec import Limits
+from truedraft_cli.bench.endpoints import (
+    GrpcEndpoint,
+    difference,
+    parse_counters,
+    read_answer,
+    read_counters,
+)
+from truedraft_cli.flags.sampling import Settings
+from truedraft_cli.output import CommandError
+from truedraft_workers.protocol.rank_config import Limits
 
 USAGE = {"choices": [], "usage": {"completion_tokens": 9, "prompt_tokens": 4}}
 

@@ -4,10 +4,10 @@ import pytest
 
 from tests.cli.bench.fakes import sample, section_of
 from truedraft_cli.bench.chart import lay_out
+from truedraft_cli.bench.report import Share, summarize
 from truedraft_cli.bench.results import Configuration, Results
-from truedraft_cli.bench.summary import Share, summarize
 from truedraft_cli.bench.workloads import last_number
-from truedraft_cli.settings import Settings
+from truedraft_cli.flags.sampling import Settings
 
 
 def compare(base, other):

@@ -4,11 +4,11 @@ from statistics import mean
 import pytest
 
 from tests.cli.bench.fakes import FakeClock, FakeEndpoint, sample
+from truedraft_cli.bench.report import summarize
 from truedraft_cli.bench.results import Section
-from truedraft_cli.bench.summary import summarize
-from truedraft_cli.bench.turns import WARMUP_PROMPT, Referee, Request, plan_turns
+from truedraft_cli.bench.runner import WARMUP_PROMPT, Referee, Request, plan_turns
+from truedraft_cli.flags.sampling import Settings
 from truedraft_cli.prompts import Prompt
-from truedraft_cli.settings import Settings
 
 PROMPTS = [Prompt("p"), Prompt("q")]
 

@@ -11,18 +11,18 @@ from tests.support.machines import (
     read_files,
     system_files,
 )
-from truedraft_cluster.placement.cpu_lists import format_ranges
-from truedraft_workers.errors import SetupError
+from truedraft_cluster.placement.machine import format_ranges
+from truedraft_workers.utils.startup import SetupError
 
 
-def places(blueprints):
+def places(replica_specs):
     """As in `0-31@0|32-63@1`: each rank's CPUs and memory nodes, with a space between replicas."""
     return " ".join(
         "|".join(
             f"{format_ranges(cores.affinity)}@{format_ranges(cores.memory_nodes)}"
-            for cores in blueprint.rank_cores
+            for cores in replica_spec.rank_cores
         )
-        for blueprint in blueprints
+        for replica_spec in replica_specs
     )
 
 
@@ -58,10 +58,12 @@ def four_nodes(tmp_path_factory):
     ],
 )
 def test_four_nodes_of_32_cores_with_hyperthreads(four_nodes, options, expected, caplog):
-    blueprints = plan_on(four_nodes, **options)
-    assert places(blueprints) == expected
-    assert all(each.options.tp == len(each.rank_cores) for each in blueprints)
-    assert not any(cores.shared or cores.roam for each in blueprints for cores in each.rank_cores)
+    replica_specs = plan_on(four_nodes, **options)
+    assert places(replica_specs) == expected
+    assert all(each.options.tp == len(each.rank_cores) for each in replica_specs)
+    assert not any(
+        cores.shared or cores.roam for each in replica_specs for cores in each.rank_cores
+    )
     assert caplog.messages == []
 
 
@@ -127,10 +129,12 @@ def test_too_many_threads_share_the_cores_with_a_warning(tp, threads, caplog):
 def test_a_quota_of_two_and_a_half_cores_gives_two_threads_that_never_spin(tmp_path, tp, caplog):
     files = system_files(cores=16)
     files |= {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "250000 100000\n"}
-    blueprints = plan_on(read_files(tmp_path, files, range(64)), tp=tp)
-    assert [(cores.pins, cores.shared) for cores in blueprints[0].rank_cores] == [([-1], True)] * 2
+    replica_specs = plan_on(read_files(tmp_path, files, range(64)), tp=tp)
+    assert [(cores.pins, cores.shared) for cores in replica_specs[0].rank_cores] == [
+        ([-1], True)
+    ] * 2
     # Pods with the same quota would all choose the same cores, so none is chosen.
-    assert places(blueprints) == "0-31@0-1|32-63@2-3"
+    assert places(replica_specs) == "0-31@0-1|32-63@2-3"
     assert caplog.messages == []
 
 

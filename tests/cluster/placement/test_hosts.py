@@ -6,19 +6,19 @@ from pathlib import Path
 import pytest
 
 from tests.support.machines import TARGET, hosts_of, machine_of, plan_on
-from truedraft_cluster.options import EngineOptions
-from truedraft_cluster.placement.blueprint import plan_replicas
-from truedraft_cluster.placement.transport import choose_transport
-from truedraft_workers.errors import SetupError
-from truedraft_workers.spec import Group, RankInfo, Spread
+from truedraft_cluster.config import EngineOptions
+from truedraft_cluster.placement.arrangement import choose_transport
+from truedraft_cluster.placement.planner import plan_replicas
+from truedraft_workers.protocol.rank_config import Group, RankInfo, Spread
+from truedraft_workers.utils.startup import SetupError
 
 ONE, TWO, FOUR = machine_of(8), machine_of(8, 8), machine_of(8, 8, 8, 8)
 RANK = RankInfo("avx2", "exact", True, "fma", 1, "fp-1", 1000, ())
 
 
-def hosts_of_ranks(blueprints):
+def hosts_of_ranks(replica_specs):
     return " ".join(
-        "".join(each.hosts[host].id[-1] for host in each.rank_hosts) for each in blueprints
+        "".join(each.hosts[host].id[-1] for host in each.rank_hosts) for each in replica_specs
     )
 
 
@@ -67,8 +67,8 @@ def elsewhere(host, machine=None):
 def test_a_rank_reads_the_checkpoints_of_its_own_host():
     first, second = hosts_of(ONE, ONE)
     options = EngineOptions("big", draft="self", tp=2)
-    (blueprint,) = plan_replicas(options, [first, elsewhere(second)], None)
-    specs = [blueprint.rank_spec(index, Group(2)) for index in range(2)]
+    (replica_spec,) = plan_replicas(options, [first, elsewhere(second)], None)
+    specs = [replica_spec.rank_spec(index, Group(2)) for index in range(2)]
     folders = [(spec.target.folder.name, spec.draft.folder.name) for spec in specs]
     assert folders == [("big", "big"), ("elsewhere", "elsewhere")]
 
@@ -113,8 +113,8 @@ def test_ranks_on_different_nodes_use_the_network(wanted, rank_hosts, reported):
     size, hosts = len(rank_hosts), len(set(rank_hosts))
     spread = Spread(rank_hosts, ("192.0.2.1",) * hosts, None) if hosts > 1 else None
     group = Group(size, choose_transport(wanted, map(str, rank_hosts)), "", spread)
-    (blueprint,) = plan_on(*[ONE] * hosts, tp=size)
-    info = blueprint.replica_info(group, [RANK] * size)
+    (replica_spec,) = plan_on(*[ONE] * hosts, tp=size)
+    info = replica_spec.replica_info(group, [RANK] * size)
     assert info.transport == reported
     assert info.rank_hosts == tuple(f"192.0.2.{host}" for host in rank_hosts)
 

@@ -19,10 +19,10 @@ from tests.support.machines import (
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import save_tiny, save_tiny_dflash
 from tests.support.tiny_chains import CHAINS, tiny_chain
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.errors import SetupError
+from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.ops.operands import Rows
-from truedraft_workers.spec import Limits
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.utils.startup import SetupError
 
 TOKEN_BYTES = 2 * 32 * 2 * 64 * 2
 WORDY = checkpoint("wordy", replace(CONFIG, vocab_size=250_000), 2 * GB)
@@ -37,12 +37,13 @@ def test_everything_fits_a_pod_of_2_gib_on_a_host_of_512(tmp_path):
     }
     target, draft = checkpoint("target", CONFIG, GB // 4), checkpoint("draft", CONFIG, GB // 10)
     machine = read_files(tmp_path, files, range(16))
-    (blueprint,) = plan_on(machine, target=target, draft=draft, tp=2, draft_quantize="none")
-    pools = 2 * blueprint.limits.pages * 16 * TOKEN_BYTES
+    (replica_spec,) = plan_on(machine, target=target, draft=draft, tp=2, draft_quantize="none")
+    pools = 2 * replica_spec.limits.pages * 16 * TOKEN_BYTES
     ray_and_ranks = 1.4 * GB
     assert GB // 10 < pools < 2 * GIB - target.weight_bytes - draft.weight_bytes - ray_and_ranks
     assert (
-        blueprint.needs.runtime([0, 1]) + blueprint.needs.full([0, 1], blueprint.limits) <= 2 * GIB
+        replica_spec.needs.runtime([0, 1]) + replica_spec.needs.full([0, 1], replica_spec.limits)
+        <= 2 * GIB
     )
 
 
@@ -80,15 +81,15 @@ def test_gib_are_for_one_replica_and_a_fraction_is_for_the_host():
 
 
 def test_buffers_that_fit_limit_nothing(caplog):
-    (blueprint,) = plan_on(machine_of(8, node_gib=16), target=WORDY)
-    assert blueprint.limits.round_drafts is None
-    assert blueprint.needs.buffers([0], blueprint.limits) > blueprint.limits.rows * 10**6
+    (replica_spec,) = plan_on(machine_of(8, node_gib=16), target=WORDY)
+    assert replica_spec.limits.round_drafts is None
+    assert replica_spec.needs.buffers([0], replica_spec.limits) > replica_spec.limits.rows * 10**6
     assert caplog.messages == []
 
 
 def test_a_small_machine_drafts_less_in_a_round_and_keeps_its_other_limits(caplog):
-    (blueprint,) = plan_on(machine_of(8, node_gib=5 * GB / GIB), target=WORDY)
-    limits, needs = blueprint.limits, blueprint.needs
+    (replica_spec,) = plan_on(machine_of(8, node_gib=5 * GB / GIB), target=WORDY)
+    limits, needs = replica_spec.limits, replica_spec.needs
     assert (limits.sequences, limits.widest, limits.context_length) == (64, 31, 8192)
     assert (limits.widest_among(1), limits.widest_among(64)) == (31, 10)
     assert 0 <= 5 * GB - needs.runtime([0]) - needs.full([0], limits) < needs.row_bytes
@@ -97,8 +98,8 @@ def test_a_small_machine_drafts_less_in_a_round_and_keeps_its_other_limits(caplo
 
 def test_a_cache_that_leaves_no_room_for_buffers_starts_with_a_warning(caplog):
     machine = machine_of(8, node_gib=5 * GB / GIB)
-    (blueprint,) = plan_on(machine, target=WORDY, kv_cache_gib=1.75)
-    assert blueprint.limits.round_drafts == 31
+    (replica_spec,) = plan_on(machine, target=WORDY, kv_cache_gib=1.75)
+    assert replica_spec.limits.round_drafts == 31
     assert "would find 0.3 GB too little memory" in caplog.text
 
 
@@ -121,15 +122,15 @@ def test_the_estimate_covers_the_buffers_of_a_real_rank(tmp_path, monkeypatch, d
     if drafter in CHAINS:
         draft = tiny_chain(drafter, tmp_path / "draft", target.folder)
     draft = draft if drafter else None
-    (blueprint,) = plan_on(machine_of(1), target=target, draft=draft, width=0)
+    (replica_spec,) = plan_on(machine_of(1), target=target, draft=draft, width=0)
     sizes, allocate = [], Rows.allocate
 
     def counted(count, width):
         # The start-up check's own rows are few, and are freed.
-        if count.capacity >= blueprint.limits.rows:
+        if count.capacity >= replica_spec.limits.rows:
             sizes.append(count.capacity * width * 4)
         return allocate(count, width)
 
     monkeypatch.setattr(Rows, "allocate", counted)
-    LocalRanks(target, draft, blueprint.limits).close()
-    assert sum(sizes) <= blueprint.needs.buffers([0], blueprint.limits) < 2 * sum(sizes)
+    LocalRanks(target, draft, replica_spec.limits).close()
+    assert sum(sizes) <= replica_spec.needs.buffers([0], replica_spec.limits) < 2 * sum(sizes)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.machines import GIB, plan_on
 from truedraft_cluster.placement.machine import Machine, NumaNode
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 
 def random_machine(rng):
@@ -45,8 +45,8 @@ def check_cores(machine, ranks, threads):
             assert any(set(cores.affinity) <= set(node.cores) for node in machine.numa_nodes)
 
 
-def check_memory(machine, ranks, blueprint):
-    needs, limits, bound = blueprint.needs, blueprint.limits, Counter()
+def check_memory(machine, ranks, replica_spec):
+    needs, limits, bound = replica_spec.needs, replica_spec.limits, Counter()
     for index, cores in ranks:
         near = {node.id for node in machine.numa_nodes if set(node.cores) & set(cores.affinity)}
         assert set(cores.memory_nodes) in (set(), near)
@@ -68,14 +68,14 @@ def test_plans_respect_their_machines(seed):
         tp, threads = rng.choice([None, None, 1, 2, 3, 8]), rng.choice([None, None, None, 1, 5])
         replicas = rng.choice([1, 1, 2, 3, 6])
         try:
-            blueprints = plan_on(*machines, tp=tp, replicas=replicas, threads=threads)
+            replica_specs = plan_on(*machines, tp=tp, replicas=replicas, threads=threads)
         except SetupError as error:
             assert str(error).startswith("not enough memory")
             continue
         planned += 1
-        first, by_host = blueprints[0], defaultdict(list)
-        assert len(blueprints) == replicas and first.options.tp == (tp or first.options.tp)
-        for each in blueprints:
+        first, by_host = replica_specs[0], defaultdict(list)
+        assert len(replica_specs) == replicas and first.options.tp == (tp or first.options.tp)
+        for each in replica_specs:
             assert (each.limits, len(each.rank_cores)) == (first.limits, first.options.tp)
             assert list(each.rank_hosts) == sorted(each.rank_hosts)
             assert set(each.rank_hosts) == set(range(len(each.hosts)))

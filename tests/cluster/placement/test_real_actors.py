@@ -10,9 +10,9 @@ import pytest
 
 from tests.support.tiny import save_tiny
 from truedraft_cluster import engine as engine_module
-from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.machine import NumaNode, inspect_machine
-from truedraft_workers.numa import bind_memory
+from truedraft_workers.utils.host import bind_memory
 
 ABSENT_NODE = 1000
 

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.nodes import free_address
+from truedraft_cluster.config import ClusterOptions, EngineOptions
 from truedraft_cluster.engine import start_engine
-from truedraft_cluster.options import ClusterOptions, EngineOptions
-from truedraft_cluster.runtime import addresses, cluster, head, scout, vetting
-from truedraft_cluster.runtime.addresses import Address
-from truedraft_workers.errors import SetupError
+from truedraft_cluster.runtime import cluster, environment, head, host_agent, host_pool
+from truedraft_cluster.runtime.environment import Address
+from truedraft_workers.utils.startup import SetupError
 
 
 def refusal(**settings):
@@ -52,7 +52,7 @@ def test_bad_options_are_refused(settings, message):
 
 def test_addresses_are_names_or_numbers_with_a_default_port():
     texts = ("head.svc", "10.0.0.1:7", "[::1]:7")
-    parsed = [addresses.parse_address("--flag", text) for text in texts]
+    parsed = [environment.parse_address("--flag", text) for text in texts]
     assert parsed == [Address("head.svc", 6379), Address("10.0.0.1", 7), Address("::1", 7)]
     assert str(parsed[2]) == texts[2]
 
@@ -71,7 +71,7 @@ def test_a_cluster_needs_a_usable_token(monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(tmp_path / "token"))
     assert "No such file" in refusal(ray_head=free_address())
     (tmp_path / "token").write_text("secret\n")
-    assert addresses.read_token() == "secret"
+    assert environment.read_token() == "secret"
 
 
 def test_a_head_that_is_not_there_and_a_host_that_has_not_joined(monkeypatch):
@@ -92,9 +92,9 @@ def test_a_head_with_another_ray_is_refused(monkeypatch):
     assert "runs Ray 2.0.0, and this host 2." in message
 
 
-@pytest.mark.parametrize("what", scout.software())
+@pytest.mark.parametrize("what", host_agent.software())
 def test_a_host_with_other_software_is_named(what):
-    found = scout.Survey(None, "", scout.software() | {what: "other"})
+    found = host_agent.Survey(None, "", host_agent.software() | {what: "other"})
     site = SimpleNamespace(name="host 10.0.0.2", ask=lambda *_: found)
     with pytest.raises(SetupError, match=f"^host 10.0.0.2 has {what} other, and the server's"):
-        vetting.survey(site, None)
+        host_pool.survey(site, None)

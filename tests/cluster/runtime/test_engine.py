@@ -14,11 +14,11 @@ from llguidance import LLMatcher
 from tests.support.coordinator import Output, make_request
 from tests.support.tiny import save_tiny_dflash
 from truedraft_cluster import engine as engine_module
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.engine import start_engine
-from truedraft_cluster.messages import ReplicaLostError
-from truedraft_cluster.options import EngineOptions
-from truedraft_workers.errors import SetupError
-from truedraft_workers.spec import Cores
+from truedraft_cluster.protocol.engine import ReplicaLostError
+from truedraft_workers.protocol.rank_config import Cores
+from truedraft_workers.utils.startup import SetupError
 
 REQUESTS = [
     make_request("greedy", range(40), 24, ignore_eos=True),

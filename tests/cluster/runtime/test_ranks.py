@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from ray.exceptions import RayActorError, RayTaskError
 
-from truedraft_cluster.messages import ReplicaLostError
-from truedraft_cluster.runtime.ranks import RayRanks
+from truedraft_cluster.protocol.engine import ReplicaLostError
+from truedraft_cluster.runtime.coordinator_actor import RayRanks
 
 
 def preparing():

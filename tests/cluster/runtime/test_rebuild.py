@@ -19,12 +19,12 @@ from tests.support.coordinator import make_request
 from tests.support.nodes import descendants, living, spawned
 from tests.support.server import ServerProcess, wait_until
 from tests.support.tiny import save_tiny_dflash
+from truedraft_cluster.config import ClusterOptions, EngineOptions
 from truedraft_cluster.engine import start_engine
-from truedraft_cluster.messages import ReplicaLostError
-from truedraft_cluster.options import ClusterOptions, EngineOptions
-from truedraft_cluster.runtime.crew import Crew
-from truedraft_workers.errors import SetupError, WeightsChangedError
+from truedraft_cluster.protocol.engine import ReplicaLostError
+from truedraft_cluster.runtime.replica import ReplicaActors
 from truedraft_workers.ops import kernel_sets
+from truedraft_workers.utils.startup import SetupError, WeightsChangedError
 
 QUICK = ClusterOptions(heartbeat_timeout_seconds=2)
 REQUEST = make_request("traced", range(9), 8, temperature=0.9, seed=5, ignore_eos=True)
@@ -84,7 +84,7 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
         cause = await loss_of(replica.receive(), replica.metrics(), replica.send([], []))
         assert cause == "the coordinator froze: no heartbeat within --heartbeat-timeout (2 s)"
 
-        def load_on_a_frozen_rank(crew, *arguments, load=Crew.load):
+        def load_on_a_frozen_rank(crew, *arguments, load=ReplicaActors.load):
             """A tiny model loads too soon for a poll to catch its rank at it."""
             _, rank = crew._members
             psutil.Process(rank.identity.result().pid).suspend()
@@ -93,7 +93,7 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
 
         (Path("/dev/shm") / f"{ray_folder().parents[1].name}-0-0").touch()
         with (
-            patch.object(Crew, "load", load_on_a_frozen_rank),
+            patch.object(ReplicaActors, "load", load_on_a_frozen_rank),
             pytest.raises(SetupError, match=r"^rank 0 froze"),
         ):
             await engine.rebuild(0)

@@ -12,12 +12,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from truedraft_cluster.runtime.signals import deferred_signals
+from truedraft_cluster.runtime.waiting import deferred_signals
 
 DRIVER = """
 import logging, signal, sys, time
 from truedraft_cluster.engine import start_engine
-from truedraft_cluster.options import EngineOptions
+from truedraft_cluster.config import EngineOptions
 
 logging.getLogger("truedraft_cluster").setLevel(logging.ERROR)
 signal.signal(signal.SIGINT, signal.default_int_handler)

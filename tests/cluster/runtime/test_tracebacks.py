@@ -8,12 +8,12 @@ import pytest
 
 from tests.support.coordinator import make_coordinator, make_request
 from tests.support.fake_ranks import FakeRanks
-from truedraft_cluster.coordinator.loop import RoundLoop
+from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.engine import start_engine
-from truedraft_cluster.messages import ReplicaLostError
-from truedraft_cluster.options import EngineOptions
-from truedraft_cluster.runtime.failures import log_traceback
-from truedraft_workers.spec import Limits
+from truedraft_cluster.protocol.engine import ReplicaLostError
+from truedraft_cluster.runtime.actors import log_traceback
+from truedraft_cluster.scheduler.coordinator import RoundLoop
+from truedraft_workers.protocol.rank_config import Limits
 
 REQUEST = make_request("broken", [1], 1)
 

@@ -7,13 +7,13 @@ import signal
 import pytest
 
 from tests.support.tiny import save_tiny
-from truedraft_cluster.training.folder import Folder
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.run import prepare, train
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.errors import SetupError
-from truedraft_workers.training.answering import Answerer
+from truedraft_cluster.training.state import Folder
+from truedraft_workers.loader.checkpoint import open_checkpoint
+from truedraft_workers.training.generation import Answerer
 from truedraft_workers.training.worker import Worker
+from truedraft_workers.utils.startup import SetupError
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_the_budget_counts_answering_and_earlier_processes(target, out, monkeypa
 
 def test_new_answers_replace_old_ones_within_the_disk_limit(target, out, monkeypatch):
     clock, limit = Clock(monkeypatch), 4 << 20
-    monkeypatch.setattr("truedraft_cluster.training.questions.HELD_OUT", 2)
+    monkeypatch.setattr("truedraft_cluster.training.session.HELD_OUT", 2)
     clock.train(target, out, 3000, minutes=10, disk_gib=limit / 2**30)
     state = Folder(out).read()
     sizes = [after - before for before, after in itertools.pairwise(clock.stored)]
@@ -130,7 +130,7 @@ def test_every_point_is_measured_on_the_same_answers(target, out, monkeypatch):
         return evaluate(worker, shards)
 
     monkeypatch.setattr(Worker, "evaluate", watched)
-    monkeypatch.setattr("truedraft_cluster.training.questions._HELD_OUT_EVERY", 64)
+    monkeypatch.setattr("truedraft_cluster.training.session._HELD_OUT_EVERY", 64)
     clock.train(target, out, 3000, minutes=10, disk_gib=1 / 1024)
     curve = Folder(out).read().curve
     assert curve[0].answer_tokens < curve[-1].answer_tokens
@@ -140,7 +140,7 @@ def test_every_point_is_measured_on_the_same_answers(target, out, monkeypatch):
 def test_a_run_keeps_its_design_when_the_defaults_change(target, out, monkeypatch):
     clock = Clock(monkeypatch)
     clock.train_until_killed(30, target, out, 12, minutes=1)
-    monkeypatch.setattr("truedraft_workers.training.design.DEFAULT_WIDTH", 3)
+    monkeypatch.setattr("truedraft_workers.training.drafter_config.DEFAULT_WIDTH", 3)
     clock.train(target, out, 12, minutes=1)
     assert open_checkpoint(str(out)).most_drafts == 8
 

@@ -16,17 +16,15 @@ from tests.support.ranks import LocalRanks
 from tests.support.tiny import edit_json
 from tests.support.tiny_families import SETTINGS, settings_of
 from truedraft_cluster.training import version_1
-from truedraft_cluster.training.folder import VERSION, Folder
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.run import prepare, train
-from truedraft_workers.checkpoint.config import parse_config
-from truedraft_workers.checkpoint.contents import digest_of
-from truedraft_workers.checkpoint.fields import Fields
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.checkpoint.pairing import check_pair
-from truedraft_workers.checkpoint.tensors import start_of, stored_bytes
-from truedraft_workers.checkpoint.types import Checkpoint
-from truedraft_workers.errors import SetupError
+from truedraft_cluster.training.state import VERSION, Folder
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.loader.checkpoint import check_pair, open_checkpoint, parse_config
+from truedraft_workers.loader.fingerprint import digest_of
+from truedraft_workers.loader.weight_files import start_of, stored_bytes
+from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.utils.startup import SetupError
 
 STORED = Path(__file__).with_name("stored")
 PROMPTS = [("", f"{number}") for number in range(4)]

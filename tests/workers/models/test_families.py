@@ -7,10 +7,10 @@ from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.logits import decode_logits, error_over_range, load_reference, reference_logits
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import FAMILIES
-from truedraft_workers.plan import Sampling
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 # Past the first attention segment, and the context that llama3 scaling starts from.
-JOB = Job(random_prompt(250, 0), 12, Sampling(1.0))
+JOB = Job(random_prompt(250, 0), 12, SamplingParams(1.0))
 
 VARIANTS = {
     "bf16": {},

@@ -6,10 +6,10 @@ import torch
 from tests.support.decoding import Job
 from tests.support.logits import decode_logits, error_over_range, load_reference, reference_logits
 from tests.support.ranks import LocalRanks
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.checkpoint.tokenizer import load_tokenizer
-from truedraft_workers.plan import Sampling
-from truedraft_workers.spec import Limits
+from truedraft_workers.loader.checkpoint import open_checkpoint
+from truedraft_workers.loader.tokenizer import load_tokenizer
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 LIMITS = Limits(context_length=64, sequences=1, width=0, prefill_tokens=64, pages=4)
 PROMPTS = ("def fibonacci(n):", "The lighthouse keeper opened the door and")
@@ -23,7 +23,7 @@ def checkpoint():
 
 def decode_prompts(checkpoint, **options):
     tokenizer = load_tokenizer(checkpoint.folder)
-    jobs = [Job(tuple(tokenizer.encode(prompt)), TOKENS, Sampling(0.8)) for prompt in PROMPTS]
+    jobs = [Job(tuple(tokenizer.encode(prompt)), TOKENS, SamplingParams(0.8)) for prompt in PROMPTS]
     with LocalRanks(checkpoint, None, LIMITS, threads=2, **options) as ranks:
         sequences, logits = zip(*(decode_logits(ranks, job) for job in jobs), strict=True)
     return sequences, torch.cat(logits)

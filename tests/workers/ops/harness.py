@@ -5,13 +5,12 @@ import math
 import torch
 
 from tests.support.ranks import some_cores
-from truedraft_workers.comm.base import Alone
+from truedraft_workers.distributed.communicator import Alone
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.ops.cpu import PICK_WIDTH, CpuOps
-from truedraft_workers.ops.memory import Arena
+from truedraft_workers.ops.cpu.ops import PICK_WIDTH, CpuOps
 from truedraft_workers.ops.operands import Count, Layout, Rows
-from truedraft_workers.ops.packed import MatrixShard, pack
-from truedraft_workers.ops.quantizer import Quantizer
+from truedraft_workers.quantization.packed import MatrixShard, Quantizer, pack
+from truedraft_workers.utils.arena import Arena
 
 WEIGHT_FORMATS = (torch.bfloat16, torch.float16, torch.float32)
 CACHE_FORMATS = (torch.bfloat16, torch.float32)

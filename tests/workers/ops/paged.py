@@ -7,10 +7,10 @@ from dataclasses import dataclass, fields, replace
 import torch
 
 from tests.workers.ops.harness import blank, contents, holding, integers, normal, run
-from truedraft_workers.batch import Feed
+from truedraft_workers.config.attention import NO_WINDOW
+from truedraft_workers.layers.batch import Feed
 from truedraft_workers.ops.operands import KvPages, Layout
-from truedraft_workers.parts.positions import NO_WINDOW
-from truedraft_workers.plan import PAGE_TOKENS, pages_for
+from truedraft_workers.protocol.plan import PAGE_TOKENS, pages_for
 
 
 @dataclass(frozen=True)

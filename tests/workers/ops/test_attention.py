@@ -7,7 +7,7 @@ import torch
 from tests.workers.ops.harness import CACHE_FORMATS, assert_close, make_ops, same_bytes
 from tests.workers.ops.paged import Sequence, attend
 from truedraft_workers._native import MAX_HEAD_DIM
-from truedraft_workers.sharding import split
+from truedraft_workers.config.sharding import split
 
 pytestmark = pytest.mark.parametrize("format", CACHE_FORMATS, ids=str)
 

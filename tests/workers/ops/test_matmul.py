@@ -16,7 +16,7 @@ from tests.workers.ops.harness import (
     swiglu,
 )
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.ops.vendor import VendorOps
+from truedraft_workers.ops.cpu.ops import VendorOps
 
 NUMERICS = [("auto", format) for format in WEIGHT_FORMATS] + [("float32", torch.bfloat16)]
 # Rows, outputs and depth: around the edges of tiles, bands, panels, blocks and pieces.

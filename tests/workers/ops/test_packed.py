@@ -13,8 +13,8 @@ from tests.workers.ops.harness import (
     same_bytes,
     shard_of,
 )
-from truedraft_workers.ops.memory import Arena
-from truedraft_workers.ops.packed import MatrixShard
+from truedraft_workers.quantization.packed import MatrixShard
+from truedraft_workers.utils.arena import Arena
 
 
 @pytest.mark.parametrize("format", WEIGHT_FORMATS, ids=str)
@@ -38,7 +38,7 @@ def test_shards_of_mixed_formats_lose_no_bit():
 
 
 def test_a_large_shard_is_read_in_pieces_and_nothing_beside_it_is(monkeypatch):
-    monkeypatch.setattr("truedraft_workers.ops.packed._ELEMENTS_PER_READ", 64 * 10)
+    monkeypatch.setattr("truedraft_workers.quantization.packed._ELEMENTS_PER_READ", 64 * 10)
     weight, reads = normal(300, 10, seed=0).bfloat16(), []
 
     def read(span):
@@ -74,7 +74,7 @@ def test_a_packed_matrix_cannot_be_used_as_a_dense_one(use):
 
 
 def test_an_arena_hands_out_aligned_zeros_that_do_not_overlap(monkeypatch):
-    monkeypatch.setattr("truedraft_workers.ops.memory._REGION_BYTES", 1 << 20)
+    monkeypatch.setattr("truedraft_workers.utils.arena._REGION_BYTES", 1 << 20)
     arena, tensors = Arena(), []
     for mark, size in enumerate([3, 0, 1025, 1 << 20, 5, 1 << 19], 1):
         tensor = arena.zeros((size,), torch.float32)

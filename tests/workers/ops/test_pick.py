@@ -6,8 +6,8 @@ from scipy import stats
 
 from tests.workers.ops.harness import make_ops, normal, pick, same_bytes
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.plan import Sampling
-from truedraft_workers.sampling import noise_key
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.sampling.sampler import noise_key
 
 # The keys are fixed, so a statistical test passes or fails the same way every time.
 SIGNIFICANCE = 1e-3
@@ -16,7 +16,7 @@ SCORES, IDS = [0, 3, 5, 7], [1, 4, 6, 8]
 
 
 def keys_for(positions, seed=1):
-    sampling = Sampling(temperature=1.0, seed=seed)
+    sampling = SamplingParams(temperature=1.0, seed=seed)
     return [noise_key(sampling, position) for position in range(positions)]
 
 

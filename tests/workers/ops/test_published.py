@@ -17,12 +17,11 @@ from tests.workers.ops.harness import (
     same_bytes,
     shard_of,
 )
+from truedraft_workers.config.model import Router
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.ops.memory import Arena
 from truedraft_workers.ops.operands import Rows
-from truedraft_workers.ops.packed import MatrixShard, pack
-from truedraft_workers.ops.published import Fp4Rows, Fp8Rows
-from truedraft_workers.parts.mlp import Router
+from truedraft_workers.quantization.packed import Fp4Rows, Fp8Rows, MatrixShard, pack
+from truedraft_workers.utils.arena import Arena
 
 
 @pytest.fixture(params=kernel_sets.available())

@@ -20,10 +20,10 @@ from tests.workers.ops.harness import (
     shard_of,
 )
 from tests.workers.ops.paged import layout_of, nan_pool
-from truedraft_workers.batch import Feed
-from truedraft_workers.errors import SetupError
+from truedraft_workers.layers.batch import Feed
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.operands import Count, Rows
+from truedraft_workers.utils.startup import SetupError
 
 WEIGHT = normal(40, 40, seed=0).bfloat16()
 CORES_BEFORE_ANY_OP = os.sched_getaffinity(0)

@@ -8,10 +8,10 @@ import torch
 from tests.workers.ops import harness
 from tests.workers.ops.harness import CACHE_FORMATS, WEIGHT_FORMATS, make_ops, normal, same_bytes
 from tests.workers.ops.paged import Sequence, attend, layout_of, nan_pool
-from truedraft_workers.batch import Feed
+from truedraft_workers.config.attention import NO_WINDOW, Window
+from truedraft_workers.layers.batch import Feed
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.operands import HeadNorms
-from truedraft_workers.parts.positions import NO_WINDOW, Window
 
 ROWS = 250
 # Every height of a tile, then private staging, shared staging, and more than one band.

@@ -9,8 +9,8 @@ import torch
 from tests.workers.ops.harness import CACHE_FORMATS, assert_close, make_ops, same_bytes
 from tests.workers.ops.paged import Sequence, attend
 from tests.workers.ops.test_attention import reference, tree
-from truedraft_workers.parts.positions import Window
-from truedraft_workers.sharding import split
+from truedraft_workers.config.attention import Window
+from truedraft_workers.config.sharding import split
 
 pytestmark = pytest.mark.parametrize("format", CACHE_FORMATS, ids=str)
 

@@ -14,7 +14,7 @@ from tests.support.tiny import save_tiny
 from tests.support.tiny_families import family_model
 from tests.workers.ops import harness
 from tests.workers.ops.harness import assert_close, make_ops, normal, same_bytes
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
 

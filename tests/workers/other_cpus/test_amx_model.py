@@ -18,7 +18,7 @@ START_A_RANK = """
 import dataclasses, json, sys
 from tests.support.decoding import LIMITS
 from tests.support.ranks import LocalRanks
-from truedraft_workers.checkpoint.load import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 with LocalRanks(open_checkpoint(sys.argv[1]), None, LIMITS, isa="amx") as ranks:
     print(json.dumps(dataclasses.asdict(ranks.info), default=str))
 """

@@ -9,15 +9,15 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.ranks import some_cores
 from tests.support.tiny import save_tiny, save_tiny_dflash
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.spec import Limits
-from truedraft_workers.training import start
-from truedraft_workers.training.answering import Answerer
-from truedraft_workers.training.blocks import PAST_THE_END, lay_out
-from truedraft_workers.training.design import continued_design
+from truedraft_workers.loader.checkpoint import open_checkpoint
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.training import network as start
+from truedraft_workers.training.data import PAST_THE_END, lay_out
+from truedraft_workers.training.drafter_config import continued_design
+from truedraft_workers.training.generation import Answerer
 from truedraft_workers.training.job import Question
-from truedraft_workers.training.loss import block_loss, sampling_odds
 from truedraft_workers.training.network import Network
+from truedraft_workers.training.trainer import block_loss, sampling_odds
 
 CPU = torch.device("cpu")
 DRAFTS = 6

@@ -8,10 +8,10 @@ from tests.support.board import MemoryBoard
 from tests.support.ranks import some_cores
 from tests.support.tiny import save_tiny
 from tests.support.trained import seeded_on_one_thread
-from truedraft_workers.checkpoint.load import open_checkpoint
-from truedraft_workers.checkpoint.tokenizer import load_tokenizer
-from truedraft_workers.spec import Limits
-from truedraft_workers.training.design import new_design
+from truedraft_workers.loader.checkpoint import open_checkpoint
+from truedraft_workers.loader.tokenizer import load_tokenizer
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.training.drafter_config import new_design
 from truedraft_workers.training.job import Job, Question, Seat
 from truedraft_workers.training.worker import Worker
 

@@ -1,23 +1,41 @@
-"""A layer of any parts: one that mixes in earlier tokens, and then an MLP or a mixture."""
+"""A layer of any parts: one that mixes in earlier tokens, and then an MLP or a mixture.
 
-from truedraft_workers.batch import Batch
-from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.kv_cache import LayerState
+A causal language model of any family: an embedding, a stack of layers and an LM head.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from truedraft_workers.config.attention import (
+    AttentionConfig,
+    CompressedAttentionConfig,
+    GatedDeltaConfig,
+    LatentAttentionConfig,
+)
+from truedraft_workers.config.drafter import LAST_STREAMS
+from truedraft_workers.config.model import Layer, MixerConfig, MoeConfig
+from truedraft_workers.config.sharding import side_by_side
 from truedraft_workers.layers.attention import Attention
-from truedraft_workers.layers.compressed import CompressedAttention
-from truedraft_workers.layers.delta import GatedDelta
-from truedraft_workers.layers.latent import LatentAttention
-from truedraft_workers.layers.mlp import Mixture, SwiGluMlp
-from truedraft_workers.layers.norm import RmsNorm
-from truedraft_workers.layers.residual import AmongStreams, BetweenNorms, PreNorm, StreamWeights
-from truedraft_workers.ops.backends import Ops
+from truedraft_workers.layers.batch import Batch
+from truedraft_workers.layers.gated_delta import GatedDelta
+from truedraft_workers.layers.kv_cache import KvCache, LayerState
+from truedraft_workers.layers.latent_attention import CompressedAttention, LatentAttention
+from truedraft_workers.layers.linear import Vocabulary
+from truedraft_workers.layers.mlp import Moe, SwiGluMlp
+from truedraft_workers.layers.norm import (
+    AmongStreams,
+    BetweenNorms,
+    PreNorm,
+    RmsNorm,
+    StreamWeights,
+    in_every_stream,
+    mean_of_streams,
+)
+from truedraft_workers.loader.reader import ShardReader
+from truedraft_workers.ops.cpu.recorder import Placement
+from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Rows
-from truedraft_workers.ops.recorder import Placement
-from truedraft_workers.parts.attention import AttentionPart
-from truedraft_workers.parts.delta import DeltaPart
-from truedraft_workers.parts.latent import CompressedPart, LatentPart
-from truedraft_workers.parts.mlp import ExpertsPart
-from truedraft_workers.parts.stack import Layer, MixerPart
 
 Mixer = Attention | GatedDelta | LatentAttention | CompressedAttention
 
@@ -27,8 +45,8 @@ class DecoderLayer:
         self.to_mixer, self.to_mlp = _connections(reader, name)
         self.mixer = _mixer(reader, f"{name}.{layer.mixer.name}", layer.mixer)
         self.mlp = (
-            Mixture(reader, f"{name}.mlp", layer.mlp)
-            if isinstance(layer.mlp, ExpertsPart)
+            Moe(reader, f"{name}.mlp", layer.mlp)
+            if isinstance(layer.mlp, MoeConfig)
             else SwiGluMlp(reader, f"{name}.mlp", layer.mlp)
         )
 
@@ -69,15 +87,15 @@ class FinalNorm:
         return self.norm.forward(ops, self.collapse(ops, x))
 
 
-def _mixer(reader: ShardReader, name: str, part: MixerPart) -> Mixer:
+def _mixer(reader: ShardReader, name: str, part: MixerConfig) -> Mixer:
     match part:
-        case AttentionPart():
+        case AttentionConfig():
             return Attention(reader, name, part)
-        case DeltaPart():
+        case GatedDeltaConfig():
             return GatedDelta(reader, name, part)
-        case LatentPart():
+        case LatentAttentionConfig():
             return LatentAttention(reader, name, part)
-        case CompressedPart():
+        case CompressedAttentionConfig():
             return CompressedAttention(reader, name, part)
 
 
@@ -98,3 +116,67 @@ def _connections(reader: ShardReader, name: str) -> tuple[PreNorm, PreNorm]:
             AmongStreams(norm("post_attention"), StreamWeights(reader, f"{name}.ffn_hc", streams)),
         )
     return PreNorm(norm("input")), PreNorm(norm("post_attention"))
+
+
+class Decoder:
+    def __init__(self, reader: ShardReader) -> None:
+        self.config = config = reader.checkpoint.config
+        self.stack = config.stack
+        self.embed_tokens = Vocabulary(reader, "model.embed_tokens")
+        self.layers = [
+            DecoderLayer(reader, f"model.layers.{index}", layer)
+            for index, layer in enumerate(self.stack.layers)
+        ]
+        self.norm = FinalNorm(reader, "model.")
+        tied = config.tie_word_embeddings
+        self.lm_head = self.embed_tokens if tied else Vocabulary(reader, "lm_head")
+
+    def forward(
+        self, ops: Ops, batch: Batch, cache: KvCache, taps: Sequence[int]
+    ) -> tuple[Rows, Rows]:
+        """The logits of the batch's outputs, and the tapped states side by side.
+
+        State 0 is the embedding, and state j is what j layers make of it.
+        """
+        hidden, streams = self.config.hidden_size, self.stack.stream_count
+        widths = [hidden * (streams if each == LAST_STREAMS else 1) for each in taps]
+        tapped, places = ops.allocate(batch.rows, sum(widths)), side_by_side(*widths, unit=1)
+
+        def tap(index: int) -> None:
+            for each, place in zip(taps, places, strict=True):
+                if each == index:
+                    self._tap(ops, x, index, tapped.columns(place))
+
+        x = self.embed_tokens.embed(ops, batch.tokens, batch.rows)
+        if self.stack.normed_embedding:
+            RmsNorm.bare(hidden, self.config.rms_norm_eps).forward(ops, x, x)
+        x = in_every_stream(ops, x, streams)
+        tap(0)
+        for index, layer in enumerate(self.layers):
+            layer.forward(ops, x, batch, cache.layers[index])
+            tap(index + 1)
+        tap(LAST_STREAMS)
+        logits = self.lm_head.logits(ops, self.norm.forward(ops, batch.select_outputs(ops, x)))
+        if self.stack.logit_cap or self.stack.logit_multiplier != 1:
+            own = logits.columns(self.lm_head.own)
+            ops.soft_cap(own, self.stack.logit_multiplier, self.stack.logit_cap)
+        return logits, tapped
+
+    def advance(self, ops: Ops, rows: torch.Tensor, batch: Batch, cache: KvCache) -> None:
+        """Takes recurrent states through some `rows` of the last pass, laid out anew in `batch`."""
+        for layer, state in zip(self.layers, cache.layers, strict=True):
+            if isinstance(layer.mixer, GatedDelta):
+                layer.mixer.advance(ops, rows, batch, state)
+
+    def count_woken_experts(self) -> list[int]:
+        """In the last pass, for each layer that has any."""
+        return [each.mlp.count_woken() for each in self.layers if isinstance(each.mlp, Moe)]
+
+    def _tap(self, ops: Ops, x: Rows, index: int, out: Rows) -> None:
+        if x.width > out.width:
+            mean_of_streams(ops, x, self.stack.stream_count, out)
+        else:
+            # Drafters are trained on transformers' states, whose last one is normed.
+            ops.select_rows(
+                self.norm.forward(ops, x) if index == len(self.layers) else x, None, out
+            )

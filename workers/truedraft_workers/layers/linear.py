@@ -1,15 +1,20 @@
-"""Linear layers, split by output column and then gathered."""
+"""Linear layers, split by output column and then gathered.
+
+An LM head for only some of the target's tokens, whose logits come out under the target's ids.
+"""
 
 import math
 from collections.abc import Iterable
+from itertools import pairwise
 
 import torch
 
-from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.ops.backends import Ops
+from truedraft_workers.config.drafter import OwnVocabulary
+from truedraft_workers.config.sharding import split, split_columns
+from truedraft_workers.loader.reader import ShardReader
+from truedraft_workers.ops.cpu.matmul import Epilogue
+from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Count, Rows
-from truedraft_workers.ops.products import Epilogue
-from truedraft_workers.sharding import split, split_columns
 
 
 class Linear:
@@ -84,3 +89,39 @@ class Vocabulary(PreciseLinear):
         logits = ops.allocate(x.count, self.width)
         ops.matmul(x, self.weight, logits.columns(self.own))
         return logits
+
+
+class ReducedHead:
+    """Stands in for a `Vocabulary` as a head. Tokens that it lacks get -infinity, so noise,
+    penalties, biases and grammars need know nothing of it."""
+
+    def __init__(self, reader: ShardReader, target_vocab_size: int) -> None:
+        self.stored = Vocabulary(reader, "lm_head")
+        self.width = target_vocab_size
+        # The ids rise, so a rank's outputs land in a range of its own and need no gather.
+        ids = reader.draft_ids()
+        bounds = [*ids.tolist(), self.width]
+        edges = [0, *(bounds[shard.stop] for shard in self.stored.shards)]
+        self.shards = [range(*pair) for pair in pairwise(edges)]
+        self.own = self.shards[reader.index]
+        outputs = torch.full((self.width,), -1, dtype=torch.int32)
+        outputs[ids] = torch.arange(len(ids), dtype=torch.int32)
+        self._outputs = outputs[self.own.start : self.own.stop]
+
+    def logits(self, ops: Ops, x: Rows) -> Rows:
+        """Fills only this rank's columns."""
+        return self.spread(ops, self.stored.logits(ops, x))
+
+    def spread(self, ops: Ops, stored_logits: Rows) -> Rows:
+        logits = ops.allocate(stored_logits.count, self.width)
+        ops.select_columns(stored_logits, self._outputs, logits.columns(self.own))
+        return logits
+
+
+def load_head(
+    reader: ShardReader, own: OwnVocabulary, targets: Vocabulary
+) -> Vocabulary | ReducedHead:
+    """A drafter's head, which is the target's unless it brings one."""
+    if own.reduced_size:
+        return ReducedHead(reader, targets.width)
+    return Vocabulary(reader, "lm_head") if own.head else targets

@@ -2,19 +2,19 @@
 
 import torch
 
-from truedraft_workers.batch import Batch
-from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.errors import SetupError
+from truedraft_workers.config.model import BY_TOKEN, MlpConfig, MoeConfig
+from truedraft_workers.config.sharding import split_columns
+from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.linear import Linear, LocalLinear
-from truedraft_workers.ops.backends import Ops
+from truedraft_workers.loader.reader import ShardReader
+from truedraft_workers.ops.cpu.recorder import Placement
+from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Rows
-from truedraft_workers.ops.recorder import Placement
-from truedraft_workers.parts.mlp import BY_TOKEN, ExpertsPart, MlpPart
-from truedraft_workers.sharding import split_columns
+from truedraft_workers.utils.startup import SetupError
 
 
 class SwiGluMlp:
-    def __init__(self, reader: ShardReader, name: str, part: MlpPart) -> None:
+    def __init__(self, reader: ShardReader, name: str, part: MlpConfig) -> None:
         self._limit = part.limit
         self.gate_up_proj = Linear(reader, f"{name}.gate_proj", f"{name}.up_proj")
         self.down_proj = Linear(reader, f"{name}.down_proj")
@@ -28,10 +28,10 @@ class SwiGluMlp:
         return gated
 
 
-class Mixture:
+class Moe:
     """Every rank holds the whole router, so they all choose alike without a gather."""
 
-    def __init__(self, reader: ShardReader, name: str, part: ExpertsPart) -> None:
+    def __init__(self, reader: ShardReader, name: str, part: MoeConfig) -> None:
         self.part, router = part, part.router
         self.gate = LocalLinear(reader, f"{name}.gate", small=True)
         biased, by_token = router.choice == "with_bias", router.choice == "by_token"

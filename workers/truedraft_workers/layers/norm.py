@@ -1,11 +1,17 @@
+"""How a sublayer reads the residual stream, and how its output joins it."""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from truedraft_workers.checkpoint.reader import ShardReader
-from truedraft_workers.ops.backends import Ops
+from truedraft_workers.config.model import Streams
+from truedraft_workers.config.sharding import side_by_side, split
+from truedraft_workers.layers.linear import LocalLinear
+from truedraft_workers.loader.reader import ShardReader
+from truedraft_workers.ops.cpu.recorder import Placement
+from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Rows
-from truedraft_workers.ops.recorder import Placement
 
 
 @dataclass(frozen=True)
@@ -40,3 +46,81 @@ class RmsNorm:
         out = out or ops.scratch("normed", x.count, x.width)
         ops.rms_norm(x, self.weight, self.eps, out, epilogue)
         return out
+
+
+Sublayer = Callable[[Rows, Rows, Placement], None]
+"""Takes its input, where its output goes, and how."""
+
+
+class PreNorm:
+    def __init__(self, norm: RmsNorm) -> None:
+        self.norm = norm
+
+    def read(self, ops: Ops, x: Rows) -> Rows:
+        return self.norm.forward(ops, x)
+
+    def around(self, ops: Ops, x: Rows, sublayer: Sublayer) -> None:
+        """Updates `x` in place."""
+        sublayer(self.read(ops, x), x, "add")
+
+
+class BetweenNorms(PreNorm):
+    def __init__(self, norm: RmsNorm, after: RmsNorm) -> None:
+        super().__init__(norm)
+        self.after = after
+
+    def around(self, ops: Ops, x: Rows, sublayer: Sublayer) -> None:
+        update = ops.scratch("update", x.count, x.width)
+        sublayer(self.read(ops, x), update, "store")
+        self.after.forward(ops, update, x, "add")
+
+
+class StreamWeights:
+    """A row's weights for its streams, which depend on the streams themselves."""
+
+    def __init__(self, reader: ShardReader, name: str, streams: Streams) -> None:
+        config = reader.checkpoint.config
+        self.streams = streams
+        self._norm = RmsNorm.bare(streams.count * config.hidden_size, config.rms_norm_eps)
+        self.fn = LocalLinear(reader, f"{name}.fn", small=True)
+        self._scales, self._base = reader.tensor(f"{name}.scale"), reader.tensor(f"{name}.base")
+
+    def collapse(self, ops: Ops, x: Rows) -> tuple[Rows, Rows]:
+        """The blend that is read, and all the weights."""
+        count = self.streams.count
+        weights = self.fn.into(ops, self._norm.forward(ops, x), "stream weights")
+        ops.stream_weights(weights, self._scales, self._base, self.streams)
+        blend = ops.scratch("collapsed", x.count, x.width // count)
+        ops.blend_streams(x, count, weights.columns(range(count)), blend)
+        return blend, weights
+
+
+class AmongStreams(PreNorm):
+    def __init__(self, norm: RmsNorm, weights: StreamWeights) -> None:
+        super().__init__(norm)
+        self.weights = weights
+
+    def read(self, ops: Ops, x: Rows) -> Rows:
+        return self.norm.forward(ops, self.weights.collapse(ops, x)[0])
+
+    def around(self, ops: Ops, x: Rows, sublayer: Sublayer) -> None:
+        count = self.weights.streams.count
+        blend, weights = self.weights.collapse(ops, x)
+        _, gains, mix = map(weights.columns, side_by_side(count, count, count * count, unit=1))
+        update = ops.scratch("update", x.count, blend.width)
+        sublayer(self.norm.forward(ops, blend), update, "store")
+        ops.blend_streams(x, count, mix, x, (update, gains))
+
+
+def in_every_stream(ops: Ops, x: Rows, count: int) -> Rows:
+    if count == 1:
+        return x
+    streams = ops.scratch("streams", x.count, count * x.width)
+    for stream in split(streams.width, count):
+        ops.select_rows(x, None, streams.columns(stream))
+    return streams
+
+
+def mean_of_streams(ops: Ops, x: Rows, count: int, out: Rows) -> None:
+    equal = ops.memory.place(torch.full((1, count), 1 / count)).expand(x.count.capacity, count)
+    ops.blend_streams(x, count, Rows(equal, x.count), out)

@@ -3,7 +3,7 @@
 import os
 
 from truedraft_workers import _native
-from truedraft_workers.errors import SetupError
+from truedraft_workers.utils.startup import SetupError
 
 NUMERICS_VERSION = 1
 """Goes up whenever the bits of any logit or any noise change."""

@@ -127,7 +127,7 @@ class HeadNorms:
     eps: float
 
 
-class Shaping(ctypes.Structure):
+class LogitsParams(ctypes.Structure):
     """One row's options. `csrc/ops.h` describes the fields. It keeps its bytes alive."""
 
     _fields_ = (

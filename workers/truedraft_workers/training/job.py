@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from truedraft_workers.checkpoint.drafter_types import DFlashConfig
-from truedraft_workers.checkpoint.types import Checkpoint, DecoderConfig
-from truedraft_workers.spec import Board, Cores, Limits
+from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig
+from truedraft_workers.config.drafter import DFlashConfig
+from truedraft_workers.protocol.rank_config import Board, Cores, Limits
 
 Device = Literal["auto", "cpu", "cuda"]
 

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truedraft_workers.checkpoint.contents import unchanged
-from truedraft_workers.comm.base import GroupBrokenError
-from truedraft_workers.comm.meeting import meet_at_board
-from truedraft_workers.errors import SetupError
-from truedraft_workers.training.answering import Answerer
-from truedraft_workers.training.answers import Answer, write_answers
+from truedraft_workers.distributed.communicator import GroupBrokenError
+from truedraft_workers.distributed.rendezvous import meet_at_board
+from truedraft_workers.loader.fingerprint import unchanged
+from truedraft_workers.training.data import Answer, write_answers, write_tensors
+from truedraft_workers.training.generation import Answerer
 from truedraft_workers.training.job import (
     Device,
     Harvest,
@@ -24,8 +23,8 @@ from truedraft_workers.training.job import (
     shard_path,
     stop_path,
 )
-from truedraft_workers.training.learner import Learner
-from truedraft_workers.training.tensor_files import write_tensors
+from truedraft_workers.training.trainer import Learner
+from truedraft_workers.utils.startup import SetupError
 
 
 class Worker:

@@ -1,14 +1,32 @@
-"""Rotary embeddings and paged attention."""
+"""Rotary embeddings and paged attention.
+
+Attention over vectors that all heads share.
+
+Ops that carry a state from token to token.
+"""
 
 import torch
 
-from truedraft_workers.ops.gpu.kernels import attention, rope
-from truedraft_workers.ops.gpu.kernels.tiles import COLUMNS, ROWS
-from truedraft_workers.ops.gpu.recorder import GpuRecorder, ceil_div, lanes_for, limits_of
-from truedraft_workers.ops.gpu.sizes import ATTENTION_SPLITS, split_floats
-from truedraft_workers.ops.operands import HeadNorms, KvPages, Layout, Rows
-from truedraft_workers.parts.positions import NO_WINDOW, Window
-from truedraft_workers.parts.stores import KvStore
+from truedraft_workers.config.attention import NO_WINDOW, Window
+from truedraft_workers.config.kv_cache import KvStore
+from truedraft_workers.config.sharding import heads_read_by
+from truedraft_workers.ops.cpu.attention import DeltaInputs
+from truedraft_workers.ops.gpu.discovery import ATTENTION_SPLITS, SCORED_ROWS, split_floats
+from truedraft_workers.ops.gpu.kernels import attention, latent_attention, recurrent
+from truedraft_workers.ops.gpu.kernels.attention import TILE_HEADS
+from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
+from truedraft_workers.ops.gpu.kernels.matmul import BLOCKS_AT_ONCE
+from truedraft_workers.ops.gpu.program import GpuRecorder, ceil_div, lanes_for, limits_of
+from truedraft_workers.ops.operands import (
+    Entries,
+    HeadNorms,
+    KvPages,
+    Layout,
+    RowPages,
+    Rows,
+    Slots,
+)
+from truedraft_workers.quantization.packed import BLOCK_DEPTH
 
 _TILE_ELEMENTS = 8192
 """Of 16-bit keys, so that they fit in shared memory beside the values and the queries."""
@@ -19,9 +37,9 @@ class AttentionOps(GpuRecorder):
         self, positions: torch.Tensor, frequencies: torch.Tensor, out: Rows, back: int = 0
     ) -> None:
         half = len(frequencies)
-        grid = ROWS.value, ceil_div(half, rope.ANGLES_AT_ONCE.value), 1
+        grid = ROWS.value, ceil_div(half, attention.ANGLES_AT_ONCE.value), 1
         operands = self._mirror(positions), back, self._constant(frequencies), out, half
-        self._launch(rope.rope_angles, out.count, grid, *operands)
+        self._launch(attention.rope_angles, out.count, grid, *operands)
 
     def rotate_pairs(
         self, x: Rows, head_dim: int, offset: int, angles: Rows, *, backwards: bool = False
@@ -29,7 +47,7 @@ class AttentionOps(GpuRecorder):
         heads, half = x.width // head_dim, angles.width // 2
         grid = ROWS.value, ceil_div(heads * half, COLUMNS.value), 1
         operands = x, heads, head_dim, offset, angles, half, -1.0 if backwards else 1.0
-        self._launch(rope.rotate_pairs, x.count, grid, *operands)
+        self._launch(attention.rotate_pairs, x.count, grid, *operands)
 
     def rope_and_cache(
         self,
@@ -43,7 +61,7 @@ class AttentionOps(GpuRecorder):
     ) -> None:
         gains = (norms.q, norms.k) if norms else (None, None)
         self._launch(
-            rope.rope_and_cache,
+            attention.rope_and_cache,
             k.count,
             (ROWS.value, (q.width + k.width) // cache.head_dim, 1),
             *(q, k, v, *map(self._constant, gains), float(norms.eps) if norms else 0.0),
@@ -86,3 +104,134 @@ class AttentionOps(GpuRecorder):
 
 def _padded(cache: KvPages) -> int:
     return KvStore(1, cache.head_dim).padded_head_dim
+
+
+class LatentOps(GpuRecorder):
+    def store_rows(self, x: Rows, layout: Layout, cache: RowPages) -> None:
+        grid = ROWS.value, ceil_div(x.width, BLOCKS_AT_ONCE.value * BLOCK_DEPTH), 1
+        pool = *self._pool(cache, layout), _stride(cache), cache.every
+        self._launch(
+            latent_attention.store_rows, x.count, grid, x, x.width, self._layout(layout), *pool
+        )
+
+    def compress(self, tokens: RowPages, layout: Layout, bias: torch.Tensor, out: Rows) -> None:
+        ratio, gates = bias.shape
+        self._launch(
+            latent_attention.compress,
+            out.count,
+            (1, ceil_div(out.width, latent_attention.COMPRESSED_AT_ONCE.value), 1),
+            *(self._layout(layout), *self._pool(tokens, layout), _stride(tokens)),
+            *(ratio, self._constant(bias), gates, out, out.width),
+            TOKENS=lanes_for(gates // out.width * ratio, least=2),
+        )
+
+    def select_entries(
+        self,
+        q: Rows,
+        weights: Rows,
+        layout: Layout,
+        entries: Entries,
+        chosen: int,
+        most_positions: int,
+    ) -> torch.Tensor:
+        keys = entries.in_place
+        most_entries = most_positions // keys.every + 1
+        selected = min(chosen, most_entries)
+        scores = self._shared("index scores", (SCORED_ROWS, most_entries), torch.float32)
+        selection = self._shared("selection", (q.count.capacity, selected), torch.int32)
+        self._launch(
+            latent_attention.select_entries,
+            q.count,
+            (1, 1, 1),
+            *(q, weights, weights.width, keys.width, self._layout(layout)),
+            *(*self._pool(keys, layout), *self._pool(entries.displaced, layout)),
+            *(_stride(keys), keys.every, scores, most_entries, selection, selected),
+            most=SCORED_ROWS,
+        )
+        return selection
+
+    def latent_attention(
+        self,
+        q: Rows,
+        heads: int,
+        layout: Layout,
+        scale: float,
+        out: Rows,
+        *,
+        entries: Entries | None = None,
+        selection: torch.Tensor | None = None,
+        recent: RowPages | None = None,
+        window: Window = NO_WINDOW,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        in_place, displaced = (entries.in_place, entries.displaced) if entries else (None, None)
+        keys, value_dim = in_place or recent, out.width // heads
+        assert keys is not None, "there is nothing to attend to"
+        value_tiles = ceil_div(value_dim, latent_attention.VALUE_COLUMNS.value)
+        self._launch(
+            latent_attention.latent_attention,
+            q.count,
+            (1, ceil_div(heads, TILE_HEADS.value), value_tiles),
+            *(q, heads, keys.width, self._layout(layout)),
+            *(*self._pool(in_place, layout), *self._pool(displaced, layout)),
+            *(_stride(keys), keys.every, keys.first_slot),
+            *(selection, 0 if selection is None else selection.shape[1]),
+            *(*self._pool(recent, layout), *limits_of(window), (recent or keys).first_slot),
+            *(self._constant(sinks), float(scale), out, value_dim),
+            ANCHORED=window.anchored,
+        )
+
+    def _pool(self, cache: RowPages | None, layout: Layout) -> tuple[torch.Tensor | None, ...]:
+        return (cache.tensor, self._pages(layout, cache.windowed)) if cache else (None, None)
+
+
+def _stride(cache: RowPages) -> int:
+    return cache.tensor.shape[2]
+
+
+class RecurrentOps(GpuRecorder):
+    def convolve_history(
+        self,
+        x: Rows,
+        weights: torch.Tensor,
+        layout: Layout,
+        slots: Slots,
+        pool: torch.Tensor,
+        out: Rows,
+    ) -> None:
+        # The kept history may overwrite the one that all rows read, so it comes last.
+        for targets, outputs in ((slots.snapshot, [out]), (slots.keep, [None, 0])):
+            self._launch(
+                recurrent.convolve_history,
+                x.count,
+                (1, ceil_div(x.width, COLUMNS.value), 1),
+                *(x, x.width, self._constant(weights), len(weights), self._layout(layout)),
+                *(pool, pool.shape[1], self._mirror(slots.source), self._mirror(targets)),
+                *outputs,
+                TAPS=lanes_for(len(weights), least=2),
+            )
+
+    def delta_rule(
+        self,
+        inputs: DeltaInputs,
+        a_log: torch.Tensor,
+        dt_bias: torch.Tensor,
+        heads: range,
+        group: int,
+        layout: Layout,
+        slots: Slots,
+        pool: torch.Tensor,
+        out: Rows,
+    ) -> None:
+        key_dim = inputs.k.width // len(heads_read_by(heads, group))
+        value_dim = inputs.v.width // len(heads)
+        self._launch(
+            recurrent.delta_rule,
+            inputs.v.count,
+            (1, len(heads), ceil_div(value_dim, recurrent.STRIP.value)),
+            *(*inputs, self._constant(a_log), self._constant(dt_bias)),
+            *(key_dim, value_dim, group, heads.start % group, self._layout(layout)),
+            *(pool, pool.shape[1], *map(self._mirror, (slots.source, slots.keep, slots.snapshot))),
+            out,
+            LANES=lanes_for(key_dim),
+        )

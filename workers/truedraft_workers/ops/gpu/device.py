@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truedraft_workers.ops.gpu.interpreter_repairs import repair_interpreter
-from truedraft_workers.ops.gpu.survey import (
+from truedraft_workers.ops.gpu.discovery import (
     INTERPRETER,
     is_interpreted,
     require_gpu,
     require_triton,
 )
-from truedraft_workers.ops.memory import Arena
+from truedraft_workers.ops.gpu.interpreter import repair_interpreter
+from truedraft_workers.utils.arena import Arena
 
 if TYPE_CHECKING:
-    from truedraft_workers.ops.gpu.kernels.declare import Kernel
+    from truedraft_workers.ops.gpu.kernels.common import Kernel
 
 Step = Callable[[], object]
 """Puts work on the GPU's queue. It allocates nothing and never waits, so a graph can hold it."""

@@ -1,25 +1,28 @@
 """The ops on Triton kernels. Each has the signature and the meaning of its namesake in `CpuOps`.
 
 Rows, caches and states must be on the GPU. Other tensors are the host's, and are copied there.
+
+A GPU's memory bandwidth and arithmetic peak, which bound how fast a pass can be.
 """
 
-from typing import Literal
+import timeit
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 
 from truedraft_workers._native import MAX_STREAMS
-from truedraft_workers.ops.gpu.attention import AttentionOps
-from truedraft_workers.ops.gpu.kernels import norm, rows
-from truedraft_workers.ops.gpu.kernels import streams as stream_kernels
-from truedraft_workers.ops.gpu.kernels.tiles import COLUMNS, ROWS
-from truedraft_workers.ops.gpu.latent import LatentOps
-from truedraft_workers.ops.gpu.products import ProductOps
-from truedraft_workers.ops.gpu.recorder import ceil_div, lanes_for
-from truedraft_workers.ops.gpu.recurrent import RecurrentOps
+from truedraft_workers.config.model import Streams
+from truedraft_workers.ops.cpu.recorder import Placement, require
+from truedraft_workers.ops.gpu.attention import AttentionOps, LatentOps, RecurrentOps
+from truedraft_workers.ops.gpu.device import Gpu, Interpreter
+from truedraft_workers.ops.gpu.kernels import elementwise
+from truedraft_workers.ops.gpu.kernels import elementwise as stream_kernels
+from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
+from truedraft_workers.ops.gpu.matmul import ProductOps
+from truedraft_workers.ops.gpu.program import ceil_div, lanes_for
 from truedraft_workers.ops.gpu.sampling import SamplingOps
 from truedraft_workers.ops.operands import Layout, Rows
-from truedraft_workers.ops.recorder import Placement, require
-from truedraft_workers.parts.stack import Streams
 
 _NORMED_AT_ONCE = 4096
 
@@ -38,7 +41,7 @@ class GpuOps(ProductOps, AttentionOps, LatentOps, RecurrentOps, SamplingOps):
         lanes = min(lanes_for(size), _NORMED_AT_ONCE)
         height = min(_NORMED_AT_ONCE // lanes, ROWS.value)
         self._launch(
-            norm.rms_norm,
+            elementwise.rms_norm,
             x.count,
             (height, x.width // size, 1),
             *(x, size, self._constant(weight), self._constant(bias), float(eps), out),
@@ -57,17 +60,17 @@ class GpuOps(ProductOps, AttentionOps, LatentOps, RecurrentOps, SamplingOps):
     ) -> None:
         operands = x, gates, x.width // max(gates.width, 1)
         self._over_tiles(
-            rows.gate, out, *operands, SILU=activation == "silu", ADD=epilogue == "add"
+            elementwise.gate, out, *operands, SILU=activation == "silu", ADD=epilogue == "add"
         )
 
     def merge_owned(self, copies: Rows, out: Rows) -> None:
-        self._over_tiles(rows.merge_owned, out, copies, copies.width // out.width)
+        self._over_tiles(elementwise.merge_owned, out, copies, copies.width // out.width)
 
     def select_rows(self, x: Rows, indices: torch.Tensor | None, out: Rows) -> None:
-        self._over_tiles(rows.select_rows, out, x, self._mirror(indices))
+        self._over_tiles(elementwise.select_rows, out, x, self._mirror(indices))
 
     def select_columns(self, x: Rows, indices: torch.Tensor, out: Rows) -> None:
-        self._over_tiles(rows.select_columns, out, x, self._constant(indices))
+        self._over_tiles(elementwise.select_columns, out, x, self._constant(indices))
 
     def convolve(
         self,
@@ -80,7 +83,7 @@ class GpuOps(ProductOps, AttentionOps, LatentOps, RecurrentOps, SamplingOps):
     ) -> None:
         filters = self._constant(base), len(base), dynamic, dynamic.width // len(base)
         operands = x, *filters, self._layout(layout)
-        self._over_tiles(rows.convolve, out, *operands, ADD=epilogue == "add")
+        self._over_tiles(elementwise.convolve, out, *operands, ADD=epilogue == "add")
 
     def stream_weights(
         self, x: Rows, scales: torch.Tensor, base: torch.Tensor, streams: Streams
@@ -105,3 +108,31 @@ class GpuOps(ProductOps, AttentionOps, LatentOps, RecurrentOps, SamplingOps):
             (1, ceil_div(width, COLUMNS.value), 1),
             *(x, streams, mix, *(added or (None, 0, None, 0)), out, out.width // width, width),
         )
+
+
+class Peaks(NamedTuple):
+    bytes_per_second: float
+    flops: float
+    """Floating-point operations a second, in bf16."""
+
+
+def measure_peaks(gpu: Gpu) -> Peaks:
+    """Of torch's own kernels: the better of a read and a copy, and a large matrix product."""
+    # The interpreter's figures are those of the CPU, which would take minutes over these sizes.
+    size, side = (1 << 20, 64) if isinstance(gpu, Interpreter) else (1 << 28, 8192)
+    gpu.activate()
+    source, target = gpu.empty((2, size), torch.float32).normal_()
+    read = source.nbytes / _least_seconds(gpu, source.sum)
+    copy = 2 * source.nbytes / _least_seconds(gpu, lambda: target.copy_(source))
+    a, b, product = gpu.empty((3, side, side), torch.bfloat16).normal_()
+    seconds = _least_seconds(gpu, lambda: torch.mm(a, b.T, out=product))
+    return Peaks(max(read, copy), 2 * side**3 / seconds)
+
+
+def _least_seconds(gpu: Gpu, work: Callable[[], object], in_a_row: int = 10) -> float:
+    def run() -> None:
+        for _ in range(in_a_row):
+            work()
+        gpu.wait()
+
+    return min(timeit.repeat(run, repeat=4, number=1)) / in_a_row

@@ -4,19 +4,19 @@ import ctypes
 
 import torch
 
-from truedraft_workers.errors import SetupError
-from truedraft_workers.ops.gpu import shapings as wire
-from truedraft_workers.ops.gpu.kernels import rows, sampling, shaping
-from truedraft_workers.ops.gpu.kernels.tiles import COLUMNS, ROWS
-from truedraft_workers.ops.gpu.recorder import GpuRecorder, ceil_div
-from truedraft_workers.ops.operands import Rows, Shaping
+from truedraft_workers.ops.gpu import logits_params as wire
+from truedraft_workers.ops.gpu.kernels import elementwise, sampling
+from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
+from truedraft_workers.ops.gpu.program import GpuRecorder, ceil_div
+from truedraft_workers.ops.operands import LogitsParams, Rows
+from truedraft_workers.utils.startup import SetupError
 
 
 class SamplingOps(GpuRecorder):
     def soft_cap(self, x: Rows, multiplier: float, cap: float | None) -> None:
         grid = ROWS.value, ceil_div(x.width, COLUMNS.value), 1
         operands = x, x.width, float(multiplier), float(cap) if cap else None
-        self._launch(rows.soft_cap, x.count, grid, *operands)
+        self._launch(elementwise.soft_cap, x.count, grid, *operands)
 
     def pick(
         self,
@@ -32,7 +32,7 @@ class SamplingOps(GpuRecorder):
     def likeliest(self, logits: Rows, out: Rows) -> None:
         self._rank(logits, 0, (None, None), out, logarithm=True)
 
-    def shape(self, logits: Rows, shapings: ctypes.Array[Shaping], out: Rows) -> None:
+    def shape(self, logits: Rows, shapings: ctypes.Array[LogitsParams], out: Rows) -> None:
         count, width = logits.count, logits.width
         words = self._program.input(
             ctypes.addressof(shapings),
@@ -40,7 +40,7 @@ class SamplingOps(GpuRecorder):
             (wire.most_words(count.capacity, width),),
             torch.int32,
         )
-        self._launch(shaping.shape, count, (1, 1, 1), logits, width, words, out)
+        self._launch(sampling.shape, count, (1, 1, 1), logits, width, words, out)
 
     def _rank(
         self, logits: Rows, first_id: int, noise: tuple[object, object], out: Rows, logarithm: bool

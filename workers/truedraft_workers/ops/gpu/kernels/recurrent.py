@@ -3,10 +3,20 @@ the same code. Programs divide sequences and the columns of a state, which never
 
 import triton.language as tl
 
-from truedraft_workers.ops.gpu.kernels.arithmetic import sigmoid, silu, softplus
-from truedraft_workers.ops.gpu.kernels.declare import helper, kernel
-from truedraft_workers.ops.gpu.kernels.layout import PARENT, TABLE, field, first_row_of, rows_with
-from truedraft_workers.ops.gpu.kernels.tiles import COLUMNS, put
+from truedraft_workers.ops.gpu.kernels.common import (
+    COLUMNS,
+    PARENT,
+    TABLE,
+    field,
+    first_row_of,
+    helper,
+    kernel,
+    put,
+    rows_with,
+    sigmoid,
+    silu,
+    softplus,
+)
 
 STRIP = tl.constexpr(32)
 

@@ -1,12 +1,18 @@
 """Choosing tokens. Each chunk of a row is ranked by itself, and then the rankings are merged.
 
 A ranking is its sum of exp(score - best), then the score and the id of each choice.
+
+What a request's options do to a whole row of logits. `ops/gpu/logits_params.py` lays them out.
+
+Keeps the scores whose betters together weigh less than a budget. Ties go to the lower index.
+
+Weights are integers, so their sums do not depend on any order. Without a temperature each is one.
 """
 
 import triton.language as tl
 
-from truedraft_workers.ops.gpu.kernels.arithmetic import INFINITY
-from truedraft_workers.ops.gpu.kernels.declare import helper, kernel
+from truedraft_workers.ops.gpu.kernels.common import INFINITY, helper, kernel, put
+from truedraft_workers.ops.gpu.logits_params import HEADER_WORDS
 
 CHUNK = tl.constexpr(2048)
 MOST_CHUNKS = tl.constexpr(512)
@@ -95,3 +101,179 @@ def merge_rankings(
         tl.store(merged + 1 + 2 * choice, best)
         tl.store(merged + 2 + 2 * choice, tl.max(tl.where(wins, tokens, -1.0)))
         taken += wins.to(tl.int32)
+
+
+SCORES_AT_ONCE = tl.constexpr(2048)
+_BEST_WEIGHT = tl.constexpr(2.0**40)
+
+
+@helper
+def _ranks(scores: tl.tensor) -> tl.tensor:
+    """From 0 to 2^32 - 1, rising with the score. NaN is the lowest."""
+    bits = tl.where(scores == 0.0, 0, scores.to(tl.int32, bitcast=True)).to(tl.int64)
+    return tl.where(scores != scores, 0, tl.where(bits < 0, -1 - bits, bits + 2**31))
+
+
+@helper
+def _weights(
+    scores: tl.tensor, mask: tl.tensor, peak: tl.tensor, temperature: tl.tensor
+) -> tl.tensor:
+    if temperature is None:
+        weights = mask.to(tl.int64)
+    else:
+        shares = tl.where(mask, tl.exp((scores - peak) / temperature), 0.0)
+        weights = (shares * _BEST_WEIGHT).to(tl.int64)
+    return weights
+
+
+@helper
+def weight_from(
+    scores: tl.tensor, count: tl.tensor, lowest: tl.tensor, peak: tl.tensor, temperature: tl.tensor
+) -> tl.tensor:
+    """Of all scores whose rank is at least `lowest`."""
+    sums = tl.zeros((SCORES_AT_ONCE,), tl.int64)
+    for first in range(0, count, SCORES_AT_ONCE):
+        indices = first + tl.arange(0, SCORES_AT_ONCE)
+        values = tl.load(scores + indices, indices < count, other=-INFINITY)
+        sums += _weights(values, (indices < count) & (_ranks(values) >= lowest), peak, temperature)
+    return tl.sum(sums)
+
+
+@helper
+def find_cutoff(
+    scores: tl.tensor, count: tl.tensor, budget: tl.tensor, peak: tl.tensor, temperature: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The lowest rank that is kept, found a bit at a time, and the budget left for its holders."""
+    lowest, above = tl.full((), 0, tl.int64), tl.full((), 0, tl.int64)
+    step = tl.full((), 2**31, tl.int64)
+    for _ in range(32):
+        weight = weight_from(scores, count, lowest + step, peak, temperature)
+        lowest = tl.where(weight >= budget, lowest + step, lowest)
+        above = tl.where(weight >= budget, above, weight)
+        step >>= 1
+    return lowest, budget - above
+
+
+@helper
+def survivors(
+    values: tl.tensor,
+    mask: tl.tensor,
+    lowest: tl.tensor,
+    left: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """Which of the next scores are kept, and the budget that is left after them."""
+    ranks = _ranks(values)
+    ties = _weights(values, mask & (ranks == lowest), peak, temperature)
+    fits = (ranks == lowest) & (tl.cumsum(ties, 0) - ties < left)
+    return mask & ((ranks > lowest) | fits), left - tl.sum(ties)
+
+
+_HEADER = tl.constexpr(HEADER_WORDS)
+_SEEN, _BIASES, _MASK, _END, _TOP_K = map(tl.constexpr, range(5))
+_REPETITION, _FREQUENCY, _PRESENCE, _TEMPERATURE, _TOP_P, _MIN_P = map(tl.constexpr, range(5, 11))
+
+
+@helper
+def _real(header: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    return tl.load(header + FIELD).to(tl.float32, bitcast=True)
+
+
+@helper
+def _pairs(words: tl.tensor, first: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, ...]:
+    places = first + 2 * tl.arange(0, SCORES_AT_ONCE)
+    held = places < end
+    return tl.load(words + places, held, other=0), tl.load(words + places + 1, held, other=0), held
+
+
+@helper
+def _penalize(words: tl.tensor, header: tl.tensor, scores: tl.tensor) -> None:
+    end, repetition = tl.load(header + _BIASES), _real(header, _REPETITION)
+    for first in range(tl.load(header + _SEEN), end, 2 * SCORES_AT_ONCE):
+        ids, counts, held = _pairs(words, first, end)
+        values = tl.load(scores + ids, held, other=0.0)
+        values = tl.where(values < 0.0, values * repetition, tl.div_rn(values, repetition))
+        lowered = values - counts * _real(header, _FREQUENCY) - _real(header, _PRESENCE)
+        put(scores + ids, tl.where(counts > 0, lowered, values), held, False)
+    tl.debug_barrier()
+
+
+@helper
+def _add_biases(words: tl.tensor, header: tl.tensor, scores: tl.tensor) -> None:
+    end = tl.load(header + _MASK)
+    for first in range(tl.load(header + _BIASES), end, 2 * SCORES_AT_ONCE):
+        ids, biases, held = _pairs(words, first, end)
+        put(scores + ids, biases.to(tl.float32, bitcast=True), held, True)
+    tl.debug_barrier()
+
+
+@helper
+def _keep_best(
+    scores: tl.tensor, width: tl.tensor, budget: tl.tensor, peak: tl.tensor, temperature: tl.tensor
+) -> None:
+    lowest, left = find_cutoff(scores, width, budget, peak, temperature)
+    for first in range(0, width, SCORES_AT_ONCE):
+        columns = first + tl.arange(0, SCORES_AT_ONCE)
+        values = tl.load(scores + columns, columns < width, other=-INFINITY)
+        stays, left = survivors(values, columns < width, lowest, left, peak, temperature)
+        put(scores + columns, tl.where(stays, values, -INFINITY), columns < width, False)
+    tl.debug_barrier()
+
+
+@helper
+def _filter(header: tl.tensor, scores: tl.tensor, width: tl.tensor, peak: tl.tensor) -> None:
+    temperature, top_k = _real(header, _TEMPERATURE), tl.load(header + _TOP_K)
+    top_p, min_p = _real(header, _TOP_P), _real(header, _MIN_P)
+    if (top_k > 0) & (top_k < width):
+        _keep_best(scores, width, top_k.to(tl.int64), None, None)
+    if top_p < 1.0:
+        total = weight_from(scores, width, 1, peak, temperature)
+        budget = (top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
+        _keep_best(scores, width, tl.maximum(budget, 1), peak, temperature)
+    for first in range(0, width, SCORES_AT_ONCE):
+        columns = first + tl.arange(0, SCORES_AT_ONCE)
+        values = tl.load(scores + columns, columns < width, other=-INFINITY)
+        stays = tl.exp((values - peak) / temperature) >= min_p
+        put(scores + columns, tl.where(stays, values, -INFINITY), columns < width, False)
+
+
+@kernel(warps=8)
+def shape(
+    count: tl.tensor,
+    logits: tl.tensor,
+    logits_stride: tl.tensor,
+    width: tl.tensor,
+    words: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(count):
+        return
+    header, scores = words + row * _HEADER, out + row * out_stride
+    for first in range(0, width, SCORES_AT_ONCE):
+        columns = first + tl.arange(0, SCORES_AT_ONCE)
+        values = tl.load(logits + row * logits_stride + columns, columns < width)
+        tl.store(scores + columns, values, columns < width)
+    tl.debug_barrier()
+    _penalize(words, header, scores)
+    _add_biases(words, header, scores)
+    mask = tl.load(header + _MASK)
+    has_mask, peaks = (
+        mask < tl.load(header + _END),
+        tl.full((SCORES_AT_ONCE,), -INFINITY, tl.float32),
+    )
+    for first in range(0, width, SCORES_AT_ONCE):
+        columns = first + tl.arange(0, SCORES_AT_ONCE)
+        bits = tl.load(words + mask + columns // 32, has_mask & (columns < width), other=-1)
+        allowed = (columns < width) & ((bits >> columns % 32 & 1) != 0)
+        values = tl.load(scores + columns, allowed, other=-INFINITY)
+        put(scores + columns, values, columns < width, False)
+        peaks = tl.maximum(peaks, values)
+    tl.debug_barrier()
+    peak = tl.max(peaks)
+    asked = (tl.load(header + _TOP_K) > 0) | (_real(header, _TOP_P) < 1.0)
+    asked |= _real(header, _MIN_P) > 0.0
+    if asked & (_real(header, _TEMPERATURE) > 0.0) & (tl.abs(peak) < INFINITY):
+        _filter(header, scores, width, peak)

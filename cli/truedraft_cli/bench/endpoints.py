@@ -1,0 +1,387 @@
+"""What a benchmark needs of a server.
+
+A truedraft server, through the SDK.
+
+Any server with OpenAI's streaming API.
+
+Request fields that make every engine do the same work, whatever its defaults.
+
+Engines differ in which of a checkpoint's sampling defaults they apply, and some add their own.
+
+HTTP without proxies or redirects: they would be timed too, and be shown the API key.
+
+Reads a truedraft server's /metrics.
+"""
+
+import http.client
+import json
+import ssl
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+from truedraft import Client
+from truedraft_cli import output
+from truedraft_cli.bench.results import Counters, Sample
+from truedraft_cli.flags.sampling import Settings, fresh_salt
+from truedraft_cli.output import CommandError
+from truedraft_cli.prompts import Messages
+
+Clock = Callable[[], float]
+
+
+class Endpoint(Protocol):
+    def info(self) -> dict[str, Any]:
+        """What the server says about itself."""
+
+    def ask(self, content: str | Messages, settings: Settings, elapsed: Clock) -> Sample:
+        """Streams an answer, reading `elapsed` as each chunk arrives. Threads may share this."""
+
+    def counters(self) -> Counters | None:
+        """The totals so far, if the server has them."""
+
+
+NEUTRAL_OPTIONS: dict[str, Any] = {
+    "top_k": -1,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+    "min_tokens": 0,
+}
+_SAME_NAME = (
+    "top_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "stop",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+)
+OPENAI_OPTIONS = (
+    *("max_tokens", "temperature", "seed", "raw", "ignore_eos", "json_schema", "json_object"),
+    "strict",
+    *_SAME_NAME,
+)
+"""Those of a line's own options that go to a URL."""
+_LLAMA_CPP = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
+
+
+def own_options(settings: Settings) -> dict[str, Any]:
+    """What a line asks for beyond the neutral options."""
+    return {k: v for k, v in settings.options.items() if NEUTRAL_OPTIONS.get(k) != v}
+
+
+def openai_fields(settings: Settings) -> dict[str, Any]:
+    own = own_options(settings)
+    fields = {name: own[name] for name in _SAME_NAME if name in own}
+    if own.get("json_object"):
+        fields["response_format"] = {"type": "json_object"}
+    if (schema := own.get("json_schema")) is not None:
+        named = {"name": "answer", "schema": schema, "strict": bool(own.get("strict"))}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    return fields
+
+
+def levelling_fields(owner: str | None, settings: Settings) -> dict[str, Any]:
+    """For an engine that lists its model as `owned_by` this. Others may refuse an extension."""
+    match owner:
+        case "truedraft":
+            return {**NEUTRAL_OPTIONS, "cache_salt": fresh_salt()}
+        case "vllm" | "sglang":
+            return NEUTRAL_OPTIONS
+        case "llamacpp":
+            return _LLAMA_CPP
+    return {"top_p": 1.0} if settings.temperature else {}
+
+
+class GrpcEndpoint:
+    def __init__(self, client: Client, counters: Callable[[], Counters] | None) -> None:
+        self._client = client
+        self._counters = counters
+        # Such a server has no prefix cache and no sampling defaults, nor a way to turn them off.
+        self._predates_options = client.info().max_width == 0
+
+    def info(self) -> dict[str, Any]:
+        return asdict(self._client.info())
+
+    def ask(self, content: str | Messages, settings: Settings, elapsed: Clock) -> Sample:
+        if self._predates_options:
+            settings = replace(settings, options=own_options(settings), uncached=False)
+        with self._client.stream(**settings.request(content)) as chunks:
+            arrivals = [(elapsed(), chunk) for chunk in chunks]
+        completion = arrivals[-1][1].completion
+        assert completion is not None
+        output.warn_once(completion.warnings)
+        arrivals = [(seconds, chunk) for seconds, chunk in arrivals if chunk.token_ids]
+        return Sample(
+            chunk_seconds=tuple(seconds for seconds, _ in arrivals),
+            tokens=len(completion.token_ids),
+            first_chunk_tokens=len(arrivals[0][1].token_ids),
+            prompt_tokens=len(completion.prompt_token_ids),
+            cached_tokens=completion.cached_tokens,
+            text=completion.text,
+            finish_reason=completion.finish_reason,
+            token_ids=completion.token_ids,
+            accepted_histogram=completion.spec_correct_drafts_histogram,
+            content=None if completion.content == completion.text else completion.content,
+        )
+
+    def counters(self) -> Counters | None:
+        return self._counters() if self._counters else None
+
+
+_TIMEOUT_SECONDS = 30
+_EXCERPT_CHARACTERS = 300
+
+
+def check_url(flag: str, url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not url.isascii() or " " in url:
+        raise CommandError(f"{flag} must be a URL such as http://127.0.0.1:8000, not {url!r}")
+    if parts.username is not None or parts.query or parts.fragment:
+        raise CommandError(f"{flag} takes a URL without a user name, query or fragment")
+
+
+def get(url: str, api_key: str | None = None, roots: Path | None = None) -> bytes:
+    """`roots` holds the certificates to trust, in place of the system's."""
+    with _response(url, None, api_key, roots) as response:
+        return response.read()
+
+
+@contextmanager
+def post_for_events(url: str, body: object, api_key: str | None) -> Iterator[Iterator[bytes]]:
+    """Yields the data of the server-sent events, each as soon as it is whole."""
+    with _response(url, json.dumps(body).encode(), api_key) as response:
+        yield _events(response)
+
+
+def excerpt(data: bytes) -> str:
+    return " ".join(data.decode(errors="replace").split())[:_EXCERPT_CHARACTERS]
+
+
+def _events(response: http.client.HTTPResponse) -> Iterator[bytes]:
+    lines: list[bytes] = []
+    for line in response:
+        if line.startswith(b"data:"):
+            lines.append(line.removeprefix(b"data:").strip())
+        elif lines and not line.strip():
+            yield b"\n".join(lines)
+            lines = []
+    if lines:
+        yield b"\n".join(lines)
+
+
+def _connection(scheme: str, netloc: str, roots: Path | None) -> http.client.HTTPConnection:
+    if scheme == "http":
+        return http.client.HTTPConnection(netloc, timeout=_TIMEOUT_SECONDS)
+    context = ssl.create_default_context(cafile=roots)
+    return http.client.HTTPSConnection(netloc, timeout=_TIMEOUT_SECONDS, context=context)
+
+
+@contextmanager
+def _response(
+    url: str, body: bytes | None, api_key: str | None, roots: Path | None = None
+) -> Iterator[http.client.HTTPResponse]:
+    parts = urlsplit(url)
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    try:
+        with closing(_connection(parts.scheme, parts.netloc, roots)) as connection:
+            connection.connect()
+            if body is not None:
+                headers["Content-Type"] = "application/json"
+                connection.sock.settimeout(None)  # An answer may wait long in a queue.
+            connection.request("GET" if body is None else "POST", parts.path, body, headers)
+            with connection.getresponse() as response:
+                if response.status != http.HTTPStatus.OK:
+                    cause = excerpt(response.read()) or response.reason
+                    raise CommandError(f"{url} answered {response.status}: {cause}")
+                yield response
+    except OSError as error:
+        raise CommandError(f"no answer from {url}: {error.strerror or error}") from error
+    except http.client.HTTPException as error:
+        raise CommandError(f"{url} sent a broken response: {error!r}") from error
+
+
+class OpenAiEndpoint:
+    def __init__(
+        self, url: str, model: str | None, extra_body: dict[str, Any], api_key: str | None
+    ) -> None:
+        self._base = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._extra_body = extra_body
+        self._api_key = api_key
+        self._model, self._owner = self._identify(model or extra_body.get("model"))
+
+    def info(self) -> dict[str, Any]:
+        return {"model": self._model, "owned_by": self._owner, "extra_body": self._extra_body}
+
+    def ask(self, content: str | Messages, settings: Settings, elapsed: Clock) -> Sample:
+        url = f"{self._base}/{'' if settings.raw else 'chat/'}completions"
+        with post_for_events(url, self._body(content, settings), self._api_key) as events:
+            arrivals = [(elapsed(), data) for data in events]  # Parsing waits until the end.
+        return read_answer(url, arrivals)
+
+    def counters(self) -> None:
+        return None
+
+    def _body(self, content: str | Messages, settings: Settings) -> dict[str, Any]:
+        request = settings.request(content)
+        body = {
+            "model": self._model,
+            **{key: request.get(key) for key in ("prompt", "messages")},
+            "max_tokens": settings.max_tokens,
+            "temperature": settings.temperature,
+            "seed": settings.seed,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "ignore_eos": settings.ignore_eos or None,  # An extension, which some refuse.
+            **levelling_fields(self._owner, settings),
+            **openai_fields(settings),
+            **self._extra_body,
+        }
+        return {key: value for key, value in body.items() if value is not None}
+
+    def _identify(self, model: str | None) -> tuple[str, str | None]:
+        """The model to ask for, and the engine if it names itself."""
+        url = f"{self._base}/models"
+        try:
+            owners = _list_models(url, self._api_key)
+        except CommandError:
+            if not model:
+                raise
+            return model, None  # A server need not list its models.
+        if not model and len(owners) != 1:
+            raise CommandError(f"{url} lists {len(owners)} models: choose one with --url-model")
+        model = model or next(iter(owners))
+        # An engine with one model may answer to any name.
+        return model, next(iter(owners.values())) if len(owners) == 1 else owners.get(str(model))
+
+
+def _list_models(url: str, api_key: str | None) -> dict[str, str | None]:
+    """Each model's `owned_by`."""
+    try:
+        listed = json.loads(get(url, api_key))["data"]
+        return {str(model["id"]): model.get("owned_by") for model in listed}
+    except (ValueError, LookupError, TypeError) as error:
+        raise CommandError(f"{url} is not a list of models: give --url-model") from error
+
+
+def read_answer(url: str, arrivals: Iterable[tuple[float, bytes]]) -> Sample:
+    answer = _Answer()
+    for seconds, data in arrivals:
+        if data == b"[DONE]":
+            break
+        try:
+            event = json.loads(data)
+            if event.get("error"):
+                raise CommandError(f"{url} failed: {excerpt(data)}")
+            answer.add(seconds, event)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise CommandError(f"{url} sent a malformed chunk: {excerpt(data)}") from error
+    if answer.finish_reason is None:
+        raise CommandError(f"{url} did not stream an answer to its end")
+    if answer.tokens is None:
+        raise CommandError(f"{url} did not report usage, so its tokens cannot be counted")
+    return Sample(
+        chunk_seconds=answer.chunk_seconds(),
+        tokens=answer.tokens,
+        first_chunk_tokens=min(answer.first_chunk_tokens, answer.tokens),
+        prompt_tokens=answer.prompt_tokens,
+        cached_tokens=answer.cached_tokens,
+        text=answer.text,
+        finish_reason=answer.finish_reason,
+    )
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.text = ""
+        self.tokens: int | None = None
+        self.first_chunk_tokens = 1
+        self.prompt_tokens = self.cached_tokens = 0
+        self.finish_reason: str | None = None
+        self._text_seconds: list[float] = []
+        self._silent_finish_seconds: float | None = None
+
+    def add(self, seconds: float, event: Any) -> None:
+        output.warn_once(map(str, event.get("warnings") or ()))
+        if usage := event.get("usage"):
+            self.tokens = int(usage["completion_tokens"])
+            self.prompt_tokens = int(usage.get("prompt_tokens") or 0)
+            details = usage.get("prompt_tokens_details") or {}
+            self.cached_tokens = int(details.get("cached_tokens") or 0)
+        if not event.get("choices"):
+            return
+        choice = event["choices"][0]
+        delta = choice.get("delta") or {}
+        text = choice.get("text") or delta.get("content") or ""
+        self.text += text
+        has_tokens = text or any(map(delta.get, ("reasoning_content", "reasoning", "tool_calls")))
+        if has_tokens:
+            if usage and self.tokens and not self._text_seconds:
+                self.first_chunk_tokens = self.tokens
+            self._text_seconds.append(seconds)
+        if choice.get("finish_reason") and self.finish_reason is None:
+            self.finish_reason = str(choice["finish_reason"])
+            self._silent_finish_seconds = None if has_tokens else seconds
+
+    def chunk_seconds(self) -> tuple[float, ...]:
+        """Tokens without text, such as end-of-sequence, count in usage, so their time must too."""
+        times, finish = self._text_seconds, self._silent_finish_seconds
+        if finish is None or len(times) == 1:  # One chunk may have held the whole answer.
+            return tuple(times)
+        # At the limit, the finish is most often no chunk of its own, but the last one's tail.
+        return (*(times[:-1] if self.finish_reason == "length" else times), finish)
+
+
+def read_counters(url: str, roots: Path | None = None) -> Counters:
+    try:
+        return parse_counters(get(url, roots=roots).decode())
+    except KeyError as error:
+        raise CommandError(f"{url} has no metric {error.args[0]}") from error
+    except ValueError as error:
+        raise CommandError(f"{url} does not serve Prometheus metrics") from error
+
+
+def parse_counters(text: str) -> Counters:
+    # Imported here, so that other commands start without it.
+    from prometheus_client.parser import text_string_to_metric_families
+
+    samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+    # Sums, because each replica has its own samples.
+    totals: dict[str, float] = {}
+    proposed: Counter[int] = Counter()
+    for sample in samples:
+        totals[sample.name] = totals.get(sample.name, 0.0) + sample.value
+        if sample.name == "truedraft_spec_position_proposed_drafts_total":
+            proposed[int(sample.labels["position"])] += int(sample.value)
+    return Counters(
+        rounds=int(totals["truedraft_spec_verify_passes_total"]),
+        draft_seconds=totals["truedraft_spec_pass_draft_seconds_total"],
+        verify_seconds=totals["truedraft_spec_pass_verify_seconds_total"],
+        # Every pass ends in a chunk, so the gaps between chunks add up to the passes' time.
+        round_seconds=totals["truedraft_chunk_gap_seconds_sum"],
+        proposed_by_position=tuple(count for _, count in sorted(proposed.items())),
+    )
+
+
+def difference(after: Counters, before: Counters) -> Counters:
+    positions = zip_longest(after.proposed_by_position, before.proposed_by_position, fillvalue=0)
+    return Counters(
+        rounds=after.rounds - before.rounds,
+        draft_seconds=after.draft_seconds - before.draft_seconds,
+        verify_seconds=after.verify_seconds - before.verify_seconds,
+        round_seconds=after.round_seconds - before.round_seconds,
+        proposed_by_position=tuple(new - old for new, old in positions),
+    )

@@ -1,0 +1,364 @@
+"""A private server as a child process, because a process holds one engine.
+
+Run as a program, this is that child. It stops when its standard input closes, so that it also
+ends with a parent that is killed outright.
+
+The configurations that a command line names, checked at once and reached later.
+
+Turns ENGINE flags and variants into `serve` command lines, knowing only the drafter's flags.
+"""
+
+import json
+import os
+import queue
+import re
+import secrets
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+import typer
+
+from truedraft import Client
+from truedraft._channel import check_key_without_tls
+from truedraft_cli import output
+from truedraft_cli.bench import endpoints
+from truedraft_cli.bench.endpoints import (
+    Endpoint,
+    GrpcEndpoint,
+    OpenAiEndpoint,
+    check_url,
+    parse_counters,
+    read_counters,
+)
+from truedraft_cli.connection import (
+    KEY_VARIABLE,
+    SIGNAL_POLL_SECONDS,
+    Access,
+    AccessFlags,
+    check_chat_template,
+    private_listener,
+    remote_client,
+    running_server,
+)
+from truedraft_cli.flags.engine import EngineFlags
+from truedraft_cli.flags.groups import field_name, with_flag_groups
+from truedraft_cli.flags.sampling import Settings
+from truedraft_cli.flags.serve import ServeFlags
+from truedraft_cli.main import main
+from truedraft_cli.output import CommandError
+from truedraft_cluster.runtime.waiting import deferred_signals
+
+_COMMAND = "serve-privately"
+_READY = re.compile(r"gRPC on (\S+), HTTP on (\S+)$")
+_STOP_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Child:
+    grpc_address: str
+    http_address: str
+    key: str = field(repr=False)
+
+    def client(self, **settings: Any) -> Client:
+        return Client(self.grpc_address, api_key=self.key, **settings)
+
+    def metrics(self) -> str:
+        return endpoints.get(f"http://{self.http_address}/metrics", self.key).decode()
+
+
+@contextmanager
+def child_server(name: str, flags: list[str]) -> Iterator[Child]:
+    """Yields a server that is ready. `flags` are those of `serve`, less where it listens."""
+    key = secrets.token_hex()
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, _COMMAND, "--log-interval=0", *flags],
+        env=os.environ | {KEY_VARIABLE: key},  # Other users can read a command line.
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        errors="replace",
+        start_new_session=True,  # Ctrl-C reaches only the parent, which stops things in order.
+    )
+    assert process.stdin is not None and process.stderr is not None
+    try:
+        outcomes: queue.SimpleQueue[tuple[str, str] | str] = queue.SimpleQueue()
+        threading.Thread(target=_relay, args=(name, process.stderr, outcomes), daemon=True).start()
+        outcome = None
+        while outcome is None:
+            with suppress(queue.Empty):
+                outcome = outcomes.get(timeout=SIGNAL_POLL_SECONDS)
+        if isinstance(outcome, str):
+            raise CommandError(outcome)
+        yield Child(*outcome, key)
+    finally:
+        with deferred_signals():
+            process.terminate()
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+            process.stdin.close()
+
+
+def _relay(
+    name: str, log: Iterable[str], outcomes: "queue.SimpleQueue[tuple[str, str] | str]"
+) -> None:
+    """Reports the addresses, or why there are none, and passes the other lines on."""
+    ready = None
+    for line in log:
+        if not ready and (ready := _READY.search(line)):
+            outcomes.put((ready[1], ready[2]))
+        elif not ready and line.startswith("error: "):
+            outcomes.put(line.removeprefix("error: ").strip())
+        else:
+            output.note(f"{name}: {line}")
+    outcomes.put("the server ended before it was ready")
+
+
+@with_flag_groups
+def _serve(serving: ServeFlags, engine: EngineFlags) -> None:
+    options = replace(engine.options(), replicas=serving.replicas)
+    listen = private_listener(os.environ.pop(KEY_VARIABLE))
+    output.show_server_log()
+    with running_server(options, listen, serving.service_options()) as server:
+        output.note(f"gRPC on {server.grpc_address}, HTTP on {server.http_address}")
+        server.wait()
+
+
+def _stop_with_parent() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    from truedraft_cli.app import app  # It imports this module.
+
+    app.command(_COMMAND)(_serve)
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    sys.exit(main())
+
+
+def plan_engines(
+    engine: EngineFlags, variants: list[tuple[str, str]]
+) -> list[tuple[str, list[str]]]:
+    """Each configuration's name, and the flags that start it."""
+    engine.options()
+    planned = [("plain", _override(engine, _parse("--draft none")))]
+    if engine.draft != "none":
+        planned.append(("speculative", engine))
+    elif not variants and (unused := [flag for flag in engine.given if _tunes_drafter(flag)]):
+        raise CommandError(f"{unused[0]} needs a drafter: give --draft")
+    for name, text in variants:
+        try:
+            variant = _override(engine, _parse(text))
+            variant.options()
+        except (CommandError, ValueError) as error:
+            raise CommandError(f"--variant {name}: {error}") from error
+        except typer.TyperException as error:
+            raise CommandError(f"--variant {name}: {error.format_message()}") from error
+        planned.append((name, variant))
+    return [(name, _arguments(flags)) for name, flags in planned]
+
+
+def _tunes_drafter(flag: str) -> bool:
+    return flag == "--width" or flag.startswith("--draft-")
+
+
+def _override(base: EngineFlags, extra: EngineFlags) -> EngineFlags:
+    inherited = list(base.given)
+    if "--draft" in extra.given:
+        kept = () if extra.draft == "none" else ("--width",)
+        inherited = [flag for flag in inherited if flag in kept or not _tunes_drafter(flag)]
+    sources = {**dict.fromkeys(inherited, base), **dict.fromkeys(extra.given, extra)}
+    values = {
+        field_name(flag): getattr(source, field_name(flag)) for flag, source in sources.items()
+    }
+    return replace(extra, given=tuple(sources), **values)
+
+
+def _parse(text: str) -> EngineFlags:
+    parsed = []
+
+    def keep(engine: EngineFlags) -> None:
+        parsed.append(engine)
+
+    app = typer.Typer(add_completion=False)
+    app.command(add_help_option=False)(with_flag_groups(keep))
+    command = typer.main.get_command(app)
+    with command.make_context("variant", shlex.split(text)) as context:
+        command.invoke(context)
+    return parsed[0]
+
+
+def _arguments(engine: EngineFlags) -> list[str]:
+    arguments = []
+    for flag in engine.given:
+        value = getattr(engine, field_name(flag))
+        if isinstance(value, bool):
+            arguments.append(flag if value else f"--no-{flag.removeprefix('--')}")
+        else:
+            arguments += [flag, str(value)]
+    return arguments
+
+
+# A retry would hide a refusal, and count its wait as the server's time.
+_NO_RETRIES = {"max_retries": 0, "resume_timeout": 0}
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    flags: list[str]
+
+    @property
+    def source(self) -> str:
+        return shlex.join(self.flags)
+
+    @contextmanager
+    def open(self, settings: Settings) -> Iterator[Endpoint]:
+        with child_server(self.name, self.flags) as child, child.client(**_NO_RETRIES) as client:
+            check_chat_template(client, settings)
+            yield GrpcEndpoint(client, lambda: parse_counters(child.metrics()))
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    source: str
+    metrics_url: str | None
+    access: Access
+
+    @contextmanager
+    def open(self, settings: Settings) -> Iterator[Endpoint]:
+        with remote_client(self.source, self.access, **_NO_RETRIES) as client:
+            check_chat_template(client, settings)
+            url, roots = self.metrics_url, self.access.root_certificates
+            endpoint = GrpcEndpoint(client, (lambda: read_counters(url, roots)) if url else None)
+            endpoint.counters()  # A wrong URL fails now, and not after the other servers load.
+            yield endpoint
+
+
+@dataclass(frozen=True)
+class Url:
+    name: str
+    source: str
+    model: str | None
+    extra_body: dict[str, Any]
+    api_key: str | None = field(repr=False)
+
+    @contextmanager
+    def open(self, settings: Settings) -> Iterator[Endpoint]:
+        yield OpenAiEndpoint(self.source, self.model, self.extra_body, self.api_key)
+
+
+Contender = Engine | Server | Url
+
+
+def engines(engine: EngineFlags, variants: list[str]) -> list[Engine]:
+    named = []
+    for text in variants:
+        name, flags = _split_name(text)
+        if name is None:
+            raise CommandError(f"--variant must be like w8='--width 8', not {text!r}")
+        named.append((name, flags))
+    if not (engine.given or variants):
+        return []
+    return [Engine(name, flags) for name, flags in plan_engines(engine, named)]
+
+
+def servers(addresses: list[str], metrics: list[str], flags: AccessFlags) -> list[Server]:
+    if not addresses:
+        flags.refuse(but="--allow-insecure-key")
+    access = flags.access()
+    named = [(name or address, address) for name, address in map(_split_name, addresses)]
+    if len(named) > 1 and any(_split_name(text)[0] is None for text in metrics):
+        raise CommandError("--metrics needs NAME= when there is more than one --server")
+    urls = _assign("--metrics", metrics, "--server", named)
+    for name, url in urls.items():
+        check_url("--metrics", url)
+        urls[name] = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/metrics"
+    return [Server(name, address, urls.get(name), access) for name, address in named]
+
+
+def urls(
+    texts: list[str], models: list[str], bodies: list[str], keys: list[str], flags: AccessFlags
+) -> list[Url]:
+    named = []
+    for name, url in map(_split_name, texts):
+        check_url("--url", url)
+        named.append((name or urlsplit(url).netloc, url))
+    model = _assign("--url-model", models, "--url", named)
+    body = _assign("--url-body", bodies, "--url", named)
+    key = _assign("--api-key-env", keys, "--url", named)
+    for name, url in named:
+        if name in key and (parts := urlsplit(url)).scheme == "http":
+            allowed = flags.access().allow_insecure_key
+            check_key_without_tls(parts.hostname or "", allowed, f"the key of --url {name}")
+    return [
+        Url(name, url, model.get(name), _parse_body(body.get(name, "{}")), _api_key(key.get(name)))
+        for name, url in named
+    ]
+
+
+def check_names(names: list[str], baseline: str | None) -> None:
+    if not names:
+        raise CommandError("give --model, --server or --url to measure, or --from to report")
+    for name in names:
+        if names.count(name) > 1:
+            raise CommandError(f"two configurations are named {name}: give each its own NAME=")
+    if baseline is not None and baseline not in names:
+        raise CommandError(f"--baseline {baseline} is not one of {', '.join(names)}")
+
+
+def _split_name(text: str) -> tuple[str | None, str]:
+    name, equals, value = text.partition("=")
+    if not equals or "://" in name or name.lstrip().startswith(("{", "-")):
+        return None, text
+    return name.strip() or None, value
+
+
+def _assign(
+    flag: str, texts: list[str], owner_flag: str, owners: list[tuple[str, str]]
+) -> dict[str, str]:
+    """Gives each owner the value with its name, or else the one without a name."""
+    names = [name for name, _ in owners]
+    values: dict[str | None, str] = {}
+    for name, value in map(_split_name, texts):
+        if not names or (name is not None and name not in names):
+            raise CommandError(f"{flag} needs a {owner_flag}{f' named {name}' if name else ''}")
+        if name in values:
+            raise CommandError(f"{flag} is given twice{f' for {name}' if name else ''}")
+        values[name] = value
+    chosen = {name: values.get(name, values.get(None)) for name in names}
+    return {name: value for name, value in chosen.items() if value is not None}
+
+
+def _parse_body(text: str) -> dict[str, Any]:
+    try:
+        body = json.loads(text)
+    except ValueError:
+        body = None
+    if not isinstance(body, dict):
+        raise CommandError(f'--url-body must be a JSON object such as {{"top_k": 0}}, not {text!r}')
+    return body
+
+
+def _api_key(variable: str | None) -> str | None:
+    if variable is None:
+        return None
+    key = os.environ.get(variable, "").strip()
+    # Neither is quoted, since the key itself may have been given in place of the name.
+    if not key:
+        raise CommandError("--api-key-env must name an environment variable that is set")
+    if not (key.isascii() and key.isprintable()):
+        raise CommandError("the key behind --api-key-env must be one line of ASCII")
+    return key

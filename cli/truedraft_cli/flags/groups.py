@@ -1,0 +1,91 @@
+"""Options that are declared once, as a dataclass, for every command that takes them.
+
+Options that take a list with commas.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+import typer
+
+from truedraft_cli.output import CommandError
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlagGroup:
+    """Options as typed. Each field but `given` is a flag."""
+
+    given: tuple[str, ...] = ()
+    """The flags that were on the command line, even if with their default values."""
+
+
+def flag_name(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def field_name(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Spreads each `FlagGroup` parameter of a command into flags: Typer reads only signatures.
+
+    A parameter of the command replaces the flag of the same name.
+    """
+    declared = inspect.signature(command).parameters
+    groups = {name: each.annotation for name, each in declared.items() if _is_group(each)}
+    own = {name: each for name, each in declared.items() if name not in groups}
+    spread = {name: [f for f in _flags(groups[name]) if f.name not in own] for name in groups}
+
+    @functools.wraps(command)
+    def wrapper(context: typer.Context, **values: Any) -> None:
+        for name, flags in spread.items():
+            given = tuple(flag_name(flag.name) for flag in flags if _was_typed(context, flag.name))
+            values[name] = groups[name](given=given, **{f.name: values.pop(f.name) for f in flags})
+        command(**values)
+
+    parameters = [
+        inspect.Parameter("context", _KEYWORD, annotation=typer.Context),
+        *(parameter.replace(kind=_KEYWORD) for parameter in own.values()),
+        *(flag for flags in spread.values() for flag in flags),
+    ]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _is_group(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.annotation, type) and issubclass(parameter.annotation, FlagGroup)
+
+
+def _flags(group: type[FlagGroup]) -> list[inspect.Parameter]:
+    return [
+        inspect.Parameter(field.name, _KEYWORD, default=field.default, annotation=field.type)
+        for field in fields(group)
+        if field.name != "given"
+    ]
+
+
+def _was_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+T = TypeVar("T")
+
+
+def parse_list(flag: str, text: str, parse: Callable[[str], T]) -> list[T]:
+    try:
+        return list(dict.fromkeys(parse(item.strip()) for item in text.split(",")))
+    except ValueError as error:
+        raise CommandError(f"{flag} must be numbers such as 1,2, not {text!r}") from error
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)

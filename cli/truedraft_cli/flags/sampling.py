@@ -1,0 +1,197 @@
+"""The options that shape an answer, for every command that takes them.
+
+How to answer a prompt: the options that commands share, and the SDK calls that they become.
+"""
+
+import json
+import math
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from truedraft import InvalidRequestError
+from truedraft._requests import encode_request
+from truedraft_cli.flags.groups import FlagGroup, field_name, flag_name
+from truedraft_cli.output import CommandError
+from truedraft_cli.prompts import Messages, Prompt
+from truedraft_cli.text_files import read_text
+
+# The server's own, which come with imports that are too slow for a command line.
+_RANGES = {
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 10),
+}
+
+
+def _flag(help_text: str, metavar: str, **settings: Any) -> Any:
+    return typer.Option(help=help_text, metavar=metavar, rich_help_panel="Answer", **settings)
+
+
+@dataclass(frozen=True)
+class SamplingFlags(FlagGroup):
+    """Each is named as the SDK's keyword. One that is not given is left to the checkpoint."""
+
+    top_k: Annotated[int | None, _flag("Keep the K likeliest tokens; 0 is all.", "K", min=-1)] = (
+        None
+    )
+    top_p: Annotated[float | None, _flag("Keep the likeliest tokens that hold P.", "P")] = None
+    min_p: Annotated[float | None, _flag("Drop tokens below P times the likeliest.", "P")] = None
+    presence_penalty: Annotated[float | None, _flag("For a token already generated.", "X")] = None
+    frequency_penalty: Annotated[float | None, _flag("For each time it was generated.", "X")] = None
+    repetition_penalty: Annotated[
+        float | None, _flag("Scales tokens of the prompt or answer; 1 is off.", "X")
+    ] = None
+    min_tokens: Annotated[int | None, _flag("Fewest tokens before a stop.", "N", min=0)] = None
+    stop: Annotated[list[str] | None, _flag("End before this text. Repeatable.", "TEXT")] = None
+    json_schema: Annotated[Path | None, _flag("Answer in JSON of this schema.", "FILE")] = None
+    regex: Annotated[str | None, _flag("Answer with text that matches.", "PATTERN")] = None
+    chat_template_kwargs: Annotated[
+        str | None, _flag("""For the template, as in '{"enable_thinking": false}'.""", "JSON")
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """Refuses what is wrong whatever the model, so that nobody waits for it to load first."""
+        if "" in (self.stop or ()):
+            raise CommandError("--stop is empty: give the text before which to end")
+        if self.json_schema is not None and self.regex is not None:
+            raise CommandError("--json-schema cannot go with --regex: an answer has one form")
+        keywords = {name: getattr(self, name) for name in map(field_name, self.given)}
+        _check_ranges(keywords)
+        if self.json_schema is not None:
+            schema = read_text(self.json_schema)
+            _parse_object(schema, str(self.json_schema))
+            keywords["json_schema"] = schema
+        if (kwargs := self.chat_template_kwargs) is not None:
+            keywords["chat_template_kwargs"] = _parse_object(kwargs, "--chat-template-kwargs")
+        return keywords
+
+
+def _check_ranges(keywords: dict[str, Any]) -> None:
+    for name, (least, most) in _RANGES.items():
+        if name in keywords and not least <= (value := keywords[name]) <= most:
+            raise CommandError(f"{flag_name(name)} must be from {least} to {most}, not {value:g}")
+
+
+def _parse_object(text: str, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{what} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise CommandError(f"{what} must be a JSON object")
+    return value
+
+
+PromptsFile = Annotated[
+    list[Path] | None,
+    typer.Option(help="JSON, or text with a prompt a line. - is standard input.", metavar="FILE"),
+]
+MaxTokens = Annotated[
+    int | None, typer.Option(help="Most tokens in an answer.", min=1, metavar="N")
+]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.", metavar="T")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.", metavar="N")]
+Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
+IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the answer.")]
+
+_FIELDS = ("max_tokens", "temperature", "seed", "raw", "ignore_eos")
+_CONSTRAINTS = ("json_schema", "json_object", "regex", "choices")
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    seed: int | None = None
+    raw: bool = False
+    ignore_eos: bool = False
+    trace: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    """More of the SDK's keywords."""
+    uncached: bool = False
+    """Every prompt is computed whole, as a timing or a comparison needs."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise CommandError(f"--temperature must be 0 or more, not {self.temperature}")
+        if self.seed is not None and not 0 <= self.seed < 2**64:
+            raise CommandError(f"--seed must be from 0 to 2^64 - 1, not {self.seed}")
+        if self.raw and "chat_template_kwargs" in self.options:
+            raise CommandError("--raw skips the chat template, which --chat-template-kwargs needs")
+        least = self.options.get("min_tokens", 0)
+        if self.max_tokens is not None and least > self.max_tokens:
+            raise CommandError(f"--min-tokens {least} is more than --max-tokens {self.max_tokens}")
+
+    def of(self, prompt: Prompt) -> "Settings":
+        """These, with the line's own options in place of the flags."""
+        own = dict(prompt.options)
+        fields = {name: own.pop(name) for name in _FIELDS if name in own}
+        replaced = _CONSTRAINTS if own.keys() & _CONSTRAINTS else ()
+        options = {name: value for name, value in self.options.items() if name not in replaced}
+        if variables := options.get("chat_template_kwargs"):
+            own["chat_template_kwargs"] = variables | own.get("chat_template_kwargs", {})
+        return replace(self, **fields, options=options | own)
+
+    def check_options(self, prompts: Iterable[Prompt]) -> None:
+        """Refuses a line whose options or messages no server would take."""
+        for prompt in prompts:
+            if isinstance(prompt.content, str) and not prompt.options:
+                continue
+            own = dict(prompt.options)
+            raw = own.pop("raw", self.raw)
+            if not isinstance(prompt.content, str):
+                own["messages"] = prompt.content
+            elif not raw:
+                own["messages"] = []
+            try:
+                encode_request("generate", None if "messages" in own else "", own)
+                self.of(prompt)
+            except (CommandError, InvalidRequestError) as error:
+                raise CommandError(prompt.locate(error)) from error
+
+    def check(self, prompts: list[Prompt]) -> None:
+        """For a command that needs an answer to every prompt."""
+        self.check_options(prompts)
+        for prompt in prompts:
+            if fault := self.of(prompt).fault(prompt.content):
+                raise CommandError(prompt.locate(fault))
+
+    def fault(self, content: str | Messages) -> str | None:
+        """What is wrong with a prompt, as far as that shows without a model."""
+        if not content:
+            return "the prompt is empty"
+        if self.raw and not isinstance(content, str):
+            return "--raw skips the chat template, which messages need"
+        try:
+            json.dumps(content, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            return "the prompt is not valid Unicode"
+        return None
+
+    def request(self, content: str | Messages) -> dict[str, Any]:
+        """The arguments of `Client.generate` and `Client.stream`."""
+        if fault := self.fault(content):
+            raise CommandError(fault)
+        if isinstance(content, str) and not self.raw:
+            content = [{"role": "user", "content": content}]
+        return {
+            "prompt" if self.raw else "messages": content,
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "seed": self.seed,
+            "ignore_eos": self.ignore_eos,
+            "trace": self.trace,
+            **self.options,
+            **({"cache_salt": fresh_salt()} if self.uncached else {}),
+        }
+
+
+def fresh_salt() -> str:
+    return secrets.token_hex(16)

@@ -1,1 +1,0 @@
-"""SGLang's launch flags, so that a launch line written for it runs here."""

@@ -1,0 +1,1 @@
+"""The gRPC and HTTP APIs. Each is a thin layer over the one request type."""

@@ -1,0 +1,1 @@
+"""The `truedraft.v1` gRPC service."""

@@ -1,0 +1,341 @@
+"""Reads `truedraft.v1` requests into the front door's own types.
+
+Parses a request's bytes, more strictly than protobuf does.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any, Generic, TypeVar, overload
+
+from google.protobuf import message as protobuf
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from truedraft.v1 import generation_pb2 as pb
+from truedraft_cluster.protocol import request as own
+from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_cluster.protocol.json_input import parse_json
+from truedraft_cluster.protocol.limits import (
+    MAX_BATCH,
+    MAX_CHOICES,
+    MAX_PROTO_FIELDS,
+    MAX_PROTO_NUMBERS,
+    check_range,
+)
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
+
+_Message = TypeVar("_Message", bound=Message)
+
+_MESSAGES_TO_SEARCH = 10_000
+_FIELD_BYTES, _NUMBER_BYTES = 100, 8
+_CONTINUING = bytes(range(0x80, 0x100))
+# Protobuf's wire types.
+_VARINT, _LENGTH_PREFIXED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+
+
+def decode(kind: type[_Message], wire: bytes) -> _Message:
+    return refuse_unknown_fields(parse(kind, wire))
+
+
+def parse(kind: type[_Message], wire: bytes) -> _Message:
+    try:
+        return kind.FromString(wire)
+    except DecodeError as error:
+        raise InvalidRequestError(f"the request is malformed: {error}") from None
+
+
+def refuse_unknown_fields(message: _Message) -> _Message:
+    """Protobuf passes over them, which would drop a newer client's options unnoticed."""
+    whole = message.SerializeToString()
+    message.DiscardUnknownFields()
+    if message.ByteSize() == len(whole):
+        return message
+    parts = islice(_parts(message.FromString(whole)), _MESSAGES_TO_SEARCH)
+    raise unknown(next(filter(None, map(unknown_field, parts)), "a field"))
+
+
+def unknown_field(message: Message) -> str | None:
+    """Names the first of the message's own."""
+    fields = UnknownFieldSet(message)
+    return f"field {fields[0].field_number} of {message.DESCRIPTOR.name}" if len(fields) else None
+
+
+def unknown(what: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"the request has {what}, which this server does not know: is the client newer?"
+    )
+
+
+def _parts(message: Message) -> Iterator[Message]:
+    yield message
+    for field, value in message.ListFields():
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _parts(part)
+
+
+def weigh(kind: type[Message], wire: bytes) -> int:
+    """About how many bytes it takes once parsed. Call it before parsing a long request.
+
+    Given millions of tiny messages, protobuf would take a gigabyte and hold the GIL for a second.
+    """
+    fields = numbers = 0
+    try:
+        for packed in _fields(kind.DESCRIPTOR, memoryview(wire)):
+            fields, numbers = fields + 1, numbers + packed
+            if fields > MAX_PROTO_FIELDS:
+                raise InvalidRequestError(
+                    f"the request has over {MAX_PROTO_FIELDS} fields and list items"
+                )
+    except DecodeError as error:
+        raise InvalidRequestError(f"the request is malformed: {error}") from None
+    if numbers > MAX_PROTO_NUMBERS:
+        raise InvalidRequestError(f"the request has over {MAX_PROTO_NUMBERS} token ids")
+    # Text is held by protobuf, and again once it has been read.
+    return 2 * len(wire) + _FIELD_BYTES * fields + _NUMBER_BYTES * numbers
+
+
+def _fields(descriptor: Any, wire: memoryview) -> Iterator[int]:
+    """For each field, at any depth, how many numbers are packed in it."""
+    at = 0
+    while at < len(wire):
+        tag, at = _varint(wire, at)
+        number, wire_type = divmod(tag, 8)
+        packed = 0
+        if wire_type == _VARINT:
+            _, at = _varint(wire, at)
+        elif wire_type == _LENGTH_PREFIXED:
+            length, start = _varint(wire, at)
+            at = start + length
+            field = descriptor.fields_by_number.get(number) if number < 2**29 else None
+            if field and field.message_type:
+                yield from _fields(field.message_type, wire[start:at])
+            elif field and field.type != field.TYPE_STRING:
+                packed = len(bytes(wire[start:at]).translate(None, _CONTINUING))
+        else:
+            at += _FIXED_BYTES.get(wire_type, 0)
+        yield packed
+
+
+def _varint(wire: memoryview, at: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    value = 0
+    for index, byte in enumerate(wire[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, at + index + 1
+    raise DecodeError("a number does not end")
+
+
+_grpc_requests_Message = TypeVar("_grpc_requests_Message", bound=protobuf.Message)
+_Item = TypeVar("_Item")
+
+_TOOL_MODES: dict[int, own.ToolChoice] = {
+    pb.TOOL_MODE_UNSPECIFIED: "auto",
+    pb.TOOL_MODE_AUTO: "auto",
+    pb.TOOL_MODE_NONE: "none",
+    pb.TOOL_MODE_REQUIRED: "required",
+}
+
+
+class _Converted(Sequence[_Item], Generic[_grpc_requests_Message, _Item]):
+    """Converts items as they are read, so that the resolver can refuse a long list unread."""
+
+    def __init__(
+        self,
+        convert: Callable[[_grpc_requests_Message], _Item],
+        messages: Sequence[_grpc_requests_Message],
+    ) -> None:
+        self._convert = convert
+        self._messages = messages
+
+    def __len__(self) -> int:
+        return len(self._messages)
+
+    @overload
+    def __getitem__(self, index: int) -> _Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[_Item]: ...
+    def __getitem__(self, index: int | slice) -> _Item | Sequence[_Item]:
+        if isinstance(index, slice):
+            return _Converted(self._convert, self._messages[index])
+        return self._convert(self._messages[index])
+
+
+def decode_generate(wire: bytes) -> own.GenerationRequest:
+    return _request(decode(pb.GenerateRequest, wire))
+
+
+def decode_generate_stream(wire: bytes) -> own.GenerationRequest:
+    message = decode(pb.GenerateStreamRequest, wire)
+    request = _request(message)
+    return _resumed(request, message.resume) if message.HasField("resume") else request
+
+
+def decode_batch(wire: bytes) -> list[own.GenerationRequest | InvalidRequestError]:
+    batch = parse(pb.GenerateBatchRequest, wire)
+    if field := unknown_field(batch):
+        raise unknown(field)
+    if not 1 <= len(batch.requests) <= MAX_BATCH:
+        raise InvalidRequestError(
+            f"a batch must have from 1 to {MAX_BATCH} requests, not {len(batch.requests)}"
+        )
+    # A request with too many choices fails alone, so it must not count against the others.
+    choices = sum(
+        max(item.options.n, 1) for item in batch.requests if item.options.n <= MAX_CHOICES
+    )
+    if choices > MAX_BATCH:
+        raise InvalidRequestError(f"a batch may ask for at most {MAX_BATCH} choices, not {choices}")
+    return [_batch_item(item) for item in batch.requests]
+
+
+def decode_tokenize(wire: bytes) -> tuple[str | own.Chat, bool]:
+    """The prompt, and whether to add special tokens."""
+    request = decode(pb.TokenizeRequest, wire)
+    if request.WhichOneof("input") is None:
+        raise InvalidRequestError("the request has nothing to tokenize: give text or chat")
+    prompt = _chat(request.chat) if request.HasField("chat") else request.text
+    return prompt, _field(request, "add_special_tokens", True)
+
+
+def decode_detokenize(wire: bytes) -> tuple[Sequence[int], bool]:
+    """The tokens, and whether to skip special ones."""
+    request = decode(pb.DetokenizeRequest, wire)
+    return request.token_ids, _field(request, "skip_special_tokens", True)
+
+
+def _field(message: protobuf.Message, name: str, unset: object = None) -> Any:
+    return getattr(message, name) if message.HasField(name) else unset
+
+
+def _batch_item(item: pb.GenerateRequest) -> own.GenerationRequest | InvalidRequestError:
+    try:
+        return _request(refuse_unknown_fields(item))
+    except InvalidRequestError as error:
+        return error
+
+
+def _request(request: pb.GenerateRequest | pb.GenerateStreamRequest) -> own.GenerationRequest:
+    options = request.options
+    return own.GenerationRequest(
+        prompt=_prompt(request.prompt),
+        max_tokens=_field(options, "max_tokens"),
+        sampling={
+            field.name: value
+            for field, value in options.ListFields()
+            if field.name in SAMPLING_OPTIONS
+        },
+        seed=_field(options, "seed"),
+        ignore_eos=options.ignore_eos,
+        trace=options.trace,
+        logit_bias=options.logit_bias,
+        min_tokens=_field(options, "min_tokens"),
+        n=_field(options, "n", 1),
+        stop=options.stop,
+        stop_token_ids=options.stop_token_ids,
+        skip_special_tokens=_field(options, "skip_special_tokens", True),
+        logprobs=_field(options, "logprobs"),
+        prompt_logprobs=_field(options, "prompt_logprobs"),
+        constraint=_constraint(options.constraint) if options.HasField("constraint") else None,
+        width=_field(options, "width"),
+        prediction=_field(options, "prediction"),
+        cache_salt=options.cache_salt,
+        request_id=_field(options, "request_id"),
+    )
+
+
+def _resumed(request: own.GenerationRequest, resume: pb.Resume) -> own.GenerationRequest:
+    check_range("n", request.n, 1, MAX_CHOICES)
+    if len(resume.choices) != request.n:
+        raise InvalidRequestError(f"resume has {len(resume.choices)} choices, and n is {request.n}")
+    for name in ("seed", "max_tokens"):
+        if getattr(request, name) not in (None, getattr(resume, name)):
+            raise InvalidRequestError(f"resume.{name} differs from the {name} in the options")
+    unfinished = [
+        own.Progress(index, choice.token_ids, choice.digests)
+        for index, choice in enumerate(resume.choices)
+        if not choice.finished
+    ]
+    if not unfinished:
+        raise InvalidRequestError("there is nothing to resume: every choice has finished")
+    return replace(
+        request,
+        n=len(unfinished),
+        seed=resume.seed,
+        max_tokens=resume.max_tokens,
+        resume=own.Resume(
+            resume.prompt_token_ids, resume.system_fingerprint, resume.resume_key, unfinished
+        ),
+    )
+
+
+def _prompt(prompt: pb.Prompt) -> own.Prompt:
+    match prompt.WhichOneof("kind"):
+        case "text":
+            return prompt.text
+        case "chat":
+            return _chat(prompt.chat)
+        case "tokens":
+            return own.Tokens(prompt.tokens.ids)
+        case _:
+            raise InvalidRequestError("the request has no prompt: give text, chat or tokens")
+
+
+def _constraint(constraint: pb.Constraint) -> own.Constraint:
+    match constraint.WhichOneof("kind"):
+        case "json_schema":
+            return own.JsonSchema(constraint.json_schema, constraint.strict)
+        case "json_object":
+            return own.JsonObject()
+        case "regex":
+            return own.Regex(constraint.regex)
+        case "choices":
+            return own.OneOf(constraint.choices.texts)
+        case _:
+            raise InvalidRequestError(
+                "the constraint is empty: give json_schema, json_object, regex or choices"
+            )
+
+
+def _chat(chat: pb.Chat) -> own.Chat:
+    variables = parse_json(_field(chat, "template_kwargs_json", "{}"), "chat_template_kwargs")
+    if not isinstance(variables, dict):
+        raise InvalidRequestError("chat_template_kwargs must be a JSON object")
+    return own.Chat(
+        messages=_Converted(_message, chat.messages),
+        tools=_Converted(_tool, chat.tools),
+        tool_choice=_tool_choice(chat.tool_choice),
+        parallel_tool_calls=_field(chat, "parallel_tool_calls", True),
+        template_kwargs=variables,
+    )
+
+
+def _message(message: pb.ChatMessage) -> own.Message:
+    return own.Message(
+        role=message.role,
+        content=message.content,
+        name=_field(message, "name"),
+        reasoning=_field(message, "reasoning"),
+        tool_calls=_Converted(_tool_call, message.tool_calls),
+        tool_call_id=_field(message, "tool_call_id"),
+    )
+
+
+def _tool_call(call: pb.ToolCall) -> own.ToolCall:
+    return own.ToolCall(call.id, call.name, call.arguments_json)
+
+
+def _tool(tool: pb.Tool) -> own.Tool:
+    return own.Tool(
+        tool.name, _field(tool, "description"), _field(tool, "parameters_json"), tool.strict
+    )
+
+
+def _tool_choice(choice: pb.ToolChoice) -> own.ToolChoice:
+    if choice.HasField("name"):
+        return own.NamedTool(choice.name)
+    if choice.mode not in _TOOL_MODES:
+        raise unknown(f"the tool mode {choice.mode}")
+    return _TOOL_MODES[choice.mode]

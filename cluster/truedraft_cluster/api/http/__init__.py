@@ -1,0 +1,1 @@
+"""OpenAI's and SGLang's HTTP routes."""

@@ -1,0 +1,153 @@
+"""What a user chooses about an engine and a server."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from truedraft_workers.config.drafter import NetworkKind
+from truedraft_workers.protocol.rank_config import (
+    Device,
+    Dtype,
+    KvDtype,
+    Matmul,
+    Numerics,
+    Quantization,
+    Transport,
+)
+
+AUTO = "auto"
+"""The target's MTP head if it has one, and otherwise lookup."""
+LOOKUP = "lookup"
+MTP = "mtp"
+SELF = "self"
+
+ToolFormat = Literal["llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "none"]
+ReasoningFormat = Literal["think", "muse", "none"]
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    """Which Ray cluster the actors run on, and how long they may keep it waiting.
+
+    With neither address, the engine has a private cluster on loopback.
+    """
+
+    ray_address: str | None = None
+    """HOST:PORT of the head of a cluster that this host has joined."""
+    ray_head: str | None = None
+    """HOST[:PORT] at which to start a head, which ends with the engine."""
+    hosts: int | None = None
+    """How many to wait for and use, or None for those that have joined."""
+    step_timeout_seconds: float = 300.0
+    heartbeat_timeout_seconds: float = 10.0
+    in_process: bool = False
+    """No Ray at all: one replica on this host, which nothing watches or rebuilds."""
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str
+    revision: str | None = None
+    draft: str | None = None
+    """A hub id, a folder, `AUTO`, `LOOKUP`, `MTP` or `SELF`, or None for plain decoding."""
+    draft_revision: str | None = None
+    width: int | None = None
+    """Drafted tokens in a round, or None for `auto`."""
+    tp: int | None = 1
+    """Ranks in each replica, or None for `auto`."""
+    dtype: Dtype = "auto"
+    context_length: int | None = None
+    max_running_requests: int = 64
+    prefill_chunk: int = 128
+    """Prompt tokens processed in a round, over all requests."""
+    kv_cache_tokens: int | None = None
+    """The size of each KV pool, or None to size it from free memory."""
+    threads: int | None = None
+    """Compute threads for each rank, or None to divide the allowed cores."""
+    transport: Transport | Literal["auto"] = "auto"
+    matmul: Matmul = "exact"
+    allow_inexact: bool = False
+    quantize: Quantization | None = None
+    draft_quantize: Quantization | Literal["auto", "none"] = "auto"
+    kv_cache_gib: float | None = None
+    """The size of all KV pools together, in place of `kv_cache_tokens`."""
+    memory_fraction: float | None = None
+    """The share of memory for weights plus KV pools, in place of either size."""
+    prefix_cache: bool = True
+    draft_kind: NetworkKind | None = None
+    """What the drafter's checkpoint must turn out to be, if the user said."""
+    replicas: int = 1
+    cpu_bind: str | None = None
+    """A list of CPUs for each rank, as in `0-31|32-63`."""
+    cluster: ClusterOptions = ClusterOptions()
+    kv_dtype: KvDtype = "auto"
+    numerics: Numerics | None = None
+    """None is `fma`, unless TRUEDRAFT_ISA names a kernel set of another class."""
+    device: Device = "cpu"
+
+    @property
+    def draft_checkpoint(self) -> str | None:
+        """The drafter's hub id or folder, if it has a checkpoint of its own."""
+        return None if self.draft in (AUTO, LOOKUP, MTP, SELF) else self.draft
+
+    @property
+    def draft_quantization(self) -> Quantization | None:
+        if self.draft_quantize == "auto":
+            return "int4" if self.draft == SELF else "int8"
+        return None if self.draft_quantize == "none" else self.draft_quantize
+
+    @property
+    def adapts(self) -> bool:
+        return self.draft is not None and self.width is None
+
+    @property
+    def looks_up(self) -> bool:
+        return self.adapts or self.draft == LOOKUP
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files."""
+
+    certificate_chain: Path
+    private_key: Path
+
+
+@dataclass(frozen=True)
+class ListenOptions:
+    """Port 0 takes any free port."""
+
+    host: str = "127.0.0.1"
+    grpc_port: int = 50051
+    http_port: int = 8000
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    """Each is a tenant."""
+    private: bool = False
+    """Whether health checks and metrics need the key too, as on a command's own server."""
+    tls: Tls | None = None
+    keepalive_seconds: float = 60.0
+    """How long a gRPC connection may be silent before the server pings it."""
+    allow_unauthenticated: bool = False
+    """Whether it may listen beyond loopback without a key."""
+    allowed_origins: tuple[str, ...] = ()
+    """Of the web pages that may call it, as `scheme://host[:port]`, or `*` for all."""
+    allowed_hosts: tuple[str, ...] = ()
+    """Names beside loopback's by which clients reach a server without a key, or `*` for all."""
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    """How requests are read and answers are presented."""
+
+    model_name: str | None = None
+    """What clients call the model, or None for its hub id or folder."""
+    chat_template: Path | None = None
+    """A Jinja file that replaces the checkpoint's template."""
+    tool_format: ToolFormat | Literal["auto"] = "auto"
+    reasoning_format: ReasoningFormat | Literal["auto"] = "auto"
+    log_seconds: float = 0.0
+    """Between log lines with speed and acceptance, while there is work. Zero logs none."""
+    recovery_seconds: float = 600.0
+    """How long a request waits while no replica is up."""
+    log_requests: bool = False
+    """Whether each request's ending gets a line."""

@@ -1,1 +1,0 @@
-"""Where requests come in: validation, tokenizing, admission, and the gRPC and HTTP listeners."""

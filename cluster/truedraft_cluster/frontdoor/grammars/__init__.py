@@ -1,1 +1,0 @@
-"""Structured output: the grammar for a request, and the check that it is safe to compile."""

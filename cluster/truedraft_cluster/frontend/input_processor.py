@@ -1,0 +1,342 @@
+"""Validates a request and fills in its defaults.
+
+Checks how a request wants its tokens chosen, and fills in the checkpoint's defaults.
+"""
+
+import hashlib
+import json
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from truedraft_cluster.frontend import resume as resuming
+from truedraft_cluster.frontend.executors import Budget
+from truedraft_cluster.frontend.tokenizer import EncodedPrompt, PromptEncoder, Vocabulary
+from truedraft_cluster.protocol.engine import EngineRequest, ReplicaInfo
+from truedraft_cluster.protocol.errors import ContextLengthError, InvalidRequestError, log_ignored
+from truedraft_cluster.protocol.limits import (
+    MAX_CHOICES,
+    MAX_LOGIT_BIASES,
+    MAX_NAME_CHARACTERS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOP_TOKEN_IDS,
+    MAX_STOPS,
+    check_at_least,
+    check_range,
+    check_size,
+    check_token,
+    check_tokens,
+)
+from truedraft_cluster.protocol.request import (
+    Chat,
+    Constraint,
+    GenerationRequest,
+    JsonObject,
+    JsonSchema,
+    OneOf,
+    Regex,
+    Tokens,
+)
+from truedraft_cluster.structured.detect import Formats, template_text
+from truedraft_cluster.structured.grammar import Grammar, build_grammar
+from truedraft_cluster.structured.reply_parser import RAW, ReplyShape, reply_shape
+from truedraft_workers.config.checkpoint import GenerationConfig
+from truedraft_workers.protocol.plan import MAX_TOP_LOGPROBS
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
+
+# Anything lower means greedy, and dividing fp32 logits by it could overflow.
+_MIN_TEMPERATURE = 1e-6
+_MAX_BIAS = 100
+# JSON readers hold numbers as doubles, which would round a wider seed.
+_DRAWN_SEED_BITS = 53
+
+
+def choose_seed(asked: int | None) -> int:
+    if asked is None:
+        return secrets.randbits(_DRAWN_SEED_BITS)
+    check_range("seed", asked, 0, 2**64 - 1)
+    return asked
+
+
+def resolve_sampling(
+    request: GenerationRequest, seed: int, defaults: GenerationConfig, vocab_size: int
+) -> SamplingParams:
+    """For choice 0."""
+    values: dict[str, Any] = {}
+    for name, value in {**defaults.sampling, **request.sampling}.items():
+        option = SAMPLING_OPTIONS[name]
+        if option.high == math.inf:
+            check_at_least(name, int(value), int(option.low))
+        else:
+            check_range(name, value, option.low, option.high)
+        values[name] = option.kind(value)
+    if values.get("temperature", 0) < _MIN_TEMPERATURE:
+        values["temperature"] = 0.0
+    if values.get("top_p") == 0:
+        values.update(top_k=1, top_p=1.0)
+    if not 0 < values.get("top_k", 0) < vocab_size:
+        values["top_k"] = 0
+    return SamplingParams(
+        **values,
+        seed=seed,
+        logit_bias=_logit_bias(request.logit_bias, defaults, vocab_size),
+    )
+
+
+def _logit_bias(
+    asked: Mapping[int, float], defaults: GenerationConfig, vocab_size: int
+) -> tuple[tuple[int, float], ...]:
+    check_size("logit_bias", asked, MAX_LOGIT_BIASES)
+    for token, bias in asked.items():
+        check_token(token, "in logit_bias", vocab_size)
+        check_range(f"logit_bias for token {token}", bias, -_MAX_BIAS, _MAX_BIAS)
+    biases = {**dict(defaults.logit_bias), **asked}
+    return tuple(sorted((token, float(bias)) for token, bias in biases.items() if bias))
+
+
+_MAX_USER_CHARACTERS = 2**14
+_SWITCHES = ("enable_thinking", "thinking")
+"""The variables by which templates turn reasoning on and off."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resolved:
+    choices: tuple[EngineRequest, ...]
+    shape: ReplyShape
+    skip_special_tokens: bool
+    resume_key: str
+    max_tokens: int
+    """More than that of the choices if they are resumed in a shorter context."""
+    warnings: tuple[str, ...]
+
+
+def check_admissible(request: GenerationRequest) -> None:
+    """Checks the two options that it takes to queue a request."""
+    check_range("n", request.n, 1, MAX_CHOICES)
+    if request.request_id is not None:
+        check_range("the length of request_id", len(request.request_id), 1, MAX_NAME_CHARACTERS)
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    tokenizer: PreTrainedTokenizerFast
+    prompts: PromptEncoder
+    vocabulary: Vocabulary
+    formats: Formats
+    defaults: GenerationConfig
+    replica: ReplicaInfo
+
+    def resolve(
+        self, request: GenerationRequest, choice_ids: tuple[str, ...], seed: int, budget: Budget
+    ) -> Resolved:
+        """Blocks while it tokenizes. Raises `InvalidRequestError`."""
+        if request.resume:
+            resuming.check_server(request.resume, request.max_tokens or 0, self.replica)
+        sampling = resolve_sampling(request, seed, self.defaults, self.vocabulary.size)
+        self._check_options(request)
+        if isinstance(request.prompt, Chat):
+            request = replace(request, prompt=self._with_reasoning_effort(request.prompt))
+        prompt = self._prompt(request, budget)
+        max_tokens = self._max_tokens(request, len(prompt.ids))
+        shape = self._shape(request, prompt)
+        shown = shape.shown_special_ids
+        if not request.skip_special_tokens:
+            shown |= frozenset(self.vocabulary.special_ids.values())
+        stop, stop_token_ids = self._stops(request, shown)
+        grammar = self._grammar(request, shape, budget)
+        is_chat = isinstance(request.prompt, Chat)
+        if is_chat and not request.ignore_eos:
+            stop_token_ids |= self.formats.end_of_turn - self.defaults.eos_token_ids
+        first = EngineRequest(
+            id=choice_ids[0],
+            prompt_ids=prompt.ids,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            ignore_eos=request.ignore_eos,
+            trace=request.trace,
+            min_tokens=self._min_tokens(request.min_tokens, max_tokens),
+            stop=stop,
+            reasoning=None if shape.reasoning == "none" else shape.reasoning_syntax,
+            # A constraint counts the first space, which SentencePiece would otherwise drop.
+            continues_prompt=not is_chat or request.constraint is not None,
+            stop_token_ids=stop_token_ids,
+            shown_special_ids=shown,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            grammar=grammar.lark if grammar else None,
+            width=request.width,
+            prediction=self.prompts.encode_prediction(request.prediction or "", budget),
+            cache_salt=_cache_scope(request),
+        )
+        eos_token_ids, template = self.defaults.eos_token_ids, self._dated_template(request)
+        key = resuming.resume_key(first, shape, self.formats.tool, eos_token_ids, template)
+        if resume := request.resume:
+            resuming.check_same_key(resume, key)
+            budget.allow(sum(len(progress.token_ids) for progress in resume.choices))
+            # Contexts that follow free memory differ a little, and few answers fill theirs.
+            room = self.replica.context_length - len(prompt.ids)
+            first = replace(first, max_tokens=min(max_tokens, room))
+            choices = tuple(
+                resuming.after(progress, _choice(first, id_, progress.index), self.vocabulary.size)
+                for id_, progress in zip(choice_ids, resume.choices, strict=True)
+            )
+        else:
+            choices = tuple(_choice(first, id_, index) for index, id_ in enumerate(choice_ids))
+        warnings = grammar.warnings if grammar else ()
+        return Resolved(choices, shape, request.skip_special_tokens, key, max_tokens, warnings)
+
+    def _with_reasoning_effort(self, chat: Chat) -> Chat:
+        """Gives the effort to the template, under the names that it reads."""
+        if (effort := chat.reasoning_effort) is None:
+            return chat
+        offered = {"reasoning_effort": effort, **dict.fromkeys(_SWITCHES, effort != "none")}
+        read = {name: offered[name] for name in offered if self.prompts.template_reads(name)}
+        if not read:
+            log_ignored(["reasoning_effort"])
+        return replace(chat, template_kwargs={**read, **chat.template_kwargs})
+
+    def _prompt(self, request: GenerationRequest, budget: Budget) -> EncodedPrompt:
+        prompt = self.prompts.encode(request.prompt, budget)
+        if request.resume is None:
+            return prompt
+        if self._dated_template(request):
+            # The day may have changed. The key vouches for both the ids and the template.
+            given = self.prompts.encode(Tokens(request.resume.prompt_ids), budget)
+            return replace(prompt, ids=given.ids)
+        resuming.check_same_prompt(request.resume, prompt.ids)
+        return prompt
+
+    def _dated_template(self, request: GenerationRequest) -> str:
+        """The request's chat template, if that reads the clock."""
+        source = template_text(self.tokenizer) if isinstance(request.prompt, Chat) else ""
+        return source if "strftime_now" in source else ""
+
+    def _check_options(self, request: GenerationRequest) -> None:
+        """Those that pass on as they are."""
+        for name, highest in (
+            ("logprobs", MAX_TOP_LOGPROBS),
+            ("prompt_logprobs", MAX_TOP_LOGPROBS),
+            ("width", self.replica.widest),
+        ):
+            if (value := getattr(request, name)) is not None:
+                check_range(name, value, 0, highest)
+        check_size("cache_salt", request.cache_salt, MAX_NAME_CHARACTERS, "characters")
+        check_size("user", request.user, _MAX_USER_CHARACTERS, "characters")
+        if request.prediction and 0 in (request.width, self.replica.widest):
+            raise InvalidRequestError("a prediction supplies drafts, so width cannot be 0")
+
+    def _max_tokens(self, request: GenerationRequest, prompt_tokens: int) -> int:
+        room = self.replica.context_length - prompt_tokens
+        asked = request.max_tokens
+        if asked is None:
+            default = request.default_max_tokens or self.defaults.max_new_tokens or room
+            return min(max(default, request.min_tokens or 1), room)
+        check_at_least("max_tokens", asked, 1)
+        if asked > room and not request.resume:
+            raise ContextLengthError(
+                f"This model's maximum context length is {self.replica.context_length} tokens. "
+                f"The prompt's {prompt_tokens} tokens plus max_tokens {asked} exceed the context "
+                f"length; there is room for {room}"
+            )
+        return asked
+
+    def _min_tokens(self, asked: int | None, max_tokens: int) -> int:
+        if asked is None:
+            return min(self.defaults.min_new_tokens, max_tokens)
+        if not 0 <= asked <= max_tokens:
+            raise InvalidRequestError(
+                f"min_tokens must be from 0 to max_tokens, which is {max_tokens}, not {asked}"
+            )
+        return asked
+
+    def _stops(
+        self, request: GenerationRequest, shown_special_ids: frozenset[int]
+    ) -> tuple[tuple[str, ...], frozenset[int]]:
+        check_size("stop", request.stop, MAX_STOPS)
+        for index, text in enumerate(request.stop):
+            check_size(f"stop[{index}]", text, MAX_STOP_CHARACTERS, "characters")
+            self._check_can_match(f"stop[{index}]", text, shown_special_ids)
+        check_size("stop_token_ids", request.stop_token_ids, MAX_STOP_TOKEN_IDS)
+        check_tokens(request.stop_token_ids, "stop_token_ids", self.vocabulary.size)
+
+        strings, ids = [], set(request.stop_token_ids)
+        for text in dict.fromkeys([*filter(None, request.stop)] or self.defaults.stop_strings):
+            special_id = self.vocabulary.special_ids.get(text)
+            if special_id is None or special_id in shown_special_ids:
+                strings.append(text)
+            else:
+                ids.add(special_id)  # The text leaves it out, so as a string it would never match.
+        return tuple(strings), frozenset(ids)
+
+    def _check_can_match(self, name: str, text: str, shown_special_ids: frozenset[int]) -> None:
+        if text in self.vocabulary.special_ids:
+            return
+        for token, id_ in self.vocabulary.special_ids.items():
+            if token in text and id_ not in shown_special_ids:
+                raise InvalidRequestError(
+                    f"{name} contains the special token {token}, which the text leaves out: "
+                    "give it alone, or set skip_special_tokens to false"
+                )
+
+    def _shape(self, request: GenerationRequest, prompt: EncodedPrompt) -> ReplyShape:
+        if not isinstance(chat := request.prompt, Chat):
+            return RAW
+        constrained = request.constraint is not None
+        shape = reply_shape(
+            self.formats, self.tokenizer, chat, prompt.rendered, prompt.ids, constrained
+        )
+        if shape.reasoning == "none":
+            return shape
+        if chat.reasoning_budget is not None:
+            raise InvalidRequestError("a token budget for the reasoning is not supported")
+        if chat.reasoning_effort == "none" and not any(map(self.prompts.template_reads, _SWITCHES)):
+            raise InvalidRequestError(
+                "reasoning_effort cannot be none: the model's chat template has no way to turn "
+                "its reasoning off"
+            )
+        return shape
+
+    def _grammar(
+        self, request: GenerationRequest, shape: ReplyShape, budget: Budget
+    ) -> Grammar | None:
+        budget.allow(_size(request.constraint, budget))
+        grammar = build_grammar(request.constraint, shape)
+        if grammar is None:
+            return None
+        need = "a constraint, or a forced or strict tool call, ends with an end-of-sequence token"
+        if request.ignore_eos:
+            raise InvalidRequestError(f"{need}, so it cannot have ignore_eos")
+        if not self.defaults.eos_token_ids:
+            raise InvalidRequestError(f"{need}, and this model has none")
+        return grammar
+
+
+def _cache_scope(request: GenerationRequest) -> str:
+    if not (request.tenant or request.user):
+        return request.cache_salt
+    scope = json.dumps([request.tenant, request.user, request.cache_salt])
+    return hashlib.sha256(scope.encode()).hexdigest()
+
+
+def _choice(first: EngineRequest, choice_id: str, index: int) -> EngineRequest:
+    return replace(
+        first,
+        id=choice_id,
+        sampling=replace(first.sampling, choice=index),
+        prompt_logprobs=None if index else first.prompt_logprobs,
+    )
+
+
+def _size(constraint: Constraint | None, budget: Budget) -> int:
+    match constraint:
+        case JsonSchema(text) | Regex(text):
+            return len(text)
+        case OneOf(choices):
+            budget.allow(len(choices))
+            return sum(map(len, choices))
+        case JsonObject() | None:
+            return 0

@@ -1,0 +1,262 @@
+"""The memory that a replica's ranks need.
+
+The pools whose size follows from how many requests run, and not from how long they are.
+"""
+
+import math
+import sys
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from truedraft_cluster.config import SELF, EngineOptions
+from truedraft_cluster.placement.checks import MAX_WIDTH
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.loader.weight_files import MXFP4, total_bytes
+from truedraft_workers.ops.gpu.discovery import extra_row_floats
+from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, PAGE_TOKENS, pages_for
+from truedraft_workers.protocol.rank_config import Limits, Quantization, WindowPool, kv_format
+
+_CACHE_FACTOR = 2
+"""Each pool has as much again for the prefix cache."""
+
+
+@dataclass(frozen=True)
+class WindowNeeds:
+    reach: int
+    page_bytes: tuple[int, ...]
+    """For each rank."""
+
+    def pool(self, limits: Limits) -> WindowPool:
+        """A sequence never holds more pages here than in the pool that has all its positions."""
+        behind = min(self.reach, limits.context_length)
+        each = pages_for(behind + MAX_WIDTH + 1) + 2
+        pages = _CACHE_FACTOR * limits.sequences * each + pages_for(limits.prefill_tokens)
+        return WindowPool(self.reach, min(pages, limits.pages))
+
+
+@dataclass(frozen=True)
+class SidePools:
+    window: WindowNeeds | None = None
+    draft_window: WindowNeeds | None = None
+    state_bytes: tuple[int, ...] = ()
+    """For each rank, one recurrent state, if the target has any."""
+
+    def added_to(self, limits: Limits) -> Limits:
+        return replace(
+            limits,
+            window=self.window.pool(limits) if self.window else None,
+            draft_window=self.draft_window.pool(limits) if self.draft_window else None,
+            states=_CACHE_FACTOR * limits.sequences + 2 if self.state_bytes else 0,
+        )
+
+    def size(self, ranks: Sequence[int], limits: Limits) -> int:
+        """Of the pools that `limits` has."""
+        pools = [(self.state_bytes, limits.states)]
+        for needs, pool in ((self.window, limits.window), (self.draft_window, limits.draft_window)):
+            pools += [(needs.page_bytes, pool.pages)] if needs and pool else []
+        return sum(count * each[rank] for each, count in pools if count for rank in ranks)
+
+
+@dataclass(frozen=True)
+class CacheBudget:
+    """Memory for all pools of some ranks, counted in pages of those that hold every position."""
+
+    side: SidePools
+    ranks: Sequence[int]
+    page_bytes: int
+    pages: int
+    context_length: int
+    prefill_tokens: int
+
+    def side_bytes(self, pages: int, sequences: int) -> int:
+        limits = Limits(self.context_length, sequences, 0, self.prefill_tokens, pages)
+        return self.side.size(self.ranks, self.side.added_to(limits))
+
+    def most_pages(self, sequences: int) -> int:
+        def cost(pages: int) -> int:
+            return pages * self.page_bytes + self.side_bytes(pages, sequences)
+
+        return bisect_right(range(1, self.pages + 1), self.pages * self.page_bytes, key=cost)
+
+    def most_sequences(self, wanted: int, pages: int) -> int:
+        """Fewer than wanted if their states would take over half, or leave less than `pages`."""
+
+        def too_many(sequences: int) -> bool:
+            crowded = 2 * self.side_bytes(0, sequences) > self.pages * self.page_bytes
+            return crowded or self.most_pages(sequences) < min(pages, self.most_pages(1))
+
+        if not too_many(wanted):
+            return wanted
+        return max(1, bisect_right(range(1, min(wanted, sys.maxsize)), False, key=too_many))
+
+
+_RUNTIME_BYTES = 600_000_000
+"""Ray's own processes and a coordinator."""
+_COORDINATOR_BYTES = 150_000_000
+_RANK_BYTES = 400_000_000
+"""A rank's interpreter and torch."""
+_WEIGHT_OVERHEAD = 1.05
+"""Padding to whole panels, and what more than one rank holds."""
+_PICK_FLOATS = 64
+"""At least what a rank reports of a row's best tokens."""
+_WHOLE_ROWS = 64
+"""Rows of logits that a model keeps apart, raw and shaped, for sampling options and logprobs."""
+_FINISHED_ROWS = 64
+"""Rows of logits in which a block drafter fits its guesses to the ones before."""
+_SHAPING_ROWS = 272
+"""On a GPU, the room for 32 rows' options, twice, in rows of logits."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Methods take the indices of some ranks, which repeat if several replicas are counted."""
+
+    weight_bytes: int
+    """Of the target and the drafter, in the form in which they are held."""
+    token_bytes: tuple[int, ...]
+    """For each rank, a token in the KV pools that hold every position."""
+    row_bytes: int
+    """On each rank, the logits and activations of one row of a round, over all models."""
+    spare_row_bytes: int
+    """On each rank, rows that do not depend on the size of a round."""
+    side_pools: SidePools
+    on_gpus: bool = False
+
+    def weights(self, ranks: Sequence[int]) -> int:
+        return self.weight_bytes * len(ranks) // len(self.token_bytes)
+
+    def page(self, ranks: Sequence[int]) -> int:
+        return PAGE_TOKENS * sum(self.token_bytes[rank] for rank in ranks)
+
+    def loaded(self, ranks: Sequence[int]) -> int:
+        """Before any request."""
+        return int(self.weights(ranks) * _WEIGHT_OVERHEAD) + _RANK_BYTES * len(ranks)
+
+    def runtime(self, ranks: Sequence[int]) -> int:
+        """What a host with these ranks needs beside them."""
+        return _RUNTIME_BYTES + _COORDINATOR_BYTES * max(0, ranks.count(0) - 1)
+
+    def buffers(self, ranks: Sequence[int], limits: Limits) -> int:
+        """A CPU's take memory only once a round has been this large, and then keep it."""
+        if self.on_gpus:
+            return len(ranks) * self.whole_buffers(limits.rows)
+        drafts = limits.sequences * limits.widest
+        if limits.round_drafts is not None:
+            drafts = min(drafts, limits.round_drafts)
+        # Every row has a place in the pool.
+        rows = min(limits.prefill_tokens + limits.sequences + drafts, limits.pages * PAGE_TOKENS)
+        return len(ranks) * (rows * self.row_bytes + self.spare_row_bytes)
+
+    def whole_buffers(self, rows: int) -> int:
+        """On one GPU, where they take all their memory at once."""
+        return (rows + CATCH_UP_TOKENS) * self.row_bytes + self.spare_row_bytes
+
+    def cache(self, ranks: Sequence[int], limits: Limits) -> int:
+        return limits.pages * self.page(ranks) + self.side_pools.size(ranks, limits)
+
+    def full(self, ranks: Sequence[int], limits: Limits) -> int:
+        return self.loaded(ranks) + self.cache(ranks, limits) + self.buffers(ranks, limits)
+
+
+def measure_needs(
+    options: EngineOptions, target: Checkpoint, draft: Checkpoint | None, tp: int
+) -> Needs:
+    """A KV head counts once for every rank that holds it."""
+    token_bytes, side_pools = _pools(options, target, draft, tp)
+    drafter = target if options.draft == SELF else draft
+    models = [target, drafter] if drafter else [target]
+    # A rank fills only its own columns of logits, but huge pages can make whole rows resident.
+    logits = sum((target if model.drafter else model).config.vocab_size for model in models)
+    logits += (draft and draft.drafter and draft.drafter.vocabulary.reduced_size) or 0
+    spare_logits = _WHOLE_ROWS * logits
+    if draft and draft.kind in ("dspark", "dflash2"):
+        spare_logits += _FINISHED_ROWS * target.config.vocab_size
+    activations = [_activation_floats(model, target, tp) for model in models]
+    if on_gpus := options.device == "cuda":
+        activations = [
+            floats + extra_row_floats(model.stack, model.config.hidden_size, tp)
+            for floats, model in zip(activations, models, strict=True)
+        ]
+        spare_logits += _SHAPING_ROWS * logits
+    return Needs(
+        _weight_bytes(options, target, draft),
+        token_bytes,
+        row_bytes=4 * (logits + sum(activations)),
+        spare_row_bytes=4 * (spare_logits + CATCH_UP_TOKENS * sum(activations[1:])),
+        side_pools=side_pools,
+        on_gpus=on_gpus,
+    )
+
+
+def _pools(
+    options: EngineOptions, target: Checkpoint, draft: Checkpoint | None, tp: int
+) -> tuple[tuple[int, ...], SidePools]:
+    """A drafter gives old pages back only if all its layers can, and it never has to catch up."""
+    form = kv_format(options.dtype, options.kv_dtype)
+    own = [target.stack.footprint(form, rank, tp) for rank in range(tp)]
+    page_bytes, reach = [each.page for each in own], target.stack.reach
+    side = SidePools(
+        window=None
+        if reach is None
+        else WindowNeeds(reach, tuple(each.window_page for each in own)),
+        state_bytes=tuple(each.state for each in own) if target.stack.is_recurrent else (),
+    )
+    if draft:
+        # Each page keeps the state that awaits its next token, whole and in fp32.
+        waiting = 4 * draft.config.hidden_size * draft.stack.stream_count * draft.reads_next_token
+        drafts = [draft.stack.footprint(form, rank, tp) for rank in range(tp)]
+        sizes = tuple(each.page + each.window_page + waiting for each in drafts)
+        if draft.lockstep and not drafts[0].page:
+            side = replace(side, draft_window=WindowNeeds(draft.stack.reach or 1, sizes))
+        else:
+            page_bytes = [sum(both) for both in zip(page_bytes, sizes, strict=True)]
+    return tuple(-(-size // PAGE_TOKENS) for size in page_bytes), side
+
+
+def _activation_floats(model: Checkpoint, target: Checkpoint, tp: int) -> int:
+    """The widths of a pass's scratch buffers. Each input of a matrix product has a staged copy."""
+    config = model.config
+    hidden, streams = config.hidden_size, model.stack.stream_count
+    tapped = len(model.taps_in(target.config)) * target.config.hidden_size * streams
+    if model.reads_next_token:
+        tapped += 2 * hidden
+    layers = model.stack.row_floats(hidden)
+    wire = max(layers // 2, tp * hidden) if tp > 1 else 0
+    small = config.head_dim + tp * _PICK_FLOATS
+    return (tp + 4) * hidden + layers + 3 * tapped + wire + small
+
+
+def _weight_bytes(options: EngineOptions, target: Checkpoint, draft: Checkpoint | None) -> int:
+    held = [(target, options.quantize)]
+    if drafter := target if options.draft == SELF else draft:
+        held.append((drafter, options.draft_quantization))
+    dense_copies = 0 if options.matmul == "exact" else 2 if options.dtype == "float32" else 1
+    return sum(
+        _quantized_bytes(model, quantization)
+        if quantization
+        else model.weight_bytes + dense_copies * _copied_bytes(model)
+        for model, quantization in held
+    )
+
+
+def _copied_bytes(model: Checkpoint) -> int:
+    """torch's matmul needs a dense copy beside the packed one, but gets no codes or experts."""
+    ours = {
+        name: each for name, each in model.tensors.items() if each.scales or ".experts." in name
+    }
+    return model.weight_bytes - total_bytes(ours)
+
+
+def _quantized_bytes(model: Checkpoint, quantization: Quantization) -> int:
+    """A 16-bit scale for every 32 weights, and a vocabulary that stays in int8."""
+    bits = 0.0
+    vocabularies = (
+        model.config.vocab_size,
+        model.drafter and model.drafter.vocabulary.reduced_size,
+    )
+    for tensor in model.tensors.values():
+        coarse = quantization == "int4" and tensor.shape[0] not in vocabularies
+        coarse |= tensor.dtype == MXFP4
+        bits += math.prod(tensor.shape) * (4.5 if coarse else 8.5)
+    return int(bits / 8)

@@ -1,0 +1,1 @@
+"""Requests, outputs, errors and limits, which all the other packages share."""

@@ -1,0 +1,1 @@
+"""Routes requests among replicas, and recovers when one is lost."""

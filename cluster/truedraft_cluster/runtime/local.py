@@ -1,0 +1,190 @@
+"""A replica's ranks without Ray: a lone one in this process, and several in child processes.
+
+A replica whose coordinator is a thread of this process. Nothing watches it or rebuilds it.
+"""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import signal
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from truedraft_cluster.placement.arrangement import choose_transport
+from truedraft_cluster.placement.planner import ReplicaSpec
+from truedraft_cluster.protocol.engine import (
+    EngineRequest,
+    Replica,
+    ReplicaInfo,
+    ReplicaLostError,
+    Update,
+)
+from truedraft_cluster.runtime.janitor import SHARED_MEMORY
+from truedraft_cluster.scheduler.coordinator import Coordinator, Ranks, RoundLoop
+from truedraft_workers.loader.tokenizer import load_tokenizer
+from truedraft_workers.ops import kernel_sets
+from truedraft_workers.protocol.plan import Plan, RoundResult
+from truedraft_workers.protocol.rank_config import Group, RankInfo, RankSpec
+from truedraft_workers.utils.startup import Progress, SetupError
+from truedraft_workers.worker.rank import Rank
+
+
+class LocalRanks:
+    """`close` must follow, however far `load` got."""
+
+    def __init__(self, replica_spec: ReplicaSpec) -> None:
+        self._replica_spec = replica_spec
+        size = len(replica_spec.rank_cores)
+        transport = choose_transport(replica_spec.options.transport, [""] * size)
+        folder = SHARED_MEMORY if transport == "shm" else Path(tempfile.gettempdir())
+        self.group = Group(size, transport, str(folder / f"truedraft-{uuid.uuid4().hex}"))
+        self._rank: Rank | None = None
+        self._children: list[Connection] = []
+        self._endings = ExitStack()
+        self._calling = threading.Lock()
+
+    def load(self, progress: Progress) -> list[RankInfo]:
+        specs = [
+            self._replica_spec.rank_spec(index, self.group) for index in range(self.group.size)
+        ]
+        if len(specs) == 1:
+            self._rank = Rank(specs[0], progress)
+            return [self._rank.info]
+        self._endings.callback(Path(self.group.meeting_path).unlink, missing_ok=True)
+        # A process that has used CUDA cannot be forked.
+        context = multiprocessing.get_context("spawn")
+        for spec in specs:
+            ours, theirs = context.Pipe()
+            child = context.Process(target=_serve, args=(spec, theirs), daemon=True)
+            child.start()
+            theirs.close()
+            self._children.append(ours)
+            self._endings.callback(child.join)
+            self._endings.callback(child.kill)
+        return self._answers()
+
+    def run(self, plan: Plan) -> RoundResult:
+        result: RoundResult = self._rank.run(plan) if self._rank else self._call(plan)[0]
+        return result
+
+    def prepare_grammar(
+        self, key: str, grammar: str, emitted: tuple[int, ...] = ()
+    ) -> Future[str | None]:
+        """Child processes compile between two rounds."""
+        if self._rank:
+            return self._rank.prepare_grammar(key, grammar, emitted)
+        prepared: Future[str | None] = Future()
+        prepared.set_result(next(filter(None, self._call((key, grammar, emitted))), None))
+        return prepared
+
+    def close(self) -> None:
+        self._endings.close()
+        if self._rank:
+            self._rank.close()
+            self._rank = None
+            # The next engine may want this memory for other processes.
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _call(self, message: object) -> list[Any]:
+        with self._calling:
+            for child in self._children:
+                with suppress(BrokenPipeError):  # Its answer will tell.
+                    child.send(message)
+            return self._answers()
+
+    def _answers(self) -> list[Any]:
+        """Raises at the first failure, since the other ranks would wait for that one for ever."""
+        answers: dict[object, Any] = {}
+        while waiting := [child for child in self._children if child not in answers]:
+            ready = wait(waiting)
+            child = next(each for each in waiting if each in ready)
+            try:
+                answers[child] = answer = child.recv()
+            except (EOFError, ConnectionResetError):
+                raise ReplicaLostError(f"rank {self._children.index(child)} died") from None
+            if isinstance(answer, SetupError):
+                raise answer
+        return [answers[child] for child in self._children]
+
+
+def _serve(spec: RankSpec, parent: Connection) -> None:
+    """Any other exception ends the process, with its traceback on standard error."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        rank = Rank(spec)
+    except SetupError as error:
+        parent.send(error)
+        return
+    parent.send(rank.info)
+    with suppress(EOFError):
+        while True:
+            asked = parent.recv()
+            is_plan = isinstance(asked, Plan)
+            parent.send(rank.run(asked) if is_plan else rank.prepare_grammar(*asked).result())
+
+
+logger = logging.getLogger(__name__)
+
+
+class LocalReplica:
+    def __init__(self, replica_spec: ReplicaSpec, ranks: Ranks, info: ReplicaInfo) -> None:
+        options, target = replica_spec.options, replica_spec.target
+        self.info = info
+        self.coordinator = Coordinator(
+            ranks,
+            replica_spec.limits,
+            Tokenizer.from_str(load_tokenizer(target.folder).backend_tokenizer.to_str()),
+            target.generation.eos_token_ids,
+            has_drafter=replica_spec.draft is not None,
+            looks_up=options.looks_up,
+            lockstep=replica_spec.lockstep,
+            prefix_cache=options.prefix_cache,
+        )
+        self.coordinator.metrics.describe(info)
+        if info.rank.costs:
+            self.coordinator.adapt(info.rank.costs)
+        self._loop = RoundLoop(self.coordinator)
+        self._threads = ThreadPoolExecutor(2)
+
+    async def send(self, arrivals: Sequence[EngineRequest], cancelled: Sequence[str]) -> None:
+        await asyncio.wrap_future(self._threads.submit(self.coordinator.send, arrivals, cancelled))
+
+    async def receive(self) -> list[Update]:
+        updates = await asyncio.wrap_future(self._threads.submit(self._loop.receive))
+        if isinstance(updates, ReplicaLostError):
+            raise updates
+        return updates
+
+    async def metrics(self) -> bytes:
+        return self.coordinator.metrics.render()
+
+    async def rebuild(self, index: int) -> Replica:
+        """A `Rebuild` that ends the server with the cause of the loss."""
+        raise self._loop.lost or ReplicaLostError("the replica is lost")
+
+    def close(self) -> None:
+        """Waits for the round that is under way."""
+        self._loop.stop("the engine has stopped")
+        self._threads.shutdown()
+
+
+@contextmanager
+def local_replica(replica_spec: ReplicaSpec, progress: Progress) -> Iterator[LocalReplica]:
+    with closing(LocalRanks(replica_spec)) as ranks:
+        info = replica_spec.replica_info(ranks.group, ranks.load(progress))
+        if note := kernel_sets.unproven(info.rank.kernel_set):
+            logger.warning("%s", note)
+        with closing(LocalReplica(replica_spec, ranks, info)) as replica:
+            yield replica

@@ -1,0 +1,1 @@
+"""Grammars for structured output, and parsers for reasoning and tool calls."""

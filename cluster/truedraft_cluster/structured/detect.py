@@ -1,0 +1,118 @@
+"""Which formats a model was trained on."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenizers import AddedToken
+from transformers import PreTrainedTokenizerFast
+
+from truedraft_cluster.config import ReasoningFormat, ToolFormat
+from truedraft_cluster.frontend.executors import Budget, OverBudget
+from truedraft_cluster.structured.syntax import (
+    DOTS,
+    DSML,
+    LLAMA3,
+    MARKERS,
+    MESSAGE_BODY,
+    MESSAGE_END,
+    MUSE,
+    QWEN,
+    QWEN_XML,
+    SYNTAXES,
+    THINK_END,
+    TagSyntax,
+)
+
+_TAG_SIGNS: dict[ToolFormat, tuple[str, ...]] = {
+    "dots": (DOTS.start,),
+    "muse": (MUSE.start,),
+    "deepseek-v4": (DSML, "tool_calls>"),
+    "qwen-xml": (QWEN_XML.start, QWEN_XML.function[0], QWEN_XML.parameter[0]),
+}
+# Other families put XML of their own between Qwen's tags.
+_XML_CALL_SIGNS = ("<function=", "<arg_key>")
+_ANSWER = "A sample answer"
+_PROBE_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Formats:
+    tool: ToolFormat
+    reasoning: ReasoningFormat
+    marker_ids: Mapping[str, int] = field(default_factory=dict)
+    """The markers that are added tokens. The model spells the others out."""
+    special_markers: frozenset[str] = frozenset()
+    """Those of them that decoding leaves out."""
+    tag_ids: frozenset[int] = frozenset()
+    """Other tokens in the tags of a call that decoding or a grammar takes for special."""
+    end_of_turn: frozenset[int] = frozenset()
+    """The special token with which the template ends an answer, if it has one."""
+
+
+def detect_formats(
+    tokenizer: PreTrainedTokenizerFast,
+    tool_format: ToolFormat | Literal["auto"],
+    reasoning_format: ReasoningFormat | Literal["auto"],
+) -> Formats:
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    ids = {token.content: id_ for id_, token in added.items() if token.content in MARKERS}
+    template = template_text(tokenizer)
+    if tool_format == "auto":
+        tool_format = _tool_format(template, ids)
+    if reasoning_format == "auto":
+        reasoning_format = _reasoning_format(template, ids)
+    special = frozenset(marker for marker, id_ in ids.items() if added[id_].special)
+    tag_ids = _tag_ids(tool_format, added)
+    return Formats(tool_format, reasoning_format, ids, special, tag_ids, _end_of_turn(tokenizer))
+
+
+def template_text(tokenizer: PreTrainedTokenizerFast) -> str:
+    """A checkpoint may have several templates, by name."""
+    template = tokenizer.chat_template or ""
+    return "\n".join(template.values()) if isinstance(template, dict) else str(template)
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerFast) -> frozenset[int]:
+    """A fine-tune often has a new template and the configs of its base model."""
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
+    try:
+        with Budget(template_seconds=_PROBE_SECONDS).timing_template():
+            rendered = str(tokenizer.apply_chat_template(turns, tokenize=False))
+    except (Exception, OverBudget):  # Requests will say what is wrong with the template.
+        return frozenset()
+    after = rendered.partition(_ANSWER)[2].lstrip()
+    return frozenset(
+        id_
+        for id_, token in tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
+        if token.special and token.content not in MARKERS and after.startswith(token.content)
+    )
+
+
+def _tool_format(template: str, added_markers: Collection[str]) -> ToolFormat:
+    for name, signs in _TAG_SIGNS.items():
+        if all(sign in template for sign in signs):
+            return name
+    if QWEN.start in template:
+        return "none" if any(sign in template for sign in _XML_CALL_SIGNS) else "qwen"
+    # Llama 3.2's template never writes the tag, though the model does.
+    is_llama = LLAMA3.start in template or LLAMA3.start in added_markers or "ipython" in template
+    return "llama3" if is_llama and "tools" in template else "none"
+
+
+def _reasoning_format(template: str, added_markers: Collection[str]) -> ReasoningFormat:
+    if MESSAGE_BODY in template and MESSAGE_END in template:
+        return "muse"
+    return "think" if THINK_END in template or THINK_END in added_markers else "none"
+
+
+def _tag_ids(tool_format: ToolFormat, added: Mapping[int, AddedToken]) -> frozenset[int]:
+    syntax = SYNTAXES[tool_format]
+    tags = syntax.tags if isinstance(syntax, TagSyntax) else ()
+    return frozenset(
+        id_
+        for id_, token in added.items()
+        if token.content not in MARKERS
+        and (token.special or token.content.startswith("<"))
+        and any(token.content in tag for tag in tags)
+    )

@@ -1,0 +1,310 @@
+"""Splits tool calls from the content of an answer.
+
+Reads the JSON object of one tool call, a character at a time.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Literal, Protocol
+
+from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_cluster.protocol.json_input import parse_json
+from truedraft_cluster.protocol.outputs import ToolCallDelta
+from truedraft_cluster.structured.syntax import (
+    WHITESPACE,
+    CallSyntax,
+    TagSyntax,
+    Trimmer,
+    is_marker,
+)
+from truedraft_cluster.structured.tag_parser import CallTags
+from truedraft_cluster.structured.tools import Calls
+
+_ARGUMENTS_KEYS = ("arguments", "parameters")
+_KEYS = ("name", "type", *_ARGUMENTS_KEYS)
+_OUTSIDE_STRINGS = frozenset(WHITESPACE + '{}[],:"+-.0123456789E' + "true" + "false" + "null")
+
+
+class CallObject:
+    """Follows only strings and brackets, which is enough to find where the object ends."""
+
+    takes_markers = True
+
+    def __init__(self, names: Collection[str], heads: Mapping[str, str]) -> None:
+        """`heads` has the name for each start of a call that a grammar writes."""
+        self._names = names
+        self._heads = heads
+        self._characters: list[str] = []
+        self._depth = 0
+        self._string_start: int | None = None
+        self._escaped = False
+        self._has_key = False
+        self._arguments_start: int | None = None
+        self._arguments_end: int | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self._characters)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._depth == 0
+
+    @property
+    def just_named(self) -> str | None:
+        just_opened_arguments = self._arguments_start == len(self._characters) - 1
+        return self._heads.get(self.text) if just_opened_arguments else None
+
+    @property
+    def new_arguments(self) -> str:
+        opened = self._arguments_start is not None
+        inside = opened and self._arguments_end in (None, len(self._characters))
+        return self._characters[-1] if inside else ""
+
+    def take(self, character: str) -> bool:
+        """Declines a character that no call can have here. The first must be the brace."""
+        fits = self._outside_string if self._string_start is None else self._inside_string
+        if not fits(character):
+            return False
+        self._characters.append(character)
+        return True
+
+    def read(self, needs_arguments: bool) -> tuple[str, str] | None:
+        """The arguments are as they were written."""
+        text = self.text
+        try:
+            call = parse_json(text, "a tool call")
+        except InvalidRequestError:
+            return None
+        assert isinstance(call, dict)
+        name = call.pop("name", None)
+        if call.pop("type", "function") != "function" or not isinstance(name, str):
+            return None
+        if name not in self._names:
+            return None
+        match list(call.items()):
+            case [] if not needs_arguments:
+                return name, "{}"
+            case [(key, dict())] if key in _ARGUMENTS_KEYS:
+                return name, text[self._arguments_start : self._arguments_end]
+        return None
+
+    def _inside_string(self, character: str) -> bool:
+        if character < " ":
+            return False
+        if self._escaped or character != '"':
+            self._escaped = character == "\\" and not self._escaped
+            return True
+        # Giving up at the first key lets an answer that is other JSON stream.
+        if not self._has_key and "".join(self._characters[self._string_start :]) not in _KEYS:
+            return False
+        self._has_key, self._string_start = True, None
+        return True
+
+    def _outside_string(self, character: str) -> bool:
+        if character == '"':
+            self._string_start = len(self._characters) + 1
+        elif character in "{[":
+            if self._depth == 1:
+                if self._arguments_start is not None:
+                    return False
+                self._arguments_start = len(self._characters)
+            self._depth += 1
+        elif character in "}]":
+            self._depth -= 1
+            if self._depth == 1:
+                self._arguments_end = len(self._characters) + 1
+        return character in _OUTSIDE_STRINGS
+
+
+_State = Literal["text", "before", "object", "after", "verbatim"]
+
+
+class _Object(Protocol):
+    """Reads one call, without its markers."""
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    @property
+    def takes_markers(self) -> bool:
+        """Whether a marker here is only text."""
+
+    @property
+    def just_named(self) -> str | None:
+        """The tool, if the last character began the arguments of a call under a grammar."""
+
+    @property
+    def new_arguments(self) -> str:
+        """What the last character added to their JSON."""
+
+    def take(self, character: str) -> bool:
+        """Declines a character that no call can have here."""
+
+    def read(self, needs_arguments: bool) -> tuple[str, str] | None:
+        """Once closed: the name and the arguments, if it is a call to one of the tools."""
+
+
+class CallSplitter:
+    """Holds back what may be a call, and releases it as content if it proves not to be.
+
+    A delta cannot be taken back, so a call streams only where a grammar vouches for the rest of it.
+    """
+
+    def __init__(self, calls: Calls, constrained: bool, call_id: Callable[[int], str]) -> None:
+        self._calls = calls
+        self._syntax = calls.syntax
+        self._call_id = call_id
+        self._names = {tool.name for tool in calls.tools}
+        self._heads: dict[str, str] = {}
+        if calls.guided and isinstance(self._syntax, CallSyntax):
+            self._heads = {self._syntax.head(name) + "{": name for name in self._names}
+        self._opener = "<" if isinstance(self._syntax, TagSyntax) else "{"
+        self._undecided = constrained and not calls.required
+        self._state: _State = "text" if self._syntax.end else "before"
+        self._trimmer = Trimmer()
+        self._count = 0
+        # The call in progress: the text before its object, the object, and the text after it.
+        self._before: list[str] = []
+        self._object = self._new_object()
+        self._after: list[str] = []
+        self._is_marked = False
+        self._is_streaming = False
+        # What `drain` gives next.
+        self._content: list[str] = []
+        self._arguments: dict[int, list[str]] = {}
+        self._started: dict[int, str] = {}
+
+    def feed(self, part: str) -> None:
+        if self._undecided:
+            # Beside a constraint, only a marker at the very start tells a call from the answer.
+            self._undecided = False
+            if not is_marker(part, self._syntax.start):
+                self._state = "verbatim"
+        if self._state == "verbatim":
+            self._content.append(part)
+        elif is_marker(part, self._syntax.start) and not self._object_takes_markers:
+            self._open(part)
+        elif self._state == "after" and is_marker(part, self._syntax.end):
+            self._after.append(part)
+            self._close()
+        else:
+            self._feed_text(part)
+
+    def flush(self, unfinished_marker: str) -> None:
+        """A whole object is a call even if the reply ends before its end marker does."""
+        if self._state == "after" and (self._syntax.end or "").startswith(unfinished_marker):
+            self._after.append(unfinished_marker)
+            self._close()
+        elif unfinished_marker:
+            self.feed(unfinished_marker)
+        if not self._is_between_calls:
+            self._give_up()
+        self._content.append(self._trimmer.flush())
+
+    def drain(self) -> tuple[str, tuple[ToolCallDelta, ...]]:
+        """The content and the calls since the last time."""
+        content = "".join(self._content)
+        deltas = tuple(self._delta(index, "".join(text)) for index, text in self._arguments.items())
+        self._content, self._arguments, self._started = [], {}, {}
+        return content, deltas
+
+    @property
+    def _is_between_calls(self) -> bool:
+        return self._state == "before" and self._count > 0 and not self._is_marked
+
+    @property
+    def _object_takes_markers(self) -> bool:
+        return self._state == "object" and self._object.takes_markers
+
+    def _new_object(self) -> _Object:
+        if isinstance(self._syntax, TagSyntax):
+            return CallTags(self._calls, self._syntax)
+        return CallObject(self._names, self._heads)
+
+    def _feed_text(self, part: str) -> None:
+        taken = 0
+        while taken < len(part) and self._state != "text" and self._take(part[taken]):
+            taken += 1
+        if taken == len(part):
+            return
+        self._give_up()
+        if taken == 0 and is_marker(part, self._syntax.start):
+            self._open(part)
+        else:
+            self._content.append(self._trimmer.feed(part[taken:]))
+
+    def _open(self, marker: str) -> None:
+        if self._state == "after" or self._is_marked:
+            self._give_up()
+        self._before.append(marker)
+        self._state, self._is_marked = "before", True
+
+    def _take(self, character: str) -> bool:
+        # Several calls in tags may share their markers.
+        if self._state == "after" and character == self._opener == "<":
+            if not self._close():
+                return False
+            self._state, self._is_marked = "before", True
+        if self._state == "before" and character == self._opener:
+            self._state = "object"
+        if self._state == "object":
+            return self._take_in_object(character)
+        if character not in WHITESPACE and not (character == ";" and self._is_between_calls):
+            return False
+        (self._before if self._state == "before" else self._after).append(character)
+        return True
+
+    def _take_in_object(self, character: str) -> bool:
+        if not self._object.take(character):
+            return False
+        if name := self._object.just_named:
+            self._is_streaming = self._start(name)
+        if self._is_streaming and (arguments := self._object.new_arguments):
+            self._arguments.setdefault(self._count - 1, []).append(arguments)
+        if self._object.is_closed:
+            self._state = "after"
+            if not self._syntax.end:
+                self._close()
+        return True
+
+    def _close(self) -> bool:
+        """Whether it was a call."""
+        if not self._is_streaming:
+            call = self._object.read(needs_arguments=not self._is_marked)
+            # To a grammar that allows text, a bare object that it did not guide was only text.
+            unguided = self._calls.guided and not (self._calls.required or self._is_marked)
+            if call is None or unguided or not self._start(call[0]):
+                self._give_up()
+                return False
+            self._arguments[self._count - 1] = [call[1]]
+        self._reset("text" if self._syntax.end else "before")
+        return True
+
+    def _start(self, name: str) -> bool:
+        if self._count and not self._calls.parallel:
+            return False
+        self._started[self._count] = name
+        self._count += 1
+        self._trimmer.pass_marker()
+        return True
+
+    def _give_up(self) -> None:
+        if self._state in ("text", "verbatim"):
+            return
+        if not self._is_streaming:
+            held = "".join((*self._before, self._object.text, *self._after))
+            self._content.append(self._trimmer.feed(held))
+        self._reset("text")
+
+    def _reset(self, state: _State) -> None:
+        self._state = state
+        self._before, self._object, self._after = [], self._new_object(), []
+        self._is_marked = self._is_streaming = False
+
+    def _delta(self, index: int, arguments: str) -> ToolCallDelta:
+        if index not in self._started:
+            return ToolCallDelta(index, arguments)
+        return ToolCallDelta(index, arguments, self._call_id(index), self._started[index])

@@ -1,0 +1,170 @@
+"""The calls that a chat allows, checked.
+
+What a tool's schema says of each argument, for formats that write strings without quotes.
+"""
+
+import re
+import reprlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from truedraft_cluster.config import ToolFormat
+from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_cluster.protocol.json_input import parse_json
+from truedraft_cluster.protocol.limits import MAX_GRAMMAR_CHARACTERS, MAX_NAME_CHARACTERS, MAX_TOOLS
+from truedraft_cluster.protocol.request import Chat, NamedTool, Tool
+from truedraft_cluster.structured.json_schema.document import KINDS
+from truedraft_cluster.structured.json_schema.forms import Form, Schema
+from truedraft_cluster.structured.json_schema.merge import read_schema
+from truedraft_cluster.structured.syntax import SYNTAXES, TO_SELF, TO_USER, CallSyntax, TagSyntax
+
+_LONGEST_BOUND = 64
+"""Of a bare string. Counting far while looking for an end tag exhausts llguidance's lexer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    types: frozenset[str] = frozenset(KINDS)
+    is_bare: bool = True
+    """False if a grammar can hold its strings only in quotes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parameters:
+    listed: Mapping[str, Value] = field(default_factory=dict)
+    other: Value = Value()
+
+
+def read_parameters(schema: Schema) -> Parameters:
+    """A name is read in one way, whichever of the schema's alternatives a call follows."""
+    by_name: defaultdict[str | None, set[int]] = defaultdict(set)
+    for form in schema.values[schema.root]:
+        by_name[None].update(form.unlisted)
+        for name, index in form.properties.items():
+            by_name[name].add(index)
+    known = {index: _own(schema.values[index]) for index in set[int]().union(*by_name.values())}
+
+    def joined(indices: set[int]) -> Value:
+        types = frozenset[str]().union(*(known[index].types for index in indices))
+        return Value(types, all(known[index].is_bare for index in indices)) if types else Value()
+
+    listed = {name: joined(indices) for name, indices in by_name.items() if name is not None}
+    return Parameters(listed, joined(by_name[None]))
+
+
+def _own(forms: Sequence[Form]) -> Value:
+    is_bare = all(_may_be_bare(form) for form in forms if form.kind == "string")
+    return Value(frozenset(form.kind for form in forms), is_bare)
+
+
+def _may_be_bare(form: Form) -> bool:
+    if form.enum is not None:
+        return not any("parameter>" in str(text) for text in form.enum)
+    return max(form.least, form.most or 0) <= _LONGEST_BOUND and not (
+        form.patterns or form.keywords
+    )
+
+
+_NAME = re.compile(r"[\w.:/-]+")
+
+
+@dataclass(frozen=True, slots=True)
+class Calls:
+    syntax: CallSyntax | TagSyntax
+    tools: tuple[Tool, ...]
+    """Those that may be called."""
+    required: bool
+    parallel: bool
+    guided: bool
+    """Whether a grammar holds the calls to the syntax."""
+    tagged: bool = True
+    """False for a model with no format of its own, which writes no marker."""
+    parameters: Mapping[str, Parameters] = field(default_factory=dict)
+    """By tool, for a `TagSyntax`."""
+
+    def holds(self, tool: Tool) -> bool:
+        """Whether a grammar holds the tool's arguments to its schema."""
+        return self.required or tool.strict
+
+
+def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Calls | None:
+    check_tools(chat.tools)
+    tools, choice = tuple(chat.tools), chat.tool_choice
+    parallel = chat.parallel_tool_calls
+    if isinstance(choice, NamedTool):
+        tools, parallel = tuple(tool for tool in tools if tool.name == choice.name), False
+        if not tools:
+            raise InvalidRequestError(
+                f"tool_choice names {reprlib.repr(choice.name)}, which is not one of the tools"
+            )
+    elif choice == "required" and not tools:
+        raise InvalidRequestError("tool_choice is required, but there are no tools")
+    if not tools or choice == "none":
+        return None
+    required = choice != "auto"
+    if tool_format == "none" and not required:
+        raise InvalidRequestError(
+            "tool_choice auto needs a model with a known tool call format, and this one has none: "
+            "set tool_choice to required, none or the name of a tool"
+        )
+    guided = required or constrained or not parallel or any(tool.strict for tool in tools)
+    syntax = SYNTAXES[tool_format]
+    if isinstance(syntax, CallSyntax):
+        return Calls(syntax, tools, required, parallel, guided, tagged=tool_format != "none")
+    parameters = {tool.name: _parameters(tool) for tool in tools}
+    for name in (TO_SELF, TO_USER):
+        if syntax.addressed and name in parameters:
+            raise InvalidRequestError(
+                f"a tool cannot be named {name}: this model addresses other messages to that name"
+            )
+    return Calls(syntax, tools, required, parallel, guided, parameters=parameters)
+
+
+def check_tools(tools: Sequence[Tool]) -> None:
+    if len(tools) > MAX_TOOLS:
+        raise InvalidRequestError(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}")
+    size = sum(len(t.name) + len(t.description or "") + len(t.parameters or "") for t in tools)
+    if size > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidRequestError(
+            f"the tools have {size} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
+        )
+    names: set[str] = set()
+    for index, tool in enumerate(tools):
+        if len(tool.name) > MAX_NAME_CHARACTERS or not _NAME.fullmatch(tool.name):
+            raise InvalidRequestError(
+                f"tools[{index}] has the name {reprlib.repr(tool.name)}: a name is 1 to "
+                f"{MAX_NAME_CHARACTERS} letters, digits or any of _ - . : /"
+            )
+        if tool.name in names:
+            raise InvalidRequestError(f"tools[{index}] repeats the name {tool.name!r}")
+        names.add(tool.name)
+        _parse(tool)
+
+
+def arguments_schema(tool: Tool) -> Schema:
+    """A schema that only objects fit."""
+    size = len(tool.parameters or "")
+    return read_schema(_parse(tool), describe_parameters(tool), size, of_arguments=True)
+
+
+def _parameters(tool: Tool) -> Parameters:
+    try:
+        return read_parameters(arguments_schema(tool))
+    except InvalidRequestError:
+        # Only a grammar must refuse the schema.
+        return Parameters()
+
+
+def _parse(tool: Tool) -> dict[str, object]:
+    what = describe_parameters(tool)
+    schema = {} if tool.parameters is None else parse_json(tool.parameters, what)
+    if isinstance(schema, dict):
+        kind = schema.get("type")
+        if kind in ("object", None) or (isinstance(kind, list) and "object" in kind):
+            return schema
+    raise InvalidRequestError(f"{what} must be a JSON object, and its type must be object")
+
+
+def describe_parameters(tool: Tool) -> str:
+    return f"the parameter schema of tool {tool.name}"

@@ -1,0 +1,131 @@
+"""Workers as Ray actors: of a private cluster, or on each host of a shared one."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from truedraft_cluster.config import ClusterOptions, EngineOptions
+from truedraft_cluster.runtime.actors import NODE_LABEL, RayBoard, log_traceback, loss_of, spawn
+from truedraft_cluster.runtime.cluster import Cluster, joined_cluster, own_cluster
+from truedraft_cluster.runtime.environment import parse_address
+from truedraft_cluster.runtime.host_pool import SeveralHosts, check_same
+from truedraft_cluster.runtime.waiting import Alarm
+from truedraft_cluster.training.options import TrainingOptions, plan_job
+from truedraft_workers.distributed.communicator import GroupBrokenError
+from truedraft_workers.training.job import Job, Seat
+from truedraft_workers.training.worker import Worker
+from truedraft_workers.utils.startup import SetupError, no_progress
+
+T = TypeVar("T")
+
+Place = tuple[str, str, Job]
+"""A worker's node, the node's address, and its job."""
+
+_CAUSE_SECONDS = 10
+
+
+class NotesActor:
+    def __init__(self) -> None:
+        self._notes: dict[str, bytes] = {}
+
+    def post(self, key: str, value: bytes) -> None:
+        self._notes[key] = value
+
+    def read(self, key: str) -> bytes | None:
+        return self._notes.get(key)
+
+
+class WorkerActor:
+    """Errors are returned, because Ray would bury the message of a raised one."""
+
+    def start(self, job: Job, seat: Seat, probe: Path) -> Exception | None:
+        """The probe is a new file in the folder that all workers must share."""
+        if not probe.exists():
+            return SetupError(f"host {seat.address} does not see --out; all hosts must share it")
+        try:
+            self._worker = Worker(job, seat, probe.parent)
+        except (SetupError, GroupBrokenError) as error:
+            return error
+        return None
+
+    def call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        try:
+            return getattr(self._worker, name)(*args, **kwargs)
+        except (SetupError, GroupBrokenError) as error:
+            return error
+
+
+class RayTeam:
+    def __init__(self, alarm: Alarm) -> None:
+        self.size = 0
+        self._alarm = alarm
+        self._actors: list[Any] = []
+        self._board: RayBoard | None = None
+
+    def start(self, places: list[Place], folder: Path) -> None:
+        self.size = len(places)
+        self._board = RayBoard(spawn(NotesActor, num_cpus=0))
+        starts = []
+        with tempfile.NamedTemporaryFile(suffix=".partial", dir=folder) as probe:
+            for index, (node, address, job) in enumerate(places):
+                actor = spawn(WorkerActor, num_cpus=0, label_selector={NODE_LABEL: node})
+                self._actors.append(actor)
+                seat = Seat(index, self.size, address, self._board)
+                starts.append(actor.start.remote(job, seat, Path(probe.name)).future())
+            self._results(starts)
+
+    def __call__(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+        name = method.__name__
+        return self._results([a.call.remote(name, args, kwargs).future() for a in self._actors])
+
+    def close(self) -> None:
+        """Ray's objects must not outlive Ray."""
+        self._actors.clear()
+        self._board = None
+
+    def _results(self, calls: list[Future[Any]]) -> list[Any]:
+        """A broken sum is only the echo of another worker's failure, which is the one to report."""
+        pending, broken = set(calls), None
+        while pending:
+            done = self._alarm.wait(pending, _CAUSE_SECONDS)
+            if broken and not done:
+                break
+            pending -= done
+            for call in done:
+                if error := call.exception():
+                    loss = loss_of(f"worker {calls.index(call)}", error)
+                    log_traceback(loss)
+                    raise SetupError(f"{loss}; repeat the command to resume") from error
+                if isinstance(result := call.result(), SetupError):
+                    raise result
+                if isinstance(result, GroupBrokenError):
+                    broken = result
+        if broken:
+            raise SetupError(f"the workers lost touch: {broken}; repeat the command to resume")
+        return [call.result() for call in calls]
+
+
+@contextmanager
+def ray_team(options: TrainingOptions, job: Job, folder: Path) -> Iterator[RayTeam]:
+    address = parse_address("--ray-address", options.ray_address) if options.ray_address else None
+    with (
+        joined_cluster(address) if address else own_cluster(None) as cluster,
+        closing(RayTeam(cluster.alarm)) as team,
+    ):
+        own = (cluster.node.id, cluster.node.address, job)
+        hosts = _muster(cluster, options, job) if address else [own]
+        team.start([host for host in hosts for _ in range(options.workers)], folder)
+        yield team
+
+
+def _muster(cluster: Cluster, options: TrainingOptions, job: Job) -> list[Place]:
+    """Each host opens the checkpoints itself, and they must be the same on all."""
+    wanted = ClusterOptions(ray_address=options.ray_address, hosts=options.hosts)
+    engine = EngineOptions(options.model, options.revision, options.init, cluster=wanted)
+    hosts = SeveralHosts(cluster, engine).muster(no_progress)
+    check_same(hosts[0], replace(hosts[0], target=job.target, draft=job.init))
+    return [(h.id, h.address, plan_job(options, h, job.design, job.on_gpu)) for h in hosts]

@@ -1,0 +1,69 @@
+import threading
+
+import pytest
+
+from tests.support.coordinator import make_coordinator, make_request
+from tests.support.fake_ranks import FakeRanks, plain_tokens
+from truedraft_cluster.protocol.engine import ReplicaLostError
+from truedraft_cluster.scheduler.coordinator import RoundLoop
+from truedraft_workers.protocol.rank_config import Limits
+
+LIMITS = Limits(context_length=64, sequences=4, width=0, prefill_tokens=32, pages=16)
+
+
+@pytest.fixture
+def ranks():
+    return FakeRanks(LIMITS)
+
+
+@pytest.fixture
+def coordinator(ranks):
+    return make_coordinator(ranks, LIMITS, has_drafter=False)
+
+
+def test_arrivals_and_cancellations_are_taken_while_a_round_runs(ranks, coordinator):
+    running, resume = threading.Event(), threading.Event()
+    ranks.during_round = lambda: (running.set(), resume.wait())
+    loop = RoundLoop(coordinator)
+    coordinator.send([make_request("first", [1], 10)])
+    running.wait()
+    second = make_request("second", [2], 10)
+    coordinator.send([second], ["first"])
+    resume.set()
+
+    aborted, *updates = loop.receive()
+    assert (aborted.request_id, aborted.finish.reason) == ("first", "abort")
+    while not (updates and updates[-1].finish):
+        updates += loop.receive()
+    assert {update.request_id for update in updates} == {"second"}
+    assert sum((update.token_ids for update in updates), ()) == plain_tokens(second)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (ReplicaLostError("rank 1 died"), "rank 1 died"),
+        (KeyError("x"), "the coordinator failed: KeyError('x')"),
+    ],
+)
+def test_a_failed_round_is_reported_after_the_updates_before_it(ranks, coordinator, error, cause):
+    def fail_third_round():
+        if len(ranks.plans) == 3:
+            raise error
+
+    ranks.during_round = fail_third_round
+    loop = RoundLoop(coordinator)
+    coordinator.send([make_request("a", [1], 10)])
+    updates = []
+    while isinstance(answer := loop.receive(), list):
+        updates += answer
+    assert len(updates) == 2
+    assert isinstance(answer, ReplicaLostError)
+    assert str(answer) == cause
+
+
+def test_the_first_cause_of_a_loss_is_kept(coordinator):
+    loop = RoundLoop(coordinator)
+    loop.lose("rank 1 died")
+    loop.lose("rank 0 failed")
+    assert str(loop.receive()) == "rank 1 died"

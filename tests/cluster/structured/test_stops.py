@@ -1,0 +1,83 @@
+"""Where a chat's answer ends, through a real coordinator."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+
+from tests.support.chat_models import EOS_ID, chat_tokenizer
+from tests.support.coordinator import run_requests
+from tests.support.fake_ranks import FakeRanks, scripted_model
+from tests.support.scripted import ScriptedReplica, scripted_server
+from tests.support.web import join_chat_chunks, web_client
+from truedraft_cluster.scheduler.coordinator import Coordinator
+from truedraft_workers.protocol.rank_config import Limits
+
+MUSE = " to=self<|message|>a.\nb<|eom|><|start|>assistant to=user<|message|>one. two"
+
+
+@contextmanager
+def saying(tokenizer, reply):
+    def script(request):
+        limits = Limits(context_length=256, sequences=1, width=3, prefill_tokens=256, pages=32)
+        tokens = [*tokenizer.encode(reply), EOS_ID, *[0] * 8]
+        ranks = FakeRanks(limits, scripted_model(len(request.prompt_ids), tokens))
+        backend = tokenizer.backend_tokenizer
+        coordinator = Coordinator(ranks, limits, backend, frozenset({EOS_ID}), True)
+        return run_requests(coordinator, [request])[0].updates
+
+    with (
+        mock.patch("truedraft_cluster.server.load_chat_tokenizer", return_value=tokenizer),
+        mock.patch("tests.support.scripted.VOCAB_SIZE", len(tokenizer)),
+        scripted_server(ScriptedReplica(script, context_length=256)) as served,
+        web_client(served.server.http_address) as web,
+    ):
+        yield web
+
+
+@pytest.mark.parametrize("markers", ["bytes", "special"])
+@pytest.mark.parametrize(
+    ("family", "reply", "thinking", "stop", "expected"),
+    [
+        ("qwen", "<think>a.\nb</think>\n\none. two", None, ".", ("a.\nb", "one")),
+        ("qwen", "\n<think>\na\nb\n</think>\n\none\ntwo", None, "\n", ("a\nb", "one")),
+        ("qwen", "a.</think>one. two", True, ".", ("a.", "one")),
+        ("qwen", "a</think>b ab c", True, ["ab", ">b", "<"], ("a", "b ")),
+        ("qwen", "a</think>one", True, "</think>", ("a", "")),
+        ("qwen", " one. two", None, ".", (None, " one")),
+        ("qwen", "\none", None, "\n", (None, "")),
+        ("qwen", "<thinker", None, "hi", (None, "<t")),
+        ("qwen", "one. two", False, ".", (None, "one")),
+        ("muse", MUSE, None, [".", "user", "\n"], ("a.\nb", "one")),
+    ],
+)
+def test_stop_strings_are_sought_in_the_answer(markers, family, reply, thinking, stop, expected):
+    body = {"stop": stop}
+    if thinking is not None:
+        body["chat_template_kwargs"] = {"enable_thinking": thinking}
+
+    with saying(chat_tokenizer(family, markers), reply) as web:
+        [whole], [streamed] = web.chat(**body)["choices"], join_chat_chunks(web.chat_chunks(**body))
+
+    for message in (whole["message"], streamed["message"]):
+        assert (message.get("reasoning_content"), message["content"]) == expected
+    assert whole["finish_reason"] == "stop"
+
+
+def test_a_stop_that_never_matches_changes_nothing():
+    with saying(chat_tokenizer(), "<think>\na <\n</think>\n\none <") as web:
+        plain, stopping = web.chat(), web.chat(stop="<x")
+
+    assert (stopping["choices"], stopping["usage"]) == (plain["choices"], plain["usage"])
+
+
+@pytest.mark.parametrize(("ignore_eos", "content"), [(False, "one"), (True, "one two")])
+def test_a_turn_ends_at_the_token_with_which_the_template_ends_it(ignore_eos, content):
+    tokenizer = chat_tokenizer.__wrapped__("none")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|eot|>"]})
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} <|eot|>\n{% endfor %}"
+
+    with saying(tokenizer, "one<|eot|> two") as web:
+        [choice] = web.chat(ignore_eos=ignore_eos, max_tokens=8)["choices"]
+
+    assert choice["message"]["content"] == content

@@ -1,0 +1,203 @@
+"""The adaptive search on made-up prices. Tokens are letters, and a table stands for the network."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.workers.markets import cost_model
+from truedraft_workers.protocol.cost_model import CLARITY, FIRST_CHOICE, PRIORS, Curve, lookup_kind
+from truedraft_workers.protocol.plan import State, Step
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.sampling.sampler import Pick
+from truedraft_workers.spec_decode.adaptive_search import AdaptiveSearch
+from truedraft_workers.spec_decode.tree import ANCHOR
+
+SURE = {"a": 1.0}
+# Chances of about 0.56 and 0.42, and of 0.26 for each token below.
+FORKED = {"": {"a": 0.55, "b": 0.45}, "a": dict.fromkeys("cdef", 0.25)}
+REPEATING = "abcdefghijklmnopqrstuvwxyz" * 2
+
+
+def step(width=8, history="", end=100, **fields):
+    return Step(
+        (0,), end, State((), end - 1), None, True, width, SamplingParams(), False, history, **fields
+    )
+
+
+def picks(shares):
+    return [Pick(ord(letter), share) for letter, share in shares.items()]
+
+
+def spelled(node):
+    return spelled(node.parent) + chr(node.token) if node.parent else ""
+
+
+def ask(search, *networks, runs=True):
+    """Answers from each step's `network(path)`. Returns the paths that each pass asked about."""
+    passes = []
+    while wanted := search.next_pass(runs=runs):
+        passes.append([spelled(node) for nodes in wanted.values() for node in nodes])
+        for tree, nodes in wanted.items():
+            for node in nodes:
+                assert node.parent in (None, tree.root, *tree.fed)
+                tree.fed += [node] * (node is not tree.root)
+                network = networks[search.trees.index(tree)]
+                search.offer(tree, node, picks(network(spelled(node)) or {}))
+    return passes
+
+
+def guesses(search):
+    """For each step, the path to each guess that is to be verified."""
+    steps = []
+    for draft in search.drafts():
+        paths = []
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            paths.append(("" if parent == ANCHOR else paths[parent]) + chr(token))
+        steps.append(paths)
+    return steps
+
+
+def always(shares):
+    return lambda path: shares
+
+
+@pytest.mark.parametrize(
+    ("row", "width", "expected"),
+    [
+        (0.001, 1, ["a"]),
+        (0.001, 2, ["a", "b"]),
+        (0.001, 3, ["a", "ac", "b"]),
+        (0.2, 8, ["a", "b"]),
+        (0.5, 8, ["a"]),
+        (0.9, 8, []),
+    ],
+)
+def test_a_likely_second_choice_comes_before_a_doubtful_deep_guess(row, width, expected):
+    search = AdaptiveSearch([step(width)], cost_model(row))
+    ask(search, FORKED.get)
+    assert guesses(search) == [expected]
+
+
+def test_rows_go_to_the_request_with_the_best_guesses():
+    # Two committed rows and four guesses are free, and any further row is dear.
+    market = cost_model(0.0)
+    costs = replace(market.costs, verify=Curve((1, 6, 7), (1.0, 1.0, 3.0)))
+    search = AdaptiveSearch([step(), step(history=REPEATING)], replace(market, costs=costs))
+    search.offer(search.trees[0], search.trees[0].root, picks(FORKED[""]))
+    assert guesses(search) == [[], ["a", "ab", "abc", "abcd"]]
+
+
+def test_a_prefill_that_fills_the_pass_leaves_no_rows_for_guesses():
+    market = cost_model(0.0)
+    market = replace(market, costs=replace(market.costs, verify=Curve((1, 16, 17), (1, 1, 3))))
+    prefill = replace(step(0), target=State((), 0), samples=False)
+    assert len(guesses(AdaptiveSearch([step(history=REPEATING)], market))[0]) == 8
+    assert guesses(AdaptiveSearch([step(history=REPEATING), prefill], market)) == [[], []]
+
+
+def test_a_long_context_makes_a_row_dearer():
+    steps = [step(history=REPEATING, end=end) for end in (100, 8000, 20_000)]
+    counts = [len(paths) for paths in guesses(AdaptiveSearch(steps, cost_model(0.0, row_key=1e-4)))]
+    assert counts == [8, 3, 0]
+
+
+def test_the_drafter_goes_on_while_it_is_sure_and_stops_when_it_is_not():
+    search = AdaptiveSearch([step(16)], cost_model(0.1, 0.3))
+    doubtful = dict.fromkeys("wxyz", 0.02)
+    passes = ask(search, lambda path: SURE if len(path) < 3 else doubtful)
+    assert passes == [[""], ["a"], ["aa"], ["aaa"]]
+    assert guesses(search) == [["a", "aa", "aaa"]]
+
+
+def test_one_pass_takes_several_branches_further():
+    assert ask(AdaptiveSearch([step()], cost_model(0.2, 0.05)), FORKED.get) == [[""], ["a", "b"]]
+
+
+def test_a_pass_too_dear_for_one_request_pays_for_several():
+    assert ask(AdaptiveSearch([step()], cost_model(0.0, 1.0)), always(SURE)) == []
+    assert ask(AdaptiveSearch([step(1)] * 2, cost_model(0.0, 1.0)), *[always(SURE)] * 2)[0] == [
+        "",
+        "",
+    ]
+
+
+def test_the_drafter_is_not_asked_what_lookup_already_knows():
+    search = AdaptiveSearch([step(4, REPEATING)], cost_model(0.01, 0.3))
+    assert ask(search, always(SURE)) == []
+    assert guesses(search) == [["a", "ab", "abc", "abcd"]]
+
+
+def test_nothing_is_guessed_at_or_past_a_stop_id():
+    stop_ids = frozenset({ord("c")})
+    search = AdaptiveSearch([step(history=REPEATING, stop_ids=stop_ids)], cost_model(0.001))
+    assert guesses(search) == [["a", "ab"]]
+    search = AdaptiveSearch([step(stop_ids=stop_ids)], cost_model(0.001))
+    assert ask(search, lambda path: {"abcd"[len(path)]: 1.0}) == [[""], ["a"], ["ab"]]
+    assert guesses(search) == [["a", "ab"]]
+
+
+@pytest.mark.parametrize("history", ["", "a" * 52])
+@pytest.mark.parametrize("shares", [SURE, {"a": 0.5, "b": 0.3, "c": 0.2}])
+def test_neither_guesses_nor_the_drafter_s_slots_exceed_the_width(history, shares):
+    widths = [0, 1, 2, 7, 31]
+    search = AdaptiveSearch([step(width, history) for width in widths], cost_model(0.0))
+    ask(search, *[always(shares)] * len(widths))
+    counts = [len(paths) for paths in guesses(search)]
+    assert counts[:3] == widths[:3] and 2 < counts[3] <= 7 < counts[4] <= 31
+    assert all(len(tree.fed) <= tree.step.width for tree in search.trees)
+
+
+@pytest.mark.parametrize(
+    ("lags", "on_trial", "tried"),
+    [((9, 3), False, None), ((9, 3), True, 1), ((5000, 6000), True, 0)],
+)
+def test_a_trial_is_one_pass_for_the_least_lagging_request(lags, on_trial, tried):
+    search = AdaptiveSearch([step(), step()], cost_model(0.0, 10.0, 1.0, on_trial=on_trial))
+    for tree, lag in zip(search.trees, lags, strict=True):
+        tree.lag = lag
+    assert ask(search, *[always(SURE)] * 2) == ([] if tried is None else [[""]])
+    assert guesses(search) == [["a"] * (index == tried) for index in range(2)]
+    assert search.tried == on_trial
+
+
+@pytest.mark.parametrize(
+    ("runs", "pass_price", "passes"),
+    [(True, 0.5, [["", "a"]]), (False, 0.5, []), (False, 0.2, [[""], ["a"]])],
+)
+def test_what_lies_past_a_known_guess_must_repay_every_pass_on_the_way(runs, pass_price, passes):
+    search = AdaptiveSearch([step(2)], cost_model(0.001, pass_price))
+    search.trees[0].root.child(ord("a"))
+    assert ask(search, always(SURE), runs=runs)[: len(passes) or None] == passes
+
+
+def test_a_pass_that_pays_is_no_trial():
+    search = AdaptiveSearch([step()], cost_model(0.0, 0.1, on_trial=True))
+    assert ask(search, always(SURE))
+    assert not search.tried
+
+
+def test_blocks_go_to_the_requests_that_lookup_leaves_in_doubt():
+    steps = [step(history=REPEATING), step(3), step(0), step(20)]
+    search = AdaptiveSearch(steps, cost_model(0.01, 0.1, 0.05))
+    assert search.block_sizes(15) == {search.trees[1]: 3, search.trees[3]: 15}
+    assert AdaptiveSearch(steps, cost_model(0.01, 10.0)).block_sizes(15) == {}
+
+
+def test_the_target_s_tokens_settle_even_the_guesses_that_were_not_verified():
+    search = AdaptiveSearch([step(1)], cost_model(0.001))
+    ask(search, FORKED.get)
+    assert guesses(search) == [["a"]]
+    (tree,) = search.trees
+    a, b = tree.root.children.values()
+    assert a.kind != b.kind
+    assert search.outcomes(tree, [ord("b")]) == ((a.kind, 0), (b.kind, 1), (FIRST_CHOICE, 0))
+    right = search.outcomes(tree, [ord("a"), ord("z")])
+    assert right[:4] == ((a.kind, 1), (b.kind, 0), (FIRST_CHOICE, 1), (CLARITY, a.odds))
+    assert len(right) > 4 and not any(came_true for _, came_true in right[4:])
+
+
+def test_learned_odds_replace_the_priors():
+    odds = list(PRIORS)
+    odds[lookup_kind(26)] = 0.05
+    assert guesses(AdaptiveSearch([step(1, REPEATING)], cost_model(0.1))) == [["a"]]
+    assert guesses(AdaptiveSearch([step(1, REPEATING)], cost_model(0.1, odds=tuple(odds)))) == [[]]

@@ -1,1 +1,0 @@
-"""Finding, checking and reading checkpoints. Only `reader` imports torch."""

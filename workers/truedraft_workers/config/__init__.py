@@ -1,0 +1,1 @@
+"""Models, drafters and checkpoints as plain data. Nothing here imports torch."""

@@ -1,0 +1,315 @@
+"""How attention takes positions into account: rotary embeddings and windows.
+
+Attention in which all heads share one cached vector for each token.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from truedraft_workers.config.kv_cache import EntryStore, KvStore, RowStore, StateStore, Store
+from truedraft_workers.config.sharding import Shapes, heads_read_by, linear, norms, split, under
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """Only of the frequencies. Its attention factor is one."""
+
+    factor: float
+    beta_fast: float
+    beta_slow: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class Rotary:
+    size: int
+    """The columns of a head that are rotated, which may be none."""
+    theta: float
+    scaling: Llama3Scaling | YarnScaling | None = None
+
+
+NO_ROTARY = Rotary(0, 1.0)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Narrows what the layout lets a row see. None is no limit."""
+
+    behind: int | None = None
+    """Positions before the row's own: a `sliding_window` of W is W - 1."""
+    ahead: int | None = None
+    """Positions after it, which only the rows of a block can see."""
+    anchored: bool = False
+    """`behind` counts from the first row that its sequence has in the pass."""
+
+
+NO_WINDOW = Window()
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """Grouped-query attention."""
+
+    name: ClassVar = "self_attn"
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary
+    window: Window = NO_WINDOW
+    qkv_bias: bool = False
+    o_bias: bool = False
+    qk_norm: Literal["none", "weighted", "bare"] = "none"
+    query_scale: float = 1.0
+    """After a bare norm."""
+    gate: Literal["none", "in_q_proj", "gate_proj"] = "none"
+    """What gives the sigmoid gate on the heads' outputs. In `q_proj` it follows each query."""
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def row_floats(self) -> int:
+        return (3 * self.heads * (1 + (self.gate != "none")) + 2 * self.kv_heads) * self.head_dim
+
+    def shapes(self, hidden: int) -> Shapes:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        shapes = {
+            **linear("q_proj", queries * (1 + (self.gate == "in_q_proj")), hidden, self.qkv_bias),
+            **linear("k_proj", keys, hidden, self.qkv_bias),
+            **linear("v_proj", keys, hidden, self.qkv_bias),
+            **linear("o_proj", hidden, queries, self.o_bias),
+        }
+        if self.qk_norm == "weighted":
+            shapes |= norms(self.head_dim, "q_norm", "k_norm")
+        if self.gate == "gate_proj":
+            shapes |= linear("gate_proj", queries, hidden)
+        return shapes
+
+    def stores(self, rank: int, ranks: int) -> dict[str, Store]:
+        own = heads_read_by(split(self.heads, ranks)[rank], self.group)
+        return {"kv": KvStore(len(own), self.head_dim, self.window.behind)}
+
+
+_STRIP_COLUMNS = 32
+
+
+@dataclass(frozen=True)
+class GatedDeltaConfig:
+    """A gated-delta layer: a short convolution, then a matrix of state for each value head."""
+
+    name: ClassVar = "linear_attn"
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def row_floats(self) -> int:
+        return 3 * self.channels + 4 * self.value_heads * self.value_dim
+
+    @property
+    def held_floats(self) -> int:
+        """Of each row, in each layer, until it is known which drafts are accepted."""
+        return self.channels + 2 * self.value_heads
+
+    def shapes(self, hidden: int) -> Shapes:
+        values = self.value_heads * self.value_dim
+        return {
+            **linear("in_proj_qkv", self.channels, hidden),
+            **linear("in_proj_z", values, hidden),
+            **linear("in_proj_a", self.value_heads, hidden),
+            **linear("in_proj_b", self.value_heads, hidden),
+            "conv1d.weight": (self.channels, 1, self.taps),
+            "A_log": (self.value_heads,),
+            "dt_bias": (self.value_heads,),
+            **norms(self.value_dim, "norm"),
+            **linear("out_proj", hidden, values),
+        }
+
+    def stores(self, rank: int, ranks: int) -> dict[str, Store]:
+        own = split(self.value_heads, ranks)[rank]
+        keys = len(heads_read_by(own, self.group)) * self.key_dim
+        columns = -(-self.value_dim // _STRIP_COLUMNS) * _STRIP_COLUMNS
+        return {
+            "history": StateStore((self.taps - 1) * (2 * keys + len(own) * self.value_dim)),
+            "matrices": StateStore(len(own) * self.key_dim * columns),
+        }
+
+
+@dataclass(frozen=True)
+class IndexerConfig:
+    """Scores a row's past with small heads of its own. Attention reads only the best `chosen`."""
+
+    heads: int
+    head_dim: int
+    chosen: int
+
+    @property
+    def row_floats(self) -> int:
+        return (self.heads + 8) * self.head_dim + self.heads + self.chosen
+
+
+@dataclass(frozen=True)
+class LatentAttentionConfig:
+    """Multi-head latent attention, with latents scaled by sqrt(hidden / rank) and gated heads."""
+
+    name: ClassVar = "self_attn"
+
+    heads: int
+    q_rank: int
+    kv_rank: int
+    nope_dim: int
+    value_dim: int
+    rotary: Rotary
+    window: Window = NO_WINDOW
+    indexer: IndexerConfig | None = None
+
+    @property
+    def query_dim(self) -> int:
+        return self.nope_dim + self.rotary.size
+
+    @property
+    def latent_dim(self) -> int:
+        return self.kv_rank + self.rotary.size
+
+    @property
+    def row_floats(self) -> int:
+        head = 3 * self.query_dim + 4 * self.latent_dim + 2 * self.value_dim
+        indexing = self.indexer.row_floats if self.indexer else 0
+        return self.heads * head + 2 * self.q_rank + self.latent_dim + indexing
+
+    def shapes(self, hidden: int) -> Shapes:
+        shapes = {
+            **linear("q_a_proj", self.q_rank, hidden),
+            **norms(self.q_rank, "q_a_layernorm"),
+            **linear("q_b_proj", self.heads * self.query_dim, self.q_rank),
+            **linear("kv_a_proj_with_mqa", self.latent_dim, hidden),
+            **norms(self.kv_rank, "kv_a_layernorm"),
+            **norms(self.rotary.size, "k_rope_only_layernorm"),
+            **linear("kv_b_proj", self.heads * (self.nope_dim + self.value_dim), self.kv_rank),
+            **linear("g_proj", self.heads, hidden),
+            **linear("o_proj", hidden, self.heads * self.value_dim),
+        }
+        if indexer := self.indexer:
+            shapes |= {
+                **linear("indexer.wq_b", indexer.heads * indexer.head_dim, self.q_rank),
+                **linear("indexer.wk", indexer.head_dim, hidden),
+                **linear("indexer.weights_proj", indexer.heads, hidden),
+                **norms(indexer.head_dim, "indexer.k_norm"),
+                "indexer.k_norm.bias": (indexer.head_dim,),
+            }
+        return shapes
+
+    def stores(self, rank: int, ranks: int) -> dict[str, Store]:
+        stores: dict[str, Store] = {"latent": RowStore(self.latent_dim, self.window.behind)}
+        return stores | ({"index": RowStore(self.indexer.head_dim)} if self.indexer else {})
+
+
+@dataclass(frozen=True)
+class CompressorConfig:
+    """Makes one entry of each `ratio` tokens, and with `overlap` of the `ratio` before them too."""
+
+    width: int
+    ratio: int
+    overlap: bool
+
+    @property
+    def projected(self) -> int:
+        return self.width * (1 + self.overlap)
+
+    def shapes(self, hidden: int) -> Shapes:
+        return {
+            **linear("kv_proj", self.projected, hidden),
+            **linear("gate_proj", self.projected, hidden),
+            "position_bias": (self.ratio, self.projected),
+            **norms(self.width, "kv_norm"),
+        }
+
+    def stores(self, name: str) -> dict[str, Store]:
+        tokens = RowStore(2 * self.projected, self.ratio * (1 + self.overlap) - 1, exact=True)
+        return {f"{name} tokens": tokens, name: EntryStore(self.width, self.ratio)}
+
+
+@dataclass(frozen=True)
+class CompressedAttentionConfig:
+    """Attention over a window of tokens and over compressed entries, with keys that are the values.
+
+    It has sinks, and an output projection of low rank in groups of heads.
+    """
+
+    name: ClassVar = "self_attn"
+
+    heads: int
+    head_dim: int
+    q_rank: int
+    output_groups: int
+    output_rank: int
+    rotary: Rotary
+    window: Window
+    ratio: int | None = None
+    indexer: IndexerConfig | None = None
+    """Where there is one, groups overlap."""
+
+    @property
+    def compressor(self) -> CompressorConfig | None:
+        return (
+            CompressorConfig(self.head_dim, self.ratio, bool(self.indexer)) if self.ratio else None
+        )
+
+    @property
+    def index_compressor(self) -> CompressorConfig | None:
+        indexer, ratio = self.indexer, self.ratio
+        return CompressorConfig(indexer.head_dim, ratio, True) if indexer and ratio else None
+
+    @property
+    def row_floats(self) -> int:
+        low_ranks = 2 * (self.q_rank + self.output_groups * self.output_rank)
+        indexing = self.indexer.row_floats if self.indexer else 0
+        return (3 * self.heads + 6) * self.head_dim + low_ranks + indexing
+
+    def shapes(self, hidden: int) -> Shapes:
+        queries, low = self.heads * self.head_dim, self.output_groups * self.output_rank
+        shapes = {
+            **linear("q_a_proj", self.q_rank, hidden),
+            **norms(self.q_rank, "q_a_norm"),
+            **linear("q_b_proj", queries, self.q_rank),
+            **linear("kv_proj", self.head_dim, hidden),
+            **norms(self.head_dim, "kv_norm"),
+            "sinks": (self.heads,),
+            **linear("o_a_proj", low, queries // self.output_groups),
+            **linear("o_b_proj", hidden, low),
+        }
+        if self.compressor:
+            shapes |= under("compressor", self.compressor.shapes(hidden))
+        if (indexer := self.indexer) and self.index_compressor:
+            own = self.index_compressor.shapes(hidden)
+            own |= linear("q_b_proj", indexer.heads * indexer.head_dim, self.q_rank)
+            own |= linear("scorer.weights_proj", indexer.heads, hidden)
+            shapes |= under("compressor.indexer", own)
+        return shapes
+
+    def stores(self, rank: int, ranks: int) -> dict[str, Store]:
+        stores: dict[str, Store] = {"recent": RowStore(self.head_dim, self.window.behind)}
+        for name, part in (("compressed", self.compressor), ("index", self.index_compressor)):
+            stores |= part.stores(name) if part else {}
+        return stores

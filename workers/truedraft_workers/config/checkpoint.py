@@ -1,0 +1,184 @@
+"""A checked checkpoint, as plain data that can be sent to any process."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from truedraft_workers.config.attention import (
+    AttentionConfig,
+    Llama3Scaling,
+    Rotary,
+    Window,
+    YarnScaling,
+)
+from truedraft_workers.config.drafter import DFlashConfig, DrafterConfig, Eagle3Config, NetworkKind
+from truedraft_workers.config.model import Layer, MlpConfig, Stack
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    """A stack of pre-norm attention and SwiGLU layers. Field names follow `config.json`."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    rope_theta: float
+    rope_scaling: Llama3Scaling | YarnScaling | None = None
+    tie_word_embeddings: bool = False
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    @property
+    def stack(self) -> Stack:
+        attention = AttentionConfig(
+            self.num_attention_heads,
+            self.num_key_value_heads,
+            self.head_dim,
+            Rotary(self.head_dim, self.rope_theta, self.rope_scaling),
+            qkv_bias=self.qkv_bias,
+            o_bias=self.o_bias,
+            qk_norm="weighted" if self.qk_norm else "none",
+        )
+        layer = Layer(attention, MlpConfig(self.intermediate_size, self.mlp_bias))
+        return Stack((layer,) * self.num_hidden_layers)
+
+    def as_head(self, layers: int = 1) -> "DecoderConfig":
+        """That of a drafter which is stored with this model, and made of its kinds of parts."""
+        return replace(self, num_hidden_layers=layers, tie_word_embeddings=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackedConfig(DecoderConfig):
+    """A model of any other parts, which alone say what its layers do."""
+
+    parts: Stack
+
+    @property
+    def stack(self) -> Stack:
+        return self.parts
+
+    def as_head(self, layers: int = 1) -> DecoderConfig:
+        layer = self.parts.head_layer or self.parts.layers[-1]
+        parts = replace(self.parts, layers=(layer,) * layers)
+        return replace(self, num_hidden_layers=layers, tie_word_embeddings=False, parts=parts)
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    eos_token_ids: frozenset[int] = frozenset()
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    """Values for `SAMPLING_OPTIONS`, by name. There is no temperature without `do_sample`."""
+    max_new_tokens: int | None = None
+    unapplied: tuple[str, ...] = ()
+    """Settings such as `num_beams=4`, for which the model is refused unless it only drafts."""
+    min_new_tokens: int = 0
+    stop_strings: tuple[str, ...] = ()
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+    """No program can set it back. It also moves when the file is renamed, replaced or linked."""
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    """A file that a process keeps open, and that outlasts its name for as long."""
+
+    link: Path
+    """To that process's descriptor, under /proc."""
+    device: int
+    stamp: Stamp
+    """From when it was opened."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    file: Path
+    dtype: str  # as safetensors spells it: BF16, F32, F8_E4M3, I64 and so on; or MXFP4
+    shape: tuple[int, ...]
+    stored_as: str = ""
+    """Its name in the file."""
+    offset: int = 0
+    """Where its bytes start: in the file if that is a pickle, or else within `stored_as`."""
+    scales: "Scales | None" = None
+    opened: OpenFile | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Scales:
+    """What a matrix's codes are multiplied by: one factor for each block of outputs and inputs."""
+
+    tensor: TensorInfo
+    block: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    """The hub id or folder, as the user gave it."""
+    folder: Path
+    config: DecoderConfig
+    tensors: dict[str, TensorInfo]
+    """Exactly the tensors that `config` calls for, with the right shapes, by our own names."""
+    weight_bytes: int
+    generation: GenerationConfig = GenerationConfig()
+    drafter: DrafterConfig | None = None
+    """None for a model that can stand alone."""
+    mtp_head: "Checkpoint | None" = None
+    """The drafter that is stored in this model's files. Its tensors are not among `tensors`."""
+    digests: dict[str, str] = field(default_factory=dict, compare=False)
+    """Of each tensor, config and tokenizer file, once `contents.with_digests` has read them."""
+
+    @property
+    def dflash(self) -> DFlashConfig | None:
+        return self.drafter if isinstance(self.drafter, DFlashConfig) else None
+
+    @property
+    def stack(self) -> Stack:
+        """Its parts, with any windows that it has as a drafter."""
+        stack, drafter = self.config.stack, self.drafter
+        if isinstance(drafter, Eagle3Config):
+            return stack.with_windows([Window(drafter.reach)])
+        if isinstance(drafter, DFlashConfig) and drafter.masks:
+            return stack.with_windows(
+                Window(mask.reach, 0 if mask.causal else None, mask.from_anchor)
+                for mask in drafter.masks
+            )
+        return stack
+
+    @property
+    def kind(self) -> NetworkKind:
+        return self.drafter.kind if self.drafter else "model"
+
+    @property
+    def most_drafts(self) -> int | None:
+        """The longest chain that it can draft in a round, if there is a limit."""
+        return self.drafter.most_drafts if isinstance(self.drafter, DFlashConfig) else None
+
+    @property
+    def lockstep(self) -> bool:
+        """Its cache is filled from the target's pass, so it can never catch up alone."""
+        return self.drafter is not None
+
+    @property
+    def reads_next_token(self) -> bool:
+        """What it computes from the target's state at a position depends on the next token."""
+        return self.kind in ("eagle3", "mtp")
+
+    def taps_in(self, target: DecoderConfig) -> tuple[int, ...]:
+        """The target's hidden states that it reads, where 0 is the embedding."""
+        return self.drafter.taps_in(target.num_hidden_layers) if self.drafter else ()

@@ -1,0 +1,181 @@
+"""A model between its embedding and its LM head."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from truedraft_workers.config.attention import (
+    AttentionConfig,
+    CompressedAttentionConfig,
+    GatedDeltaConfig,
+    LatentAttentionConfig,
+    Window,
+)
+from truedraft_workers.config.kv_cache import Footprint, KvFormat, StateStore, Store
+from truedraft_workers.config.sharding import Shapes, linear, norms, under
+
+Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
+
+BY_TOKEN = "gate.tid2eid"
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    """SwiGLU."""
+
+    size: int
+    bias: bool = False
+    limit: float = math.inf
+    """The gate is kept below it, and the other factor within it."""
+
+    @property
+    def row_floats(self) -> int:
+        return 2 * self.size
+
+    def shapes(self, hidden: int, vocab_size: int = 0) -> Shapes:
+        return {
+            **linear("gate_proj", self.size, hidden, self.bias),
+            **linear("up_proj", self.size, hidden, self.bias),
+            **linear("down_proj", hidden, self.size, self.bias),
+        }
+
+
+@dataclass(frozen=True)
+class Router:
+    experts: int
+    chosen: int
+    scoring: Scoring = "softmax"
+    normalized: bool = True
+    """The chosen experts' weights sum to `scale`. Otherwise they are just multiplied by it."""
+    scale: float = 1.0
+    choice: Literal["by_score", "with_bias", "by_token"] = "by_score"
+    groups: int = 1
+    kept_groups: int = 1
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    """A mixture of experts, perhaps beside one that every row goes through."""
+
+    router: Router
+    expert: MlpConfig
+    shared: MlpConfig | None = None
+    shared_name: str = "shared_experts"
+    gated_shared: bool = False
+    """The shared expert's output is scaled by a sigmoid."""
+
+    def shapes(self, hidden: int, vocab_size: int) -> Shapes:
+        router, expert = self.router, self.expert.shapes(hidden)
+        shapes = linear("gate", router.experts, hidden)
+        if router.choice == "with_bias":
+            shapes["gate.e_score_correction_bias"] = (router.experts,)
+        if router.choice == "by_token":
+            shapes[BY_TOKEN] = (vocab_size, router.chosen)
+        for index in range(router.experts):
+            shapes |= under(f"experts.{index}", expert)
+        if self.shared:
+            shapes |= under(self.shared_name, self.shared.shapes(hidden))
+        if self.gated_shared:
+            shapes |= linear(f"{self.shared_name}_gate", 1, hidden)
+        return shapes
+
+    def row_floats_at(self, hidden: int) -> int:
+        pair = self.expert.row_floats + 2 * hidden + 4
+        shared = self.shared.row_floats + hidden if self.shared else 0
+        return self.router.chosen * pair + self.router.experts + shared
+
+
+MixerConfig = AttentionConfig | GatedDeltaConfig | LatentAttentionConfig | CompressedAttentionConfig
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: MixerConfig
+    """What brings in the earlier tokens."""
+    mlp: MlpConfig | MoeConfig
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Several residual streams, which sublayers read, write and mix with learned weights."""
+
+    count: int
+    iterations: int
+    eps: float
+
+    def shapes(self, name: str, hidden: int, *, only_reads: bool = False) -> Shapes:
+        weights = self.count if only_reads else (2 + self.count) * self.count
+        small: Shapes = {"base": (weights,), "scale": (1 if only_reads else 3,)}
+        return under(name, linear("fn", weights, self.count * hidden) | small)
+
+
+@dataclass(frozen=True)
+class Stack:
+    layers: tuple[Layer, ...]
+    head_layer: Layer | None = None
+    """That of an MTP head, if it is not like the last."""
+    norm_offset: float = 0.0
+    """Norms scale by this plus their weights."""
+    plain_final_norm: bool = False
+    """The offset does not apply to it."""
+    post_norm_eps: float | None = None
+    """If set, each sublayer's output is normed too."""
+    normed_embedding: bool = False
+    streams: Streams | None = None
+    logit_multiplier: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def stream_count(self) -> int:
+        return self.streams.count if self.streams else 1
+
+    @property
+    def reach(self) -> int | None:
+        """The furthest back that any store with a window is read, if there is one."""
+        return max((each.reach for each in self._stores() if each.reach is not None), default=None)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(store, StateStore) for store in self._stores())
+
+    def footprint(self, form: KvFormat, rank: int = 0, ranks: int = 1) -> Footprint:
+        return Footprint.of(self._stores(rank, ranks), form)
+
+    def with_windows(self, windows: Iterable[Window]) -> "Stack":
+        layers = []
+        for layer, window in zip(self.layers, windows, strict=True):
+            assert not isinstance(layer.mixer, GatedDeltaConfig)
+            layers.append(replace(layer, mixer=replace(layer.mixer, window=window)))
+        return replace(self, layers=tuple(layers))
+
+    def row_floats(self, hidden: int) -> int:
+        """The buffers of a pass, for one row. Layers that are alike share theirs."""
+        mixers = [layer.mixer for layer in self.layers]
+        floats = sum(mixer.row_floats for mixer in set(mixers))
+        floats += sum(mixer.held_floats for mixer in mixers if isinstance(mixer, GatedDeltaConfig))
+        for mlp in {layer.mlp for layer in self.layers}:
+            floats += mlp.row_floats_at(hidden) if isinstance(mlp, MoeConfig) else mlp.row_floats
+        return floats + (4 * self.streams.count * hidden if self.streams else 0)
+
+    def shapes(self, prefix: str, hidden: int, vocab_size: int) -> Shapes:
+        shapes: Shapes = {}
+        for index, layer in enumerate(self.layers):
+            shapes |= under(f"{prefix}layers.{index}", self._layer(layer, hidden, vocab_size))
+        if self.streams:
+            shapes |= self.streams.shapes(f"{prefix}hc_head", hidden, only_reads=True)
+        return shapes | norms(hidden, f"{prefix}norm")
+
+    def _layer(self, layer: Layer, hidden: int, vocab_size: int) -> Shapes:
+        shapes = norms(hidden, "input_layernorm")
+        shapes |= under(layer.mixer.name, layer.mixer.shapes(hidden))
+        shapes |= norms(hidden, "post_attention_layernorm")
+        shapes |= under("mlp", layer.mlp.shapes(hidden, vocab_size))
+        if self.post_norm_eps is not None:
+            shapes |= norms(hidden, "pre_feedforward_layernorm", "post_feedforward_layernorm")
+        if self.streams:
+            shapes |= self.streams.shapes("attn_hc", hidden) | self.streams.shapes("ffn_hc", hidden)
+        return shapes
+
+    def _stores(self, rank: int = 0, ranks: int = 1) -> list[Store]:
+        return [each for layer in self.layers for each in layer.mixer.stores(rank, ranks).values()]

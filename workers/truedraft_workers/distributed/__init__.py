@@ -1,0 +1,1 @@
+"""The all-gather of tensor parallelism, over shared memory, gloo or NCCL."""

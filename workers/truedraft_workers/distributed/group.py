@@ -1,0 +1,86 @@
+"""Chooses a rank's communicator."""
+
+import os
+from itertools import groupby
+
+from truedraft_workers.distributed.communicator import (
+    Alone,
+    Communicator,
+    GroupBrokenError,
+    SharedMemory,
+)
+from truedraft_workers.distributed.gloo import Gloo, Hosts
+from truedraft_workers.distributed.rendezvous import (
+    meet_at_board,
+    meet_at_file,
+    post_note,
+    read_note,
+    withdraw,
+)
+from truedraft_workers.protocol.rank_config import Group, Spread
+from truedraft_workers.utils.startup import SetupError
+
+
+def join(group: Group, index: int) -> Communicator:
+    """Returns once every rank of the group has joined."""
+    if group.size == 1:
+        return Alone()
+    spread = group.spread
+    if spread is None:
+        if group.transport == "shm":
+            return SharedMemory(group.meeting_path, index, group.size)
+        return Gloo(meet_at_file(group.meeting_path, index, group.size))
+    hosts = _ranks_by_host(spread, group.size)
+    if group.transport == "gloo":
+        address = spread.addresses[spread.rank_hosts[index]]
+        return Gloo(meet_at_board(spread.board, address, index, range(group.size)))
+    return _join_hosts(group.meeting_path, spread, hosts, index)
+
+
+def _ranks_by_host(spread: Spread, size: int) -> list[range]:
+    rank_hosts = spread.rank_hosts
+    order = [host for host, _ in groupby(rank_hosts)]
+    if len(rank_hosts) != size or order != list(range(len(spread.addresses))):
+        raise SetupError(
+            f"{rank_hosts} does not put {size} ranks on {len(spread.addresses)} hosts in order"
+        )
+    firsts = [rank_hosts.index(host) for host in order]
+    return [range(first, first + rank_hosts.count(host)) for host, first in enumerate(firsts)]
+
+
+def _join_hosts(meeting_path: str, spread: Spread, hosts: list[range], index: int) -> Communicator:
+    board, host = spread.board, spread.rank_hosts[index]
+    ranks = hosts[host]
+    leads = index == ranks[0]
+    within: Communicator = Alone()
+    try:
+        post_note(board, f"pid/{index}", str(os.getpid()).encode())
+        neighbours = [int(read_note(board, f"pid/{rank}")) for rank in ranks if rank != index]
+        if neighbours:
+            within = SharedMemory(f"{meeting_path}-{host}", ranks.index(index), len(ranks))
+    except (SetupError, GroupBrokenError) as error:
+        if leads:
+            withdraw(board, index, error)
+        raise
+    if len(hosts) == 1:
+        return within
+    try:
+        between = _lead(spread, hosts, host) if leads else None
+        if failure := read_note(board, f"connected/{host}"):
+            raise GroupBrokenError(f"rank {ranks[0]} could not join: {failure.decode()}")
+    except BaseException:
+        within.close()
+        raise
+    return Hosts(index, hosts, within, between, neighbours)
+
+
+def _lead(spread: Spread, hosts: list[range], host: int) -> Gloo:
+    """Connects to the other hosts, and tells this host's other ranks how that went."""
+    leaders = [ranks[0] for ranks in hosts]
+    try:
+        between = Gloo(meet_at_board(spread.board, spread.addresses[host], leaders[host], leaders))
+    except (SetupError, GroupBrokenError) as error:
+        post_note(spread.board, f"connected/{host}", str(error).encode())
+        raise
+    post_note(spread.board, f"connected/{host}", b"")
+    return between

@@ -1,1 +1,0 @@
-"""Drafters: whatever guesses the target's next tokens."""

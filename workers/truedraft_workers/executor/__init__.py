@@ -1,0 +1,1 @@
+"""A model with its KV cache and its recorded forward pass, on one device."""

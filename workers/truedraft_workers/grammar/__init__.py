@@ -1,1 +1,0 @@
-"""Structured output: which tokens a grammar allows."""

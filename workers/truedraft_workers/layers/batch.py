@@ -1,0 +1,199 @@
+"""The rows of one pass. A row is a token, its position, its parent row and its cache slot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from truedraft_workers.ops.interface import Ops
+from truedraft_workers.ops.operands import Count, Layout, Rows, Slots
+from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, Recurrence, State, pages_for
+from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.sampling.sampler import noise_key
+
+
+@dataclass
+class Feed:
+    """Collects rows, a sequence at a time, for `Batch.load`."""
+
+    tokens: list[int] = field(default_factory=list)
+    position: list[int] = field(default_factory=list)
+    slot: list[int] = field(default_factory=list)
+    parent: list[int] = field(default_factory=list)
+    visible: list[int] = field(default_factory=list)
+    table: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
+    recurrences: list[tuple[range, Recurrence]] = field(default_factory=list)
+    output_rows: list[int] = field(default_factory=list)
+    temperature: list[float] = field(default_factory=list)
+    noise_key: list[int] = field(default_factory=list)
+    cached_rows: list[int] = field(default_factory=list)
+    _slots: int = 0
+
+    @property
+    def computed_rows(self) -> int:
+        return len(self.tokens) - len(self.cached_rows)
+
+    def add_sequence(
+        self, pages: Sequence[int], start: int, tokens: Sequence[int], *, causal: bool = True
+    ) -> range:
+        """Adds tokens from position `start` on, and returns their rows.
+
+        Unless they are causal, each sees all the others.
+        """
+        rows = range(len(self.tokens), len(self.tokens) + len(tokens))
+        end = start + len(tokens)
+        self._slots = len(pages) * PAGE_TOKENS
+        self._require_slots(end)
+        self.tokens += tokens
+        self.position += range(start, end)
+        self.slot += range(start, end)
+        self.parent += range(rows.start - 1, rows.stop - 1)
+        self.visible += range(start + 1, end + 1) if causal else [end] * len(tokens)
+        self.table += [len(self.pages)] * len(tokens)
+        self.pages += pages
+        return rows
+
+    def resume(self, state: State, start: int, tokens: Sequence[int]) -> range:
+        """As `add_sequence`, for a model that may have other kinds of state beside its pages."""
+        rows = self.add_sequence(state.pages, start, tokens)
+        if window := state.window_pages[: len(state.pages)]:
+            self._slots = len(window) * PAGE_TOKENS
+            self._require_slots(start + len(tokens))
+            self.window_pages += [0] * (self.table[-1] - len(self.window_pages))
+            self.window_pages += window
+        if state.recurrence:
+            self.recurrences.append((rows, state.recurrence))
+        return rows
+
+    def add_child(self, parent: int, token: int) -> int:
+        """Adds a draft below a row of the last sequence, in its next slot. Returns its row."""
+        position, slot = self.position[parent] + 1, self.slot[-1] + 1
+        self._require_slots(slot + 1)
+        self.tokens.append(token)
+        self.position.append(position)
+        self.slot.append(slot)
+        self.parent.append(parent)
+        self.visible.append(position + 1 if slot == position else self.visible[parent])
+        self.table.append(self.table[parent])
+        return len(self.tokens) - 1
+
+    def mark_cached(self, row: int) -> None:
+        """An earlier pass computed this row. It is here only as an ancestor of others."""
+        self.cached_rows.append(row)
+
+    def add_output(self, row: int, sampling: SamplingParams, position: int) -> int:
+        """Asks for the token at `position` from a row's logits. Returns the output's index."""
+        self.output_rows.append(row)
+        self.temperature.append(sampling.temperature)
+        self.noise_key.append(noise_key(sampling, position) if sampling.temperature else 0)
+        return len(self.output_rows) - 1
+
+    def _require_slots(self, slots: int) -> None:
+        if slots > self._slots:
+            raise ValueError(f"a page table of {self._slots} slots cannot hold {slots} rows")
+
+
+def varied_tokens(count: int, vocab_size: int) -> list[int]:
+    return [(index * 7919 + 101) % vocab_size for index in range(count)]
+
+
+def rehearsal(rows: int, context: int = 0, vocab_size: int = 1) -> Feed:
+    """Rows that cost what drafts do, all on the first page. Different tokens wake more experts."""
+    feed = Feed()
+    state = State((0,) * pages_for(context + rows), context, recurrence=Recurrence(0, 0))
+    for row in feed.resume(state, context, varied_tokens(rows, vocab_size)):
+        feed.add_output(row, SamplingParams(), 0)
+    return feed
+
+
+class Batch:
+    """The buffers that a recorded pass reads its rows from."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.rows = Count(limits.rows)
+        self.outputs = Count(limits.rows)
+        self.limits = limits
+        table_entries = limits.sequences * pages_for(limits.context_length)
+        self._entries = Count(table_entries)
+        self.tokens = _integers(limits.rows)
+        self.layout = Layout(
+            position=_integers(limits.rows),
+            slot=_integers(limits.rows),
+            parent=_integers(limits.rows),
+            visible=_integers(limits.rows),
+            table=_integers(limits.rows),
+            pages=_integers(table_entries),
+            window_pages=_integers(table_entries) if limits.window else None,
+            entries=self._entries,
+        )
+        slots = _integers(3 * limits.rows).view(3, -1)
+        self.slots, self._slots = Slots(*slots), slots.numpy()
+        self._output_rows = _integers(limits.rows)
+        self.temperature = torch.zeros(limits.rows, dtype=torch.float32)
+        self.noise_key = torch.zeros(limits.rows, dtype=torch.uint64)
+        buffers = vars(self.layout) | {
+            "tokens": self.tokens,
+            "output_rows": self._output_rows,
+            "temperature": self.temperature,
+            "noise_key": self.noise_key,
+        }
+        self._arrays = {
+            name: each.numpy() for name, each in buffers.items() if isinstance(each, torch.Tensor)
+        }
+
+    def load(self, feed: Feed) -> None:
+        _check_table(feed.pages, self.limits.pages)
+        if window := self.limits.window:
+            feed.window_pages = feed.window_pages or feed.pages
+            _check_table(feed.window_pages, window.pages)
+        self.rows.set(feed.computed_rows)
+        self.outputs.set(len(feed.output_rows))
+        self._entries.set(len(feed.pages))
+        for name, array in self._arrays.items():
+            values = getattr(feed, name)
+            array[: len(values)] = values
+        if feed.cached_rows:
+            self._move_cached_rows_last(feed)
+        if self.limits.states:
+            self._load_slots(feed)
+
+    def _load_slots(self, feed: Feed) -> None:
+        if len(feed.recurrences) != len(set(feed.table)):
+            raise ValueError("a sequence has no slot for its recurrent state")
+        self._slots[:, : len(feed.tokens)] = NO_SLOT
+        source, keep, snapshot = self._slots
+        for rows, slots in feed.recurrences:
+            if max(slots.source, slots.own, slots.snapshot) >= self.limits.states:
+                raise ValueError(f"a step points outside the pool of {self.limits.states} states")
+            source[rows[0]], keep[rows[-1]] = slots.source, slots.own
+            if (row := rows[0] + slots.snapshot_length - 1 - feed.position[rows[0]]) in rows:
+                snapshot[row] = slots.snapshot
+
+    def _move_cached_rows_last(self, feed: Feed) -> None:
+        """Past the row count, where ops compute nothing and attention still finds them."""
+        cached = np.zeros(len(feed.tokens), dtype=bool)
+        cached[feed.cached_rows] = True
+        order = cached.argsort(kind="stable")
+        for name in ("tokens", "position", "slot", "parent", "visible", "table"):
+            self._arrays[name][: len(order)] = self._arrays[name][order]
+        new_row = order.argsort()
+        for name, count in (("parent", len(order)), ("output_rows", len(feed.output_rows))):
+            self._arrays[name][:count] = new_row[self._arrays[name][:count]]
+
+    def select_outputs(self, ops: Ops, x: Rows) -> Rows:
+        selected = ops.scratch("outputs", self.outputs, x.width)
+        ops.select_rows(x, self._output_rows, selected)
+        return selected
+
+
+def _check_table(table: Sequence[int], pages: int) -> None:
+    if table and not 0 <= min(table) <= max(table) < pages:
+        raise ValueError(f"a page table points outside the pool of {pages} pages")
+
+
+def _integers(count: int) -> torch.Tensor:
+    return torch.zeros(count, dtype=torch.int32)

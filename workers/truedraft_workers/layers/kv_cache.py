@@ -1,0 +1,143 @@
+"""The pools that hold a model's state. The coordinator decides who holds which page or slot."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from truedraft_workers.config.kv_cache import (
+    EntryStore,
+    KvFormat,
+    KvStore,
+    RowStore,
+    StateStore,
+    Store,
+    row_bytes,
+)
+from truedraft_workers.config.model import Stack
+from truedraft_workers.ops.interface import Ops
+from truedraft_workers.ops.operands import Entries, KvPages, RowPages
+from truedraft_workers.protocol.plan import PAGE_TOKENS, State
+from truedraft_workers.protocol.rank_config import Limits
+
+_DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
+
+
+@dataclass
+class LayerState:
+    """One layer's stores, by the names that its part gives them."""
+
+    kv: dict[str, KvPages] = field(default_factory=dict)
+    rows: dict[str, RowPages] = field(default_factory=dict)
+    entries: dict[str, Entries] = field(default_factory=dict)
+    states: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+class _TokenView(NamedTuple):
+    """As [page, token, ...], in an array of the back end's memory."""
+
+    array: Any
+    windowed: bool
+
+
+class KvCache:
+    def __init__(self, ops: Ops, stack: Stack, limits: Limits, first_slot: int = 0) -> None:
+        """Slots below `first_slot` stay empty, and attention skips them."""
+        self._form, self._limits, self._first_slot = ops.kv_format, limits, first_slot
+        self._memory = ops.memory
+        self.layers = [LayerState() for _ in stack.layers]
+        self.pools: list[torch.Tensor] = []
+        """Stores that are alike share one, as [layer, page or slot, ...]."""
+        self._tokens: list[_TokenView] = []
+        self._entries: list[tuple[Any, Any, int]] = []
+        alike: defaultdict[Store, list[tuple[LayerState, str]]] = defaultdict(list)
+        for layer, state in zip(stack.layers, self.layers, strict=True):
+            for name, store in layer.mixer.stores(ops.comm.index, ops.comm.size).items():
+                alike[store].append((state, name))
+        for store, owners in alike.items():
+            self._allocate(store, owners)
+        footprint = stack.footprint(self._form, ops.comm.index, ops.comm.size)
+        self.bytes_per_token = footprint.page // PAGE_TOKENS
+        """Leaves out windows, whose cost does not grow with the context."""
+
+    def keep(self, state: State, start: int, slots: Sequence[int]) -> None:
+        """Moves a path of a draft tree into place, so that `slots` become `start` onwards."""
+        tables = state.pages, state.window_pages or state.pages
+        for position, slot in enumerate(slots, start):
+            if slot == position:
+                continue
+            page, token = divmod(position, PAGE_TOKENS)
+            for array, windowed in self._tokens:
+                table = tables[windowed]
+                array[table[page], token] = array[table[slot // PAGE_TOKENS], slot % PAGE_TOKENS]
+            for in_place, displaced, every in self._entries:
+                if (position + 1) % every == 0:
+                    in_place[tables[0][page], token // every] = displaced[tables[1][page], token]
+
+    def _allocate(self, store: Store, owners: Sequence[tuple[LayerState, str]]) -> None:
+        layers = len(owners)
+        match store:
+            case KvStore():
+                for (state, name), pages in zip(owners, self._kv(store, layers), strict=True):
+                    state.kv[name] = pages
+            case RowStore():
+                for (state, name), rows in zip(owners, self._rows(store, layers), strict=True):
+                    state.rows[name] = rows
+            case EntryStore():
+                for (state, name), both in zip(owners, self._grouped(store, layers), strict=True):
+                    state.entries[name] = both
+            case StateStore():
+                pool = self._pool((layers, self._limits.states), 4 * store.floats, "f32")
+                for (state, name), slots in zip(owners, pool, strict=True):
+                    state.states[name] = slots
+
+    def _kv(self, store: KvStore, layers: int) -> list[KvPages]:
+        windowed, size = store.reach is not None, store.padded_head_dim
+        shape = (layers, self._pages(windowed), store.heads, 2)
+        pool = self._pool(shape, PAGE_TOKENS * store.vector_bytes(self._form), self._form)
+        if self._form == "int8":
+            codes, scales = pool.split([PAGE_TOKENS * size, PAGE_TOKENS * 4], dim=4)
+            views = [scales.unflatten(4, (PAGE_TOKENS, 4)).movedim((1, 4), (0, 1))]
+        else:  # A key's elements lie 4 bytes together.
+            codes, views = pool.view(torch.int32), []
+        keys, values = codes.unbind(3)
+        words = codes.shape[4] // PAGE_TOKENS
+        if self._memory.keys_by_token:
+            views.append(codes.unflatten(4, (PAGE_TOKENS, words)).movedim((1, 4), (0, 1)))
+        else:
+            views.append(keys.unflatten(3, (words, PAGE_TOKENS)).movedim((1, 4), (0, 1)))
+            views.append(values.unflatten(3, (PAGE_TOKENS, words)).movedim((1, 3), (0, 1)))
+        self._tokens += [_TokenView(self._memory.array(view), windowed) for view in views]
+        return [KvPages(layer, store.head_dim, self._first_slot, windowed) for layer in pool]
+
+    def _rows(self, store: RowStore, layers: int) -> list[RowPages]:
+        windowed = store.reach is not None
+        form: KvFormat = "f32" if store.exact else self._form
+        shape = (layers, self._pages(windowed), PAGE_TOKENS)
+        pool = self._pool(shape, row_bytes(store.width, form), form)
+        self._tokens.append(_TokenView(self._by_page(pool), windowed))
+        return [RowPages(layer, store.width, 1, self._first_slot, windowed) for layer in pool]
+
+    def _grouped(self, store: EntryStore, layers: int) -> list[Entries]:
+        displaced = self._rows(RowStore(store.width, store.reach), layers)
+        shape = (layers, self._limits.pages, store.in_page)
+        pool = self._pool(shape, row_bytes(store.width, self._form), self._form)
+        self._entries.append((self._by_page(pool), self._tokens[-1].array, store.every))
+        return [
+            Entries(RowPages(layer, store.width, store.every), waiting)
+            for layer, waiting in zip(pool, displaced, strict=True)
+        ]
+
+    def _pages(self, windowed: bool) -> int:
+        window = self._limits.window
+        return window.pages if windowed and window else self._limits.pages
+
+    def _pool(self, shape: tuple[int, ...], item_bytes: int, form: KvFormat) -> torch.Tensor:
+        dtype = _DTYPES[form]
+        self.pools.append(self._memory.zeros((*shape, item_bytes // dtype.itemsize), dtype))
+        return self.pools[-1]
+
+    def _by_page(self, pool: torch.Tensor) -> Any:
+        return self._memory.array(pool.view(torch.uint8).movedim(0, 2))

@@ -1,0 +1,288 @@
+"""Multi-head latent attention, split by head. Every rank holds the whole cache.
+
+It has one form for prefill and decoding: queries are taken into the latent space, and what they
+mix there is taken back out. Keys and values of single heads never exist.
+
+Attention over a window and compressed entries, split by head. Each rank has the whole cache.
+
+Chooses what a row attends to. Every rank makes the whole choice, and so the same one.
+"""
+
+import math
+
+import torch
+
+from truedraft_workers._native import MAX_HEAD_DIM, MAX_LATENT_DIM
+from truedraft_workers.config.attention import (
+    CompressedAttentionConfig,
+    CompressorConfig,
+    IndexerConfig,
+    LatentAttentionConfig,
+    Rotary,
+)
+from truedraft_workers.config.sharding import columns_of, side_by_side, split
+from truedraft_workers.layers.attention import angles_of
+from truedraft_workers.layers.batch import Batch
+from truedraft_workers.layers.kv_cache import LayerState
+from truedraft_workers.layers.linear import Linear, LocalLinear, picked
+from truedraft_workers.layers.norm import RmsNorm
+from truedraft_workers.loader.reader import ShardReader
+from truedraft_workers.ops.cpu.attention import MAX_INDEXER_COLUMNS
+from truedraft_workers.ops.cpu.recorder import Placement
+from truedraft_workers.ops.interface import Ops
+from truedraft_workers.ops.operands import Entries, RowPages, Rows
+from truedraft_workers.utils.startup import SetupError
+
+
+class Indexer:
+    """Constant factors of the scores are left out, since they change no choice."""
+
+    def __init__(
+        self,
+        reader: ShardReader,
+        queries: str,
+        weights: str,
+        part: IndexerConfig,
+        rotated_from: int,
+    ) -> None:
+        if (
+            max(part.heads, part.head_dim) > MAX_HEAD_DIM
+            or part.heads * part.head_dim > MAX_INDEXER_COLUMNS
+        ):
+            raise SetupError(f"an indexer with {part.heads} heads of {part.head_dim} is too large")
+        self.part, self._rotated_from = part, rotated_from
+        self.q_proj = Linear(reader, queries)
+        self.weights_proj = LocalLinear(reader, weights, small=True)
+
+    def select(
+        self, ops: Ops, x: Rows, q_latent: Rows, angles: Rows, batch: Batch, keys: Entries
+    ) -> torch.Tensor:
+        q = self.q_proj.into(ops, q_latent, "index queries")
+        ops.rotate_pairs(q, self.part.head_dim, self._rotated_from, angles)
+        weights = self.weights_proj.into(ops, x, "index weights")
+        longest = batch.limits.context_length
+        return ops.select_entries(q, weights, batch.layout, keys, self.part.chosen, longest)
+
+
+_INDEX_NORM_EPS = 1e-6
+
+
+class LatentAttention:
+    def __init__(self, reader: ShardReader, name: str, part: LatentAttentionConfig) -> None:
+        if (size := part.latent_dim) > MAX_LATENT_DIM:
+            raise SetupError(f"a latent of {size} is above the largest supported, {MAX_LATENT_DIM}")
+        self.part, hidden = part, reader.checkpoint.config.hidden_size
+        head_shards = split(part.heads, reader.ranks)
+        self._heads = heads = head_shards[reader.index]
+        self._shards = [columns_of(each, part.value_dim) for each in head_shards]
+        q_scale, kv_scale = math.sqrt(hidden / part.q_rank), math.sqrt(hidden / part.kv_rank)
+        self.q_a_proj = Linear(reader, f"{name}.q_a_proj")
+        self.q_a_layernorm = RmsNorm.read(reader, f"{name}.q_a_layernorm", scale=q_scale)
+        self.q_b_proj = LocalLinear(reader, f"{name}.q_b_proj", columns_of(heads, part.query_dim))
+        self.kv_a_proj = Linear(reader, f"{name}.kv_a_proj_with_mqa")
+        self.kv_a_layernorm = RmsNorm.read(reader, f"{name}.kv_a_layernorm", scale=kv_scale)
+        self.k_rope_norm = RmsNorm.read(reader, f"{name}.k_rope_only_layernorm")
+        if heads:
+            kv_b = f"{name}.kv_b_proj"
+            both = split(reader.outputs_of(kv_b), part.heads)[heads.start : heads.stop]
+            self._to_latent = reader.transposed([(kv_b, rows[: part.nope_dim]) for rows in both])
+            self._from_latent = reader.matrix([(kv_b, rows[part.nope_dim :]) for rows in both])
+        self.g_proj = LocalLinear(reader, f"{name}.g_proj", heads, small=True)
+        self.o_proj = Linear(reader, f"{name}.o_proj")
+        self.indexer = (
+            _TokenIndexer(reader, f"{name}.indexer", part.indexer) if part.indexer else None
+        )
+
+    def forward(
+        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
+    ) -> None:
+        part, heads, cache = self.part, len(self._heads), state.rows["latent"]
+        angles = angles_of(ops, batch, part.rotary)
+        self.cache_only(ops, x, batch, state)
+        q_latent = self.q_a_proj.into(ops, x, "query latent")
+        self.q_a_layernorm.forward(ops, q_latent, q_latent)
+        selection = None
+        if self.indexer:
+            keys = Entries(state.rows["index"], state.rows["index"])
+            selection = self.indexer.select(ops, x, q_latent, angles, batch, keys)
+        mixed = ops.scratch("mixed", x.count, self._shards[-1].stop)
+        if heads:
+            own = mixed.columns(self._shards[ops.comm.index])
+            latents = ops.scratch("mixed latents", x.count, heads * part.kv_rank)
+            slides = part.window.behind is not None
+            ops.latent_attention(
+                self._queries(ops, q_latent, angles),
+                heads,
+                batch.layout,
+                1 / math.sqrt(part.query_dim),
+                latents,
+                entries=None if slides else Entries(cache, cache),
+                selection=selection,
+                recent=cache if slides else None,
+                window=part.window,
+            )
+            ops.matmul_by_group(latents, self._from_latent, heads, own)
+            ops.gate(own, self.g_proj.into(ops, x, "gates"), own)
+        ops.all_gather(mixed, self._shards)
+        self.o_proj.forward(ops, mixed, out, epilogue)
+
+    def cache_only(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
+        part, angles = self.part, angles_of(ops, batch, self.part.rotary)
+        both = self.kv_a_proj.into(ops, x, "latent")
+        latent, rotated = map(both.columns, side_by_side(part.kv_rank, part.rotary.size, unit=1))
+        self.kv_a_layernorm.forward(ops, latent, latent)
+        ops.rotate_pairs(self.k_rope_norm.forward(ops, rotated, rotated), rotated.width, 0, angles)
+        ops.store_rows(both, batch.layout, state.rows["latent"])
+        if self.indexer:
+            ops.store_rows(self.indexer.keys(ops, x, angles), batch.layout, state.rows["index"])
+
+    def _queries(self, ops: Ops, q_latent: Rows, angles: Rows) -> Rows:
+        """Each head's query in the latent space, followed by its rotated columns."""
+        part, heads = self.part, len(self._heads)
+        raw, turned = side_by_side(heads * part.query_dim, heads * part.kv_rank)
+        both = ops.scratch("queries", q_latent.count, turned.stop)
+        ops.matmul(q_latent, self.q_b_proj.weight, both.columns(raw))
+        ops.rotate_pairs(both.columns(raw), part.query_dim, part.nope_dim, angles)
+        by_head = split(len(raw), heads)
+        unrotated = picked(ops, both, (head[: part.nope_dim] for head in by_head), "unrotated")
+        ops.matmul_by_group(unrotated, self._to_latent, heads, both.columns(turned))
+        spans: list[range] = []
+        for index, head in enumerate(by_head):
+            spans += turned[index * part.kv_rank :][: part.kv_rank], head[part.nope_dim :]
+        return picked(ops, both, spans, "latent queries")
+
+
+class _TokenIndexer(Indexer):
+    """It has a key for every token."""
+
+    def __init__(self, reader: ShardReader, name: str, part: IndexerConfig) -> None:
+        super().__init__(reader, f"{name}.wq_b", f"{name}.weights_proj", part, rotated_from=0)
+        self.wk = Linear(reader, f"{name}.wk")
+        self._gain, self._bias = reader.floats(f"{name}.k_norm"), reader.bias(f"{name}.k_norm")
+
+    def keys(self, ops: Ops, x: Rows, angles: Rows) -> Rows:
+        keys = self.wk.into(ops, x, "index keys")
+        ops.rms_norm(keys, self._gain, _INDEX_NORM_EPS, keys, bias=self._bias)
+        ops.rotate_pairs(keys, keys.width, 0, angles)
+        return keys
+
+
+class CompressedAttention:
+    def __init__(self, reader: ShardReader, name: str, part: CompressedAttentionConfig) -> None:
+        size = part.head_dim
+        if size > MAX_LATENT_DIM:
+            raise SetupError(f"head_dim {size} is above the largest supported, {MAX_LATENT_DIM}")
+        self.part = part
+        head_shards = split(part.heads, reader.ranks)
+        self._heads = head_shards[reader.index]
+        self._shards = [columns_of(each, size) for each in head_shards]
+        self.q_a_proj = Linear(reader, f"{name}.q_a_proj")
+        self.q_a_norm = RmsNorm.read(reader, f"{name}.q_a_norm")
+        self.q_b_proj = LocalLinear(reader, f"{name}.q_b_proj", self._shards[reader.index])
+        self.q_b_norm = RmsNorm.bare(size, self.q_a_norm.eps)
+        self.kv_proj = Linear(reader, f"{name}.kv_proj")
+        self.kv_norm = RmsNorm.read(reader, f"{name}.kv_norm")
+        self._sinks = reader.tensor(f"{name}.sinks", self._heads)
+        self.output = _GroupedOutput(reader, name, part)
+        self.compressors = {
+            store: _Compressor(reader, f"{name}.{module}", each, part.rotary)
+            for store, module, each in (
+                ("compressed", "compressor", part.compressor),
+                ("index", "compressor.indexer", part.index_compressor),
+            )
+            if each
+        }
+        self.indexer = None
+        if indexer := part.indexer:
+            module, rotated_from = f"{name}.compressor.indexer", indexer.head_dim - part.rotary.size
+            names = f"{module}.q_b_proj", f"{module}.scorer.weights_proj"
+            self.indexer = Indexer(reader, *names, indexer, rotated_from)
+
+    def forward(
+        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
+    ) -> None:
+        part, angles = self.part, angles_of(ops, batch, self.part.rotary)
+        size, rotated_from = part.head_dim, part.head_dim - part.rotary.size
+        self.cache_only(ops, x, batch, state)
+        q_latent = self.q_a_proj.into(ops, x, "query latent")
+        self.q_a_norm.forward(ops, q_latent, q_latent)
+        selection = None
+        if self.indexer:
+            selection = self.indexer.select(ops, x, q_latent, angles, batch, state.entries["index"])
+        mixed = ops.scratch("mixed", x.count, self._shards[-1].stop)
+        if self._heads:
+            own = mixed.columns(self._shards[ops.comm.index])
+            q = self.q_b_proj.into(ops, q_latent, "queries")
+            ops.rotate_pairs(self.q_b_norm.forward(ops, q, q), size, rotated_from, angles)
+            ops.latent_attention(
+                q,
+                len(self._heads),
+                batch.layout,
+                1 / math.sqrt(size),
+                own,
+                entries=state.entries.get("compressed"),
+                selection=selection,
+                recent=state.rows["recent"],
+                window=part.window,
+                sinks=self._sinks,
+            )
+            # The values were rotated, being the keys.
+            ops.rotate_pairs(own, size, rotated_from, angles, backwards=True)
+        ops.all_gather(mixed, self._shards)
+        self.output.forward(ops, mixed, out, epilogue)
+
+    def cache_only(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
+        kv = self.kv_proj.into(ops, x, "latent")
+        _rotate_end(ops, self.kv_norm.forward(ops, kv, kv), angles_of(ops, batch, self.part.rotary))
+        ops.store_rows(kv, batch.layout, state.rows["recent"])
+        for store, compressor in self.compressors.items():
+            compressor.add(ops, x, batch, state.rows[f"{store} tokens"], state.entries[store])
+
+
+class _Compressor:
+    def __init__(
+        self, reader: ShardReader, name: str, part: CompressorConfig, rotary: Rotary
+    ) -> None:
+        self.part, self._rotary = part, rotary
+        self.projections = [Linear(reader, f"{name}.{kind}_proj") for kind in ("kv", "gate")]
+        self._position_bias = reader.tensor(f"{name}.position_bias")
+        self.kv_norm = RmsNorm.read(reader, f"{name}.kv_norm")
+
+    def add(self, ops: Ops, x: Rows, batch: Batch, tokens: RowPages, entries: Entries) -> None:
+        """Rows that end a group store its entry, which has the position of the group's first."""
+        both = ops.scratch("compressor tokens", x.count, tokens.width)
+        for linear, half in zip(self.projections, split(both.width, 2), strict=True):
+            linear.forward(ops, x, both.columns(half))
+        ops.store_rows(both, batch.layout, tokens)
+        entry = ops.scratch("entry", x.count, self.part.width)
+        ops.compress(tokens, batch.layout, self._position_bias, entry)
+        angles = angles_of(ops, batch, self._rotary, back=self.part.ratio - 1)
+        _rotate_end(ops, self.kv_norm.forward(ops, entry, entry), angles)
+        ops.store_rows(entry, batch.layout, entries.in_place)
+        ops.store_rows(entry, batch.layout, entries.displaced)
+
+
+class _GroupedOutput:
+    """Each group of heads goes to a low rank by itself, and from there all go to the output."""
+
+    def __init__(self, reader: ShardReader, name: str, part: CompressedAttentionConfig) -> None:
+        group_shards = split(part.output_groups, reader.ranks)
+        self._groups = groups = group_shards[reader.index]
+        self._inputs = columns_of(groups, part.heads * part.head_dim // part.output_groups)
+        self._shards = [columns_of(each, part.output_rank) for each in group_shards]
+        if groups:
+            rows = (columns_of(range(group, group + 1), part.output_rank) for group in groups)
+            self.o_a_proj = reader.matrix([(f"{name}.o_a_proj", each) for each in rows])
+        self.o_b_proj = Linear(reader, f"{name}.o_b_proj")
+
+    def forward(self, ops: Ops, mixed: Rows, out: Rows, epilogue: Placement) -> None:
+        low = ops.scratch("low rank", mixed.count, self._shards[-1].stop)
+        if self._groups:
+            own = low.columns(self._shards[ops.comm.index])
+            ops.matmul_by_group(mixed.columns(self._inputs), self.o_a_proj, len(self._groups), own)
+        ops.all_gather(low, self._shards)
+        self.o_b_proj.forward(ops, low, out, epilogue)
+
+
+def _rotate_end(ops: Ops, x: Rows, angles: Rows) -> None:
+    ops.rotate_pairs(x, x.width, x.width - angles.width, angles)

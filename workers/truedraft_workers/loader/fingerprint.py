@@ -1,0 +1,256 @@
+"""What a checkpoint holds, wherever it lies and however it is spread over files.
+
+Hashes the tensors of a file, and remembers the digests while the file stays as it is.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
+
+from truedraft_workers.config.checkpoint import Checkpoint, Stamp, TensorInfo
+from truedraft_workers.loader.generation_config import GENERATION_FILE
+from truedraft_workers.loader.hub import CONFIG_FILE, OPTIONAL_TOKENIZER_FILES, TOKENIZER_FILE
+from truedraft_workers.loader.weight_files import (
+    codes_and_scales,
+    path_of,
+    stamp_of,
+    stored_bytes,
+    tensor_digest,
+)
+from truedraft_workers.utils.startup import Progress, SetupError, WeightsChangedError, no_progress
+
+_FOLDER = "truedraft/digests-v1"
+_LARGE_BYTES = 8 << 20
+"""A smaller file is hashed too soon for the cache or a progress bar to help."""
+_MAX_THREADS = 16
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+def file_digests(tensors: Sequence[TensorInfo], report: Callable[[int], None]) -> list[str]:
+    """Of tensors in one file. `report` gets the size of each that had to be read."""
+    path = path_of(tensors[0])
+    stamp = stamp_of(path)
+    _wait_for_next_tick(stamp)
+    places = [f"{each.stored_as} {each.offset} {stored_bytes(each)}" for each in tensors]
+    with _remembered(tensors[0].file, path, stamp) as known:
+        new = {at: each for at, each in zip(places, tensors, strict=True) if at not in known}
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))
+        try:
+            for place, digest in zip(new, pool.map(tensor_digest, new.values()), strict=True):
+                known[place] = digest
+                if stamp.size >= _LARGE_BYTES:
+                    report(stored_bytes(new[place]))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [known[place] for place in places]
+
+
+def _wait_for_next_tick(stamp: Stamp) -> None:
+    """A write in the same tick of the file system's clock as the last leaves the stamp as it is."""
+    tick = 0.02 if stamp.ctime_ns % 10**9 else 2.0
+    time.sleep(min(tick, max(0.0, stamp.ctime_ns / 1e9 + tick - time.time())))
+
+
+@contextmanager
+def _remembered(name: Path, path: Path, stamp: Stamp) -> Iterator[dict[str, str]]:
+    """Keeps what the block adds. An entry is a checksum of its key and content, then the content.
+
+    Its lock makes other processes that want the same file wait, and then find the digests.
+    """
+    with ExitStack() as stack:
+        entry, known = None, {}
+        with suppress(OSError, RuntimeError):
+            if stamp.size >= _LARGE_BYTES and not _is_on_tmpfs(path):
+                key = _key(path, stamp)
+                entry = stack.enter_context(open(_entry(name), "a+b", 0, opener=_open_private))
+                fcntl.flock(entry, fcntl.LOCK_EX)
+                entry.seek(0)
+                checksum, _, content = entry.read().partition(b"\n")
+                if checksum == _checksum(key, content):
+                    known = json.loads(content)
+        count = len(known)
+        yield known
+        with suppress(OSError):
+            if entry and len(known) > count and stamp_of(path) == stamp:
+                content = json.dumps(known).encode()
+                entry.truncate(0)
+                entry.write(b"%s\n%s" % (_checksum(key, content), content))
+
+
+def _is_on_tmpfs(path: Path) -> bool:
+    """There, a write through a memory map can leave the file's times as they are."""
+    device = path.stat().st_dev
+    mount = rb"^\d+ \d+ %d:%d .* - tmpfs " % (os.major(device), os.minor(device))
+    return bool(re.search(mount, Path("/proc/self/mountinfo").read_bytes(), re.MULTILINE))
+
+
+def _key(path: Path, stamp: Stamp) -> bytes:
+    """With some of the bytes, since the files of a read-only image can have fixed times."""
+    key = b"%d %d %d %d " % (stamp.inode, stamp.size, stamp.mtime_ns, stamp.ctime_ns)
+    with path.open("rb") as stream:
+        starts = range(0, stamp.size, stamp.size // _SAMPLES + 1)
+        return key + b"".join(os.pread(stream.fileno(), _SAMPLE_BYTES, at) for at in starts)
+
+
+def _checksum(key: bytes, content: bytes) -> bytes:
+    return hashlib.sha256(key + content).hexdigest().encode()
+
+
+def _entry(name: Path) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", _FOLDER)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder / hashlib.sha256(os.fsencode(os.path.realpath(name))).hexdigest()
+
+
+def _open_private(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    if os.fstat(descriptor).st_uid != os.geteuid():
+        os.close(descriptor)
+        raise PermissionError(f"{path} is another user's")
+    return descriptor
+
+
+_TOKENIZER_FILES = (TOKENIZER_FILE, *OPTIONAL_TOKENIZER_FILES)
+
+
+def with_digests(checkpoint: Checkpoint, progress: Progress = no_progress) -> Checkpoint:
+    """They travel with it, so that the ranks that load it need not hash it again."""
+    if checkpoint.digests:
+        return checkpoint
+    settings = {
+        CONFIG_FILE: digest_of([checkpoint.config, checkpoint.drafter]),
+        GENERATION_FILE: digest_of(checkpoint.generation),
+    }
+    tensors = _tensor_digests(checkpoint, progress)
+    _refuse_if_written(checkpoint, _stamps_at_opening(checkpoint))
+    return replace(checkpoint, digests=settings | _tokenizer_digests(checkpoint) | tensors)
+
+
+def digest_of(value: object) -> str:
+    """Of JSON data, in which a dataclass stands for its fields that are not at their defaults.
+
+    So classes may be renamed, and fields reordered or added. Renaming a field of a config, or
+    changing its default, changes fingerprints and needs a new version of training runs.
+    """
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=_as_json)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def difference(found: Mapping[str, str], wanted: Mapping[str, str]) -> str | None:
+    parts = [part for part in {**wanted, **found} if found.get(part) != wanted.get(part)]
+    more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
+    return f"it differs in {parts[0]}{more}" if parts else None
+
+
+@contextmanager
+def unchanged(checkpoint: Checkpoint, progress: Progress = no_progress) -> Iterator[Checkpoint]:
+    """Raises `WeightsChangedError` unless all that the block reads is what the digests describe."""
+    checkpoint, before = with_digests(checkpoint, progress), _stamps(checkpoint)
+    if _stamps_at_opening(checkpoint).items() - before.items():
+        check_weights(checkpoint, progress)
+    try:
+        yield checkpoint
+    except SetupError:
+        _refuse_if_written(checkpoint, before)
+        raise
+    _refuse_if_written(checkpoint, before)
+    if _stamps(checkpoint) != before:
+        check_weights(checkpoint, progress)
+
+
+def check_weights(checkpoint: Checkpoint, progress: Progress = no_progress) -> None:
+    """Hashes the files that the cache does not vouch for."""
+    wanted = {name: checkpoint.digests[name] for name in sorted(checkpoint.tensors)}
+    if how := difference(_tensor_digests(checkpoint, progress), wanted):
+        raise _changed(checkpoint, how)
+
+
+def check_tokenizer(checkpoint: Checkpoint) -> None:
+    """For the end of a start, in which it is read several times."""
+    wanted = {name: each for name, each in checkpoint.digests.items() if name in _TOKENIZER_FILES}
+    if how := difference(_tokenizer_digests(checkpoint), wanted):
+        raise _changed(checkpoint, how)
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, frozenset):
+        return sorted(value)
+    assert is_dataclass(value)
+    pairs = ((field, getattr(value, field.name)) for field in fields(value))
+    return {field.name: each for field, each in pairs if each != field.default}
+
+
+def _tokenizer_digests(checkpoint: Checkpoint) -> dict[str, str]:
+    digests = {}
+    for name in () if checkpoint.drafter else _TOKENIZER_FILES:
+        if (path := checkpoint.folder / name).is_file():
+            try:
+                digests[name] = hashlib.sha256(path.read_bytes()).hexdigest()
+            except OSError as error:
+                raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    return digests
+
+
+def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str]:
+    done, total = 0, checkpoint.weight_bytes
+    found: dict[TensorInfo, str] = {}
+
+    def report(size: int) -> None:
+        nonlocal done
+        done += size
+        progress(f"Hashing {checkpoint.name}", done, total)
+
+    for file, tensors in _by_file(checkpoint).items():
+        try:
+            found.update(zip(tensors, file_digests(tensors, report), strict=True))
+        except (OSError, LookupError, ValueError, TypeError) as error:
+            raise _changed(checkpoint, f"{file.name} cannot be read ({error})") from error
+    if 0 < done < total:  # The rest was cached, or in small files.
+        report(total - done)
+    return {
+        name: digest_of(
+            [[each.dtype, each.shape, found[each]] for each in codes_and_scales(tensor)]
+            + ([tensor.scales.block] if tensor.scales else [])
+        )
+        for name, tensor in sorted(checkpoint.tensors.items())
+    }
+
+
+def _refuse_if_written(checkpoint: Checkpoint, before: Mapping[Path, Stamp]) -> None:
+    """The time of change alone says little: it also moves when another file takes the name."""
+    for file, now in _stamps(checkpoint).items():
+        if file in before and now._replace(ctime_ns=0) != before[file]._replace(ctime_ns=0):
+            raise _changed(checkpoint, f"{file.name} was written to while it was read")
+
+
+def _stamps(checkpoint: Checkpoint) -> dict[Path, Stamp]:
+    try:
+        return {file: stamp_of(path_of(each[0])) for file, each in _by_file(checkpoint).items()}
+    except OSError as error:
+        raise _changed(checkpoint, f"{error.filename} cannot be read ({error.strerror})") from error
+
+
+def _stamps_at_opening(checkpoint: Checkpoint) -> dict[Path, Stamp]:
+    files = _by_file(checkpoint).items()
+    return {file: each[0].opened.stamp for file, each in files if each[0].opened}
+
+
+def _by_file(checkpoint: Checkpoint) -> dict[Path, list[TensorInfo]]:
+    files = defaultdict(list)
+    for tensor in checkpoint.tensors.values():
+        for each in codes_and_scales(tensor):
+            files[each.file].append(each)
+    return files
+
+
+def _changed(checkpoint: Checkpoint, how: str) -> WeightsChangedError:
+    return WeightsChangedError(f"{checkpoint.name} has changed since it was opened: {how}")

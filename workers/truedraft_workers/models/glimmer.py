@@ -1,0 +1,77 @@
+"""Muse Glimmer: gated attention in sliding windows, with every fourth layer full and unrotated."""
+
+from dataclasses import replace
+
+from truedraft_workers.config.attention import NO_ROTARY, NO_WINDOW, Window
+from truedraft_workers.config.checkpoint import DecoderConfig
+from truedraft_workers.config.model import Layer, MlpConfig, Stack
+from truedraft_workers.models.base import Family
+from truedraft_workers.models.hf_config import (
+    Fields,
+    layer_count,
+    layer_kinds,
+    parse_attention,
+    require_silu,
+    with_stack,
+)
+from truedraft_workers.utils.startup import SetupError
+
+_DEFAULTS = {
+    "vocab_size": 202048,
+    "hidden_size": 6656,
+    "intermediate_size": 19968,
+    "num_hidden_layers": 52,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+}
+
+
+def _parse(config: Fields) -> DecoderConfig:
+    config = config.over(_DEFAULTS)
+    require_silu(config, "hidden_activation")
+    attention = replace(
+        parse_attention(config),
+        qk_norm="bare",
+        query_scale=config.number("qk_scale_factor", 3.87),
+        gate="gate_proj",
+    )
+    mlp, count = MlpConfig(config.integer("intermediate_size")), layer_count(config)
+    windows = {
+        "sliding_attention": Window(config.integer("sliding_window", 2048) - 1),
+        "full_attention": NO_WINDOW,
+    }
+    fourth = [(count - 1 - index) % 4 == 0 for index in range(count)]
+    kinds = layer_kinds(
+        config,
+        "layer_types",
+        windows,
+        lambda index: "full_attention" if fourth[index] else "sliding_attention",
+    )
+    theta = attention.rotary.theta
+    thetas = config.numbers("layer_rope_theta") or [0 if full else theta for full in fourth]
+    if len(thetas) != count or set(thetas) - {0, theta}:
+        raise SetupError(f"layer_rope_theta must give 0 or {theta:g} for each of {count} layers")
+    layers = tuple(
+        Layer(
+            replace(attention, window=windows[kind], rotary=attention.rotary if own else NO_ROTARY),
+            mlp,
+        )
+        for kind, own in zip(kinds, thetas, strict=True)
+    )
+    stack = Stack(
+        layers,
+        norm_offset=1.0,
+        plain_final_norm=True,
+        post_norm_eps=config.number("post_norm_eps", 1e-8),
+        normed_embedding=True,
+        logit_multiplier=config.number("output_multiplier", 0.19611613513818404),
+        logit_cap=config.number("final_logit_softcapping", 20.0),
+    )
+    return with_stack(config, "muse_glimmer", stack)
+
+
+FAMILY = Family(("MuseGlimmerForConditionalGeneration",), _parse, mtp_layouts=())

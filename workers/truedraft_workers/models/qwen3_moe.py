@@ -1,0 +1,48 @@
+"""Qwen3 with a softmax mixture of experts in place of most MLPs."""
+
+from dataclasses import replace
+
+from truedraft_workers.config.checkpoint import DecoderConfig
+from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Stack
+from truedraft_workers.models.base import Family
+from truedraft_workers.models.hf_config import (
+    Fields,
+    layer_count,
+    parse_attention,
+    parse_router,
+    require_usual,
+    with_stack,
+)
+
+_DEFAULTS = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+
+
+def _parse(config: Fields) -> DecoderConfig:
+    config = config.over(_DEFAULTS)
+    require_usual(config, use_sliding_window=False, routed_scaling_factor=1)
+    attention = replace(parse_attention(config), qk_norm="weighted")
+    dense = MlpConfig(config.integer("intermediate_size"))
+    expert = MlpConfig(config.integer("moe_intermediate_size"))
+    mixture = MoeConfig(parse_router(config, "num_experts"), expert)
+    step, excepted = config.integer("decoder_sparse_step", 1), config.ids("mlp_only_layers")
+    layers = tuple(
+        Layer(attention, dense if (index + 1) % step or index in excepted else mixture)
+        for index in range(layer_count(config))
+    )
+    return with_stack(config, "qwen3_moe", Stack(layers))
+
+
+FAMILY = Family(("Qwen3MoeForCausalLM",), _parse)

@@ -1,0 +1,16 @@
+"""The model families, by `model_type`. Each file turns a config into parts."""
+
+from truedraft_workers.models import deepseek_v4, dots3_note, glimmer, llama, qwen3_5, qwen3_moe
+from truedraft_workers.models.base import Family
+
+FAMILIES: dict[str, Family] = {
+    "llama": llama.LLAMA,
+    "qwen2": llama.QWEN2,
+    "qwen3": llama.QWEN3,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_5": qwen3_5.DENSE,
+    "qwen3_5_moe": qwen3_5.MOE,
+    "muse_glimmer": glimmer.FAMILY,
+    "dots3_note": dots3_note.FAMILY,
+    "deepseek_v4": deepseek_v4.FAMILY,
+}

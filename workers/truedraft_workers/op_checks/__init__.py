@@ -1,1 +1,0 @@
-"""Each op on a GPU against the same op on the CPU, for tests and for `doctor --verify`."""

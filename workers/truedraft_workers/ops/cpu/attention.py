@@ -1,0 +1,196 @@
+"""Attention over vectors that all heads share. `csrc/ops/latent.h` gives the mathematics.
+
+Ops that carry a state from token to token. `csrc/ops/recurrent.h` gives the mathematics.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from truedraft_workers import _native
+from truedraft_workers.config.attention import NO_WINDOW, Window
+from truedraft_workers.ops.cpu.recorder import CACHE_FORMATS, Recorder, native_window, require
+from truedraft_workers.ops.operands import Count, Entries, Layout, RowPages, Rows, Slots
+
+MAX_INDEXER_COLUMNS = 1 << 16
+"""An indexer's queries must fit in a thread's scratch memory."""
+
+
+class LatentOps(Recorder):
+    def rotate_pairs(
+        self, x: Rows, head_dim: int, offset: int, angles: Rows, *, backwards: bool = False
+    ) -> None:
+        """Rotates neighbouring columns in place, from `offset` on in each head."""
+        require(x.width % head_dim == 0 and 0 <= offset <= head_dim - angles.width, "rotate_pairs")
+        p = self._program
+        p.native.rotate_pairs(p.rows(x), head_dim, offset, p.rows(angles), backwards)
+
+    def store_rows(self, x: Rows, layout: Layout, cache: RowPages) -> None:
+        require(x.width == cache.width, "store_rows")
+        p = self._program
+        p.native.store_rows(p.rows(x), self._layout(layout), self._row_pages(cache, layout))
+
+    def compress(self, tokens: RowPages, layout: Layout, bias: torch.Tensor, out: Rows) -> None:
+        """`bias` is [tokens in a group, gates]. Groups overlap if `out` is half as wide."""
+        ratio, gates = bias.shape
+        require(tokens.width == 2 * gates and gates in (out.width, 2 * out.width), "compress")
+        require(tokens.tensor.dtype == torch.float32, "compress")
+        p, source = self._program, self._row_pages(tokens, layout)
+        overlap = gates > out.width
+        p.native.compress(
+            source, self._layout(layout), ratio, overlap, p.address(bias), p.rows(out)
+        )
+
+    def select_entries(
+        self,
+        q: Rows,
+        weights: Rows,
+        layout: Layout,
+        entries: Entries,
+        chosen: int,
+        most_positions: int,
+    ) -> torch.Tensor:
+        """Each row's best entries, [rows, chosen]. It lasts until the next selection."""
+        width = entries.in_place.width
+        require(q.width == weights.width * width <= MAX_INDEXER_COLUMNS, "select_entries")
+        require(
+            width <= _native.MAX_HEAD_DIM and weights.width <= _native.MAX_HEAD_DIM,
+            "select_entries",
+        )
+        most_entries = most_positions // entries.in_place.every + 1
+        scores = self.scratch("index scores", Count(len(self.cores.ids)), most_entries).tensor
+        indices = self.scratch("selection", q.count, min(chosen, most_entries)).tensor.view(
+            torch.int32
+        )
+        p = self._program
+        p.native.select_entries(
+            p.rows(q),
+            p.rows(weights),
+            self._layout(layout),
+            self._entries(entries, layout),
+            p.address(scores),
+            most_entries,
+            self._selection(indices),
+        )
+        return indices
+
+    def latent_attention(
+        self,
+        q: Rows,
+        heads: int,
+        layout: Layout,
+        scale: float,
+        out: Rows,
+        *,
+        entries: Entries | None = None,
+        selection: torch.Tensor | None = None,
+        recent: RowPages | None = None,
+        window: Window = NO_WINDOW,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        """One softmax over the selected entries, or all, and over the window of `recent`."""
+        caches = [cache for cache in (entries and entries.in_place, recent) if cache]
+        forms = {(cache.width * heads, cache.tensor.dtype) for cache in caches}
+        require(len(forms) == 1 and forms.pop()[0] == q.width >= out.width, "latent_attention")
+        require(
+            caches[0].width <= _native.MAX_LATENT_DIM and out.width % heads == 0, "latent_attention"
+        )
+        require(sinks is None or len(sinks) == heads, "latent_attention")
+        p = self._program
+        p.native.latent_attention(
+            p.rows(q),
+            heads,
+            self._layout(layout),
+            self._entries(entries, layout),
+            self._selection(selection),
+            self._row_pages(recent, layout),
+            native_window(window),
+            p.address(sinks),
+            scale,
+            p.rows(out),
+        )
+
+    def _row_pages(self, cache: RowPages | None, layout: Layout) -> _native.RowPages:
+        if cache is None:
+            return _native.RowPages(0, _native.Format.f32, 0, 1, 0, 0)
+        at, form = self._program.address, CACHE_FORMATS[cache.tensor.dtype]
+        pages = at(layout.pages_of(cache.windowed))
+        return _native.RowPages(
+            at(cache.tensor), form, cache.width, cache.every, pages, cache.first_slot
+        )
+
+    def _entries(self, entries: Entries | None, layout: Layout) -> _native.Entries:
+        both = (entries.in_place, entries.displaced) if entries else (None, None)
+        return _native.Entries(*(self._row_pages(cache, layout) for cache in both))
+
+    def _selection(self, indices: torch.Tensor | None) -> _native.Selection:
+        size = 0 if indices is None else indices.shape[1]
+        return _native.Selection(self._program.address(indices), size)
+
+
+_STRIP_COLUMNS = 32
+
+
+class DeltaInputs(NamedTuple):
+    q: Rows
+    k: Rows
+    v: Rows
+    a: Rows
+    b: Rows
+
+
+class RecurrentOps(Recorder):
+    def convolve_history(
+        self,
+        x: Rows,
+        weights: torch.Tensor,
+        layout: Layout,
+        slots: Slots,
+        pool: torch.Tensor,
+        out: Rows,
+    ) -> None:
+        """`weights` is [taps, columns], and `pool` is [slots, the earlier taps' inputs]."""
+        taps = len(weights)
+        require(x.width == weights.shape[1] == out.width and x is not out, "convolve_history")
+        require(
+            taps <= _native.MAX_TAPS and pool.shape[1] == (taps - 1) * x.width, "convolve_history"
+        )
+        p, states = self._program, self._states(pool, slots)
+        p.native.convolve_history(
+            p.rows(x), p.address(weights), taps, self._layout(layout), states, p.rows(out)
+        )
+
+    def delta_rule(
+        self,
+        inputs: DeltaInputs,
+        a_log: torch.Tensor,
+        dt_bias: torch.Tensor,
+        heads: range,
+        group: int,
+        layout: Layout,
+        slots: Slots,
+        pool: torch.Tensor,
+        out: Rows,
+    ) -> None:
+        """`inputs` are for the value heads `heads`, and each `group` of all shares a key head."""
+        q, k, v, a, b = inputs
+        key_dim = k.width // (heads[-1] // group - heads[0] // group + 1)
+        strips = -(-v.width // len(heads) // _STRIP_COLUMNS)
+        require(a.width == b.width == len(a_log) == len(dt_bias) == len(heads), "delta_rule")
+        require(
+            q.width == k.width and v.width == out.width and key_dim <= _native.MAX_HEAD_DIM,
+            "delta_rule",
+        )
+        require(pool.shape[1] == len(heads) * strips * key_dim * _STRIP_COLUMNS, "delta_rule")
+        p = self._program
+        rows = p.rows(q), p.rows(k), p.rows(v), p.rows(a), p.rows(b)
+        head = p.address(a_log), p.address(dt_bias), key_dim, group, heads.start % group
+        p.native.delta_rule(
+            *rows, *head, self._layout(layout), self._states(pool, slots), p.rows(out)
+        )
+
+    def _states(self, pool: torch.Tensor, slots: Slots) -> _native.States:
+        at = self._program.address
+        return _native.States(
+            at(pool), pool.shape[1], at(slots.source), at(slots.keep), at(slots.snapshot)
+        )

@@ -1,0 +1,166 @@
+"""Matrix products, and the routing that divides rows among experts."""
+
+import math
+from typing import Literal
+
+import torch
+
+from truedraft_workers import _native
+from truedraft_workers.config.model import Router
+from truedraft_workers.config.sharding import PANEL_COLUMNS
+from truedraft_workers.ops.cpu.recorder import Placement, Recorder, require
+from truedraft_workers.ops.operands import Count, Routes, Rows
+from truedraft_workers.protocol.rank_config import Dtype
+from truedraft_workers.quantization.packed import BLOCK_DEPTH, FLOAT_FORMATS, PackedMatrix
+
+Epilogue = Literal["store", "add", "swiglu"]
+
+
+class ProductOps(Recorder):
+    def matmul(
+        self,
+        x: Rows,
+        weight: PackedMatrix,
+        out: Rows,
+        epilogue: Epilogue = "store",
+        limit: float = math.inf,
+    ) -> None:
+        """`add` adds the product to `out`; `swiglu` takes alternate panels as gate and up."""
+        require(
+            x.width == weight.depth and panels_for(out.width, epilogue) == len(weight.panels),
+            "matmul",
+        )
+        require(x.count.capacity == out.count.capacity and x is not out, "matmul")
+        native = self._program.native
+        product = self._product(x, weight, out, epilogue, limit)
+        (native.quantized_matmul if self._in_integers(weight) else native.matmul)(product)
+
+    def matmul_by_group(self, x: Rows, weight: PackedMatrix, groups: int, out: Rows) -> None:
+        """Each of some matrices, stored in a row, has its share of the inputs and the outputs."""
+        require(x.width == groups * weight.depth and out.width % groups == 0, "matmul_by_group")
+        require(
+            groups * panels_for(out.width // groups, "store") == len(weight.panels),
+            "matmul_by_group",
+        )
+        require(x.count.capacity == out.count.capacity, "matmul_by_group")
+        self._grouped(weight, self._product(x, weight, out, "store", math.inf, groups), groups)
+
+    def route(
+        self,
+        logits: Rows,
+        router: Router,
+        bias: torch.Tensor | None = None,
+        by_token: tuple[torch.Tensor, torch.Tensor] | None = None,
+    ) -> Routes:
+        """`by_token` is a table of each token's experts in rising order, and the rows' tokens."""
+        require(router.chosen <= logits.width == router.experts <= _native.MAX_EXPERTS, "route")
+        pairs = Count(logits.count.capacity * router.chosen)
+        experts, places, rows = torch.empty(3, pairs.capacity, dtype=torch.int32)
+        weights = torch.empty(pairs.capacity, dtype=torch.float32)
+        starts = torch.zeros(router.experts + 1, dtype=torch.int32)
+        routes = Routes(router.chosen, experts, weights, places, rows, starts, pairs)
+        p, (table, tokens) = self._program, by_token or (None, None)
+        p.native.route(
+            p.rows(logits),
+            _native.Scoring[router.scoring],
+            p.address(bias),
+            router.groups,
+            router.kept_groups,
+            p.address(table),
+            0 if table is None else len(table),
+            p.address(tokens),
+            router.normalized,
+            router.scale,
+            self._routes(routes),
+        )
+        return routes
+
+    def expert_matmul(
+        self,
+        x: Rows,
+        weight: PackedMatrix,
+        routes: Routes,
+        out: Rows,
+        epilogue: Epilogue = "store",
+        limit: float = math.inf,
+    ) -> None:
+        """`out` has a row for each pair, sorted by expert. `x` has the same rows, or the pass's."""
+        experts = len(routes.starts) - 1
+        require(x.width == weight.depth and out.count is routes.pairs, "expert_matmul")
+        require(experts * panels_for(out.width, epilogue) == len(weight.panels), "expert_matmul")
+        picks = None if x.count is routes.pairs else routes.rows
+        self._grouped(
+            weight, self._product(x, weight, out, epilogue, limit), experts, routes.starts, picks
+        )
+
+    def mix_experts(self, placed: Rows, routes: Routes, out: Rows, epilogue: Placement) -> None:
+        require(placed.width == out.width and placed.count is routes.pairs, "mix_experts")
+        p = self._program
+        p.native.mix_experts(
+            p.rows(placed), self._routes(routes), _native.Epilogue[epilogue], p.rows(out)
+        )
+
+    def _in_integers(self, weight: PackedMatrix) -> bool:
+        return in_integers(weight, self.dtype)
+
+    def _grouped(
+        self,
+        weight: PackedMatrix,
+        product: _native.Matmul,
+        groups: int,
+        starts: torch.Tensor | None = None,
+        picks: torch.Tensor | None = None,
+    ) -> None:
+        require(weight.bias is None, "a grouped product")
+        p = self._program
+        record = (
+            p.native.quantized_grouped_matmul
+            if self._in_integers(weight)
+            else p.native.grouped_matmul
+        )
+        record(product, groups, p.address(starts), p.address(picks))
+
+    def _product(
+        self,
+        x: Rows,
+        weight: PackedMatrix,
+        out: Rows,
+        epilogue: Epilogue,
+        limit: float,
+        groups: int = 1,
+    ) -> _native.Matmul:
+        p = self._program
+        staging = self.scratch("staging", out.count, groups * weight.blocks * BLOCK_DEPTH)
+        return _native.Matmul(
+            p.rows(x),
+            self._packed(weight),
+            p.address(weight.bias),
+            _native.Epilogue[epilogue],
+            self.dtype == "auto" and weight.panels.dtype == torch.bfloat16,
+            p.address(staging.tensor),
+            p.rows(out),
+            limit,
+        )
+
+    def _packed(self, weight: PackedMatrix) -> _native.Packed:
+        panels = weight.panels
+        address = self._program.address(panels)
+        codes = weight.quantization
+        form = _native.Format[codes] if codes else FLOAT_FORMATS[panels.dtype]
+        return _native.Packed(address, form, len(panels), weight.blocks)
+
+    def _routes(self, routes: Routes) -> _native.Routes:
+        by_pair = routes.experts, routes.weights, routes.places
+        tensors = *by_pair, routes.rows, routes.starts, routes.pairs.tensor
+        return _native.Routes(routes.chosen, *map(self._program.address, tensors))
+
+
+def in_integers(weight: PackedMatrix, dtype: Dtype) -> bool:
+    """Whether a product quantizes its activations."""
+    if weight.quantization == "mxfp4":
+        return dtype == "auto"
+    return weight.quantization in ("int8", "int4")
+
+
+def panels_for(outputs: int, epilogue: Epilogue) -> int:
+    return -(-outputs // PANEL_COLUMNS) * (2 if epilogue == "swiglu" else 1)

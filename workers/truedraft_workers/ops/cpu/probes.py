@@ -1,0 +1,62 @@
+"""The machine's memory bandwidth and arithmetic peak, which bound how fast a pass can be."""
+
+import itertools
+import math
+import statistics
+import timeit
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from truedraft_workers import _native
+from truedraft_workers.ops import kernel_sets
+from truedraft_workers.utils.arena import Arena
+
+_STREAMS = (1, 2, 4, 8, 16)
+_PREFETCH_BYTES = (0, 1024, 4096)
+
+
+def measure_bandwidth(cores: Sequence[int], size: int = 2 << 30, repeats: int = 2) -> float:
+    """Bytes a second, for the best of several ways to read `size` bytes on huge pages."""
+    return max(read() for read in _readers(cores, size) for _ in range(repeats))
+
+
+def bandwidth_meter(cores: Sequence[int], size: int = 1 << 30) -> Callable[[], float]:
+    """A call gives the bytes a second of that moment, read in the way that is usually best.
+
+    On a shared host, the best of many probes is a burst that no longer work can keep up.
+    """
+    readers = _readers(cores, size)
+    turns = [[read() for read in readers] for _ in range(5)]
+    medians = [statistics.median(speeds) for speeds in zip(*turns, strict=True)]
+    return readers[medians.index(max(medians))]
+
+
+def _readers(cores: Sequence[int], size: int) -> list[Callable[[], float]]:
+    memory = Arena().zeros((size,), torch.uint8).fill_(1)
+    pool = _native.ThreadPool(cores, True)
+
+    def read(streams: int, prefetch_bytes: int) -> float:
+        program = _native.Program(pool, kernel_sets.choose(None))
+        program.read_memory(memory.data_ptr(), size, streams, prefetch_bytes)
+        return size / _least_seconds(program, 1)
+
+    return [partial(read, *way) for way in itertools.product(_STREAMS, _PREFETCH_BYTES)]
+
+
+def measure_peak(cores: Sequence[int], steps: int = 10_000_000, repeats: int = 5) -> float:
+    """Floating-point operations a second, in registers, on the best kernel set for it."""
+    pool = _native.ThreadPool(cores, True)
+    best_seconds = math.inf
+    # The portable set comes last, and is far slower than any other.
+    sets = kernel_sets.available()
+    for kernel_set in sets[:-1] or sets:
+        program = _native.Program(pool, kernel_set)
+        program.arithmetic(steps)
+        best_seconds = min(best_seconds, _least_seconds(program, repeats))
+    return len(cores) * steps * _native.PROBE_FLOPS / best_seconds
+
+
+def _least_seconds(program: _native.Program, repeats: int) -> float:
+    return min(timeit.repeat(program.run, repeat=repeats, number=1))

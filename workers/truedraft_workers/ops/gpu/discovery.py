@@ -1,0 +1,117 @@
+"""Finds this machine's GPUs. A child process looks, so that the caller takes no memory on them.
+
+The buffers that only the GPU back end has, for those who plan its memory.
+"""
+
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+
+from truedraft_workers.config.attention import AttentionConfig
+from truedraft_workers.config.model import Stack
+from truedraft_workers.utils.startup import SetupError
+
+INTERPRETER = "Triton interpreter"
+
+_LEAST_CAPABILITY = (8, 0)
+"""The first with bf16 matrix units. ROCm reports higher numbers for all that it supports."""
+_SURVEY_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    index: int
+    name: str
+    total_bytes: int
+    free_bytes: int
+
+
+def is_interpreted() -> bool:
+    """Whether Triton's interpreter stands in for the GPUs, as it does in tests."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def require_triton() -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise SetupError('--device cuda needs Triton: install it with `pip install ".[cuda]"`')
+
+
+def require_gpu(index: int) -> None:
+    """In the process that will use it."""
+    import torch
+
+    if index >= (found := torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        built_for_cpus = not (torch.version.cuda or torch.version.hip)
+        raise SetupError(
+            f"--device cuda needs GPU {index}, and torch finds only {found}"
+            if found
+            else "--device cuda needs a GPU, and torch finds none"
+            + ": this build of torch is for CPUs" * built_for_cpus
+        )
+    if torch.cuda.get_device_capability(index) < _LEAST_CAPABILITY:
+        raise SetupError(
+            f"--device cuda needs compute capability 8.0 or later, which GPU {index} "
+            f"({torch.cuda.get_device_name(index)}) lacks; hide it with CUDA_VISIBLE_DEVICES"
+        )
+
+
+@functools.cache
+def find_gpus() -> tuple[GpuInfo, ...]:
+    """At least one, with the memory that was free at the first call. Raises `SetupError`."""
+    command = [sys.executable, "-P", "-m", __name__]
+    try:
+        child = subprocess.run(command, capture_output=True, text=True, timeout=_SURVEY_SECONDS)
+    except subprocess.TimeoutExpired as error:
+        raise SetupError(f"the GPUs did not answer within {_SURVEY_SECONDS} s") from error
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+        raise SetupError(f"--device cuda could not look for GPUs: {cause}")
+    answer = json.loads(child.stdout.splitlines()[-1])
+    if isinstance(answer, str):
+        raise SetupError(answer)
+    require_triton()
+    return tuple(GpuInfo(**gpu) for gpu in answer)
+
+
+def _look() -> list[GpuInfo]:
+    import torch
+
+    gpus = []
+    for index in range(max(torch.cuda.device_count(), 1)):
+        require_gpu(index)
+        free_bytes, total_bytes = torch.cuda.mem_get_info(index)
+        gpus.append(GpuInfo(index, torch.cuda.get_device_name(index), total_bytes, free_bytes))
+    return gpus
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps([asdict(gpu) for gpu in _look()]))
+    except SetupError as refusal:
+        print(json.dumps(str(refusal)))
+
+
+ATTENTION_SPLITS = 8
+SCORED_ROWS = 32
+"""The rows for which an indexer holds scores at once."""
+
+
+def split_floats(heads: int, head_dim: int) -> int:
+    """One row's attention, before its splits are merged."""
+    return heads * ATTENTION_SPLITS * (head_dim + 2)
+
+
+def extra_row_floats(stack: Stack, hidden: int, ranks: int) -> int:
+    """For one row of a model's pass, beyond what a CPU needs."""
+    mixers = {layer.mixer for layer in stack.layers}
+    splits = sum(
+        split_floats(-(-mixer.heads // ranks), mixer.head_dim)
+        for mixer in mixers
+        if isinstance(mixer, AttentionConfig)
+    )
+    # A gather's buffers grow by doubling, and earlier graphs keep the smaller ones.
+    return splits + (3 * stack.row_floats(hidden) if ranks > 1 else 0)

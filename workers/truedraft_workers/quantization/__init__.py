@@ -1,0 +1,1 @@
+"""The table of weight formats, and weights packed for the kernels."""

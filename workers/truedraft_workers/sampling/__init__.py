@@ -1,0 +1,1 @@
+"""Logits processors, grammar masks and the sampler."""

@@ -1,0 +1,79 @@
+"""The one rule that picks tokens, for the target and for drafters alike.
+
+A position's token is the argmax of its logits over the temperature, plus Gumbel noise that
+depends only on the seed, the choice, the position and the token's id.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from truedraft_workers._native import PICK_CHOICES
+from truedraft_workers.config.sharding import split
+from truedraft_workers.ops.cpu.ops import PICK_WIDTH
+from truedraft_workers.ops.interface import Ops
+from truedraft_workers.ops.operands import Rows
+from truedraft_workers.protocol.plan import NO_TOKEN
+from truedraft_workers.protocol.sampling_params import SamplingParams
+
+_WORD = 2**64 - 1
+
+
+class Pick(NamedTuple):
+    token: int
+    confidence: float
+    """Its share of a softmax over logit + temperature x noise. The last bits vary with TP size."""
+
+
+def noise_key(sampling: SamplingParams, position: int) -> int:
+    return _scramble(_scramble(sampling.seed) ^ (sampling.choice << 32 | position))
+
+
+def _scramble(x: int) -> int:
+    x = (x + 0x9E3779B97F4A7C15) & _WORD
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
+    return x ^ x >> 31
+
+
+class Sampler:
+    """Each rank picks among its own ids, and all ranks then take the same best of those."""
+
+    def __init__(
+        self,
+        ops: Ops,
+        logits: Rows,
+        own_ids: range,
+        temperature: torch.Tensor,
+        noise_keys: torch.Tensor,
+    ) -> None:
+        """Records the ops that `picks` reads the results of."""
+        ranks = ops.comm.size
+        best = ops.allocate(logits.count, ranks * PICK_WIDTH)
+        places = split(best.width, ranks)
+        own = best.columns(places[ops.comm.index])
+        ops.pick(logits.columns(own_ids), own_ids.start, temperature, noise_keys, own)
+        ops.all_gather(best, places)
+        self._count, self._fetch = logits.count, ops.memory.fetch
+        self._best = ops.memory.array(best.tensor).reshape(-1, ranks, PICK_WIDTH)
+
+    def picks(self) -> list[Pick]:
+        return [choices[0] if choices else Pick(NO_TOKEN, 0.0) for choices in self.choices()]
+
+    def choices(self) -> list[list[Pick]]:
+        """Each row's best few tokens, best first. None where its logits are not finite."""
+        return [best_of(shards) for shards in self._fetch(self._best[: self._count.get()]).tolist()]
+
+
+def best_of(shards: list[list[float]]) -> list[Pick]:
+    """From what the `pick` op wrote for each shard of a row."""
+    scored = [pair for shard in shards for pair in zip(shard[1::2], shard[2::2], strict=True)]
+    # Shards are in id order and the sort is stable, so a tie goes to the lower id.
+    scored.sort(key=lambda pair: -pair[0])
+    peak = scored[0][0]
+    total = sum(shard[0] * math.exp(shard[1] - peak) for shard in shards)
+    if not math.isfinite(total):
+        return []
+    best = scored[:PICK_CHOICES]
+    return [Pick(int(token), math.exp(score - peak) / total) for score, token in best if token >= 0]

@@ -1,1 +1,0 @@
-"""Which guesses to ask a drafter for, and which of them to verify."""

@@ -1,0 +1,161 @@
+"""Checks of the ops that keep or read a cache. Back ends may lay one out as they like, so what was
+written shows only in what is read."""
+
+from collections.abc import Callable
+from functools import partial
+
+from truedraft_workers.config.attention import NO_WINDOW, Window
+from truedraft_workers.config.kv_cache import KvFormat, KvStore, row_bytes
+from truedraft_workers.config.sharding import heads_read_by
+from truedraft_workers.ops.cpu.attention import DeltaInputs
+from truedraft_workers.ops.operands import Entries, HeadNorms, KvPages, RowPages
+from truedraft_workers.protocol.plan import PAGE_TOKENS
+from truedraft_workers.selftest import harness
+from truedraft_workers.selftest.harness import Bench, Check
+
+
+def _attention(
+    bench: Bench,
+    size: int = 24,
+    heads: range = range(2, 5),
+    group: int = 3,
+    edge: int = 128,
+    window: Window = NO_WINDOW,
+    first_slot: int = 0,
+) -> None:
+    form, kv_heads = bench.ops.kv_format, len(heads_read_by(heads, group))
+    half_bytes = PAGE_TOKENS * KvStore(kv_heads, size).vector_bytes(form)
+    cache = KvPages(harness.spoilt_pool(bench, (kv_heads, 2), half_bytes, form), size, first_slot)
+    # A norm's last bit could change how a key is rounded.
+    norms = HeadNorms(bench.normal(size), bench.normal(size), 1e-6) if form == "f32" else None
+    for batch, queries in (
+        (harness.history(), 0),
+        (harness.sequences(edge, first_slot), len(heads)),
+    ):
+        q, k, v = (bench.rows(batch.rows, each * size) for each in (queries, kv_heads, kv_heads))
+        angles = bench.rows(batch.rows, 16)
+        with bench.run() as ops:
+            ops.rope_and_cache(q, k, v, norms, angles, batch.layout, cache)
+    out = bench.rows(batch.rows, q.width)
+    with bench.run() as ops:
+        ops.attention(q, batch.layout, cache, heads, group, 0.5 / size**0.5, out, window)
+
+
+def _row_pages(bench: Bench, width: int, every: int = 1, form: KvFormat | None = None) -> RowPages:
+    form = form or bench.ops.kv_format
+    pool = harness.spoilt_pool(bench, (-(-PAGE_TOKENS // every),), row_bytes(width, form), form)
+    return RowPages(pool, width, every)
+
+
+def _fill(bench: Bench, *caches: RowPages) -> None:
+    for batch in (harness.history(), harness.sequences()):
+        x = bench.rows(batch.rows, caches[0].width)
+        with bench.run() as ops:
+            for cache in caches:
+                ops.store_rows(x, batch.layout, cache)
+
+
+def _entries(bench: Bench, width: int, every: int) -> Entries:
+    entries = Entries(_row_pages(bench, width, every), _row_pages(bench, width))
+    _fill(bench, entries.in_place, entries.displaced)
+    return entries
+
+
+def _latent_attention(
+    bench: Bench, size: int = 40, value_dim: int = 24, heads: int = 2, every: int = 32
+) -> None:
+    entries, recent, batch = (
+        _entries(bench, size, every),
+        _row_pages(bench, size),
+        harness.sequences(),
+    )
+    _fill(bench, recent)
+    q, out = bench.rows(batch.rows, heads * size), bench.rows(batch.rows, heads * value_dim)
+    with bench.run() as ops:
+        ops.latent_attention(
+            *(q, heads, batch.layout, size**-0.5, out),
+            entries=entries,
+            recent=recent,
+            window=Window(33, 1, anchored=True),
+            sinks=bench.normal(heads),
+        )
+
+
+def _select_entries(bench: Bench, every: int = 4, chosen: int = 8) -> None:
+    """The scene's repeated pages make ties. Attention shows which entries were chosen."""
+    keys, entries, batch = (
+        _entries(bench, 16, every),
+        _entries(bench, 24, every),
+        harness.sequences(),
+    )
+    q, weights = bench.rows(batch.rows, 18 * 16), bench.rows(batch.rows, 18)
+    with bench.run() as ops:
+        selection = ops.select_entries(q, weights, batch.layout, keys, chosen, harness.LONGEST)
+        q, out = bench.rows(batch.rows, 24), bench.rows(batch.rows, 24)
+        ops.latent_attention(q, 1, batch.layout, 0.2, out, entries=entries, selection=selection)
+    bench.watch(selection[:9])
+
+
+def _compress(bench: Bench) -> None:
+    batch = harness.sequences()
+    for ratio, gates in ((4, 80), (32, 40)):
+        _fill(bench, tokens := _row_pages(bench, 2 * gates, form="f32"))
+        with bench.run() as ops:
+            bias = bench.normal(ratio, gates)
+            ops.compress(tokens, batch.layout, bias, bench.rows(batch.rows, 40))
+
+
+def _convolve_history(bench: Bench) -> None:
+    batch, memory = harness.recurrences(), bench.ops.memory
+    x, out = bench.rows(batch.rows, 260), bench.rows(batch.rows, 260)
+    pool = bench.watch(memory.place(bench.normal(harness.STATES, 4 * 260)))
+    with bench.run() as ops:
+        ops.convolve_history(x, bench.normal(5, 260), batch.layout, batch.slots, pool, out)
+
+
+def _delta_rule(bench: Bench, key_dim: int = 12, value_dim: int = 40) -> None:
+    batch, heads, memory = harness.recurrences(), range(1, 3), bench.ops.memory
+    keys = bench.normal(2, batch.rows.capacity, 2 * key_dim) / key_dim**0.5
+    q, k = (bench.rows(batch.rows, 2 * key_dim, each) for each in keys)
+    v, a, b, out = (bench.rows(batch.rows, 2 * each) for each in (value_dim, 1, 1, value_dim))
+    floats = 2 * key_dim * -(-value_dim // 32) * 32
+    pool = bench.watch(memory.place(bench.normal(harness.STATES, floats)))
+    with bench.run() as ops:
+        head = bench.normal(2) - 1, bench.normal(2), heads, 2
+        ops.delta_rule(DeltaInputs(q, k, v, a, b), *head, batch.layout, batch.slots, pool, out)
+
+
+def _in_every_format(name: str, run: Callable[[Bench], None]) -> list[Check]:
+    return [
+        Check(f"{name}, f32", run),
+        Check(f"{name}, bf16", run, "auto"),
+        Check(f"{name}, int8", run, "auto", "int8"),
+    ]
+
+
+_ONE_HEAD = partial(_attention, heads=range(1), group=1)
+_WINDOWED = partial(_ONE_HEAD, window=Window(40, 1, anchored=True), first_slot=1)
+
+CHECKS = (
+    *_in_every_format("rope_and_cache and attention", _attention),
+    Check("attention, in a window", _WINDOWED),
+    Check("attention, in a sliding window", partial(_ONE_HEAD, edge=256, window=Window(125))),
+    Check("attention, with more tiles than splits", partial(_ONE_HEAD, edge=1152)),
+    Check("attention, with a large group", partial(_attention, heads=range(1, 19), group=20)),
+    *(
+        check
+        for size in (128, 256, 512)
+        for check in _in_every_format(f"attention, heads of {size}", partial(_ONE_HEAD, size=size))
+    ),
+    *_in_every_format("store_rows and latent_attention", _latent_attention),
+    *_in_every_format(
+        "latent_attention, wide",
+        partial(_latent_attention, size=288, value_dim=144, heads=17, every=4),
+    ),
+    *_in_every_format("select_entries", _select_entries),
+    Check("select_entries, of single tokens", partial(_select_entries, every=1, chosen=70)),
+    Check("compress", _compress),
+    Check("convolve_history", _convolve_history),
+    Check("delta_rule", _delta_rule),
+    Check("delta_rule, heads of 128", partial(_delta_rule, key_dim=128, value_dim=128)),
+)

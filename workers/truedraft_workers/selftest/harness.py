@@ -1,0 +1,159 @@
+"""Gives a check the same operands on any back end, and collects whatever its ops could change.
+
+Two passes for ops that read a layout: one that fills some pages, and one that reads them.
+
+A few layers in the shapes of Llama-3.1-8B, with random weights that need no files.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig, TensorInfo
+from truedraft_workers.config.kv_cache import KvFormat
+from truedraft_workers.layers.batch import Batch, Feed
+from truedraft_workers.loader.reader import ShardReader
+from truedraft_workers.loader.shapes import model_shapes
+from truedraft_workers.loader.weight_files import total_bytes
+from truedraft_workers.ops.interface import Ops
+from truedraft_workers.ops.operands import Count, Rows
+from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, Recurrence, State
+from truedraft_workers.protocol.rank_config import Dtype, KvDtype, Limits
+
+_SPARE_ROWS = 3
+_MARGIN = 3
+
+
+class Bench:
+    def __init__(self, ops: Ops) -> None:
+        self.ops = ops
+        self._generator = torch.Generator().manual_seed(0)
+        self._watched: list[torch.Tensor] = []
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def integers(self, low: int, high: int, *shape: int) -> torch.Tensor:
+        return torch.randint(low, high, shape, generator=self._generator, dtype=torch.int32)
+
+    def count(self, rows: int) -> Count:
+        count = Count(rows + _SPARE_ROWS)
+        count.set(rows)
+        return count
+
+    def rows(self, count: Count, width: int, first: torch.Tensor | None = None) -> Rows:
+        """Random but for the `first` rows. It has margins, which no op may write."""
+        buffer = self.normal(count.capacity, width + 2 * _MARGIN)
+        if first is not None:
+            buffer[: len(first), _MARGIN:-_MARGIN] = first
+        return Rows(self.watch(self.ops.memory.place(buffer))[:, _MARGIN:-_MARGIN], count)
+
+    def watch(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._watched.append(tensor)
+        return tensor
+
+    @contextmanager
+    def run(self) -> Iterator[Ops]:
+        with self.ops.record() as program:
+            yield self.ops
+        program.run()
+
+    def results(self) -> list[NDArray[Any]]:
+        memory = self.ops.memory
+        return [memory.fetch(memory.array(tensor)) for tensor in self._watched]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[Bench], None]
+    dtype: Dtype = "float32"
+    kv_dtype: KvDtype = "auto"
+    multiplies_bf16: bool = False
+
+
+PAGES = 9
+STATES = 5
+LONGEST = 2048
+
+_DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
+_TREE = (-1, 0, -1, 2, 3, 0, 4)
+"""Each draft's parent. All but the first two are displaced."""
+
+
+def history() -> Batch:
+    feed = Feed()
+    feed.add_sequence((1, 2, 3, 4, 5), 0, [0] * 5 * PAGE_TOKENS)
+    return _loaded(feed)
+
+
+def sequences(edge: int = 128, first_slot: int = 0) -> Batch:
+    """A tree whose branches cross the position `edge`, a new prompt, and a block."""
+    feed = Feed()
+    table = (*(1, 2, 3, 4) * (edge // 64 - 1), 1, 2, 3, 5, 6)
+    rows = feed.add_sequence(table, edge - 4, [0, 0])
+    _add_tree(feed, rows)
+    feed.add_sequence((7,), first_slot, [0, 0])
+    feed.add_sequence((1, 2, 8), 2 * PAGE_TOKENS, [0] * 3, causal=False)
+    return _loaded(feed)
+
+
+def recurrences() -> Batch:
+    """A tree that replaces its state, a new prompt with a snapshot, and a start from another's."""
+    feed = Feed()
+    _add_tree(feed, feed.resume(State((0, 1), 9, recurrence=Recurrence(0, 0)), 9, [0, 0]))
+    feed.resume(State((2,), 0, recurrence=Recurrence(NO_SLOT, 1, 2, 2)), 0, [0] * 5)
+    feed.resume(State((3,), 4, recurrence=Recurrence(3, 4)), 4, [0])
+    return _loaded(feed, STATES)
+
+
+def spoilt_pool(bench: Bench, shape: tuple[int, ...], size: int, form: KvFormat) -> torch.Tensor:
+    """With items of `size` bytes. It is all NaN, so reading what was never written shows."""
+    spoilt = torch.full((PAGES, *shape, size), 255, dtype=torch.uint8)
+    return bench.ops.memory.place(spoilt).view(_DTYPES[form])
+
+
+def _add_tree(feed: Feed, committed: range) -> None:
+    for parent in _TREE:
+        feed.add_child(committed.stop + parent, 0)
+
+
+def _loaded(feed: Feed, states: int = 0) -> Batch:
+    batch = Batch(Limits(LONGEST, 3, 0, len(feed.tokens), PAGES, states=states))
+    batch.load(feed)
+    return batch
+
+
+# A small vocabulary leaves nearly all the bytes to the layers.
+_LLAMA = DecoderConfig("llama", 4096, 4096, 14336, 3, 32, 8, 128, 4096, 1e-5, 500000.0)
+_TINY = DecoderConfig("llama", 64, 64, 64, 1, 2, 1, 32, 4096, 1e-5, 500000.0)
+
+_NOISE_ELEMENTS = 1_000_003
+
+
+def stand_in(tiny: bool) -> Checkpoint:
+    config = _TINY if tiny else _LLAMA
+    shapes = model_shapes(config)
+    tensors = {name: TensorInfo(Path(), "BF16", shape) for name, shape in shapes.items()}
+    return Checkpoint("a stand-in model", Path(), config, tensors, total_bytes(tensors))
+
+
+class NoiseReader(ShardReader):
+    """Every tensor goes round one run of noise, from a place of its own."""
+
+    _noise = torch.randn(_NOISE_ELEMENTS, generator=torch.Generator().manual_seed(0))
+
+    def _read(self, tensor: str, rows: range) -> torch.Tensor:
+        _, *rest = self.checkpoint.tensors[tensor].shape
+        depth, noise = math.prod(rest), self._noise
+        start = (zlib.crc32(tensor.encode()) + rows.start * depth) % len(noise)
+        values = (noise / math.sqrt(depth) if rest else 1 + noise / 10).bfloat16()
+        stop = start + len(rows) * depth
+        return values.repeat(-(-stop // len(noise)))[start:stop].clone().view(len(rows), *rest)

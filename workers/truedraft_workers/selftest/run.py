@@ -1,0 +1,160 @@
+"""Runs the checks on a GPU or a kernel set, and compares it with the portable kernels.
+
+What `doctor --verify` finds out about one rank's device.
+"""
+
+import os
+import timeit
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truedraft_workers.distributed.communicator import Alone
+from truedraft_workers.executor.backend import open_backend
+from truedraft_workers.executor.model_runner import ModelRunner
+from truedraft_workers.layers.batch import rehearsal
+from truedraft_workers.layers.decoder import Decoder
+from truedraft_workers.ops import kernel_sets
+from truedraft_workers.ops.cpu import probes
+from truedraft_workers.ops.cpu.ops import CpuOps
+from truedraft_workers.ops.gpu.device import Gpu, open_gpu
+from truedraft_workers.ops.gpu.discovery import is_interpreted
+from truedraft_workers.ops.gpu.ops import measure_peaks
+from truedraft_workers.ops.interface import Ops
+from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
+from truedraft_workers.protocol.rank_config import (
+    Cores,
+    Dtype,
+    KvDtype,
+    Limits,
+    Quantization,
+    RankSpec,
+)
+from truedraft_workers.quantization.packed import Quantizer
+from truedraft_workers.selftest import attention, elementwise, matmul, sampling
+from truedraft_workers.selftest.harness import Bench, Check, NoiseReader, stand_in
+from truedraft_workers.utils.startup import SetupError
+from truedraft_workers.worker import warmup
+
+CHECKS = (*elementwise.CHECKS, *matmul.CHECKS, *attention.CHECKS, *sampling.CHECKS)
+
+TOLERANCE = 1e-5
+"""Of values up to one, and as a share of larger ones."""
+
+
+def check_ops(gpu: Gpu, checks: Iterable[Check] = CHECKS) -> Iterator[tuple[str, bool]]:
+    """Each check's name, and whether it passed. The first run compiles, for a minute or two."""
+    for check in checks:
+        pairs = zip(run_on_gpu(gpu, check), _run_on_cpu(PORTABLE, _one_core(), check), strict=True)
+        yield check.name, all(_agree(*pair) for pair in pairs)
+
+
+def check_kernel_set(
+    kernel_set: str, cores: Cores, checks: Iterable[Check] = CHECKS
+) -> Iterator[tuple[str, bool]]:
+    """The same for a CPU, where only bf16 tiles may change a byte."""
+    for check in checks:
+        expected = _run_on_cpu(PORTABLE, _one_core(), check)
+        pairs = zip(_run_on_cpu(kernel_set, cores, check), expected, strict=True)
+        agree = _agree if kernel_set == AMX and check.multiplies_bf16 else _same_bytes
+        yield check.name, all(agree(*pair) for pair in pairs)
+
+
+def run_on_gpu(gpu: Gpu, check: Check) -> list[NDArray[Any]]:
+    from truedraft_workers.ops.gpu.ops import GpuOps
+
+    return _results(GpuOps(gpu, _one_core(), check.dtype, Alone(), check.kv_dtype), check)
+
+
+def _run_on_cpu(kernel_set: str, cores: Cores, check: Check) -> list[NDArray[Any]]:
+    return _results(CpuOps(cores, kernel_set, check.dtype, Alone(), check.kv_dtype), check)
+
+
+def _results(ops: Ops, check: Check) -> list[NDArray[Any]]:
+    check.run(bench := Bench(ops))
+    return bench.results()
+
+
+def _agree(values: NDArray[Any], expected: NDArray[Any]) -> bool:
+    finite = np.isfinite(expected)
+    errors = np.abs(values[finite] - expected[finite])
+    near = errors <= TOLERANCE * np.maximum(1, np.abs(expected[finite]))
+    return bool(near.all()) and np.array_equal(values[~finite], expected[~finite], equal_nan=True)
+
+
+def _same_bytes(values: NDArray[Any], expected: NDArray[Any]) -> bool:
+    """A NaN's payload means nothing."""
+    numbers = ~np.isnan(expected)
+    return _agree(values, expected) and values[numbers].tobytes() == expected[numbers].tobytes()
+
+
+def _one_core() -> Cores:
+    allowed = tuple(sorted(os.sched_getaffinity(0)))
+    return Cores(allowed[:1], shared=True, roam=allowed)
+
+
+ROWS = (1, 2, 4, 8, 16, 32, 64)
+
+_REPEATS = 5
+
+
+class Subject(NamedTuple):
+    """The fields of a `RankSpec` that choose its kernels."""
+
+    cores: Cores
+    isa: str | None
+    gpu: int | None
+    dtype: Dtype
+    kv_dtype: KvDtype
+    quantize: Quantization | None
+
+
+class Trial:
+    def __init__(self, subject: Subject) -> None:
+        """Loads the stand-in. It never falls back on kernels other than those asked for."""
+        if subject.isa == kernel_sets.AMX and (obstacle := kernel_sets.amx_obstacle()):
+            raise SetupError(f"AMX cannot be verified: {obstacle}")
+        self._subject = subject
+        self._interpreted = subject.gpu is not None and is_interpreted()
+        self.checkpoint = stand_in(tiny=self._interpreted)
+        limits = warmup.with_room_for_probe(Limits(1, 1, 0, 1, 1), max(ROWS))
+        backend = open_backend(RankSpec(self.checkpoint, None, limits, **subject._asdict()))
+        self.name, ops = next(backend.candidates())
+        self.numerics_class = backend.numerics_class(ops.kernel_set)
+        quantizer = None
+        if subject.quantize:
+            quantizer = Quantizer(subject.quantize, subject.cores, kernel_sets.choose(subject.isa))
+        self._reader = NoiseReader(self.checkpoint, 0, 1, quantizer=quantizer, move=backend.move)
+        self._runner = ModelRunner(ops, Decoder(self._reader), limits)
+
+    @property
+    def step_bytes(self) -> int:
+        """The weights that a pass reads, which leaves out the embedding table."""
+        return self._reader.packed_bytes - self._reader.matrices[0].panels.nbytes
+
+    def check_ops(self) -> Iterator[tuple[str, bool]]:
+        ops = self._runner.ops
+        if isinstance(ops, CpuOps):
+            return check_kernel_set(ops.kernel_set, ops.cores)
+        return check_ops(open_gpu(self._subject.gpu or 0))
+
+    def find_fault(self) -> str | None:
+        return warmup.find_fault(self._runner, self._reader.matrices)
+
+    def peaks(self) -> tuple[float, float]:
+        """Bytes, and floating-point operations, a second."""
+        if self._subject.gpu is not None:
+            return measure_peaks(open_gpu(self._subject.gpu))
+        pins = self._subject.cores.pins
+        return probes.measure_bandwidth(pins), probes.measure_peak(pins)
+
+    def pass_seconds(self) -> dict[int, float]:
+        """The least for each number of rows. They take turns, so that all meet the same noise."""
+        vocab_size = self.checkpoint.config.vocab_size
+        passes = [partial(self._runner.run, rehearsal(rows, 0, vocab_size)) for rows in ROWS]
+        repeats = 1 if self._interpreted else _REPEATS
+        turns = [[timeit.timeit(each, number=1) for each in passes] for _ in range(repeats)]
+        return dict(zip(ROWS, map(min, zip(*turns, strict=True)), strict=True))

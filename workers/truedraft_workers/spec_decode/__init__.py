@@ -1,0 +1,1 @@
+"""Drafters, the search for a draft tree, and its verification."""
