@@ -7,8 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from truedraft_workers.protocol.plan import PAGE_TOKENS
+PAGE_TOKENS = 16
+"""The tokens in one page of the KV cache."""
 
+KvDtype = Literal["auto", "int8"]
+"""The choices of `--kv-dtype`."""
 KvFormat = Literal["bf16", "f32", "int8"]
 
 ELEMENT_BYTES: dict[KvFormat, int] = {"bf16": 2, "f32": 4, "int8": 1}

@@ -12,12 +12,20 @@ from truedraft_workers.config.attention import (
     LatentAttentionConfig,
     Window,
 )
-from truedraft_workers.config.kv_cache import Footprint, KvFormat, StateStore, Store
+from truedraft_workers.config.kv_cache import Footprint, KvDtype, KvFormat, StateStore, Store
 from truedraft_workers.config.sharding import Shapes, linear, norms, under
 
+Dtype = Literal["auto", "float32"]
+"""The choices of `--dtype`. With "auto", activations are rounded to bf16 for bf16 weights."""
+Quantization = Literal["int8", "int4"]
+"""The weight formats that `--quantize` can make while the model loads."""
 Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 BY_TOKEN = "gate.tid2eid"
+
+
+def kv_format(dtype: Dtype, kv_dtype: KvDtype) -> KvFormat:
+    return "int8" if kv_dtype == "int8" else "f32" if dtype == "float32" else "bf16"
 
 
 @dataclass(frozen=True)

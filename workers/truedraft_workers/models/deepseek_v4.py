@@ -16,6 +16,7 @@ from truedraft_workers.config.attention import (
 )
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.drafter import BlockMask, DFlashConfig
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Scoring, Stack, Streams
 from truedraft_workers.models.base import Family, MtpLayout, StoredDrafter
 from truedraft_workers.models.hf_config import (
@@ -29,7 +30,6 @@ from truedraft_workers.models.hf_config import (
     rotated_columns,
     with_stack,
 )
-from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.utils.startup import SetupError
 
 # They take the published names, those of transformers, and the mix of both that it saves.
