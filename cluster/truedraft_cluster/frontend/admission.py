@@ -130,7 +130,9 @@ class Dispatcher:
         if reason := self._closed_reason or self._replica_pool.refusal:
             raise UnavailableError(reason)
         if (account.tenant, name) in self._named:
-            raise InvalidRequestError(f"request_id {reprlib.repr(name)} is already in flight")
+            raise InvalidRequestError(
+                f"request_id {reprlib.repr(name)} is already in flight", param="request_id"
+            )
         running = self._replica_pool.max_running_requests
         if len(self._unfinished) + choices > running + MAX_QUEUED_REQUESTS:
             raise OverloadedError(

@@ -25,7 +25,7 @@ from truedraft_cluster.frontend.conversation import (
     template_tools,
 )
 from truedraft_cluster.frontend.executors import Budget
-from truedraft_cluster.protocol.errors import InvalidRequestError, log_ignored
+from truedraft_cluster.protocol.errors import InvalidRequestError, blaming, log_ignored
 from truedraft_cluster.protocol.request import Chat
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.tokenizer import load_tokenizer
@@ -98,7 +98,8 @@ class ChatTemplate:
         if not tokenizer.chat_template:
             raise InvalidRequestError(
                 "the model has no chat template: send the prompt as raw text, "
-                "or start the server with --chat-template"
+                "or start the server with --chat-template",
+                param="messages",
             )
         tools = PROBE_TOOLS if with_tools else None
         try:
@@ -131,7 +132,8 @@ class ChatTemplate:
                     raise InvalidRequestError(
                         "the model's chat template never reads tools, or leaves these out, so the "
                         "model would not see them: force a call with tool_choice, or start the "
-                        "server with --chat-template"
+                        "server with --chat-template",
+                        param="tools",
                     )
         budget.allow(len(marked))
         return self.control_tokens.read_marks(marked)
@@ -154,9 +156,12 @@ class ChatTemplate:
         read = {name: given[name] for name in self._names if name in given and name not in _FIXED}
         changed = {name for name, value in _FIXED.items() if given.get(name, value) != value}
         if name := min(changed | (read.keys() & _RESERVED_NAMES), default=None):
-            raise InvalidRequestError(f"chat_template_kwargs cannot set {name}: the server does")
+            raise InvalidRequestError(
+                f"chat_template_kwargs cannot set {name}: the server does", param="template_kwargs"
+            )
         log_ignored(f"chat_template_kwargs.{name}" for name in given if name not in read)
-        check_text("chat_template_kwargs", json.dumps(read, ensure_ascii=False))
+        with blaming("template_kwargs"):
+            check_text("chat_template_kwargs", json.dumps(read, ensure_ascii=False))
         return read
 
 

@@ -18,7 +18,7 @@ from typing import Any
 from truedraft_cluster.config import ToolFormat
 from truedraft_cluster.frontend.control_tokens import MARK
 from truedraft_cluster.frontend.executors import Budget
-from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, check_size
 from truedraft_cluster.protocol.request import Message, Tool, ToolCall
@@ -34,13 +34,14 @@ Json = dict[str, Any]
 
 def template_messages(messages: Sequence[Message], budget: Budget) -> list[Json]:
     if not messages:
-        raise InvalidRequestError("the prompt is empty: it has no messages")
+        raise InvalidRequestError("the prompt is empty: it has no messages", param="messages")
     check_size("messages", messages, MAX_MESSAGES)
     budget.allow(len(messages) * _CHARACTERS_PER_ITEM)
     calls = sum(len(message.tool_calls) for message in messages)
     if calls > MAX_MESSAGES:
         raise InvalidRequestError(
-            f"messages have {calls} tool_calls, over the limit of {MAX_MESSAGES}"
+            f"messages have {calls} tool_calls, over the limit of {MAX_MESSAGES}",
+            param="messages",
         )
     budget.allow(calls * _CHARACTERS_PER_ITEM)
     budget.allow(sum(map(_characters, messages)))
@@ -73,7 +74,8 @@ def _turn(message: Message, where: str) -> Json:
     if message.role not in _ROLES:
         raise InvalidRequestError(
             f"{where} has the unknown role {reprlib.repr(message.role)}; "
-            f"the roles are {', '.join(_ROLES)}"
+            f"the roles are {', '.join(_ROLES)}",
+            param=f"{where}.role",
         )
     for field, role in (
         ("tool_calls", "assistant"),
@@ -81,9 +83,15 @@ def _turn(message: Message, where: str) -> Json:
         ("tool_call_id", "tool"),
     ):
         if getattr(message, field) and message.role != role:
-            raise InvalidRequestError(f"{where} has {field}, which only the role {role} may have")
-    check_text(where, message.content, message.name, message.reasoning, message.tool_call_id)
-    calls = [_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)]
+            raise InvalidRequestError(
+                f"{where} has {field}, which only the role {role} may have",
+                param=f"{where}.{field}",
+            )
+    with blaming(where):
+        check_text(where, message.content, message.name, message.reasoning, message.tool_call_id)
+        calls = [
+            _call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)
+        ]
     # Templates ask whether a key is there, so an unset one must not be.
     optional = {
         "name": message.name,
@@ -120,7 +128,8 @@ def _call(call: ToolCall, where: str) -> Json:
 
 
 def _tool(tool: Tool, where: str) -> Json:
-    check_text(where, tool.description)
+    with blaming(f"{where}.description"):
+        check_text(where, tool.description)
     function: Json = {"name": tool.name}
     if tool.description is not None:
         function["description"] = tool.description

@@ -91,7 +91,8 @@ class Executors:
             return await _run(self._slow, work, Budget(template_seconds=MAX_TEMPLATE_SECONDS))
         except OverBudget:
             raise InvalidRequestError(
-                f"the chat template took more than {MAX_TEMPLATE_SECONDS} s over these messages"
+                f"the chat template took more than {MAX_TEMPLATE_SECONDS} s over these messages",
+                param="messages",
             ) from None
 
     def close(self) -> None:

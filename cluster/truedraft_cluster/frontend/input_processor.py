@@ -92,8 +92,8 @@ def _logit_bias(
 ) -> tuple[tuple[int, float], ...]:
     check_size("logit_bias", asked, MAX_LOGIT_BIASES)
     for token, bias in asked.items():
-        check_token(token, "in logit_bias", vocab_size)
-        check_range(f"logit_bias for token {token}", bias, -_MAX_BIAS, _MAX_BIAS)
+        check_token("logit_bias", token, vocab_size, "in logit_bias")
+        check_range("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, f"logit_bias for token {token}")
     biases = {**dict(defaults.logit_bias), **asked}
     return tuple(sorted((token, float(bias)) for token, bias in biases.items() if bias))
 
@@ -118,7 +118,8 @@ def check_admissible(request: GenerationRequest) -> None:
     """Checks the two options that it takes to queue a request."""
     check_range("n", request.n, 1, MAX_CHOICES)
     if request.request_id is not None:
-        check_range("the length of request_id", len(request.request_id), 1, MAX_NAME_CHARACTERS)
+        length = len(request.request_id)
+        check_range("request_id", length, 1, MAX_NAME_CHARACTERS, "the length of request_id")
 
 
 @dataclass(frozen=True)
@@ -227,7 +228,9 @@ class InputProcessor:
         check_size("cache_salt", request.cache_salt, MAX_NAME_CHARACTERS, "characters")
         check_size("user", request.user, _MAX_USER_CHARACTERS, "characters")
         if request.prediction and 0 in (request.width, self.replica.widest):
-            raise InvalidRequestError("a prediction supplies drafts, so width cannot be 0")
+            raise InvalidRequestError(
+                "a prediction supplies drafts, so width cannot be 0", param="prediction"
+            )
 
     def _max_tokens(self, request: GenerationRequest, prompt_tokens: int) -> int:
         room = self.replica.context_length - prompt_tokens
@@ -240,7 +243,8 @@ class InputProcessor:
             raise ContextLengthError(
                 f"This model's maximum context length is {self.replica.context_length} tokens. "
                 f"The prompt's {prompt_tokens} tokens plus max_tokens {asked} exceed the context "
-                f"length; there is room for {room}"
+                f"length; there is room for {room}",
+                param="max_tokens",
             )
         return asked
 
@@ -249,7 +253,8 @@ class InputProcessor:
             return min(self.defaults.min_new_tokens, max_tokens)
         if not 0 <= asked <= max_tokens:
             raise InvalidRequestError(
-                f"min_tokens must be from 0 to max_tokens, which is {max_tokens}, not {asked}"
+                f"min_tokens must be from 0 to max_tokens, which is {max_tokens}, not {asked}",
+                param="min_tokens",
             )
         return asked
 
@@ -261,7 +266,7 @@ class InputProcessor:
             check_size(f"stop[{index}]", text, MAX_STOP_CHARACTERS, "characters")
             self._check_can_match(f"stop[{index}]", text, shown_special_ids)
         check_size("stop_token_ids", request.stop_token_ids, MAX_STOP_TOKEN_IDS)
-        check_tokens(request.stop_token_ids, "stop_token_ids", self.vocabulary.size)
+        check_tokens("stop_token_ids", request.stop_token_ids, self.vocabulary.size)
 
         strings, ids = [], set(request.stop_token_ids)
         for text in dict.fromkeys([*filter(None, request.stop)] or self.defaults.stop_strings):
@@ -279,7 +284,8 @@ class InputProcessor:
             if token in text and id_ not in shown_special_ids:
                 raise InvalidRequestError(
                     f"{name} contains the special token {token}, which the text leaves out: "
-                    "give it alone, or set skip_special_tokens to false"
+                    "give it alone, or set skip_special_tokens to false",
+                    param=name,
                 )
 
     def _shape(self, request: GenerationRequest, prompt: EncodedPrompt) -> ReplyShape:
@@ -292,11 +298,14 @@ class InputProcessor:
         if shape.reasoning == "none":
             return shape
         if chat.reasoning_budget is not None:
-            raise InvalidRequestError("a token budget for the reasoning is not supported")
+            raise InvalidRequestError(
+                "a token budget for the reasoning is not supported", param="reasoning_budget"
+            )
         if chat.reasoning_effort == "none" and not any(map(self.prompts.template_reads, _SWITCHES)):
             raise InvalidRequestError(
                 "reasoning_effort cannot be none: the model's chat template has no way to turn "
-                "its reasoning off"
+                "its reasoning off",
+                param="reasoning_effort",
             )
         return shape
 
@@ -309,9 +318,10 @@ class InputProcessor:
             return None
         need = "a constraint, or a forced or strict tool call, ends with an end-of-sequence token"
         if request.ignore_eos:
-            raise InvalidRequestError(f"{need}, so it cannot have ignore_eos")
+            raise InvalidRequestError(f"{need}, so it cannot have ignore_eos", param="ignore_eos")
         if not self.defaults.eos_token_ids:
-            raise InvalidRequestError(f"{need}, and this model has none")
+            param = "constraint" if request.constraint else "tools"
+            raise InvalidRequestError(f"{need}, and this model has none", param=param)
         return grammar
 
 

@@ -85,11 +85,14 @@ def after(progress: Progress, request: EngineRequest, vocab_size: int) -> Engine
     if len(progress.digests) != (needed := len(ids) if request.trace else 0):
         raise InvalidRequestError(
             f"{name} has {len(progress.digests)} digests, not {needed}: "
-            "a traced request has one for each token, and any other has none"
+            "a traced request has one for each token, and any other has none",
+            param=name,
         )
-    check_tokens(ids, name, vocab_size)
+    check_tokens(name, ids, vocab_size)
     for digest in progress.digests:
         if not _DIGEST.fullmatch(digest):
-            raise InvalidRequestError(f"{name} has {reprlib.repr(digest)}, which is not a digest")
+            raise InvalidRequestError(
+                f"{name} has {reprlib.repr(digest)}, which is not a digest", param=name
+            )
     digests = tuple(map(bytes.fromhex, progress.digests))
     return replace(request, emitted=tuple(ids), emitted_digests=digests)

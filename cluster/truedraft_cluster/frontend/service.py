@@ -26,7 +26,12 @@ from truedraft_cluster.frontend.input_processor import (
 from truedraft_cluster.frontend.memory import ID_BYTES, Account, Memory
 from truedraft_cluster.frontend.resume import out_of_context
 from truedraft_cluster.frontend.tokenizer import PromptEncoder, Vocabulary
-from truedraft_cluster.protocol.errors import InvalidRequestError, RefusalLog, UnavailableError
+from truedraft_cluster.protocol.errors import (
+    InvalidRequestError,
+    RefusalLog,
+    UnavailableError,
+    blaming,
+)
 from truedraft_cluster.protocol.limits import MAX_BATCH
 from truedraft_cluster.protocol.outputs import Choice, Delta, join_deltas
 from truedraft_cluster.protocol.request import Chat, GenerationRequest
@@ -163,13 +168,13 @@ class Service:
             # Admission comes first, so that it bounds the backlog of tokenizing too.
             tickets: list[Ticket] = []
             for index, request in enumerate(requests):
-                with _blaming(index, requests):
+                with _naming_index(index, requests):
                     place = self.dispatcher.admit(request.n, request.request_id, account, stream)
                     tickets.append(places.enter_context(place))
             # One at a time, so that a large batch takes turns with everyone else.
             outcomes: list[Resolved | None] = []
             for index, ticket in enumerate(tickets):
-                with _blaming(index, requests):
+                with _naming_index(index, requests):
                     resolve = partial(self._resolve, requests[index], ticket, seeds[index])
                     outcomes.append(await ticket.unless_ended(resolve))
             generations = []
@@ -204,7 +209,8 @@ class Service:
         ids += sum(len(choice.emitted) for choice in resolved.choices)
         account.take(account.memory.requests, ID_BYTES * ids + len(first.grammar or ""))
         if first.grammar is not None:
-            await self._grammars.check(first.grammar)
+            with blaming("constraint" if request.constraint else "tools"):
+                await self._grammars.check(first.grammar)
         return resolved
 
     async def _queued(self, work: Callable[[Budget], _T]) -> _T:
@@ -224,7 +230,7 @@ def _check_batch(requests: Sequence[GenerationRequest]) -> list[int]:
         )
     seeds = []
     for index, request in enumerate(requests):
-        with _blaming(index, requests):
+        with _naming_index(index, requests):
             check_admissible(request)
             seeds.append(choose_seed(request.seed))
     if (choices := sum(request.n for request in requests)) > MAX_BATCH:
@@ -233,13 +239,13 @@ def _check_batch(requests: Sequence[GenerationRequest]) -> list[int]:
 
 
 @contextmanager
-def _blaming(index: int, requests: Sequence[GenerationRequest]) -> Iterator[None]:
+def _naming_index(index: int, requests: Sequence[GenerationRequest]) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
         if len(requests) == 1:
             raise
-        raise type(error)(f"requests[{index}]: {error}") from None
+        raise type(error)(f"requests[{index}]: {error}", param=error.param) from None
 
 
 class FrontDoor:

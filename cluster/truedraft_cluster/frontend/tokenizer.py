@@ -83,7 +83,7 @@ class PromptEncoder:
             case str():
                 ids = self._bounded_ids("prompt", prompt, partial(self._encode, True), budget)
         if not ids:
-            raise InvalidRequestError("the prompt is empty")
+            raise InvalidRequestError("the prompt is empty", param="prompt")
         return EncodedPrompt(
             self._checked("prompt", ids, self._context_length - 1, budget), rendered
         )
@@ -100,7 +100,7 @@ class PromptEncoder:
         if isinstance(prompt, Chat):
             chat, encode = self._render(prompt, budget)
             prompt = chat.text
-        check_size("the text to tokenize", prompt, MAX_TOKENIZE_CHARACTERS, "characters")
+        check_size("prompt", prompt, MAX_TOKENIZE_CHARACTERS, "characters", "the text to tokenize")
         budget.allow(len(prompt))
         return tuple(encode(prompt))
 
@@ -114,7 +114,7 @@ class PromptEncoder:
         if len(ids) > most:
             raise self._too_long(what, f"{len(ids)} tokens")
         budget.allow(len(ids))
-        check_tokens(ids, f"the {what}", self._vocab_size)
+        check_tokens(what, ids, self._vocab_size, f"the {what}")
         return tuple(ids)
 
     def _bounded_ids(self, what: str, text: str, encode: _Encode, budget: Budget) -> Sequence[int]:
@@ -149,11 +149,13 @@ class PromptEncoder:
         start, context = f"the {what} is too long: it has {size}", self._context_length
         if what != "prompt":
             return InvalidRequestError(
-                f"{start}, and must fit in the context length of {context} tokens"
+                f"{start}, and must fit in the context length of {context} tokens",
+                param=what,
             )
         return ContextLengthError(
             f"{start}, and must leave room for an answer. "
-            f"This model's maximum context length is {context} tokens"
+            f"This model's maximum context length is {context} tokens",
+            param=what,
         )
 
 
@@ -193,7 +195,7 @@ class Vocabulary:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool, budget: Budget) -> str:
         check_size("token_ids", ids, MAX_DETOKENIZE_TOKENS)
         budget.allow(len(ids))
-        check_tokens(ids, "token_ids", self._size_with_added)
+        check_tokens("token_ids", ids, self._size_with_added)
         # The batch call lets go of the GIL.
         [text] = self._backend.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)
         return str(text)

@@ -11,6 +11,7 @@ import logging
 import re
 import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 MAX_LOGGED_REFUSALS = 100
@@ -32,7 +33,11 @@ class RequestError(Exception):
         """`loggable` is a part of the message that no client wrote, though it is no literal."""
         super().__init__(" ".join(message[:_MAX_MESSAGE_CHARACTERS].split()))
         self.param = param
-        """The path of the field at fault, in `GenerationRequest`'s names, if there is one."""
+        """The path of the field at fault, in `GenerationRequest`'s names, if there is one.
+
+        Sampling options and the fields of `Chat` go by their bare names, as in `temperature`,
+        `messages[2].role` and `template_kwargs`. In a batch, the message gives the index.
+        """
         frames = islice(traceback.walk_stack(inspect.currentframe()), _FRAMES_THAT_WORD_A_MESSAGE)
         self.literals: list[object] = [loggable, *(frame.f_code.co_consts for frame, _ in frames)]
         """The constants of the functions that wrote the message."""
@@ -64,6 +69,16 @@ class ResumeError(RequestError):
 
 class GenerationError(RequestError):
     """This request alone failed while it ran."""
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Gives this field to any refusal from within the block that does not have one yet."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        error.param = error.param or param
+        raise
 
 
 def unexpected(error: Exception) -> RequestError:

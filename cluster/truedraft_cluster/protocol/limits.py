@@ -71,30 +71,35 @@ STALL_SECONDS = 2.0
 """A client that keeps the server waiting for longer gives way to others when room is short."""
 
 
-def check_range(name: str, value: float, lowest: float, highest: float) -> None:
-    """NaN is in no range."""
+def check_range(param: str, value: float, lowest: float, highest: float, what: str = "") -> None:
+    """NaN is in no range. The message calls the value `what`, or else by its `param`."""
     if not lowest <= value <= highest:
-        raise InvalidRequestError(f"{name} must be from {lowest} to {highest}, not {value}")
+        raise InvalidRequestError(
+            f"{what or param} must be from {lowest} to {highest}, not {value}", param=param
+        )
 
 
-def check_at_least(name: str, value: int, lowest: int) -> None:
+def check_at_least(param: str, value: int, lowest: int) -> None:
     if not value >= lowest:
-        raise InvalidRequestError(f"{name} must be at least {lowest}, not {value}")
+        raise InvalidRequestError(f"{param} must be at least {lowest}, not {value}", param=param)
 
 
-def check_size(name: str, value: Sized, limit: int, unit: str = "entries") -> None:
+def check_size(param: str, value: Sized, limit: int, unit: str = "entries", what: str = "") -> None:
     if len(value) > limit:
-        raise InvalidRequestError(f"{name} has {len(value)} {unit}, over the limit of {limit}")
+        raise InvalidRequestError(
+            f"{what or param} has {len(value)} {unit}, over the limit of {limit}", param=param
+        )
 
 
-def check_tokens(ids: Iterable[int], name: str, vocab_size: int) -> None:
+def check_tokens(param: str, ids: Iterable[int], vocab_size: int, what: str = "") -> None:
     for position, token in enumerate(ids):
         if not 0 <= token < vocab_size:
-            check_token(token, f"at position {position} of {name}", vocab_size)
+            check_token(param, token, vocab_size, f"at position {position} of {what or param}")
 
 
-def check_token(token: int, where: str, vocab_size: int) -> None:
+def check_token(param: str, token: int, vocab_size: int, where: str) -> None:
     if not 0 <= token < vocab_size:
         raise InvalidRequestError(
-            f"token id {token}, {where}, is outside the vocabulary of {vocab_size} tokens"
+            f"token id {token}, {where}, is outside the vocabulary of {vocab_size} tokens",
+            param=param,
         )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
-from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.limits import MAX_FORCED_CHARACTERS, MAX_GRAMMAR_CHARACTERS
 from truedraft_cluster.protocol.request import Constraint, JsonObject, JsonSchema, OneOf, Regex
@@ -92,7 +92,8 @@ def build_grammar(constraint: Constraint | None, shape: ReplyShape) -> Grammar |
     if constraint is None and not shape.guided:
         return None
     rules = Rules(shape.marker_ids)
-    return Grammar(_Builder(shape, rules).build(constraint), rules.warnings)
+    with blaming("tools" if shape.calls else "constraint"):
+        return Grammar(_Builder(shape, rules).build(constraint), rules.warnings)
 
 
 class _Builder:
@@ -109,7 +110,8 @@ class _Builder:
             gap = literal(ANSWER_GAP)
         first = later = ""
         if constraint is not None:
-            first, later = self._answer(constraint)
+            with blaming("constraint"):
+                first, later = self._answer(constraint)
         messages = Messages(self._rules) if self._shape.reasoning == "messages" else None
         if messages and calls and isinstance(calls.syntax, TagSyntax) and calls.syntax.addressed:
             rule = self._addressed(messages, calls, calls.syntax, first)

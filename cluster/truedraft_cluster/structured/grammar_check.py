@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from truedraft_cluster.protocol.errors import InvalidRequestError, OverloadedError, UnavailableError
 from truedraft_cluster.structured import grammar_trial
+from truedraft_cluster.structured.tools import TOOL_SCHEMA
 
 CPU_SECONDS = 5.0
 """To compile a grammar and compute its first mask."""
@@ -75,7 +76,8 @@ class GrammarChecker:
             # Other requests may be waiting for the same verdict.
             error = await asyncio.shield(self._running[key])
         if error is not None:
-            raise InvalidRequestError(error)
+            param = "tools" if error.startswith(TOOL_SCHEMA) else None
+            raise InvalidRequestError(error, param=param)
 
     def close(self) -> None:
         self._process.close()

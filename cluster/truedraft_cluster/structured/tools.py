@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from truedraft_cluster.config import ToolFormat
-from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.limits import MAX_GRAMMAR_CHARACTERS, MAX_NAME_CHARACTERS, MAX_TOOLS
 from truedraft_cluster.protocol.request import Chat, NamedTool, Tool
@@ -19,6 +19,7 @@ from truedraft_cluster.structured.json_schema.forms import Form, Schema
 from truedraft_cluster.structured.json_schema.merge import read_schema
 from truedraft_cluster.structured.syntax import SYNTAXES, TO_SELF, TO_USER, CallSyntax, TagSyntax
 
+TOOL_SCHEMA = "the parameter schema of tool"
 _LONGEST_BOUND = 64
 """Of a bare string. Counting far while looking for an end tag exhausts llguidance's lexer."""
 
@@ -96,17 +97,21 @@ def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Cal
         tools, parallel = tuple(tool for tool in tools if tool.name == choice.name), False
         if not tools:
             raise InvalidRequestError(
-                f"tool_choice names {reprlib.repr(choice.name)}, which is not one of the tools"
+                f"tool_choice names {reprlib.repr(choice.name)}, which is not one of the tools",
+                param="tool_choice",
             )
     elif choice == "required" and not tools:
-        raise InvalidRequestError("tool_choice is required, but there are no tools")
+        raise InvalidRequestError(
+            "tool_choice is required, but there are no tools", param="tool_choice"
+        )
     if not tools or choice == "none":
         return None
     required = choice != "auto"
     if tool_format == "none" and not required:
         raise InvalidRequestError(
             "tool_choice auto needs a model with a known tool call format, and this one has none: "
-            "set tool_choice to required, none or the name of a tool"
+            "set tool_choice to required, none or the name of a tool",
+            param="tool_choice",
         )
     guided = required or constrained or not parallel or any(tool.strict for tool in tools)
     syntax = SYNTAXES[tool_format]
@@ -116,30 +121,38 @@ def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Cal
     for name in (TO_SELF, TO_USER):
         if syntax.addressed and name in parameters:
             raise InvalidRequestError(
-                f"a tool cannot be named {name}: this model addresses other messages to that name"
+                f"a tool cannot be named {name}: this model addresses other messages to that name",
+                param="tools",
             )
     return Calls(syntax, tools, required, parallel, guided, parameters=parameters)
 
 
 def check_tools(tools: Sequence[Tool]) -> None:
     if len(tools) > MAX_TOOLS:
-        raise InvalidRequestError(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}")
+        raise InvalidRequestError(
+            f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", param="tools"
+        )
     size = sum(len(t.name) + len(t.description or "") + len(t.parameters or "") for t in tools)
     if size > MAX_GRAMMAR_CHARACTERS:
         raise InvalidRequestError(
-            f"the tools have {size} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
+            f"the tools have {size} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}",
+            param="tools",
         )
     names: set[str] = set()
     for index, tool in enumerate(tools):
         if len(tool.name) > MAX_NAME_CHARACTERS or not _NAME.fullmatch(tool.name):
             raise InvalidRequestError(
                 f"tools[{index}] has the name {reprlib.repr(tool.name)}: a name is 1 to "
-                f"{MAX_NAME_CHARACTERS} letters, digits or any of _ - . : /"
+                f"{MAX_NAME_CHARACTERS} letters, digits or any of _ - . : /",
+                param=f"tools[{index}].name",
             )
         if tool.name in names:
-            raise InvalidRequestError(f"tools[{index}] repeats the name {tool.name!r}")
+            raise InvalidRequestError(
+                f"tools[{index}] repeats the name {tool.name!r}", param=f"tools[{index}].name"
+            )
         names.add(tool.name)
-        _parse(tool)
+        with blaming(f"tools[{index}].parameters"):
+            _parse(tool)
 
 
 def arguments_schema(tool: Tool) -> Schema:
@@ -167,4 +180,4 @@ def _parse(tool: Tool) -> dict[str, object]:
 
 
 def describe_parameters(tool: Tool) -> str:
-    return f"the parameter schema of tool {tool.name}"
+    return f"{TOOL_SCHEMA} {tool.name}"
