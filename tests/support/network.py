@@ -51,7 +51,7 @@ class NetHost:
             # A namespace belongs to a thread, and a socket stays in the one that it was made in.
             with open(f"/proc/{self.pid}/ns/net") as namespace:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
-            with asyncio.ModelRunner(loop_factory=lambda: loop) as runner:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.run(serve())
 
         thread = threading.Thread(target=run)
