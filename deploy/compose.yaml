@@ -1,4 +1,4 @@
-# A server with Prometheus and Grafana, for one machine. See docs/containers.md.
+# A server with Prometheus and Grafana, for one machine. See docs/deployment.md.
 name: truedraft
 
 services:

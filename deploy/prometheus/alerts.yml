@@ -1,4 +1,4 @@
-# docs/monitoring.md explains each alert. A ratio's denominator has a floor, which keeps a rule
+# docs/metrics.md explains each alert. A ratio's denominator has a floor, which keeps a rule
 # quiet on an idle server, and on one with too little traffic to judge.
 groups:
   - name: truedraft

@@ -1,4 +1,4 @@
-"""Runs the manual's examples in order, a page at a time. Only ports and models are replaced."""
+"""Checks the manual's links, and runs its examples with only the ports and models replaced."""
 
 import json
 import os
@@ -20,15 +20,13 @@ ROOT = Path(__file__).parents[2]
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # These start many servers, and show nothing of an answer that a tiny model could not give.
-WITH_TINY_MODELS = ("README.md", "docs/bench.md", "docs/cli.md", "docs/performance.md")
+WITH_TINY_MODELS = ("README.md", "docs/cli.md", "docs/performance.md")
 NOT_RUN = {
     "make test": "it is this suite",
     "source .venv": "the environment is already active",
     "pip install": "test_installation.py does it",
     "python -m benchmarks.peers": "it needs llama.cpp and vLLM",
     "python -m benchmarks.chaos": "test_chaos.py runs it with fewer faults",
-    "python -m benchmarks.families": "it needs 14 GB, and test_families.py runs it on small shapes",
-    "python -m benchmarks.long_context": "test_families.py runs it with a short context",
 }
 
 
@@ -139,6 +137,32 @@ def stand_ins(folder, tiny):
         lines = (json.dumps({"prompt": f"{name} {count}: " * 60}) + "\n" for count in range(3))
         (folder / f"{name}.jsonl").write_text("".join(lines))
     return dict.fromkeys((SMALL, DEFAULT, "HuggingFaceTB/SmolLM2-360M-Instruct"), tiny)
+
+
+def prose_of(path):
+    return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.M | re.S)
+
+
+def anchors_of(path):
+    """The anchors that GitHub makes from a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(path), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_relative_link_resolves():
+    links = [
+        (page, link)
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("*/README.md"), *ROOT.glob("docs/*.md")]
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page))
+    ]
+    assert links
+    broken = []
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{page.relative_to(ROOT)}: {link}")
+    assert broken == []
 
 
 @pytest.mark.timeout(1800)
