@@ -1,4 +1,4 @@
-"""What a user chooses about an engine and a server."""
+"""The options of an engine and of the server around it, as the command line sets them."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from truedraft_workers.protocol.rank_config import (
 )
 
 AUTO = "auto"
-"""The target's MTP head if it has one, and otherwise lookup."""
+"""The target's MTP head if it has one, and otherwise prompt lookup."""
 LOOKUP = "lookup"
 MTP = "mtp"
 SELF = "self"
@@ -27,9 +27,9 @@ ReasoningFormat = Literal["think", "muse", "none"]
 
 @dataclass(frozen=True)
 class ClusterOptions:
-    """Which Ray cluster the actors run on, and how long they may keep it waiting.
+    """Which Ray cluster the actors run on, and the timeouts after which one counts as lost.
 
-    With neither address, the engine has a private cluster on loopback.
+    With neither address, the engine starts a private cluster on loopback.
     """
 
     ray_address: str | None = None
@@ -37,11 +37,11 @@ class ClusterOptions:
     ray_head: str | None = None
     """HOST[:PORT] at which to start a head, which ends with the engine."""
     hosts: int | None = None
-    """How many to wait for and use, or None for those that have joined."""
+    """How many hosts to wait for and use, or None for those that have already joined."""
     step_timeout_seconds: float = 300.0
     heartbeat_timeout_seconds: float = 10.0
     in_process: bool = False
-    """No Ray at all: one replica on this host, which nothing watches or rebuilds."""
+    """Runs one replica on this host without Ray. Nothing watches it or rebuilds it."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class EngineOptions:
     """A hub id, a folder, `AUTO`, `LOOKUP`, `MTP` or `SELF`, or None for plain decoding."""
     draft_revision: str | None = None
     width: int | None = None
-    """Drafted tokens in a round, or None for `auto`."""
+    """Draft tokens per request in a round, or None for `auto`."""
     tp: int | None = 1
     """Ranks in each replica, or None for `auto`."""
     dtype: Dtype = "auto"
@@ -75,7 +75,7 @@ class EngineOptions:
     """The share of memory for weights plus KV pools, in place of either size."""
     prefix_cache: bool = True
     draft_kind: NetworkKind | None = None
-    """What the drafter's checkpoint must turn out to be, if the user said."""
+    """The kind of drafter that the user named, which the checkpoint is checked against."""
     replicas: int = 1
     cpu_bind: str | None = None
     """A list of CPUs for each rank, as in `0-31|32-63`."""
@@ -98,16 +98,18 @@ class EngineOptions:
 
     @property
     def adapts(self) -> bool:
+        """Whether the number of draft tokens is chosen anew in each round (`--width auto`)."""
         return self.draft is not None and self.width is None
 
     @property
     def looks_up(self) -> bool:
+        """Whether prompt lookup proposes draft tokens, alone or beside a drafter."""
         return self.adapts or self.draft == LOOKUP
 
 
 @dataclass(frozen=True)
 class Tls:
-    """PEM files."""
+    """The paths of the server's PEM files."""
 
     certificate_chain: Path
     private_key: Path
@@ -115,24 +117,24 @@ class Tls:
 
 @dataclass(frozen=True)
 class ListenOptions:
-    """Port 0 takes any free port."""
+    """Where the server listens, and who may call it. Port 0 takes any free port."""
 
     host: str = "127.0.0.1"
     grpc_port: int = 50051
     http_port: int = 8000
     api_keys: tuple[str, ...] = field(default=(), repr=False)
-    """Each is a tenant."""
+    """Each key is a tenant of its own."""
     private: bool = False
-    """Whether health checks and metrics need the key too, as on a command's own server."""
+    """Whether health checks and metrics need a key too, as on a server that a command starts."""
     tls: Tls | None = None
     keepalive_seconds: float = 60.0
     """How long a gRPC connection may be silent before the server pings it."""
     allow_unauthenticated: bool = False
-    """Whether it may listen beyond loopback without a key."""
+    """Whether the server may listen beyond loopback without a key."""
     allowed_origins: tuple[str, ...] = ()
-    """Of the web pages that may call it, as `scheme://host[:port]`, or `*` for all."""
+    """The origins of web pages that may call the server, as `scheme://host[:port]`, or `*`."""
     allowed_hosts: tuple[str, ...] = ()
-    """Names beside loopback's by which clients reach a server without a key, or `*` for all."""
+    """Host names, besides loopback's, that a server without a key answers to, or `*`."""
 
 
 @dataclass(frozen=True)
@@ -146,8 +148,8 @@ class ServiceOptions:
     tool_format: ToolFormat | Literal["auto"] = "auto"
     reasoning_format: ReasoningFormat | Literal["auto"] = "auto"
     log_seconds: float = 0.0
-    """Between log lines with speed and acceptance, while there is work. Zero logs none."""
+    """The interval between log lines with speed and acceptance rate. Zero turns them off."""
     recovery_seconds: float = 600.0
     """How long a request waits while no replica is up."""
     log_requests: bool = False
-    """Whether each request's ending gets a line."""
+    """Whether to log a line when a request ends."""

@@ -1,4 +1,7 @@
-"""Starts the replicas, on this machine or on a cluster, from a user's options."""
+"""Starts the replicas, on this machine or on a cluster, from a user's options.
+
+Importing this module does not import Ray, whose environment has to be set first.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -6,12 +9,11 @@ from dataclasses import dataclass, replace
 
 from truedraft_cluster.config import ClusterOptions, EngineOptions
 from truedraft_cluster.placement.checks import check_options
+from truedraft_cluster.placement.drafters import hash_checkpoints, open_checkpoints
 from truedraft_cluster.placement.machine import Host, inspect_machine
 from truedraft_cluster.placement.planner import ReplicaSpec, plan_replicas
 from truedraft_cluster.protocol.engine import Rebuild, Replica
 from truedraft_cluster.runtime import environment
-from truedraft_cluster.runtime.environment import ray_environment
-from truedraft_cluster.runtime.host_agent import hash_checkpoints, open_checkpoints
 from truedraft_cluster.runtime.waiting import deferred_signals
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.checkpoint import check_pair
@@ -23,7 +25,7 @@ from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 @dataclass(frozen=True)
 class Engine:
     replicas: tuple[Replica, ...]
-    """As they first started."""
+    """The replicas as they first started. `rebuild` replaces one that is lost."""
     rebuild: Rebuild
     target: Checkpoint
     draft: Checkpoint | None
@@ -41,26 +43,25 @@ def start_engine(options: EngineOptions, progress: Progress = no_progress) -> It
     head, address = options.cluster.ray_head, options.cluster.ray_address
     token = environment.read_token() if head or address else None
     if not token:
-        replica_specs = _plan_here(options, isa, progress)
-        hosts = list(replica_specs[0].hosts)
-    with ray_environment(token), ExitStack() as stack:
+        specs = _plan_here(options, isa, progress)
+        hosts = list(specs[0].hosts)
+    with environment.ray_environment(token), ExitStack() as stack:
         # Ray reads its environment on import, and an interrupted import can fail in any way.
         with deferred_signals():
             from truedraft_cluster.runtime.cluster import joined_cluster, own_cluster
-            from truedraft_cluster.runtime.host_pool import HostPool, OneHost, SeveralHosts
+            from truedraft_cluster.runtime.host_pool import HostPool, SingleHost
             from truedraft_cluster.runtime.launcher import Launcher
         cluster = stack.enter_context(
             joined_cluster(environment.parse_address("--ray-address", address))
             if address
             else own_cluster(environment.own_address("--ray-head", head) if head else None)
         )
-        roster: HostPool = OneHost(cluster)
-        if token:
-            roster = several = SeveralHosts(cluster, options)
-            hosts = several.muster(progress)
-            replica_specs = several.seat(_plan(options, hosts, isa))
+        pool = HostPool(cluster, options) if token else SingleHost(cluster)
+        if isinstance(pool, HostPool):
+            hosts = pool.wait_for_hosts(progress)
+            specs = pool.assign(_plan(options, hosts, isa))
         own = hosts[0]
-        with closing(Launcher(cluster, roster, replica_specs, own.target.folder)) as launcher:
+        with closing(Launcher(cluster, pool, specs, own.target.folder)) as launcher:
             replicas = launcher.start(progress)
             check_tokenizer(own.target)
             yield Engine(replicas, launcher.rebuild, own.target, own.draft, options)
@@ -73,22 +74,22 @@ def _in_process(options: EngineOptions, progress: Progress) -> Iterator[Engine]:
             "--in-process runs one replica without Ray, so it cannot go with --ray-address, "
             "--ray-head, --hosts, --step-timeout or --heartbeat-timeout"
         )
-    replica_spec = plan_engine(options, progress)
-    # Only this process then holds a rank, and needs all that a rank imports.
+    spec = plan_engine(options, progress)
+    # Only in this mode does the server hold a rank, and need all that a rank imports.
     from truedraft_cluster.runtime.local import local_replica
 
-    with local_replica(replica_spec, progress) as replica:
-        check_tokenizer(replica_spec.target)
-        yield Engine((replica,), replica.rebuild, replica_spec.target, replica_spec.draft, options)
+    with local_replica(spec, progress) as replica:
+        check_tokenizer(spec.target)
+        yield Engine((replica,), replica.rebuild, spec.target, spec.draft, options)
 
 
 def plan_engine(options: EngineOptions, progress: Progress = no_progress) -> ReplicaSpec:
-    """The first replica, on this machine alone. Starts no process. Raises `SetupError`."""
+    """Plans the first replica on this machine, and starts no process. Raises `SetupError`."""
     return _plan_here(options, _check(options), progress)[0]
 
 
 def _check(options: EngineOptions) -> str | None:
-    """Gives the kernel set that the user asks for."""
+    """Checks the options, and returns the kernel set that they ask for, if any."""
     check_options(options)
     environment.check_cluster(options.cluster)
     return kernel_sets.asked(options.numerics)
@@ -100,9 +101,9 @@ def _plan_here(
     """Hashing comes last, so that a model that does not fit is refused at once."""
     checkpoints = open_checkpoints(options, progress)
     machine = inspect_machine()
-    replica_specs = _plan(options, [Host("", "", machine, *checkpoints)], isa)
+    specs = _plan(options, [Host("", "", machine, *checkpoints)], isa)
     host = Host("", "", machine, *hash_checkpoints(checkpoints, progress))
-    return tuple(replace(replica_spec, hosts=(host,)) for replica_spec in replica_specs)
+    return tuple(replace(spec, hosts=(host,)) for spec in specs)
 
 
 def _plan(options: EngineOptions, hosts: list[Host], isa: str | None) -> tuple[ReplicaSpec, ...]:

@@ -1,4 +1,4 @@
-"""A whole server: the listeners, with an engine behind them."""
+"""Starts a whole server: the gRPC and HTTP listeners, with an engine behind them."""
 
 import concurrent.futures
 import gc
@@ -21,7 +21,7 @@ from truedraft_workers.utils.startup import Progress, no_progress
 
 # A signal that the kernel hands to another thread is acted on only once the main thread wakes.
 _SIGNAL_POLL_SECONDS = 0.25
-_SWITCH_SECONDS = 0.001
+_SWITCH_INTERVAL_SECONDS = 0.001
 _DEFAULT_SERVICE = ServiceOptions()
 
 
@@ -38,7 +38,7 @@ class Server:
         self._ended.result()
 
     def drain(self, seconds: float) -> bool:
-        """Takes no more requests. Whether the open ones ended in time."""
+        """Stops taking requests, and returns whether the open ones ended in time."""
         return _wait_for(self._drain(), seconds)
 
 
@@ -72,20 +72,20 @@ def start_server(
         loop.within(serve_http(door, http_endpoint, listen)) as http_bound,
         start_engine(engine, progress) as running,
         loop.within(door.opened(_service(running, service, chat_template))) as ended,
-        _brief_pauses(),
+        _short_gil_pauses(),
     ):
         yield Server(str(grpc_bound), str(http_bound), ended, lambda: loop.start(door.drain()))
 
 
 @contextmanager
-def _brief_pauses() -> Iterator[None]:
+def _short_gil_pauses() -> Iterator[None]:
     """Keeps the threads that read large requests from holding up the event loop.
 
-    The loop waits for the GIL after each system call, and a full collection would otherwise go
-    through all that torch and transformers have imported.
+    The loop waits for the GIL after each system call, so the switch interval is shortened. Existing
+    objects are frozen, or a full collection would walk all that torch and transformers imported.
     """
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     gc.freeze()
     try:
         yield

@@ -1,12 +1,11 @@
-"""Limits on a user's options."""
+"""Checks engine options against their limits and against each other."""
 
 import logging
 import math
 import os
 
 from truedraft_cluster.config import LOOKUP, SELF, EngineOptions
-from truedraft_cluster.placement.cores import bound_cores
-from truedraft_cluster.placement.layout import lay_out_bound
+from truedraft_cluster.placement.cores import assign_bound_hosts, parse_cpu_bind
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import KIND_NAMES, NetworkKind
 from truedraft_workers.ops.gpu.discovery import find_gpus, is_interpreted, require_triton
@@ -15,8 +14,8 @@ from truedraft_workers.utils.startup import SetupError
 logger = logging.getLogger(__name__)
 
 MAX_WIDTH = 64
-MAX_THREADS = 1024
-MAX_RANKS = 4096
+_MAX_THREADS = 1024
+_MAX_RANKS = 4096
 
 _ALGORITHMS: dict[NetworkKind, str] = {
     "model": "STANDALONE",
@@ -42,8 +41,8 @@ def check_options(options: EngineOptions) -> None:
     for flag, count in counts.items():
         if count is not None and count < 1:
             raise SetupError(f"{flag} must be at least 1, not {count}")
-    if options.threads is not None and options.threads > MAX_THREADS:
-        raise SetupError(f"--threads must be at most {MAX_THREADS}, not {options.threads}")
+    if options.threads is not None and options.threads > _MAX_THREADS:
+        raise SetupError(f"--threads must be at most {_MAX_THREADS}, not {options.threads}")
     if options.width is not None and not 0 <= options.width <= MAX_WIDTH:
         raise SetupError(f"--width must be from 0 to {MAX_WIDTH}, not {options.width}")
     _check_ranks(options)
@@ -71,7 +70,7 @@ def _check_gpus(options: EngineOptions) -> None:
     """Refuses what only CPUs can do, and then a machine without GPUs."""
     cluster, isa = options.cluster, os.environ.get("TRUEDRAFT_ISA")
     one_host = "its ranks are all on one host"
-    refusals = (
+    conflicts = (
         (options.numerics, f"--numerics {options.numerics}", "each GPU model is its own class"),
         (isa, f"TRUEDRAFT_ISA={isa}", "that names kernels for CPUs"),
         (options.matmul != "exact", "--matmul vendor", "only our own products run there"),
@@ -80,7 +79,7 @@ def _check_gpus(options: EngineOptions) -> None:
         (cluster.ray_address, "--ray-address", one_host),
         ((cluster.hosts or 1) > 1, f"--hosts {cluster.hosts}", one_host),
     )
-    for given, name, reason in refusals:
+    for given, name, reason in conflicts:
         if given:
             raise SetupError(f"{name} cannot go with --device cuda: {reason}")
     if is_interpreted():
@@ -90,13 +89,13 @@ def _check_gpus(options: EngineOptions) -> None:
 
 
 def _check_ranks(options: EngineOptions) -> None:
-    if (ranks := (options.tp or 1) * options.replicas) > MAX_RANKS:
-        raise SetupError(f"--tp times --replicas must be at most {MAX_RANKS}, not {ranks}")
-    lists, cluster = bound_cores(options), options.cluster
-    if (cluster.hosts or 1) > MAX_RANKS:
-        raise SetupError(f"--hosts must be at most {MAX_RANKS}, not {cluster.hosts}")
+    if (ranks := (options.tp or 1) * options.replicas) > _MAX_RANKS:
+        raise SetupError(f"--tp times --replicas must be at most {_MAX_RANKS}, not {ranks}")
+    lists, cluster = parse_cpu_bind(options), options.cluster
+    if (cluster.hosts or 1) > _MAX_RANKS:
+        raise SetupError(f"--hosts must be at most {_MAX_RANKS}, not {cluster.hosts}")
     if lists and cluster.ray_address is None and cluster.ray_head is None:
-        lay_out_bound(options, len(lists), cluster.hosts or 1)
+        assign_bound_hosts(options, len(lists), cluster.hosts or 1)
 
 
 def _check_cache_size(options: EngineOptions) -> None:

@@ -1,7 +1,4 @@
-"""Which cores each rank of a host computes on, and which memory is near them.
-
-`--cpu-bind`: a user's own list of CPUs for each rank of a host.
-"""
+"""Decides which host each rank runs on, which cores it has there, and which memory is near."""
 
 import logging
 import re
@@ -18,17 +15,75 @@ logger = logging.getLogger(__name__)
 
 _Shares = list[list[int]]
 
+_MAX_CPU = 8191
+"""The highest CPU number that Linux supports."""
 
-def apportion(count: int, sizes: Sequence[int], least: int = 0) -> list[int]:
-    """How many of `count` go to each place, so that the most crowded one has the most room."""
+
+def assign_hosts(options: EngineOptions, hosts: Sequence[Host]) -> list[list[int]]:
+    """Returns, for each replica, each rank's index into `hosts`."""
+    if lists := parse_cpu_bind(options):
+        return assign_bound_hosts(options, len(lists), len(hosts))
+    nodes = [_useful_nodes(host.machine) for host in hosts]
+    if options.replicas >= len(hosts):
+        cores = [host.machine.compute_cores for host in hosts]
+        counts = _apportion(options.replicas, cores, least=1)
+        tp = options.tp or max(1, min(n // count for n, count in zip(nodes, counts, strict=True)))
+        return [[host] * tp for host in _repeat(range(len(hosts)), counts)]
+
+    span = len(hosts) // options.replicas
+    span = min(span, options.tp or span)
+    groups = [range(start, start + span) for start in range(0, span * options.replicas, span)]
+    tp = options.tp or min(sum(nodes[host] for host in group) for group in groups)
+    if idle := hosts[groups[-1].stop :]:
+        logger.warning(
+            "no rank runs on %s: --replicas %d at --tp %d takes %d of the %d hosts",
+            ", ".join(host.name for host in idle),
+            options.replicas,
+            tp,
+            groups[-1].stop,
+            len(hosts),
+        )
+    return [
+        _repeat(group, _apportion(tp, [nodes[host] for host in group], least=1)) for group in groups
+    ]
+
+
+def assign_bound_hosts(options: EngineOptions, lists: int, hosts: int) -> list[list[int]]:
+    """The same under `--cpu-bind`, which gives every host `lists` ranks."""
+    ranks, replicas = lists * hosts, options.replicas
+    tp = options.tp or ranks // replicas
+    if tp * replicas != ranks:
+        given = f"{lists} list{'s' * (lists > 1)} of CPUs"
+        if hosts > 1:
+            given += f" for each of {hosts} hosts"
+        wanted = (
+            f"--tp {tp} with --replicas {replicas} needs {tp * replicas}"
+            if options.tp
+            else f"--replicas {replicas} needs a multiple of {replicas}"
+        )
+        if options.device == "cuda":
+            wanted = f"the GPUs need {tp * replicas}"
+        counts = ranks % replicas == 0 and options.device != "cuda"
+        hint = "; --tp auto counts them" if counts else ""
+        raise SetupError(f"--cpu-bind has {given}, and {wanted} in all, one for each rank{hint}")
+    rank_hosts = _repeat(range(hosts), [lists] * hosts)
+    return [rank_hosts[start : start + tp] for start in range(0, ranks, tp)]
+
+
+def _repeat(hosts: range, counts: list[int]) -> list[int]:
+    return [host for host, count in zip(hosts, counts, strict=True) for _ in range(count)]
+
+
+def _apportion(count: int, sizes: Sequence[int], least: int = 0) -> list[int]:
+    """Divides `count` among places of these sizes, so that the most crowded has the most room."""
     counts = [least] * len(sizes)
     for _ in range(count - sum(counts)):
         counts[max(range(len(sizes)), key=lambda at: sizes[at] / (counts[at] + 1))] += 1
     return counts
 
 
-def useful_nodes(machine: Machine) -> int:
-    """Ranks do equal work and wait for the slowest, so a sliver of a node is better left idle."""
+def _useful_nodes(machine: Machine) -> int:
+    """How many NUMA nodes deserve a rank. Ranks wait for the slowest, so a sliver stays idle."""
     sizes = sorted(map(len, _by_node(machine, machine.physical_cores)), reverse=True)
     _, best = max((count * size, count) for count, size in enumerate(sizes, 1))
     return min(best, machine.compute_cores)
@@ -38,7 +93,7 @@ def plan_cores(host: Host, ranks: int, threads: int | None) -> tuple[Cores, ...]
     """Gives each rank its own physical cores, else its own hyperthreads, else shared cores."""
     machine = host.machine
     if machine.compute_cores < len(machine.physical_cores):
-        return _within_quota(host, _roam(host, ranks, threads))
+        return _within_quota(host, _leave_unpinned(host, ranks, threads))
     return _within_quota(host, _pin(host, ranks, threads))
 
 
@@ -55,7 +110,7 @@ def bind_cores(host: Host, lists: Sequence[tuple[int, ...]]) -> tuple[Cores, ...
 def with_memory_nodes(
     host: Host, ranks: Sequence[Cores], rank_bytes: Sequence[int]
 ) -> tuple[Cores, ...]:
-    """Binds a rank to the nodes of its cores if they hold it: a bound rank cannot spill over."""
+    """Binds a rank to its cores' NUMA nodes if it fits there, since it could not spill over."""
     nodes = host.machine.numa_nodes
     homes = [[node for node in nodes if set(node.cores) & set(cores.affinity)] for cores in ranks]
     wanted: Counter[int | None] = Counter()
@@ -113,8 +168,8 @@ def _pin(host: Host, ranks: int, threads: int | None) -> list[Cores]:
     ]
 
 
-def _roam(host: Host, ranks: int, threads: int | None) -> list[Cores]:
-    """Under a quota, other containers have the same cores, and only the kernel knows which idle."""
+def _leave_unpinned(host: Host, ranks: int, threads: int | None) -> list[Cores]:
+    """Leaves threads unpinned under a CPU quota, since other containers use the same cores."""
     machine = host.machine
     threads = threads or max(1, machine.compute_cores // ranks)
     if ranks * threads > len(machine.cores):
@@ -151,8 +206,8 @@ def _by_node(machine: Machine, usable: Sequence[int]) -> _Shares:
 
 
 def _divide(nodes: _Shares, ranks: int, threads: int | None) -> _Shares:
-    """Parts of one node, else whole nodes, and only for a number of threads anything else."""
-    counts = apportion(ranks, [len(node) for node in nodes])
+    """Gives each rank part of one node or whole nodes, and straddles nodes only for `--threads`."""
+    counts = _apportion(ranks, [len(node) for node in nodes])
     inside = [part for node, count in zip(nodes, counts, strict=True) for part in _cut(node, count)]
     whole = [[core for at in run for core in nodes[at]] for run in _cut(range(len(nodes)), ranks)]
     if threads is None:
@@ -166,12 +221,8 @@ def _cut(items: Sequence[int], parts: int) -> _Shares:
     return [list(items[at * size // parts : (at + 1) * size // parts]) for at in range(parts)]
 
 
-_MAX_CPU = 8191
-"""Linux numbers none higher."""
-
-
-def bound_cores(options: EngineOptions) -> list[tuple[int, ...]] | None:
-    """Raises `SetupError` for all that is wrong on any host."""
+def parse_cpu_bind(options: EngineOptions) -> list[tuple[int, ...]] | None:
+    """Parses `--cpu-bind` into a list of CPUs for each rank of a host. Raises `SetupError`."""
     if options.cpu_bind is None:
         return None
     lists = [_parse_list(text) for text in options.cpu_bind.split("|")]

@@ -1,19 +1,25 @@
-"""From `--draft` to the drafter's checkpoint."""
+"""Opens the target and the drafter that the options name, and compares hosts' copies of them."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from truedraft_cluster.config import AUTO, LOOKUP, MTP, EngineOptions
+from truedraft_cluster.placement.machine import Host
 from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.loader.drafter_tensors import without_copies
-from truedraft_workers.utils.startup import SetupError
+from truedraft_workers.loader.fingerprint import difference, with_digests
+from truedraft_workers.utils.startup import Progress, SetupError
 
-Opener = Callable[[str, str | None], Checkpoint]
-"""Takes a name and a revision."""
+Checkpoints = tuple[Checkpoint, Checkpoint | None]
+"""The target and the drafter."""
 
 
-def open_drafter(options: EngineOptions, target: Checkpoint, opener: Opener) -> Checkpoint | None:
-    """None if it has no weights apart from the target's."""
+def open_drafter(
+    options: EngineOptions, target: Checkpoint, opener: Callable[[str, str | None], Checkpoint]
+) -> Checkpoint | None:
+    """Returns None for a drafter without weights of its own. `opener` takes a name and revision."""
     if options.draft_checkpoint is not None:
         return without_copies(opener(options.draft_checkpoint, options.draft_revision), target)
     if options.draft == MTP and target.mtp_head is None:
@@ -25,4 +31,46 @@ def open_drafter(options: EngineOptions, target: Checkpoint, opener: Opener) -> 
 
 
 def with_drafter_chosen(options: EngineOptions, draft: Checkpoint | None) -> EngineOptions:
+    """Resolves `--draft auto`."""
     return replace(options, draft=MTP if draft else LOOKUP) if options.draft == AUTO else options
+
+
+def open_checkpoints(options: EngineOptions, progress: Progress) -> Checkpoints:
+    target = open_checkpoint(options.model, options.revision, progress)
+    return target, open_drafter(options, target, partial(open_checkpoint, progress=progress))
+
+
+def hash_checkpoints(checkpoints: Checkpoints, progress: Progress) -> Checkpoints:
+    target, draft = checkpoints
+    return with_digests(target, progress), draft and with_digests(draft, progress)
+
+
+def pin_revisions(options: EngineOptions, own: Checkpoints) -> EngineOptions:
+    """Pins the commits that the server holds, since a branch may move before a host joins.
+
+    It pins the choice of drafter too, since only some hosts' copies may have an MTP head.
+    """
+    target, draft = own
+    options = with_drafter_chosen(options, draft)
+    draft_revision = _commit(draft) if draft else None
+    return replace(options, revision=_commit(target), draft_revision=draft_revision)
+
+
+def _commit(checkpoint: Checkpoint) -> str | None:
+    """The commit of a checkpoint in the hub's cache, where that is the name of its folder."""
+    cached = f"models--{checkpoint.name.replace('/', '--')}"
+    return checkpoint.folder.name if checkpoint.folder.parts[-3:-2] == (cached,) else None
+
+
+def check_same_checkpoints(host: Host, own: Host) -> None:
+    if bool(host.draft) != bool(own.draft):
+        raise SetupError(
+            f"host {host.address} holds another {host.target.name} than the server started with: "
+            "only one of them has an MTP head"
+        )
+    for theirs, ours in ((host.target, own.target), (host.draft, own.draft)):
+        if theirs and ours and (how := difference(theirs.digests, ours.digests)):
+            raise SetupError(
+                f"host {host.address} holds another {theirs.name} than the server started with: "
+                + how
+            )

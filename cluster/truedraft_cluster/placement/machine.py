@@ -1,11 +1,4 @@
-"""What this process may use of the machine.
-
-The memory and CPU limits of this process's control groups, version 1 or 2.
-
-Lists of CPUs or NUMA nodes, as Linux writes them: `0-3,8`.
-
-A host that ranks can run on.
-"""
+"""Reads the cores, NUMA nodes and memory that this process may use, within its cgroup limits."""
 
 import os
 import platform
@@ -16,90 +9,6 @@ from itertools import groupby
 from pathlib import Path
 
 from truedraft_workers.config.checkpoint import Checkpoint
-
-
-@dataclass(frozen=True)
-class MemoryLimit:
-    total_bytes: int
-    available_bytes: int
-
-
-@dataclass(frozen=True)
-class _Layout:
-    limit_file: str
-    usage_file: str
-    page_cache_keys: tuple[str, ...]
-    quota_files: tuple[str, ...]
-    """Together they hold a quota and then its period."""
-
-
-_V2 = _Layout("memory.max", "memory.current", ("active_file", "inactive_file"), ("cpu.max",))
-_V1 = _Layout(
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    ("total_active_file", "total_inactive_file"),
-    ("cpu.cfs_quota_us", "cpu.cfs_period_us"),
-)
-
-
-def memory_limits(root: Path) -> list[MemoryLimit]:
-    """The limits on this process's group and on those above it. All of them apply."""
-    limits = (_read_limit(folder, layout) for folder, layout in _groups(root, "memory"))
-    return [limit for limit in limits if limit]
-
-
-def cpu_quota(root: Path) -> float | None:
-    """The tightest quota on this process's group and on those above it, in cores."""
-    quotas = (_read_quota(folder, layout) for folder, layout in _groups(root, "cpu"))
-    return min((quota for quota in quotas if quota), default=None)
-
-
-def _groups(root: Path, controller: str) -> Iterator[tuple[Path, _Layout]]:
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        group = Path(name.lstrip("/"))
-        # Version 1 mounts `cpu,cpuacct` under that name, or under `cpu`, or under both.
-        for mount in {controllers, controller} if controllers else {""}:
-            for ancestor in (group, *group.parents):
-                yield root / "sys/fs/cgroup" / mount / ancestor, _V1 if controllers else _V2
-
-
-def _read_limit(folder: Path, layout: _Layout) -> MemoryLimit | None:
-    try:
-        total = int((folder / layout.limit_file).read_text())
-        usage = int((folder / layout.usage_file).read_text())
-    except (OSError, ValueError):  # a group that a container cannot see, or a limit of "max"
-        return None
-    stat = folder / "memory.stat"
-    counters = [line.split() for line in stat.read_text().splitlines()] if stat.exists() else []
-    # Usage includes cached files, such as weights just downloaded, which the kernel can drop.
-    page_cache = sum(int(value) for key, value in counters if key in layout.page_cache_keys)
-    return MemoryLimit(total, max(0, total - usage + page_cache))
-
-
-def _read_quota(folder: Path, layout: _Layout) -> float | None:
-    try:
-        text = " ".join((folder / name).read_text() for name in layout.quota_files)
-        quota, period = map(int, text.split())
-    except (OSError, ValueError):  # as for memory
-        return None
-    return quota / period if quota > 0 else None
-
-
-def parse_ranges(text: str) -> set[int]:
-    """For the kernel's own text, so it checks nothing."""
-    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
-    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
-
-
-def format_ranges(ids: Iterable[int]) -> str:
-    runs = groupby(enumerate(sorted(set(ids))), key=lambda pair: pair[1] - pair[0])
-    spans = ([number for _, number in run] for _, run in runs)
-    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
-
 
 _FREEABLE = ("MemFree", "Active(file)", "Inactive(file)")
 
@@ -122,19 +31,40 @@ class Machine:
     physical_cores: tuple[int, ...]
     """The first allowed logical CPU of each physical core."""
     numa_nodes: tuple[NumaNode, ...]
-    """Those with an allowed CPU."""
+    """The nodes that have an allowed CPU."""
     memory_total_bytes: int
     memory_available_bytes: int
     cpu_quota: float | None = None
     """The processor time that the cgroup allows, in cores."""
     memory_limit_bytes: int | None = None
-    """The cgroup's limit, which the total and what is available already respect."""
+    """The cgroup's limit, which the total and available memory already respect."""
 
     @property
     def compute_cores(self) -> int:
         """How many compute threads can run without waiting for each other."""
         physical = len(self.physical_cores)
         return physical if self.cpu_quota is None else max(1, min(physical, int(self.cpu_quota)))
+
+
+@dataclass(frozen=True)
+class Host:
+    """A machine that ranks can run on, with its copies of the checkpoints."""
+
+    id: str
+    """The id of its Ray node, which is empty for this machine before Ray has started."""
+    address: str
+    machine: Machine
+    target: Checkpoint
+    """The checkpoint as that host opened it, so its paths are valid only there."""
+    draft: Checkpoint | None
+    gpu: int | None = None
+    """Set if this stands for one GPU while memory is planned. The memory is then that GPU's."""
+
+    @property
+    def name(self) -> str:
+        if self.gpu is not None:
+            return f"GPU {self.gpu}"
+        return "this host" if self.address in ("", "127.0.0.1") else f"host {self.address}"
 
 
 def inspect_machine() -> Machine:
@@ -147,7 +77,7 @@ def read_machine(root: Path, allowed: set[int]) -> Machine:
     cores = tuple(sorted(allowed))
     meminfo = (root / "proc/meminfo").read_text()
     total, available = _bytes_of(meminfo, "MemTotal"), _bytes_of(meminfo, "MemAvailable")
-    limits = [limit for limit in memory_limits(root) if limit.total_bytes < total]
+    limits = [limit for limit in _memory_limits(root) if limit.total_bytes < total]
     folders = {int(path.name[4:]): path for path in sorted(system.glob("node/node[0-9]*"))}
     memories = {node: _read(folder / "meminfo") for node, folder in folders.items()}
     permitted = _permitted_memories(memories, _read(root / "proc/self/status"))
@@ -161,9 +91,21 @@ def read_machine(root: Path, allowed: set[int]) -> Machine:
         numa_nodes=_numa_nodes(folders, allowed, permitted),
         memory_total_bytes=min([total, *(limit.total_bytes for limit in limits)]),
         memory_available_bytes=min([available, *(limit.available_bytes for limit in limits)]),
-        cpu_quota=cpu_quota(root),
+        cpu_quota=_cpu_quota(root),
         memory_limit_bytes=min((limit.total_bytes for limit in limits), default=None),
     )
+
+
+def format_ranges(ids: Iterable[int]) -> str:
+    runs = groupby(enumerate(sorted(set(ids))), key=lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def _parse_ranges(text: str) -> set[int]:
+    """Parses a list such as `0-3,8`. It is for the kernel's own text, so it checks nothing."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _cpu_name(cpuinfo: Path) -> str:
@@ -183,12 +125,12 @@ def _freeable_bytes(node_meminfo: str) -> int:
 
 def _permitted_memories(memories: dict[int, str], status: str) -> dict[int, str]:
     match = re.search(r"^Mems_allowed_list:(.*)$", status, re.MULTILINE)
-    permitted = parse_ranges(match[1]) if match else set(memories)
+    permitted = _parse_ranges(match[1]) if match else set(memories)
     return {node: meminfo for node, meminfo in memories.items() if node in permitted}
 
 
 def _first_sibling(system: Path, core: int, allowed: set[int]) -> bool:
-    siblings = parse_ranges(_read(system / f"cpu/cpu{core}/topology/thread_siblings_list"))
+    siblings = _parse_ranges(_read(system / f"cpu/cpu{core}/topology/thread_siblings_list"))
     return core == min(siblings & allowed, default=core)
 
 
@@ -198,7 +140,7 @@ def _numa_nodes(
     nodes = [
         NumaNode(
             node,
-            tuple(sorted(parse_ranges(_read(folder / "cpulist")) & allowed)),
+            tuple(sorted(_parse_ranges(_read(folder / "cpulist")) & allowed)),
             _freeable_bytes(memories.get(node, "")),
         )
         for node, folder in sorted(folders.items())
@@ -215,19 +157,73 @@ def _read(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Host:
-    id: str
-    """Its Ray node, or empty for this machine before Ray has started."""
-    address: str
-    machine: Machine
-    target: Checkpoint
-    """As opened on that host, so its paths hold only there."""
-    draft: Checkpoint | None
-    gpu: int | None = None
-    """If it stands for one GPU while memory is planned. The machine's memory is then that GPU's."""
+class _MemoryLimit:
+    total_bytes: int
+    available_bytes: int
 
-    @property
-    def name(self) -> str:
-        if self.gpu is not None:
-            return f"GPU {self.gpu}"
-        return "this host" if self.address in ("", "127.0.0.1") else f"host {self.address}"
+
+@dataclass(frozen=True)
+class _CgroupFiles:
+    """The files of a cgroup, which differ between versions 1 and 2."""
+
+    limit_file: str
+    usage_file: str
+    page_cache_keys: tuple[str, ...]
+    quota_files: tuple[str, ...]
+    """Together they hold a quota and then its period."""
+
+
+_V2 = _CgroupFiles("memory.max", "memory.current", ("active_file", "inactive_file"), ("cpu.max",))
+_V1 = _CgroupFiles(
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_active_file", "total_inactive_file"),
+    ("cpu.cfs_quota_us", "cpu.cfs_period_us"),
+)
+
+
+def _memory_limits(root: Path) -> list[_MemoryLimit]:
+    """The limits on this process's group and on those above it. All of them apply."""
+    limits = (_read_limit(folder, files) for folder, files in _cgroups(root, "memory"))
+    return [limit for limit in limits if limit]
+
+
+def _cpu_quota(root: Path) -> float | None:
+    """The tightest quota on this process's group and on those above it, in cores."""
+    quotas = (_read_quota(folder, files) for folder, files in _cgroups(root, "cpu"))
+    return min((quota for quota in quotas if quota), default=None)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, _CgroupFiles]]:
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        group = Path(name.lstrip("/"))
+        # Version 1 mounts `cpu,cpuacct` under that name, or under `cpu`, or under both.
+        for mount in {controllers, controller} if controllers else {""}:
+            for ancestor in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / mount / ancestor, _V1 if controllers else _V2
+
+
+def _read_limit(folder: Path, files: _CgroupFiles) -> _MemoryLimit | None:
+    try:
+        total = int((folder / files.limit_file).read_text())
+        usage = int((folder / files.usage_file).read_text())
+    except (OSError, ValueError):  # a group that a container cannot see, or a limit of "max"
+        return None
+    stat = folder / "memory.stat"
+    counters = [line.split() for line in stat.read_text().splitlines()] if stat.exists() else []
+    # Usage includes cached files, such as weights just downloaded, which the kernel can drop.
+    page_cache = sum(int(value) for key, value in counters if key in files.page_cache_keys)
+    return _MemoryLimit(total, max(0, total - usage + page_cache))
+
+
+def _read_quota(folder: Path, files: _CgroupFiles) -> float | None:
+    try:
+        text = " ".join((folder / name).read_text() for name in files.quota_files)
+        quota, period = map(int, text.split())
+    except (OSError, ValueError):  # a group that a container cannot see, or a quota of "max"
+        return None
+    return quota / period if quota > 0 else None

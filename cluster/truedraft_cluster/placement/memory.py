@@ -1,4 +1,4 @@
-"""Whether the models fit, and how much KV cache and context go beside them."""
+"""Checks that the models fit in memory, and sizes the KV cache and the context beside them."""
 
 import logging
 import math
@@ -7,29 +7,33 @@ from dataclasses import dataclass, replace
 
 from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.machine import Host
-from truedraft_cluster.placement.memory_model import CacheBudget, Needs
+from truedraft_cluster.placement.memory_model import CacheBudget, MemoryModel
 from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.ops.gpu.discovery import GpuInfo
 from truedraft_workers.protocol.plan import PAGE_TOKENS, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.utils.startup import SetupError
 
 logger = logging.getLogger(__name__)
 
-Tenants = Sequence[tuple[Host, Sequence[int]]]
+HostRanks = Sequence[tuple[Host, Sequence[int]]]
 """Each host with the indices of the ranks on it."""
+
+_GPU_RESERVED_BYTES = 1_000_000_000
+"""GPU memory for CUDA graphs, NCCL's buffers and an indexer's scores."""
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     context_length: int
     pages: int
-    """In each replica's pools that hold every position."""
+    """The pages in each of a replica's full-attention KV pools."""
     sequences: int
 
 
 @dataclass(frozen=True)
 class _Room:
-    """On one host, over the ranks of all replicas there."""
+    """The memory left for the KV cache on one host, over the ranks of all replicas there."""
 
     host: Host
     weight_bytes: int
@@ -38,14 +42,14 @@ class _Room:
     ranks: Sequence[int]
 
 
-def plan_memory(options: EngineOptions, needs: Needs, tenants: Tenants) -> MemoryPlan:
-    context = _wanted_context(options, tenants[0][0].target)
-    rooms = [_measure_room(options, needs, host, ranks) for host, ranks in tenants]
+def plan_memory(options: EngineOptions, memory: MemoryModel, host_ranks: HostRanks) -> MemoryPlan:
+    context = _wanted_context(options, host_ranks[0][0].target)
+    rooms = [_measure_room(options, memory, host, ranks) for host, ranks in host_ranks]
     tightest = min(rooms, key=lambda room: room.spare_pages)
     if options.kv_cache_tokens is not None:
         flag, budget = "--kv-cache-tokens", tightest.spare_pages
     elif options.kv_cache_gib is not None:
-        page_bytes = max(1, PAGE_TOKENS * sum(needs.token_bytes))
+        page_bytes = max(1, PAGE_TOKENS * sum(memory.token_bytes))
         flag, budget = "--kv-cache-gib", _pages_for_gib(options.kv_cache_gib, page_bytes, tightest)
     elif options.memory_fraction is not None:
         flag = "--memory-fraction"
@@ -53,7 +57,7 @@ def plan_memory(options: EngineOptions, needs: Needs, tenants: Tenants) -> Memor
     else:
         flag, budget = "--kv-cache-tokens", tightest.spare_pages // 2
     cache = CacheBudget(
-        needs.side_pools,
+        memory.side_pools,
         tightest.ranks,
         tightest.page_bytes,
         budget,
@@ -83,16 +87,18 @@ def plan_memory(options: EngineOptions, needs: Needs, tenants: Tenants) -> Memor
     return MemoryPlan(context, pages, sequences)
 
 
-def fit_buffers(limits: Limits, needs: Needs, tenants: Tenants) -> Limits:
-    """Busy rounds draft less where their buffers would not fit, which costs only speed."""
+def fit_buffers(limits: Limits, memory: MemoryModel, host_ranks: HostRanks) -> Limits:
+    """Caps the draft tokens in a round if its buffers would not fit, which costs only speed."""
     drafts = limits.sequences * limits.widest
-    host, ranks = min(tenants, key=lambda each: _left(limits, needs, *each) / len(each[1]))
-    if _left(limits, needs, host, ranks) >= 0:
+    host, ranks = min(
+        host_ranks, key=lambda each: _bytes_left(limits, memory, *each) / len(each[1])
+    )
+    if _bytes_left(limits, memory, host, ranks) >= 0:
         return limits
-    left_bytes = _left(replace(limits, round_drafts=0), needs, host, ranks)
-    fitting = left_bytes // (len(ranks) * needs.row_bytes)
+    left_bytes = _bytes_left(replace(limits, round_drafts=0), memory, host, ranks)
+    fitting = left_bytes // (len(ranks) * memory.row_bytes)
     fitted = replace(limits, round_drafts=max(limits.widest, fitting))
-    if (lacking_bytes := -_left(fitted, needs, host, ranks)) > 0:
+    if (lacking_bytes := -_bytes_left(fitted, memory, host, ranks)) > 0:
         logger.warning(
             "a full KV cache and a full batch together would find %s memory on %s; "
             "lower the cache's size, --max-running-requests or --prefill-chunk",
@@ -109,27 +115,29 @@ def fit_buffers(limits: Limits, needs: Needs, tenants: Tenants) -> Limits:
     return fitted
 
 
-def _left(limits: Limits, needs: Needs, host: Host, ranks: Sequence[int]) -> int:
-    return host.machine.memory_available_bytes - needs.runtime(ranks) - needs.full(ranks, limits)
+def _bytes_left(limits: Limits, memory: MemoryModel, host: Host, ranks: Sequence[int]) -> int:
+    return host.machine.memory_available_bytes - memory.runtime(ranks) - memory.full(ranks, limits)
 
 
-def _measure_room(options: EngineOptions, needs: Needs, host: Host, ranks: Sequence[int]) -> _Room:
+def _measure_room(
+    options: EngineOptions, memory: MemoryModel, host: Host, ranks: Sequence[int]
+) -> _Room:
     available_bytes = host.machine.memory_available_bytes
-    fixed_bytes = needs.loaded(ranks) + needs.runtime(ranks)
+    fixed_bytes = memory.loaded(ranks) + memory.runtime(ranks)
     # Ranks beyond the last attention head hold no pages.
-    page_bytes = max(1, needs.page(ranks))
+    page_bytes = max(1, memory.page(ranks))
     least_bytes = fixed_bytes + 2 * page_bytes
     if least_bytes > available_bytes:
         models = " with ".join(model.name for model in (host.target, host.draft) if model)
         replicas = f" and --replicas {options.replicas}" if options.replicas > 1 else ""
         raise SetupError(
-            f"not enough memory for {models}: {gigabytes(needs.weights(ranks))} of weights need "
+            f"not enough memory for {models}: {gigabytes(memory.weights(ranks))} of weights need "
             f"{gigabytes(least_bytes)} at --tp {options.tp}{replicas}, and "
             f"{gigabytes(available_bytes)} is available on {host.name}, "
             f"{shortfall(least_bytes, available_bytes)}"
         )
     spare_pages = (available_bytes - fixed_bytes) // page_bytes
-    return _Room(host, needs.weights(ranks), page_bytes, spare_pages, ranks)
+    return _Room(host, memory.weights(ranks), page_bytes, spare_pages, ranks)
 
 
 def _pages_for_tokens(tokens: int, room: _Room) -> int:
@@ -179,7 +187,7 @@ def _pages_for_fraction(fraction: float, room: _Room) -> int:
 
 
 def _wanted_context(options: EngineOptions, target: Checkpoint) -> int:
-    """The drafter's own maximum plays no part: past it, drafts are only worse."""
+    """The drafter's own maximum does not count, since beyond it drafts are merely worse."""
     maximum = target.config.max_position_embeddings
     context = options.context_length or maximum
     if context > maximum:
@@ -206,8 +214,33 @@ def _fit_context(options: EngineOptions, context: int, pool_tokens: int, size_fl
 
 
 def _round_down(limit: float) -> str:
-    """So that the figure in a message is one that works."""
+    """Rounds down, so that the figure in a message is one that works."""
     return f"{math.floor(limit * 1000) / 1000:g}"
+
+
+def gpus_as_hosts(
+    options: EngineOptions, memory: MemoryModel, host: Host, gpus: Sequence[GpuInfo], widest: int
+) -> HostRanks:
+    """Describes each GPU as a host of one rank, less its buffers, which are allocated up front."""
+    rows = options.prefill_chunk + options.max_running_requests * (widest + 1)
+    host_ranks = []
+    for slot, gpu in enumerate(gpus):
+        ranks = (slot % len(memory.token_bytes),)
+        buffer_bytes = memory.whole_buffers(rows)
+        available_bytes = gpu.free_bytes - _GPU_RESERVED_BYTES - buffer_bytes
+        fixed_bytes = memory.loaded(ranks) + memory.runtime(ranks)
+        if fixed_bytes > available_bytes:
+            raise SetupError(
+                f"GPU {gpu.index} has {gigabytes(gpu.free_bytes)} free, "
+                f"{shortfall(fixed_bytes, available_bytes)} for {gigabytes(memory.weights(ranks))} "
+                f"of weights and {gigabytes(buffer_bytes)} of buffers; "
+                "raise --tp, give --quantize or lower --max-running-requests"
+            )
+        machine = replace(
+            host.machine, memory_total_bytes=gpu.total_bytes, memory_available_bytes=available_bytes
+        )
+        host_ranks.append((replace(host, machine=machine, gpu=gpu.index), ranks))
+    return host_ranks
 
 
 def gigabytes(size_bytes: int) -> str:
@@ -215,5 +248,5 @@ def gigabytes(size_bytes: int) -> str:
 
 
 def shortfall(needed_bytes: int, available_bytes: int) -> str:
-    """Rounded up, so that adding this much is enough."""
+    """Rounds up, so that adding this much memory is enough."""
     return f"{math.ceil((needed_bytes - available_bytes) / 1e8) / 10:.1f} GB too little"

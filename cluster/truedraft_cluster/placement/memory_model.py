@@ -1,6 +1,7 @@
-"""The memory that a replica's ranks need.
+"""Estimates the memory that a replica's ranks need for weights, KV pools and buffers.
 
-The pools whose size follows from how many requests run, and not from how long they are.
+The full-attention pools grow with the tokens held. The side pools, for sliding windows and
+recurrent states, grow with the number of running requests.
 """
 
 import math
@@ -18,17 +19,32 @@ from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, PAGE_TOKENS, pages_
 from truedraft_workers.protocol.rank_config import Limits, Quantization, WindowPool, kv_format
 
 _CACHE_FACTOR = 2
-"""Each pool has as much again for the prefix cache."""
+"""A side pool has as much again for the prefix cache."""
+_RUNTIME_BYTES = 600_000_000
+"""Ray's own processes and a coordinator."""
+_COORDINATOR_BYTES = 150_000_000
+_RANK_BYTES = 400_000_000
+"""A rank's interpreter and torch."""
+_WEIGHT_OVERHEAD = 1.05
+"""Padding to whole panels, and what more than one rank holds."""
+_PICK_FLOATS = 64
+"""At least what a rank reports of a row's best tokens."""
+_FULL_LOGITS_ROWS = 64
+"""Rows of logits, raw and processed, that a model keeps for sampling options and logprobs."""
+_BLOCK_LOGITS_ROWS = 64
+"""Rows of logits in which a block drafter conditions a draft token on the ones before it."""
+_GPU_PROCESSOR_ROWS = 272
+"""A GPU's scratch for the logits processors of 32 rows, twice over, in rows of logits."""
 
 
 @dataclass(frozen=True)
-class WindowNeeds:
+class _WindowModel:
     reach: int
     page_bytes: tuple[int, ...]
-    """For each rank."""
+    """The size of a page on each rank."""
 
     def pool(self, limits: Limits) -> WindowPool:
-        """A sequence never holds more pages here than in the pool that has all its positions."""
+        """A sequence never holds more pages here than in the full-attention pool."""
         behind = min(self.reach, limits.context_length)
         each = pages_for(behind + MAX_WIDTH + 1) + 2
         pages = _CACHE_FACTOR * limits.sequences * each + pages_for(limits.prefill_tokens)
@@ -37,10 +53,10 @@ class WindowNeeds:
 
 @dataclass(frozen=True)
 class SidePools:
-    window: WindowNeeds | None = None
-    draft_window: WindowNeeds | None = None
+    window: _WindowModel | None = None
+    draft_window: _WindowModel | None = None
     state_bytes: tuple[int, ...] = ()
-    """For each rank, one recurrent state, if the target has any."""
+    """The size of one recurrent state on each rank, if the target has recurrent layers."""
 
     def added_to(self, limits: Limits) -> Limits:
         return replace(
@@ -51,16 +67,19 @@ class SidePools:
         )
 
     def size(self, ranks: Sequence[int], limits: Limits) -> int:
-        """Of the pools that `limits` has."""
+        """The bytes of the side pools that `limits` has."""
         pools = [(self.state_bytes, limits.states)]
-        for needs, pool in ((self.window, limits.window), (self.draft_window, limits.draft_window)):
-            pools += [(needs.page_bytes, pool.pages)] if needs and pool else []
+        for window, pool in (
+            (self.window, limits.window),
+            (self.draft_window, limits.draft_window),
+        ):
+            pools += [(window.page_bytes, pool.pages)] if window and pool else []
         return sum(count * each[rank] for each, count in pools if count for rank in ranks)
 
 
 @dataclass(frozen=True)
 class CacheBudget:
-    """Memory for all pools of some ranks, counted in pages of those that hold every position."""
+    """The memory for all KV pools of some ranks, counted in full-attention pages."""
 
     side: SidePools
     ranks: Sequence[int]
@@ -80,7 +99,7 @@ class CacheBudget:
         return bisect_right(range(1, self.pages + 1), self.pages * self.page_bytes, key=cost)
 
     def most_sequences(self, wanted: int, pages: int) -> int:
-        """Fewer than wanted if their states would take over half, or leave less than `pages`."""
+        """Lowers `wanted` if the states would take over half the memory, or leave under `pages`."""
 
         def too_many(sequences: int) -> bool:
             crowded = 2 * self.side_bytes(0, sequences) > self.pages * self.page_bytes
@@ -91,35 +110,18 @@ class CacheBudget:
         return max(1, bisect_right(range(1, min(wanted, sys.maxsize)), False, key=too_many))
 
 
-_RUNTIME_BYTES = 600_000_000
-"""Ray's own processes and a coordinator."""
-_COORDINATOR_BYTES = 150_000_000
-_RANK_BYTES = 400_000_000
-"""A rank's interpreter and torch."""
-_WEIGHT_OVERHEAD = 1.05
-"""Padding to whole panels, and what more than one rank holds."""
-_PICK_FLOATS = 64
-"""At least what a rank reports of a row's best tokens."""
-_WHOLE_ROWS = 64
-"""Rows of logits that a model keeps apart, raw and shaped, for sampling options and logprobs."""
-_FINISHED_ROWS = 64
-"""Rows of logits in which a block drafter fits its guesses to the ones before."""
-_SHAPING_ROWS = 272
-"""On a GPU, the room for 32 rows' options, twice, in rows of logits."""
-
-
 @dataclass(frozen=True)
-class Needs:
-    """Methods take the indices of some ranks, which repeat if several replicas are counted."""
+class MemoryModel:
+    """Its methods return bytes for a list of rank indices, which repeat for several replicas."""
 
     weight_bytes: int
-    """Of the target and the drafter, in the form in which they are held."""
+    """The weights of the target and the drafter, in the form in which they are held."""
     token_bytes: tuple[int, ...]
-    """For each rank, a token in the KV pools that hold every position."""
+    """The size of a token in each rank's full-attention KV pools."""
     row_bytes: int
     """On each rank, the logits and activations of one row of a round, over all models."""
     spare_row_bytes: int
-    """On each rank, rows that do not depend on the size of a round."""
+    """On each rank, the buffers whose size does not depend on a round's."""
     side_pools: SidePools
     on_gpus: bool = False
 
@@ -130,7 +132,7 @@ class Needs:
         return PAGE_TOKENS * sum(self.token_bytes[rank] for rank in ranks)
 
     def loaded(self, ranks: Sequence[int]) -> int:
-        """Before any request."""
+        """The ranks' memory before any request."""
         return int(self.weights(ranks) * _WEIGHT_OVERHEAD) + _RANK_BYTES * len(ranks)
 
     def runtime(self, ranks: Sequence[int]) -> int:
@@ -138,7 +140,7 @@ class Needs:
         return _RUNTIME_BYTES + _COORDINATOR_BYTES * max(0, ranks.count(0) - 1)
 
     def buffers(self, ranks: Sequence[int], limits: Limits) -> int:
-        """A CPU's take memory only once a round has been this large, and then keep it."""
+        """On a CPU, buffers take memory only once a round has been this large, and then keep it."""
         if self.on_gpus:
             return len(ranks) * self.whole_buffers(limits.rows)
         drafts = limits.sequences * limits.widest
@@ -149,7 +151,7 @@ class Needs:
         return len(ranks) * (rows * self.row_bytes + self.spare_row_bytes)
 
     def whole_buffers(self, rows: int) -> int:
-        """On one GPU, where they take all their memory at once."""
+        """The buffers on one GPU, where they take all their memory at once."""
         return (rows + CATCH_UP_TOKENS) * self.row_bytes + self.spare_row_bytes
 
     def cache(self, ranks: Sequence[int], limits: Limits) -> int:
@@ -159,9 +161,9 @@ class Needs:
         return self.loaded(ranks) + self.cache(ranks, limits) + self.buffers(ranks, limits)
 
 
-def measure_needs(
+def build_memory_model(
     options: EngineOptions, target: Checkpoint, draft: Checkpoint | None, tp: int
-) -> Needs:
+) -> MemoryModel:
     """A KV head counts once for every rank that holds it."""
     token_bytes, side_pools = _pools(options, target, draft, tp)
     drafter = target if options.draft == SELF else draft
@@ -169,17 +171,17 @@ def measure_needs(
     # A rank fills only its own columns of logits, but huge pages can make whole rows resident.
     logits = sum((target if model.drafter else model).config.vocab_size for model in models)
     logits += (draft and draft.drafter and draft.drafter.vocabulary.reduced_size) or 0
-    spare_logits = _WHOLE_ROWS * logits
+    spare_logits = _FULL_LOGITS_ROWS * logits
     if draft and draft.kind in ("dspark", "dflash2"):
-        spare_logits += _FINISHED_ROWS * target.config.vocab_size
+        spare_logits += _BLOCK_LOGITS_ROWS * target.config.vocab_size
     activations = [_activation_floats(model, target, tp) for model in models]
     if on_gpus := options.device == "cuda":
         activations = [
             floats + extra_row_floats(model.stack, model.config.hidden_size, tp)
             for floats, model in zip(activations, models, strict=True)
         ]
-        spare_logits += _SHAPING_ROWS * logits
-    return Needs(
+        spare_logits += _GPU_PROCESSOR_ROWS * logits
+    return MemoryModel(
         _weight_bytes(options, target, draft),
         token_bytes,
         row_bytes=4 * (logits + sum(activations)),
@@ -192,23 +194,23 @@ def measure_needs(
 def _pools(
     options: EngineOptions, target: Checkpoint, draft: Checkpoint | None, tp: int
 ) -> tuple[tuple[int, ...], SidePools]:
-    """A drafter gives old pages back only if all its layers can, and it never has to catch up."""
+    """A drafter gets a window pool only if all its layers slide and it never has to catch up."""
     form = kv_format(options.dtype, options.kv_dtype)
     own = [target.stack.footprint(form, rank, tp) for rank in range(tp)]
     page_bytes, reach = [each.page for each in own], target.stack.reach
     side = SidePools(
         window=None
         if reach is None
-        else WindowNeeds(reach, tuple(each.window_page for each in own)),
+        else _WindowModel(reach, tuple(each.window_page for each in own)),
         state_bytes=tuple(each.state for each in own) if target.stack.is_recurrent else (),
     )
     if draft:
-        # Each page keeps the state that awaits its next token, whole and in fp32.
+        # Each page keeps, in fp32, the hidden state that awaits its next token.
         waiting = 4 * draft.config.hidden_size * draft.stack.stream_count * draft.reads_next_token
         drafts = [draft.stack.footprint(form, rank, tp) for rank in range(tp)]
         sizes = tuple(each.page + each.window_page + waiting for each in drafts)
         if draft.lockstep and not drafts[0].page:
-            side = replace(side, draft_window=WindowNeeds(draft.stack.reach or 1, sizes))
+            side = replace(side, draft_window=_WindowModel(draft.stack.reach or 1, sizes))
         else:
             page_bytes = [sum(both) for both in zip(page_bytes, sizes, strict=True)]
     return tuple(-(-size // PAGE_TOKENS) for size in page_bytes), side

@@ -1,8 +1,9 @@
-"""From a user's options to the shape of each replica."""
+"""Plans each replica from a user's options: its hosts, cores, limits and the spec of each rank."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from truedraft_cluster.config import LOOKUP, SELF, EngineOptions
 from truedraft_cluster.placement.arrangement import (
@@ -10,12 +11,17 @@ from truedraft_cluster.placement.arrangement import (
     arrange,
     cores_on,
     describe_transport,
-    gpu_tenants,
 )
 from truedraft_cluster.placement.cores import with_memory_nodes
 from truedraft_cluster.placement.machine import Host
-from truedraft_cluster.placement.memory import fit_buffers, gigabytes, plan_memory, shortfall
-from truedraft_cluster.placement.memory_model import Needs
+from truedraft_cluster.placement.memory import (
+    fit_buffers,
+    gigabytes,
+    gpus_as_hosts,
+    plan_memory,
+    shortfall,
+)
+from truedraft_cluster.placement.memory_model import MemoryModel
 from truedraft_cluster.protocol.engine import DrafterKind, ReplicaInfo
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.checkpoint import CANNOT_DRAFT
@@ -26,23 +32,17 @@ from truedraft_workers.utils.startup import SetupError
 logger = logging.getLogger(__name__)
 
 AUTO_WIDTH = 31
-"""The most drafts that `--width auto` gives a request in a round. Any request may ask for them."""
-
-
-def class_advice(fingerprints: Sequence[str]) -> str:
-    """What to add to an error about differing fingerprints, if some hosts have AMX."""
-    classes = {fingerprint.partition("-")[0] for fingerprint in fingerprints}
-    return ". --numerics fma holds all hosts to one class" if classes == {"amx", "fma"} else ""
+"""The most draft tokens that `--width auto` gives a request. Any request may ask for as many."""
 
 
 @dataclass(frozen=True)
-class Tenancy:
-    """Who shares a host."""
+class HostShare:
+    """A replica's share of a host, on which other replicas may run too."""
 
     ranks: tuple[int, ...]
     """The indices of all ranks on it, replica after replica."""
     own: range
-    """Where one replica's are among them."""
+    """The positions of this replica's ranks among them."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,12 @@ class ReplicaSpec:
     """All that is decided about a replica before any process starts."""
 
     options: EngineOptions
-    """With a number for `tp`, and a drafter in place of `AUTO`."""
+    """The options with `--tp auto` and `--draft auto` resolved."""
     isa: str | None
     limits: Limits
-    needs: Needs
+    needs: MemoryModel
     hosts: tuple[Host, ...]
-    tenancies: tuple[Tenancy, ...]
-    """One for each host."""
+    host_shares: tuple[HostShare, ...]
     rank_cores: tuple[Cores, ...]
     rank_gpus: tuple[int, ...] = ()
     """Empty if the ranks compute on their cores."""
@@ -64,11 +63,11 @@ class ReplicaSpec:
     @property
     def rank_hosts(self) -> tuple[int, ...]:
         """Each rank's index into `hosts`."""
-        return tuple(host for host, tenancy in enumerate(self.tenancies) for _ in tenancy.own)
+        return tuple(host for host, share in enumerate(self.host_shares) for _ in share.own)
 
     @property
     def target(self) -> Checkpoint:
-        """As its first host opened it."""
+        """The checkpoint as the replica's first host opened it."""
         return self.hosts[0].target
 
     @property
@@ -85,6 +84,16 @@ class ReplicaSpec:
     @property
     def lockstep(self) -> bool:
         return self.draft is not None and self.draft.lockstep
+
+    @property
+    def coordinator_flags(self) -> dict[str, Any]:
+        """The keyword arguments of the replica's `Coordinator`."""
+        return {
+            "has_drafter": self.draft is not None,
+            "looks_up": self.options.looks_up,
+            "lockstep": self.lockstep,
+            "prefix_cache": self.options.prefix_cache,
+        }
 
     def rank_spec(self, index: int, group: Group) -> RankSpec:
         host = self.hosts[self.rank_hosts[index]]
@@ -113,23 +122,23 @@ class ReplicaSpec:
         It leaves room on each for the replicas that shared the old one, and for no others.
         """
         rank_cores: list[Cores] = []
-        for old, host, tenancy in zip(self.hosts, hosts, self.tenancies, strict=True):
+        for old, host, share in zip(self.hosts, hosts, self.host_shares, strict=True):
             if host.machine == old.machine:
                 first = len(rank_cores)
-                rank_cores += self.rank_cores[first : first + len(tenancy.own)]
+                rank_cores += self.rank_cores[first : first + len(share.own)]
                 continue
-            self._check_room(host, tenancy)
-            sizes = [self.needs.full([rank], self.limits) for rank in tenancy.ranks]
+            self._check_room(host, share)
+            sizes = [self.needs.full([rank], self.limits) for rank in share.ranks]
             cores = with_memory_nodes(host, cores_on(self.options, host, len(sizes)), sizes)
-            rank_cores += (cores[slot] for slot in tenancy.own)
+            rank_cores += (cores[slot] for slot in share.own)
         return replace(self, hosts=tuple(hosts), rank_cores=tuple(rank_cores))
 
-    def _check_room(self, host: Host, tenancy: Tenancy) -> None:
+    def _check_room(self, host: Host, share: HostShare) -> None:
         """Ray and the other replicas may be running there, and then count as used already."""
-        own = [tenancy.ranks[slot] for slot in tenancy.own]
+        own = [share.ranks[slot] for slot in share.own]
         for ranks, room_bytes in (
             (own, host.machine.memory_available_bytes),
-            (tenancy.ranks, host.machine.memory_total_bytes),
+            (share.ranks, host.machine.memory_total_bytes),
         ):
             if (needed_bytes := self.needs.full(ranks, self.limits)) > room_bytes:
                 raise SetupError(
@@ -143,7 +152,7 @@ class ReplicaSpec:
         if len(fingerprints) > 1:
             raise SetupError(
                 f"the ranks differ in weights or numerics: {', '.join(fingerprints)}"
-                + class_advice(fingerprints)
+                + numerics_hint(fingerprints)
             )
         for warning in dict.fromkeys(warning for rank in ranks for warning in rank.warnings):
             logger.warning("%s", warning)
@@ -167,7 +176,7 @@ class ReplicaSpec:
 def plan_replicas(
     options: EngineOptions, hosts: Sequence[Host], isa: str | None
 ) -> tuple[ReplicaSpec, ...]:
-    """All get the same limits, so that a request can go on at any. Raises `SetupError`."""
+    """All get the same limits, so that a request can resume on any. Raises `SetupError`."""
     return plan_arranged(arrange(options, hosts), isa)
 
 
@@ -177,16 +186,16 @@ def plan_arranged(arrangement: Arrangement, isa: str | None) -> tuple[ReplicaSpe
         raise SetupError(f"--draft self does not fit {options.model}: {CANNOT_DRAFT}")
     gpus, (own, _) = arrangement.gpus, tenants[0]
     widest = max(options.width or 0, AUTO_WIDTH)
-    memory = plan_memory(
-        options, needs, gpu_tenants(options, needs, own, gpus, widest) if gpus else tenants
+    plan = plan_memory(
+        options, needs, gpus_as_hosts(options, needs, own, gpus, widest) if gpus else tenants
     )
     limits = Limits(
-        context_length=memory.context_length,
-        sequences=min(memory.sequences, memory.pages),
+        context_length=plan.context_length,
+        sequences=min(plan.sequences, plan.pages),
         width=_choose_width(options, tenants[0][0].draft),
         # Ranks size buffers by this, and no round can prefill more than the pool holds.
-        prefill_tokens=min(options.prefill_chunk, memory.pages * PAGE_TOKENS),
-        pages=memory.pages,
+        prefill_tokens=min(options.prefill_chunk, plan.pages * PAGE_TOKENS),
+        pages=plan.pages,
         request_width=AUTO_WIDTH,
     )
     limits, cores = needs.side_pools.added_to(limits), arrangement.cores
@@ -203,7 +212,7 @@ def plan_arranged(arrangement: Arrangement, isa: str | None) -> tuple[ReplicaSpe
             limits,
             needs,
             hosts=tuple(tenants[at][0] for at in slots),
-            tenancies=tuple(Tenancy(tenants[at][1], own) for at, own in slots.items()),
+            host_shares=tuple(HostShare(tenants[at][1], own) for at, own in slots.items()),
             rank_cores=tuple(cores[at][slot] for at, own in slots.items() for slot in own),
             rank_gpus=tuple(gpus[slot].index for slot in slots[0]) if gpus else (),
         )
@@ -224,3 +233,9 @@ def _choose_width(options: EngineOptions, draft: Checkpoint | None) -> int:
         draft.name,
     )
     return draft.most_drafts
+
+
+def numerics_hint(fingerprints: Sequence[str]) -> str:
+    """What to add to an error about differing fingerprints, if some hosts have AMX."""
+    classes = {fingerprint.partition("-")[0] for fingerprint in fingerprints}
+    return ". --numerics fma holds all hosts to one class" if classes == {"amx", "fma"} else ""

@@ -1,9 +1,4 @@
-"""The fleet's own metrics, and those of its replicas as one page.
-
-The periodic log line with speed, acceptance and load.
-
-Notices a drafter that is wrong so often that it probably belongs to another model.
-"""
+"""What the front door reports about its replicas: metrics, the load log, and a poor drafter."""
 
 import asyncio
 import logging
@@ -17,7 +12,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from truedraft_cluster.protocol.engine import EngineRequest, Replica, ReplicaLostError, Update
 
+logger = logging.getLogger(__name__)
+
+_Samples = Mapping[str, float]
+
 _RECOVERY_BUCKETS = (1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
+_MIN_ACCEPTANCE_RATE = 0.1
+"""The drafter of the right model has a rate of about half or more, and any other next to none."""
+_ALLOWANCE = 2
+"""Accepted tokens that bad luck may have cost. They are few, as `--width auto` soon stops."""
+_MAX_TEMPERATURE = 1.0
 
 
 class PoolMetrics:
@@ -50,7 +54,7 @@ class PoolMetrics:
         )
 
     def render(self, pages: Mapping[int, bytes]) -> bytes:
-        """With the pages of the replicas that answered."""
+        """Joins the pool's metrics with the replicas' pages, labelled if there are several."""
         own = generate_latest(self._registry)
         if not self._labelled:
             return b"".join([*pages.values(), own])
@@ -73,13 +77,8 @@ class _Families:
         return self._families
 
 
-logger = logging.getLogger(__name__)
-
-Reading = Mapping[str, float]
-
-
 async def log_load(replica: Replica, interval_seconds: float, index: int | None) -> None:
-    """Runs until it is cancelled or the replica is lost. The only replica needs no `index`."""
+    """Logs speed and load until it is cancelled or the replica is lost. A lone one has no index."""
     prefix = "" if index is None else f"replica {index}: "
     with suppress(ReplicaLostError):
         before, then = read_metrics(await replica.metrics()), time.monotonic()
@@ -91,8 +90,8 @@ async def log_load(replica: Replica, interval_seconds: float, index: int | None)
             before, then = after, now
 
 
-def read_metrics(text: bytes) -> Reading:
-    """Those without labels, and the target's pool."""
+def read_metrics(text: bytes) -> _Samples:
+    """Reads the samples without labels, and those of the target's KV pool."""
     return {
         sample.name.removeprefix("truedraft_"): sample.value
         for family in text_string_to_metric_families(text.decode())
@@ -101,65 +100,58 @@ def read_metrics(text: bytes) -> Reading:
     }
 
 
-def describe_load(before: Reading, after: Reading, seconds: float) -> str | None:
-    """None if there was no work."""
+def describe_load(before: _Samples, after: _Samples, seconds: float) -> str | None:
+    """The log line for an interval, or None if there was no work in it."""
 
-    def grown(counter: str) -> float:
+    def increase(counter: str) -> float:
         return after.get(f"{counter}_total", 0) - before.get(f"{counter}_total", 0)
 
     running, queued = after.get("running_requests", 0), after.get("queued_requests", 0)
-    if not (grown("rounds") or running or queued):
+    if not (increase("rounds") or running or queued):
         return None
-    prefilled = grown("prompt_tokens") - grown("cached_prompt_tokens")
+    prefilled = increase("prompt_tokens") - increase("cached_prompt_tokens")
     parts = [
         f"prefill {prefilled / seconds:.1f} tokens/s",
-        f"decode {grown('generation_tokens') / seconds:.1f} tokens/s",
+        f"decode {increase('generation_tokens') / seconds:.1f} tokens/s",
     ]
-    accepted = grown("spec_accepted_drafts")
-    if passes := grown("spec_verify_passes"):
+    accepted = increase("spec_accepted_drafts")
+    if passes := increase("spec_verify_passes"):
         parts.append(f"{1 + accepted / passes:.2f} tokens a pass")
-    if proposed := grown("spec_proposed_drafts"):
+    if proposed := increase("spec_proposed_drafts"):
         parts.append(f"{accepted / proposed:.0%} of drafts accepted")
     kv_use = after["kv_cache_used_tokens"] / after["kv_cache_capacity_tokens"]
     parts += [f"{running:.0f} running", f"{queued:.0f} queued", f"KV cache {kv_use:.0%} used"]
     return ", ".join(parts)
 
 
-_LOWEST_SHARE = 0.1
-"""A drafter that fits gets about half or more, and an unrelated one next to none."""
-_ALLOWANCE = 2
-"""Right guesses that bad luck may have cost. Few, since `--width auto` soon stops asking."""
-_HIGHEST_TEMPERATURE = 1.0
+class AcceptanceMonitor:
+    """Warns once if the acceptance rate is so low that the drafter must be another model's.
 
-
-class DrafterWatch:
-    """Goes by the network's first guess in a round, which neither lookup nor the width changes.
-
-    It sees all replicas and outlasts their rebuilds, so it warns once.
+    It counts only the drafter's first token in a round, which neither lookup nor the width changes.
     """
 
     def __init__(self) -> None:
-        self._guesses = self._right = 0
+        self._proposed = self._accepted = 0
         self._warned = False
 
     def observe(self, request: EngineRequest, update: Update) -> None:
-        if self._warned or update.first_guess_right is None or not _is_fair(request):
+        if self._warned or update.first_guess_right is None or not _is_representative(request):
             return
-        self._guesses += 1
-        self._right += update.first_guess_right
-        if self._right + _ALLOWANCE < _LOWEST_SHARE * self._guesses:
+        self._proposed += 1
+        self._accepted += update.first_guess_right
+        if self._accepted + _ALLOWANCE < _MIN_ACCEPTANCE_RATE * self._proposed:
             self._warned = True
             logger.warning(
-                "the drafter's first guess was right in only %d of %d rounds, so it probably "
+                "the drafter's first token was accepted in only %d of %d rounds, so it probably "
                 "belongs to another model. Output is unaffected; for speed, use another --draft "
                 "or adapt this one with truedraft train-draft",
-                self._right,
-                self._guesses,
+                self._accepted,
+                self._proposed,
             )
 
 
-def _is_fair(request: EngineRequest) -> bool:
-    """Masks, biases and the noise of a high temperature can choose a token for both models."""
+def _is_representative(request: EngineRequest) -> bool:
+    """A mask, a bias or a high temperature's noise can make both models choose the same token."""
     sampling = request.sampling
     steered = request.grammar is not None or sampling.logit_bias
-    return not steered and sampling.temperature <= _HIGHEST_TEMPERATURE
+    return not steered and sampling.temperature <= _MAX_TEMPERATURE

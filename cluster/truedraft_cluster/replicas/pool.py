@@ -1,4 +1,4 @@
-"""Watches the replicas, and rebuilds each one that is lost."""
+"""Supervises the replicas: rebuilds each one that is lost, and reports when none is up."""
 
 import asyncio
 import logging
@@ -9,21 +9,21 @@ from functools import partial
 
 from truedraft_cluster.config import ServiceOptions
 from truedraft_cluster.protocol.engine import Rebuild, Replica, ReplicaLostError
-from truedraft_cluster.replicas.member import Link, Member
+from truedraft_cluster.replicas.member import ReplicaClient
 from truedraft_cluster.replicas.metrics import PoolMetrics, log_load
-from truedraft_cluster.replicas.request_tracker import RequestTracker
+from truedraft_cluster.replicas.request_tracker import ReplicaSlot, RequestTracker
 from truedraft_workers.utils.startup import SetupError, WeightsChangedError
 
-FIRST_PAUSE_SECONDS = 1.0
-"""After a rebuild that failed. It doubles with each further one."""
-_LONGEST_PAUSE_SECONDS = 30.0
+FIRST_BACKOFF_SECONDS = 1.0
+"""The backoff after a failed rebuild. It doubles with each further failure."""
+_MAX_BACKOFF_SECONDS = 30.0
 _SCRAPE_SECONDS = 4.0
 
 logger = logging.getLogger(__name__)
 
 
 class ReplicaPool:
-    """Lives on one event loop. Nothing moves unless `run` is running."""
+    """It belongs to one event loop, and requests make progress only while `run` runs."""
 
     def __init__(
         self, replicas: Sequence[Replica], rebuild: Rebuild, options: ServiceOptions
@@ -33,115 +33,117 @@ class ReplicaPool:
         self.outage: str | None = None
         """Why no replica is up, if none is."""
         self.refusal: str | None = None
-        """The same, once no request waits for its end."""
+        """Why new requests are refused, once they no longer wait for the outage to end."""
         self.on_change: Callable[[], None] = lambda: None
         self._rebuild = rebuild
         self._options = options
-        self._members = [Member(index, Link(each)) for index, each in enumerate(replicas)]
+        self._slots = [
+            ReplicaSlot(index, ReplicaClient(each)) for index, each in enumerate(replicas)
+        ]
         self._metrics = PoolMetrics(len(replicas))
-        self._patience: asyncio.TimerHandle | None = None
+        self._outage_timer: asyncio.TimerHandle | None = None
         self._without_weights: set[int] = set()
         """The replicas whose last rebuild found that a checkpoint has changed."""
-        self.ledger = RequestTracker(self._members, self._metrics)
+        self.ledger = RequestTracker(self._slots, self._metrics)
 
     async def metrics(self) -> bytes:
         """Leaves out a replica that does not answer, so that the others can still be seen."""
         pages: dict[int, bytes] = {}
 
-        async def scrape(index: int, link: Link) -> None:
+        async def scrape(index: int, client: ReplicaClient) -> None:
             with suppress(ReplicaLostError, TimeoutError):
                 async with asyncio.timeout(_SCRAPE_SECONDS):
-                    pages[index] = await link.replica.metrics()
+                    pages[index] = await client.replica.metrics()
 
-        await asyncio.gather(*(scrape(m.index, m.link) for m in self._members if m.link))
+        await asyncio.gather(*(scrape(m.index, m.client) for m in self._slots if m.client))
         return self._metrics.render(dict(sorted(pages.items())))
 
     async def run(self) -> None:
         """Runs until it is cancelled, or raises the reason why no rebuild can ever succeed."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                for member in self._members:
-                    tasks.create_task(self._supervise(member))
+                for slot in self._slots:
+                    tasks.create_task(self._supervise(slot))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         finally:
-            if self._patience:
-                self._patience.cancel()
+            if self._outage_timer:
+                self._outage_timer.cancel()
 
-    async def _supervise(self, member: Member) -> None:
-        index, fields = member.index, {"replica": member.index}
+    async def _supervise(self, slot: ReplicaSlot) -> None:
+        index, fields = slot.index, {"replica": slot.index}
         while True:
             try:
-                await self._serve(member)
+                await self._serve(slot)
             except ReplicaLostError as loss:
                 logger.error(
                     "replica %d is lost, and will be rebuilt: %s", index, loss, extra=fields
                 )
                 self._metrics.restarts[index].inc()
                 self._metrics.up[index].set(0)
-                self.ledger.lose(member, str(loss))
+                self.ledger.lose(slot, str(loss))
                 self._note_outage(f"recovering: {loss}")
             lost_at = time.monotonic()
-            member.link = Link(await self._rebuilt(member))
+            slot.client = ReplicaClient(await self._rebuild_with_retries(slot))
             seconds = time.monotonic() - lost_at
             self._metrics.recovery.observe(seconds)
             self._metrics.up[index].set(1)
             logger.info("replica %d serves again after %.1f s", index, seconds, extra=fields)
             self._end_outage()
-            self.ledger.place()
+            self.ledger.dispatch()
 
-    async def _serve(self, member: Member) -> None:
-        link, logging_load = member.link, None
-        assert link
+    async def _serve(self, slot: ReplicaSlot) -> None:
+        client, logging_load = slot.client, None
+        assert client
         if seconds := self._options.log_seconds:
-            index = member.index if self._members[1:] else None
-            logging_load = asyncio.create_task(log_load(link.replica, seconds, index))
+            index = slot.index if self._slots[1:] else None
+            logging_load = asyncio.create_task(log_load(client.replica, seconds, index))
         try:
-            await link.run(partial(self.ledger.deliver, member, link))
+            await client.run(partial(self.ledger.deliver, slot, client))
         finally:
             if logging_load:
                 logging_load.cancel()
 
-    async def _rebuilt(self, member: Member) -> Replica:
+    async def _rebuild_with_retries(self, slot: ReplicaSlot) -> Replica:
         # Suspects wait for this replica, to spare the others, but not for ever.
         releasing = asyncio.get_running_loop().call_later(
-            self._options.recovery_seconds, self.ledger.release_suspects, member
+            self._options.recovery_seconds, self.ledger.release_suspects, slot
         )
-        pause = FIRST_PAUSE_SECONDS
+        backoff = FIRST_BACKOFF_SECONDS
         try:
             while True:
                 try:
-                    return await self._rebuild(member.index)
+                    return await self._rebuild(slot.index)
                 except SetupError as error:
                     logger.error(
                         "replica %d could not be rebuilt, and is tried again in %g s: %s",
-                        *(member.index, pause, error),
-                        extra={"replica": member.index},
+                        *(slot.index, backoff, error),
+                        extra={"replica": slot.index},
                     )
                     self._note_outage(f"recovering: {error}")
-                    self.ledger.release_suspects(member)
-                    self._note_obstacle(member, error)
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                    self.ledger.release_suspects(slot)
+                    self._note_failed_rebuild(slot, error)
+                await asyncio.sleep(backoff)
+                backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
         finally:
             releasing.cancel()
-            self._without_weights.discard(member.index)
+            self._without_weights.discard(slot.index)
 
-    def _note_obstacle(self, member: Member, error: SetupError) -> None:
-        """Time does not bring a file back, so requests do not wait for that."""
-        self._without_weights.discard(member.index)
+    def _note_failed_rebuild(self, slot: ReplicaSlot, error: SetupError) -> None:
+        """Waiting cannot restore changed weights, so it refuses requests if all lack them."""
+        self._without_weights.discard(slot.index)
         if isinstance(error, WeightsChangedError):
-            self._without_weights.add(member.index)
-        if len(self._without_weights) == len(self._members):
+            self._without_weights.add(slot.index)
+        if len(self._without_weights) == len(self._slots):
             self._refuse(f"no replica can be rebuilt: {error}")
 
     def _note_outage(self, cause: str) -> None:
-        if any(member.link for member in self._members):
+        if any(slot.client for slot in self._slots):
             return
         self.outage = cause
-        if self._patience is None:
+        if self._outage_timer is None:
             loop = asyncio.get_running_loop()
-            self._patience = loop.call_later(self._options.recovery_seconds, self._give_up)
+            self._outage_timer = loop.call_later(self._options.recovery_seconds, self._give_up)
         self.on_change()
 
     def _give_up(self) -> None:
@@ -153,7 +155,7 @@ class ReplicaPool:
         self.ledger.fail_all(cause)
 
     def _end_outage(self) -> None:
-        if self._patience:
-            self._patience.cancel()
-        self._patience = self.outage = self.refusal = None
+        if self._outage_timer:
+            self._outage_timer.cancel()
+        self._outage_timer = self.outage = self.refusal = None
         self.on_change()

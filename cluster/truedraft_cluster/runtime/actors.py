@@ -1,9 +1,4 @@
-"""Starts Ray actors.
-
-Where ranks on several hosts leave their addresses for each other.
-
-Ray's errors, as one line. An exception in an actor is a bug, so its traceback is kept too.
-"""
+"""What all our Ray actors need: starting one, a rendezvous store, and readable errors."""
 
 import functools
 import logging
@@ -12,7 +7,7 @@ import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import ray
 from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
@@ -21,51 +16,31 @@ from truedraft_cluster.protocol.engine import ReplicaLostError
 from truedraft_workers.utils.startup import SetupError
 from truedraft_workers.worker.actor import PeerLostError
 
+logger = logging.getLogger(__name__)
+
+_spawn_lock = threading.Lock()
+
 NODE_LABEL = "ray.io/node-id"
 
-_exporting = threading.Lock()
+_POLL_SECONDS = 0.02
+_COLOUR = re.compile(r"\x1b\[\d+m")
 
 
 def spawn(actor_class: type, *arguments: object, **options: Any) -> Any:
-    """Returns at once. An actor has the concurrency groups in its class's `THREADS`."""
-    with _exporting:
+    """Starts an actor without waiting, with the concurrency groups in its class's `THREADS`."""
+    with _spawn_lock:
         return _remote_class(actor_class).options(**options).remote(*arguments)
 
 
 @functools.cache
 def _remote_class(actor_class: type) -> Any:
-    """Once, because the head keeps every class that it is sent."""
+    """This is cached because the Ray head keeps every class that it is sent."""
     remote: Any = ray.remote
     return remote(concurrency_groups=getattr(actor_class, "THREADS", {}))(actor_class)
 
 
-_POLL_SECONDS = 0.02
-
-
-@dataclass(frozen=True)
-class RayBoard:
-    """A `Board` on the replica's coordinator, so that its notes end with the group."""
-
-    coordinator: Any
-
-    def post(self, key: str, value: bytes) -> None:
-        ray.get(self.coordinator.post.remote(key, value))
-
-    def read(self, key: str) -> bytes:
-        while True:
-            note: bytes | None = ray.get(self.coordinator.read.remote(key))
-            if note is not None:
-                return note
-            time.sleep(_POLL_SECONDS)
-
-
-_COLOUR = re.compile(r"\x1b\[\d+m")
-
-logger = logging.getLogger(__name__)
-
-
 def loss_of(actor_name: str, error: BaseException) -> ReplicaLostError:
-    """A traceback travels as a note, which reaches the server's log and never a client."""
+    """Turns Ray's error into one line. A traceback goes in a note, which only the log shows."""
     if isinstance(error, RayTaskError) and isinstance(error.cause, PeerLostError):
         return ReplicaLostError(f"{actor_name} lost its group: {error.cause}".splitlines()[0])
     if isinstance(error, RayTaskError):
@@ -84,8 +59,8 @@ def loss_of(actor_name: str, error: BaseException) -> ReplicaLostError:
     return ReplicaLostError(f"{actor_name} cannot be reached: {_first_line(error)}")
 
 
-def answer_of(actor_name: str, call: Future[Any], prefix: str = "") -> Any:
-    """Of a call that is done. Raises `SetupError` if it failed, with `prefix` before a refusal."""
+def result_of(actor_name: str, call: Future[Any], prefix: str = "") -> Any:
+    """The result of a finished call. Raises `SetupError`, with `prefix` if the actor raised one."""
     if not (error := call.exception()):
         return call.result()
     cause = error.cause if isinstance(error, RayTaskError) else error
@@ -97,13 +72,45 @@ def answer_of(actor_name: str, call: Future[Any], prefix: str = "") -> Any:
 
 
 def log_traceback(loss: ReplicaLostError) -> None:
-    """A record for each line, because the server's log keeps every record to one."""
+    """Logs a record for each line, because the server's log keeps every record to one line."""
     for note in getattr(loss, "__notes__", ()):
         for line in note.splitlines():
-            # Ray hides its own frames, but not the marks under them.
+            # Ray hides its own frames, but not the carets under them.
             if line.strip(" ^~"):
                 logger.error("| %s", line)
 
 
 def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+class StoreActor:
+    """A key-value store, in which workers on several hosts exchange their addresses."""
+
+    THREADS: ClassVar[dict[str, int]] = {"store": 1}
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+
+    @ray.method(concurrency_group="store")
+    def put(self, key: str, value: bytes) -> None:
+        self._values[key] = value
+
+    @ray.method(concurrency_group="store")
+    def get(self, key: str) -> bytes | None:
+        return self._values.get(key)
+
+
+@dataclass(frozen=True)
+class RayStore:
+    """The rendezvous store that a worker is given, backed by a `StoreActor`."""
+
+    actor: Any
+
+    def post(self, key: str, value: bytes) -> None:
+        ray.get(self.actor.put.remote(key, value))
+
+    def read(self, key: str) -> bytes:
+        while (value := ray.get(self.actor.get.remote(key))) is None:
+            time.sleep(_POLL_SECONDS)
+        return bytes(value)

@@ -1,7 +1,4 @@
-"""The Ray actor around a coordinator.
-
-Rank actors, as the coordinator sees them.
-"""
+"""The Ray actor around a coordinator, and the coordinator's calls to its rank actors."""
 
 import pickle
 import threading
@@ -16,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from tokenizers import Tokenizer
 
 from truedraft_cluster.protocol.engine import EngineRequest, ReplicaInfo, ReplicaLostError, Update
-from truedraft_cluster.runtime.actors import loss_of
+from truedraft_cluster.runtime.actors import StoreActor, loss_of
 from truedraft_cluster.scheduler.coordinator import Coordinator, RoundLoop
 from truedraft_workers.protocol.plan import Plan, RoundResult
 from truedraft_workers.protocol.rank_config import Limits
@@ -24,23 +21,23 @@ from truedraft_workers.utils.host import ProcessId, this_process
 from truedraft_workers.worker.actor import PeerLostError
 
 _CAUSE_SECONDS = 0.5
-"""Ranks that lose a peer may say so before Ray does."""
+"""How long to wait for all errors, since a rank may report a dead peer before Ray does."""
 
 
 class RayRanks:
     def __init__(self, actors: Mapping[str, Any]) -> None:
-        """By name, in the order of their indices."""
+        """The actors are keyed by name, in rank order."""
         self._actors = actors
 
     def run(self, plan: Plan) -> RoundResult:
-        # Once for all ranks, and Ray passes bytes on without running its slower serializer.
+        # The plan is pickled once for all ranks, and bytes skip Ray's slower serializer.
         pickled_plan = pickle.dumps(plan)
         calls = {name: actor.run.remote(pickled_plan) for name, actor in self._actors.items()}
         try:
             # This returns at the first failure, while the other ranks may wait in a gather.
             result: RoundResult = pickle.loads(ray.get(list(calls.values()))[0])
         except RayError as error:
-            raise _cause(calls) from error
+            raise _root_cause(calls) from error
         return result
 
     def prepare_grammar(
@@ -57,7 +54,7 @@ class RayRanks:
                 calls[index].add_done_callback(partial(wait_from, index + 1))
                 return
             try:
-                prepared.set_result(_first_refusal(dict(zip(self._actors, calls, strict=True))))
+                prepared.set_result(_first_error(dict(zip(self._actors, calls, strict=True))))
             except ReplicaLostError as loss:
                 prepared.set_exception(loss)
 
@@ -65,7 +62,7 @@ class RayRanks:
         return prepared
 
 
-def _first_refusal(calls: Mapping[str, Future[str | None]]) -> str | None:
+def _first_error(calls: Mapping[str, Future[str | None]]) -> str | None:
     """A rank that raised while compiling can still run rounds. One that died cannot."""
     for name, call in calls.items():
         if error := call.exception():
@@ -73,13 +70,13 @@ def _first_refusal(calls: Mapping[str, Future[str | None]]) -> str | None:
             if not isinstance(error, RayTaskError):
                 raise loss
             return str(loss)
-        if (refusal := call.result()) is not None:
-            return refusal
+        if (message := call.result()) is not None:
+            return message
     return None
 
 
-def _cause(calls: Mapping[str, Any]) -> ReplicaLostError:
-    """The failure that is not just the echo of another, if there is one."""
+def _root_cause(calls: Mapping[str, Any]) -> ReplicaLostError:
+    """The root cause of a failed round. A rank that only lost its peer is blamed last."""
     ended, _ = ray.wait(list(calls.values()), num_returns=len(calls), timeout=_CAUSE_SECONDS)
     errors = {}
     for name, call in calls.items():
@@ -93,6 +90,8 @@ def _cause(calls: Mapping[str, Any]) -> ReplicaLostError:
 
 
 class _CountingCoordinator(Coordinator):
+    """Numbers its rounds, so that the watchdog can tell one that never ends."""
+
     rounds_begun = 0
     in_round = False
 
@@ -105,16 +104,19 @@ class _CountingCoordinator(Coordinator):
             self.in_round = False
 
 
-class CoordinatorActor:
-    """Calls return a `ReplicaLostError`, because Ray would bury the message of a raised one."""
+class CoordinatorActor(StoreActor):
+    """It is also the replica's rendezvous store, so that old addresses end with their group.
 
-    THREADS: ClassVar = {"updates": 1, "liveness": 2, "board": 1}
-    """Ray concurrency groups, for calls that wait or must not. The others run in order."""
+    Calls return a `ReplicaLostError`, because Ray would bury the message of a raised one.
+    """
+
+    THREADS: ClassVar = {**StoreActor.THREADS, "updates": 1, "liveness": 2}
+    """Ray concurrency groups, for calls that block or must not wait. The others run in order."""
 
     _coordinator: _CountingCoordinator
 
     def __init__(self) -> None:
-        self._notes: dict[str, bytes] = {}
+        super().__init__()
         self._serving = False
 
     def identify(self) -> ProcessId:
@@ -126,25 +128,13 @@ class CoordinatorActor:
         limits: Limits,
         tokenizer_json: str,
         eos_token_ids: frozenset[int],
-        has_drafter: bool,
-        looks_up: bool,
-        lockstep: bool,
-        prefix_cache: bool,
+        **flags: Any,
     ) -> None:
         """Runs while the ranks load."""
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         ranks = RayRanks(rank_actors)
         tokenizer = Tokenizer.from_str(tokenizer_json)
-        self._coordinator = _CountingCoordinator(
-            ranks,
-            limits,
-            tokenizer,
-            eos_token_ids,
-            has_drafter,
-            looks_up=looks_up,
-            lockstep=lockstep,
-            prefix_cache=prefix_cache,
-        )
+        self._coordinator = _CountingCoordinator(ranks, limits, tokenizer, eos_token_ids, **flags)
         self._loop = RoundLoop(self._coordinator)
         self._serving = True
 
@@ -166,7 +156,7 @@ class CoordinatorActor:
 
     @ray.method(concurrency_group="liveness")
     def beat(self) -> int | None:
-        """The number of the round that is under way."""
+        """The heartbeat. Returns the number of the round that is under way, if any."""
         busy = self._serving and self._coordinator.in_round
         return self._coordinator.rounds_begun if busy else None
 
@@ -174,11 +164,3 @@ class CoordinatorActor:
     def live(self) -> None:
         """Never returns, so that the call fails as soon as this process dies."""
         threading.Event().wait()
-
-    @ray.method(concurrency_group="board")
-    def post(self, key: str, value: bytes) -> None:
-        self._notes[key] = value
-
-    @ray.method(concurrency_group="board")
-    def read(self, key: str) -> bytes | None:
-        return self._notes.get(key)

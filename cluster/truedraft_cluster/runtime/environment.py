@@ -1,6 +1,6 @@
-"""Where a cluster is and how to be let in. Importing this does not import Ray.
+"""A Ray cluster's address and token, and the variables that keep Ray private and quiet.
 
-The variables that make Ray private and quiet. Ray reads some of them when it is imported.
+Ray reads some of those variables when it is imported, so this module must not import it.
 """
 
 import ipaddress
@@ -16,9 +16,38 @@ from pathlib import Path
 from truedraft_cluster.config import ClusterOptions
 from truedraft_workers.utils.startup import SetupError
 
-DEFAULT_PORT = 6379
+_DEFAULT_PORT = 6379
 _MAX_SECONDS = 86_400
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>[0-9]+))?")
+_SETTINGS = {
+    # Despite its name, this keeps Ray on loopback on Linux too, unless it is given an address.
+    # Without it, Ray connects a socket to 8.8.8.8 to find one.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Ray's native code would take over SIGTERM, and print a stack trace.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    "RAY_ROTATION_MAX_BYTES": str(4 * 2**20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
+    "RAY_maximum_gcs_destroyed_actor_cached_count": "100",
+    "RAY_worker_niceness": "0",
+    # Memory is planned before loading, and Ray would count other programs' against the ranks.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # Workers then stay in the raylet's process group, and end with it.
+    "RAY_process_group_cleanup_enabled": "0",
+    # Nothing reads Ray's own records, and keeping them takes time from every round.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+_PRIVATE_SETTINGS = {
+    # Giving up on the only node could not help, and the server may just have been suspended.
+    "RAY_health_check_failure_threshold": str(10**9),
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +63,7 @@ def parse_address(flag: str, text: str) -> Address:
     match = _ADDRESS.fullmatch(text)
     if not match or text == "auto":
         raise SetupError(f"{flag} must be HOST or HOST:PORT, not {text!r}")
-    port = match["port"] or str(DEFAULT_PORT)
+    port = match["port"] or str(_DEFAULT_PORT)
     if len(port) > 5 or not 1 <= int(port) <= 65535:
         raise SetupError(f"{flag} needs a port from 1 to 65535, not {port}")
     return Address(match["ipv6"] or match["host"], int(port))
@@ -72,14 +101,14 @@ def read_token() -> str:
             "a cluster needs a token: set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the same secret "
             "on every host, such as one from `openssl rand -hex 32`"
         )
-    # It travels in a header.
+    # The token travels in a header.
     if not re.fullmatch(r"[!-~]+", token := token.strip()):
         raise SetupError(f"{source} must hold one word of printable ASCII")
     return token
 
 
 def resolve(host: str) -> str:
-    """An IPv4 address if there is one. Raises `OSError`."""
+    """Resolves a name, to an IPv4 address if it has one. Raises `OSError`."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except UnicodeError as error:
@@ -100,7 +129,7 @@ def own_ip(flag: str, host: str) -> str:
 
 
 def own_address(flag: str, text: str) -> Address:
-    """Where a head can start."""
+    """Parses an address, and checks that a head could listen there."""
     given = parse_address(flag, text)
     address = Address(own_ip(flag, given.host), given.port)
     try:
@@ -124,48 +153,16 @@ def _bind(address: Address) -> None:
         probe.bind((address.host, address.port))
 
 
-_SETTINGS = {
-    # Despite its name, this keeps Ray on loopback on Linux too, unless it is given an address.
-    # Without it, Ray connects a socket to 8.8.8.8 to find one.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_MODE": "token",
-    "RAY_ENABLE_AUTO_CONNECT": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # Ray's native code would take over SIGTERM, and print a stack trace.
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
-    "RAY_ROTATION_MAX_BYTES": str(4 * 2**20),
-    "RAY_ROTATION_BACKUP_COUNT": "1",
-    "RAY_maximum_gcs_destroyed_actor_cached_count": "100",
-    "RAY_worker_niceness": "0",
-    # Memory is planned before loading, and Ray would count other programs' against the ranks.
-    "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
-    # Workers then stay in the raylet's process group, and end with it.
-    "RAY_process_group_cleanup_enabled": "0",
-    # Nothing reads Ray's own records, and keeping them takes time from every round.
-    "RAY_enable_metrics_collection": "0",
-    "RAY_event_stats": "0",
-    "RAY_task_events_report_interval_ms": "0",
-}
-
-_PRIVATE_SETTINGS = {
-    # Giving up on the only node could not help, and the server may just have been suspended.
-    "RAY_health_check_failure_threshold": str(10**9),
-}
-
-
 @contextmanager
 def ray_environment(token: str | None = None) -> Iterator[None]:
-    """A private cluster has no given token, and the user's `RAY_*` variables are not for it."""
-    theirs = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-    others = theirs if token else _PRIVATE_SETTINGS
+    """Sets Ray's variables. Without a token the cluster is private, and the user's are hidden."""
+    original = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+    others = original if token else _PRIVATE_SETTINGS
     _set_ray_variables(others | _SETTINGS | {"RAY_AUTH_TOKEN": token or secrets.token_hex(32)})
     try:
         yield
     finally:
-        _set_ray_variables(theirs)
+        _set_ray_variables(original)
 
 
 def _set_ray_variables(variables: dict[str, str]) -> None:

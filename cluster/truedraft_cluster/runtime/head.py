@@ -1,6 +1,6 @@
-"""A cluster's head, as another process sees it.
+"""A client of the Ray head, for listing its nodes and noticing that it is gone.
 
-It is asked through plain gRPC. Ray's own client retries at length, ignores signals meanwhile, and
+It uses plain gRPC, because Ray's own client retries at length, ignores signals meanwhile, and
 writes to standard error.
 """
 
@@ -27,7 +27,7 @@ _messages: Any = gcs_service_pb2
 
 
 class UnreachableError(SetupError):
-    """It may be reachable later."""
+    """The head cannot be used now, but a later try may succeed."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class RayNode:
     address: str
     cpus: float
     folder: Path
-    """Ray's, on that node."""
+    """Ray's session folder on that node."""
     socket: Path
     is_head: bool
 
@@ -47,7 +47,7 @@ class Head:
         self.name = f"the Ray head at {address}"
         try:
             self.address = Address(resolve(address.host), address.port)
-            self.local_ip = self._knock()
+            self.local_ip = self._probe()
         except OSError as error:
             raise UnreachableError(
                 f"cannot reach {self.name}: {error.strerror or error}"
@@ -60,7 +60,7 @@ class Head:
         self._check_versions()
 
     def nodes(self) -> dict[str, RayNode]:
-        """The living ones, by id."""
+        """The living nodes, by id."""
         reply = self._call(self._nodes.GetAllNodeInfo, _messages.GetAllNodeInfoRequest())
         return {
             record.node_id.hex(): RayNode(
@@ -76,15 +76,15 @@ class Head:
         }
 
     def has_ended(self) -> bool:
-        """Its host says so, which one that is only cut off cannot."""
+        """A refused connection proves that the head has ended, and is not merely cut off."""
         try:
-            self._knock()
+            self._probe()
         except OSError as error:
             return isinstance(error, ConnectionRefusedError)
         return False
 
-    def _knock(self) -> str:
-        """Gives this host's address on the way there."""
+    def _probe(self) -> str:
+        """Opens a connection to the head, and returns this host's address on that route."""
         with socket.create_connection((self.address.host, self.address.port), 2) as probe:
             return str(probe.getsockname()[0])
 
@@ -111,14 +111,14 @@ class Head:
 
 
 class Membership:
-    """Whether a node still belongs to its cluster."""
+    """Checks whether a node still belongs to its cluster."""
 
-    def __init__(self, head: Head, node_id: str, patience_seconds: float) -> None:
+    def __init__(self, head: Head, node_id: str, timeout_seconds: float) -> None:
         self._head = head
         self._node_id = node_id
-        self._patience_seconds = patience_seconds
+        self._timeout_seconds = timeout_seconds
         self._silent_seconds = 0.0
-        self._looked_at = time.monotonic()
+        self._checked_at = time.monotonic()
 
     def loss(self) -> str | None:
         try:
@@ -127,9 +127,9 @@ class Membership:
             if self._head.has_ended():
                 return f"{self._head.name} has ended"
             # A longer gap means that this process was suspended.
-            self._silent_seconds += min(time.monotonic() - self._looked_at, 2 * _CALL_SECONDS)
-            return str(error) if self._silent_seconds > self._patience_seconds else None
+            self._silent_seconds += min(time.monotonic() - self._checked_at, 2 * _CALL_SECONDS)
+            return str(error) if self._silent_seconds > self._timeout_seconds else None
         finally:
-            self._looked_at = time.monotonic()
+            self._checked_at = time.monotonic()
         self._silent_seconds = 0.0
         return None if self._node_id in nodes else f"{self._head.name} has given this host up"

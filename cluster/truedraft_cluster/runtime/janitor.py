@@ -1,10 +1,8 @@
-"""Removes a cluster's processes and files.
+"""Owns the processes and files of a Ray node, and removes them however its parent ends.
 
-Run as a program, it does so when its standard input closes, which is how it learns that its parent
-was killed outright. Ray's agents would outlive that. Its arguments are how the paths start, and
-its input lists the process groups.
-
-The processes and files of one Ray node.
+Ray's agents would outlive a parent that is killed outright. So this file also runs as a script, the
+janitor, which cleans up when its standard input closes. That input lists the process groups, and
+the arguments are the prefixes of the paths. The script must not import Ray or torch.
 """
 
 import contextlib
@@ -23,13 +21,88 @@ import psutil
 
 from truedraft_workers.utils.startup import SetupError
 
+SHARED_MEMORY = Path("/dev/shm")
+
 _EXIT_TIMEOUT_SECONDS = 30
+_MAX_TEMP_ROOT_BYTES = 20
+"""A Unix socket's path has at most 107 bytes, and our folder and Ray's names take the rest."""
+_DAEMON_ENVIRONMENT = {
+    "RAY_BACKEND_LOG_LEVEL": "warning",
+    # Libraries would start a thread for every core in every process. Ranks set their own count.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 
 
-def clean_up(groups: Collection[int], prefixes: Collection[Path]) -> None:
+class _Daemon(subprocess.Popen[bytes]):
+    """Leads a process group, so that a signal to ours, such as Ctrl-C, does not reach it."""
+
+    def __init__(self, command: list[str], *, env: dict[str, str], **options: Any) -> None:
+        self.name = Path(command[0]).name
+        options["stdin"] = options.get("stdin") or subprocess.DEVNULL
+        super().__init__(command, env=env | _DAEMON_ENVIRONMENT, process_group=0, **options)
+
+    def terminate(self) -> None:
+        """Kills the whole group. It has nothing to save, and a rank may be deep in a round."""
+        _kill_group(self.pid)
+
+
+class LocalNode:
+    """The daemons and files of this process's Ray node. The janitor backs up `remove`."""
+
+    def __init__(self) -> None:
+        self.folder = _make_temp_folder()
+        self.ray_folder = self.folder / "r"
+        """Ray opens it to all users, and its sockets ask for no token. `folder` keeps them out."""
+        self._paths = [self.folder, SHARED_MEMORY / self.folder.name]
+        self._daemons: list[_Daemon] = []
+        janitor_input, self._to_janitor = os.pipe()
+        self._janitor = _Daemon(
+            [sys.executable, "-P", __file__, *map(str, self._paths)],
+            env=dict(os.environ),
+            stdin=janitor_input,
+            stdout=subprocess.DEVNULL,
+        )
+        os.close(janitor_input)
+
+    def start_daemon(self, command: list[str], **options: Any) -> _Daemon:
+        daemon = _Daemon(command, **options)
+        self._daemons.append(daemon)
+        os.write(self._to_janitor, b"%d\n" % daemon.pid)
+        return daemon
+
+    def loss(self) -> str | None:
+        """Describes the first daemon that has ended, if one has."""
+        for daemon in self._daemons:
+            if (status := daemon.poll()) is not None:
+                how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+                return f"its {daemon.name} process {how}"
+        return None
+
+    def remove(self) -> None:
+        _clean_up([daemon.pid for daemon in self._daemons], self._paths)
+        for daemon in self._daemons:
+            daemon.poll()
+        self._janitor.kill()
+        self._janitor.wait()
+        os.close(self._to_janitor)
+
+
+def _make_temp_folder() -> Path:
+    root = tempfile.gettempdir()
+    if len(os.fsencode(root)) > _MAX_TEMP_ROOT_BYTES:
+        root = "/tmp"
+    try:
+        return Path(tempfile.mkdtemp(prefix="truedraft-", dir=root))
+    except OSError as error:
+        raise SetupError(f"cannot make a folder for Ray in {root}: {error.strerror}") from error
+
+
+def _clean_up(groups: Collection[int], prefixes: Collection[Path]) -> None:
     """Returns once the processes are gone and have given their memory back."""
     for group in groups:
-        kill_group(group)
+        _kill_group(group)
     deadline = time.monotonic() + _EXIT_TIMEOUT_SECONDS
     # The kernel has no way to wait for a process that is not one's child.
     while any(_runs_in(pid, groups) for pid in psutil.pids()) and time.monotonic() < deadline:
@@ -41,7 +114,7 @@ def clean_up(groups: Collection[int], prefixes: Collection[Path]) -> None:
             path.unlink(missing_ok=True)
 
 
-def kill_group(group: int) -> None:
+def _kill_group(group: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(group, signal.SIGKILL)
 
@@ -58,82 +131,4 @@ def _runs_in(pid: int, groups: Collection[int]) -> bool:
 
 
 if __name__ == "__main__":
-    clean_up([int(line) for line in sys.stdin], [Path(name) for name in sys.argv[1:]])
-
-
-SHARED_MEMORY = Path("/dev/shm")
-
-_MAX_TEMP_ROOT_BYTES = 20
-"""A Unix socket's path has at most 107 bytes, and our folder and Ray's names take the rest."""
-
-_DAEMON_ENVIRONMENT = {
-    "RAY_BACKEND_LOG_LEVEL": "warning",
-    # Libraries would start a thread for every core in every process. Ranks set their own count.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
-
-
-class Daemon(subprocess.Popen[bytes]):
-    """Leads a process group, so that a signal to ours, such as Ctrl-C, does not reach it."""
-
-    def __init__(self, command: list[str], *, env: dict[str, str], **options: Any) -> None:
-        self.name = Path(command[0]).name
-        options["stdin"] = options.get("stdin") or subprocess.DEVNULL
-        super().__init__(command, env=env | _DAEMON_ENVIRONMENT, process_group=0, **options)
-
-    def terminate(self) -> None:
-        """Kills the whole group. It has nothing to save, and a rank may be deep in a round."""
-        kill_group(self.pid)
-
-
-class Footprint:
-    """If this process dies without calling `remove`, the janitor process does the same work."""
-
-    def __init__(self) -> None:
-        self.folder = _make_temp_folder()
-        self.ray_folder = self.folder / "r"
-        """Ray opens it to all users, and its sockets ask for no token. `folder` keeps them out."""
-        self._paths = [self.folder, SHARED_MEMORY / self.folder.name]
-        self._daemons: list[Daemon] = []
-        janitor_input, self._to_janitor = os.pipe()
-        self._janitor = Daemon(
-            [sys.executable, "-P", __file__, *map(str, self._paths)],
-            env=dict(os.environ),
-            stdin=janitor_input,
-            stdout=subprocess.DEVNULL,
-        )
-        os.close(janitor_input)
-
-    def start_daemon(self, command: list[str], **options: Any) -> Daemon:
-        daemon = Daemon(command, **options)
-        self._daemons.append(daemon)
-        os.write(self._to_janitor, b"%d\n" % daemon.pid)
-        return daemon
-
-    def loss(self) -> str | None:
-        """Which daemon has ended, if one has."""
-        for daemon in self._daemons:
-            if (status := daemon.poll()) is not None:
-                how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
-                return f"its {daemon.name} process {how}"
-        return None
-
-    def remove(self) -> None:
-        clean_up([daemon.pid for daemon in self._daemons], self._paths)
-        for daemon in self._daemons:
-            daemon.poll()
-        self._janitor.kill()
-        self._janitor.wait()
-        os.close(self._to_janitor)
-
-
-def _make_temp_folder() -> Path:
-    root = tempfile.gettempdir()
-    if len(os.fsencode(root)) > _MAX_TEMP_ROOT_BYTES:
-        root = "/tmp"
-    try:
-        return Path(tempfile.mkdtemp(prefix="truedraft-", dir=root))
-    except OSError as error:
-        raise SetupError(f"cannot make a folder for Ray in {root}: {error.strerror}") from error
+    _clean_up([int(line) for line in sys.stdin], [Path(name) for name in sys.argv[1:]])

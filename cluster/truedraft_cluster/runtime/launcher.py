@@ -1,7 +1,6 @@
-"""Starts replicas, and starts them again. Each start runs on a thread of its own."""
+"""Starts the replicas on Ray, and rebuilds one that is lost. Each start has its own thread."""
 
 import asyncio
-import itertools
 import logging
 import secrets
 import threading
@@ -13,12 +12,12 @@ from pathlib import Path
 import ray
 from ray.exceptions import RayError
 
-from truedraft_cluster.placement.planner import ReplicaSpec, class_advice
+from truedraft_cluster.placement.planner import ReplicaSpec, numerics_hint
 from truedraft_cluster.protocol.engine import Replica, ReplicaInfo, ReplicaLostError
 from truedraft_cluster.runtime.cluster import Cluster
-from truedraft_cluster.runtime.host_pool import HostPool
+from truedraft_cluster.runtime.host_pool import HostPool, SingleHost
 from truedraft_cluster.runtime.replica import ReplicaActors
-from truedraft_cluster.runtime.waiting import Alarm, deferred_signals, in_thread
+from truedraft_cluster.runtime.waiting import CancelScope, deferred_signals, in_thread
 from truedraft_workers.loader.tokenizer import load_tokenizer
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.protocol.rank_config import Group, RankInfo
@@ -27,17 +26,17 @@ from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 logger = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 5
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
 @dataclass
 class _Slot:
     name: str
-    replica_spec: ReplicaSpec
-    crew: ReplicaActors | None = None
+    spec: ReplicaSpec
+    actors: ReplicaActors | None = None
     has_started: bool = False
-    cancel: Alarm = field(default_factory=Alarm)
-    """Of the latest start."""
+    scope: CancelScope = field(default_factory=CancelScope)
+    """The scope of the latest start, which a newer start cancels."""
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -45,107 +44,104 @@ class Launcher:
     def __init__(
         self,
         cluster: Cluster,
-        roster: HostPool,
-        replica_specs: Sequence[ReplicaSpec],
-        tokenizer: Path,
+        hosts: HostPool | SingleHost,
+        specs: Sequence[ReplicaSpec],
+        folder: Path,
     ) -> None:
         self._cluster = cluster
-        self._roster = roster
-        self._slots = [_Slot(f"{cluster.name}-{n}", each) for n, each in enumerate(replica_specs)]
-        self._closing = Alarm(cluster.alarm)
+        self._hosts = hosts
+        self._slots = [_Slot(f"{cluster.name}-{n}", each) for n, each in enumerate(specs)]
+        self._closing = CancelScope(cluster.scope)
         self._fingerprint: str | None = None
         self._warnings: set[str] = set()
         self._kernel_sets: set[str] = set()
         self._lock = threading.Lock()
-        self._tokenizer_json: Future[object] = in_thread(_share_tokenizer, tokenizer)
+        self._tokenizer_json: Future[object] = in_thread(_share_tokenizer, folder)
 
     def start(self, progress: Progress) -> tuple[Replica, ...]:
-        """All load at once, and the first one's progress stands for all."""
-        meters = itertools.chain([progress], itertools.repeat(no_progress))
-        starts = [
-            self._begin(slot, meter) for slot, meter in zip(self._slots, meters, strict=False)
-        ]
+        """Loads all replicas at once, and reports the progress of the first."""
+        first, *others = self._slots
+        starts = [self._begin(first, progress), *(self._begin(s, no_progress) for s in others)]
         replicas = tuple(self._closing.results(starts))
         for note in filter(None, map(kernel_sets.unproven, sorted(self._kernel_sets))):
             logger.warning("%s", note)
         return replicas
 
     async def rebuild(self, index: int) -> Replica:
-        """A `Rebuild`. Raises `ReplicaLostError` if Ray itself is gone."""
+        """Replaces a replica with a new one. Raises `ReplicaLostError` if Ray itself is gone."""
         self._closing.check()
         slot = self._slots[index]
         building = asyncio.wrap_future(self._begin(slot, no_progress))
-        cancel = slot.cancel
+        scope = slot.scope
         try:
             # The thread may be stuck in a call to a head that will never answer.
             while not building.done():
-                await asyncio.wait([building], timeout=_LOOK_SECONDS)
-                self._cluster.alarm.check()
+                await asyncio.wait([building], timeout=_POLL_SECONDS)
+                self._cluster.scope.check()
             return building.result()
         finally:
-            cancel.ring(SetupError("the rebuild was called off"))
+            scope.cancel(SetupError("the rebuild was called off"))
             building.cancel()
 
     def close(self) -> None:
         with deferred_signals():
-            self._closing.ring(ReplicaLostError("the engine has stopped"))
-            wait([in_thread(self._retire, slot) for slot in self._slots], _CLOSE_SECONDS)
+            self._closing.cancel(ReplicaLostError("the engine has stopped"))
+            wait([in_thread(self._shut_down, slot) for slot in self._slots], _CLOSE_SECONDS)
             for slot in self._slots:
-                if crew := slot.crew:
-                    crew.let_go("the engine has stopped")
+                if actors := slot.actors:
+                    actors.detach("the engine has stopped")
             # Ray's objects must not outlive Ray.
             self._slots.clear()
-            del self._tokenizer_json, self._roster
+            del self._tokenizer_json, self._hosts
 
-    def _retire(self, slot: _Slot) -> None:
-        if not self._cluster.alarm.error:
+    def _shut_down(self, slot: _Slot) -> None:
+        if not self._cluster.scope.error:
             with slot.lock:
-                wait(self._end(slot, "the engine has stopped"), _CLOSE_SECONDS)
+                wait(self._stop_actors(slot, "the engine has stopped"), _CLOSE_SECONDS)
 
     def _begin(self, slot: _Slot, progress: Progress) -> Future[Replica]:
-        slot.cancel.ring(SetupError("another rebuild has taken over"))
-        slot.cancel = Alarm(self._closing)
-        return in_thread(self._build, slot, slot.cancel, progress)
+        slot.scope.cancel(SetupError("another rebuild has taken over"))
+        slot.scope = CancelScope(self._closing)
+        return in_thread(self._build, slot, slot.scope, progress)
 
-    def _build(self, slot: _Slot, cancel: Alarm, progress: Progress) -> Replica:
-        with cancel.holding(slot.lock):
+    def _build(self, slot: _Slot, scope: CancelScope, progress: Progress) -> Replica:
+        with scope.holding(slot.lock):
             try:
-                self._cluster.look()
-                cancel.check()
-                self._end(slot, "the replica is being rebuilt")
-                return self._load(slot, cancel, progress)
+                self._cluster.check_health()
+                scope.check()
+                self._stop_actors(slot, "the replica is being rebuilt")
+                return self._load(slot, scope, progress)
             except (SetupError, ReplicaLostError, RayError) as error:
-                self._cluster.look()
+                self._cluster.check_health()
                 self._closing.check()
-                self._end(slot, "the replica did not start")
+                self._stop_actors(slot, "the replica did not start")
                 kind = type(error) if isinstance(error, SetupError) else SetupError
                 raise kind(str(error).strip().partition("\n")[0]) from error
 
-    def _load(self, slot: _Slot, cancel: Alarm, progress: Progress) -> Replica:
-        replica_spec, sites = self._roster.place(slot.replica_spec, cancel)
-        for site, host in zip(sites, replica_spec.hosts, strict=True):
-            site.clear(cancel, f"{slot.name}-")
+    def _load(self, slot: _Slot, scope: CancelScope, progress: Progress) -> Replica:
+        spec, agents = self._hosts.place(slot.spec, scope)
+        for agent, host in zip(agents, spec.hosts, strict=True):
+            agent.clean_up(scope, f"{slot.name}-")
             if slot.has_started:
-                # Once for all its ranks, which then need only the files' stamps and the cache.
-                site.ask(cancel, "check", (host.target, host.draft))
+                # The host checks the weights once, so its ranks need only the cached digests.
+                agent.call(scope, "check", (host.target, host.draft))
         slot.has_started = True
-        if replica_spec.limits != slot.replica_spec.limits:
-            raise SetupError(f"its limits would change to {replica_spec.limits}")
+        if spec.limits != slot.spec.limits:
+            raise SetupError(f"its limits would change to {spec.limits}")
         # Another user who could guess the name could make the ranks' shared memory first.
-        slot.crew = crew = ReplicaActors(replica_spec, sites, f"{slot.name}-{secrets.token_hex(8)}")
-        crew.start(cancel, self._cluster.alarm)
-        (tokenizer_json,) = cancel.results([self._tokenizer_json])
-        return crew.open(self._describe(replica_spec, *crew.load(tokenizer_json, progress)))
+        slot.actors = actors = ReplicaActors(spec, agents, f"{slot.name}-{secrets.token_hex(8)}")
+        actors.start(scope, self._cluster.scope)
+        (tokenizer_json,) = scope.results([self._tokenizer_json])
+        return actors.open(self._describe(spec, *actors.load(tokenizer_json, progress)))
 
-    def _describe(
-        self, replica_spec: ReplicaSpec, group: Group, ranks: list[RankInfo]
-    ) -> ReplicaInfo:
+    def _describe(self, spec: ReplicaSpec, group: Group, ranks: list[RankInfo]) -> ReplicaInfo:
+        """Logs only warnings that are new, and refuses a replica whose fingerprint has changed."""
         with self._lock:
-            news = [
+            unlogged = [
                 replace(rank, warnings=tuple(w for w in rank.warnings if w not in self._warnings))
                 for rank in ranks
             ]
-            info = replace(replica_spec.replica_info(group, news), rank=ranks[0])
+            info = replace(spec.replica_info(group, unlogged), rank=ranks[0])
             self._warnings.update(*(rank.warnings for rank in ranks))
             self._kernel_sets.update(rank.kernel_set for rank in ranks)
             found = info.rank.system_fingerprint
@@ -154,16 +150,16 @@ class Launcher:
             raise SetupError(
                 f"the numerics have changed: the fingerprint is {found}, "
                 f"and the server started with {self._fingerprint}"
-                + class_advice([found, self._fingerprint])
+                + numerics_hint([found, self._fingerprint])
             )
         return info
 
-    def _end(self, slot: _Slot, reason: str) -> list[Future[None]]:
-        endings = slot.crew.end(reason) if slot.crew else []
-        slot.crew = None
-        return endings
+    def _stop_actors(self, slot: _Slot, reason: str) -> list[Future[None]]:
+        kills = slot.actors.kill(reason) if slot.actors else []
+        slot.actors = None
+        return kills
 
 
 def _share_tokenizer(folder: Path) -> object:
-    """Once for all starts: loading or pickling it holds the GIL, and with it the front door."""
+    """This is done once, since loading a tokenizer holds the GIL and stalls the front door."""
     return ray.put(load_tokenizer(folder).backend_tokenizer.to_str())

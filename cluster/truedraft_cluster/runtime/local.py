@@ -1,6 +1,7 @@
-"""A replica's ranks without Ray: a lone one in this process, and several in child processes.
+"""A replica without Ray, for `--in-process`. Nothing watches it or rebuilds it.
 
-A replica whose coordinator is a thread of this process. Nothing watches it or rebuilds it.
+Its coordinator is a thread of this process. A single rank runs here too, and several run in child
+processes.
 """
 
 import asyncio
@@ -39,40 +40,40 @@ from truedraft_workers.protocol.rank_config import Group, RankInfo, RankSpec
 from truedraft_workers.utils.startup import Progress, SetupError
 from truedraft_workers.worker.rank import Rank
 
+logger = logging.getLogger(__name__)
 
-class LocalRanks:
-    """`close` must follow, however far `load` got."""
 
-    def __init__(self, replica_spec: ReplicaSpec) -> None:
-        self._replica_spec = replica_spec
-        size = len(replica_spec.rank_cores)
-        transport = choose_transport(replica_spec.options.transport, [""] * size)
+class _LocalRanks:
+    """The ranks of a local replica. Call `close` even if `load` fails."""
+
+    def __init__(self, spec: ReplicaSpec) -> None:
+        self._spec = spec
+        size = len(spec.rank_cores)
+        transport = choose_transport(spec.options.transport, [""] * size)
         folder = SHARED_MEMORY if transport == "shm" else Path(tempfile.gettempdir())
         self.group = Group(size, transport, str(folder / f"truedraft-{uuid.uuid4().hex}"))
         self._rank: Rank | None = None
         self._children: list[Connection] = []
-        self._endings = ExitStack()
-        self._calling = threading.Lock()
+        self._cleanup = ExitStack()
+        self._call_lock = threading.Lock()
 
     def load(self, progress: Progress) -> list[RankInfo]:
-        specs = [
-            self._replica_spec.rank_spec(index, self.group) for index in range(self.group.size)
-        ]
-        if len(specs) == 1:
-            self._rank = Rank(specs[0], progress)
+        rank_specs = [self._spec.rank_spec(index, self.group) for index in range(self.group.size)]
+        if len(rank_specs) == 1:
+            self._rank = Rank(rank_specs[0], progress)
             return [self._rank.info]
-        self._endings.callback(Path(self.group.meeting_path).unlink, missing_ok=True)
+        self._cleanup.callback(Path(self.group.meeting_path).unlink, missing_ok=True)
         # A process that has used CUDA cannot be forked.
         context = multiprocessing.get_context("spawn")
-        for spec in specs:
+        for rank_spec in rank_specs:
             ours, theirs = context.Pipe()
-            child = context.Process(target=_serve, args=(spec, theirs), daemon=True)
+            child = context.Process(target=_serve, args=(rank_spec, theirs), daemon=True)
             child.start()
             theirs.close()
             self._children.append(ours)
-            self._endings.callback(child.join)
-            self._endings.callback(child.kill)
-        return self._answers()
+            self._cleanup.callback(child.join)
+            self._cleanup.callback(child.kill)
+        return self._replies()
 
     def run(self, plan: Plan) -> RoundResult:
         result: RoundResult = self._rank.run(plan) if self._rank else self._call(plan)[0]
@@ -81,7 +82,7 @@ class LocalRanks:
     def prepare_grammar(
         self, key: str, grammar: str, emitted: tuple[int, ...] = ()
     ) -> Future[str | None]:
-        """Child processes compile between two rounds."""
+        """A child process compiles the grammar between two rounds, so this waits for it."""
         if self._rank:
             return self._rank.prepare_grammar(key, grammar, emitted)
         prepared: Future[str | None] = Future()
@@ -89,7 +90,7 @@ class LocalRanks:
         return prepared
 
     def close(self) -> None:
-        self._endings.close()
+        self._cleanup.close()
         if self._rank:
             self._rank.close()
             self._rank = None
@@ -98,29 +99,29 @@ class LocalRanks:
             torch.cuda.empty_cache()
 
     def _call(self, message: object) -> list[Any]:
-        with self._calling:
+        with self._call_lock:
             for child in self._children:
-                with suppress(BrokenPipeError):  # Its answer will tell.
+                with suppress(BrokenPipeError):  # Reading its reply reports the death.
                     child.send(message)
-            return self._answers()
+            return self._replies()
 
-    def _answers(self) -> list[Any]:
+    def _replies(self) -> list[Any]:
         """Raises at the first failure, since the other ranks would wait for that one for ever."""
-        answers: dict[object, Any] = {}
-        while waiting := [child for child in self._children if child not in answers]:
+        replies: dict[object, Any] = {}
+        while waiting := [child for child in self._children if child not in replies]:
             ready = wait(waiting)
             child = next(each for each in waiting if each in ready)
             try:
-                answers[child] = answer = child.recv()
+                replies[child] = reply = child.recv()
             except (EOFError, ConnectionResetError):
                 raise ReplicaLostError(f"rank {self._children.index(child)} died") from None
-            if isinstance(answer, SetupError):
-                raise answer
-        return [answers[child] for child in self._children]
+            if isinstance(reply, SetupError):
+                raise reply
+        return [replies[child] for child in self._children]
 
 
 def _serve(spec: RankSpec, parent: Connection) -> None:
-    """Any other exception ends the process, with its traceback on standard error."""
+    """A child's main loop. An unexpected error ends it, with a traceback on standard error."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         rank = Rank(spec)
@@ -130,27 +131,20 @@ def _serve(spec: RankSpec, parent: Connection) -> None:
     parent.send(rank.info)
     with suppress(EOFError):
         while True:
-            asked = parent.recv()
-            is_plan = isinstance(asked, Plan)
-            parent.send(rank.run(asked) if is_plan else rank.prepare_grammar(*asked).result())
-
-
-logger = logging.getLogger(__name__)
+            message = parent.recv()
+            is_plan = isinstance(message, Plan)
+            parent.send(rank.run(message) if is_plan else rank.prepare_grammar(*message).result())
 
 
 class LocalReplica:
-    def __init__(self, replica_spec: ReplicaSpec, ranks: Ranks, info: ReplicaInfo) -> None:
-        options, target = replica_spec.options, replica_spec.target
+    def __init__(self, spec: ReplicaSpec, ranks: Ranks, info: ReplicaInfo) -> None:
+        tokenizer = Tokenizer.from_str(
+            load_tokenizer(spec.target.folder).backend_tokenizer.to_str()
+        )
         self.info = info
+        eos_ids = spec.target.generation.eos_token_ids
         self.coordinator = Coordinator(
-            ranks,
-            replica_spec.limits,
-            Tokenizer.from_str(load_tokenizer(target.folder).backend_tokenizer.to_str()),
-            target.generation.eos_token_ids,
-            has_drafter=replica_spec.draft is not None,
-            looks_up=options.looks_up,
-            lockstep=replica_spec.lockstep,
-            prefix_cache=options.prefix_cache,
+            ranks, spec.limits, tokenizer, eos_ids, **spec.coordinator_flags
         )
         self.coordinator.metrics.describe(info)
         if info.rank.costs:
@@ -171,7 +165,7 @@ class LocalReplica:
         return self.coordinator.metrics.render()
 
     async def rebuild(self, index: int) -> Replica:
-        """A `Rebuild` that ends the server with the cause of the loss."""
+        """A local replica cannot be rebuilt, so this ends the server with the cause of the loss."""
         raise self._loop.lost or ReplicaLostError("the replica is lost")
 
     def close(self) -> None:
@@ -181,10 +175,10 @@ class LocalReplica:
 
 
 @contextmanager
-def local_replica(replica_spec: ReplicaSpec, progress: Progress) -> Iterator[LocalReplica]:
-    with closing(LocalRanks(replica_spec)) as ranks:
-        info = replica_spec.replica_info(ranks.group, ranks.load(progress))
+def local_replica(spec: ReplicaSpec, progress: Progress) -> Iterator[LocalReplica]:
+    with closing(_LocalRanks(spec)) as ranks:
+        info = spec.replica_info(ranks.group, ranks.load(progress))
         if note := kernel_sets.unproven(info.rank.kernel_set):
             logger.warning("%s", note)
-        with closing(LocalReplica(replica_spec, ranks, info)) as replica:
+        with closing(LocalReplica(spec, ranks, info)) as replica:
             yield replica

@@ -1,9 +1,7 @@
-"""Waits that can be called off.
+"""Waits that can be cancelled, and sections that a signal must not interrupt.
 
-They are on Python futures, because `ray.get` would replace what a signal handler raises. They count
-short slices and read no clock, so time that the server spends suspended does not count.
-
-Keeps Ctrl-C and SIGTERM out of work that must not stop halfway.
+The waits are on Python futures, because `ray.get` would replace what a signal handler raises. They
+count short slices and read no clock, so time that the server spends suspended does not count.
 """
 
 import math
@@ -16,25 +14,25 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 START_SECONDS = 90
-"""What a new process is given, on a busy host with a cold disk."""
+"""How long a new process may take to start, on a busy host with a cold disk."""
 
 _SLICE_SECONDS = 0.1
 
 T = TypeVar("T")
 
 
-class Alarm:
-    """Once it or one of its sources has rung, its waits raise that error."""
+class CancelScope:
+    """Once a scope or one of its parents is cancelled with an error, all its waits raise that."""
 
-    def __init__(self, *sources: "Alarm") -> None:
-        self._sources = sources
+    def __init__(self, *parents: "CancelScope") -> None:
+        self._parents = parents
         self._error: Exception | None = None
 
     @property
     def error(self) -> Exception | None:
-        return next(filter(None, (source.error for source in self._sources)), self._error)
+        return next(filter(None, (parent.error for parent in self._parents)), self._error)
 
-    def ring(self, error: Exception) -> None:
+    def cancel(self, error: Exception) -> None:
         self._error = self._error or error
 
     def check(self) -> None:
@@ -42,14 +40,14 @@ class Alarm:
             raise error.with_traceback(None)
 
     def wait(self, calls: Collection[Future[Any]], seconds: float = math.inf) -> set[Future[Any]]:
-        """Gives those that are done as soon as one is, or none when the time is up."""
+        """Returns the finished calls as soon as there is one, or none when the time is up."""
         for _ in self._slices(seconds):
             if done := wait(calls, _SLICE_SECONDS, FIRST_COMPLETED).done:
                 return done
         return set()
 
     def results(self, calls: Collection[Future[T]]) -> list[T]:
-        """Raises at the first failure."""
+        """Waits for all the calls, and raises at the first failure."""
         pending = set(calls)
         while pending:
             for call in self.wait(pending):
@@ -78,7 +76,7 @@ class Alarm:
 
 
 def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Not an executor, whose threads would keep the process from ending."""
+    """Runs it on a daemon thread. An executor's threads would keep the process from ending."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -94,10 +92,11 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
 
 @contextmanager
 def deferred_signals(hurry: Callable[[], object] | None = None) -> Iterator[None]:
-    """Delivers the first such signal after the block. For the main thread only.
+    """Defers the first SIGINT or SIGTERM until after the block. For the main thread only.
 
-    Long work gives a way to `hurry` it, which the first signal calls. A second is not deferred.
-    A signal mask would not do: other threads would take the signal, and children inherit masks.
+    Long work passes `hurry`, which the first signal calls, and then a second signal is not
+    deferred. A signal mask would not do: other threads would take the signal, and children inherit
+    masks.
     """
     received: list[int] = []
 

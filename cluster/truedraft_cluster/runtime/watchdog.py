@@ -1,6 +1,6 @@
-"""Notices when one of a replica's processes dies, freezes or is cut off, or a round never ends.
+"""Notices when one of a replica's actors dies, freezes or is cut off, or a round never ends.
 
-Everything is counted in ticks of this thread, which do not pass while the server is suspended.
+Timeouts are counted in ticks of the watchdog's thread, which stop while the server is suspended.
 """
 
 import threading
@@ -12,26 +12,26 @@ from typing import Any
 from truedraft_cluster.config import ClusterOptions
 from truedraft_cluster.protocol.engine import ReplicaLostError
 from truedraft_cluster.runtime.actors import loss_of
-from truedraft_cluster.runtime.host_pool import Site
-from truedraft_cluster.runtime.waiting import START_SECONDS, Alarm, in_thread
+from truedraft_cluster.runtime.host_agent import AgentClient
+from truedraft_cluster.runtime.waiting import START_SECONDS, CancelScope, in_thread
 from truedraft_workers.utils.host import ProcessId
 
 _LONGEST_TICK_SECONDS = 1.0
 
 
-class Watched:
-    """An actor with `identify`, `live`, and `beat`, which gives the round that it is in, if any."""
+class WatchedActor:
+    """The heartbeats of an actor that has the methods `identify`, `live` and `beat`."""
 
-    def __init__(self, name: str, actor: Any, site: Site) -> None:
-        self.name = f"{name}{site.suffix}"
+    def __init__(self, name: str, actor: Any, agent: AgentClient) -> None:
+        self.name = f"{name}{agent.suffix}"
         self.actor = actor
-        self.site = site
+        self.agent = agent
         self.identity: Future[ProcessId] = actor.identify.remote().future()
         self.round: int | None = None
         self.round_ticks = 0
         self.silent_ticks = 0
         self.idle_ticks = 0
-        """Silent ones since its host last saw it work."""
+        """The silent ticks since its host last saw the process at work."""
         self._beat: Future[int | None] | None = None
         self._working: Future[bool] | None = None
 
@@ -52,46 +52,50 @@ class Watched:
             self.idle_ticks = 0 if self._is_working() else self.idle_ticks + 1
 
     def _is_working(self) -> bool:
-        """A beat needs the GIL and a core, and a healthy process can be short of both."""
-        asked = self._working
-        if asked is None or asked.done():
-            self._working = self.site.call("is_working", self.process)
-        return asked is not None and _succeeded(asked) and asked.result()
+        """A heartbeat needs the GIL and a core, and a healthy process can be short of both."""
+        query = self._working
+        if query is None or query.done():
+            self._working = self.agent.submit("is_working", self.process)
+        return query is not None and _succeeded(query) and query.result()
 
 
-class Watch:
+class Watchdog:
     def __init__(
-        self, coordinator: Watched, ranks: Sequence[Watched], options: ClusterOptions, ray: Alarm
+        self,
+        coordinator: WatchedActor,
+        ranks: Sequence[WatchedActor],
+        options: ClusterOptions,
+        ray_scope: CancelScope,
     ) -> None:
-        self.alarm = Alarm(ray)
+        self.scope = CancelScope(ray_scope)
         self.listeners: set[Callable[[], None]] = set()
-        """Called, from any thread, once the alarm has rung."""
+        """They are called, from any thread, once the replica is lost."""
         self._coordinator, self._ranks, self._options = coordinator, ranks, options
         shortest = min(options.heartbeat_timeout_seconds, options.step_timeout_seconds)
         self._tick_seconds = min(shortest / 10, _LONGEST_TICK_SECONDS)
-        self._over = threading.Event()
+        self._stopped = threading.Event()
         for each in (*ranks, coordinator):
             each.actor.live.remote().future().add_done_callback(partial(self._ended, each.name))
-        self._watching = in_thread(self._watch)
+        self._thread = in_thread(self._run)
 
     def lose(self, loss: Exception) -> None:
-        self.alarm.ring(loss)
-        self._over.set()
+        self.scope.cancel(loss)
+        self._stopped.set()
         for listener in self.listeners.copy():
             listener()
 
     def stop(self, reason: str) -> None:
-        """Afterwards it makes no more calls."""
+        """Once this returns, the watchdog makes no more calls to Ray."""
         self.lose(ReplicaLostError(reason))
-        self._watching.result()
+        self._thread.result()
 
     def _ended(self, name: str, call: Future[None]) -> None:
         if error := call.exception():
             self.lose(loss_of(name, error))
 
-    def _watch(self) -> None:
-        while not self._over.wait(self._tick_seconds):
-            if loss := self.alarm.error or self.tick():
+    def _run(self) -> None:
+        while not self._stopped.wait(self._tick_seconds):
+            if loss := self.scope.error or self.tick():
                 self.lose(loss)
 
     def tick(self) -> ReplicaLostError | None:
@@ -109,11 +113,11 @@ class Watch:
         names = " and ".join(each.name for each in busy or [self._coordinator])
         return ReplicaLostError(f"{names} did not end a round within --step-timeout ({limit:g} s)")
 
-    def _fault_of(self, each: Watched) -> str | None:
+    def _fault_of(self, each: WatchedActor) -> str | None:
         limit = self._options.heartbeat_timeout_seconds
-        # A tick may pass before the beat is sent, and one is to spare.
+        # One tick may pass before the heartbeat is sent, and the rest is a margin.
         if (each.idle_ticks + 2.5) * self._tick_seconds > limit:
-            cause = "froze or was cut off" if each.site.suffix else "froze"
+            cause = "froze or was cut off" if each.agent.suffix else "froze"
             return f"{cause}: no heartbeat within --heartbeat-timeout ({limit:g} s)"
         silence = each.silent_ticks * self._tick_seconds
         if each.process is None:

@@ -9,11 +9,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from truedraft_cluster.config import ClusterOptions, EngineOptions
-from truedraft_cluster.runtime.actors import NODE_LABEL, RayBoard, log_traceback, loss_of, spawn
+from truedraft_cluster.placement.drafters import check_same_checkpoints
+from truedraft_cluster.runtime.actors import (
+    NODE_LABEL,
+    RayStore,
+    StoreActor,
+    log_traceback,
+    loss_of,
+    spawn,
+)
 from truedraft_cluster.runtime.cluster import Cluster, joined_cluster, own_cluster
 from truedraft_cluster.runtime.environment import parse_address
-from truedraft_cluster.runtime.host_pool import SeveralHosts, check_same
-from truedraft_cluster.runtime.waiting import Alarm
+from truedraft_cluster.runtime.host_pool import HostPool
+from truedraft_cluster.runtime.waiting import CancelScope
 from truedraft_cluster.training.options import TrainingOptions, plan_job
 from truedraft_workers.distributed.communicator import GroupBrokenError
 from truedraft_workers.training.job import Job, Seat
@@ -26,17 +34,6 @@ Place = tuple[str, str, Job]
 """A worker's node, the node's address, and its job."""
 
 _CAUSE_SECONDS = 10
-
-
-class NotesActor:
-    def __init__(self) -> None:
-        self._notes: dict[str, bytes] = {}
-
-    def post(self, key: str, value: bytes) -> None:
-        self._notes[key] = value
-
-    def read(self, key: str) -> bytes | None:
-        return self._notes.get(key)
 
 
 class WorkerActor:
@@ -60,15 +57,15 @@ class WorkerActor:
 
 
 class RayTeam:
-    def __init__(self, alarm: Alarm) -> None:
+    def __init__(self, scope: CancelScope) -> None:
         self.size = 0
-        self._alarm = alarm
+        self._scope = scope
         self._actors: list[Any] = []
-        self._board: RayBoard | None = None
+        self._board: RayStore | None = None
 
     def start(self, places: list[Place], folder: Path) -> None:
         self.size = len(places)
-        self._board = RayBoard(spawn(NotesActor, num_cpus=0))
+        self._board = RayStore(spawn(StoreActor, num_cpus=0))
         starts = []
         with tempfile.NamedTemporaryFile(suffix=".partial", dir=folder) as probe:
             for index, (node, address, job) in enumerate(places):
@@ -91,7 +88,7 @@ class RayTeam:
         """A broken sum is only the echo of another worker's failure, which is the one to report."""
         pending, broken = set(calls), None
         while pending:
-            done = self._alarm.wait(pending, _CAUSE_SECONDS)
+            done = self._scope.wait(pending, _CAUSE_SECONDS)
             if broken and not done:
                 break
             pending -= done
@@ -114,7 +111,7 @@ def ray_team(options: TrainingOptions, job: Job, folder: Path) -> Iterator[RayTe
     address = parse_address("--ray-address", options.ray_address) if options.ray_address else None
     with (
         joined_cluster(address) if address else own_cluster(None) as cluster,
-        closing(RayTeam(cluster.alarm)) as team,
+        closing(RayTeam(cluster.scope)) as team,
     ):
         own = (cluster.node.id, cluster.node.address, job)
         hosts = _muster(cluster, options, job) if address else [own]
@@ -126,6 +123,6 @@ def _muster(cluster: Cluster, options: TrainingOptions, job: Job) -> list[Place]
     """Each host opens the checkpoints itself, and they must be the same on all."""
     wanted = ClusterOptions(ray_address=options.ray_address, hosts=options.hosts)
     engine = EngineOptions(options.model, options.revision, options.init, cluster=wanted)
-    hosts = SeveralHosts(cluster, engine).muster(no_progress)
-    check_same(hosts[0], replace(hosts[0], target=job.target, draft=job.init))
+    hosts = HostPool(cluster, engine).wait_for_hosts(no_progress)
+    check_same_checkpoints(hosts[0], replace(hosts[0], target=job.target, draft=job.init))
     return [(h.id, h.address, plan_job(options, h, job.design, job.on_gpu)) for h in hosts]

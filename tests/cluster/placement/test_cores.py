@@ -1,7 +1,11 @@
-"""Cores and memory nodes on one host."""
+"""Cores and memory nodes on one host, as planned and as the kernel reports them."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.machines import (
@@ -11,18 +15,24 @@ from tests.support.machines import (
     read_files,
     system_files,
 )
-from truedraft_cluster.placement.machine import format_ranges
+from tests.support.tiny import save_tiny
+from truedraft_cluster import engine as engine_module
+from truedraft_cluster.config import EngineOptions
+from truedraft_cluster.placement.machine import NumaNode, format_ranges, inspect_machine
+from truedraft_workers.utils.host import bind_memory
 from truedraft_workers.utils.startup import SetupError
 
+ABSENT_NODE = 1000
 
-def places(replica_specs):
+
+def places(specs):
     """As in `0-31@0|32-63@1`: each rank's CPUs and memory nodes, with a space between replicas."""
     return " ".join(
         "|".join(
             f"{format_ranges(cores.affinity)}@{format_ranges(cores.memory_nodes)}"
-            for cores in replica_spec.rank_cores
+            for cores in spec.rank_cores
         )
-        for replica_spec in replica_specs
+        for spec in specs
     )
 
 
@@ -58,12 +68,10 @@ def four_nodes(tmp_path_factory):
     ],
 )
 def test_four_nodes_of_32_cores_with_hyperthreads(four_nodes, options, expected, caplog):
-    replica_specs = plan_on(four_nodes, **options)
-    assert places(replica_specs) == expected
-    assert all(each.options.tp == len(each.rank_cores) for each in replica_specs)
-    assert not any(
-        cores.shared or cores.roam for each in replica_specs for cores in each.rank_cores
-    )
+    specs = plan_on(four_nodes, **options)
+    assert places(specs) == expected
+    assert all(each.options.tp == len(each.rank_cores) for each in specs)
+    assert not any(cores.shared or cores.roam for each in specs for cores in each.rank_cores)
     assert caplog.messages == []
 
 
@@ -129,12 +137,10 @@ def test_too_many_threads_share_the_cores_with_a_warning(tp, threads, caplog):
 def test_a_quota_of_two_and_a_half_cores_gives_two_threads_that_never_spin(tmp_path, tp, caplog):
     files = system_files(cores=16)
     files |= {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": "250000 100000\n"}
-    replica_specs = plan_on(read_files(tmp_path, files, range(64)), tp=tp)
-    assert [(cores.pins, cores.shared) for cores in replica_specs[0].rank_cores] == [
-        ([-1], True)
-    ] * 2
+    specs = plan_on(read_files(tmp_path, files, range(64)), tp=tp)
+    assert [(cores.pins, cores.shared) for cores in specs[0].rank_cores] == [([-1], True)] * 2
     # Pods with the same quota would all choose the same cores, so none is chosen.
-    assert places(replica_specs) == "0-31@0-1|32-63@2-3"
+    assert places(specs) == "0-31@0-1|32-63@2-3"
     assert caplog.messages == []
 
 
@@ -173,3 +179,38 @@ def test_more_threads_than_the_quota_get_a_warning_and_never_spin(options, caplo
 def test_a_bad_cpu_bind_is_named(cpu_bind, options, message):
     with pytest.raises(SetupError, match=f"^--cpu-bind .*{message}"):
         plan_on(machine_of(4), cpu_bind=cpu_bind, **{"tp": None} | options)
+
+
+def ranks_by_affinity():
+    ranks = (each for each in psutil.Process().children(True) if "RankActor" in each.name())
+    return {tuple(rank.cpu_affinity()): rank for rank in ranks}
+
+
+def has_bound_thread(process, node):
+    paths = (f"/proc/{process.pid}/task/{thread.id}/numa_maps" for thread in process.threads())
+    return any(f" bind:{node} " in Path(path).read_text() for path in paths)
+
+
+@pytest.mark.full
+def test_one_rank_binds_its_memory_and_the_other_is_refused_and_starts(
+    tmp_path, monkeypatch, caplog
+):
+    real = inspect_machine()
+    home = next((node for node in real.numa_nodes if node.available_bytes), None)
+    with ThreadPoolExecutor(1) as thread:
+        if not home or len(real.cores) < 2 or thread.submit(bind_memory, [home.id]).result():
+            pytest.skip("it needs two CPUs, and a kernel that allows a memory policy")
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    nodes = (replace(home, cores=(first,)), NumaNode(ABSENT_NODE, (second,), home.available_bytes))
+    machine = replace(real, cores=(first, second), physical_cores=(first, second), cpu_quota=None)
+    monkeypatch.setattr(
+        engine_module, "inspect_machine", lambda: replace(machine, numa_nodes=nodes)
+    )
+
+    options = EngineOptions(str(save_tiny(tmp_path)), tp=None, kv_cache_tokens=1024)
+    with engine_module.start_engine(options) as engine:
+        assert engine.replicas[0].info.rank_cores == ((first,), (second,))
+        ranks = ranks_by_affinity()
+        assert has_bound_thread(ranks[first,], home.id)
+        assert not has_bound_thread(ranks[second,], home.id)
+    assert f"memory is not bound to NUMA nodes {ABSENT_NODE}" in caplog.text

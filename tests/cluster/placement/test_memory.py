@@ -37,14 +37,11 @@ def test_everything_fits_a_pod_of_2_gib_on_a_host_of_512(tmp_path):
     }
     target, draft = checkpoint("target", CONFIG, GB // 4), checkpoint("draft", CONFIG, GB // 10)
     machine = read_files(tmp_path, files, range(16))
-    (replica_spec,) = plan_on(machine, target=target, draft=draft, tp=2, draft_quantize="none")
-    pools = 2 * replica_spec.limits.pages * 16 * TOKEN_BYTES
+    (spec,) = plan_on(machine, target=target, draft=draft, tp=2, draft_quantize="none")
+    pools = 2 * spec.limits.pages * 16 * TOKEN_BYTES
     ray_and_ranks = 1.4 * GB
     assert GB // 10 < pools < 2 * GIB - target.weight_bytes - draft.weight_bytes - ray_and_ranks
-    assert (
-        replica_spec.needs.runtime([0, 1]) + replica_spec.needs.full([0, 1], replica_spec.limits)
-        <= 2 * GIB
-    )
+    assert spec.needs.runtime([0, 1]) + spec.needs.full([0, 1], spec.limits) <= 2 * GIB
 
 
 def test_replicas_on_a_host_share_its_memory():
@@ -81,15 +78,15 @@ def test_gib_are_for_one_replica_and_a_fraction_is_for_the_host():
 
 
 def test_buffers_that_fit_limit_nothing(caplog):
-    (replica_spec,) = plan_on(machine_of(8, node_gib=16), target=WORDY)
-    assert replica_spec.limits.round_drafts is None
-    assert replica_spec.needs.buffers([0], replica_spec.limits) > replica_spec.limits.rows * 10**6
+    (spec,) = plan_on(machine_of(8, node_gib=16), target=WORDY)
+    assert spec.limits.round_drafts is None
+    assert spec.needs.buffers([0], spec.limits) > spec.limits.rows * 10**6
     assert caplog.messages == []
 
 
 def test_a_small_machine_drafts_less_in_a_round_and_keeps_its_other_limits(caplog):
-    (replica_spec,) = plan_on(machine_of(8, node_gib=5 * GB / GIB), target=WORDY)
-    limits, needs = replica_spec.limits, replica_spec.needs
+    (spec,) = plan_on(machine_of(8, node_gib=5 * GB / GIB), target=WORDY)
+    limits, needs = spec.limits, spec.needs
     assert (limits.sequences, limits.widest, limits.context_length) == (64, 31, 8192)
     assert (limits.widest_among(1), limits.widest_among(64)) == (31, 10)
     assert 0 <= 5 * GB - needs.runtime([0]) - needs.full([0], limits) < needs.row_bytes
@@ -98,8 +95,8 @@ def test_a_small_machine_drafts_less_in_a_round_and_keeps_its_other_limits(caplo
 
 def test_a_cache_that_leaves_no_room_for_buffers_starts_with_a_warning(caplog):
     machine = machine_of(8, node_gib=5 * GB / GIB)
-    (replica_spec,) = plan_on(machine, target=WORDY, kv_cache_gib=1.75)
-    assert replica_spec.limits.round_drafts == 31
+    (spec,) = plan_on(machine, target=WORDY, kv_cache_gib=1.75)
+    assert spec.limits.round_drafts == 31
     assert "would find 0.3 GB too little memory" in caplog.text
 
 
@@ -122,15 +119,15 @@ def test_the_estimate_covers_the_buffers_of_a_real_rank(tmp_path, monkeypatch, d
     if drafter in CHAINS:
         draft = tiny_chain(drafter, tmp_path / "draft", target.folder)
     draft = draft if drafter else None
-    (replica_spec,) = plan_on(machine_of(1), target=target, draft=draft, width=0)
+    (spec,) = plan_on(machine_of(1), target=target, draft=draft, width=0)
     sizes, allocate = [], Rows.allocate
 
     def counted(count, width):
         # The start-up check's own rows are few, and are freed.
-        if count.capacity >= replica_spec.limits.rows:
+        if count.capacity >= spec.limits.rows:
             sizes.append(count.capacity * width * 4)
         return allocate(count, width)
 
     monkeypatch.setattr(Rows, "allocate", counted)
-    LocalRanks(target, draft, replica_spec.limits).close()
-    assert sum(sizes) <= replica_spec.needs.buffers([0], replica_spec.limits) < 2 * sum(sizes)
+    LocalRanks(target, draft, spec.limits).close()
+    assert sum(sizes) <= spec.needs.buffers([0], spec.limits) < 2 * sum(sizes)

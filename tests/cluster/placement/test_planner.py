@@ -6,7 +6,7 @@ import pytest
 from tests.support.machines import CONFIG, GB, TARGET, checkpoint, hosts_of, machine_of
 from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.checks import check_options
-from truedraft_cluster.placement.memory_model import measure_needs
+from truedraft_cluster.placement.memory_model import build_memory_model
 from truedraft_cluster.placement.planner import plan_replicas
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import DFlashConfig
@@ -43,7 +43,7 @@ def plan(draft=None, available_gb=100, **options):
 def test_kv_bytes_count_replicated_heads_and_the_drafter(options, draft, kv_heads):
     options = EngineOptions("big", **options)
     assert (
-        sum(measure_needs(options, TARGET, draft, options.tp).token_bytes)
+        sum(build_memory_model(options, TARGET, draft, options.tp).token_bytes)
         == kv_heads * KV_HEAD_BYTES
     )
 
@@ -143,11 +143,11 @@ def test_weights_count_in_the_form_in_which_they_are_held(options, weights_gb):
     ],
 )
 def test_what_each_drafter_asks_of_the_ranks(draft, width, kind, weights, adaptive, looks_up):
-    replica_spec = plan(draft, width=width)
-    spec = replica_spec.rank_spec(0, Group(1))
-    assert (replica_spec.drafter_kind, spec.drafts_itself) == (kind, kind == "self")
-    assert (spec.draft and (spec.draft, spec.draft_quantize)) == weights
-    assert (spec.adaptive, replica_spec.options.looks_up) == (adaptive, looks_up)
+    spec = plan(draft, width=width)
+    rank = spec.rank_spec(0, Group(1))
+    assert (spec.drafter_kind, rank.drafts_itself) == (kind, kind == "self")
+    assert (rank.draft and (rank.draft, rank.draft_quantize)) == weights
+    assert (rank.adaptive, spec.options.looks_up) == (adaptive, looks_up)
 
 
 @pytest.mark.parametrize(
@@ -166,9 +166,9 @@ def test_width_follows_the_drafter(draft, wanted, width, caplog):
 
 @pytest.mark.parametrize("draft", [None, DRAFT, DFLASH], ids=["none", "model", "dflash"])
 def test_a_width_of_zero_is_plain_decoding_with_any_drafter(draft):
-    replica_spec = plan(draft, width=0)
-    check_options(replica_spec.options)
-    assert replica_spec.limits.width == 0
+    spec = plan(draft, width=0)
+    check_options(spec.options)
+    assert spec.limits.width == 0
 
 
 def test_a_dflash_width_is_capped_by_its_block(caplog):

@@ -45,8 +45,8 @@ def check_cores(machine, ranks, threads):
             assert any(set(cores.affinity) <= set(node.cores) for node in machine.numa_nodes)
 
 
-def check_memory(machine, ranks, replica_spec):
-    needs, limits, bound = replica_spec.needs, replica_spec.limits, Counter()
+def check_memory(machine, ranks, spec):
+    needs, limits, bound = spec.needs, spec.limits, Counter()
     for index, cores in ranks:
         near = {node.id for node in machine.numa_nodes if set(node.cores) & set(cores.affinity)}
         assert set(cores.memory_nodes) in (set(), near)
@@ -68,14 +68,14 @@ def test_plans_respect_their_machines(seed):
         tp, threads = rng.choice([None, None, 1, 2, 3, 8]), rng.choice([None, None, None, 1, 5])
         replicas = rng.choice([1, 1, 2, 3, 6])
         try:
-            replica_specs = plan_on(*machines, tp=tp, replicas=replicas, threads=threads)
+            specs = plan_on(*machines, tp=tp, replicas=replicas, threads=threads)
         except SetupError as error:
             assert str(error).startswith("not enough memory")
             continue
         planned += 1
-        first, by_host = replica_specs[0], defaultdict(list)
-        assert len(replica_specs) == replicas and first.options.tp == (tp or first.options.tp)
-        for each in replica_specs:
+        first, by_host = specs[0], defaultdict(list)
+        assert len(specs) == replicas and first.options.tp == (tp or first.options.tp)
+        for each in specs:
             assert (each.limits, len(each.rank_cores)) == (first.limits, first.options.tp)
             assert list(each.rank_hosts) == sorted(each.rank_hosts)
             assert set(each.rank_hosts) == set(range(len(each.hosts)))

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from truedraft_cluster.config import ClusterOptions
-from truedraft_cluster.runtime import watchdog as watch_module
-from truedraft_cluster.runtime.waiting import START_SECONDS, Alarm
-from truedraft_cluster.runtime.watchdog import Watch, Watched
+from truedraft_cluster.runtime import watchdog as watchdog_module
+from truedraft_cluster.runtime.waiting import START_SECONDS, CancelScope
+from truedraft_cluster.runtime.watchdog import Watchdog, WatchedActor
 from truedraft_workers.utils.host import ProcessId
 
 
@@ -34,24 +34,24 @@ class Process:
             method: SimpleNamespace(remote=lambda call=call: SimpleNamespace(future=call))
             for method, call in calls.items()
         }
-        self.watched = Watched(name, SimpleNamespace(**methods), self)
+        self.watched = WatchedActor(name, SimpleNamespace(**methods), self)
 
-    def call(self, method, process):
+    def submit(self, method, process):
         return Future() if self.working is None else answer(self.working)
 
 
 @pytest.fixture
 def replica(monkeypatch):
     """Ticks are a second long, and the test makes them."""
-    monkeypatch.setattr(watch_module, "in_thread", lambda function: None)
+    monkeypatch.setattr(watchdog_module, "in_thread", lambda function: None)
     coordinator, rank = Process("the coordinator"), Process("rank 0")
 
     def until_lost(most, each_tick=lambda: None, rank=rank):
         options = ClusterOptions(step_timeout_seconds=200, heartbeat_timeout_seconds=10)
-        watch = Watch(coordinator.watched, [rank.watched], options, Alarm())
+        watchdog = Watchdog(coordinator.watched, [rank.watched], options, CancelScope())
         for tick in range(1, most + 1):
             each_tick()
-            if loss := watch.tick():
+            if loss := watchdog.tick():
                 return tick, str(loss)
         return None
 

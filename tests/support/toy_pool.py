@@ -1,4 +1,4 @@
-"""A fleet of replicas that count instead of decoding, and that a test can break at any round."""
+"""A pool of replicas that count instead of decoding, and that a test can break at any round."""
 
 import asyncio
 from collections import defaultdict
@@ -70,8 +70,8 @@ class ToyPool:
         self.obstacles = []
         """Each rebuild first takes one: an exception to raise, or an event to wait for."""
         self.news = defaultdict(list)
-        self.replica_pool = ReplicaPool(list(self.replicas), self._rebuild, options)
-        self.replica_pool.ledger.listener = lambda key, news: self.news[key].append(news)
+        self.pool = ReplicaPool(list(self.replicas), self._rebuild, options)
+        self.pool.ledger.listener = lambda key, news: self.news[key].append(news)
 
     async def _rebuild(self, index):
         self.rebuilds += 1
@@ -83,7 +83,7 @@ class ToyPool:
         return self.replicas[index]
 
     def submit(self, key, max_tokens=40, prompt=(1,), **fields):
-        self.replica_pool.ledger.submit(
+        self.pool.ledger.submit(
             EngineRequest(key, tuple(prompt), max_tokens, SamplingParams(), **fields), key
         )
 
@@ -107,7 +107,7 @@ class ToyPool:
 
     async def metric(self, name):
         """Its values, by replica."""
-        families = text_string_to_metric_families((await self.replica_pool.metrics()).decode())
+        families = text_string_to_metric_families((await self.pool.metrics()).decode())
         samples = [
             s for family in families for s in family.samples if s.name == f"truedraft_{name}"
         ]
@@ -121,9 +121,9 @@ def _ending(news):
 
 
 @asynccontextmanager
-async def toy_fleet(size=1, crashes=lambda running: False, **options):
+async def toy_pool(size=1, crashes=lambda running: False, **options):
     toy = ToyPool(size, crashes, ServiceOptions(**options))
-    running = asyncio.create_task(toy.replica_pool.run())
+    running = asyncio.create_task(toy.pool.run())
     try:
         yield toy
     finally:

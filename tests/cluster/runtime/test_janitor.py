@@ -87,16 +87,16 @@ def driver(model):
 def test_a_signal_to_the_process_group_leaves_nothing_behind(driver, stage, number):
     driver.wait_for(stage)
     (folder,) = driver.temp_root.glob("truedraft-*")
-    # As if a rank had been caught between making the meeting file and removing it.
-    meeting_file = Path("/dev/shm") / folder.name
+    # As if a rank had been caught between making the rendezvous file and removing it.
+    rendezvous_file = Path("/dev/shm") / folder.name
     if stage == "starting Ray":
-        meeting_file.touch()
+        rendezvous_file.touch()
     os.killpg(driver.process.pid, number)
     assert driver.process.wait() == 7
     assert driver.session() == []
     assert driver.process.stdout.read() == ""
     assert not folder.exists()
-    assert not meeting_file.exists()
+    assert not rendezvous_file.exists()
 
 
 @pytest.mark.parametrize("stage", ["loading", pytest.param("serving", marks=pytest.mark.full)])

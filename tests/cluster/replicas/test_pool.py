@@ -1,16 +1,30 @@
+"""Requests outlive their replicas, and only one that causes the losses is failed."""
+
 import asyncio
 import logging
 import random
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
-from tests.support.toy_fleet import ROOM, toy_fleet
+from tests.support import mixed
+from tests.support.chat_models import VOCAB_SIZE, save_chat_model
+from tests.support.inprocess import LocalReplica, inprocess_server
+from tests.support.tiny import EOS_ID, save_tiny_dflash
+from tests.support.toy_pool import ROOM, toy_pool
+from tests.support.web import web_client
+from truedraft_cluster.protocol.engine import ReplicaLostError
 from truedraft_cluster.replicas import pool
 from truedraft_cluster.replicas.member import CLEARING_ROUNDS
 from truedraft_workers.utils.startup import SetupError, WeightsChangedError
 
 WHOLE = list(range(40))
 BLAMED = "it brought a replica down while running alone: rank 0 died"
+CASES = [(1, "dflash", 0), (2, "lookup", 1)] + [
+    pytest.param(1 + seed % 3, ("dflash", "self")[seed % 2], seed, marks=pytest.mark.full)
+    for seed in range(2, 8)
+]
 
 
 async def kill_after(toy, key, tokens, index=0):
@@ -22,7 +36,7 @@ async def kill_after(toy, key, tokens, index=0):
 
 async def test_a_request_that_runs_alone_outlives_any_number_of_losses_if_it_gets_on(caplog):
     caplog.set_level(logging.INFO)
-    async with toy_fleet() as toy:
+    async with toy_pool() as toy:
         toy.submit("a", 200)
         for _ in range(5):
             await kill_after(toy, "a", len(toy.tokens("a")) + CLEARING_ROUNDS)
@@ -37,7 +51,7 @@ async def test_a_request_that_runs_alone_outlives_any_number_of_losses_if_it_get
 
 
 async def test_requests_go_on_elsewhere_while_their_replica_is_rebuilt():
-    async with toy_fleet(2) as toy:
+    async with toy_pool(2) as toy:
         toy.obstacles.append(asyncio.Event())
         for key in "ab":
             toy.submit(key)
@@ -45,7 +59,7 @@ async def test_requests_go_on_elsewhere_while_their_replica_is_rebuilt():
 
         assert await toy.endings("a", "b") == ["stop", "stop"]
         assert toy.tokens("a") == toy.tokens("b") == WHOLE
-        assert toy.replica_pool.outage is None
+        assert toy.pool.outage is None
         assert await toy.metric("replica_up") == {"0": 0, "1": 1}
         assert await toy.metric("spec_accept_length") == {"1": 2.5}
 
@@ -62,7 +76,7 @@ async def test_only_the_request_that_crashes_alone_is_failed(size, position, pla
         return crashed
 
     keys = [str(number) for number in range(3 * ROOM)]
-    async with toy_fleet(size, crashes) as toy:
+    async with toy_pool(size, crashes) as toy:
         for key in [*keys[:place], "bad", *keys[place:]]:
             toy.submit(key)
 
@@ -74,7 +88,7 @@ async def test_only_the_request_that_crashes_alone_is_failed(size, position, pla
 
 
 async def test_a_request_that_gets_a_token_further_with_each_crash_is_failed_too():
-    async with toy_fleet(1, lambda running: running["a"] > toy.rebuilds) as toy:
+    async with toy_pool(1, lambda running: running["a"] > toy.rebuilds) as toy:
         toy.submit("a")
 
         assert await toy.endings("a") == [BLAMED]
@@ -82,7 +96,7 @@ async def test_a_request_that_gets_a_token_further_with_each_crash_is_failed_too
 
 
 async def test_losses_in_quick_succession_blame_nobody_who_gets_on():
-    async with toy_fleet() as toy:
+    async with toy_pool() as toy:
         keys = "abcd"
         for key in keys:
             toy.submit(key)
@@ -97,7 +111,7 @@ async def test_losses_in_quick_succession_blame_nobody_who_gets_on():
 
 
 async def test_requests_that_crash_only_together_both_finish():
-    async with toy_fleet(1, lambda running: {"a", "b"} <= set(running)) as toy:
+    async with toy_pool(1, lambda running: {"a", "b"} <= set(running)) as toy:
         for key in "ab":
             toy.submit(key)
 
@@ -107,12 +121,12 @@ async def test_requests_that_crash_only_together_both_finish():
 
 
 async def test_replicas_that_are_lost_together_blame_nobody():
-    async with toy_fleet(4) as toy:
+    async with toy_pool(4) as toy:
         toy.obstacles += [host_is_back := asyncio.Event()] * 4
         toy.submit("a")
         for index in range(4):
             await kill_after(toy, "a", 1, index)
-        assert toy.replica_pool.outage == "recovering: rank 0 died"
+        assert toy.pool.outage == "recovering: rank 0 died"
         host_is_back.set()
 
         assert await toy.endings("a") == ["stop"]
@@ -120,7 +134,7 @@ async def test_replicas_that_are_lost_together_blame_nobody():
 
 
 async def test_a_host_with_two_replicas_takes_no_stream_with_it():
-    async with toy_fleet(4) as toy:
+    async with toy_pool(4) as toy:
         toy.obstacles += [asyncio.Event()] * 2
         keys = "abcdefgh"
         for key in keys:
@@ -133,7 +147,7 @@ async def test_a_host_with_two_replicas_takes_no_stream_with_it():
 
 
 async def test_a_suspect_whose_replica_stays_away_goes_on_elsewhere():
-    async with toy_fleet(3, recovery_seconds=0.01) as toy:
+    async with toy_pool(3, recovery_seconds=0.01) as toy:
         toy.obstacles += [asyncio.Event()] * 2
         toy.submit("a")
         for index in range(2):
@@ -144,32 +158,32 @@ async def test_a_suspect_whose_replica_stays_away_goes_on_elsewhere():
 
 
 async def test_a_failed_rebuild_is_tried_again_and_a_long_outage_refuses(monkeypatch, caplog):
-    monkeypatch.setattr(pool, "FIRST_PAUSE_SECONDS", 0.001)
-    async with toy_fleet(recovery_seconds=0.01) as toy:
+    monkeypatch.setattr(pool, "FIRST_BACKOFF_SECONDS", 0.001)
+    async with toy_pool(recovery_seconds=0.01) as toy:
         toy.obstacles += [SetupError("no memory"), SetupError("no memory"), gate := asyncio.Event()]
         toy.submit("a")
         await kill_after(toy, "a", 3)
 
         (ending,) = await toy.endings("a")
         assert ending.startswith("unavailable: no replica has been up for 0.01 s; recovering: ")
-        assert toy.replica_pool.refusal
+        assert toy.pool.refusal
 
         gate.set()
-        await toy.until(lambda: toy.replica_pool.outage is None)
+        await toy.until(lambda: toy.pool.outage is None)
         toy.submit("b")
         assert await toy.endings("b") == ["stop"]
-        assert toy.replica_pool.refusal is None
+        assert toy.pool.refusal is None
     assert caplog.text.count("could not be rebuilt") == 2
 
 
 async def test_a_request_can_be_cancelled_while_it_waits():
-    async with toy_fleet() as toy:
+    async with toy_pool() as toy:
         toy.obstacles.append(gate := asyncio.Event())
         for key in "ab":
             toy.submit(key)
         await kill_after(toy, "a", 3)
         assert await toy.metric("waiting_requests") == {None: 2}
-        toy.replica_pool.ledger.cancel("a")
+        toy.pool.ledger.cancel("a")
 
         assert await toy.endings("a") == ["abort"]
         assert toy.news["a"][-1].finish.completion_tokens == len(toy.tokens("a"))
@@ -189,14 +203,14 @@ async def test_any_mix_of_losses_and_cancellations_repeats_and_skips_nothing(see
         return crashed
 
     keys, cancelled = [str(number) for number in range(20)], set()
-    async with toy_fleet(rng.randint(1, 3), crashes) as toy:
+    async with toy_pool(rng.randint(1, 3), crashes) as toy:
         for count, key in enumerate(keys, 1):
             toy.submit(key, emitted=tuple(range(rng.choice([0, 0, 7]))))
             for _ in range(rng.randint(0, 12)):
                 await asyncio.sleep(0)
             if rng.random() < 0.3:
                 cancelled.add(victim := rng.choice(keys[:count]))
-                toy.replica_pool.ledger.cancel(victim)
+                toy.pool.ledger.cancel(victim)
 
         for key, ending in zip(keys, await toy.endings(*keys), strict=True):
             tokens = toy.tokens(key)
@@ -204,26 +218,26 @@ async def test_any_mix_of_losses_and_cancellations_repeats_and_skips_nothing(see
             expected = {"stop": tokens == WHOLE, "abort": key in cancelled}
             assert expected.get(ending, ending == BLAMED and key in lone_crashes)
         assert await toy.metric("waiting_requests") == {None: 0}
-        assert not toy.replica_pool.ledger._jobs
+        assert not toy.pool.ledger._requests
 
 
 async def test_requests_do_not_wait_for_weights_that_have_changed(monkeypatch):
-    monkeypatch.setattr(pool, "FIRST_PAUSE_SECONDS", 0.001)
-    async with toy_fleet(recovery_seconds=5) as toy:
+    monkeypatch.setattr(pool, "FIRST_BACKOFF_SECONDS", 0.001)
+    async with toy_pool(recovery_seconds=5) as toy:
         toy.obstacles += [WeightsChangedError("m has changed"), gate := asyncio.Event()]
         toy.submit("a")
         await kill_after(toy, "a", 3)
         assert await toy.endings("a") == ["unavailable: no replica can be rebuilt: m has changed"]
 
         gate.set()
-        await toy.until(lambda: toy.replica_pool.refusal is None)
+        await toy.until(lambda: toy.pool.refusal is None)
         toy.submit("b")
         assert await toy.endings("b") == ["stop"]
 
 
 async def test_requests_wait_for_a_replica_whose_weights_may_be_sound(monkeypatch):
-    monkeypatch.setattr(pool, "FIRST_PAUSE_SECONDS", 600)
-    async with toy_fleet(2) as toy:
+    monkeypatch.setattr(pool, "FIRST_BACKOFF_SECONDS", 600)
+    async with toy_pool(2) as toy:
         toy.obstacles += [WeightsChangedError("m has changed"), gate := asyncio.Event()]
         for replica in toy.replicas:
             replica.death = "rank 0 died"
@@ -231,3 +245,49 @@ async def test_requests_wait_for_a_replica_whose_weights_may_be_sound(monkeypatc
         await toy.until(lambda: toy.rebuilds == 2)
         gate.set()
         assert await toy.endings("a") == ["stop"]
+
+
+def losing_updates(rng):
+    """A `receive` whose replica dies with a round undelivered, but never with a lone request."""
+    receive = LocalReplica.receive
+
+    async def lossy(replica):
+        updates = await receive(replica)
+        running = replica.coordinator.metrics.registry.get_sample_value(
+            "truedraft_running_requests"
+        )
+        if running > 1 and rng.random() < 0.04:
+            raise ReplicaLostError("the coordinator died")
+        return updates
+
+    return mock.patch.object(LocalReplica, "receive", lossy)
+
+
+@pytest.mark.parametrize(("replicas", "drafter", "seed"), CASES)
+def test_any_request_outlives_its_replicas(tmp_path, replicas, drafter, seed):
+    rng = random.Random(seed)
+    model = save_chat_model(tmp_path / "model", num_hidden_layers=2)
+    draft = str(save_tiny_dflash(tmp_path / "draft", model)) if drafter == "dflash" else drafter
+    with (
+        inprocess_server(model, draft=draft, width=3, replicas=replicas) as served,
+        web_client(served.server.http_address) as web,
+    ):
+        cases = []
+        for _ in range(24):
+            request = mixed.random_request(rng, range(EOS_ID, VOCAB_SIZE), reasons=True)
+            request |= mixed.random_stops(rng, served.client.generate(**request))
+            way = rng.choice(list(mixed.WAYS))
+            cases.append((way, request, way(served.client, web, request)))
+
+        def check(case):
+            way, request, expected = case
+            assert way(served.client, web, request) == expected, (way.__name__, request)
+
+        def resumed():
+            lines = web.http.get("/metrics").text.splitlines()
+            return next(float(x.split()[1]) for x in lines if x.startswith("truedraft_resumed_r"))
+
+        with losing_updates(rng), ThreadPoolExecutor(8) as clients:
+            while resumed() < 20:
+                list(clients.map(check, cases))
+        assert all(replica.coordinator.audit() == [] for replica in served.replicas)

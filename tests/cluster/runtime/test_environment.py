@@ -10,7 +10,7 @@ import pytest
 from tests.support.nodes import free_address
 from truedraft_cluster.config import ClusterOptions, EngineOptions
 from truedraft_cluster.engine import start_engine
-from truedraft_cluster.runtime import cluster, environment, head, host_agent, host_pool
+from truedraft_cluster.runtime import cluster, environment, head, host_agent
 from truedraft_cluster.runtime.environment import Address
 from truedraft_workers.utils.startup import SetupError
 
@@ -92,9 +92,9 @@ def test_a_head_with_another_ray_is_refused(monkeypatch):
     assert "runs Ray 2.0.0, and this host 2." in message
 
 
-@pytest.mark.parametrize("what", host_agent.software())
+@pytest.mark.parametrize("what", host_agent.software_versions())
 def test_a_host_with_other_software_is_named(what):
-    found = host_agent.Survey(None, "", host_agent.software() | {what: "other"})
-    site = SimpleNamespace(name="host 10.0.0.2", ask=lambda *_: found)
+    info = host_agent.HostInfo(None, "", host_agent.software_versions() | {what: "other"})
+    client = SimpleNamespace(name="host 10.0.0.2", call=lambda *_: info)
     with pytest.raises(SetupError, match=f"^host 10.0.0.2 has {what} other, and the server's"):
-        host_pool.survey(site, None)
+        host_agent.RemoteAgentClient.inspect(client, None, None)

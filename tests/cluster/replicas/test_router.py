@@ -1,4 +1,4 @@
-from tests.support.toy_fleet import ROOM, toy_fleet
+from tests.support.toy_pool import ROOM, toy_pool
 from truedraft_cluster.replicas.router import TOKENS_PER_REQUEST
 
 
@@ -29,13 +29,13 @@ async def together(toy, prompts):
 
 
 async def test_unrelated_requests_are_spread_evenly():
-    async with toy_fleet(3) as toy:
+    async with toy_pool(3) as toy:
         homes = await together(toy, [prompt(token) for token in range(18)])
     assert [homes.count(index) for index in range(3)] == [6, 6, 6]
 
 
 async def test_a_conversation_stays_where_its_prefix_is():
-    async with toy_fleet(3) as toy:
+    async with toy_pool(3) as toy:
         first = await one_by_one(toy, [prompt(token) for token in (1, 2, 3)])
         later = await one_by_one(toy, [prompt(token) + prompt(9) for token in (3, 1, 2)])
     assert sorted(first) == [0, 1, 2]
@@ -43,21 +43,21 @@ async def test_a_conversation_stays_where_its_prefix_is():
 
 
 async def test_a_prefix_counts_only_under_its_salt_and_from_its_start():
-    async with toy_fleet(3) as toy:
+    async with toy_pool(3) as toy:
         assert await one_by_one(toy, [prompt(1), prompt(2, 16)[:-1] + prompt(1)]) == [0, 1]
         assert await one_by_one(toy, [prompt(1)], cache_salt="other") == [2]
 
 
 async def test_load_outweighs_a_short_prefix_and_a_full_replica_any():
-    async with toy_fleet(2) as toy:
+    async with toy_pool(2) as toy:
         assert await together(toy, [prompt(1, 32)] * 2) == [0, 1]
-    async with toy_fleet(2) as toy:
+    async with toy_pool(2) as toy:
         assert await together(toy, [prompt(1, 4000)] * (ROOM + 1)) == [0] * ROOM + [1]
 
 
 async def test_a_prefix_is_forgotten_with_the_cache_that_held_it():
-    async with toy_fleet(2) as toy:
-        whole_cache = prompt(1, toy.replica_pool.info.kv_cache_tokens)
+    async with toy_pool(2) as toy:
+        whole_cache = prompt(1, toy.pool.info.kv_cache_tokens)
         assert await one_by_one(toy, [prompt(1), prompt(2, 32), whole_cache]) == [0, 1, 0]
         toy.replicas[0].death = "rank 0 died"
         await toy.until(lambda: not toy.replicas[0].death)
@@ -65,9 +65,7 @@ async def test_a_prefix_is_forgotten_with_the_cache_that_held_it():
 
 
 async def test_metrics_name_their_replica_only_if_there_are_several():
-    async with toy_fleet(1) as one, toy_fleet(2) as two:
+    async with toy_pool(1) as one, toy_pool(2) as two:
         assert await one.metric("spec_accept_length") == {None: 2.5}
         assert await two.metric("spec_accept_length") == {"0": 2.5, "1": 2.5}
-        assert (await two.replica_pool.metrics()).count(
-            b"# TYPE truedraft_spec_accept_length "
-        ) == 1
+        assert (await two.pool.metrics()).count(b"# TYPE truedraft_spec_accept_length ") == 1

@@ -61,7 +61,7 @@ def ray_folder():
     return Path(ray._private.worker._global_node.get_session_dir_path())
 
 
-def footprint(ours):
+def resources(ours):
     groups = ray.util.placement_group_table().values()
     return {
         "processes": len(ours()),
@@ -75,21 +75,21 @@ def footprint(ours):
 
 @pytest.mark.full
 def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplog, capfd):
-    async def story(engine):
+    async def scenario(engine):
         (replica,) = engine.replicas
-        expected, before = await tokens_of(replica), footprint(ours)
+        expected, before = await tokens_of(replica), resources(ours)
 
         (coordinator,) = ours("ray::CoordinatorActor")
         coordinator.suspend()
         cause = await loss_of(replica.receive(), replica.metrics(), replica.send([], []))
         assert cause == "the coordinator froze: no heartbeat within --heartbeat-timeout (2 s)"
 
-        def load_on_a_frozen_rank(crew, *arguments, load=ReplicaActors.load):
+        def load_on_a_frozen_rank(actors, *arguments, load=ReplicaActors.load):
             """A tiny model loads too soon for a poll to catch its rank at it."""
-            _, rank = crew._members
+            _, rank = actors._actors
             psutil.Process(rank.identity.result().pid).suspend()
             assert coordinator not in ours()
-            return load(crew, *arguments)
+            return load(actors, *arguments)
 
         (Path("/dev/shm") / f"{ray_folder().parents[1].name}-0-0").touch()
         with (
@@ -101,7 +101,7 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
         rebuilt = await engine.rebuild(0)
         assert await tokens_of(rebuilt) == expected
         assert rebuilt.info == replica.info
-        assert footprint(ours) == before
+        assert resources(ours) == before
 
         # The engine stops in the middle of this one.
         old = set(ours("ray::RankActor"))
@@ -111,7 +111,7 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
         assert await loss_of(rebuilt.receive()) == "the replica is being rebuilt"
 
     with start_engine(EngineOptions(model, cluster=QUICK)) as engine:
-        asyncio.run(story(engine))
+        asyncio.run(scenario(engine))
     assert capfd.readouterr() == ("", "")
     assert set(caplog.messages) <= {kernel_sets.unproven(kernel_sets.choose(None))}
 
@@ -120,7 +120,7 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
 def test_a_round_has_a_deadline_and_other_weights_are_refused(model, ours, tmp_path):
     weights = shutil.copytree(model, tmp_path / "model") / "model.safetensors"
 
-    async def story(engine):
+    async def scenario(engine):
         (replica,) = engine.replicas
         ours("ray::RankActor")[0].suspend()
         await replica.send([REQUEST], [])
@@ -136,7 +136,7 @@ def test_a_round_has_a_deadline_and_other_weights_are_refused(model, ours, tmp_p
 
     slow = ClusterOptions(step_timeout_seconds=1, heartbeat_timeout_seconds=600)
     with start_engine(EngineOptions(str(weights.parent), cluster=slow)) as engine:
-        asyncio.run(story(engine))
+        asyncio.run(scenario(engine))
 
 
 @pytest.mark.full
@@ -144,7 +144,7 @@ def test_a_rebuild_is_unharmed_by_files_that_took_the_names_of_the_old(model, ou
     target = shutil.copytree(model, tmp_path / "model")
     draft = save_tiny_dflash(tmp_path / "draft", target)
 
-    async def story(engine):
+    async def scenario(engine):
         expected = await tokens_of(engine.replicas[0])
         for weights in tmp_path.glob("*/model.safetensors"):
             save_file({n: each + 1 for n, each in load_file(weights).items()}, tmp_path / "new")
@@ -157,7 +157,7 @@ def test_a_rebuild_is_unharmed_by_files_that_took_the_names_of_the_old(model, ou
         )
 
     with start_engine(EngineOptions(str(target), draft=str(draft), width=3, tp=2)) as engine:
-        asyncio.run(story(engine))
+        asyncio.run(scenario(engine))
 
 
 @pytest.mark.full
@@ -168,20 +168,20 @@ def test_many_rebuilds_leak_nothing_and_spare_the_other_replica(model, ours, cap
         me = psutil.Process()
         return me.num_fds(), me.num_threads(), threading.active_count()
 
-    async def story(engine):
-        expected, before = await tokens_of(engine.replicas[0]), footprint(ours)
+    async def scenario(engine):
+        expected, before = await tokens_of(engine.replicas[0]), resources(ours)
         others, used = set(ours("ray::RankActor")), None
         for _ in range(50):
             assert await tokens_of(await engine.rebuild(1)) == expected
             others &= set(ours("ray::RankActor"))
             used = used or usage()
         assert len(others) == 2 and await tokens_of(engine.replicas[0]) == expected
-        assert footprint(ours) == before
+        assert resources(ours) == before
         assert all(now <= first + 5 for now, first in zip(usage(), used, strict=True))
 
     with start_engine(EngineOptions(model, tp=2, replicas=2, cluster=QUICK)) as engine:
         caplog.clear()
-        asyncio.run(story(engine))
+        asyncio.run(scenario(engine))
     assert caplog.messages == []
 
 

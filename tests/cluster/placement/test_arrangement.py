@@ -16,10 +16,8 @@ ONE, TWO, FOUR = machine_of(8), machine_of(8, 8), machine_of(8, 8, 8, 8)
 RANK = RankInfo("avx2", "exact", True, "fma", 1, "fp-1", 1000, ())
 
 
-def hosts_of_ranks(replica_specs):
-    return " ".join(
-        "".join(each.hosts[host].id[-1] for host in each.rank_hosts) for each in replica_specs
-    )
+def hosts_of_ranks(specs):
+    return " ".join("".join(each.hosts[host].id[-1] for host in each.rank_hosts) for each in specs)
 
 
 @pytest.mark.parametrize(
@@ -67,9 +65,9 @@ def elsewhere(host, machine=None):
 def test_a_rank_reads_the_checkpoints_of_its_own_host():
     first, second = hosts_of(ONE, ONE)
     options = EngineOptions("big", draft="self", tp=2)
-    (replica_spec,) = plan_replicas(options, [first, elsewhere(second)], None)
-    specs = [replica_spec.rank_spec(index, Group(2)) for index in range(2)]
-    folders = [(spec.target.folder.name, spec.draft.folder.name) for spec in specs]
+    (spec,) = plan_replicas(options, [first, elsewhere(second)], None)
+    ranks = [spec.rank_spec(index, Group(2)) for index in range(2)]
+    folders = [(rank.target.folder.name, rank.draft.folder.name) for rank in ranks]
     assert folders == [("big", "big"), ("elsewhere", "elsewhere")]
 
 
@@ -113,8 +111,8 @@ def test_ranks_on_different_nodes_use_the_network(wanted, rank_hosts, reported):
     size, hosts = len(rank_hosts), len(set(rank_hosts))
     spread = Spread(rank_hosts, ("192.0.2.1",) * hosts, None) if hosts > 1 else None
     group = Group(size, choose_transport(wanted, map(str, rank_hosts)), "", spread)
-    (replica_spec,) = plan_on(*[ONE] * hosts, tp=size)
-    info = replica_spec.replica_info(group, [RANK] * size)
+    (spec,) = plan_on(*[ONE] * hosts, tp=size)
+    info = spec.replica_info(group, [RANK] * size)
     assert info.transport == reported
     assert info.rank_hosts == tuple(f"192.0.2.{host}" for host in rank_hosts)
 
