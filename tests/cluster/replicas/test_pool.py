@@ -21,9 +21,9 @@ from truedraft_workers.utils.startup import SetupError, WeightsChangedError
 
 WHOLE = list(range(40))
 BLAMED = "it brought a replica down while running alone: rank 0 died"
-CASES = [(1, "dflash", 0), (2, "lookup", 1)] + [
+CASES = [(2, "lookup", 1)] + [
     pytest.param(1 + seed % 3, ("dflash", "self")[seed % 2], seed, marks=pytest.mark.full)
-    for seed in range(2, 8)
+    for seed in (0, *range(2, 8))
 ]
 
 

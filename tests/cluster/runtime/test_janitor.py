@@ -77,7 +77,7 @@ def driver(model):
     ("stage", "number"),
     [
         ("starting Ray", signal.SIGTERM),
-        ("loading", signal.SIGINT),
+        pytest.param("loading", signal.SIGINT, marks=pytest.mark.full),
         pytest.param("starting Ray", signal.SIGINT, marks=pytest.mark.full),
         pytest.param("loading", signal.SIGTERM, marks=pytest.mark.full),
         pytest.param("serving", signal.SIGINT, marks=pytest.mark.full),
