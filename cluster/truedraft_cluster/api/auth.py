@@ -5,14 +5,28 @@ import hmac
 import ipaddress
 import re
 import ssl
+from collections.abc import Mapping
 from pathlib import Path
 
 from truedraft_cluster.config import ListenOptions, Tls
+from truedraft_cluster.protocol.errors import RequestError
 from truedraft_workers.utils.startup import SetupError
 
-# What survives unchanged in both an HTTP header and gRPC metadata.
+# Only these characters survive unchanged in both an HTTP header and gRPC metadata.
 _USABLE_KEY = re.compile(r"[!-~]{1,4096}")
 _AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]+?)\.?(?::[0-9]*)?")
+
+
+class AuthenticationError(RequestError):
+    """The API key is missing or wrong."""
+
+
+class ForeignHostError(RequestError):
+    """The request calls the server by a name that is not its own."""
+
+
+class ForeignOriginError(RequestError):
+    """A web page that is not allowed has sent the request."""
 
 
 class Access:
@@ -27,6 +41,24 @@ class Access:
         unnamed = self._is_exposed and not listen.allowed_hosts
         self._any_host = bool(listen.api_keys) or unnamed or "*" in listen.allowed_hosts
 
+    def admit(self, headers: Mapping[str, str], is_probe: bool, host: str | None = None) -> str:
+        """Returns the caller's tenant. Probes need no key unless the server is private."""
+        if not self.knows_host(host):
+            raise ForeignHostError(
+                "the Host header does not name this machine: see --allowed-hosts"
+            )
+        if not self.admits_origin(headers.get("origin")):
+            raise ForeignOriginError(
+                "the request comes from a foreign web page: see --allowed-origins"
+            )
+        tenant = self.tenant(headers.get("authorization"))
+        if tenant is None and (self.listen.private or not is_probe):
+            problem = "wrong" if "authorization" in headers else "missing"
+            raise AuthenticationError(
+                f"the API key is {problem}: send it as `Authorization: Bearer KEY`"
+            )
+        return tenant or ""
+
     def tenant(self, authorization: str | None) -> str | None:
         """None unless the header is `Bearer KEY`. A server without keys has one tenant, ""."""
         if not self._digests:
@@ -37,7 +69,7 @@ class Access:
         return offered.hex() if matches and scheme.lower() == "bearer" else None
 
     def knows_host(self, host: str | None) -> bool:
-        """A foreign name that resolves to loopback makes a foreign page the server's own."""
+        """Guards against DNS rebinding, where a foreign page's name resolves to this server."""
         if host is None or self._any_host or self._is_own(host):
             return True
         # Probes and Prometheus call a server by its address, which no page can make its own.
@@ -62,7 +94,7 @@ class Access:
 
 
 def _name(authority: str) -> str:
-    """Without the port. Empty if it is malformed."""
+    """The host without its port, or "" if it is malformed."""
     found = _AUTHORITY.fullmatch(authority.lower())
     return found[1] if found else ""
 
@@ -75,7 +107,7 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def check_security(listen: ListenOptions, ip: str) -> None:
-    """Raises `SetupError` for a key or TLS files that cannot work, and for an open door."""
+    """Raises `SetupError` for unusable keys or TLS files, or an exposed server without a key."""
     if not all(map(_USABLE_KEY.fullmatch, listen.api_keys)):
         raise SetupError("an API key must be 1 to 4096 printable ASCII characters, without spaces")
     if listen.tls is not None:

@@ -1,10 +1,6 @@
-"""Where the server listens.
+"""What both ports stand on: their addresses, their sockets and the event loop that serves them.
 
-Bounds the HTTP port's connections, and hangs up on clients of either port.
-
-It works on sockets, so that a connection counts from before its TLS handshake.
-
-An event loop beside the main thread, which stays free for start-up and signals.
+HTTP connections are bounded at the socket, so that one counts from before its TLS handshake.
 """
 
 import asyncio
@@ -27,6 +23,13 @@ import psutil
 from truedraft_cluster.config import ListenOptions
 from truedraft_cluster.protocol import limits
 from truedraft_workers.utils.startup import SetupError
+
+# By default a blocked write goes on only once a third of the send buffer, which is megabytes, has
+# drained. With this low-water mark a slow reader's progress shows much sooner.
+_UNSENT_BYTES = 2**17
+_SPARE_FILES = 128
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -90,13 +93,8 @@ def _cause(error: OSError) -> str:
             return os.strerror(code).lower()
 
 
-# A write then ends as soon as the client has taken this much, and not a third of a buffer of MiBs.
-_UNSENT_BYTES = 2**17
-_SPARE_FILES = 128
-
-
 class Connection(socket.socket):
-    """An HTTP client's. Until a whole request has come, it may have to give way to a newer one."""
+    """An HTTP connection. Until a whole request has come, a newer one may take its place."""
 
     def __init__(self, listener: "Listener", accepted: socket.socket, peer: Any) -> None:
         super().__init__(fileno=accepted.detach())
@@ -109,7 +107,7 @@ class Connection(socket.socket):
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """From a request's headers on. The next request may begin before this one has wound up."""
+        """Wraps a request from its headers on. The next one may begin before this one has ended."""
         self._stop_timer()
         self._requests += 1
         try:
@@ -120,7 +118,7 @@ class Connection(socket.socket):
                 self._expect_request()
 
     def keep(self) -> None:
-        """The request has all come."""
+        """Call it once the whole request has come. The connection is then no longer idle."""
         self._stop_timer()
         self._listener.waiting.pop(self, None)
 
@@ -154,9 +152,9 @@ class Listener(socket.socket):
     def __init__(self, listening: socket.socket) -> None:
         super().__init__(fileno=listening.detach())
         self.connections: dict[tuple[Any, Any], Connection] = {}
-        """By the server's address and the client's."""
+        """The key is the server's address and the client's."""
         self.waiting: dict[Connection, None] = {}
-        """Those without a whole request, oldest first."""
+        """The connections that have not sent a whole request, oldest first."""
         # Connections inherit both. asyncio sets the first only on sockets that name their protocol.
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
@@ -171,7 +169,7 @@ class Listener(socket.socket):
 
 
 def hang_up_on(peer: str, port: int) -> None:
-    """For a gRPC client, as `context.peer()` names it. Blocks.
+    """Closes the connection of a gRPC client, as `context.peer()` names it. This blocks.
 
     gRPC for Python cannot cancel a call from the server's side, and keeps what it could not send.
     """
@@ -186,17 +184,17 @@ def hang_up_on(peer: str, port: int) -> None:
 
 
 def _shut_down(connection: socket.socket) -> None:
-    """Its owner sees the end and closes it. The kernel then drops what is unsent."""
+    """The socket's owner sees the end and closes it. The kernel then drops what is unsent."""
     with suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         connection.shutdown(socket.SHUT_RDWR)
 
 
-_T = TypeVar("_T")
-
-
 class LoopThread:
-    """A context manager. Leaving it cancels whatever still runs on the loop."""
+    """An event loop beside the main thread, which stays free for start-up and signals.
+
+    Leaving its block cancels whatever still runs on the loop.
+    """
 
     def __init__(self) -> None:
         self._loop: Future[asyncio.AbstractEventLoop] = Future()

@@ -1,83 +1,84 @@
-"""Reads JSON that a client wrote.
+"""Parses what a client wrote, within limits and without stalling the event loop.
 
-Python's parser holds the GIL from start to end, which would stop the event loop. So long JSON is
-parsed by a child process that runs this module, and comes back in pieces.
+Native parsers hold the GIL from start to end, and can take sixty times the input's size in memory.
+So long input is parsed by a child process that runs this module, which must stay quick to import.
 """
 
 import ctypes
+import gc
 import io
 import json
-import math
 import os
 import pickle
-import re
+import resource
 import signal
 import subprocess
 import sys
-from itertools import accumulate
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any, TypeVar
 
 from truedraft_cluster.protocol.errors import InvalidRequestError, OverloadedError
 from truedraft_cluster.protocol.limits import MAX_JSON_ARRAYS, MAX_JSON_VALUES, MAX_NESTING
 
-_LONG = 2**18
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_DEPTH_STEPS = dict(zip(b"[{]},", (1, 1, -1, -1, 0), strict=True))
-_LONE_SURROGATE = re.compile(rb"\\ud(?:[89ab]..(?!\\ud[c-f])|[c-f](?<!\\ud[89ab]..\\ud.))")
+_LONG_JSON_BYTES = 2**18
+_CHILD_MEMORY_BYTES = 512 * 2**20
 _PR_SET_PDEATHSIG = 1
+_TOO_DEEP = f"is nested more than {MAX_NESTING} deep"
+
+_T = TypeVar("_T")
 
 
 def parse_json(text: str | bytes, what: str) -> object:
     """Raises `InvalidRequestError`, whose message starts with `what`, such as "the body"."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
-    value, fault = _parse_in_child(data) if len(data) > _LONG else _parse(data)
-    match fault:
-        case None:
-            return value
-        case "encoding":
-            raise InvalidRequestError(f"{what} is not valid UTF-8")
-        case "nesting":
-            raise InvalidRequestError(f"{what} is nested more than {MAX_NESTING} deep")
-        case "values":
-            raise InvalidRequestError(f"{what} has more than {MAX_JSON_VALUES} values")
-        case "arrays":
-            raise InvalidRequestError(f"{what} has more than {MAX_JSON_ARRAYS} arrays")
-        case "surrogate":
-            raise InvalidRequestError(f"{what} has a lone surrogate, which is not a character")
-    raise InvalidRequestError(f"{what} is not valid JSON: {value}")
+    return run_parser(_load_json, data, what, in_child=len(data) > _LONG_JSON_BYTES)
 
 
-def _parse(data: bytes) -> tuple[object, str | None]:
-    """The value, or else the kind of fault."""
+def run_parser(parser: Callable[[bytes], _T], data: bytes, what: str, in_child: bool) -> _T:
+    """`parser` refuses with a `ValueError` that goes on from `what`, and never quotes the data."""
     try:
-        decoded = data.decode("utf-8-sig")
+        return _run_in_child(parser, data) if in_child else parser(data)
+    except ValueError as error:
+        raise InvalidRequestError(f"{what} {error}", loggable=str(error)) from None
+
+
+def _load_json(data: bytes) -> object:
+    try:
+        value = json.loads(data.decode("utf-8-sig"))
     except UnicodeError:
-        return None, "encoding"
-    # Every quote that is left bounds a string, and every backslash starts an escape.
-    unescaped = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    marks = b"".join(unescaped.translate(None, _NOT_STRUCTURE).split(b'"')[::2])
-    if MAX_NESTING + 1 in accumulate(map(_DEPTH_STEPS.__getitem__, marks)):
-        return None, "nesting"
-    if len(marks.translate(None, b"]}")) > MAX_JSON_VALUES:
-        return None, "values"
-    if marks.count(b"[") > MAX_JSON_ARRAYS:
-        return None, "arrays"
-    if _LONE_SURROGATE.search(unescaped.lower()):
-        return None, "surrogate"
-    try:
-        return json.loads(decoded, parse_float=_finite, parse_constant=_refuse_number), None
+        raise ValueError("is not valid UTF-8") from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
     except ValueError as error:
         # Python's refusal of a very long integer goes on with advice for the programmer.
-        return str(error).split("; use sys.")[0], "syntax"
+        raise ValueError(f"is not valid JSON: {str(error).split('; use sys.')[0]}") from None
+    _check_shape(value)
+    try:
+        # Python reads two things that it refuses to write, and that JSON does not have.
+        json.dumps(value, ensure_ascii=False, allow_nan=False, check_circular=False).encode()
+    except UnicodeError:
+        raise ValueError("has a lone surrogate, which is not a character") from None
+    except ValueError:
+        raise ValueError("has a value that is not a finite number") from None
+    return value
 
 
-def _finite(literal: str) -> float:
-    number = float(literal)
-    return number if math.isfinite(number) else _refuse_number(literal)
-
-
-def _refuse_number(literal: str) -> NoReturn:
-    raise ValueError(f"{literal[:32]} is not a finite number")
+def _check_shape(value: object) -> None:
+    level: Iterable[object] = [value]
+    values = arrays = 0
+    for _ in range(MAX_NESTING + 1):
+        containers = [each for each in level if isinstance(each, list | dict)]
+        if not containers:
+            return
+        values += sum(map(len, containers))
+        if values > MAX_JSON_VALUES:
+            raise ValueError(f"has more than {MAX_JSON_VALUES} values")
+        arrays += sum(isinstance(each, list) for each in containers)
+        if arrays > MAX_JSON_ARRAYS:
+            raise ValueError(f"has more than {MAX_JSON_ARRAYS} arrays")
+        level = chain.from_iterable(c.values() if isinstance(c, dict) else c for c in containers)
+    raise ValueError(_TOO_DEEP)
 
 
 class _Frames(io.BytesIO):
@@ -87,19 +88,36 @@ class _Frames(io.BytesIO):
         return super().read(size)
 
 
-def _parse_in_child(data: bytes) -> tuple[object, str | None]:
+def _run_in_child(parser: Callable[[bytes], Any], data: bytes) -> Any:
+    command, job = [sys.executable, "-P", "-m", __name__], pickle.dumps((parser, data))
     for _ in range(2):
-        # In a group of its own, out of reach of Ctrl-C.
-        command = [sys.executable, "-P", "-m", __name__]
-        child = subprocess.run(command, input=data, capture_output=True, process_group=0)
+        # A process group of its own keeps the child out of reach of Ctrl-C.
+        child = subprocess.run(command, input=job, capture_output=True, process_group=0)
         if child.returncode == 0:
-            value, fault = pickle.load(_Frames(child.stdout))
-            return value, fault
-    raise OverloadedError("the process that parses long JSON was killed")
+            value, complaint = pickle.load(_Frames(child.stdout))
+            if complaint:
+                raise ValueError(complaint)
+            return value
+    raise OverloadedError("the process that parses long requests was killed")
+
+
+def _child_main() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    gc.disable()
+    parser, data = pickle.load(sys.stdin.buffer)
+    resource.setrlimit(resource.RLIMIT_DATA, (_CHILD_MEMORY_BYTES, _CHILD_MEMORY_BYTES))
+    complaint = None
+    try:
+        value = parser(data)
+        result = pickle.dumps((value, None))
+    except ValueError as error:
+        complaint = str(error)
+    except MemoryError:
+        complaint = f"has too many parts to parse in {_CHILD_MEMORY_BYTES >> 20} MiB of memory"
+    sys.stdout.buffer.write(pickle.dumps((None, complaint)) if complaint else result)
+    sys.stdout.flush()
+    os._exit(0)  # Freeing the millions of objects in `value` would only keep the server waiting.
 
 
 if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    pickle.dump(_parse(sys.stdin.buffer.read()), sys.stdout.buffer)
-    sys.stdout.flush()
-    os._exit(0)  # Freeing millions of values would only keep the server waiting.
+    _child_main()

@@ -39,9 +39,9 @@ def test_nesting_is_counted_exactly_after_any_string(text):
 BAD = {
     "empty": ("", "not valid JSON: Expecting value"),
     "comma": ('{"a": 1,}', "line 1 column"),
-    "nan": ("[NaN]", "NaN is not a finite number"),
-    "infinity": ("-Infinity", "-Infinity is not a finite number"),
-    "overflow": ("1e999", "1e999 is not a finite number"),
+    "nan": ("[NaN]", "not a finite number"),
+    "infinity": ("-Infinity", "not a finite number"),
+    "overflow": ("1e999", "not a finite number"),
     "digits": ("9" * 5000, "5000 digits$"),
     "latin-1": (b'"\xe9"', "not valid UTF-8"),
     "raw surrogate": ('"\ud800"', "not valid UTF-8"),
@@ -51,6 +51,7 @@ BAD = {
     "only looks high": (r'"\\ud83c\udf89"', "lone surrogate"),
     "deep": ('{"a":' * 1_000_000, "nested more than"),
     "arrays": ("[" + "[]," * 2**17 + "0]", "more than 131072 arrays"),
+    "memory": ("[" + "[[[[[[[[]]]]]]]]," * 2**20 + "0]", "too many parts to parse in 512 MiB"),
     "wide": ("[" + "0," * MAX_JSON_VALUES + "0]", "more than 2097152 values"),
 }
 

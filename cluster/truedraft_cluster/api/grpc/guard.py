@@ -16,19 +16,19 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health
 
 from truedraft_cluster.api.auth import Access
-from truedraft_cluster.api.grpc.responses import status_of
+from truedraft_cluster.api.grpc.responses import GrpcError, status_of
 from truedraft_cluster.api.listeners import hang_up_on
 from truedraft_cluster.frontend.memory import Account
 from truedraft_cluster.frontend.service import FrontDoor
 from truedraft_cluster.protocol import errors, limits
 
-READS_AT_ONCE = 8
-MAX_WAITING_READS = 2048
-MAX_STANDARD_STREAMS = 1024
-
+_READS_AT_ONCE = 8
+_MAX_WAITING_READS = 2048
+# The standard services are health and reflection.
+_MAX_STANDARD_STREAMS = 1024
 _STANDARD_READS_AT_ONCE = 4
 _STANDARD_REQUEST_BYTES = 2**16
-# Of a call in gRPC's core, with what it has read ahead.
+# A call takes about this much in gRPC's core, with what it has read ahead.
 _CALL_BYTES = 2**17
 # A write is one step however long it is, so a long one gets more time.
 _SLOWEST_READER_RATE = 2**17
@@ -50,7 +50,7 @@ class _Reads:
         self._timer: asyncio.TimerHandle | None = None
 
     async def read(self, account: Account, context: _Context) -> object:
-        if len(self._waiting) >= MAX_WAITING_READS:
+        if len(self._waiting) >= _MAX_WAITING_READS:
             _give_way(self._waiting)
         turn = self._waiting[account] = asyncio.Event()
         try:
@@ -94,10 +94,15 @@ class Call:
     """What a method has in place of gRPC's context."""
 
     def __init__(
-        self, context: _Context, account: Account, reads: _Reads, log: Callable[..., None]
+        self,
+        context: _Context,
+        metadata: dict[str, str],
+        account: Account,
+        reads: _Reads,
+        log: Callable[[errors.RequestError], None],
     ) -> None:
         self.account = account
-        self.metadata = dict(context.invocation_metadata() or ())
+        self.metadata = metadata
         self.log_refusal = log
         self.unsent_bytes = 0
         self._context = context
@@ -110,7 +115,7 @@ class Call:
         return wire if isinstance(wire, bytes) else None
 
     async def request(self) -> bytes:
-        """The only one."""
+        """Reads the call's one request, and counts it as an upload."""
         try:
             wire = await self.read()
         except asyncio.CancelledError:
@@ -156,8 +161,8 @@ class Guard(grpc.aio.ServerInterceptor):
         self._door = door
         self._access = access
         self._methods = methods
-        self._reads = _Reads(READS_AT_ONCE)
-        # Apart, because anyone may call the health service.
+        self._reads = _Reads(_READS_AT_ONCE)
+        # Anyone may call the health service, so its reads must not crowd out the others.
         self._standard_reads = _Reads(_STANDARD_READS_AT_ONCE)
         self._standard_streams = 0
 
@@ -180,15 +185,17 @@ class Guard(grpc.aio.ServerInterceptor):
         route = name.rpartition("/")[2] if method else "a gRPC call"
 
         def log(error: errors.RequestError) -> None:
-            self._door.refusals.write(route, _status(error).name, error)
+            self._door.refusals.write(route, status_of(error).name, error)
 
         unsent_bytes = 0
         try:
-            account = Account(self._door.memory, self._admit(name, context))
+            metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
+            is_probe = name.startswith(f"/{health.SERVICE_NAME}/")
+            account = Account(self._door.memory, self._access.admit(metadata, is_probe))
             if method is None:
-                raise _Refusal(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
+                raise GrpcError(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
             reads = self._reads if name in self._methods else self._standard_reads
-            call = Call(context, account, reads, log)
+            call = Call(context, metadata, account, reads, log)
             try:
                 async with account:
                     await method(call)
@@ -200,7 +207,7 @@ class Guard(grpc.aio.ServerInterceptor):
         except Exception as error:
             failure = error if isinstance(error, errors.RequestError) else errors.unexpected(error)
             log(failure)
-            status, message = _status(failure), str(failure)
+            status, message = status_of(failure), str(failure)
         # The status goes out behind what the client has not read, which gRPC holds until then.
         with suppress(errors.RequestError):
             async with Account(self._door.memory) as account:
@@ -210,31 +217,13 @@ class Guard(grpc.aio.ServerInterceptor):
         await asyncio.to_thread(hang_up_on, context.peer(), self.port)
         raise asyncio.CancelledError
 
-    def _admit(self, name: str, context: _Context) -> str:
-        """Returns the tenant."""
-        metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
-        if not self._access.admits_origin(metadata.get("origin")):
-            raise _Refusal(
-                grpc.StatusCode.PERMISSION_DENIED, "the call comes from a foreign web page"
-            )
-        header = metadata.get("authorization")
-        tenant = self._access.tenant(header)
-        is_probe = name.startswith(f"/{health.SERVICE_NAME}/")
-        if tenant is None and (not is_probe or self._access.listen.private):
-            problem = "missing" if header is None else "wrong"
-            raise _Refusal(
-                grpc.StatusCode.UNAUTHENTICATED,
-                f"the API key is {problem}: send it as `authorization: Bearer KEY`",
-            )
-        return tenant or ""
-
     async def _run_standard(self, handler: Any, call: Call) -> None:
-        """A method of the health service or of reflection."""
+        """Runs a method of the health service or of reflection."""
         context = _StandardContext(call, handler)
         if not handler.response_streaming:
             await context.write(await handler.unary_unary(await anext(context.requests()), context))
             return
-        if self._standard_streams >= MAX_STANDARD_STREAMS:
+        if self._standard_streams >= _MAX_STANDARD_STREAMS:
             raise errors.OverloadedError("too many health watches and reflection calls are open")
         self._standard_streams += 1
         try:
@@ -269,14 +258,4 @@ class _StandardContext:
         await self._call.write(self._handler.response_serializer(response))
 
     async def abort(self, status: grpc.StatusCode) -> None:
-        raise _Refusal(status, "there is no such service")
-
-
-class _Refusal(errors.RequestError):
-    def __init__(self, status: grpc.StatusCode, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def _status(error: errors.RequestError) -> grpc.StatusCode:
-    return error.status if isinstance(error, _Refusal) else status_of(error)
+        raise GrpcError(status, "there is no such service")

@@ -1,21 +1,21 @@
-"""Reads `truedraft.v1` requests into the front door's own types.
+"""Reads `truedraft.v1` requests, more strictly than protobuf does, into the front door's types.
 
-Parses a request's bytes, more strictly than protobuf does.
+A child process imports this module to check long requests, so it must stay quick to import.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypeVar, overload
 
-from google.protobuf import message as protobuf
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from truedraft.v1 import generation_pb2 as pb
 from truedraft_cluster.protocol import request as own
 from truedraft_cluster.protocol.errors import InvalidRequestError
-from truedraft_cluster.protocol.json_input import parse_json
+from truedraft_cluster.protocol.json_input import parse_json, run_parser
 from truedraft_cluster.protocol.limits import (
     MAX_BATCH,
     MAX_CHOICES,
@@ -25,113 +25,11 @@ from truedraft_cluster.protocol.limits import (
 )
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
 
-_Message = TypeVar("_Message", bound=Message)
-
-_MESSAGES_TO_SEARCH = 10_000
+# A field takes at least two bytes on the wire, so this many cannot have too many fields.
+_SAFE_BYTES = 2 * MAX_PROTO_FIELDS
 _FIELD_BYTES, _NUMBER_BYTES = 100, 8
-_CONTINUING = bytes(range(0x80, 0x100))
-# Protobuf's wire types.
-_VARINT, _LENGTH_PREFIXED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
-
-
-def decode(kind: type[_Message], wire: bytes) -> _Message:
-    return refuse_unknown_fields(parse(kind, wire))
-
-
-def parse(kind: type[_Message], wire: bytes) -> _Message:
-    try:
-        return kind.FromString(wire)
-    except DecodeError as error:
-        raise InvalidRequestError(f"the request is malformed: {error}") from None
-
-
-def refuse_unknown_fields(message: _Message) -> _Message:
-    """Protobuf passes over them, which would drop a newer client's options unnoticed."""
-    whole = message.SerializeToString()
-    message.DiscardUnknownFields()
-    if message.ByteSize() == len(whole):
-        return message
-    parts = islice(_parts(message.FromString(whole)), _MESSAGES_TO_SEARCH)
-    raise unknown(next(filter(None, map(unknown_field, parts)), "a field"))
-
-
-def unknown_field(message: Message) -> str | None:
-    """Names the first of the message's own."""
-    fields = UnknownFieldSet(message)
-    return f"field {fields[0].field_number} of {message.DESCRIPTOR.name}" if len(fields) else None
-
-
-def unknown(what: str) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"the request has {what}, which this server does not know: is the client newer?"
-    )
-
-
-def _parts(message: Message) -> Iterator[Message]:
-    yield message
-    for field, value in message.ListFields():
-        if field.message_type and not field.message_type.GetOptions().map_entry:
-            for part in [value] if isinstance(value, Message) else value:
-                yield from _parts(part)
-
-
-def weigh(kind: type[Message], wire: bytes) -> int:
-    """About how many bytes it takes once parsed. Call it before parsing a long request.
-
-    Given millions of tiny messages, protobuf would take a gigabyte and hold the GIL for a second.
-    """
-    fields = numbers = 0
-    try:
-        for packed in _fields(kind.DESCRIPTOR, memoryview(wire)):
-            fields, numbers = fields + 1, numbers + packed
-            if fields > MAX_PROTO_FIELDS:
-                raise InvalidRequestError(
-                    f"the request has over {MAX_PROTO_FIELDS} fields and list items"
-                )
-    except DecodeError as error:
-        raise InvalidRequestError(f"the request is malformed: {error}") from None
-    if numbers > MAX_PROTO_NUMBERS:
-        raise InvalidRequestError(f"the request has over {MAX_PROTO_NUMBERS} token ids")
-    # Text is held by protobuf, and again once it has been read.
-    return 2 * len(wire) + _FIELD_BYTES * fields + _NUMBER_BYTES * numbers
-
-
-def _fields(descriptor: Any, wire: memoryview) -> Iterator[int]:
-    """For each field, at any depth, how many numbers are packed in it."""
-    at = 0
-    while at < len(wire):
-        tag, at = _varint(wire, at)
-        number, wire_type = divmod(tag, 8)
-        packed = 0
-        if wire_type == _VARINT:
-            _, at = _varint(wire, at)
-        elif wire_type == _LENGTH_PREFIXED:
-            length, start = _varint(wire, at)
-            at = start + length
-            field = descriptor.fields_by_number.get(number) if number < 2**29 else None
-            if field and field.message_type:
-                yield from _fields(field.message_type, wire[start:at])
-            elif field and field.type != field.TYPE_STRING:
-                packed = len(bytes(wire[start:at]).translate(None, _CONTINUING))
-        else:
-            at += _FIXED_BYTES.get(wire_type, 0)
-        yield packed
-
-
-def _varint(wire: memoryview, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
-    value = 0
-    for index, byte in enumerate(wire[at : at + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, at + index + 1
-    raise DecodeError("a number does not end")
-
-
-_grpc_requests_Message = TypeVar("_grpc_requests_Message", bound=protobuf.Message)
-_Item = TypeVar("_Item")
-
+_MESSAGES_TO_SEARCH = 10_000
+_UNKNOWN = "has {}, which this server does not know: is the client newer?"
 _TOOL_MODES: dict[int, own.ToolChoice] = {
     pb.TOOL_MODE_UNSPECIFIED: "auto",
     pb.TOOL_MODE_AUTO: "auto",
@@ -139,15 +37,91 @@ _TOOL_MODES: dict[int, own.ToolChoice] = {
     pb.TOOL_MODE_REQUIRED: "required",
 }
 
+_Message = TypeVar("_Message", bound=Message)
+_Item = TypeVar("_Item")
 
-class _Converted(Sequence[_Item], Generic[_grpc_requests_Message, _Item]):
-    """Converts items as they are read, so that the resolver can refuse a long list unread."""
 
-    def __init__(
-        self,
-        convert: Callable[[_grpc_requests_Message], _Item],
-        messages: Sequence[_grpc_requests_Message],
-    ) -> None:
+def compact(kind: type[Message], wire: bytes) -> tuple[bytes, int]:
+    """Returns bytes that are safe to decode, and about how much memory they then take.
+
+    Given millions of tiny messages, protobuf would take a gigabyte and hold the GIL for a second,
+    so a request that is long enough to have them is parsed in a child process first.
+    """
+    return run_parser(partial(_compact, kind), wire, "the request", len(wire) > _SAFE_BYTES)
+
+
+def _compact(kind: type[Message], wire: bytes) -> tuple[bytes, int]:
+    message = _from_bytes(kind, wire)
+    fields = numbers = 0
+    for part in _parts(message):
+        for field, value in part.ListFields():
+            if field.is_repeated and field.type in (field.TYPE_MESSAGE, field.TYPE_STRING):
+                fields += len(value)
+            else:
+                fields += 1
+                numbers += len(value) if field.is_repeated else 0
+        if fields > MAX_PROTO_FIELDS:
+            raise ValueError(f"has over {MAX_PROTO_FIELDS} fields and list items")
+        if numbers > MAX_PROTO_NUMBERS:
+            raise ValueError(f"has over {MAX_PROTO_NUMBERS} token ids")
+    # Serializing drops the values that a later one overwrote, which the counts have not seen.
+    wire = message.SerializeToString()
+    message.DiscardUnknownFields()
+    if len(wire) - message.ByteSize() > _SAFE_BYTES:  # They are too many to list.
+        raise ValueError(_UNKNOWN.format("a field"))
+    # Text is held by protobuf, and again once it has been read.
+    return wire, 2 * len(wire) + _FIELD_BYTES * fields + _NUMBER_BYTES * numbers
+
+
+def decode(kind: type[_Message], wire: bytes) -> _Message:
+    return _refuse_unknown_fields(_parse(kind, wire))
+
+
+def _parse(kind: type[_Message], wire: bytes) -> _Message:
+    return run_parser(partial(_from_bytes, kind), wire, "the request", in_child=False)
+
+
+def _from_bytes(kind: type[_Message], wire: bytes) -> _Message:
+    try:
+        return kind.FromString(wire)
+    except DecodeError as error:
+        raise ValueError(f"is malformed: {error}") from None
+
+
+def _refuse_unknown_fields(message: _Message) -> _Message:
+    """Protobuf passes over them, which would drop a newer client's options unnoticed."""
+    whole = message.SerializeToString()
+    message.DiscardUnknownFields()
+    if message.ByteSize() == len(whole):
+        return message
+    parts = islice(_parts(message.FromString(whole)), _MESSAGES_TO_SEARCH)
+    raise _unknown(next(filter(None, map(_unknown_field, parts)), "a field"))
+
+
+def _unknown_field(message: Message) -> str | None:
+    """Names the first unknown field of the message itself, not of those within it."""
+    fields = UnknownFieldSet(message)
+    return f"field {fields[0].field_number} of {message.DESCRIPTOR.name}" if len(fields) else None
+
+
+def _unknown(what: str) -> InvalidRequestError:
+    complaint = _UNKNOWN.format(what)
+    return InvalidRequestError(f"the request {complaint}", loggable=complaint)
+
+
+def _parts(message: Message) -> Iterator[Message]:
+    """The message, and then all the messages within it."""
+    yield message
+    for field, value in message.ListFields():
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _parts(part)
+
+
+class _Converted(Sequence[_Item], Generic[_Message, _Item]):
+    """Converts items as they are read, so that a list that is too long is refused unread."""
+
+    def __init__(self, convert: Callable[[_Message], _Item], messages: Sequence[_Message]) -> None:
         self._convert = convert
         self._messages = messages
 
@@ -175,9 +149,9 @@ def decode_generate_stream(wire: bytes) -> own.GenerationRequest:
 
 
 def decode_batch(wire: bytes) -> list[own.GenerationRequest | InvalidRequestError]:
-    batch = parse(pb.GenerateBatchRequest, wire)
-    if field := unknown_field(batch):
-        raise unknown(field)
+    batch = _parse(pb.GenerateBatchRequest, wire)
+    if field := _unknown_field(batch):
+        raise _unknown(field)
     if not 1 <= len(batch.requests) <= MAX_BATCH:
         raise InvalidRequestError(
             f"a batch must have from 1 to {MAX_BATCH} requests, not {len(batch.requests)}"
@@ -206,13 +180,13 @@ def decode_detokenize(wire: bytes) -> tuple[Sequence[int], bool]:
     return request.token_ids, _field(request, "skip_special_tokens", True)
 
 
-def _field(message: protobuf.Message, name: str, unset: object = None) -> Any:
+def _field(message: Message, name: str, unset: object = None) -> Any:
     return getattr(message, name) if message.HasField(name) else unset
 
 
 def _batch_item(item: pb.GenerateRequest) -> own.GenerationRequest | InvalidRequestError:
     try:
-        return _request(refuse_unknown_fields(item))
+        return _request(_refuse_unknown_fields(item))
     except InvalidRequestError as error:
         return error
 
@@ -337,5 +311,5 @@ def _tool_choice(choice: pb.ToolChoice) -> own.ToolChoice:
     if choice.HasField("name"):
         return own.NamedTool(choice.name)
     if choice.mode not in _TOOL_MODES:
-        raise unknown(f"the tool mode {choice.mode}")
+        raise _unknown(f"the tool mode {choice.mode}")
     return _TOOL_MODES[choice.mode]

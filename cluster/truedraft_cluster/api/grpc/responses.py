@@ -7,6 +7,7 @@ from importlib.metadata import version
 import grpc
 
 from truedraft.v1 import generation_pb2 as pb
+from truedraft_cluster.api import auth
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.protocol import errors
 from truedraft_cluster.protocol.engine import Finish, Update
@@ -15,8 +16,6 @@ from truedraft_cluster.protocol.outputs import Choice, Delta
 from truedraft_cluster.protocol.request import Resume
 from truedraft_workers.protocol.plan import Logprob
 
-TokenBytes = Callable[[int], bytes]
-
 _FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
@@ -24,10 +23,23 @@ _FINISH_REASONS = {
 }
 _STATUSES = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    auth.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
+    auth.ForeignOriginError: grpc.StatusCode.PERMISSION_DENIED,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.ResumeError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
+
+
+_TokenBytes = Callable[[int], bytes]
+
+
+class GrpcError(errors.RequestError):
+    """A failure that only gRPC has a status for."""
+
+    def __init__(self, status: grpc.StatusCode, message: str) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +63,8 @@ def size_of(part: Choice | Update) -> int:
 
 
 def status_of(error: errors.RequestError) -> grpc.StatusCode:
+    if isinstance(error, GrpcError):
+        return error.status
     matching = (status for kind, status in _STATUSES.items() if isinstance(error, kind))
     return next(matching, grpc.StatusCode.INTERNAL)
 
@@ -59,7 +73,7 @@ class ChunkEncoder:
     """Encodes one stream's deltas, in order."""
 
     def __init__(
-        self, generation: Generation, token_bytes: TokenBytes, resume: Resume | None = None
+        self, generation: Generation, token_bytes: _TokenBytes, resume: Resume | None = None
     ) -> None:
         self._header: pb.Header | None = _header(generation, resumed=resume is not None)
         # A request that was aborted before it was resolved counts only its unfinished choices.
@@ -68,7 +82,7 @@ class ChunkEncoder:
         self._reasoning_tokens: dict[int, int] = {}
 
     def encode(self, delta: Delta) -> bytes | None:
-        """None for what the client has had already."""
+        """Returns None for a replayed delta, which the client has had already."""
         if self._renumbered:
             delta = replace(delta, choice=self._renumbered[delta.choice].index)
         reasoning_tokens = self._reasoning_tokens.get(delta.choice, 0) + delta.reasoning_tokens
@@ -95,14 +109,14 @@ class ChunkEncoder:
         return chunk.SerializeToString()
 
 
-def encode_answer(answer: Answer, token_bytes: TokenBytes) -> bytes:
+def encode_answer(answer: Answer, token_bytes: _TokenBytes) -> bytes:
     response = pb.GenerateResponse()
     _fill(response, answer, token_bytes)
     return response.SerializeToString()
 
 
 def encode_batch(
-    outcomes: Iterable[Answer | errors.RequestError], token_bytes: TokenBytes
+    outcomes: Iterable[Answer | errors.RequestError], token_bytes: _TokenBytes
 ) -> bytes:
     # Messages laid end to end merge, so no one call has to hold the GIL for the whole batch.
     return b"".join(_batch_of_one(outcome, token_bytes) for outcome in outcomes)
@@ -145,7 +159,7 @@ def encode_info(service: Service) -> pb.GetServerInfoResponse:
     )
 
 
-def _batch_of_one(outcome: Answer | errors.RequestError, token_bytes: TokenBytes) -> bytes:
+def _batch_of_one(outcome: Answer | errors.RequestError, token_bytes: _TokenBytes) -> bytes:
     batch = pb.GenerateBatchResponse()
     if isinstance(outcome, Answer):
         _fill(batch.results.add().response, outcome, token_bytes)
@@ -155,7 +169,7 @@ def _batch_of_one(outcome: Answer | errors.RequestError, token_bytes: TokenBytes
     return batch.SerializeToString()
 
 
-def _fill(response: pb.GenerateResponse, answer: Answer, token_bytes: TokenBytes) -> None:
+def _fill(response: pb.GenerateResponse, answer: Answer, token_bytes: _TokenBytes) -> None:
     response.header.CopyFrom(_header(answer.generation))
     for choice in answer.choices:
         message = response.choices.add(
@@ -187,9 +201,9 @@ def _header(generation: Generation, resumed: bool = False) -> pb.Header:
 
 
 def _add_positions(
-    message: pb.Choice | pb.GenerateStreamResponse, part: Choice | Update, token_bytes: TokenBytes
+    message: pb.Choice | pb.GenerateStreamResponse, part: Choice | Update, token_bytes: _TokenBytes
 ) -> None:
-    """Entry by entry and in place: one long copy would hold the GIL, and so the event loop."""
+    """Adds entry by entry, because one long copy would hold the GIL and stall the event loop."""
     for token, position in zip(part.token_ids, part.trace, strict=bool(part.trace)):
         message.trace.add(
             token_id=token,
@@ -203,7 +217,7 @@ def _add_positions(
         _fill_logprob(message.prompt_logprobs.add(), logprob, token_bytes)
 
 
-def _fill_logprob(entry: pb.TokenLogprob, logprob: Logprob, token_bytes: TokenBytes) -> None:
+def _fill_logprob(entry: pb.TokenLogprob, logprob: Logprob, token_bytes: _TokenBytes) -> None:
     entry.token_id, entry.logprob = logprob.token, logprob.logprob
     entry.token_bytes = token_bytes(logprob.token)
     for token, value in logprob.top:

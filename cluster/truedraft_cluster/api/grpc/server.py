@@ -20,8 +20,8 @@ from truedraft_cluster.protocol.limits import IDLE_SECONDS, MAX_BODY_BYTES, MAX_
 from truedraft_workers.utils.startup import SetupError
 
 _STOP_GRACE_SECONDS = 1.0
+# In effect for ever, because the stop at the end of the drain cuts it short.
 _DRAIN_GRACE_SECONDS = 10**7
-"""The stop at the end of the drain cuts it short."""
 _REBIND_SECONDS = 0.005
 _BRIEF_CONNECTIONS = ("grpc.max_connection_age_ms", 100)
 _LONGEST_KEEPALIVE_MS = 2**31 - 1
@@ -59,9 +59,10 @@ async def serve_grpc(
     await servers[0].start()
 
     async def shed_connections() -> None:
-        """A balancer moves only new connections, and only a stopping server ends its old ones.
+        """In a drain, makes clients reconnect, so that a load balancer sends them elsewhere.
 
-        Its open calls go on. A successor answers health checks and aborts, and keeps no client.
+        gRPC tells clients to leave only when a server stops. Its open calls go on meanwhile. A new
+        server on the same port answers health checks and aborts, over short-lived connections.
         """
         await door.draining.wait()
         async with asyncio.TaskGroup() as tasks:

@@ -1,10 +1,4 @@
-"""The methods of `truedraft.v1.GenerationService`.
-
-Lets a new attempt at a stream end the one before it.
-
-A client can give up on a connection long before the server learns that it is broken. Until then
-the old call would go on generating, and keep its `request_id`.
-"""
+"""The methods of `truedraft.v1.GenerationService`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -16,7 +10,6 @@ from google.protobuf.message import Message
 
 from truedraft.v1 import generation_pb2 as pb
 from truedraft_cluster.api.grpc import requests, responses
-from truedraft_cluster.api.grpc import requests as grpc_wire
 from truedraft_cluster.api.grpc.guard import Call, Method
 from truedraft_cluster.api.grpc.responses import Answer
 from truedraft_cluster.frontend import executors
@@ -25,16 +18,27 @@ from truedraft_cluster.frontend.service import FrontDoor, Service
 from truedraft_cluster.protocol.errors import GenerationError, RequestError
 from truedraft_cluster.protocol.request import GenerationRequest
 
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
-class StreamAttempts:
-    """Lives on one event loop."""
+_STREAM_ID = "truedraft-stream-id"
+_ACCEPTED = (("truedraft-accepted", "1"),)
+
+_Result = TypeVar("_Result")
+
+
+class _StreamAttempts:
+    """Lets a new attempt at a stream end the one before it.
+
+    A client can give up on a connection long before the server learns that it is broken. Until then
+    the old call would go on generating, and keep its `request_id`.
+    """
 
     def __init__(self) -> None:
-        self._open: dict[tuple[str, str | bytes], tuple[asyncio.Timeout, asyncio.Event]] = {}
+        self._open: dict[tuple[str, str], tuple[asyncio.Timeout, asyncio.Event]] = {}
 
     @asynccontextmanager
-    async def only(self, tenant: str, stream_id: str | bytes | None) -> AsyncIterator[None]:
-        """Enters once any other block of the tenant with this id has been left, which it forces."""
+    async def only(self, tenant: str, stream_id: str | None) -> AsyncIterator[None]:
+        """Ends the tenant's other attempt with this id, if there is one, before it enters."""
         if not stream_id:
             yield
             return
@@ -58,20 +62,12 @@ class StreamAttempts:
             left.set()
 
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
-
-_STREAM_ID = "truedraft-stream-id"
-_ACCEPTED = (("truedraft-accepted", "1"),)
-
-_Result = TypeVar("_Result")
-
-
 def generation_methods(door: FrontDoor) -> dict[str, Method]:
     """gRPC cancels a method's task when its client cancels, disconnects or runs out of time.
 
     Methods parse their own requests: a generated servicer answers bad bytes with UNKNOWN.
     """
-    attempts = StreamAttempts()
+    attempts = _StreamAttempts()
 
     async def unary(method: Callable[[Service, Call], Awaitable[bytes]], call: Call) -> None:
         response = await method(door.service(), call)
@@ -137,13 +133,13 @@ async def _detokenize(service: Service, call: Call) -> bytes:
 
 
 async def _abort(service: Service, call: Call) -> bytes:
-    request = await _read(call, pb.AbortRequest, partial(grpc_wire.decode, pb.AbortRequest))
+    request = await _read(call, pb.AbortRequest, partial(requests.decode, pb.AbortRequest))
     found = service.abort(request.request_id, call.account.tenant)
     return pb.AbortResponse(found=found).SerializeToString()
 
 
 async def _get_server_info(service: Service, call: Call) -> bytes:
-    await _read(call, pb.GetServerInfoRequest, partial(grpc_wire.decode, pb.GetServerInfoRequest))
+    await _read(call, pb.GetServerInfoRequest, partial(requests.decode, pb.GetServerInfoRequest))
     return responses.encode_info(service).SerializeToString()
 
 
@@ -169,7 +165,8 @@ async def _read(call: Call, kind: type[Message], decode: Callable[[bytes], _Resu
     def parse() -> tuple[_Result, int]:
         if len(wire) <= executors.INLINE_BYTES:
             return decode(wire), 0
-        size, request = grpc_wire.weigh(kind, wire), decode(wire)
+        compacted, size = requests.compact(kind, wire)
+        request = decode(compacted)
         return request, size + weigh(request)
 
     request, size = await executors.parse(len(wire), parse)

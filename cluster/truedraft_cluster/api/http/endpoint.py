@@ -1,43 +1,91 @@
-"""The course of a call that generates, whatever its protocol.
+"""The course of a call that generates, whatever its dialect.
 
-The deltas of all the prompts in a call, as one sequence.
+A dialect supplies a `CallBody`, which turns a body into requests, and a `Reply`, which turns their
+output into JSON. This module reads the body, runs the requests, and writes that JSON out, whole or
+as server-sent events.
 """
 
 import asyncio
 import io
+import json
+import operator
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from http import HTTPStatus
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Protocol, TypeVar
 
 from fastapi import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from truedraft_cluster.api.http import errors
-from truedraft_cluster.api.http.body import Body, Fields, read_object
-from truedraft_cluster.api.http.errors import refusal
+from truedraft_cluster.api.http.body import Fields, read_fields
+from truedraft_cluster.api.http.errors import as_http_error
+from truedraft_cluster.api.http.options import Options
 from truedraft_cluster.frontend import executors
-from truedraft_cluster.frontend.memory import UPDATE_BYTES, Account, weigh, weigh_update
+from truedraft_cluster.frontend.memory import (
+    UPDATE_BYTES,
+    Account,
+    answer_too_large,
+    weigh,
+    weigh_update,
+)
 from truedraft_cluster.frontend.service import FrontDoor, Generation, Service
+from truedraft_cluster.protocol import limits
 from truedraft_cluster.protocol.errors import InvalidRequestError, log_ignored
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.outputs import Delta, ToolCallDelta, join_deltas
 from truedraft_cluster.protocol.request import GenerationRequest
 from truedraft_workers.protocol.plan import Logprob
 
+END_OF_STREAM = b"data: [DONE]\n\n"
+STREAM_START: Message = {
+    "type": "http.response.start",
+    "status": 200,
+    "headers": [
+        (b"content-type", b"text/event-stream; charset=utf-8"),
+        (b"cache-control", b"no-cache"),
+        # Otherwise nginx holds events back until it has a buffer full.
+        (b"x-accel-buffering", b"no"),
+    ],
+}
+
+# ASCII only, because some clients end an event's line at U+2028 or U+0085.
+_ENCODER = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=operator.call
+)
+
 # A logprob takes about as long to write as this many token ids.
 _LOGPROB_SIZE = 8
+# Up to this size, writing takes about a millisecond, and a thread would only add delay.
+_SMALL_SIZE = 2**12
+_PIECES_AT_ONCE = 64
+_WRITE_BYTES = 2**16
+
+_T = TypeVar("_T")
+_Fields = TypeVar("_Fields", bound=Fields)
+
+Json = dict[str, object]
+"""A function may stand for a value anywhere within. The encoder calls it when it gets there."""
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """A delta, with its place in a call that may have several prompts."""
+
     prompt: int
     index: int
-    """Of the choice, among all those of the call."""
+    """The choice's index among all those of the call."""
     delta: Delta
     first: bool
     """The first part of every choice has the prompt's logprobs, if they were asked for."""
@@ -53,20 +101,166 @@ class Part:
         return len(update.token_ids) + _LOGPROB_SIZE * entries
 
 
-def runnable(request: GenerationRequest) -> GenerationRequest:
-    """Scoring a prompt takes a run of one token, which `merged` then leaves out."""
+class Reply(Protocol):
+    """Writes one call's answer. Its methods may run on any thread, but never at once."""
+
+    def size(self, part: Part) -> int:
+        """Roughly how many values the part's events have."""
+
+    def events(self, part: Part) -> list[Json]: ...
+
+    def last_events(self) -> list[Json]: ...
+
+    def whole(self, choices: Sequence[Part]) -> object: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    requests: Sequence[GenerationRequest]
+    """One for each prompt. A `max_tokens` of 0 only scores the prompt."""
+    stream: bool
+    paths: Mapping[str, str]
+    """Where the body has each field of the requests, so that a refusal can name it."""
+    reply: Callable[[Service, Sequence[Generation]], Reply]
+    cumulative: bool = False
+    """Whether each event repeats what came before, so that all of it stays in memory."""
+
+
+class CallBody(Options):
+    @abstractmethod
+    def to_call(self, model_name: str) -> Call:
+        """Refuses with `FieldError` or `HttpError`."""
+
+
+class GenerationRoute:
+    """An ASGI application, so that one task holds a request from its admission to its end."""
+
+    def __init__(self, door: FrontDoor, body: type[CallBody]) -> None:
+        self._door = door
+        self._body = body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, request = self._door.service(), Request(scope, receive)
+        call = await read_body(request, self._body, lambda body: body.to_call(service.model_name))
+        try:
+            await _until_disconnected(
+                _Writer(send, scope["account"], call).answer(service), receive
+            )
+        except InvalidRequestError as error:
+            raise as_http_error(error, call.paths) from None
+
+
+async def read_body(request: Request, model: type[_Fields], convert: Callable[[_Fields], _T]) -> _T:
+    # `request.body()` would keep the bytes for as long as the request lives.
+    received = io.BytesIO()
+    async for chunk in request.stream():
+        received.write(chunk)
+    data = received.getvalue()
+
+    def parse() -> tuple[_T, set[str], int]:
+        value, ignored = read_fields(parse_json(data, "the body"), model, convert)
+        return value, ignored, weigh(value) if len(data) > executors.INLINE_BYTES else 0
+
+    value, ignored, size = await executors.parse(len(data), parse)
+    account: Account = request.scope["account"]
+    account.release(account.memory.uploads)
+    account.take(account.memory.requests, size)
+    log_ignored(ignored)
+    return value
+
+
+async def _until_disconnected(work: Coroutine[None, None, None], receive: Receive) -> None:
+    async def cancel_on_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        working.cancel()
+
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(cancel_on_disconnect())
+    try:
+        await asyncio.wait([working])
+    finally:
+        watching.cancel()
+        working.cancel()
+    if not working.cancelled():
+        working.result()
+
+
+@dataclass(frozen=True)
+class _Writer:
+    send: Send
+    account: Account
+    call: Call
+
+    async def answer(self, service: Service) -> None:
+        call = self.call
+        requests = [_runnable(request) for request in call.requests]
+        # A unary answer has been counted already, and stays so until it is written.
+        hold = self.account.hold_output if call.stream else lambda _: None
+        async with (
+            service.generate_all(requests, self.account, call.stream) as generations,
+            _merged(call.requests, generations, hold) as parts,
+        ):
+            if call.stream:
+                await self._stream(call.reply(service, generations), parts)
+            else:
+                await self._respond(await _whole(call.reply(service, generations), parts))
+
+    async def _stream(self, reply: Reply, parts: AsyncIterator[Part]) -> None:
+        await self.send(STREAM_START)
+        async for part in parts:
+            if self.call.cumulative:
+                self.account.hold_output(weigh_update(part.delta.update) - UPDATE_BYTES)
+            await self._write(await _events(reply, part))
+        last = encode_events(reply.last_events()) + END_OF_STREAM
+        await self.send(body_part(last, more=False))
+
+    async def _respond(self, body: bytes) -> None:
+        self.account.release(self.account.memory.answers)  # Only the bytes are left of it.
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await self.send(
+            {"type": "http.response.start", "status": HTTPStatus.OK, "headers": headers}
+        )
+        await self._write(body)
+        await self.send(body_part(b"", more=False))
+
+    async def _write(self, data: bytes) -> None:
+        self.account.hold_output(len(data))
+        for start in range(0, len(data), _WRITE_BYTES):
+            await self.send(body_part(data[start : start + _WRITE_BYTES], more=True))
+            # Sending waits only for a slow reader. Others need a turn while a fast one catches up.
+            await asyncio.sleep(0)
+        self.account.hold_output(-len(data))
+
+
+async def _events(reply: Reply, part: Part) -> bytes:
+    large = reply.size(part) > _SMALL_SIZE
+    return await executors.write(lambda: encode_events(reply.events(part), large), large)
+
+
+async def _whole(reply: Reply, arriving: AsyncIterator[Part]) -> bytes:
+    parts, size = [], 0
+    async for part in arriving:
+        parts.append(part)
+        size += reply.size(part)
+    large = size > _SMALL_SIZE
+    return await executors.write(lambda: encode(reply.whole(_whole_choices(parts)), large), large)
+
+
+def _runnable(request: GenerationRequest) -> GenerationRequest:
+    """Scoring a prompt takes a run of one token, which `_Numbering` then leaves out."""
     return replace(request, max_tokens=1) if request.max_tokens == 0 else request
 
 
 @asynccontextmanager
-async def merged(
+async def _merged(
     requests: Sequence[GenerationRequest],
     generations: Sequence[Generation],
     hold: Callable[[int], None],
 ) -> AsyncIterator[AsyncIterator[Part]]:
     """Yields the parts as they arrive. They end with the last choice, or with the first error.
 
-    `hold` is told how many bytes begin to wait here, or cease to.
+    `hold` is told the bytes of each part that is queued here, and minus that when it leaves.
     """
     inbox: asyncio.Queue[Part | Exception] = asyncio.Queue()
     waiting: Counter[int] = Counter()
@@ -100,7 +294,7 @@ async def merged(
     finally:
         for task in tasks:
             task.cancel()
-        while not inbox.empty():  # Or they would stay until the collector found them.
+        while not inbox.empty():  # Otherwise the parts would wait for the garbage collector.
             inbox.get_nowait()
 
 
@@ -128,7 +322,7 @@ class _Numbering:
             return
         self._held.append(_without_output(delta) if self._scores_only else delta)
         if self._prompt_logprobs is None:
-            if delta.choice != 0:  # Only choice 0 brings them, so the others wait for it.
+            if delta.choice != 0:  # Only choice 0 has the prompt's logprobs, so others wait.
                 return
             self._prompt_logprobs = delta.update.prompt_logprobs
         held, self._held = self._held, []
@@ -149,7 +343,7 @@ def _without_output(delta: Delta) -> Delta:
     return Delta(delta.choice, update, content="")
 
 
-def whole_choices(parts: Sequence[Part]) -> list[Part]:
+def _whole_choices(parts: Sequence[Part]) -> list[Part]:
     """One part for each choice, in order, so that the code for streams writes unary answers too."""
     choices: dict[int, list[Part]] = {}
     for part in parts:
@@ -179,151 +373,22 @@ def _join(deltas: Sequence[Delta]) -> Delta:
     )
 
 
-_T = TypeVar("_T")
-
-# Up to this, the work takes about a millisecond, and a thread would only add delay.
-_SMALL_SIZE = 2**12
-
-_WRITE_BYTES = 2**16
-
-
-class Reply(Protocol):
-    """Writes one call's answer. Its methods may run on any thread, but never at once."""
-
-    def size(self, part: Part) -> int:
-        """Roughly how many values the part's events have."""
-
-    def events(self, part: Part) -> list[errors.Json]: ...
-
-    def last_events(self) -> list[errors.Json]: ...
-
-    def whole(self, choices: Sequence[Part]) -> object: ...
+def encode(value: object, large: bool = False) -> bytes:
+    if not large:
+        return _ENCODER.encode(value).encode()
+    # Unlike `encode`, this runs in Python, and so lets go of the GIL.
+    data, pieces = io.BytesIO(), _ENCODER.iterencode(value)
+    while text := "".join(islice(pieces, _PIECES_AT_ONCE)):
+        data.write(text.encode())
+        # Each choice may repeat the prompt's logprobs, which are held only once until now.
+        if data.tell() > limits.MAX_ANSWER_BYTES:
+            raise answer_too_large()
+    return data.getvalue()
 
 
-@dataclass(frozen=True)
-class Call:
-    requests: Sequence[GenerationRequest]
-    """One for each prompt. Here `max_tokens` may be 0."""
-    stream: bool
-    reply: Callable[[Service, Sequence[Generation]], Reply]
+def encode_events(events: Iterable[Json], large: bool = False) -> bytes:
+    return b"".join(b"data: %b\n\n" % encode(event, large) for event in events)
 
 
-async def read_body(request: Request, read: Callable[[Fields], _T]) -> Body[_T]:
-    # Not `request.body()`, which keeps the bytes for as long as the request lives.
-    received = io.BytesIO()
-    async for chunk in request.stream():
-        received.write(chunk)
-    data = received.getvalue()
-
-    def parse() -> tuple[Body[_T], int]:
-        body = read_object(parse_json(data, "the body"), read)
-        return body, weigh(body.value) if len(data) > executors.INLINE_BYTES else 0
-
-    body, size = await executors.parse(len(data), parse)
-    account: Account = request.scope["account"]
-    account.release(account.memory.uploads)
-    account.take(account.memory.requests, size)
-    log_ignored(body.ignored)
-    return replace(body, ignored=())
-
-
-class Endpoint:
-    """An ASGI application, so that one task holds a request from its admission to its end.
-
-    If its streams are `cumulative`, each event repeats what came before, so all of that is kept.
-    """
-
-    def __init__(
-        self, door: FrontDoor, read: Callable[[str, Fields], Call], cumulative: bool = False
-    ) -> None:
-        self._door = door
-        self._read = read
-        self._cumulative = cumulative
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._door.service()
-        body = await read_body(Request(scope, receive), partial(self._read, service.model_name))
-        writer = _Writer(send, scope["account"], self._cumulative)
-        try:
-            await _until_disconnected(writer.answer(service, body.value), receive)
-        except InvalidRequestError as error:
-            raise refusal(error, body.given) from None
-
-
-async def _until_disconnected(work: Coroutine[None, None, None], receive: Receive) -> None:
-    async def cancel_on_disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        working.cancel()
-
-    working = asyncio.create_task(work)
-    watching = asyncio.create_task(cancel_on_disconnect())
-    try:
-        await asyncio.wait([working])
-    finally:
-        watching.cancel()
-        working.cancel()
-    if not working.cancelled():
-        working.result()
-
-
-@dataclass(frozen=True)
-class _Writer:
-    send: Send
-    account: Account
-    cumulative: bool
-
-    async def answer(self, service: Service, call: Call) -> None:
-        requests = [runnable(request) for request in call.requests]
-        # A unary answer has been counted already, and stays so until it is written.
-        hold = self.account.hold_output if call.stream else lambda _: None
-        async with (
-            service.generate_all(requests, self.account, call.stream) as generations,
-            merged(call.requests, generations, hold) as parts,
-        ):
-            if call.stream:
-                await self._stream(call.reply(service, generations), parts)
-            else:
-                await self._respond(await _whole(call.reply(service, generations), parts))
-
-    async def _stream(self, reply: Reply, parts: AsyncIterator[Part]) -> None:
-        await self.send(errors.STREAM_START)
-        async for part in parts:
-            if self.cumulative:
-                self.account.hold_output(weigh_update(part.delta.update) - UPDATE_BYTES)
-            await self._write(await _events(reply, part))
-        last = errors.encode_events(reply.last_events()) + errors.END_OF_STREAM
-        await self.send(errors.body_part(last, more=False))
-
-    async def _respond(self, body: bytes) -> None:
-        self.account.release(self.account.memory.answers)  # Only the bytes are left of it.
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await self.send(
-            {"type": "http.response.start", "status": HTTPStatus.OK, "headers": headers}
-        )
-        await self._write(body)
-        await self.send(errors.body_part(b"", more=False))
-
-    async def _write(self, data: bytes) -> None:
-        self.account.hold_output(len(data))
-        for start in range(0, len(data), _WRITE_BYTES):
-            await self.send(errors.body_part(data[start : start + _WRITE_BYTES], more=True))
-            # Sending waits only for a slow reader. Others need a turn while a fast one catches up.
-            await asyncio.sleep(0)
-        self.account.hold_output(-len(data))
-
-
-async def _events(reply: Reply, part: Part) -> bytes:
-    large = reply.size(part) > _SMALL_SIZE
-    return await executors.write(lambda: errors.encode_events(reply.events(part), large), large)
-
-
-async def _whole(reply: Reply, arriving: AsyncIterator[Part]) -> bytes:
-    parts, size = [], 0
-    async for part in arriving:
-        parts.append(part)
-        size += reply.size(part)
-    large = size > _SMALL_SIZE
-    return await executors.write(
-        lambda: errors.encode(reply.whole(whole_choices(parts)), large), large
-    )
+def body_part(data: bytes, more: bool) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}

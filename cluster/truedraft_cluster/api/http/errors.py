@@ -1,43 +1,35 @@
-"""Failures in OpenAI's error shape, which SGLang's clients read too.
+"""Failures in OpenAI's error shape, which SGLang's clients read too."""
 
-JSON and server-sent events as bytes.
-"""
-
-import io
-import json
-import operator
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
-from itertools import islice
 
-from starlette.types import Message
+from truedraft_cluster.api import auth
+from truedraft_cluster.protocol import errors
 
-from truedraft_cluster.frontend.memory import answer_too_large
-from truedraft_cluster.protocol import errors, limits
-
-_RETRY_SOON = {"Retry-After": "1"}
-# A balancer moves only new connections.
-_TRY_ELSEWHERE = {"Connection": "close"}
-# OpenAI's clients would otherwise repeat a request that is sure to fail again, or to crash a rank.
-_NEVER_RETRY = {"x-should-retry": "false"}
-
-_BATCH_INDEX = re.compile(r"^requests\[\d+\]: ")
-_QUOTED = re.compile(r"(: | ['\"]).*")
-_WORD = re.compile(r"[\w']+")
-_CONSTRAINTS = ("response_format", "structured_outputs")
-_FIELDS = {
-    "max_tokens": ("max_completion_tokens", "max_tokens", "max_new_tokens"),
-    "min_tokens": ("min_tokens", "min_new_tokens"),
-    "prompt": ("messages", "prompt", "text", "input_ids"),
-    "request_id": ("request_id", "rid"),
-    "schema": (*_CONSTRAINTS, "guided_json", "json_schema"),
-    "regex": (*_CONSTRAINTS, "guided_regex", "regex"),
-    "choices": (*_CONSTRAINTS, "guided_choice"),
+_STATUSES: dict[type[Exception], tuple[HTTPStatus, str | None]] = {
+    errors.ContextLengthError: (HTTPStatus.BAD_REQUEST, "context_length_exceeded"),
+    errors.InvalidRequestError: (HTTPStatus.BAD_REQUEST, None),
+    auth.AuthenticationError: (HTTPStatus.UNAUTHORIZED, "invalid_api_key"),
+    auth.ForeignHostError: (HTTPStatus.FORBIDDEN, "host_not_allowed"),
+    auth.ForeignOriginError: (HTTPStatus.FORBIDDEN, "origin_not_allowed"),
+    errors.StalledError: (HTTPStatus.REQUEST_TIMEOUT, "timeout"),
+    errors.OverloadedError: (HTTPStatus.TOO_MANY_REQUESTS, "overloaded"),
+    errors.UnavailableError: (HTTPStatus.SERVICE_UNAVAILABLE, "unavailable"),
+    errors.RequestError: (HTTPStatus.INTERNAL_SERVER_ERROR, None),
+}
+_HEADERS = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
+    # OpenAI's clients would otherwise repeat a request that is sure to fail again.
+    HTTPStatus.INTERNAL_SERVER_ERROR: {"x-should-retry": "false"},
+    # A load balancer sends a client elsewhere only when it connects again.
+    HTTPStatus.SERVICE_UNAVAILABLE: {"Connection": "close"},
 }
 
 
 class HttpError(errors.RequestError):
+    """Here `param` is the field's path as the client wrote it."""
+
     def __init__(
         self,
         status: HTTPStatus,
@@ -46,10 +38,10 @@ class HttpError(errors.RequestError):
         param: str | None = None,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
+        loggable: str = "",
     ) -> None:
-        super().__init__(message)
+        super().__init__(message, param=param, loggable=loggable)
         self.status = status
-        self.param = param
         self.code = code
         self.headers = headers or {}
 
@@ -64,92 +56,20 @@ class HttpError(errors.RequestError):
         return {"error": error}
 
 
-def bad_field(param: str, complaint: str, code: str | None = None) -> HttpError:
-    """`complaint` goes on from the field's name."""
-    error = HttpError(HTTPStatus.BAD_REQUEST, f"{param} {complaint}", param=param, code=code)
-    if code == "unsupported_parameter":
-        error.literals.append(param)  # It comes from a table of ours, so the log may have it.
-    return error
-
-
-def refusal(error: errors.InvalidRequestError, given: Mapping[str, str]) -> HttpError:
-    """Blames the first of the `given` fields that the service's message names in its own words."""
-    message = str(error)
-    own_words = _QUOTED.sub("", _BATCH_INDEX.sub("", message))
-    named = (name for word in _WORD.findall(own_words) for name in _FIELDS.get(word, (word,)))
-    param = next((given[name] for name in named if name in given), None)
-    for limit in ("max", "min"):
-        if f"{limit}_new_tokens" in given:
-            message = message.replace(f"{limit}_tokens", f"{limit}_new_tokens")
-    code = "context_length_exceeded" if isinstance(error, errors.ContextLengthError) else None
-    return HttpError(HTTPStatus.BAD_REQUEST, message, param=param, code=code)
-
-
-def as_http_error(error: Exception) -> HttpError:
-    converted = _converted(error)
-    if converted is not error:
-        converted.__context__ = error
+def as_http_error(error: Exception, paths: Mapping[str, str] | None = None) -> HttpError:
+    """`paths` says where the client's body has each field of `GenerationRequest`."""
+    if isinstance(error, HttpError):
+        return error
+    if not isinstance(error, errors.RequestError):
+        converted = HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, str(errors.unexpected(error)))
+    else:
+        status, code = next(_STATUSES[kind] for kind in type(error).mro() if kind in _STATUSES)
+        message, paths = str(error), paths or {}
+        # Messages compare these two limits, which the dialects call by several names.
+        for name in paths.keys() & {"max_tokens", "min_tokens"}:
+            message = message.replace(name, paths[name].rpartition(".")[2])
+        # Below the top level the layouts differ, so only the message says more.
+        param = paths.get((error.param or "").partition(".")[0].partition("[")[0])
+        converted = HttpError(status, message, param=param, code=code, headers=_HEADERS.get(status))
+    converted.__context__ = error  # The log of refusals looks there for the server's own words.
     return converted
-
-
-def _converted(error: Exception) -> HttpError:
-    match error:
-        case HttpError():
-            return error
-        case errors.InvalidRequestError():
-            return HttpError(HTTPStatus.BAD_REQUEST, str(error))
-        case errors.OverloadedError():
-            status = HTTPStatus.TOO_MANY_REQUESTS
-            return HttpError(status, str(error), code="overloaded", headers=_RETRY_SOON)
-        case errors.StalledError():
-            return HttpError(HTTPStatus.REQUEST_TIMEOUT, str(error), code="timeout")
-        case errors.UnavailableError():
-            status = HTTPStatus.SERVICE_UNAVAILABLE
-            return HttpError(status, str(error), code="unavailable", headers=_TRY_ELSEWHERE)
-        case errors.RequestError():
-            return HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, str(error), headers=_NEVER_RETRY)
-    return HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, str(errors.unexpected(error)))
-
-
-_PIECES_AT_ONCE = 64
-
-Json = dict[str, object]
-"""A function may stand for a value anywhere within. It is called when its turn comes."""
-
-END_OF_STREAM = b"data: [DONE]\n\n"
-STREAM_START: Message = {
-    "type": "http.response.start",
-    "status": 200,
-    "headers": [
-        (b"content-type", b"text/event-stream; charset=utf-8"),
-        (b"cache-control", b"no-cache"),
-        # Otherwise nginx holds events back until it has a buffer full.
-        (b"x-accel-buffering", b"no"),
-    ],
-}
-
-# ASCII only, because some clients end an event's line at U+2028 or U+0085.
-_ENCODER = json.JSONEncoder(
-    separators=(",", ":"), allow_nan=False, check_circular=False, default=operator.call
-)
-
-
-def encode(value: object, large: bool = False) -> bytes:
-    if not large:
-        return _ENCODER.encode(value).encode()
-    # Unlike `encode`, this runs in Python, and so lets go of the GIL.
-    data, pieces = io.BytesIO(), _ENCODER.iterencode(value)
-    while text := "".join(islice(pieces, _PIECES_AT_ONCE)):
-        data.write(text.encode())
-        # Each choice may repeat the prompt's logprobs, which are held only once until now.
-        if data.tell() > limits.MAX_ANSWER_BYTES:
-            raise answer_too_large()
-    return data.getvalue()
-
-
-def encode_events(events: Iterable[Json], large: bool = False) -> bytes:
-    return b"".join(b"data: %b\n\n" % encode(event, large) for event in events)
-
-
-def body_part(data: bytes, more: bool) -> Message:
-    return {"type": "http.response.body", "body": data, "more_body": more}

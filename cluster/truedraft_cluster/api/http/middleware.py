@@ -1,4 +1,4 @@
-"""What surrounds every route: who may call, how long they may take, and how failures are told."""
+"""What surrounds every route: who may call, how long they may take, and how failures are sent."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from truedraft_cluster.api.auth import Access
-from truedraft_cluster.api.http import errors
+from truedraft_cluster.api.http import endpoint
 from truedraft_cluster.api.http.errors import HttpError, as_http_error
 from truedraft_cluster.api.listeners import Connection, Listener
 from truedraft_cluster.frontend.memory import Account
@@ -27,7 +27,7 @@ _PROGRESS_BYTES = 2**15
 
 
 class Guard:
-    """The routes find the call's `Account` in the scope."""
+    """ASGI middleware. It puts the call's `Account` in the scope, where the routes find it."""
 
     def __init__(
         self, app: ASGIApp, paths: set[str], door: FrontDoor, access: Access, listener: Listener
@@ -61,7 +61,9 @@ class Guard:
         headers, path = Headers(scope=scope), scope["path"]
         exchange = _Exchange(headers, receive, send, scope["connection"])
         try:
-            account = scope["account"] = Account(self._door.memory, self._admit(path, headers))
+            tenant = self._access.admit(headers, path in _PROBES, headers.get("host"))
+            _check_size(int(headers.get("content-length", 0)))
+            account = scope["account"] = Account(self._door.memory, tenant)
             async with account:
                 exchange.account = account
                 await self._app(scope, exchange.receive, exchange.send)
@@ -72,32 +74,13 @@ class Guard:
             failure, stalled = as_http_error(error), isinstance(error, StalledError)
             route = path if path in self._paths else "an HTTP request"
             self._door.refusals.write(route, int(failure.status), failure)
-        # A client that does not read could not be told.
+        # A client that has stopped reading would never get the error, so it is only hung up on.
         with suppress(StalledError):
             if not (stalled and exchange.responding):
                 async with Account(self._door.memory) as exchange.account:
                     if await exchange.fail(failure):
                         return
         await exchange.hang_up()
-
-    def _admit(self, path: str, headers: Headers) -> str:
-        """Returns the tenant."""
-        if not self._access.knows_host(headers.get("host")):
-            message = "the Host header does not name this machine: see --allowed-hosts"
-            raise HttpError(HTTPStatus.FORBIDDEN, message, code="host_not_allowed")
-        if not self._access.admits_origin(headers.get("origin")):
-            message = "the request comes from a foreign web page: see --allowed-origins"
-            raise HttpError(HTTPStatus.FORBIDDEN, message, code="origin_not_allowed")
-        tenant = self._access.tenant(headers.get("authorization"))
-        if tenant is None and (path not in _PROBES or self._access.listen.private):
-            raise HttpError(
-                HTTPStatus.UNAUTHORIZED,
-                "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'",
-                code="invalid_api_key",
-                headers={"WWW-Authenticate": "Bearer"},
-            )
-        _check_size(int(headers.get("content-length", 0)))
-        return tenant or ""
 
 
 class _Exchange:
@@ -137,7 +120,7 @@ class _Exchange:
 
     async def send(self, message: Message) -> None:
         if not self.responding:
-            self.responding, self._streaming = True, message is errors.STREAM_START
+            self.responding, self._streaming = True, message is endpoint.STREAM_START
         with self.account.sending(limits.READER_SECONDS):
             await self._send({**message})  # A copy, because CORS adds its headers in place.
 
@@ -145,18 +128,18 @@ class _Exchange:
         """Whether the client could be told. In the middle of a unary answer it cannot."""
         if self.responding:
             if self._streaming:
-                last = errors.encode_events([error.body()]) + errors.END_OF_STREAM
-                await self.send(errors.body_part(last, more=False))
+                last = endpoint.encode_events([error.body()]) + endpoint.END_OF_STREAM
+                await self.send(endpoint.body_part(last, more=False))
             return self._streaming
-        body = errors.encode(error.body())
+        body = endpoint.encode(error.body())
         closing = {"Connection": "close"} if self._more_body else {}
         response = Response(body, error.status, {**error.headers, **closing}, "application/json")
         await self.send(
             {"type": "http.response.start", "status": error.status, "headers": response.raw_headers}
         )
-        await self.send(errors.body_part(body, more=True))
+        await self.send(endpoint.body_part(body, more=True))
         await self._discard_body()
-        await self.send(errors.body_part(b"", more=False))
+        await self.send(endpoint.body_part(b"", more=False))
         return True
 
     async def hang_up(self) -> None:

@@ -1,31 +1,40 @@
-"""What OpenAI's two generating routes both take, with the extensions of vLLM and SGLang.
+"""What OpenAI's chat and completions routes share, with the extensions of vLLM and SGLang."""
 
-What surrounds the choices in an OpenAI response or chunk.
-
-Logprobs in the layouts of OpenAI's chat and completions, and of vLLM's `prompt_logprobs`.
-
-Where tokens start in a text, counted in characters.
-"""
-
-import codecs
 import json
-import math
 import reprlib
 import time
 import uuid
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from http import HTTPStatus
+from typing import Annotated, ClassVar, Literal
 
-from truedraft_cluster.api.http import body
-from truedraft_cluster.api.http.body import Fields, array, boolean, integer, keyword, record, string
-from truedraft_cluster.api.http.endpoint import Part
-from truedraft_cluster.api.http.errors import HttpError, Json, bad_field
-from truedraft_cluster.api.http.openai_messages import content
+from pydantic import AfterValidator, BeforeValidator, Field, ValidateAs
+
+from truedraft_cluster.api.http.body import (
+    Array,
+    FieldError,
+    Fields,
+    Integer,
+    SchemaText,
+    UnknownNames,
+    at_most,
+    by_json_type,
+    missing,
+)
+from truedraft_cluster.api.http.endpoint import CallBody, Json, Part
+from truedraft_cluster.api.http.errors import HttpError
+from truedraft_cluster.api.http.options import (
+    NO_MEDIA,
+    RegexConstraint,
+    RequestId,
+    SamplingFields,
+    SchemaConstraint,
+    Seed,
+    TopLogprobs,
+)
 from truedraft_cluster.frontend.service import Generation
-from truedraft_cluster.frontend.tokenizer import Vocabulary
+from truedraft_cluster.protocol.limits import MAX_GRAMMAR_CHARACTERS
 from truedraft_cluster.protocol.request import (
     Constraint,
     GenerationRequest,
@@ -33,24 +42,13 @@ from truedraft_cluster.protocol.request import (
     JsonSchema,
     OneOf,
 )
-from truedraft_cluster.scheduler.detokenizer import Detokenizer
-from truedraft_workers.protocol.plan import Logprob
 
-_MAX_TOKENS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens")
-# -1 is their default.
-_PREDICT = ("n_predict", "num_predict")
-_NEUTRAL_STRUCTURES = (False, "")
 _SCHEMA_KEYWORDS = ("type", "properties", "items", "enum", "anyOf", "oneOf", "allOf", "$ref")
-
-
-@dataclass(frozen=True)
-class Presentation:
-    """What a request asks of the response, and not of the model."""
-
-    stream: bool
-    final_usage: bool
-    continuous_usage: bool
-    token_ids: bool
+_MEDIA_TYPES = tuple(
+    name
+    for medium in ("image", "video", "audio")
+    for name in (medium, f"{medium}_url", f"{medium}_embeds", f"input_{medium}")
+)
 
 
 def check_model(asked: str, served: str) -> None:
@@ -63,121 +61,193 @@ def check_model(asked: str, served: str) -> None:
         )
 
 
-def read_options(
-    fields: Fields, model_name: str, id_prefix: str, fewest_tokens: int
-) -> GenerationRequest:
-    check_model(fields.get("model", string, model_name), model_name)
-    request_id = fields.either("request_id", "rid", kind=body.request_id)
-    # Two names for the client's own user. Either may come alone, and they need not agree.
-    user, identifier = (fields.get(name, string, "") for name in ("user", "safety_identifier"))
-    return replace(
-        body.read_sampling(fields),
-        max_tokens=fields.either(*_MAX_TOKENS, *_PREDICT, kind=partial(_tokens, fewest_tokens)),
-        seed=fields.either("seed", "random_seed", kind=body.seed),
-        min_tokens=fields.either("min_tokens", "min_new_tokens", kind=integer),
-        prompt_logprobs=fields.optional("prompt_logprobs", body.alternatives),
-        constraint=_constraint(fields),
-        prediction=fields.optional("prediction", record(_prediction)),
-        cache_salt=fields.get("cache_salt", string, ""),
-        user=json.dumps([user, identifier], ensure_ascii=False) if identifier else user,
-        request_id=f"{id_prefix}-{uuid.uuid4().hex}" if request_id is None else request_id,
-    )
+def _not_media(kind: object) -> object:
+    if kind in _MEDIA_TYPES:
+        raise FieldError(f"{kind!r} is not supported: {NO_MEDIA}", code="unsupported_value")
+    return kind
 
 
-def read_presentation(fields: Fields) -> Presentation:
-    stream = fields.get("stream", boolean, False)
-    final, continuous = fields.get("stream_options", record(_usage_options), (False, False))
-    return Presentation(stream, final, continuous, fields.get("return_token_ids", boolean, False))
+class _TextPart(Fields):
+    type: Annotated[
+        Literal["text", "input_text", "output_text", "refusal"], BeforeValidator(_not_media)
+    ]
+    text: str | None = None
+    refusal: str | None = None
+
+    def to_text(self) -> str:
+        name, text = ("refusal", self.refusal) if self.type == "refusal" else ("text", self.text)
+        if text is None:
+            raise missing(name)
+        return text
 
 
-def _tokens(fewest: int, value: object, path: str) -> int | None:
-    if (count := integer(value, path)) == -1 and path in _PREDICT:
-        return None
-    if count < fewest:
-        raise bad_field(path, f"must be at least {fewest}, not {count}")
-    return count
+_TextParts = Array[Annotated[str, ValidateAs(_TextPart, _TextPart.to_text)]]
+Content = Annotated[
+    str, by_json_type({str: str, list: Annotated[_TextParts, AfterValidator("".join)]})
+]
+_Choices = Annotated[OneOf, ValidateAs(Array[str], OneOf), at_most(MAX_GRAMMAR_CHARACTERS)]
+_PredictLimit = Annotated[Integer, AfterValidator(lambda count: None if count == -1 else count)]
+"""In llama.cpp and Ollama, -1 is the default."""
 
 
-def _usage_options(fields: Fields) -> tuple[bool, bool]:
-    final = fields.get("include_usage", boolean, False)
-    return final, fields.get("continuous_usage_stats", boolean, False)
+class _Prediction(Fields):
+    type: Literal["content"]
+    content: Content
 
 
-def _prediction(fields: Fields) -> str:
-    fields.required("type", keyword("content"))
-    return fields.required("content", content)
+class _NamedSchema(Fields):
+    schema_: SchemaText | None = Field(None, alias="schema")
+    strict: bool = False
+
+    def check_unknown(self, unknown: dict[str, object], seen: UnknownNames) -> None:
+        for name in _SCHEMA_KEYWORDS:
+            if name in unknown and self.schema_ is None:
+                raise FieldError("belongs within schema", name, "unknown_parameter")
 
 
-def _constraint(fields: Fields) -> Constraint | None:
-    kinds = {
-        "response_format": record(_response_format),
-        "structured_outputs": record(_structured_outputs),
-        "guided_json": body.schema,
-        "guided_regex": body.regex,
-        "guided_choice": _choice,
-        "json_schema": body.schema,
-        "regex": body.regex,
+class _ResponseFormat(_NamedSchema):
+    """OpenAI nests `schema` and `strict` in `json_schema`. llama.cpp has them beside the type."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    def to_constraint(self) -> Constraint | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_schema" and self.json_schema is None and self.schema_ is None:
+            raise missing("json_schema")
+        nested = self.json_schema or self
+        schema = nested.schema_ or self.schema_
+        if self.schema_ not in (None, schema):
+            raise FieldError("differs from json_schema.schema: give only one of them", "schema")
+        return JsonSchema(schema, self.strict or nested.strict) if schema else JsonObject()
+
+
+class _StructuredOutputs(Fields):
+    json_: SchemaConstraint | None = Field(None, alias="json")
+    json_object: Annotated[
+        JsonObject | None, ValidateAs(bool, lambda wanted: JsonObject() if wanted else None)
+    ] = None
+    regex: RegexConstraint | None = None
+    choice: _Choices | None = None
+
+    def check_unknown(self, unknown: dict[str, object], seen: UnknownNames) -> None:
+        """Whatever else stands in this object is meant to constrain the answer."""
+        for name, value in unknown.items():
+            if value not in (False, ""):
+                code = "unsupported_parameter"
+                raise FieldError("is not supported", name, code, is_own_name=False)
+
+    def to_constraint(self) -> Constraint | None:
+        constraint: Constraint | None = self.only_one("json_", "json_object", "regex", "choice")
+        return constraint
+
+
+class _StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+@dataclass(frozen=True)
+class ResponseOptions:
+    """What a request asks of the response, and not of the model."""
+
+    final_usage: bool
+    continuous_usage: bool
+    token_ids: bool
+
+
+class OpenAiBody(SamplingFields, CallBody):
+    ID_PREFIX: ClassVar[str]
+    FEWEST_TOKENS: ClassVar[int]
+    NAMES: ClassVar = SamplingFields.NAMES | {
+        "max_tokens": (
+            *("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens"),
+            *("n_predict", "num_predict"),
+        ),
+        "min_tokens": ("min_tokens", "min_new_tokens"),
+        "seed": ("seed", "random_seed"),
+        "request_id": ("request_id", "rid"),
+        "user": ("user", "safety_identifier"),
+        "constraint": (
+            *("response_format", "structured_outputs"),
+            *("guided_json", "guided_regex", "guided_choice", "json_schema", "regex"),
+        ),
     }
-    return body.only_constraint({name: fields.optional(name, kinds[name]) for name in kinds})
 
+    model: str | None = None
+    max_completion_tokens: Integer | None = None
+    max_tokens: Integer | None = None
+    max_new_tokens: Integer | None = None
+    max_output_tokens: Integer | None = None
+    n_predict: _PredictLimit | None = None
+    num_predict: _PredictLimit | None = None
+    min_tokens: Integer | None = None
+    min_new_tokens: Integer | None = None
+    seed: Seed | None = None
+    random_seed: Seed | None = None
+    request_id: RequestId | None = None
+    rid: RequestId | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: str = ""
+    prompt_logprobs: TopLogprobs | None = None
+    prediction: _Prediction | None = None
+    response_format: Annotated[
+        Constraint | None, ValidateAs(_ResponseFormat, _ResponseFormat.to_constraint)
+    ] = None
+    structured_outputs: Annotated[
+        Constraint | None, ValidateAs(_StructuredOutputs, _StructuredOutputs.to_constraint)
+    ] = None
+    guided_json: SchemaConstraint | None = None
+    guided_regex: RegexConstraint | None = None
+    guided_choice: _Choices | None = None
+    json_schema: SchemaConstraint | None = None
+    regex: RegexConstraint | None = None
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    return_token_ids: bool = False
 
-def _response_format(fields: Fields) -> Constraint | None:
-    kind = fields.required("type", keyword("text", "json_object", "json_schema"))
-    if kind == "text":
-        return None
-    # llama.cpp takes the schema beside the type.
-    beside = _json_schema(fields)
-    if kind == "json_object" or isinstance(beside, JsonSchema):
-        return fields.get("json_schema", record(_json_schema), beside)
-    return fields.required("json_schema", record(_json_schema))
+    def openai_request(self, model_name: str) -> GenerationRequest:
+        """The route fills in the prompt and its own fields."""
+        check_model(model_name if self.model is None else self.model, model_name)
+        max_tokens = self.option("max_tokens")
+        if max_tokens is not None and max_tokens < self.FEWEST_TOKENS:
+            name = self.paths()["max_tokens"]
+            raise FieldError(f"must be at least {self.FEWEST_TOKENS}", name, got=max_tokens)
+        # Both name the client's own user, but they need not agree.
+        user = self.user or ""
+        if self.safety_identifier:
+            user = json.dumps([user, self.safety_identifier], ensure_ascii=False)
+        return replace(
+            self.request(),
+            max_tokens=max_tokens,
+            min_tokens=self.option("min_tokens"),
+            seed=self.option("seed"),
+            prompt_logprobs=self.prompt_logprobs,
+            constraint=self.only_one(*self.NAMES["constraint"]),
+            prediction=self.prediction.content if self.prediction else None,
+            cache_salt=self.cache_salt,
+            user=user,
+            request_id=self.option("request_id") or f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
+        )
 
-
-def _json_schema(fields: Fields) -> Constraint:
-    schema = fields.optional("schema", body.json_text)
-    strict = fields.get("strict", boolean, False)
-    if schema is not None:
-        return JsonSchema(schema, strict)
-    if misplaced := [name for name in _SCHEMA_KEYWORDS if name in fields.unread()]:
-        raise bad_field(fields.path(misplaced[0]), "belongs within schema", "unknown_parameter")
-    return JsonObject()
-
-
-def _structured_outputs(fields: Fields) -> Constraint | None:
-    kinds = {
-        "json": body.schema,
-        "json_object": _any_object,
-        "regex": body.regex,
-        "choice": _choice,
-    }
-    given = {fields.path(name): fields.optional(name, kinds[name]) for name in kinds}
-    # Whatever else stands here is meant to constrain the answer.
-    for name, value in fields.unread().items():
-        if value not in _NEUTRAL_STRUCTURES:
-            # Not `bad_field`, which would let the log have a name that the client chose.
-            raise HttpError(
-                HTTPStatus.BAD_REQUEST,
-                f"structured_outputs has {reprlib.repr(name)}, which is not supported",
-                param=fields.path(name),
-                code="unsupported_parameter",
-            )
-    return body.only_constraint(given)
-
-
-def _any_object(value: object, path: str) -> Constraint | None:
-    return JsonObject() if boolean(value, path) else None
-
-
-def _choice(value: object, path: str) -> Constraint:
-    return OneOf(array(string)(value, path))
+    def response_options(self) -> ResponseOptions:
+        usage = self.stream_options or _StreamOptions.model_construct()
+        return ResponseOptions(
+            usage.include_usage, usage.continuous_usage_stats, self.return_token_ids
+        )
 
 
 class Envelope:
+    """What surrounds the choices in a response or a chunk: its identity, usage and warnings."""
+
     def __init__(
         self,
         call_id: str | None,
         model_name: str,
         generations: Sequence[Generation],
-        presentation: Presentation,
+        options: ResponseOptions,
     ) -> None:
         seeds = {generation.seed for generation in generations}
         self._header: Json = {
@@ -190,7 +260,7 @@ class Envelope:
         }
         # All the prompts of a call have the same schema.
         self._warnings = generations[0].warnings
-        self._presentation = presentation
+        self._options = options
         self._prompt_tokens = sum(len(generation.prompt_ids) for generation in generations)
         self._completion_tokens = self._reasoning_tokens = self._accepted = self._rejected = 0
         self._cached_tokens: dict[int, int] = {}
@@ -211,13 +281,13 @@ class Envelope:
         return self._opening(kind) | {"choices": choices, "usage": self._usage()}
 
     def chunk(self, kind: str, choice: Json) -> Json:
-        if self._presentation.continuous_usage:
+        if self._options.continuous_usage:
             return self.response(kind, [choice])
         chunk = self._opening(kind) | {"choices": [choice]}
-        return chunk | {"usage": None} if self._presentation.final_usage else chunk
+        return chunk | {"usage": None} if self._options.final_usage else chunk
 
     def last_chunks(self, kind: str) -> list[Json]:
-        return [self.response(kind, [])] if self._presentation.final_usage else []
+        return [self.response(kind, [])] if self._options.final_usage else []
 
     def _opening(self, kind: str) -> Json:
         """In a stream, only the first chunk has the warnings."""
@@ -236,139 +306,3 @@ class Envelope:
                 "rejected_prediction_tokens": self._rejected,
             },
         }
-
-
-TokenBytes = Callable[[int], bytes]
-
-# What OpenAI reports for a token that is out of the question.
-_IMPOSSIBLE = -9999.0
-
-
-def finite(logprob: float) -> float:
-    """JSON has no infinity."""
-    return logprob if math.isfinite(logprob) else _IMPOSSIBLE
-
-
-def token_text(data: bytes) -> str:
-    """Parts of characters are spelled out, so that different tokens keep different names."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def chat_logprobs(logprobs: Sequence[Logprob], token_bytes: TokenBytes) -> Json:
-    def entry(token: int, logprob: float) -> Json:
-        data = token_bytes(token)
-        return {"token": token_text(data), "bytes": list(data), "logprob": finite(logprob)}
-
-    def position(each: Logprob) -> Json:
-        top = [entry(*alternative) for alternative in each.top]
-        return entry(each.token, each.logprob) | {"top_logprobs": top}
-
-    # Made all at once, so many objects would set off full collections, which stop every thread.
-    return {"content": [partial(position, each) for each in logprobs], "refusal": None}
-
-
-def completion_logprobs(
-    tokens: Sequence[int],
-    logprobs: Sequence[Logprob | None],
-    offsets: Sequence[int],
-    token_bytes: TokenBytes,
-) -> Json:
-    def top(each: Logprob) -> dict[str, float]:
-        named: dict[str, float] = {}
-        for token, logprob in (*each.top, (each.token, each.logprob)):
-            named.setdefault(token_text(token_bytes(token)), finite(logprob))
-        return named
-
-    return {
-        "tokens": [token_text(token_bytes(token)) for token in tokens],
-        "token_logprobs": [each and finite(each.logprob) for each in logprobs],
-        "top_logprobs": [each and top(each) for each in logprobs],
-        "text_offset": offsets,
-    }
-
-
-def prompt_logprobs(logprobs: Sequence[Logprob], token_bytes: TokenBytes) -> list[Json | None]:
-    def position(each: Logprob) -> Json:
-        ranks = {token: rank for rank, (token, _) in enumerate(each.top, 1)}
-        return {
-            str(token): {
-                "logprob": finite(logprob),
-                "rank": ranks.get(token),
-                "decoded_token": token_text(token_bytes(token)),
-            }
-            for token, logprob in ((each.token, each.logprob), *each.top)
-        }
-
-    return [None, *map(position, logprobs)]
-
-
-class _Cursor:
-    """The tokens that share a character all start where it does."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def advance(self, data: bytes) -> int:
-        """Returns where `data` starts."""
-        unfinished, _ = self._decoder.getstate()
-        text = self._decoder.decode(data)
-        # Bytes that these fail to finish become a replacement mark, which comes first.
-        offset = self.position + bool(unfinished and text.startswith("\ufffd"))
-        self.position += len(text)
-        return offset
-
-
-def decoded_offsets(text: str, ids: Sequence[int], vocabulary: Vocabulary) -> list[int]:
-    """In the text that the ids decode to, which may lack the space before its first word."""
-    cursor = _Cursor(0)
-    offsets = [cursor.advance(vocabulary.token_bytes(token)) for token in ids]
-    dropped = max(0, cursor.position - len(text))
-    return [max(0, offset - dropped) for offset in offsets]
-
-
-def encoded_offsets(text: str, ids: Sequence[int], vocabulary: Vocabulary) -> list[int]:
-    """In the text that the ids were made from.
-
-    The tokenizer's own offsets go wrong after a byte that its vocabulary lacks. They serve only
-    for tokens that the text does not spell: a BOS, an added space, or a normalized character.
-    """
-    spellings = [vocabulary.token_bytes(token) for token in ids]
-    used = set(b"".join(spellings))
-    kept = [(byte, at) for at, c in enumerate(text) for byte in c.encode() if byte in used]
-    data, positions = bytes(byte for byte, _ in kept), [at for _, at in kept]
-    offsets = [0]
-    cursor: int | None = 0
-    for spelling, start in zip(spellings, vocabulary.starts(text), strict=False):
-        at = bisect_left(positions, start) if cursor is None else cursor
-        spelled = bool(spelling) and data.startswith(spelling, at)
-        offsets.append(max(offsets[-1], positions[at] if spelled else start))
-        cursor = at + len(spelling) if spelled else None
-    return offsets[1:]
-
-
-class OutputOffsets:
-    """Decodes the answer again, since the text that tokens release waits while it may be a stop."""
-
-    def __init__(self, vocabulary: Vocabulary, detokenizer: Detokenizer, start: int) -> None:
-        self._token_bytes = vocabulary.token_bytes
-        self._detokenizer = detokenizer
-        self._decoded = start
-        self._cursor = _Cursor(start)
-
-    def extend(self, ids: Sequence[int]) -> list[int]:
-        return [self._advance(token) for token in ids]
-
-    def _advance(self, token: int) -> int:
-        shown = self._detokenizer.shows(token)
-        offset = self._cursor.advance(self._token_bytes(token) if shown else b"")
-        start, piece = self._decoded, self._detokenizer.push(token)
-        self._decoded += len(piece)
-        if piece and not self._detokenizer.holds_text:
-            # Decoders drop a first space, and each has its own way with bad bytes.
-            offset = max(start, offset + self._decoded - self._cursor.position)
-            self._cursor = _Cursor(self._decoded)
-        return offset

@@ -4,80 +4,247 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, Field, ValidateAs
 
 from truedraft_cluster.api.http.body import (
+    Array,
+    FieldError,
     Fields,
-    Neutrals,
-    alternatives,
-    boolean,
-    refuse_unread_options,
+    Integer,
+    SchemaText,
+    at_most,
+    by_json_type,
+    missing,
 )
-from truedraft_cluster.api.http.endpoint import Call, Part
-from truedraft_cluster.api.http.errors import Json, bad_field
-from truedraft_cluster.api.http.openai import (
-    Envelope,
-    Presentation,
-    chat_logprobs,
-    prompt_logprobs,
-    read_options,
-    read_presentation,
-)
-from truedraft_cluster.api.http.openai_messages import read_chat
+from truedraft_cluster.api.http.endpoint import Call, Json, Part
+from truedraft_cluster.api.http.logprobs import chat_logprobs, prompt_logprobs
+from truedraft_cluster.api.http.openai import Content, Envelope, OpenAiBody, ResponseOptions
+from truedraft_cluster.api.http.options import Media, TopLogprobs
 from truedraft_cluster.frontend.service import Generation, Service
+from truedraft_cluster.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from truedraft_cluster.protocol.outputs import ToolCallDelta
-from truedraft_cluster.protocol.request import GenerationRequest
+from truedraft_cluster.protocol.request import (
+    Chat,
+    GenerationRequest,
+    Message,
+    NamedTool,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
 
 _CHUNK = "chat.completion.chunk"
-_UNSUPPORTED: Neutrals = {
-    "add_generation_prompt": (True,),
-    "add_special_tokens": (False,),
-    "audio": (),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "echo": (False,),
-    "function_call": ("none",),
-    "functions": ([],),
-    "include_reasoning": (True,),
-    "modalities": (["text"],),
-    "moderation": (),
-    "separate_reasoning": (True,),
-    "stream_reasoning": (True,),
-    "web_search_options": (),
-}
+_OTHER_SCHEMA_NAMES = ("input_schema", "inputSchema", "schema")
+# As OpenAI, OpenRouter, Anthropic, vLLM and Ollama spell it.
+_REASONING_NAMES = ("reasoning_effort", "reasoning", "thinking", "enable_thinking", "think")
+_EFFORTS = {True: "medium", False: "none"}
+
+_NonEmpty = Annotated[str, AfterValidator(lambda text: text or None)]
 
 
-def read_call(model_name: str, fields: Fields) -> Call:
-    options = read_options(fields, model_name, "chatcmpl", fewest_tokens=1)
-    fields.unsupported(_UNSUPPORTED)
-    request = replace(options, prompt=read_chat(fields), logprobs=_logprobs(fields))
-    presentation = read_presentation(fields)
-    refuse_unread_options(fields)
-    return Call([request], presentation.stream, partial(_Reply, request, presentation))
+class _CalledFunction(Fields):
+    name: str
+    arguments: Any = ""
 
 
-def _logprobs(fields: Fields) -> int | None:
-    wanted, top = (
-        fields.get("logprobs", boolean, False),
-        fields.get("top_logprobs", alternatives, 0),
-    )
-    if top and not wanted:
-        raise bad_field("top_logprobs", "is only for requests whose logprobs is true")
-    return top if wanted else None
+class _ToolCall(Fields):
+    type: Literal["function"] = "function"
+    id: str = ""
+    function: _CalledFunction
+
+    def to_call(self) -> ToolCall:
+        arguments = self.function.arguments
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return ToolCall(self.id, self.function.name, arguments)
+
+
+class _Message(Fields):
+    UNSUPPORTED: ClassVar = {
+        "audio": (),
+        "function_call": (),
+        "parts": ([],),
+        "partial": (False,),
+        "prefix": (False,),
+    }
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    images: Media = None
+    content: Content | None = None
+    refusal: str | None = None
+    name: str | None = None
+    reasoning_content: _NonEmpty | None = None
+    reasoning: _NonEmpty | None = None
+    thinking: _NonEmpty | None = None
+    tool_calls: Array[Annotated[ToolCall, ValidateAs(_ToolCall, _ToolCall.to_call)]] | None = None
+    tool_call_id: _NonEmpty | None = None
+
+    def to_message(self) -> Message:
+        if self.content is None and self.role not in ("assistant", "tool"):
+            raise missing("content")
+        return Message(
+            role=self.role,
+            content=self.content or self.refusal or "",
+            name=self.name,
+            reasoning=self.agreed("reasoning_content", "reasoning", "thinking"),
+            tool_calls=self.tool_calls or (),
+            tool_call_id=self.tool_call_id if self.role == "tool" else None,
+        )
+
+
+class _Function(Fields):
+    UNSUPPORTED: ClassVar = dict.fromkeys(_OTHER_SCHEMA_NAMES, ())
+
+    name: str
+    description: str | None = None
+    parameters: SchemaText | None = None
+    strict: bool = False
+
+
+class _Tool(Fields):
+    UNSUPPORTED: ClassVar = dict.fromkeys(("parameters", *_OTHER_SCHEMA_NAMES), ())
+
+    type: Literal["function"]
+    function: _Function
+    strict: bool = False
+
+    def to_tool(self) -> Tool:
+        function = self.function
+        strict = function.strict or self.strict
+        return Tool(function.name, function.description, function.parameters, strict)
+
+
+class _FunctionName(Fields):
+    name: str
+
+
+class _NamedTool(Fields):
+    type: Literal["function"]
+    function: _FunctionName
+
+    def to_choice(self) -> NamedTool:
+        return NamedTool(self.function.name)
+
+
+class _Reasoning(Fields):
+    type: str | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    budget_tokens: Integer | None = None
+    max_tokens: Integer | None = None
+
+    def to_effort_and_budget(self) -> tuple[str | None, int | None]:
+        enabled = self.enabled if self.type is None else self.type != "disabled"
+        effort = self.effort or (None if enabled is None else _EFFORTS[enabled])
+        return effort, self.agreed("budget_tokens", "max_tokens")
+
+
+_Messages = Array[Annotated[Message, ValidateAs(_Message, _Message.to_message)]]
+_Tools = Array[Annotated[Tool, ValidateAs(_Tool, _Tool.to_tool)]]
+_ToolChoice = Annotated[
+    ToolChoice,
+    by_json_type(
+        {
+            str: Literal["auto", "none", "required"],
+            dict: Annotated[_NamedTool, AfterValidator(_NamedTool.to_choice)],
+        }
+    ),
+]
+_EffortAndBudget = Annotated[
+    tuple[str | None, int | None],
+    by_json_type(
+        {
+            str: Annotated[str, AfterValidator(lambda effort: (effort, None))],
+            bool: Annotated[bool, AfterValidator(lambda enabled: (_EFFORTS[enabled], None))],
+            dict: Annotated[_Reasoning, AfterValidator(_Reasoning.to_effort_and_budget)],
+        }
+    ),
+]
+
+
+class ChatBody(OpenAiBody):
+    ID_PREFIX = "chatcmpl"
+    FEWEST_TOKENS = 1
+    NAMES: ClassVar = OpenAiBody.NAMES | {
+        "prompt": ("messages",),
+        "template_kwargs": ("chat_template_kwargs",),
+        "reasoning_effort": _REASONING_NAMES,
+        "reasoning_budget": ("thinking_token_budget", "thinking", "reasoning"),
+    }
+    UNSUPPORTED: ClassVar = {
+        "add_generation_prompt": (True,),
+        "add_special_tokens": (False,),
+        "audio": (),
+        "chat_template": (),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "include_reasoning": (True,),
+        "modalities": (["text"],),
+        "moderation": (),
+        "separate_reasoning": (True,),
+        "stream_reasoning": (True,),
+        "web_search_options": (),
+    }
+
+    messages: Annotated[_Messages, at_most(MAX_MESSAGES)]
+    tools: Annotated[_Tools, at_most(MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    # pydantic would copy a dict, and hold the GIL for as long as a huge one takes.
+    chat_template_kwargs: Annotated[dict[str, object], by_json_type({dict: Any})] | None = None
+    reasoning_effort: _EffortAndBudget | None = None
+    reasoning: _EffortAndBudget | None = None
+    thinking: _EffortAndBudget | None = None
+    enable_thinking: _EffortAndBudget | None = None
+    think: _EffortAndBudget | None = None
+    thinking_token_budget: Integer | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+
+    def to_call(self, model_name: str) -> Call:
+        shared = self.openai_request(model_name)
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("is only for requests whose logprobs is true", "top_logprobs")
+        logprobs = self.top_logprobs if self.logprobs else None
+        request = replace(shared, prompt=self._chat(), logprobs=logprobs)
+        reply = partial(_Reply, request, self.response_options())
+        return Call([request], self.stream, self.paths(), reply)
+
+    def _chat(self) -> Chat:
+        given = [pair for name in _REASONING_NAMES if (pair := getattr(self, name))]
+        efforts = [effort for effort, _ in given if effort]
+        if len({effort == "none" for effort in efforts}) > 1:
+            raise FieldError("or its like turns reasoning both on and off", "reasoning_effort")
+        budgets = [self.thinking_token_budget, *(budget for _, budget in given)]
+        return Chat(
+            messages=self.messages,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=self.chat_template_kwargs or {},
+            reasoning_effort=efforts[0] if efforts else None,
+            # A negative budget means that there is no limit.
+            reasoning_budget=min((b for b in budgets if b is not None and b >= 0), default=None),
+        )
 
 
 class _Reply:
     def __init__(
         self,
         request: GenerationRequest,
-        presentation: Presentation,
+        options: ResponseOptions,
         service: Service,
         generations: Sequence[Generation],
     ) -> None:
         [self._generation] = generations
         self._token_bytes = service.token_bytes
         self._request = request
-        self._with_ids = presentation.token_ids
-        self._envelope = Envelope(request.request_id, service.model_name, generations, presentation)
+        self._with_ids = options.token_ids
+        self._envelope = Envelope(request.request_id, service.model_name, generations, options)
         self._calling: dict[int, list[str]] = {}
         """For each choice that has calls, the arguments of its last, in pieces."""
         self._opened = False

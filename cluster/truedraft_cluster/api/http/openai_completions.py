@@ -3,60 +3,56 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Annotated, ClassVar
 
-from truedraft_cluster.api.http.body import (
-    Fields,
-    Neutrals,
-    alternatives,
-    boolean,
-    prompts,
-    refuse_unread_options,
-)
-from truedraft_cluster.api.http.endpoint import Call, Part
-from truedraft_cluster.api.http.errors import Json, bad_field
-from truedraft_cluster.api.http.openai import (
-    Envelope,
+from truedraft_cluster.api.http.body import FieldError, by_json_type, one_or_batch
+from truedraft_cluster.api.http.endpoint import Call, Json, Part
+from truedraft_cluster.api.http.logprobs import (
     OutputOffsets,
-    Presentation,
     completion_logprobs,
     decoded_offsets,
     encoded_offsets,
     prompt_logprobs,
-    read_options,
-    read_presentation,
 )
+from truedraft_cluster.api.http.openai import Envelope, OpenAiBody, ResponseOptions
+from truedraft_cluster.api.http.options import TokenPrompt, TopLogprobs, is_prompt_batch
 from truedraft_cluster.frontend.service import Generation, Service
-from truedraft_cluster.protocol.request import GenerationRequest
+from truedraft_cluster.protocol.request import GenerationRequest, Tokens
 from truedraft_workers.protocol.plan import Logprob
 
 _KIND = "text_completion"
 _DEFAULT_MAX_TOKENS = 16
-_UNSUPPORTED: Neutrals = {"add_special_tokens": (True,)}
+
+_Prompt = Annotated[str | Tokens, by_json_type({str: str, list: TokenPrompt})]
 
 
-def read_call(model_name: str, fields: Fields) -> Call:
-    options = read_options(fields, model_name, "cmpl", fewest_tokens=0)
-    fields.unsupported(_UNSUPPORTED)
-    asked = replace(
-        options,
-        default_max_tokens=_DEFAULT_MAX_TOKENS,
-        logprobs=fields.optional("logprobs", alternatives),
-    )
-    echo = fields.get("echo", boolean, False)
-    each = _scoring_the_prompt(asked) if echo and asked.logprobs is not None else asked
-    requests = [replace(each, prompt=prompt) for prompt in fields.required("prompt", prompts)]
-    if len(requests) > 1:
-        requests = [replace(r, request_id=f"{r.request_id}_{i}") for i, r in enumerate(requests)]
-    presentation = read_presentation(fields)
-    refuse_unread_options(fields)
-    reply = partial(_Reply, asked, requests, echo, presentation)
-    return Call(requests, presentation.stream, reply)
+class CompletionBody(OpenAiBody):
+    ID_PREFIX = "cmpl"
+    FEWEST_TOKENS = 0
+    UNSUPPORTED: ClassVar = {"add_special_tokens": (True,)}
+    HARMLESS = ("chat_template_kwargs",)
 
+    prompt: Annotated[_Prompt | list[_Prompt], one_or_batch(_Prompt, is_prompt_batch)]
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
 
-def _scoring_the_prompt(request: GenerationRequest) -> GenerationRequest:
-    if request.prompt_logprobs not in (None, request.logprobs):
-        raise bad_field("prompt_logprobs", "must equal logprobs when echo is true")
-    return replace(request, prompt_logprobs=request.logprobs)
+    def to_call(self, model_name: str) -> Call:
+        shared = self.openai_request(model_name)
+        each = asked = replace(
+            shared, default_max_tokens=_DEFAULT_MAX_TOKENS, logprobs=self.logprobs
+        )
+        if self.echo and self.logprobs is not None:
+            if self.prompt_logprobs not in (None, self.logprobs):
+                raise FieldError("must equal logprobs when echo is true", "prompt_logprobs")
+            each = replace(asked, prompt_logprobs=self.logprobs)
+        prompts = self.prompt if isinstance(self.prompt, list) else [self.prompt]
+        suffixes = [f"_{index}" for index in range(len(prompts))] if prompts[1:] else [""]
+        requests = [
+            replace(each, prompt=prompt, request_id=f"{asked.request_id}{suffix}")
+            for prompt, suffix in zip(prompts, suffixes, strict=True)
+        ]
+        reply = partial(_Reply, asked, requests, self.echo, self.response_options())
+        return Call(requests, self.stream, self.paths(), reply)
 
 
 class _Reply:
@@ -65,7 +61,7 @@ class _Reply:
         asked: GenerationRequest,
         requests: Sequence[GenerationRequest],
         echo: bool,
-        presentation: Presentation,
+        options: ResponseOptions,
         service: Service,
         generations: Sequence[Generation],
     ) -> None:
@@ -73,9 +69,9 @@ class _Reply:
         self._asked = asked
         self._requests = requests
         self._echo = echo
-        self._with_ids = presentation.token_ids
+        self._with_ids = options.token_ids
         self._generations = generations
-        self._envelope = Envelope(asked.request_id, service.model_name, generations, presentation)
+        self._envelope = Envelope(asked.request_id, service.model_name, generations, options)
         self._offsets: dict[int, OutputOffsets] = {}
 
     def size(self, part: Part) -> int:

@@ -1,195 +1,171 @@
-"""SGLang's `/generate`. Each event of a stream holds all of its choice so far.
-
-The bodies of SGLang's `/generate` and `/abort_request`.
-"""
+"""SGLang's `/generate` and `/abort_request`."""
 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
-from truedraft_cluster.api.http import body
-from truedraft_cluster.api.http.body import (
-    Fields,
-    Kind,
-    Neutrals,
-    array,
-    boolean,
-    integer,
-    record,
-    refuse_media,
-    refuse_unread_options,
-    string,
+from pydantic import Field, ValidateAs
+
+from truedraft_cluster.api.http.body import FieldError, Fields, Integer, one_or_batch
+from truedraft_cluster.api.http.endpoint import Call, CallBody, Json, Part
+from truedraft_cluster.api.http.logprobs import finite, token_text
+from truedraft_cluster.api.http.options import (
+    Media,
+    RegexConstraint,
+    RequestId,
+    SamplingFields,
+    SchemaConstraint,
+    Seed,
+    TokenPrompt,
+    TopLogprobs,
+    is_prompt_batch,
 )
-from truedraft_cluster.api.http.endpoint import Call, Part
-from truedraft_cluster.api.http.errors import Json, bad_field
-from truedraft_cluster.api.http.openai import finite, token_text
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.protocol.engine import Finish
-from truedraft_cluster.protocol.limits import MAX_BATCH
-from truedraft_cluster.protocol.request import GenerationRequest, Prompt
+from truedraft_cluster.protocol.request import GenerationRequest, Tokens
 from truedraft_workers.protocol.plan import Logprob
 
-_T = TypeVar("_T")
-
 _DEFAULT_MAX_NEW_TOKENS = 128
-_UNSUPPORTED: Neutrals = {
-    "background": (False,),
-    "bootstrap_host": (),
-    "bootstrap_port": (),
-    "bootstrap_room": (),
-    "modalities": ([],),
-    "require_reasoning": (False,),
-    "return_entropy": (False,),
-    "return_routed_experts": (False,),
-    "session_params": (),
-    "token_ids_logprob": ([],),
-}
+# Past this size, a reader that has fallen behind is spared events that the next would repeat.
+_ALWAYS_SENT_SIZE = 256
 
-
-@dataclass(frozen=True)
-class GenerateBody:
-    requests: Sequence[GenerationRequest]
-    logprob_starts: Sequence[int]
-    """For each prompt, the first position to report, or -1 for none."""
-    is_list: bool
-    """Whether the answer is a list, as it is for a batch and for several choices."""
-    stream: bool
-    text_in_logprobs: bool
-
-
-def read_generate(fields: Fields) -> GenerateBody:
-    refuse_media(fields, "image_data", "video_data", "audio_data")
-    fields.unsupported(_UNSUPPORTED)
-    prompts, batched = _prompts(fields)
-    harmless: set[str] = set()
-
-    def each(name: str, kind: Kind[_T], default: _T) -> list[_T]:
-        return fields.get(name, _for_each(kind, len(prompts)), [default] * len(prompts))
-
-    def read_sampling(inner: Fields) -> GenerationRequest:
-        request = _sampling(inner)
-        refuse_unread_options(inner, harmless)
-        # In a batch, the service's message says which entry it means.
-        fields.given |= {name: f"sampling_params.{name}" for name in inner.given}
-        return request
-
-    sampling = each("sampling_params", record(read_sampling), _sampling(Fields({}, "")))
-    scored = each("return_logprob", boolean, False)
-    tops = each("top_logprobs_num", body.alternatives, 0)
-    starts = each("logprob_start_len", _start, -1)
-    salts = fields.either("cache_salt", "extra_key", kind=_for_each(string, len(prompts)))
-    user = fields.get("user", string, "")
-    ids = fields.optional("rid", _ids(len(prompts), batched))
-    if any(top and not wanted for top, wanted in zip(tops, scored, strict=True)):
-        raise bad_field("top_logprobs_num", "is only for prompts whose return_logprob is true")
-    requests = [
-        replace(
-            sampling[index],
-            prompt=prompt,
-            logprobs=tops[index] if scored[index] else None,
-            prompt_logprobs=tops[index] if scored[index] and starts[index] >= 0 else None,
-            cache_salt=salts[index] if salts else "",
-            user=user,
-            request_id=ids[index] if ids else None,
-        )
-        for index, prompt in enumerate(prompts)
-    ]
-    return GenerateBody(
-        requests=requests,
-        logprob_starts=starts,
-        is_list=batched or requests[0].n > 1,
-        stream=fields.get("stream", boolean, False),
-        text_in_logprobs=fields.get("return_text_in_logprobs", boolean, False),
-    )
-
-
-def read_abort(fields: Fields) -> str:
-    fields.unsupported({"abort_all": (False,)})
-    return fields.required("rid", string)
-
-
-def _prompts(fields: Fields) -> tuple[Sequence[Prompt], bool]:
-    """With whether they came as a batch."""
-    texts, ids = fields.optional("text", _texts), fields.optional("input_ids", _input_ids)
-    if texts and ids:
-        raise bad_field("input_ids", "cannot be combined with text")
-    if given := texts or ids:
-        return given
-    raise bad_field("text", "or input_ids is required", "missing_required_parameter")
-
-
-def _texts(value: object, path: str) -> tuple[Sequence[Prompt], bool]:
-    if not isinstance(value, list):
-        return [string(value, path)], False
-    if not value:
-        raise bad_field(path, "is an empty batch")
-    return array(string, MAX_BATCH)(value, path), True
-
-
-def _input_ids(value: object, path: str) -> tuple[Sequence[Prompt], bool]:
-    if body.is_batch(value):
-        return array(body.tokens, MAX_BATCH)(value, path), True
-    return [body.tokens(value, path)], False
-
-
-def _for_each(kind: Kind[_T], prompts: int) -> Kind[list[_T]]:
-    """One value for all the prompts, or an array with one for each."""
-
-    def read(value: object, path: str) -> list[_T]:
-        if not isinstance(value, list):
-            return [kind(value, path)] * prompts
-        if len(value) != prompts:
-            raise bad_field(path, f"needs one entry for each prompt: {prompts}, not {len(value)}")
-        return array(kind)(value, path)
-
-    return read
-
-
-def _ids(prompts: int, batched: bool) -> Kind[list[str]]:
-    def read(value: object, path: str) -> list[str]:
-        if batched and isinstance(value, str):
-            return [f"{body.request_id(value, path)}_{index}" for index in range(prompts)]
-        return _for_each(body.request_id, prompts)(value, path)
-
-    return read
-
-
-def _start(value: object, path: str) -> int:
-    if (start := integer(value, path)) < -1:
-        raise bad_field(path, f"must be a position in the prompt or -1, not {start}")
-    return start
-
-
-def _sampling(fields: Fields) -> GenerationRequest:
-    constraints = {
-        fields.path("json_schema"): fields.optional("json_schema", body.schema),
-        fields.path("regex"): fields.optional("regex", body.regex),
-    }
-    return replace(
-        body.read_sampling(fields),
-        max_tokens=fields.optional("max_new_tokens", body.count),
-        default_max_tokens=_DEFAULT_MAX_NEW_TOKENS,
-        min_tokens=fields.optional("min_new_tokens", integer),
-        seed=fields.optional("sampling_seed", body.seed),
-        constraint=body.only_constraint(constraints),
-    )
-
+_T = TypeVar("_T")
 
 _Entry = tuple[float | None, int, str | None]
 """A logprob, its token, and the token's text if that was asked for."""
 
-# Past this size, a reader that has fallen behind is spared events that the next would repeat.
-_ALWAYS_SENT_SIZE = 256
+
+class _SamplingParams(SamplingFields):
+    NAMES: ClassVar = SamplingFields.NAMES | {
+        "max_tokens": ("max_new_tokens",),
+        "min_tokens": ("min_new_tokens",),
+        "seed": ("sampling_seed",),
+        "constraint": ("json_schema", "regex"),
+    }
+
+    max_new_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    min_new_tokens: Integer | None = None
+    sampling_seed: Seed | None = None
+    json_schema: SchemaConstraint | None = None
+    regex: RegexConstraint | None = None
+
+    def to_request_and_paths(self) -> tuple[GenerationRequest, dict[str, str]]:
+        request = replace(
+            self.request(),
+            max_tokens=self.max_new_tokens,
+            default_max_tokens=_DEFAULT_MAX_NEW_TOKENS,
+            min_tokens=self.min_new_tokens,
+            seed=self.sampling_seed,
+            constraint=self.only_one("json_schema", "regex"),
+        )
+        # The paths have no index, because in a batch the message says which entry it means.
+        return request, self.paths("sampling_params.")
 
 
-def read_call(model_name: str, fields: Fields) -> Call:
-    body = read_generate(fields)
-    refuse_unread_options(fields)
-    reply = partial(_Reply, body, time.monotonic())
-    return Call(body.requests, body.stream, reply)
+_Sampling = Annotated[
+    tuple[GenerationRequest, dict[str, str]],
+    ValidateAs(_SamplingParams, _SamplingParams.to_request_and_paths),
+]
+_NO_SAMPLING = _SamplingParams.model_construct().to_request_and_paths()
+_Position = Annotated[Integer, Field(ge=-1)]
+
+
+class GenerateBody(CallBody):
+    """A field that may be a list has one value for all the prompts, or one for each."""
+
+    NAMES: ClassVar = {
+        "prompt": ("text", "input_ids"),
+        "cache_salt": ("cache_salt", "extra_key"),
+        "request_id": ("rid",),
+    }
+    UNSUPPORTED: ClassVar = {
+        "background": (False,),
+        "bootstrap_host": (),
+        "bootstrap_port": (),
+        "bootstrap_room": (),
+        "modalities": ([],),
+        "require_reasoning": (False,),
+        "return_entropy": (False,),
+        "return_routed_experts": (False,),
+        "session_params": (),
+        "token_ids_logprob": ([],),
+    }
+    HARMLESS = ("chat_template_kwargs",)
+
+    image_data: Media = None
+    video_data: Media = None
+    audio_data: Media = None
+    text: Annotated[str | list[str] | None, one_or_batch(str)] = None
+    input_ids: Annotated[
+        Tokens | list[Tokens] | None, one_or_batch(TokenPrompt, is_prompt_batch)
+    ] = None
+    sampling_params: Annotated[_Sampling | list[_Sampling] | None, one_or_batch(_Sampling)] = None
+    return_logprob: Annotated[bool | list[bool], one_or_batch(bool)] = False
+    top_logprobs_num: Annotated[int | list[int], one_or_batch(TopLogprobs)] = 0
+    logprob_start_len: Annotated[int | list[int], one_or_batch(_Position)] = -1
+    cache_salt: Annotated[str | list[str] | None, one_or_batch(str)] = None
+    extra_key: Annotated[str | list[str] | None, one_or_batch(str)] = None
+    rid: Annotated[str | list[str] | None, one_or_batch(RequestId)] = None
+    user: str = ""
+    stream: bool = False
+    return_text_in_logprobs: bool = False
+
+    def to_call(self, model_name: str) -> Call:
+        given, paths = self.only_one("text", "input_ids"), self.paths()
+        if given is None:
+            raise FieldError("or input_ids is required", "text", "missing_required_parameter")
+        batched = isinstance(given, list)
+        prompts = given if batched else [given]
+        if not prompts:
+            raise FieldError("is an empty batch", "text")
+
+        def each(name: str, value: _T | list[_T]) -> list[_T]:
+            if not isinstance(value, list):
+                return [value] * len(prompts)
+            if len(value) != len(prompts):
+                complaint = f"needs one entry for each prompt: {len(prompts)}"
+                raise FieldError(complaint, paths[name], got=len(value))
+            return value
+
+        params = _NO_SAMPLING if self.sampling_params is None else self.sampling_params
+        sampling: list[_Sampling] = each("sampling_params", params)
+        scored: list[bool] = each("return_logprob", self.return_logprob)
+        tops: list[int] = each("top_logprobs_num", self.top_logprobs_num)
+        starts: list[int] = each("logprob_start_len", self.logprob_start_len)
+        salts: list[str | None] = each("cache_salt", self.option("cache_salt"))
+        ids: list[str | None] = each("request_id", self.option("request_id"))
+        if batched and isinstance(self.rid, str):
+            ids = [f"{self.rid}_{index}" for index in range(len(prompts))]
+        if any(top and not wanted for top, wanted in zip(tops, scored, strict=True)):
+            raise FieldError("is only for prompts whose return_logprob is true", "top_logprobs_num")
+        requests = [
+            replace(
+                sampling[index][0],
+                prompt=prompt,
+                logprobs=tops[index] if scored[index] else None,
+                prompt_logprobs=tops[index] if scored[index] and starts[index] >= 0 else None,
+                cache_salt=salts[index] or "",
+                user=self.user,
+                request_id=ids[index],
+            )
+            for index, prompt in enumerate(prompts)
+        ]
+        for _, sampling_paths in sampling:
+            paths |= sampling_paths
+        is_list = batched or requests[0].n > 1
+        reply = partial(
+            _Reply, requests, starts, is_list, self.return_text_in_logprobs, time.monotonic()
+        )
+        return Call(requests, self.stream, paths, reply, cumulative=True)
+
+
+class AbortBody(Fields):
+    UNSUPPORTED: ClassVar = {"abort_all": (False,)}
+
+    rid: str
 
 
 @dataclass
@@ -207,15 +183,23 @@ class _Output:
 
 
 class _Reply:
+    """Each event of a stream holds all of its choice so far."""
+
     def __init__(
         self,
-        body: GenerateBody,
+        requests: Sequence[GenerationRequest],
+        logprob_starts: Sequence[int],
+        is_list: bool,
+        text_in_logprobs: bool,
         arrival: float,
         service: Service,
         generations: Sequence[Generation],
     ) -> None:
         self._token_bytes = service.token_bytes
-        self._body = body
+        self._requests = requests
+        self._logprob_starts = logprob_starts
+        self._is_list = is_list
+        self._text_in_logprobs = text_in_logprobs
         self._arrival = arrival
         self._generations = generations
         self._outputs: defaultdict[int, _Output] = defaultdict(_Output)
@@ -228,13 +212,13 @@ class _Reply:
         for part in choices:
             self._add(part)
         results = [self._result(part) for part in choices]
-        return results if self._body.is_list else results[0]
+        return results if self._is_list else results[0]
 
     def events(self, part: Part) -> list[Json]:
         self._add(part)
         if part.overtaken and self._sizes[part.index] > _ALWAYS_SENT_SIZE:
             return []
-        return [self._result(part) | ({"index": part.index} if self._body.is_list else {})]
+        return [self._result(part) | ({"index": part.index} if self._is_list else {})]
 
     def last_events(self) -> list[Json]:
         return []
@@ -245,7 +229,7 @@ class _Reply:
         output.text += update.text
         output.ids += update.token_ids
         self._score(output.output_scores, update.logprobs)
-        start = self._body.logprob_starts[part.prompt]
+        start = self._logprob_starts[part.prompt]
         prompt_ids = self._generations[part.prompt].prompt_ids
         if part.first and 0 <= start < len(prompt_ids):
             # SGLang gives no logprob for the token at the start, wherever that is.
@@ -258,12 +242,12 @@ class _Reply:
             scores.tops.append([self._entry(*top) for top in each.top])
 
     def _entry(self, token: int, logprob: float | None) -> _Entry:
-        text = token_text(self._token_bytes(token)) if self._body.text_in_logprobs else None
+        text = token_text(self._token_bytes(token)) if self._text_in_logprobs else None
         return None if logprob is None else finite(logprob), token, text
 
     def _result(self, part: Part) -> Json:
         output, update = self._outputs[part.index], part.delta.update
-        generation, top = self._generations[part.prompt], self._body.requests[part.prompt].logprobs
+        generation, top = self._generations[part.prompt], self._requests[part.prompt].logprobs
         meta: Json = {
             "id": generation.id,
             "finish_reason": None,

@@ -4,6 +4,7 @@ import threading
 
 import grpc
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
@@ -13,6 +14,7 @@ from truedraft.v1 import generation_pb2 as pb
 from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
 from truedraft_cluster.api.grpc import requests, responses
 from truedraft_cluster.frontend import executors
+from truedraft_cluster.protocol.errors import InvalidRequestError
 
 
 @pytest.fixture
@@ -122,7 +124,7 @@ def test_an_empty_batch_and_nothing_to_tokenize_are_invalid(channel):
     assert "give text or chat" in refusal_of(stub.Tokenize, pb.TokenizeRequest())
 
 
-def test_fields_are_counted_at_every_depth_before_parsing(channel, monkeypatch):
+def test_fields_are_counted_at_every_depth(channel, monkeypatch):
     request = chat_request(messages=[pb.ChatMessage(role="user", content="hi")] * 3)
     request.options.CopyFrom(pb.GenerationOptions(top_p=0.5, top_k=-1, stop_token_ids=range(200)))
     fields = 2 + 3 * 3 + 1 + 3
@@ -137,6 +139,37 @@ def test_fields_are_counted_at_every_depth_before_parsing(channel, monkeypatch):
     assert "over 199 token ids" in refusal_of(stub.Generate, request)
     monkeypatch.setattr(requests, "MAX_PROTO_FIELDS", fields - 1)
     assert f"over {fields - 1} fields" in refusal_of(stub.Generate, request)
+
+
+def nested(*numbers, wire):
+    """`wire` as the message at that path of field numbers."""
+    for number in reversed(numbers):
+        as_field_1 = BytesValue(value=wire).SerializeToString()
+        wire = bytes([number << 3 | 2]) + as_field_1[1:]
+    return wire
+
+
+@pytest.mark.parametrize(
+    ("wire", "cause"),
+    [
+        (nested(1, 2, wire=b"\x0a\x00" * (2**20 + 1)), "over 1048576 fields"),
+        (nested(1, 2, wire=b"\x0a\x00" * 8_000_000), "too many parts to parse in 512 MiB"),
+        (b"\x98\x06\x01" * 2**20, "a field, which this server does not know"),
+    ],
+    ids=["messages", "memory", "unknown fields"],
+)
+def test_a_flood_of_fields_is_refused_without_being_parsed_in_the_server(wire, cause, monkeypatch):
+    monkeypatch.delattr(requests, "_from_bytes")
+
+    with pytest.raises(InvalidRequestError, match=cause):
+        requests.compact(pb.GenerateRequest, wire)
+
+
+def test_only_what_was_counted_is_kept_of_a_long_request():
+    overwritten = nested(1, 2, wire=b"\x0a\x00" * 2**21)
+    request = text_request().SerializeToString()
+
+    assert requests.compact(pb.GenerateRequest, overwritten + request)[0] == request
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,7 @@ def test_too_long_an_outage_ends_streams_with_an_error_and_refuses_the_rest(capl
 
 
 def test_a_bug_is_a_500_and_one_log_line_without_the_prompt(web, caplog):
-    with mock.patch.object(endpoint, "runnable", side_effect=KeyError("private words")):
+    with mock.patch.object(endpoint, "_runnable", side_effect=KeyError("private words")):
         error = web.refusal(COMPLETIONS, 500, prompt="private words")
 
     [record] = caplog.records

@@ -123,12 +123,12 @@ def test_neutral_values_and_labels_are_accepted(web):
         ({"stop": ["a", 1]}, "stop[1]", "must be a string"),
         ({"stop": ["a"] * 65}, "stop", "at most 64"),
         ({"stop_token_ids": [True]}, "stop_token_ids[0]", "must be an integer"),
-        ({"logit_bias": {"٧": 1}}, "logit_bias", "not a token id"),  # noqa: RUF001
+        ({"logit_bias": {"٧": 1}}, "logit_bias", "must have token ids as its keys"),  # noqa: RUF001
         ({"logit_bias": {"999": 1}}, "logit_bias", "outside the vocabulary"),
         ({"best_of": 2}, "best_of", "not supported, except as 1"),
         ({"best_of": True}, "best_of", "not supported"),
         ({"use_beam_search": True}, "use_beam_search", "not supported"),
-        ({"response_format": {"type": "xml"}}, "response_format.type", "'xml' is not supported"),
+        ({"response_format": {"type": "xml"}}, "response_format.type", "not 'xml'"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
         ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not supported"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "with guided_regex"),
@@ -159,7 +159,7 @@ def test_a_bad_option_is_refused_by_name(web, path, body, param, cause):
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
         ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type", "'allowed_tools'"),
         ({"top_logprobs": 2}, "top_logprobs", "logprobs is true"),
-        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "at most 20, not 21"),
         ({"max_tokens": 0}, "max_tokens", "at least 1"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens", "differs"),
         ({"web_search_options": {}}, "web_search_options", "not supported"),

@@ -17,13 +17,28 @@ def as_format(**more):
     return {"response_format": {"type": "json_schema", "json_schema": named}}
 
 
+def as_format_with_strict_beside_it(**more):
+    return {"response_format": as_format()["response_format"] | more}
+
+
+def as_format_with_the_schema_beside_it(**more):
+    named = {"name": "answer", **more}
+    return {"response_format": {"type": "json_schema", "schema": TAGS, "json_schema": named}}
+
+
 def as_tool(**more):
     function = {"name": "tag", "parameters": TAGS, **more}
     return {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
 
 
 @pytest.mark.parametrize(
-    ("ask", "what"), [(as_format, "the JSON schema"), (as_tool, "the parameter schema of tool tag")]
+    ("ask", "what"),
+    [
+        (as_format, "the JSON schema"),
+        (as_format_with_strict_beside_it, "the JSON schema"),
+        (as_format_with_the_schema_beside_it, "the JSON schema"),
+        (as_tool, "the parameter schema of tool tag"),
+    ],
 )
 def test_an_unenforced_keyword_is_a_warning_or_under_strict_a_refusal(parsing, ask, what):
     warning = f"{what} {NAMED}"
