@@ -13,8 +13,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """A shell starts a background job with Ctrl-C ignored, and several tests send one."""
+    """Background jobs ignore SIGINT and `nohup` ignores SIGHUP, but several tests send them."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -113,7 +113,7 @@ class Reader:
         ran = subprocess.run(
             command,
             env=os.environ | direct | {"PATH": path, "PYTHONPATH": str(ROOT)},
-            input="Hello\n",
+            input="Hello\n" if "truedraft chat" in command[-1] else "",
             capture_output=True,
             text=True,
             timeout=3 * PATIENCE_SECONDS,
