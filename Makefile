@@ -59,6 +59,7 @@ lint: install lint-proto lint-chart
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
 lint-proto:
