@@ -12,10 +12,11 @@ from benchmarks.random_weights import Config
 from truedraft_workers.config.checkpoint import Checkpoint, Scales, TensorInfo
 from truedraft_workers.loader.checkpoint import parse_config
 from truedraft_workers.loader.shapes import model_shapes
-from truedraft_workers.loader.weight_files import FP8, MXFP4, total_bytes
+from truedraft_workers.loader.weight_files import total_bytes
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.quantization.formats import blocks_in
 
+FP8, MXFP4 = "F8_E4M3", "MXFP4"
 _VOCABULARY = 2048
 """With a few layers, the real LM head would be most of what is measured."""
 _ELEMENTS = 160 << 20

@@ -141,8 +141,8 @@ class V4DSpark(_V4Stored):
         }
 
     @torch.no_grad()
-    def expected(self, committed, guesses, drafts):
-        """The logits after the guesses, and the odds that their first choice is accepted."""
+    def expected(self, committed, proposed, drafts):
+        """The logits after `proposed`, and the probability that their best token is accepted."""
         streams = self.streams_after(committed[:-1])
         taps = torch.cat([streams[layer].mean(dim=2) for layer in (1, 3)], dim=-1)
         context = self.main_norm(self.main_proj(taps))[0, -self.body.config.sliding_window :]
@@ -157,8 +157,8 @@ class V4DSpark(_V4Stored):
             write, mix, read = layer.ffn_hc(x)
             update = layer.mlp(layer.post_attention_layernorm(read))
             x = write[..., None] * update[:, :, None] + mix.mT @ x
-        state = self.body.hc_head(x)[0, len(guesses)]
-        before = self.markov_head.markov_w1.weight[(committed[-1], *guesses)[-1]]
+        state = self.body.hc_head(x)[0, len(proposed)]
+        before = self.markov_head.markov_w1.weight[(committed[-1], *proposed)[-1]]
         logits = self._head(self.body.norm(state)) + self.markov_head.markov_w2(before)
         return logits, float(self.confidence_head.proj(torch.cat([state, before])).sigmoid())
 

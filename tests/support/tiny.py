@@ -31,6 +31,8 @@ _GEOMETRY = {
     "head_dim": 16,
     "max_position_embeddings": 1024,
 }
+# One entry here gets a Llama-like family compared with transformers, and put through the tests of
+# batch invariance. Families with experts or other kinds of cache go in `tiny_families.py`.
 _FAMILIES = {
     # With 16 dimensions, these bands keep two frequencies, blend one and stretch five.
     "llama": {

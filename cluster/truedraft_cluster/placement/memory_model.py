@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from truedraft_cluster.config import SELF, EngineOptions
 from truedraft_cluster.placement.checks import MAX_WIDTH
 from truedraft_workers.config.checkpoint import Checkpoint
-from truedraft_workers.loader.weight_files import MXFP4, total_bytes
+from truedraft_workers.loader.weight_files import total_bytes
 from truedraft_workers.ops.gpu.discovery import extra_row_floats
 from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, PAGE_TOKENS, pages_for
 from truedraft_workers.protocol.rank_config import Limits, Quantization, WindowPool, kv_format
+from truedraft_workers.quantization.formats import quantized_bits
 
 _CACHE_FACTOR = 2
 """A side pool has as much again for the prefix cache."""
@@ -258,7 +259,6 @@ def _quantized_bytes(model: Checkpoint, quantization: Quantization) -> int:
         model.drafter and model.drafter.vocabulary.reduced_size,
     )
     for tensor in model.tensors.values():
-        coarse = quantization == "int4" and tensor.shape[0] not in vocabularies
-        coarse |= tensor.dtype == MXFP4
-        bits += math.prod(tensor.shape) * (4.5 if coarse else 8.5)
+        wanted = "int8" if tensor.shape[0] in vocabularies else quantization
+        bits += math.prod(tensor.shape) * quantized_bits(tensor, wanted)
     return int(bits / 8)

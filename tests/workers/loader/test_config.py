@@ -7,7 +7,8 @@ from transformers import AutoConfig
 
 from tests.support.tiny import edit_json
 from truedraft_workers.loader.checkpoint import parse_config
-from truedraft_workers.models.hf_config import PLAIN_KINDS, Fields
+from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.models.llama import VARIANTS
 from truedraft_workers.utils.startup import SetupError
 
 BANDS = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -19,7 +20,7 @@ def parse(**values):
     return parse_config(Fields("config.json", values))
 
 
-@pytest.mark.parametrize("family", PLAIN_KINDS)
+@pytest.mark.parametrize("family", VARIANTS)
 @pytest.mark.parametrize(
     "values",
     [
@@ -48,7 +49,7 @@ def test_a_config_reads_as_in_transformers(family, values):
     }
     derived_head_dim = theirs.hidden_size // theirs.num_attention_heads
     assert ours.pop("head_dim") == getattr(theirs, "head_dim", derived_head_dim)
-    # These show in a model's tensors, where test_tensors checks them.
+    # These show in a model's tensors, where test_weight_files checks them.
     for trait in ("qkv_bias", "o_bias", "mlp_bias", "qk_norm"):
         del ours[trait]
     assert ours == {key: getattr(theirs, key) for key in ours}
@@ -117,7 +118,7 @@ def test_malformed_json_is_refused(llama, refusal, content):
 
 KEYS = st.sampled_from(
     [
-        *PLAIN_KINDS["qwen3"].defaults,
+        *VARIANTS["qwen3"].defaults,
         *LLAMA3,
         *DFLASH,
         *(

@@ -1,6 +1,7 @@
 """FP8 and MXFP4 weights, and products with many experts."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +21,9 @@ from tests.workers.ops.harness import (
 from truedraft_workers.config.model import Router
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.operands import Rows
-from truedraft_workers.quantization.packed import Fp4Rows, Fp8Rows, MatrixShard, pack
+from truedraft_workers.quantization.codecs import QuantizedRows
+from truedraft_workers.quantization.formats import FORMATS
+from truedraft_workers.quantization.packed import MatrixShard, pack
 from truedraft_workers.utils.arena import Arena
 
 
@@ -29,11 +32,9 @@ def kernel_set(request):
     return request.param
 
 
-def packed(coding, rows, depth):
-    outputs = range(len(rows.codes))
-    return pack(
-        [MatrixShard(outputs, depth, torch.float32, None, None, coding, lambda _: rows)], Arena()
-    )
+def packed(name, rows, depth):
+    outputs, quantized = range(len(rows.codes)), (FORMATS[name], lambda _: rows)
+    return pack([MatrixShard(outputs, depth, torch.float32, None, None, quantized)], Arena())
 
 
 def product(ops, x, weight, outputs):
@@ -46,9 +47,9 @@ def test_every_fp8_code_has_its_value_and_nan_spoils_its_outputs(kernel_set):
     codes = torch.arange(256, dtype=torch.uint8).repeat_interleave(32).view(256, 32)
     finite = codes.masked_fill(codes & 0x7F == 0x7F, 0)
     x, ops, scales = torch.eye(32)[:1], make_ops(kernel_set), torch.ones(2, 1)
-    values = product(ops, x, packed("fp8", Fp8Rows(finite, scales, 0, 128, 128), 32), 256)
+    values = product(ops, x, packed("fp8", QuantizedRows(finite, scales, (128, 128)), 32), 256)
     assert torch.equal(values[0], finite[:, 0].view(torch.float8_e4m3fn).float())
-    spoilt = product(ops, x, packed("fp8", Fp8Rows(codes, scales, 0, 128, 128), 32), 256)
+    spoilt = product(ops, x, packed("fp8", QuantizedRows(codes, scales, (128, 128)), 32), 256)
     assert spoilt[0, [0x7F, 0xFF]].isnan().all()
 
 
@@ -59,7 +60,9 @@ def test_fp8_gives_the_bytes_of_its_weights_in_fp32_wherever_a_shard_starts(
 ):
     weight, x, ops = normal(150, 2200, seed=0), normal(rows, 2200, seed=1), make_ops(kernel_set, 2)
     codes, scales = fp8_codes(weight, (64, 128))
-    coded = packed("fp8", Fp8Rows(codes.view(torch.uint8)[first:], scales, first, 64, 128), 2200)
+    coded = packed(
+        "fp8", QuantizedRows(codes.view(torch.uint8)[first:], scales, (64, 128), first), 2200
+    )
     dense = pack([shard_of(weight[first:])], Arena())
     assert same_bytes(product(ops, x, coded, 150 - first), product(ops, x, dense, 150 - first))
 
@@ -72,19 +75,36 @@ def test_mxfp4_is_exact_where_the_activations_are_whole_numbers(kernel_set, dtyp
     assert len((codes & 15).unique()) >= len(E2M1) - 1
     x = (normal(7, 4160, seed=1) * 40).round().clamp(-127, 127)
     x[:, ::32], x[0] = 127, 127
-    coded = packed("mxfp4", Fp4Rows(codes, scales), 4160)
+    coded = packed("mxfp4", QuantizedRows(codes, scales), 4160)
     assert_close(
         product(make_ops(kernel_set, 2, dtype), x, coded, 70), x.double() @ weight.double().T, 1e-6
     )
 
 
+@pytest.mark.parametrize(
+    "name", [name for name, each in FORMATS.items() if each.is_quantized and each.storage]
+)
+def test_each_stored_format_multiplies_as_it_dequantizes(kernel_set, name):
+    codec, x = FORMATS[name].codec, normal(3, 296, seed=0)
+    generator = torch.Generator().manual_seed(0)
+    random = SimpleNamespace(
+        normal=lambda *shape: torch.randn(shape, generator=generator),
+        integers=lambda low, high, *shape: torch.randint(low, high, shape, generator=generator),
+    )
+    rows = codec.example(normal(40, 296, seed=1) / 17, random)
+    y = product(make_ops(kernel_set, dtype="float32"), x, packed(name, rows, 296), 40)
+    assert_close(y, x.double() @ codec.dequantize(rows).double().T, 1e-5)
+
+
 def test_published_formats_keep_their_size():
     weight = normal(256, 256, seed=0)
     codes, scales = fp8_codes(weight, (128, 128))
-    fp8 = packed("fp8", Fp8Rows(codes.view(torch.uint8), scales, 0, 128, 128), 256)
+    fp8 = packed("fp8", QuantizedRows(codes.view(torch.uint8), scales, (128, 128)), 256)
     both = [each.view(torch.uint8) for each in mxfp4_codes(weight)]
     assert fp8.panels.nbytes < 1.02 * codes.nbytes
-    assert packed("mxfp4", Fp4Rows(*both), 256).panels.nbytes == sum(each.nbytes for each in both)
+    assert packed("mxfp4", QuantizedRows(*both), 256).panels.nbytes == sum(
+        each.nbytes for each in both
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 3])

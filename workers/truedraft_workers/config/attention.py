@@ -1,6 +1,7 @@
-"""How attention takes positions into account: rotary embeddings and windows.
+"""The config of each kind of layer that mixes tokens: attention, MLA and Gated DeltaNet.
 
-Attention in which all heads share one cached vector for each token.
+Each gives the `shapes` of its tensors, the `stores` that a rank caches for it, and for memory
+planning the `row_floats` of buffers that it needs for each token in a pass.
 """
 
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ from typing import ClassVar, Literal
 
 from truedraft_workers.config.kv_cache import EntryStore, KvStore, RowStore, StateStore, Store
 from truedraft_workers.config.sharding import Shapes, heads_read_by, linear, norms, split, under
+
+_STRIP_COLUMNS = 32
+"""The kernels pad a recurrent state's columns to a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class YarnScaling:
-    """Only of the frequencies. Its attention factor is one."""
+    """YaRN with an attention factor of one, so that only the frequencies change."""
 
     factor: float
     beta_fast: float
@@ -41,14 +45,14 @@ NO_ROTARY = Rotary(0, 1.0)
 
 @dataclass(frozen=True)
 class Window:
-    """Narrows what the layout lets a row see. None is no limit."""
+    """Limits the positions that a token attends to. None means no limit."""
 
     behind: int | None = None
-    """Positions before the row's own: a `sliding_window` of W is W - 1."""
+    """Positions before the token's own: a `sliding_window` of W is W - 1."""
     ahead: int | None = None
-    """Positions after it, which only the rows of a block can see."""
+    """Positions after it. Only the tokens of a DFlash block attend to later ones."""
     anchored: bool = False
-    """`behind` counts from the first row that its sequence has in the pass."""
+    """Whether `behind` counts from the sequence's first token in the pass, for all its tokens."""
 
 
 NO_WINDOW = Window()
@@ -68,8 +72,9 @@ class AttentionConfig:
     qkv_bias: bool = False
     o_bias: bool = False
     qk_norm: Literal["none", "weighted", "bare"] = "none"
+    """The RMS norm on each head of q and k. A bare one has no weights."""
     query_scale: float = 1.0
-    """After a bare norm."""
+    """Multiplies the queries after a bare norm."""
     gate: Literal["none", "in_q_proj", "gate_proj"] = "none"
     """What gives the sigmoid gate on the heads' outputs. In `q_proj` it follows each query."""
 
@@ -100,12 +105,9 @@ class AttentionConfig:
         return {"kv": KvStore(len(own), self.head_dim, self.window.behind)}
 
 
-_STRIP_COLUMNS = 32
-
-
 @dataclass(frozen=True)
 class GatedDeltaConfig:
-    """A gated-delta layer: a short convolution, then a matrix of state for each value head."""
+    """Gated DeltaNet: a short convolution, then a matrix of state for each value head."""
 
     name: ClassVar = "linear_attn"
 
@@ -114,6 +116,7 @@ class GatedDeltaConfig:
     key_dim: int
     value_dim: int
     taps: int
+    """The kernel size of the convolution."""
 
     @property
     def group(self) -> int:
@@ -129,7 +132,7 @@ class GatedDeltaConfig:
 
     @property
     def held_floats(self) -> int:
-        """Of each row, in each layer, until it is known which drafts are accepted."""
+        """What each layer keeps of a token until it is known which draft tokens are accepted."""
         return self.channels + 2 * self.value_heads
 
     def shapes(self, hidden: int) -> Shapes:
@@ -158,7 +161,7 @@ class GatedDeltaConfig:
 
 @dataclass(frozen=True)
 class IndexerConfig:
-    """Scores a row's past with small heads of its own. Attention reads only the best `chosen`."""
+    """Scores earlier tokens with small heads, so that attention reads only the top `chosen`."""
 
     heads: int
     head_dim: int
@@ -268,7 +271,7 @@ class CompressedAttentionConfig:
     window: Window
     ratio: int | None = None
     indexer: IndexerConfig | None = None
-    """Where there is one, groups overlap."""
+    """With an indexer, the groups of tokens that are compressed overlap."""
 
     @property
     def compressor(self) -> CompressorConfig | None:
@@ -310,6 +313,6 @@ class CompressedAttentionConfig:
 
     def stores(self, rank: int, ranks: int) -> dict[str, Store]:
         stores: dict[str, Store] = {"recent": RowStore(self.head_dim, self.window.behind)}
-        for name, part in (("compressed", self.compressor), ("index", self.index_compressor)):
-            stores |= part.stores(name) if part else {}
+        for name, each in (("compressed", self.compressor), ("index", self.index_compressor)):
+            stores |= each.stores(name) if each else {}
         return stores

@@ -18,7 +18,7 @@ from truedraft_workers.config.model import Layer, MlpConfig, Stack
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    """A stack of pre-norm attention and SwiGLU layers. Field names follow `config.json`."""
+    """A model of Llama's layers. Field names follow `config.json`."""
 
     model_type: str
     vocab_size: int
@@ -53,13 +53,13 @@ class DecoderConfig:
         return Stack((layer,) * self.num_hidden_layers)
 
     def as_head(self, layers: int = 1) -> "DecoderConfig":
-        """That of a drafter which is stored with this model, and made of its kinds of parts."""
+        """The config of an MTP head or other drafter that is made of this model's layers."""
         return replace(self, num_hidden_layers=layers, tie_word_embeddings=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StackedConfig(DecoderConfig):
-    """A model of any other parts, which alone say what its layers do."""
+    """A model of any other layers. Only `parts` says what they do."""
 
     parts: Stack
 
@@ -93,29 +93,39 @@ class Stamp(NamedTuple):
     ctime_ns: int
     """No program can set it back. It also moves when the file is renamed, replaced or linked."""
 
+    @staticmethod
+    def of(path: Path) -> "Stamp":
+        status = path.stat()
+        return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
 
 @dataclass(frozen=True)
 class OpenFile:
-    """A file that a process keeps open, and that outlasts its name for as long."""
+    """A file that a process keeps open, so that it can be read after it is replaced or deleted."""
 
     link: Path
-    """To that process's descriptor, under /proc."""
+    """The path of that process's descriptor, under /proc."""
     device: int
     stamp: Stamp
-    """From when it was opened."""
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     file: Path
-    dtype: str  # as safetensors spells it: BF16, F32, F8_E4M3, I64 and so on; or MXFP4
+    dtype: str
+    """As safetensors spells it, such as BF16 or I64, or else as the table of formats does."""
     shape: tuple[int, ...]
     stored_as: str = ""
     """Its name in the file."""
     offset: int = 0
-    """Where its bytes start: in the file if that is a pickle, or else within `stored_as`."""
+    """Where its bytes start, counted from a point that depends on its `source`."""
     scales: "Scales | None" = None
+    source: str = "safetensors"
+    """The kind of its file."""
     opened: OpenFile | None = field(default=None, compare=False)
+
+
+Tensors = dict[str, TensorInfo]
 
 
 @dataclass(frozen=True)
@@ -132,7 +142,7 @@ class Checkpoint:
     """The hub id or folder, as the user gave it."""
     folder: Path
     config: DecoderConfig
-    tensors: dict[str, TensorInfo]
+    tensors: Tensors
     """Exactly the tensors that `config` calls for, with the right shapes, by our own names."""
     weight_bytes: int
     generation: GenerationConfig = GenerationConfig()
@@ -141,7 +151,7 @@ class Checkpoint:
     mtp_head: "Checkpoint | None" = None
     """The drafter that is stored in this model's files. Its tensors are not among `tensors`."""
     digests: dict[str, str] = field(default_factory=dict, compare=False)
-    """Of each tensor, config and tokenizer file, once `contents.with_digests` has read them."""
+    """The hash of each tensor, config and tokenizer file, once `with_digests` has read them."""
 
     @property
     def dflash(self) -> DFlashConfig | None:
@@ -149,7 +159,7 @@ class Checkpoint:
 
     @property
     def stack(self) -> Stack:
-        """Its parts, with any windows that it has as a drafter."""
+        """Its layers, with any sliding windows that it has as a drafter."""
         stack, drafter = self.config.stack, self.drafter
         if isinstance(drafter, Eagle3Config):
             return stack.with_windows([Window(drafter.reach)])
@@ -166,17 +176,17 @@ class Checkpoint:
 
     @property
     def most_drafts(self) -> int | None:
-        """The longest chain that it can draft in a round, if there is a limit."""
-        return self.drafter.most_drafts if isinstance(self.drafter, DFlashConfig) else None
+        """The most draft tokens in a row that it can propose in a round, if there is a limit."""
+        return self.dflash.most_drafts if self.dflash else None
 
     @property
     def lockstep(self) -> bool:
-        """Its cache is filled from the target's pass, so it can never catch up alone."""
+        """Whether its cache needs the target's hidden states, so that it cannot catch up later."""
         return self.drafter is not None
 
     @property
     def reads_next_token(self) -> bool:
-        """What it computes from the target's state at a position depends on the next token."""
+        """Whether its cache at a position depends on the next token too."""
         return self.kind in ("eagle3", "mtp")
 
     def taps_in(self, target: DecoderConfig) -> tuple[int, ...]:

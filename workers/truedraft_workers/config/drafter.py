@@ -1,15 +1,15 @@
 """What a drafter adds to its decoder layers, in one convention whatever format it came in.
 
-Taps index the target's hidden states as transformers numbers them: 0 is the embedding, j is the
-output of layer j - 1, and the last one has passed the final norm. `drafter_shapes.py` has the
-names that go with each kind.
+A tap is a hidden state of the target that a drafter reads. Taps are numbered as transformers does:
+0 is the embedding, j is the output of layer j - 1, and the last one has passed the final norm.
+`loader/shapes.py` has the tensors that go with each kind of drafter.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
 LAST_STREAMS = -1
-"""As a tap: all residual streams after the last layer. Any other tap is their mean, unnormed."""
+"""The tap for all residual streams after the last layer. Other taps give their mean, unnormed."""
 
 NetworkKind = Literal["model", "dflash", "dflash2", "dspark", "eagle3", "mtp"]
 KIND_NAMES: dict[NetworkKind, str] = {
@@ -24,7 +24,7 @@ KIND_NAMES: dict[NetworkKind, str] = {
 
 @dataclass(frozen=True)
 class OwnVocabulary:
-    """The matrices that a drafter brings with it. It borrows the others from the target."""
+    """The matrices that a drafter brings with it. It shares the others with the target."""
 
     embedding: bool = False
     head: bool = False
@@ -34,19 +34,19 @@ class OwnVocabulary:
 
 @dataclass(frozen=True)
 class BlockMask:
-    """The keys that a row of a block sees in one layer. By default, all."""
+    """The attention mask of a draft block in one layer. By default, a row sees every key."""
 
     causal: bool = False
     """It sees no later row of the block."""
     reach: int | None = None
-    """It sees context from this many positions before its own. Never cuts into the block."""
+    """It sees this many positions before its own, and always the earlier rows of the block."""
     from_anchor: bool = False
     """`reach` counts back from the block's first row, for every row."""
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """DFlash2's filters along the block, before and after attention and the MLP."""
+    """DFlash2's convolutions along the block, before and after attention and the MLP."""
 
     kernel_size: int
     group_size: int

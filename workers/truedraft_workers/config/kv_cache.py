@@ -42,12 +42,15 @@ class RowStore:
     width: int
     reach: int | None = None
     exact: bool = False
-    """It stays in fp32, whatever the cache's format."""
+    """Whether it stays in fp32, whatever the cache's format."""
 
 
 @dataclass(frozen=True)
 class EntryStore:
-    """One vector for each `every` tokens. Those of a tree's side branches wait in the window."""
+    """One compressed vector for each `every` tokens.
+
+    The entries of a draft tree's side branches are kept in the window pool until one is accepted.
+    """
 
     width: int
     every: int
@@ -60,7 +63,7 @@ class EntryStore:
 
 @dataclass(frozen=True)
 class StateStore:
-    """Floats that each token updates, so that only a snapshot can bring back an earlier state."""
+    """Recurrent state. Each token overwrites it, so only a snapshot brings back an earlier one."""
 
     floats: int
     reach: None = None

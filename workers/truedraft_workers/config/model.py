@@ -1,4 +1,7 @@
-"""A model between its embedding and its LM head."""
+"""The decoder layers of a model, from its embedding to its LM head.
+
+Fingerprints hash the names and defaults of the fields in this package, so those must not change.
+"""
 
 import math
 from collections.abc import Iterable
@@ -22,6 +25,7 @@ Quantization = Literal["int8", "int4"]
 Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 BY_TOKEN = "gate.tid2eid"
+"""The tensor that lists each token id's experts, in a layer that routes by token."""
 
 
 def kv_format(dtype: Dtype, kv_dtype: KvDtype) -> KvFormat:
@@ -30,12 +34,12 @@ def kv_format(dtype: Dtype, kv_dtype: KvDtype) -> KvFormat:
 
 @dataclass(frozen=True)
 class MlpConfig:
-    """SwiGLU."""
+    """A SwiGLU MLP."""
 
     size: int
     bias: bool = False
     limit: float = math.inf
-    """The gate is kept below it, and the other factor within it."""
+    """Clamps the gate projection from above, and the up projection on both sides."""
 
     @property
     def row_floats(self) -> int:
@@ -53,6 +57,7 @@ class MlpConfig:
 class Router:
     experts: int
     chosen: int
+    """`num_experts_per_tok`."""
     scoring: Scoring = "softmax"
     normalized: bool = True
     """The chosen experts' weights sum to `scale`. Otherwise they are just multiplied by it."""
@@ -64,7 +69,7 @@ class Router:
 
 @dataclass(frozen=True)
 class MoeConfig:
-    """A mixture of experts, perhaps beside one that every row goes through."""
+    """A mixture of experts, perhaps with a shared expert that every token goes through."""
 
     router: Router
     expert: MlpConfig
@@ -100,13 +105,13 @@ MixerConfig = AttentionConfig | GatedDeltaConfig | LatentAttentionConfig | Compr
 @dataclass(frozen=True)
 class Layer:
     mixer: MixerConfig
-    """What brings in the earlier tokens."""
+    """The attention or recurrent sublayer."""
     mlp: MlpConfig | MoeConfig
 
 
 @dataclass(frozen=True)
 class Streams:
-    """Several residual streams, which sublayers read, write and mix with learned weights."""
+    """Hyper-connections: residual streams that sublayers read, write and mix by learned weights."""
 
     count: int
     iterations: int
@@ -122,11 +127,11 @@ class Streams:
 class Stack:
     layers: tuple[Layer, ...]
     head_layer: Layer | None = None
-    """That of an MTP head, if it is not like the last."""
+    """The layer of an MTP head, if it differs from the model's last layer."""
     norm_offset: float = 0.0
-    """Norms scale by this plus their weights."""
+    """RMS norms multiply by this plus their weights."""
     plain_final_norm: bool = False
-    """The offset does not apply to it."""
+    """Whether the final norm goes without `norm_offset`."""
     post_norm_eps: float | None = None
     """If set, each sublayer's output is normed too."""
     normed_embedding: bool = False
@@ -158,7 +163,7 @@ class Stack:
         return replace(self, layers=tuple(layers))
 
     def row_floats(self, hidden: int) -> int:
-        """The buffers of a pass, for one row. Layers that are alike share theirs."""
+        """The floats of buffers that a pass needs for each token. Equal layers share buffers."""
         mixers = [layer.mixer for layer in self.layers]
         floats = sum(mixer.row_floats for mixer in set(mixers))
         floats += sum(mixer.held_floats for mixer in mixers if isinstance(mixer, GatedDeltaConfig))

@@ -1,9 +1,11 @@
-"""How outputs are divided among ranks. Shards may be uneven, and empty.
-
-Tensors by name, as a part calls for them.
-"""
+"""The shapes of a layer's tensors, and their division among ranks, which may be uneven."""
 
 PANEL_COLUMNS = 32
+"""The outputs in one panel of packed weights."""
+BLOCK_DEPTH = 32
+"""The inputs in one block of a panel."""
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 def split(total: int, parts: int, unit: int = 1) -> list[range]:
@@ -19,7 +21,7 @@ def split_columns(total: int, parts: int) -> list[range]:
 
 
 def heads_read_by(heads: range, group: int) -> range:
-    """The key heads that some heads read, if each `group` shares one. Two ranks may hold one."""
+    """The KV heads that these query heads read. Two ranks may need the same KV head."""
     return range(heads[0] // group, heads[-1] // group + 1) if heads else range(0)
 
 
@@ -28,15 +30,12 @@ def columns_of(heads: range, size: int) -> range:
 
 
 def side_by_side(*widths: int, unit: int = PANEL_COLUMNS) -> list[range]:
-    """Where the parts of a packed matrix put their outputs, since each starts on a new panel."""
+    """The output columns of fused projections, each of which starts on a new panel."""
     spans = [range(0)]
     for width in widths:
         start = -(-spans[-1].stop // unit) * unit
         spans.append(range(start, start + width))
     return spans[1:]
-
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> Shapes:

@@ -1,26 +1,19 @@
-"""From a hub id or a folder to a checked `Checkpoint`.
+"""Opens a hub id or a folder as a `Checkpoint`, and checks that a drafter fits its target.
 
-Reads `config.json`, and refuses by name whatever would change the mathematics.
-
-A checkpoint as far as planning needs it, without downloading its weights.
-
-Whether a checkpoint can be served, and whether a drafter fits it.
+Whatever would change the model's mathematics and is not implemented is refused by name.
 """
 
-import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from truedraft_workers.config.checkpoint import (
     Checkpoint,
     DecoderConfig,
     GenerationConfig,
-    Scales,
     TensorInfo,
+    Tensors,
 )
 from truedraft_workers.config.drafter import (
     KIND_NAMES,
@@ -40,47 +33,54 @@ from truedraft_workers.loader.drafter_tensors import (
 from truedraft_workers.loader.generation_config import GENERATION_FILE, read_generation
 from truedraft_workers.loader.hub import (
     CONFIG_FILE,
-    GGUF_REFUSAL,
     OPTIONAL_TOKENIZER_FILES,
     TOKENIZER_FILE,
     FolderSource,
-    HubSource,
     Source,
+    find_source,
+    find_weight_files,
 )
-from truedraft_workers.loader.shapes import EMBEDDING, LM_HEAD, drafter_shapes, model_shapes
-from truedraft_workers.loader.tokenizer import read_tokenizer
-from truedraft_workers.loader.weight_files import (
-    FP8,
-    MXFP4,
-    Tensors,
+from truedraft_workers.loader.quantization_config import (
+    as_quantized,
+    join_scales,
+    parse_quantization,
+)
+from truedraft_workers.loader.shapes import (
+    EMBEDDING,
+    LM_HEAD,
     check_tensors,
-    index_tensors,
-    same_values,
-    total_bytes,
-    under_our_names,
+    drafter_shapes,
+    model_shapes,
+    rename_model_tensors,
 )
+from truedraft_workers.loader.tokenizer import read_tokenizer
+from truedraft_workers.loader.weight_files import index_tensors, same_values, total_bytes
+from truedraft_workers.models.base import family_name
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.registry import FAMILIES
-from truedraft_workers.quantization.formats import MXFP4_BLOCK, blocks_in, fp8_block, with_scales
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
+CANNOT_DRAFT = (
+    "a model with recurrent layers cannot draft; use --draft mtp or lookup, or a DFlash drafter"
+)
 _OUTER = ("architectures", "model_type")
+_NO_FILE = Path()
 
 
 def parse_config(
     config: Fields, tensors: Collection[str] = ()
 ) -> tuple[DecoderConfig, DrafterConfig | None]:
-    """Some drafters have the config of an ordinary model, and only their tensors' names tell."""
+    """Takes the names of the tensors too, since some drafters have an ordinary model's config."""
     if drafter := parse_drafter(config, tensors):
-        if fp8_block(config):
-            raise SetupError("FP8 quantized drafters (quantization_config) are not supported")
+        if quantization := parse_quantization(config):
+            method = quantization[0].config_name.upper()
+            raise SetupError(f"{method} quantized drafters (quantization_config) are not supported")
         return drafter
 
-    fp8_block(config)
+    parse_quantization(config)
     # FSDP renames the class of a model that it has sharded.
     architectures = [name.removeprefix("FSDP") for name in config.texts("architectures")]
-    model_type = config.text("model_type")
-    family = FAMILIES.get(model_type.removesuffix("_text"))
+    model_type, family = config.text("model_type"), FAMILIES.get(family_name(config))
     if family is None or (architectures and set(family.architectures).isdisjoint(architectures)):
         found = f"architecture {architectures[0]}" if architectures else "this architecture"
         supported = ", ".join(known.architectures[0] for known in FAMILIES.values())
@@ -90,8 +90,26 @@ def parse_config(
     return family.parse(config), None
 
 
-def read_config(folder: Path) -> Fields:
-    """A multimodal checkpoint's settings for its text model go over the outer ones."""
+def open_checkpoint(
+    name: str, revision: str | None = None, progress: Progress = no_progress
+) -> Checkpoint:
+    """Downloads what is not on disk yet. Raises `SetupError` for what cannot be served."""
+    if not name.strip():
+        raise SetupError("the model's name is empty; give a hub id or a folder")
+    with _errors_naming(name):
+        return _open(name, find_source(name, revision), progress)
+
+
+@contextmanager
+def _errors_naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (SetupError, OSError) as error:
+        raise SetupError(" ".join(f"{name}: {error}".splitlines())) from error
+
+
+def _read_config(folder: Path) -> Fields:
+    """Reads `config.json`. In a multimodal checkpoint, `text_config` overrides the outer keys."""
     outer = Fields.read(folder / CONFIG_FILE)
     if "text_config" not in outer:
         return outer
@@ -101,46 +119,8 @@ def read_config(folder: Path) -> Fields:
     return Fields(outer.filename, {**outer.values, **own, "tie_word_embeddings": tied})
 
 
-_INDEX = ".index.json"
-_WEIGHTS_FILES = (
-    "model.safetensors",
-    f"model.safetensors{_INDEX}",
-    "pytorch_model.bin",
-    f"pytorch_model.bin{_INDEX}",
-)
-
-
-def open_checkpoint(
-    name: str, revision: str | None = None, progress: Progress = no_progress
-) -> Checkpoint:
-    """Downloads what is not on disk yet. Raises `SetupError` for what cannot be served."""
-    if not name.strip():
-        raise SetupError("the model's name is empty; give a hub id or a folder")
-    try:
-        return _open(name, find_source(name, revision), progress)
-    except (SetupError, OSError) as error:
-        raise SetupError(" ".join(f"{name}: {error}".splitlines())) from error
-
-
-def find_source(name: str, revision: str | None) -> Source:
-    path = Path(os.path.expanduser(name))
-    if path.is_dir():
-        if revision is not None:
-            raise SetupError(f"this is a folder, and a revision ({revision}) needs a hub id")
-        return FolderSource(path)
-    if name.lower().endswith(".gguf") or "gguf:" in name.lower():
-        raise SetupError(GGUF_REFUSAL)
-    if path.exists():
-        raise SetupError(f"this is a file; give the folder that holds {CONFIG_FILE}")
-    try:
-        validate_repo_id(name)
-    except HFValidationError as error:
-        raise SetupError("no such folder, and not a hub id of the form owner/name") from error
-    return HubSource(name, revision)
-
-
 def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
-    fields = read_config(source.folder)
+    fields = _read_config(source.folder)
     config, drafter = parse_config(fields)
     weight_files = find_weight_files(source, fields)
 
@@ -149,7 +129,7 @@ def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
     generation = mask_file = None
     if isinstance(drafter, DFlashConfig):
         mask_file = source.fetch(MASK_EMBEDDING_FILE)
-    elif not drafter and not may_be_a_drafter(source, config):
+    elif not drafter and not _may_be_a_drafter(source, config):
         generation = _fetch_text_files(source, fields, config)
     tensors = index_tensors([source.require(filename, progress) for filename in weight_files])
 
@@ -160,14 +140,14 @@ def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
             name, source.folder, config, tensors, total_bytes(tensors), drafter=drafter
         )
     generation = generation or _fetch_text_files(source, fields, config)
-    tensors = with_scales(under_our_names(tensors, FAMILIES[config.model_type]), fields)
+    tensors = join_scales(rename_model_tensors(tensors, FAMILIES[config.model_type]), fields)
     config, tensors = _without_copied_head(config, tensors)
     model = split_off_mtp(Checkpoint(name, source.folder, config, tensors, 0, generation), fields)
     check_tensors(model.tensors, model_shapes(config))
     return replace(model, weight_bytes=total_bytes(model.tensors))
 
 
-def may_be_a_drafter(source: Source, config: DecoderConfig) -> bool:
+def _may_be_a_drafter(source: Source, config: DecoderConfig) -> bool:
     """EAGLE-3 can have the config of a model with one layer, and comes without a tokenizer."""
     return config.num_hidden_layers == 1 and not source.has(TOKENIZER_FILE)
 
@@ -190,56 +170,13 @@ def _without_copied_head(config: DecoderConfig, tensors: Tensors) -> tuple[Decod
     return replace(config, tie_word_embeddings=False), tensors
 
 
-def find_weight_files(source: Source, config: Fields) -> list[str]:
-    """The first that exist, in the order of transformers."""
-    if named := config.text("transformers_weights", ""):
-        return _files_of(source, _inside(named, CONFIG_FILE))
-    for filename in filter(source.has, _WEIGHTS_FILES):
-        if isinstance(source, FolderSource):
-            _refuse_if_stale(source, filename)
-        return _files_of(source, filename)
-    raise source.missing("model.safetensors, pytorch_model.bin or index of either")
-
-
-def _files_of(source: Source, filename: str) -> list[str]:
-    if not filename.endswith(_INDEX):
-        return [filename]
-    weight_map = Fields.read(source.require(filename)).section("weight_map")
-    shards = {weight_map.text(tensor) for tensor in weight_map.values}
-    return [_inside(shard, filename) for shard in sorted(shards)]
-
-
-def _inside(filename: str, named_by: str) -> str:
-    if Path(filename).is_absolute() or ".." in Path(filename).parts:
-        raise SetupError(f"{named_by} names {filename}, which is outside the checkpoint")
-    return filename
-
-
-def _refuse_if_stale(source: FolderSource, filename: str) -> None:
-    """`save_pretrained` writes the config and then the shards, and leaves an old single file."""
-    index = f"{filename}{_INDEX}"
-
-    def age(name: str) -> int:
-        return -(source.folder / name).stat().st_mtime_ns
-
-    if source.has(index) and age(filename) > age(CONFIG_FILE) >= age(index):
-        shards = _files_of(source, index)
-        if shards != [filename] and all(map(source.has, shards)):
-            raise SetupError(
-                f"it seems that {filename} is left from an earlier save, since {CONFIG_FILE} and "
-                f"{index} are newer; remove the file or the index, whichever is not meant"
-            )
-
-
-_NO_FILE = Path()
-
-
 def outline_checkpoint(name: str, revision: str | None) -> Checkpoint:
-    """Opens it in full if its weights are on disk. Otherwise the tensors follow from the config."""
-    try:
+    """A checkpoint as far as planning needs it, without downloading its weights.
+
+    If they are on disk, it is opened in full. Otherwise its tensors are inferred from its config.
+    """
+    with _errors_naming(name):
         outline = _outline(name, revision) if name.strip() else None
-    except (SetupError, OSError) as error:
-        raise SetupError(" ".join(f"{name}: {error}".splitlines())) from error
     return outline or open_checkpoint(name, revision)
 
 
@@ -251,55 +188,45 @@ def _outline(name: str, revision: str | None) -> Checkpoint | None:
     source = find_source(name, revision)
     if isinstance(source, FolderSource):
         return None
-    fields = read_config(source.folder)
+    fields = _read_config(source.folder)
     config, drafter = parse_config(fields)
     if all((source.folder / file).is_file() for file in find_weight_files(source, fields)):
         return None
     if not drafter:
-        if may_be_a_drafter(source, config):
+        if _may_be_a_drafter(source, config):
             return None
         source.require(TOKENIZER_FILE)
         for filename in OPTIONAL_TOKENIZER_FILES:
             source.fetch(filename)
     if isinstance(drafter, Eagle3Config) and drafter.target_hidden_size != config.hidden_size:
-        # It could not borrow matrices of another width.
+        # It cannot share the target's embedding and LM head, which have another width.
         own = replace(drafter.vocabulary, embedding=True, head=True)
         drafter = replace(drafter, vocabulary=own)
-    outline = _from_config(name, source.folder, fields, config, drafter)
+    outline = _outline_from_config(name, source.folder, fields, config, drafter)
     if drafter or not (own_drafter := declared_drafter(fields, config)):
         return outline
     name = head_name(name, own_drafter)
-    head = _from_config(name, source.folder, fields, own_drafter.config, own_drafter.drafter)
+    head = _outline_from_config(
+        name, source.folder, fields, own_drafter.config, own_drafter.drafter
+    )
     return replace(outline, mtp_head=head)
 
 
-def _from_config(
+def _outline_from_config(
     name: str, folder: Path, fields: Fields, config: DecoderConfig, drafter: DrafterConfig | None
 ) -> Checkpoint:
     shapes = drafter_shapes(config, drafter) if drafter else model_shapes(config)
-    tensors = {key: _likely_tensor(fields, key, shape) for key, shape in shapes.items()}
+    stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
+    dtype = "F32" if stored == "float32" else "BF16"
+    tensors = {
+        key: as_quantized(key, TensorInfo(_NO_FILE, dtype, shape), fields)
+        for key, shape in shapes.items()
+    }
     return Checkpoint(name, folder, config, tensors, total_bytes(tensors), drafter=drafter)
 
 
-def _likely_tensor(fields: Fields, name: str, shape: tuple[int, ...]) -> TensorInfo:
-    block = fp8_block(fields)
-    if block is None or len(shape) != 2 or "layers." not in name:
-        stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
-        return TensorInfo(_NO_FILE, "F32" if stored == "float32" else "BF16", shape)
-    dtype, scale_dtype = FP8, "F32"
-    if ".experts." in name and fields.text("expert_dtype", "") == "fp4":
-        dtype, scale_dtype, block = MXFP4, "U8", MXFP4_BLOCK
-    scales = TensorInfo(_NO_FILE, scale_dtype, blocks_in(shape, block))
-    return TensorInfo(_NO_FILE, dtype, shape, scales=Scales(scales, block))
-
-
-CANNOT_DRAFT = (
-    "a model with recurrent layers cannot draft; use --draft mtp or lookup, or a DFlash drafter"
-)
-
-
 def check_pair(target: Checkpoint, draft: Checkpoint | None) -> None:
-    """Context lengths may differ: a drafter only ever changes speed."""
+    """Refuses a drafter that cannot work with the target. Context lengths may differ."""
     if target.drafter:
         raise SetupError(
             f"{target.name} is {KIND_NAMES[target.kind]}; give it as --draft, not as --model"
@@ -308,17 +235,19 @@ def check_pair(target: Checkpoint, draft: Checkpoint | None) -> None:
         return
     if draft.stack.is_recurrent:
         raise SetupError(f"{draft.name} cannot be a drafter: {CANNOT_DRAFT}")
-    misfit = (
-        _size_misfit(target.config, draft.config, draft.drafter)
-        or _tap_misfit(target.config, draft.drafter)
+    mismatch = (
+        _size_mismatch(target.config, draft.config, draft.drafter)
+        or _tap_mismatch(target.config, draft.drafter)
         if draft.drafter
-        else _tokenizer_misfit(target, draft)
+        else _tokenizer_mismatch(target, draft)
     )
-    if misfit:
-        raise SetupError(f"the drafter {draft.name} does not fit {target.name}: {misfit}")
+    if mismatch:
+        raise SetupError(f"the drafter {draft.name} does not fit {target.name}: {mismatch}")
 
 
-def _size_misfit(target: DecoderConfig, draft: DecoderConfig, drafter: DrafterConfig) -> str | None:
+def _size_mismatch(
+    target: DecoderConfig, draft: DecoderConfig, drafter: DrafterConfig
+) -> str | None:
     tapped = drafter.target_hidden_size if isinstance(drafter, Eagle3Config) else draft.hidden_size
     sizes = [
         ("hidden size", tapped, target.hidden_size),
@@ -339,7 +268,7 @@ def _size_misfit(target: DecoderConfig, draft: DecoderConfig, drafter: DrafterCo
     return None
 
 
-def _tap_misfit(target: DecoderConfig, drafter: DrafterConfig) -> str | None:
+def _tap_mismatch(target: DecoderConfig, drafter: DrafterConfig) -> str | None:
     layers = target.num_hidden_layers
     unnormed = isinstance(drafter, Eagle3Config) or (
         isinstance(drafter, DFlashConfig) and drafter.unnormed_taps
@@ -354,8 +283,8 @@ def _tap_misfit(target: DecoderConfig, drafter: DrafterConfig) -> str | None:
     return None
 
 
-def _tokenizer_misfit(target: Checkpoint, draft: Checkpoint) -> str | None:
-    """An id that only one side uses is padding to the other, so it is no conflict."""
+def _tokenizer_mismatch(target: Checkpoint, draft: Checkpoint) -> str | None:
+    """An id that only one tokenizer has is padding in the other model, and no conflict."""
     target_tokens, draft_tokens = _tokens_by_id(target), _tokens_by_id(draft)
     for token_id in sorted(target_tokens.keys() & draft_tokens.keys()):
         if target_tokens[token_id] != draft_tokens[token_id]:

@@ -1,7 +1,4 @@
-"""Checks a drafter's tensors under their published names, and gives them ours.
-
-Finds the MTP head, or the drafter in its place, among a model's tensors.
-"""
+"""Checks a drafter's tensors and renames them, in its own files or among those of its target."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -11,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig, TensorInfo
+from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig, TensorInfo, Tensors
 from truedraft_workers.config.drafter import (
     KIND_NAMES,
     DFlashConfig,
@@ -26,14 +23,13 @@ from truedraft_workers.loader.shapes import (
     MASK_EMBEDDING,
     OWN_EMBEDDING,
     T2D,
+    check_and_rename,
+    check_tensors,
     drafter_shapes,
 )
 from truedraft_workers.loader.weight_files import (
-    Tensors,
-    check_tensors,
     index_tensors,
     read_pieces,
-    renamed,
     same_values,
     total_bytes,
 )
@@ -45,19 +41,22 @@ from truedraft_workers.utils.startup import SetupError
 MASK_EMBEDDING_FILE = "mask_embedding.pt"
 
 _TRAINING_ONLY = ("verifier_norm.weight", "verifier_lm_head.weight")
-# Each is a format's name for a module, or for a layer, if any tensor starts with the key.
+# If any tensor's name starts with a key, the checkpoint uses these prefixes in place of ours.
 _PREFIXES = {
     "midlayer.": {"layers.0.": "midlayer."},
     "encoder.": {"fc.": "encoder.fc.", "hidden_norm.": "encoder.output_norm_enc."},
 }
-_BARE = ("base_kernel.weight", "_codebook.weight")
+_WITHOUT_SUFFIX = ("base_kernel.weight", "_codebook.weight")
 _INTEGERS = {"I64": "<i8", "I32": "<i4", "BOOL": "u1", "U8": "u1"}
+_MTP_TENSORS = ("enorm.weight", "hnorm.weight", "eh_proj.weight")
+"""Only an MTP head has these tensors."""
+_MAX_MTP_HEADS = 64
 
 
 def take_drafter(
     config: DecoderConfig, drafter: DrafterConfig, stored: Tensors, mask_file: Path | None
 ) -> tuple[DrafterConfig, Tensors]:
-    """Only the files tell whether it has an embedding, a head and a mask vector of its own."""
+    """Also completes the config with the embedding, LM head and mask vector that are stored."""
     weights = {name: info for name, info in stored.items() if name not in _TRAINING_ONLY}
     reduced_size = drafter.vocabulary.reduced_size
     if not reduced_size and D2T in weights and weights[D2T].shape < (config.vocab_size,):
@@ -72,13 +71,15 @@ def take_drafter(
     maps = {name: weights.pop(name) for name in (D2T, T2D) if name in weights}
     if reduced_size and D2T in maps:
         weights[D2T] = maps[D2T]
-    tensors = renamed(weights, drafter_shapes(config, drafter), partial(_published, stored))
+    tensors = check_and_rename(
+        weights, drafter_shapes(config, drafter), partial(_published, stored)
+    )
     _check_maps(maps, reduced_size or config.vocab_size, config.vocab_size)
     return drafter, tensors
 
 
 def without_copies(draft: Checkpoint, target: Checkpoint) -> Checkpoint:
-    """Where its embedding or head is the target's again, it borrows that one and saves memory."""
+    """Drops an embedding or LM head that equals the target's, which the drafter then shares."""
     if draft.drafter is None:
         return draft
     target_head = EMBEDDING if target.config.tie_word_embeddings else LM_HEAD
@@ -99,7 +100,11 @@ def _published(stored: Tensors, name: str) -> str:
         for ours, theirs in prefixes.items():
             if name.startswith(ours) and any(other.startswith(mark) for other in stored):
                 return theirs + name.removeprefix(ours)
-    return name.removesuffix(".weight") if name.endswith(_BARE) and name not in stored else name
+    return (
+        name.removesuffix(".weight")
+        if name.endswith(_WITHOUT_SUFFIX) and name not in stored
+        else name
+    )
 
 
 def _mask_embedding(file: Path, hidden_size: int) -> TensorInfo:
@@ -117,7 +122,7 @@ def _mask_embedding(file: Path, hidden_size: int) -> TensorInfo:
 
 
 def _check_maps(maps: Tensors, outputs: int, vocab_size: int) -> None:
-    """Every trainer sorts the ids that it keeps, so any other order is a mistake."""
+    """Checks `d2t` and `t2d`. Every trainer sorts the ids, so any other order is a mistake."""
     shapes = {D2T: (outputs,), T2D: (vocab_size,)}
     check_tensors(maps, {name: shapes[name] for name in maps})
     if not maps:
@@ -138,34 +143,29 @@ def _integers(tensor: TensorInfo) -> NDArray[np.int64]:
     return np.frombuffer(b"".join(read_pieces(tensor)), _INTEGERS[tensor.dtype]).astype(np.int64)
 
 
-_MARKS = ("enorm.weight", "hnorm.weight", "eh_proj.weight")
-"""No ordinary layer has these."""
-_MAX_HEADS = 64
-
-
 def split_off_mtp(model: Checkpoint, fields: Fields) -> Checkpoint:
-    """All heads are checked, and the first is kept: it is chained for further drafts.
+    """Checks every MTP head, and keeps the first, which is run again for each draft token.
 
     A config may count heads that are not there, since transformers saves a model without them.
     """
     stored = _stored_drafters(fields, model.config, model.tensors)
-    heads = [_head(model, each) for each in stored]
+    heads = [_stored_checkpoint(model, each) for each in stored]
     taken = tuple(prefix for each in stored for prefix in each.prefixes.values())
     rest = {name: info for name, info in model.tensors.items() if not name.startswith(taken)}
     return replace(model, tensors=rest, mtp_head=without_copies(heads[0], model) if heads else None)
 
 
 def declared_drafter(fields: Fields, config: DecoderConfig) -> StoredDrafter | None:
-    """The one that the weights should hold, going by the config alone."""
+    """The drafter that the model's files should hold, going by the config alone."""
     family = FAMILIES[config.model_type]
     if family.other_drafter and (other := family.other_drafter(fields, config, ())):
         return other
     layouts = (
         each
         for each in family.mtp_layouts
-        if fields.integer(each.count_key, each.usual_count, minimum=0)
+        if fields.integer(each.count_key, each.default_count, minimum=0)
     )
-    return next((_mtp(layout, config, 0) for layout in layouts), None)
+    return next((_mtp_drafter(layout, config, 0) for layout in layouts), None)
 
 
 def head_name(model_name: str, stored: StoredDrafter) -> str:
@@ -179,14 +179,14 @@ def _stored_drafters(
     if family.other_drafter and (other := family.other_drafter(fields, config, tensors)):
         return [other]
     for layout in family.mtp_layouts:
-        first = _mtp(layout, config, 0).prefixes
-        if any(_mtp_published(first, mark) in tensors for mark in _MARKS):
-            count = fields.integer(layout.count_key, 1, minimum=0, maximum=_MAX_HEADS)
-            return [_mtp(layout, config, head) for head in range(count)]
+        first = _mtp_drafter(layout, config, 0).prefixes
+        if any(_mtp_published(first, mark) in tensors for mark in _MTP_TENSORS):
+            count = fields.integer(layout.count_key, 1, minimum=0, maximum=_MAX_MTP_HEADS)
+            return [_mtp_drafter(layout, config, head) for head in range(count)]
     return []
 
 
-def _mtp(layout: MtpLayout, config: DecoderConfig, head: int) -> StoredDrafter:
+def _mtp_drafter(layout: MtpLayout, config: DecoderConfig, head: int) -> StoredDrafter:
     layer = config.num_hidden_layers + head
     prefixes = {ours: each.format(head=head, layer=layer) for ours, each in layout.prefixes.items()}
     return StoredDrafter(
@@ -194,13 +194,13 @@ def _mtp(layout: MtpLayout, config: DecoderConfig, head: int) -> StoredDrafter:
     )
 
 
-def _head(model: Checkpoint, stored: StoredDrafter) -> Checkpoint:
+def _stored_checkpoint(model: Checkpoint, stored: StoredDrafter) -> Checkpoint:
     prefixes, starts = stored.prefixes, tuple(stored.prefixes.values())
     own: Tensors = {name: info for name, info in model.tensors.items() if name.startswith(starts)}
     embedding, head = (_mtp_published(prefixes, name) in own for name in (OWN_EMBEDDING, LM_HEAD))
     drafter = replace(stored.drafter, vocabulary=OwnVocabulary(embedding, head))
     shapes = drafter_shapes(stored.config, drafter)
-    tensors = renamed(own, shapes, lambda name: _mtp_published(prefixes, name))
+    tensors = check_and_rename(own, shapes, lambda name: _mtp_published(prefixes, name))
     name = head_name(model.name, stored)
     return Checkpoint(
         name, model.folder, stored.config, tensors, total_bytes(tensors), drafter=drafter

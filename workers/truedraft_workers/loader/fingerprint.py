@@ -1,6 +1,7 @@
-"""What a checkpoint holds, wherever it lies and however it is spread over files.
+"""Hashes a checkpoint's contents, and notices when its files change while they are in use.
 
-Hashes the tensors of a file, and remembers the digests while the file stays as it is.
+The digests do not depend on where the checkpoint lies or how it is sharded. Those of large files
+are cached on disk for as long as the file stays as it is.
 """
 
 import fcntl
@@ -22,108 +23,21 @@ from truedraft_workers.loader.hub import CONFIG_FILE, OPTIONAL_TOKENIZER_FILES, 
 from truedraft_workers.loader.weight_files import (
     codes_and_scales,
     path_of,
-    stamp_of,
     stored_bytes,
     tensor_digest,
 )
 from truedraft_workers.utils.startup import Progress, SetupError, WeightsChangedError, no_progress
 
-_FOLDER = "truedraft/digests-v1"
+_TOKENIZER_FILES = (TOKENIZER_FILE, *OPTIONAL_TOKENIZER_FILES)
+_CACHE_FOLDER = "truedraft/digests-v1"
 _LARGE_BYTES = 8 << 20
-"""A smaller file is hashed too soon for the cache or a progress bar to help."""
+"""A smaller file is hashed so quickly that it needs neither the cache nor a progress bar."""
 _MAX_THREADS = 16
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
-def file_digests(tensors: Sequence[TensorInfo], report: Callable[[int], None]) -> list[str]:
-    """Of tensors in one file. `report` gets the size of each that had to be read."""
-    path = path_of(tensors[0])
-    stamp = stamp_of(path)
-    _wait_for_next_tick(stamp)
-    places = [f"{each.stored_as} {each.offset} {stored_bytes(each)}" for each in tensors]
-    with _remembered(tensors[0].file, path, stamp) as known:
-        new = {at: each for at, each in zip(places, tensors, strict=True) if at not in known}
-        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))
-        try:
-            for place, digest in zip(new, pool.map(tensor_digest, new.values()), strict=True):
-                known[place] = digest
-                if stamp.size >= _LARGE_BYTES:
-                    report(stored_bytes(new[place]))
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return [known[place] for place in places]
-
-
-def _wait_for_next_tick(stamp: Stamp) -> None:
-    """A write in the same tick of the file system's clock as the last leaves the stamp as it is."""
-    tick = 0.02 if stamp.ctime_ns % 10**9 else 2.0
-    time.sleep(min(tick, max(0.0, stamp.ctime_ns / 1e9 + tick - time.time())))
-
-
-@contextmanager
-def _remembered(name: Path, path: Path, stamp: Stamp) -> Iterator[dict[str, str]]:
-    """Keeps what the block adds. An entry is a checksum of its key and content, then the content.
-
-    Its lock makes other processes that want the same file wait, and then find the digests.
-    """
-    with ExitStack() as stack:
-        entry, known = None, {}
-        with suppress(OSError, RuntimeError):
-            if stamp.size >= _LARGE_BYTES and not _is_on_tmpfs(path):
-                key = _key(path, stamp)
-                entry = stack.enter_context(open(_entry(name), "a+b", 0, opener=_open_private))
-                fcntl.flock(entry, fcntl.LOCK_EX)
-                entry.seek(0)
-                checksum, _, content = entry.read().partition(b"\n")
-                if checksum == _checksum(key, content):
-                    known = json.loads(content)
-        count = len(known)
-        yield known
-        with suppress(OSError):
-            if entry and len(known) > count and stamp_of(path) == stamp:
-                content = json.dumps(known).encode()
-                entry.truncate(0)
-                entry.write(b"%s\n%s" % (_checksum(key, content), content))
-
-
-def _is_on_tmpfs(path: Path) -> bool:
-    """There, a write through a memory map can leave the file's times as they are."""
-    device = path.stat().st_dev
-    mount = rb"^\d+ \d+ %d:%d .* - tmpfs " % (os.major(device), os.minor(device))
-    return bool(re.search(mount, Path("/proc/self/mountinfo").read_bytes(), re.MULTILINE))
-
-
-def _key(path: Path, stamp: Stamp) -> bytes:
-    """With some of the bytes, since the files of a read-only image can have fixed times."""
-    key = b"%d %d %d %d " % (stamp.inode, stamp.size, stamp.mtime_ns, stamp.ctime_ns)
-    with path.open("rb") as stream:
-        starts = range(0, stamp.size, stamp.size // _SAMPLES + 1)
-        return key + b"".join(os.pread(stream.fileno(), _SAMPLE_BYTES, at) for at in starts)
-
-
-def _checksum(key: bytes, content: bytes) -> bytes:
-    return hashlib.sha256(key + content).hexdigest().encode()
-
-
-def _entry(name: Path) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", _FOLDER)
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder / hashlib.sha256(os.fsencode(os.path.realpath(name))).hexdigest()
-
-
-def _open_private(path: str, flags: int) -> int:
-    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
-    if os.fstat(descriptor).st_uid != os.geteuid():
-        os.close(descriptor)
-        raise PermissionError(f"{path} is another user's")
-    return descriptor
-
-
-_TOKENIZER_FILES = (TOKENIZER_FILE, *OPTIONAL_TOKENIZER_FILES)
-
-
 def with_digests(checkpoint: Checkpoint, progress: Progress = no_progress) -> Checkpoint:
-    """They travel with it, so that the ranks that load it need not hash it again."""
+    """The digests travel with the checkpoint, so that the ranks need not hash it again."""
     if checkpoint.digests:
         return checkpoint
     settings = {
@@ -136,7 +50,7 @@ def with_digests(checkpoint: Checkpoint, progress: Progress = no_progress) -> Ch
 
 
 def digest_of(value: object) -> str:
-    """Of JSON data, in which a dataclass stands for its fields that are not at their defaults.
+    """Hashes JSON data. A dataclass counts as those of its fields that differ from their defaults.
 
     So classes may be renamed, and fields reordered or added. Renaming a field of a config, or
     changing its default, changes fingerprints and needs a new version of training runs.
@@ -146,9 +60,9 @@ def digest_of(value: object) -> str:
 
 
 def difference(found: Mapping[str, str], wanted: Mapping[str, str]) -> str | None:
-    parts = [part for part in {**wanted, **found} if found.get(part) != wanted.get(part)]
-    more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
-    return f"it differs in {parts[0]}{more}" if parts else None
+    names = [name for name in {**wanted, **found} if found.get(name) != wanted.get(name)]
+    more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return f"it differs in {names[0]}{more}" if names else None
 
 
 @contextmanager
@@ -168,14 +82,14 @@ def unchanged(checkpoint: Checkpoint, progress: Progress = no_progress) -> Itera
 
 
 def check_weights(checkpoint: Checkpoint, progress: Progress = no_progress) -> None:
-    """Hashes the files that the cache does not vouch for."""
+    """Compares the files with the digests, and hashes them again unless they are cached."""
     wanted = {name: checkpoint.digests[name] for name in sorted(checkpoint.tensors)}
     if how := difference(_tensor_digests(checkpoint, progress), wanted):
         raise _changed(checkpoint, how)
 
 
 def check_tokenizer(checkpoint: Checkpoint) -> None:
-    """For the end of a start, in which it is read several times."""
+    """Call this when start-up ends, since the tokenizer's files are read several times before."""
     wanted = {name: each for name, each in checkpoint.digests.items() if name in _TOKENIZER_FILES}
     if how := difference(_tokenizer_digests(checkpoint), wanted):
         raise _changed(checkpoint, how)
@@ -211,7 +125,7 @@ def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str
 
     for file, tensors in _by_file(checkpoint).items():
         try:
-            found.update(zip(tensors, file_digests(tensors, report), strict=True))
+            found.update(zip(tensors, _file_digests(tensors, report), strict=True))
         except (OSError, LookupError, ValueError, TypeError) as error:
             raise _changed(checkpoint, f"{file.name} cannot be read ({error})") from error
     if 0 < done < total:  # The rest was cached, or in small files.
@@ -226,7 +140,7 @@ def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str
 
 
 def _refuse_if_written(checkpoint: Checkpoint, before: Mapping[Path, Stamp]) -> None:
-    """The time of change alone says little: it also moves when another file takes the name."""
+    """Ignores ctime, which also moves when another file takes this one's name."""
     for file, now in _stamps(checkpoint).items():
         if file in before and now._replace(ctime_ns=0) != before[file]._replace(ctime_ns=0):
             raise _changed(checkpoint, f"{file.name} was written to while it was read")
@@ -234,7 +148,7 @@ def _refuse_if_written(checkpoint: Checkpoint, before: Mapping[Path, Stamp]) -> 
 
 def _stamps(checkpoint: Checkpoint) -> dict[Path, Stamp]:
     try:
-        return {file: stamp_of(path_of(each[0])) for file, each in _by_file(checkpoint).items()}
+        return {file: Stamp.of(path_of(each[0])) for file, each in _by_file(checkpoint).items()}
     except OSError as error:
         raise _changed(checkpoint, f"{error.filename} cannot be read ({error.strerror})") from error
 
@@ -254,3 +168,87 @@ def _by_file(checkpoint: Checkpoint) -> dict[Path, list[TensorInfo]]:
 
 def _changed(checkpoint: Checkpoint, how: str) -> WeightsChangedError:
     return WeightsChangedError(f"{checkpoint.name} has changed since it was opened: {how}")
+
+
+def _file_digests(tensors: Sequence[TensorInfo], report: Callable[[int], None]) -> list[str]:
+    """Hashes tensors of one file. `report` gets the size of each that was not cached."""
+    path = path_of(tensors[0])
+    stamp = Stamp.of(path)
+    _wait_for_next_tick(stamp)
+    keys = [f"{each.stored_as} {each.offset} {stored_bytes(each)}" for each in tensors]
+    with _cached_digests(tensors[0].file, path, stamp) as known:
+        new = {at: each for at, each in zip(keys, tensors, strict=True) if at not in known}
+        pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))
+        try:
+            for key, digest in zip(new, pool.map(tensor_digest, new.values()), strict=True):
+                known[key] = digest
+                if stamp.size >= _LARGE_BYTES:
+                    report(stored_bytes(new[key]))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [known[key] for key in keys]
+
+
+def _wait_for_next_tick(stamp: Stamp) -> None:
+    """A write in the same tick of the file system's clock as the last leaves the stamp as it is."""
+    tick = 0.02 if stamp.ctime_ns % 10**9 else 2.0
+    time.sleep(min(tick, max(0.0, stamp.ctime_ns / 1e9 + tick - time.time())))
+
+
+@contextmanager
+def _cached_digests(name: Path, path: Path, stamp: Stamp) -> Iterator[dict[str, str]]:
+    """Yields a file's cached digests, and saves those that the caller adds.
+
+    The cache file is locked meanwhile, so that other processes wait instead of hashing too.
+    """
+    with ExitStack() as stack:
+        entry, known = None, {}
+        with suppress(OSError, RuntimeError):
+            if stamp.size >= _LARGE_BYTES and not _is_on_tmpfs(path):
+                key = _cache_key(path, stamp)
+                entry = stack.enter_context(open(_cache_file(name), "a+b", 0, opener=_open_private))
+                fcntl.flock(entry, fcntl.LOCK_EX)
+                entry.seek(0)
+                checksum, _, content = entry.read().partition(b"\n")
+                if checksum == _checksum(key, content):
+                    known = json.loads(content)
+        count = len(known)
+        yield known
+        with suppress(OSError):
+            if entry and len(known) > count and Stamp.of(path) == stamp:
+                content = json.dumps(known).encode()
+                entry.truncate(0)
+                entry.write(b"%s\n%s" % (_checksum(key, content), content))
+
+
+def _is_on_tmpfs(path: Path) -> bool:
+    """On tmpfs, a write through a memory map can leave the file's times as they are."""
+    device = path.stat().st_dev
+    mount = rb"^\d+ \d+ %d:%d .* - tmpfs " % (os.major(device), os.minor(device))
+    return bool(re.search(mount, Path("/proc/self/mountinfo").read_bytes(), re.MULTILINE))
+
+
+def _cache_key(path: Path, stamp: Stamp) -> bytes:
+    """Includes some of the bytes, since the files of a read-only image can have fixed times."""
+    key = b"%d %d %d %d " % (stamp.inode, stamp.size, stamp.mtime_ns, stamp.ctime_ns)
+    with path.open("rb") as stream:
+        starts = range(0, stamp.size, stamp.size // _SAMPLES + 1)
+        return key + b"".join(os.pread(stream.fileno(), _SAMPLE_BYTES, at) for at in starts)
+
+
+def _checksum(key: bytes, content: bytes) -> bytes:
+    return hashlib.sha256(key + content).hexdigest().encode()
+
+
+def _cache_file(name: Path) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", _CACHE_FOLDER)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder / hashlib.sha256(os.fsencode(os.path.realpath(name))).hexdigest()
+
+
+def _open_private(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    if os.fstat(descriptor).st_uid != os.geteuid():
+        os.close(descriptor)
+        raise PermissionError(f"{path} is another user's")
+    return descriptor

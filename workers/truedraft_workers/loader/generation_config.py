@@ -1,4 +1,4 @@
-"""A checkpoint's stop tokens and sampling defaults."""
+"""Reads a checkpoint's stop tokens and sampling defaults from `generation_config.json`."""
 
 import reprlib
 from pathlib import Path
@@ -16,10 +16,10 @@ GENERATION_FILE = "generation_config.json"
 _DEFAULTS = (*sorted(SAMPLING_OPTIONS.keys() - {"temperature"}), "min_new_tokens", "stop_strings")
 
 _BAN = -1e6
-"""Finite, so that a constraint that allows only banned tokens can still be met."""
+"""The bias of a banned token is finite, so that a grammar that allows no other can still be met."""
 
 # Settings that this server lacks, each with the values at which it does nothing.
-_LACKING: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "begin_suppress_tokens": ([],),
     "dola_layers": (),
     "encoder_no_repeat_ngram_size": (0,),
@@ -34,13 +34,13 @@ _LACKING: dict[str, tuple[object, ...]] = {
     "token_healing": (False,),
     "watermarking_config": (),
 }
-_LACKING_FILTERS: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED_FILTERS: dict[str, tuple[object, ...]] = {
     "epsilon_cutoff": (0,),
     "eta_cutoff": (0,),
     "top_h": (),
     "typical_p": (1,),
 }
-"""They do nothing without `do_sample`."""
+"""These do nothing without `do_sample`."""
 
 
 def read_generation(folder: Path, config: Fields, vocab_size: int) -> GenerationConfig:
@@ -58,10 +58,12 @@ def read_generation(folder: Path, config: Fields, vocab_size: int) -> Generation
         if key in settings
     }
     bias = {token: each for found in biases.values() for token, each in (found or {}).items()}
-    lacking = _LACKING | (_LACKING_FILTERS if settings.flag("do_sample") else {})
+    unsupported = _UNSUPPORTED | (_UNSUPPORTED_FILTERS if settings.flag("do_sample") else {})
     unapplied = [key for key, value in (defaults | biases).items() if value is None]
     unapplied += [
-        key for key in lacking if key in settings and settings.values[key] not in lacking[key]
+        key
+        for key in unsupported
+        if key in settings and settings.values[key] not in unsupported[key]
     ]
     usable = {key: value for key, value in defaults.items() if value is not None}
     sampling = {key: usable.pop(key) for key in SAMPLING_OPTIONS if key in usable}
@@ -89,7 +91,7 @@ def _temperature(settings: Fields) -> float:
 
 
 def _biases(key: str, value: Any, eos_ids: set[int]) -> dict[int, float] | None:
-    """None unless the value is a list whose every entry is about a single token."""
+    """Returns None unless the value is a list whose every entry names a single token."""
     if type(value) is not list:
         return None
     biases = {}

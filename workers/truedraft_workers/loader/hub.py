@@ -1,9 +1,10 @@
-"""Where a checkpoint's files come from.
+"""Finds a checkpoint's files, in a local folder or on the Hugging Face hub.
 
-Checkpoints on the Hugging Face hub, fetched by file name since mirrors may not list files.
+Files are fetched from the hub by name, since a mirror may not be able to list them.
 """
 
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
+from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
 CONFIG_FILE = "config.json"
@@ -25,12 +27,21 @@ OPTIONAL_TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    # A chat is rendered by no other named template.
+    # Chats use no named template other than these two.
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-GGUF_REFUSAL = "GGUF weights are not supported; use the model's safetensors checkpoint"
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_GGUF_REFUSAL = "GGUF weights are not supported; use the model's safetensors checkpoint"
+_INDEX = ".index.json"
+_WEIGHTS_FILES = (
+    "model.safetensors",
+    f"model.safetensors{_INDEX}",
+    "pytorch_model.bin",
+    f"pytorch_model.bin{_INDEX}",
+)
+# The client lets its HTTP library's errors through, and those of its Xet downloader.
+_FAILURES = (OSError, RuntimeError, ValueError, httpx.HTTPError)
 
 
 def adapter_refusal(sign: str) -> SetupError:
@@ -63,8 +74,8 @@ class Source(ABC):
         return path
 
     def refuse_adapter(self) -> None:
-        """transformers would apply it, so the weights alone are not the model that is meant."""
-        for filename in filter(self.has, ADAPTER_FILES):
+        """transformers would apply the adapter, so the weights alone are the wrong model."""
+        for filename in filter(self.has, _ADAPTER_FILES):
             raise adapter_refusal(filename)
 
 
@@ -83,37 +94,33 @@ class FolderSource(Source):
 
     def missing(self, what: str) -> SetupError:
         if any(self.folder.glob("*.gguf")) and not any(self.folder.glob("*.safetensors")):
-            return SetupError(GGUF_REFUSAL)
+            return SetupError(_GGUF_REFUSAL)
         return SetupError(f"the folder has no {what}")
 
 
-# The client lets its HTTP library's errors through, and those of its Xet downloader.
-_FAILURES = (OSError, RuntimeError, ValueError, httpx.HTTPError)
-
-
 class HubSource(Source):
-    """One commit of a repository. If the hub does not serve it, the cache alone does."""
+    """One commit of a repository. If the hub cannot be reached, only the cache is used."""
 
     def __init__(self, repo_id: str, revision: str | None) -> None:
         self._repo_id = repo_id
         self._revision = revision
         self._hub_failure: Exception | None = None
-        # Asked once, here: without a hub, the client retries at length for each uncached file.
+        # Without a hub, the client retries at length for each uncached file, so ask only once.
         try:
-            self._ask_for(CONFIG_FILE)
+            self._fetch_metadata(CONFIG_FILE)
         except _FAILURES as error:
             self._hub_failure = error
         if _status(self._hub_failure) == 404:
             # An adapter alone comes without a config.
-            for filename in ADAPTER_FILES:
+            for filename in _ADAPTER_FILES:
                 with suppress(*_FAILURES):
-                    self._ask_for(filename)
+                    self._fetch_metadata(filename)
                     raise adapter_refusal(filename)
         self.folder = self.require(CONFIG_FILE).parent
         # The cache names the folder after the commit, and a branch could move between two files.
         self._revision = self.folder.name
-        # In the cache, it is still seen when the hub is out of reach.
-        self.fetch(ADAPTER_FILES[0])
+        # Once it is in the cache, an adapter is refused even when the hub is out of reach.
+        self.fetch(_ADAPTER_FILES[0])
         self.refuse_adapter()
 
     def has(self, filename: str) -> bool:
@@ -122,7 +129,7 @@ class HubSource(Source):
         if self._hub_failure:
             return False
         try:
-            self._ask_for(filename)
+            self._fetch_metadata(filename)
         except _FAILURES as error:
             self._raise_unless_absent(error, filename)
             return False
@@ -146,12 +153,12 @@ class HubSource(Source):
 
     def missing(self, what: str) -> SetupError:
         if "gguf" in self._repo_id.lower():
-            return SetupError(GGUF_REFUSAL)
+            return SetupError(_GGUF_REFUSAL)
         if self._hub_failure:
             return SetupError(self._explain(self._hub_failure, what))
         return SetupError(f"the repository has no {what}")
 
-    def _ask_for(self, filename: str) -> None:
+    def _fetch_metadata(self, filename: str) -> None:
         with _quiet_client():
             get_hf_file_metadata(hf_hub_url(self._repo_id, filename, revision=self._revision))
 
@@ -179,6 +186,64 @@ class HubSource(Source):
             )
         cause = f"HTTP {status}" if status else str(error) or type(error).__name__
         return f"cannot download {what} from the hub ({cause})"
+
+
+def find_source(name: str, revision: str | None) -> Source:
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        if revision is not None:
+            raise SetupError(f"this is a folder, and a revision ({revision}) needs a hub id")
+        return FolderSource(path)
+    if name.lower().endswith(".gguf") or "gguf:" in name.lower():
+        raise SetupError(_GGUF_REFUSAL)
+    if path.exists():
+        raise SetupError(f"this is a file; give the folder that holds {CONFIG_FILE}")
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError as error:
+        raise SetupError("no such folder, and not a hub id of the form owner/name") from error
+    return HubSource(name, revision)
+
+
+def find_weight_files(source: Source, config: Fields) -> list[str]:
+    """Looks for the same files as transformers, in the same order."""
+    if named := config.text("transformers_weights", ""):
+        return _files_of(source, _inside(named, CONFIG_FILE))
+    for filename in filter(source.has, _WEIGHTS_FILES):
+        if isinstance(source, FolderSource):
+            _refuse_if_stale(source, filename)
+        return _files_of(source, filename)
+    raise source.missing("model.safetensors, pytorch_model.bin or index of either")
+
+
+def _files_of(source: Source, filename: str) -> list[str]:
+    if not filename.endswith(_INDEX):
+        return [filename]
+    weight_map = Fields.read(source.require(filename)).section("weight_map")
+    shards = {weight_map.text(tensor) for tensor in weight_map.values}
+    return [_inside(shard, filename) for shard in sorted(shards)]
+
+
+def _inside(filename: str, named_by: str) -> str:
+    if Path(filename).is_absolute() or ".." in Path(filename).parts:
+        raise SetupError(f"{named_by} names {filename}, which is outside the checkpoint")
+    return filename
+
+
+def _refuse_if_stale(source: FolderSource, filename: str) -> None:
+    """`save_pretrained` writes the config and then the shards, and leaves an old single file."""
+    index = f"{filename}{_INDEX}"
+
+    def age(name: str) -> int:
+        return -(source.folder / name).stat().st_mtime_ns
+
+    if source.has(index) and age(filename) > age(CONFIG_FILE) >= age(index):
+        shards = _files_of(source, index)
+        if shards != [filename] and all(map(source.has, shards)):
+            raise SetupError(
+                f"it seems that {filename} is left from an earlier save, since {CONFIG_FILE} and "
+                f"{index} are newer; remove the file or the index, whichever is not meant"
+            )
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -1,9 +1,5 @@
-"""Reads a rank's slices of a checkpoint, and packs them.
+"""Reads a rank's slices of a checkpoint's tensors, and packs them for the kernels."""
 
-Reads some rows of a stored tensor, and nothing else of its file.
-"""
-
-import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,72 +8,35 @@ import torch
 
 from truedraft_workers.config.checkpoint import Checkpoint, TensorInfo
 from truedraft_workers.loader.shapes import D2T
-from truedraft_workers.loader.weight_files import (
-    FP8,
-    MXFP4,
-    path_of,
-    start_of,
-    stored_bytes,
-    total_bytes,
-)
-from truedraft_workers.quantization.packed import (
-    CodedRows,
-    Fp4Rows,
-    Fp8Rows,
-    MatrixShard,
-    PackedMatrix,
-    Quantizer,
-    pack,
-)
+from truedraft_workers.loader.weight_files import map_rows, total_bytes
+from truedraft_workers.quantization.codecs import QuantizedRows
+from truedraft_workers.quantization.formats import FORMAT_OF_DTYPE, size_in_file
+from truedraft_workers.quantization.packed import MatrixShard, PackedMatrix, Quantizer, pack
 from truedraft_workers.utils.arena import Arena
-from truedraft_workers.utils.startup import Progress, SetupError, no_progress
+from truedraft_workers.utils.startup import Progress, no_progress
 
-DTYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "I64": torch.int64,
-    "I32": torch.int32,
-}
+_TORCH_DTYPES = {dtype: each.codec.dtype for dtype, each in FORMAT_OF_DTYPE.items()}
+_TORCH_DTYPES |= {"I64": torch.int64, "I32": torch.int32}
+
+_Slice = tuple[str, range]
+"""The name of a linear layer, and some of its outputs."""
 
 
 def read_rows(info: TensorInfo, rows: range) -> torch.Tensor:
-    """Codes and powers of two come as bytes. A rank never unpickles anything."""
-    dtype = DTYPES.get(info.dtype, torch.uint8)
-    row_bytes = stored_bytes(replace(info, shape=info.shape[1:]))
-    shape = (len(rows), *((row_bytes,) if info.dtype == MXFP4 else info.shape[1:]))
-    if not (size := len(rows) * row_bytes):
+    """Some rows of a tensor as they are stored. Quantized codes and e8m0 scales come as bytes."""
+    dtype, shape = _TORCH_DTYPES.get(info.dtype, torch.uint8), (len(rows), *info.shape[1:])
+    if dtype == torch.uint8 and len(shape) == 2:
+        shape = (len(rows), size_in_file(info.dtype, shape[1:]))
+    if 0 in shape:
         return torch.empty(shape, dtype=dtype)
-    try:
-        start = start_of(info) + rows.start * row_bytes
-        skipped = start % mmap.ALLOCATIONGRANULARITY
-        # The file is mapped anew for each read, so that its pages are never resident beside the
-        # packed copy for long.
-        with path_of(info).open("rb") as stream:
-            region = mmap.mmap(
-                stream.fileno(), skipped + size, offset=start - skipped, access=mmap.ACCESS_COPY
-            )
-    except (OSError, LookupError, ValueError) as error:
-        raise SetupError(f"cannot read {info.stored_as} from {info.file}: {error}") from error
-    values = torch.frombuffer(region, dtype=torch.uint8, offset=skipped)
-    return (values.clone() if start % max(dtype.itemsize, 4) else values).view(dtype).view(shape)
-
-
-def read_coded(info: TensorInfo, rows: range) -> CodedRows:
-    assert info.scales
-    outputs, inputs = info.scales.block
-    scales = read_rows(info.scales.tensor, range(rows.start // outputs, -(-rows.stop // outputs)))
-    if info.dtype == FP8:
-        return Fp8Rows(read_rows(info, rows), scales, rows.start % outputs, outputs, inputs)
-    return Fp4Rows(read_rows(info, rows), scales)
-
-
-Part = tuple[str, range]
-"""A linear layer and some of its outputs."""
+    values = torch.frombuffer(map_rows(info, rows), dtype=torch.uint8)
+    # Packing moves whole words, which a file need not have aligned.
+    is_aligned = values.data_ptr() % max(dtype.itemsize, 4) == 0
+    return (values if is_aligned else values.clone()).view(dtype).view(shape)
 
 
 class ShardReader:
-    """Reads for rank `index` of `ranks`. Names are those of modules, without `.weight`."""
+    """Reads for rank `index` of `ranks`. Most methods take the name of a module, not a tensor."""
 
     def __init__(
         self,
@@ -93,14 +52,14 @@ class ShardReader:
         self.ranks = ranks
         self.bytes_read = 0
         self.packed_bytes = 0
-        """Of the matrices that one row goes through, which leaves out most experts."""
+        """The bytes of the matrices that one token goes through, without its unused experts."""
         self.matrices: list[PackedMatrix] = []
         self.checkpoint = checkpoint
         self._progress = progress
         self._quantizer = quantizer
         self._move = move
-        self._passed_tensors: set[str] = set()
-        self._bytes_passed = 0
+        self._reported: set[str] = set()
+        self._bytes_reported = 0
         self._arena = Arena()
 
     def outputs_of(self, name: str) -> int:
@@ -114,10 +73,10 @@ class ShardReader:
         return self.tensor(f"{name}.bias")
 
     def tensor(self, name: str, rows: range | None = None) -> torch.Tensor:
-        """By its full name, in fp32 or, if it holds integers, in int64."""
+        """A tensor by its full name, in fp32 or, if it holds integers, in int64."""
         shape = self.checkpoint.tensors[name].shape
         values = self._read(name, range(shape[0]) if rows is None else rows)
-        self._passed(name)
+        self._report_progress(name)
         return values.to(torch.float32 if values.is_floating_point() else torch.int64, copy=True)
 
     def draft_ids(self) -> torch.Tensor:
@@ -127,26 +86,28 @@ class ShardReader:
 
     def matrix(
         self,
-        parts: Sequence[Part],
+        slices: Sequence[_Slice],
         *,
         alternate: bool = False,
         precise: bool = False,
         unquantized: bool = False,
         share: float = 1.0,
     ) -> PackedMatrix:
-        """Some outputs of one or more linear layers, with their biases, packed as one.
+        """Packs some outputs of one or more linear layers, with their biases, as one matrix.
 
-        A precise matrix is never quantized below int8. A row goes through `share` of it.
+        A `precise` matrix is never quantized below int8. A token goes through `share` of it.
         """
-        quantizer = self._quantizer.with_int8() if self._quantizer and precise else self._quantizer
-        shards = [self._shard(*part) for part in parts]
-        return self._pack(parts, shards, alternate, None if unquantized else quantizer, share)
+        quantizer = None if unquantized else self._quantizer
+        if quantizer and precise:
+            quantizer = replace(quantizer, quantization="int8")
+        shards = [self._shard(*each) for each in slices]
+        return self._pack(slices, shards, alternate, quantizer, share)
 
-    def transposed(self, parts: Sequence[Part]) -> PackedMatrix:
-        """Each part with its outputs as inputs. Codes cannot be turned, so they become fp32."""
+    def transposed(self, slices: Sequence[_Slice]) -> PackedMatrix:
+        """Packs the transpose of each slice. Quantized weights are widened to fp32 for that."""
 
-        def turn(part: Part) -> MatrixShard:
-            shard = self._shard(*part)
+        def transpose(name: str, outputs: range) -> MatrixShard:
+            shard = self._shard(name, outputs)
             return MatrixShard(
                 range(shard.depth),
                 len(shard.outputs),
@@ -154,53 +115,57 @@ class ShardReader:
                 lambda span: shard.read(shard.outputs).T[span.start : span.stop].contiguous(),
             )
 
-        return self._pack(parts, [*map(turn, parts)], False, self._quantizer, 1.0)
+        return self._pack(slices, [transpose(*each) for each in slices], False, self._quantizer)
 
     def _pack(
         self,
-        parts: Sequence[Part],
+        slices: Sequence[_Slice],
         shards: Sequence[MatrixShard],
         alternate: bool,
         quantizer: Quantizer | None,
-        share: float,
+        share: float = 1.0,
     ) -> PackedMatrix:
         packed = pack(shards, self._arena, alternate=alternate, quantizer=quantizer)
         self.packed_bytes += round(share * packed.panels.nbytes)
         packed = self._move(packed) if self._move else packed
         self.matrices.append(packed)
-        for name, _ in parts:
-            self._passed(f"{name}.weight")
+        for name, _ in slices:
+            self._report_progress(f"{name}.weight")
         return packed
 
     def _shard(self, name: str, outputs: range) -> MatrixShard:
         tensors, weight = self.checkpoint.tensors, f"{name}.weight"
         info = tensors[weight]
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in tensors else None
-        dtype = torch.float32 if info.scales else DTYPES[info.dtype]
-        shard = MatrixShard(outputs, info.shape[1], dtype, partial(self._read, weight), bias)
-        if not info.scales:
-            return shard
-        read_codes = partial(self._read_coded, weight)
-        return replace(shard, coding="fp8" if info.dtype == FP8 else "mxfp4", read_codes=read_codes)
+        format, read = FORMAT_OF_DTYPE[info.dtype], partial(self._read, weight)
+        if not format.is_quantized:
+            return MatrixShard(outputs, info.shape[1], format.codec.dtype, read, bias)
+        quantized = format, partial(self._read_quantized, info)
+        return MatrixShard(outputs, info.shape[1], torch.float32, read, bias, quantized)
 
     def _read(self, tensor: str, rows: range) -> torch.Tensor:
         info = self.checkpoint.tensors[tensor]
-        if info.scales:
-            return self._read_coded(tensor, rows).decode()
+        if (format := FORMAT_OF_DTYPE.get(info.dtype)) and format.is_quantized:
+            return format.codec.dequantize(self._read_quantized(info, rows))
+        return self._read_stored(info, rows)
+
+    def _read_quantized(self, info: TensorInfo, rows: range) -> QuantizedRows:
+        assert info.scales
+        outputs, _ = block = info.scales.block
+        scale_rows = range(rows.start // outputs, -(-rows.stop // outputs))
+        scales = self._read_stored(info.scales.tensor, scale_rows)
+        return QuantizedRows(self._read_stored(info, rows), scales, block, rows.start % outputs)
+
+    def _read_stored(self, info: TensorInfo, rows: range) -> torch.Tensor:
         values = read_rows(info, rows)
         self.bytes_read += values.nbytes
         return values
 
-    def _read_coded(self, tensor: str, rows: range) -> CodedRows:
-        coded = read_coded(self.checkpoint.tensors[tensor], rows)
-        self.bytes_read += coded.codes.nbytes + coded.scales.nbytes
-        return coded
-
-    def _passed(self, tensor: str) -> None:
+    def _report_progress(self, tensor: str) -> None:
         checkpoint = self.checkpoint
-        if tensor not in self._passed_tensors:
-            self._passed_tensors.add(tensor)
-            self._bytes_passed += total_bytes({tensor: checkpoint.tensors[tensor]})
+        if tensor not in self._reported:
+            self._reported.add(tensor)
+            self._bytes_reported += total_bytes({tensor: checkpoint.tensors[tensor]})
             self._progress(
-                f"Loading {checkpoint.name}", self._bytes_passed, checkpoint.weight_bytes
+                f"Loading {checkpoint.name}", self._bytes_reported, checkpoint.weight_bytes
             )

@@ -1,33 +1,29 @@
-"""The tensors that a config calls for, by the names that transformers gives them.
+"""The names and shapes of the tensors that a config calls for, and the check of a checkpoint's.
 
-A drafter's tensors, by the names under which they are read whatever their file calls them.
+A model's tensors go by the names that transformers gives them. A drafter's go by one set of names
+for each kind, whatever its files call them.
 """
 
-from truedraft_workers.config.checkpoint import DecoderConfig
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from truedraft_workers.config.checkpoint import DecoderConfig, TensorInfo, Tensors
 from truedraft_workers.config.drafter import (
     DFlashConfig,
     DrafterConfig,
     Eagle3Config,
     OwnVocabulary,
 )
+from truedraft_workers.config.model import BY_TOKEN
 from truedraft_workers.config.sharding import Shapes, linear, norms
+from truedraft_workers.loader.weight_files import stored_bytes
+from truedraft_workers.models.base import Family
+from truedraft_workers.quantization.formats import FLOAT_DTYPES
+from truedraft_workers.utils.startup import SetupError
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
-
-
-def model_shapes(config: DecoderConfig) -> Shapes:
-    hidden = config.hidden_size
-    shapes = {EMBEDDING: (config.vocab_size, hidden), **stack_shapes(config, prefix="model.")}
-    if not config.tie_word_embeddings:
-        shapes[LM_HEAD] = shapes[EMBEDDING]
-    return shapes
-
-
-def stack_shapes(config: DecoderConfig, prefix: str) -> Shapes:
-    return config.stack.shapes(prefix, config.hidden_size, config.vocab_size)
-
-
 OWN_EMBEDDING = "embed_tokens.weight"
 MASK_EMBEDDING = "mask_embedding.weight"
 D2T = "d2t"
@@ -35,18 +31,75 @@ D2T = "d2t"
 T2D = "t2d"
 """For each target id, whether a reduced head has it."""
 
+_INDICES = ("I64", "I32")
+_MAP_DTYPES = {D2T: _INDICES, T2D: ("BOOL", "U8")}
+_OTHER_MODALITIES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+)\.")
+_TEXT_MODEL = (r"^model\.language_model\.", "model.")
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
+
+
+def model_shapes(config: DecoderConfig) -> Shapes:
+    vocab, hidden = config.vocab_size, config.hidden_size
+    shapes = {EMBEDDING: (vocab, hidden), **config.stack.shapes("model.", hidden, vocab)}
+    if not config.tie_word_embeddings:
+        shapes[LM_HEAD] = shapes[EMBEDDING]
+    return shapes
+
 
 def drafter_shapes(config: DecoderConfig, drafter: DrafterConfig) -> Shapes:
-    shapes = stack_shapes(config, prefix="") | _vocabulary(config, drafter.vocabulary)
+    hidden = config.hidden_size
+    shapes = config.stack.shapes("", hidden, config.vocab_size)
+    shapes |= _vocabulary(config, drafter.vocabulary)
     if isinstance(drafter, DFlashConfig):
         return shapes | _dflash(config, drafter) | _dflash2(config, drafter)
     if isinstance(drafter, Eagle3Config):
         return shapes | _eagle3(config, drafter, shapes)
-    hidden = config.hidden_size
     shapes |= norms(hidden, "enorm", "hnorm")
     if drafter.whole_streams:
         return shapes | linear("e_proj", hidden, hidden) | linear("h_proj", hidden, hidden)
     return shapes | linear("eh_proj", hidden, 2 * hidden)
+
+
+def rename_model_tensors(stored: Tensors, family: Family) -> Tensors:
+    """Also drops the vision and audio towers, and gives each expert tensors of its own."""
+    rules = [(re.compile(pattern), new) for pattern, new in (_TEXT_MODEL, *family.renames)]
+    tensors: Tensors = {}
+    for name, tensor in stored.items():
+        if _OTHER_MODALITIES.match(name):
+            continue
+        for pattern, new in rules:
+            name = pattern.sub(new, name)
+        for own_name, own in _split_experts(name, tensor).items():
+            if other := tensors.get(own_name):
+                raise SetupError(f"{other.stored_as} and {own.stored_as} are the same weights")
+            tensors[own_name] = own
+    return tensors
+
+
+def check_tensors(tensors: Tensors, expected: Shapes) -> None:
+    if missing := [name for name in expected if name not in tensors]:
+        raise SetupError(f"the weights lack {_first_of(missing)}")
+    if extra := [name for name in tensors if name not in expected]:
+        stored = [tensors[name].stored_as or name for name in extra]
+        raise SetupError(f"config.json does not account for {_first_of(stored)} in the weights")
+    for name, shape in expected.items():
+        tensor = tensors[name]
+        dtypes = _INDICES if name.endswith(BY_TOKEN) else _MAP_DTYPES.get(name, FLOAT_DTYPES)
+        if tensor.dtype not in dtypes and not tensor.scales:
+            supported = ", ".join(dtypes)
+            raise SetupError(f"{name} has dtype {tensor.dtype}; only {supported} are supported")
+        if tensor.shape != shape:
+            raise SetupError(
+                f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}"
+            )
+
+
+def check_and_rename(
+    tensors: Tensors, expected: Shapes, published: Callable[[str], str]
+) -> Tensors:
+    """Checks the tensors under their published names, so that errors use those names."""
+    check_tensors(tensors, {published(name): shape for name, shape in expected.items()})
+    return {name: tensors[published(name)] for name in expected}
 
 
 def _vocabulary(config: DecoderConfig, own: OwnVocabulary) -> Shapes:
@@ -62,10 +115,7 @@ def _vocabulary(config: DecoderConfig, own: OwnVocabulary) -> Shapes:
 
 def _dflash(config: DecoderConfig, dflash: DFlashConfig) -> Shapes:
     hidden, rank = config.hidden_size, dflash.markov_rank
-    shapes: Shapes = {
-        "fc.weight": (hidden, dflash.tap_count * hidden),
-        "hidden_norm.weight": (hidden,),
-    }
+    shapes = linear("fc", hidden, dflash.tap_count * hidden) | norms(hidden, "hidden_norm")
     if dflash.mask_embedding:
         shapes[MASK_EMBEDDING] = (hidden,)
     if rank:
@@ -97,10 +147,7 @@ def _dflash2(config: DecoderConfig, dflash: DFlashConfig) -> Shapes:
 
 def _eagle3(config: DecoderConfig, eagle: Eagle3Config, plain: Shapes) -> Shapes:
     hidden, tapped = config.hidden_size, eagle.target_hidden_size
-    shapes: Shapes = {
-        "fc.weight": (hidden, eagle.tap_count * tapped),
-        "layers.0.hidden_norm.weight": (hidden,),
-    }
+    shapes = linear("fc", hidden, eagle.tap_count * tapped) | norms(hidden, "layers.0.hidden_norm")
     for projection in "qkv":
         name = f"layers.0.self_attn.{projection}_proj.weight"
         shapes[name] = (plain[name][0], 2 * hidden)
@@ -109,3 +156,26 @@ def _eagle3(config: DecoderConfig, eagle: Eagle3Config, plain: Shapes) -> Shapes
     if eagle.fc_norm:
         shapes |= {f"fc_norm.{tap}.weight": (tapped,) for tap in range(eagle.tap_count)}
     return shapes
+
+
+def _split_experts(name: str, tensor: TensorInfo) -> Tensors:
+    fused = _FUSED_EXPERTS.fullmatch(name)
+    if not fused or len(tensor.shape) != 3:
+        return {name: tensor}
+    module, matrix, suffix = fused.groups("")
+    kinds = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else (matrix,)
+    experts, rows, columns = tensor.shape
+    if rows % len(kinds):
+        raise SetupError(f"{tensor.stored_as} has {rows} rows an expert, which cannot be halved")
+    piece = replace(tensor, shape=(rows // len(kinds), columns))
+    names = [
+        f"{module}.{index}.{kind}.weight{suffix}" for index in range(experts) for kind in kinds
+    ]
+    return {
+        own: replace(piece, offset=tensor.offset + place * stored_bytes(piece))
+        for place, own in enumerate(names)
+    }
+
+
+def _first_of(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"

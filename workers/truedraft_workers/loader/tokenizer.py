@@ -41,7 +41,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
-    """That tokenizer, with the chat template and the names of the special tokens."""
+    """Wraps `read_tokenizer` with the chat template and the names of the special tokens."""
     # A host that only runs ranks can do without this slow import.
     from transformers import PreTrainedTokenizerFast
 
@@ -51,7 +51,7 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
             folder, local_files_only=True
         )
         if not tokenizer.chat_template:
-            # Where the processor of a multimodal model has saved it.
+            # The processor of a multimodal model saves it in this file.
             tokenizer.chat_template = _settings(folder, "chat_template.json").values.get(
                 "chat_template"
             )
@@ -61,7 +61,7 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
 
 
 def end_token_ids(folder: Path) -> set[int]:
-    """Of the tokens that the tokenizer's settings name as the end of a text or of a turn."""
+    """The ids of the tokens that the tokenizer's settings name as the end of a text or a turn."""
     tokenizer, ids = read_tokenizer(folder), set()
     for filename in (TOKENIZER_SETTINGS_FILE, "special_tokens_map.json"):
         named = dict(_settings(folder, filename).values)

@@ -1,4 +1,4 @@
-"""Finds where the tensors lie in a file that `torch.save` wrote, which is a zip archive.
+"""The `TensorSource` for files that `torch.save` wrote, which are zip archives.
 
 Only torch's `weights_only` reader sees the pickle, and it loads no values. It runs in a child
 process, with limits on time and memory, unless this process has imported torch anyway.
@@ -17,11 +17,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from truedraft_workers.config.checkpoint import TensorInfo
+from truedraft_workers.config.checkpoint import TensorInfo, Tensors
 from truedraft_workers.utils.startup import SetupError
-
-BARE_TENSOR = "tensor"
-"""The name of what a file holds, if that is one tensor and no dictionary."""
 
 _Entry = tuple[str, str, list[int], int]
 _DTYPES = {
@@ -39,16 +36,20 @@ _MAX_SECONDS = 300
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-def is_pickled(file: Path) -> bool:
+def recognises(file: Path) -> bool:
     return file.suffix in (".bin", ".pt")
 
 
-def index_pickle(file: Path) -> dict[str, TensorInfo]:
+def index(file: Path) -> Tensors:
     entries = _describe(file) if "torch" in sys.modules else _describe_in_child(file)
     return {
         name: TensorInfo(file, dtype, tuple(shape), name, offset)
         for name, dtype, shape, offset in entries
     }
+
+
+def start_of(tensor: TensorInfo, path: Path) -> int:
+    return tensor.offset
 
 
 def _describe_in_child(file: Path) -> list[_Entry]:
@@ -78,7 +79,7 @@ def _describe(file: Path) -> list[_Entry]:
             f"from a pickle ({type(error).__name__}); use a safetensors checkpoint"
         ) from error
     if isinstance(content, torch.Tensor):
-        content = {BARE_TENSOR: content}
+        content = {"tensor": content}
     if not isinstance(content, dict):
         raise SetupError(f"{file.name} holds a {type(content).__name__}, not named tensors")
     return [
@@ -127,7 +128,7 @@ def _check_member(file: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo)
 
 
 def _limit_memory() -> None:
-    """Even this reader lets a few bytes of pickle ask for any amount."""
+    """Even with `weights_only`, a few bytes of pickle can ask for any amount of memory."""
     importlib.import_module("torch")
     in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     with contextlib.suppress(ValueError):  # The limit is lower already.

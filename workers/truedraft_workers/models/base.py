@@ -1,11 +1,23 @@
-"""What a family must say about itself."""
+"""The `Family` that each file of this package defines, and parsers for the keys that they share.
 
+A family reads `config.json` into a `Stack` of layer configs. The loader derives the names and
+shapes of its tensors from those, and `layers/` runs them. `qwen3_moe.py` is a short example.
+"""
+
+import reprlib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from truedraft_workers.config.checkpoint import DecoderConfig
+from truedraft_workers._native import MAX_EXPERTS
+from truedraft_workers.config.attention import AttentionConfig, Llama3Scaling, Rotary, YarnScaling
+from truedraft_workers.config.checkpoint import DecoderConfig, StackedConfig
 from truedraft_workers.config.drafter import DrafterConfig
+from truedraft_workers.config.model import Router, Stack
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.utils.startup import SetupError
+
+_MAX_LAYERS = 4096
+_ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -13,12 +25,12 @@ class MtpLayout:
     """Where a family keeps its MTP heads among the model's tensors."""
 
     count_key: str
-    """Says in `config.json` how many there are. Without it there is at most one."""
+    """The key of `config.json` that counts the heads. Without it there is at most one."""
     prefixes: Mapping[str, str]
-    """From the start of our name to that of the published one, which may hold `{head}`, the head's
-    index, and `{layer}`, its index if it were counted on from the model's layers."""
-    usual_count: int = 0
-    """What the published checkpoints hold, if their config does not say."""
+    """Maps our prefixes of tensor names to the published ones. In those, `{head}` is the head's
+    index, and `{layer}` is that index plus the number of the model's layers."""
+    default_count: int = 0
+    """How many heads the published checkpoints hold, if their config does not say."""
 
 
 AFTER_THE_LAYERS = MtpLayout(
@@ -52,18 +64,177 @@ class StoredDrafter:
     config: DecoderConfig
     drafter: DrafterConfig
     prefixes: Mapping[str, str]
-    """From the start of the drafter's name for a tensor to that of the model's."""
+    """Maps the drafter's prefixes of tensor names to those in the model's files."""
 
 
 @dataclass(frozen=True)
 class Family:
     architectures: tuple[str, ...]
+    """The class names that `config.json` may give under this key."""
     parse: Callable[[Fields], DecoderConfig]
-    """Takes the text model's part of `config.json`."""
+    """Takes `config.json`, with any `text_config` merged into it."""
     renames: tuple[tuple[str, str], ...] = ()
-    """Patterns and replacements that lead, in this order, from stored names to those of parts."""
+    """Regex substitutions, applied in order, that turn stored tensor names into transformers'."""
     mtp_layouts: tuple[MtpLayout, ...] = (AFTER_THE_LAYERS, UNDER_MTP)
     other_drafter: (
         Callable[[Fields, DecoderConfig, Collection[str]], StoredDrafter | None] | None
     ) = None
-    """Finds one that stands in the place of an MTP head, given the names of any tensors."""
+    """Finds a drafter that is stored in place of an MTP head, given any known tensor names."""
+
+
+def family_name(config: Fields) -> str:
+    """The family's key in the registry. A multimodal model's text part may be saved alone."""
+    return config.text("model_type").removesuffix("_text")
+
+
+def model_config(config: Fields, stack: Stack) -> StackedConfig:
+    """Completes a family's stack with the sizes that every model has.
+
+    The fields about attention only say what a drafter that is trained for the model copies.
+    """
+    require_silu(config)
+    hidden = config.integer("hidden_size")
+    default = AttentionConfig(max(hidden // 128, 1), 1, 128, Rotary(128, 1e6))
+    mixers = (layer.mixer for layer in stack.layers)
+    attention = next((mixer for mixer in mixers if isinstance(mixer, AttentionConfig)), default)
+    return StackedConfig(
+        model_type=family_name(config),
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=hidden,
+        intermediate_size=0,
+        num_hidden_layers=len(stack.layers),
+        num_attention_heads=attention.heads,
+        num_key_value_heads=attention.kv_heads,
+        head_dim=attention.head_dim,
+        max_position_embeddings=config.integer("max_position_embeddings", minimum=2),
+        rms_norm_eps=config.number("rms_norm_eps"),
+        rope_theta=(attention if attention.rotary.size else default).rotary.theta,
+        tie_word_embeddings=config.flag("tie_word_embeddings"),
+        parts=stack,
+    )
+
+
+def parse_attention(config: Fields, *, partial_rope: bool = False) -> AttentionConfig:
+    """Grouped-query attention with Llama's keys, and rope over all or the start of each head."""
+    heads = config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads", heads)
+    require_multiple("num_attention_heads", heads, "num_key_value_heads", kv_heads)
+    head_dim = config.integer("head_dim", config.integer("hidden_size") // heads)
+    rope, bias = flat_rope(config), config.flag("attention_bias")
+    if not partial_rope:
+        require_values(rope, partial_rotary_factor=1)
+    rotary = parse_rotary(config, rope, rotated_columns(rope, head_dim, 1.0))
+    return AttentionConfig(heads, kv_heads, head_dim, rotary, qkv_bias=bias, o_bias=bias)
+
+
+def parse_router(config: Fields, count_key: str) -> Router:
+    """transformers may write the number of experts under a key of its own."""
+    key = "num_local_experts" if "num_local_experts" in config else count_key
+    experts = config.integer(key, maximum=MAX_EXPERTS)
+    return Router(
+        experts,
+        chosen=config.integer("num_experts_per_tok", maximum=experts),
+        normalized=config.flag("norm_topk_prob"),
+        scale=config.number("routed_scaling_factor", 1.0),
+    )
+
+
+def with_expert_groups(config: Fields, router: Router) -> Router:
+    groups = config.integer("n_group", 1, maximum=max(router.experts // 2, 1))
+    kept = config.integer("topk_group", 1, maximum=groups)
+    require_multiple("the number of experts", router.experts, "n_group", groups)
+    if router.chosen > router.experts // groups * kept:
+        raise SetupError("num_experts_per_tok is more than topk_group groups hold")
+    return replace(router, groups=groups, kept_groups=kept)
+
+
+def layer_count(config: Fields) -> int:
+    return config.integer("num_hidden_layers", maximum=_MAX_LAYERS)
+
+
+def layer_kinds(
+    config: Fields, key: str, known: Collection[str], default: Callable[[int], str]
+) -> tuple[str, ...]:
+    """The kind of each layer, from a list in the config or else from the layer's index."""
+    layers = layer_count(config)
+    kinds = config.texts(key) if key in config else tuple(map(default, range(layers)))
+    if others := sorted(set(kinds) - set(known)):
+        raise SetupError(f"{others[0]} layers ({key}) are not supported")
+    if len(kinds) < layers:
+        raise SetupError(f"{key} has {len(kinds)} entries, for {layers} layers")
+    return kinds[:layers]
+
+
+def require_multiple(key: str, value: int, unit_key: str, unit: int) -> None:
+    if value % unit:
+        raise SetupError(f"{key} ({value}) is not a multiple of {unit_key} ({unit})")
+
+
+def require_silu(config: Fields, key: str = "hidden_act") -> None:
+    if (activation := config.text(key, "silu")) not in ("silu", "swish"):
+        raise SetupError(f"the activation {activation} ({key}) is not supported, only silu")
+
+
+def require_values(config: Fields, **supported: object) -> None:
+    """Refuses any other value of these keys, which the family does not implement."""
+    for key, value in supported.items():
+        if key in config and config.values[key] != value:
+            found = reprlib.repr(config.values[key])
+            raise SetupError(f"{key} {found} is not supported in this family, only {value!r}")
+
+
+def rotated_columns(config: Fields, head_dim: int, default_share: float) -> int:
+    if (share := config.number("partial_rotary_factor", default_share)) > 1:
+        raise SetupError("rope cannot cover more than a head (partial_rotary_factor above 1)")
+    return int(head_dim * share)
+
+
+def rope_section(config: Fields) -> Fields:
+    """Where a file has both spellings, transformers takes the older one."""
+    return config.section(_rope_key(config))
+
+
+def flat_rope(config: Fields) -> Fields:
+    """The rope settings of a model whose layers all share them."""
+    rope = rope_section(config)
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        raise SetupError(f"{_rope_key(config)} for each layer type are not supported")
+    return rope.over(
+        {name: config.values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    )
+
+
+def parse_rotary(config: Fields, rope: Fields, size: int, scaling: str = "llama3") -> Rotary:
+    """Rope over `size` columns. `scaling` is the one `rope_type` that the family may have."""
+    if size % 2:
+        raise SetupError(f"rope rotates pairs, so it cannot cover {size} columns of a head")
+    theta = rope.number("rope_theta")
+    rope_type = rope.text("rope_type", rope.text("type", "default"))
+    if rope_type == "default":
+        return Rotary(size, theta)
+    if rope_type != scaling:
+        raise SetupError(f"{rope_type} rope scaling is not supported, only {scaling}")
+    longest = config.integer("max_position_embeddings")
+    original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, longest))
+    return Rotary(size, theta, (_yarn if scaling == "yarn" else _llama3)(rope, original))
+
+
+def _llama3(rope: Fields, original: int) -> Llama3Scaling:
+    factor = rope.number("factor")
+    bands = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if bands[1] < bands[0]:
+        raise SetupError("llama3 rope scaling has high_freq_factor below low_freq_factor")
+    return Llama3Scaling(factor, *bands, original)
+
+
+def _yarn(rope: Fields, original: int) -> YarnScaling:
+    if rope.number("attention_factor", 2.0) != 1.0 or not rope.flag("truncate", default=True):
+        raise SetupError("yarn rope scaling needs attention_factor 1 and truncate")
+    if rope.number("rope_theta") <= 1:
+        raise SetupError("yarn rope scaling needs a rope_theta above 1")
+    betas = rope.number("beta_fast", 32.0), rope.number("beta_slow", 1.0)
+    return YarnScaling(rope.number("factor"), *betas, original)
+
+
+def _rope_key(config: Fields) -> str:
+    return "rope_scaling" if config.section("rope_scaling").values else "rope_parameters"

@@ -1,6 +1,5 @@
-"""DeepSeek-V4: several residual streams, and attention over a window and compressed entries.
-
-How DeepSeek-V4's files name its tensors, and the two kinds of drafter that they may hold.
+"""DeepSeek-V4: attention over a sliding window and compressed KV entries, a mixture of experts,
+and hyper-connections between several residual streams. Its files hold an MTP head or DSpark.
 """
 
 from collections.abc import Collection
@@ -18,22 +17,45 @@ from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.drafter import BlockMask, DFlashConfig
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Scoring, Stack, Streams
-from truedraft_workers.models.base import Family, MtpLayout, StoredDrafter
-from truedraft_workers.models.hf_config import (
-    Fields,
+from truedraft_workers.models.base import (
+    Family,
+    MtpLayout,
+    StoredDrafter,
     layer_kinds,
+    model_config,
     parse_rotary,
     parse_router,
     require_multiple,
-    require_usual,
+    require_values,
     rope_section,
     rotated_columns,
-    with_stack,
 )
+from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 
-# They take the published names, those of transformers, and the mix of both that it saves.
-RENAMES = (
+_DEFAULTS = {
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "max_position_embeddings": 1048576,
+    "rms_norm_eps": 1e-6,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+}
+_SLIDING = "sliding_attention"
+_SPARSE = "compressed_sparse_attention"
+_HEAVY = "heavily_compressed_attention"
+_BY_RATIO = {0: _SLIDING, 4: _SPARSE, 128: _HEAVY}
+_SCORINGS: dict[str, Scoring] = {
+    "sqrtsoftplus": "sqrt_softplus",
+    "sigmoid": "sigmoid",
+    "softmax": "softmax",
+}
+
+# These accept the published tensor names, those of transformers, and the mix of both that it saves.
+_RENAMES = (
     (r"^(model\.)?(embed|embed_tokens)\.", "model.embed_tokens."),
     (r"^(model\.)?head\.", "lm_head."),
     (r"^(?=layers\.|norm\.|hc_head)", "model."),
@@ -61,16 +83,9 @@ RENAMES = (
 )
 
 _BESIDE_THE_LAYER = (
-    "enorm",
-    "hnorm",
-    "e_proj",
-    "h_proj",
-    "hc_head",
-    "norm",
-    "embed_tokens",
-    "lm_head",
-)
-MTP_LAYOUT = MtpLayout(
+    "enorm", "hnorm", "e_proj", "h_proj", "hc_head", "norm", "embed_tokens", "lm_head",
+)  # fmt: skip
+_MTP_LAYOUT = MtpLayout(
     "num_nextn_predict_layers",
     {f"{name}.": f"mtp.{{head}}.{name}." for name in _BESIDE_THE_LAYER}
     | {"layers.0.": "mtp.{head}."},
@@ -78,10 +93,103 @@ MTP_LAYOUT = MtpLayout(
 _IN_THE_LAST_STAGE = ("hc_head", "norm", "markov_head", "confidence_head", "lm_head")
 
 
-def find_dspark(
+def _parse(config: Fields) -> DecoderConfig:
+    config = config.over(_DEFAULTS)
+    require_values(config, attention_bias=False, mlp_bias=False, hc_pre_from_prev_sublayer=False)
+    require_values(config, num_key_value_heads=1, n_shared_experts=1, norm_topk_prob=True)
+    mixers, moe = _attentions(config), _moe(config)
+    mlps = {
+        "moe": moe,
+        "hash_moe": replace(moe, router=replace(moe.router, choice="by_token")),
+    }
+    hashed, ratios = config.integer("num_hash_layers", 3, minimum=0), config.ids("compress_ratios")
+
+    def default_attention(index: int) -> str:
+        if not ratios:
+            return _SPARSE if index >= 2 and index % 2 else _HEAVY
+        if index >= len(ratios) or ratios[index] not in _BY_RATIO:
+            raise SetupError("compress_ratios must give 0, 4 or 128 for each layer")
+        return _BY_RATIO[ratios[index]]
+
+    kinds = zip(
+        layer_kinds(config, "layer_types", mixers, default_attention),
+        layer_kinds(config, "mlp_layer_types", mlps, lambda i: "hash_moe" if i < hashed else "moe"),
+        strict=True,
+    )
+    streams = Streams(
+        config.integer("hc_mult", 4, maximum=MAX_STREAMS),
+        config.integer("hc_sinkhorn_iters", 20),
+        config.number("hc_eps", 1e-6),
+    )
+    layers = tuple(Layer(mixers[mixer], mlps[mlp]) for mixer, mlp in kinds)
+    stack = Stack(layers, head_layer=Layer(mixers[_SLIDING], moe), streams=streams)
+    return model_config(config, stack)
+
+
+def _attentions(config: Fields) -> dict[str, CompressedAttentionConfig]:
+    head_dim = config.integer("head_dim", 512)
+    main, compress = _rotaries(config, head_dim)
+    sliding = CompressedAttentionConfig(
+        heads=config.integer("num_attention_heads", 64),
+        head_dim=head_dim,
+        q_rank=config.integer("q_lora_rank", 1024),
+        output_groups=config.integer("o_groups", 8),
+        output_rank=config.integer("o_lora_rank", 1024),
+        rotary=main,
+        window=Window(config.integer("sliding_window", 128) - 1),
+    )
+    require_multiple("num_attention_heads", sliding.heads, "o_groups", sliding.output_groups)
+    indexer = IndexerConfig(
+        config.integer("index_n_heads", 64),
+        config.integer("index_head_dim", 128, minimum=compress.size),
+        config.integer("index_topk", 512),
+    )
+    compressed = replace(sliding, rotary=compress)
+    return {
+        _SLIDING: sliding,
+        _SPARSE: replace(compressed, ratio=_ratio(config, _SPARSE, "csa", 4), indexer=indexer),
+        _HEAVY: replace(compressed, ratio=_ratio(config, _HEAVY, "hca", 128)),
+    }
+
+
+def _ratio(config: Fields, kind: str, short: str, default: int) -> int:
+    ratio = config.section("compress_rates").integer(kind, default, minimum=2, maximum=4096)
+    ratio = config.integer(f"compress_rate_{short}", ratio, minimum=2, maximum=4096)
+    if ratio % PAGE_TOKENS and PAGE_TOKENS % ratio:
+        raise SetupError(f"a compress rate of {ratio} must divide {PAGE_TOKENS} or be a multiple")
+    return ratio
+
+
+def _rotaries(config: Fields, head_dim: int) -> tuple[Rotary, Rotary]:
+    """The rope of layers without and with compression. As published, only the latter has YaRN."""
+    rope = rope_section(config)
+    size = config.integer("qk_rope_head_dim", head_dim // 8)
+    size = rotated_columns(config, head_dim, size / head_dim)
+    if "main" in rope and "compress" in rope:
+        main, compress = rope.section("main"), rope.section("compress")
+    else:
+        main = Fields(config.filename, {"rope_theta": config.number("rope_theta", 1e4)})
+        theta = {"rope_theta": config.number("compress_rope_theta", 1.6e5)}
+        compress = Fields(config.filename, {"attention_factor": 1.0, **rope.values, **theta})
+    return parse_rotary(config, main, size, "yarn"), parse_rotary(config, compress, size, "yarn")
+
+
+def _moe(config: Fields) -> MoeConfig:
+    router = parse_router(config, "n_routed_experts")
+    scoring = config.text("scoring_func", "sqrtsoftplus")
+    if scoring not in _SCORINGS:
+        raise SetupError(f"scoring_func {scoring} is not supported; use {', '.join(_SCORINGS)}")
+    expert = MlpConfig(
+        config.integer("moe_intermediate_size", 2048), limit=config.number("swiglu_limit", 10.0)
+    )
+    router = replace(router, scoring=_SCORINGS[scoring], choice="with_bias")
+    return MoeConfig(router, expert, shared=expert)
+
+
+def _find_dspark(
     config: Fields, model: DecoderConfig, tensors: Collection[str]
 ) -> StoredDrafter | None:
-    """Its stages are layers like the MTP head's. Each row sees the block and a window before it."""
+    """DSpark's layers are like the MTP head's. Each sees the block and a window before it."""
     if not ("mtp.0.main_proj.weight" in tensors if tensors else "dspark_block_size" in config):
         return None
     taps = tuple(layer + 1 for layer in config.ids("dspark_target_layer_ids"))
@@ -112,124 +220,4 @@ def find_dspark(
     return StoredDrafter(model.as_head(stages), dspark, prefixes)
 
 
-_DEFAULTS = {
-    "vocab_size": 129280,
-    "hidden_size": 4096,
-    "num_hidden_layers": 43,
-    "max_position_embeddings": 1048576,
-    "rms_norm_eps": 1e-6,
-    "n_routed_experts": 256,
-    "num_experts_per_tok": 6,
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 1.5,
-}
-_SLIDING, _SPARSE, _HEAVY = (
-    "sliding_attention",
-    "compressed_sparse_attention",
-    "heavily_compressed_attention",
-)
-_BY_RATIO = {0: _SLIDING, 4: _SPARSE, 128: _HEAVY}
-_SCORINGS: dict[str, Scoring] = {
-    "sqrtsoftplus": "sqrt_softplus",
-    "sigmoid": "sigmoid",
-    "softmax": "softmax",
-}
-
-
-def _parse(config: Fields) -> DecoderConfig:
-    config = config.over(_DEFAULTS)
-    require_usual(config, attention_bias=False, mlp_bias=False, hc_pre_from_prev_sublayer=False)
-    require_usual(config, num_key_value_heads=1, n_shared_experts=1, norm_topk_prob=True)
-    mixers, mixture = _attentions(config), _mixture(config)
-    mlps = {
-        "moe": mixture,
-        "hash_moe": replace(mixture, router=replace(mixture.router, choice="by_token")),
-    }
-    hashed, ratios = config.integer("num_hash_layers", 3, minimum=0), config.ids("compress_ratios")
-
-    def usual_attention(index: int) -> str:
-        if not ratios:
-            return _SPARSE if index >= 2 and index % 2 else _HEAVY
-        if index >= len(ratios) or ratios[index] not in _BY_RATIO:
-            raise SetupError("compress_ratios must give 0, 4 or 128 for each layer")
-        return _BY_RATIO[ratios[index]]
-
-    kinds = zip(
-        layer_kinds(config, "layer_types", mixers, usual_attention),
-        layer_kinds(config, "mlp_layer_types", mlps, lambda i: "hash_moe" if i < hashed else "moe"),
-        strict=True,
-    )
-    streams = Streams(
-        config.integer("hc_mult", 4, maximum=MAX_STREAMS),
-        config.integer("hc_sinkhorn_iters", 20),
-        config.number("hc_eps", 1e-6),
-    )
-    layers = tuple(Layer(mixers[mixer], mlps[mlp]) for mixer, mlp in kinds)
-    stack = Stack(layers, Layer(mixers[_SLIDING], mixture), streams=streams)
-    return with_stack(config, "deepseek_v4", stack)
-
-
-def _attentions(config: Fields) -> dict[str, CompressedAttentionConfig]:
-    head_dim = config.integer("head_dim", 512)
-    main, compress = _rotaries(config, head_dim)
-    sliding = CompressedAttentionConfig(
-        heads=config.integer("num_attention_heads", 64),
-        head_dim=head_dim,
-        q_rank=config.integer("q_lora_rank", 1024),
-        output_groups=config.integer("o_groups", 8),
-        output_rank=config.integer("o_lora_rank", 1024),
-        rotary=main,
-        window=Window(config.integer("sliding_window", 128) - 1),
-    )
-    require_multiple("num_attention_heads", sliding.heads, "o_groups", sliding.output_groups)
-    indexer = IndexerConfig(
-        config.integer("index_n_heads", 64),
-        config.integer("index_head_dim", 128, minimum=compress.size),
-        config.integer("index_topk", 512),
-    )
-    compressed = replace(sliding, rotary=compress)
-    return {
-        _SLIDING: sliding,
-        _SPARSE: replace(compressed, ratio=_ratio(config, _SPARSE, "csa", 4), indexer=indexer),
-        _HEAVY: replace(compressed, ratio=_ratio(config, _HEAVY, "hca", 128)),
-    }
-
-
-def _ratio(config: Fields, kind: str, short: str, usual: int) -> int:
-    ratio = config.section("compress_rates").integer(kind, usual, minimum=2, maximum=4096)
-    ratio = config.integer(f"compress_rate_{short}", ratio, minimum=2, maximum=4096)
-    if ratio % PAGE_TOKENS and PAGE_TOKENS % ratio:
-        raise SetupError(f"a compress rate of {ratio} must divide {PAGE_TOKENS} or be a multiple")
-    return ratio
-
-
-def _rotaries(config: Fields, head_dim: int) -> tuple[Rotary, Rotary]:
-    """For layers without and with compression. As published, the scaling is only for the latter."""
-    rope = rope_section(config)
-    size = config.integer("qk_rope_head_dim", head_dim // 8)
-    size = rotated_columns(config, head_dim, size / head_dim)
-    if "main" in rope and "compress" in rope:
-        main, compress = rope.section("main"), rope.section("compress")
-    else:
-        main = Fields(config.filename, {"rope_theta": config.number("rope_theta", 1e4)})
-        theta = {"rope_theta": config.number("compress_rope_theta", 1.6e5)}
-        compress = Fields(config.filename, {"attention_factor": 1.0, **rope.values, **theta})
-    return parse_rotary(config, main, size, "yarn"), parse_rotary(config, compress, size, "yarn")
-
-
-def _mixture(config: Fields) -> MoeConfig:
-    router, scoring = (
-        parse_router(config, "n_routed_experts"),
-        config.text("scoring_func", "sqrtsoftplus"),
-    )
-    if scoring not in _SCORINGS:
-        raise SetupError(f"scoring_func {scoring} is not supported; use {', '.join(_SCORINGS)}")
-    expert = MlpConfig(
-        config.integer("moe_intermediate_size", 2048), limit=config.number("swiglu_limit", 10.0)
-    )
-    return MoeConfig(
-        replace(router, scoring=_SCORINGS[scoring], choice="with_bias"), expert, expert
-    )
-
-
-FAMILY = Family(("DeepseekV4ForCausalLM",), _parse, RENAMES, (MTP_LAYOUT,), find_dspark)
+FAMILY = Family(("DeepseekV4ForCausalLM",), _parse, _RENAMES, (_MTP_LAYOUT,), _find_dspark)

@@ -1,21 +1,25 @@
-"""dots3note: latent attention, indexed or in a window of another shape, and a sigmoid mixture."""
+"""dots3note: multi-head latent attention (MLA), and a sigmoid mixture of experts.
+
+A layer either attends to the tokens that an indexer picks, or has a sliding window and other sizes.
+"""
 
 from dataclasses import replace
 
 from truedraft_workers.config.attention import IndexerConfig, LatentAttentionConfig, Window
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Stack
-from truedraft_workers.models.base import AFTER_THE_LAYERS, Family
-from truedraft_workers.models.hf_config import (
-    Fields,
-    in_groups,
+from truedraft_workers.models.base import (
+    AFTER_THE_LAYERS,
+    Family,
     layer_kinds,
+    model_config,
     parse_rotary,
     parse_router,
-    require_usual,
+    require_values,
     rope_section,
-    with_stack,
+    with_expert_groups,
 )
+from truedraft_workers.models.hf_config import Fields
 
 _DEFAULTS = {
     "vocab_size": 152064,
@@ -40,29 +44,27 @@ _SLIDING_SHAPE = {
 
 def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
-    require_usual(config, attention_bias=False, mlp_bias=False, scoring_func="sigmoid")
-    require_usual(config, apply_mla_qkv_lora_rescale=True, indexer_rope_interleave=True)
+    require_values(config, attention_bias=False, mlp_bias=False, scoring_func="sigmoid")
+    require_values(config, apply_mla_qkv_lora_rescale=True, indexer_rope_interleave=True)
     dense = MlpConfig(config.integer("intermediate_size", 13824))
-    mlps: dict[str, MlpConfig | MoeConfig] = {"dense": dense, "sparse": _mixture(config)}
-    first, pattern = (
-        config.integer("first_k_dense_replace", 1, minimum=0),
-        config.ids("moe_layer_freq"),
-    )
+    mlps: dict[str, MlpConfig | MoeConfig] = {"dense": dense, "sparse": _moe(config)}
+    first = config.integer("first_k_dense_replace", 1, minimum=0)
+    pattern = config.ids("moe_layer_freq")
 
-    def usual_mlp(index: int) -> str:
+    def default_mlp(index: int) -> str:
         listed = (
             any(pattern[index : index + 1]) if len(pattern) > 1 else index % max([*pattern, 1]) == 0
         )
         return "sparse" if index >= first and listed else "dense"
 
     kinds = _attention_kinds(config)
-    mlp_kinds = layer_kinds(config, "mlp_layer_types", mlps, usual_mlp)
+    mlp_kinds = layer_kinds(config, "mlp_layer_types", mlps, default_mlp)
     mixers = [_attention(config, kind, index) for index, kind in enumerate(kinds)]
     layers = tuple(Layer(mixer, mlps[kind]) for mixer, kind in zip(mixers, mlp_kinds, strict=True))
     sliding = (
         mixers[kinds.index(_SLIDING)] if _SLIDING in kinds else _attention(config, _SLIDING, -1)
     )
-    return with_stack(config, "dots3_note", Stack(layers, Layer(sliding, dense)))
+    return model_config(config, Stack(layers, head_layer=Layer(sliding, dense)))
 
 
 def _attention_kinds(config: Fields) -> list[str]:
@@ -82,16 +84,13 @@ def _attention_kinds(config: Fields) -> list[str]:
 
 def _attention(config: Fields, kind: str, index: int) -> LatentAttentionConfig:
     shape = _shape(config, kind, index)
-    theta = (
-        config.number("swa_rope_theta", 5e4)
-        if kind == _SLIDING
-        else config.number("rope_theta", 8e7)
-    )
+    theta_key, default = ("swa_rope_theta", 5e4) if kind == _SLIDING else ("rope_theta", 8e7)
+    theta = config.number(theta_key, default)
     rope = rope_section(config)
     if nested := [key for key in (kind, _FULL, _INDEXED) if key in rope]:
         rope = rope.section(nested[0])
     rotated = shape.integer("qk_rope_head_dim", 64)
-    part = LatentAttentionConfig(
+    attention = LatentAttentionConfig(
         heads=shape.integer("num_attention_heads", 128),
         q_rank=shape.integer("q_lora_rank", 1024),
         kv_rank=shape.integer("kv_lora_rank", 512),
@@ -101,29 +100,30 @@ def _attention(config: Fields, kind: str, index: int) -> LatentAttentionConfig:
     )
     if kind == _SLIDING:
         size = config.integer("sliding_window", config.integer("sliding_window_size", 512))
-        return replace(part, window=Window(size - 1))
+        return replace(attention, window=Window(size - 1))
     indexer = IndexerConfig(
         shape.integer("index_n_heads", 64),
         shape.integer("index_head_dim", 128, minimum=rotated),
         shape.integer("index_topk", 2048),
     )
-    return replace(part, indexer=indexer) if kind == _INDEXED else part
+    return replace(attention, indexer=indexer) if kind == _INDEXED else attention
 
 
 def _shape(config: Fields, kind: str, index: int) -> Fields:
+    """The sizes of one layer's attention, under the keys of a full layer."""
     if "per_layer_config" in config:
         layers = config.section("per_layer_config")
         keys = [key for key in layers.values if key.isdecimal() and int(key) == index]
         return layers.section(keys[0]).over(config.values) if keys else config
     if kind != _SLIDING:
         return config
-    own = {key: config.integer(f"swa_{key}", usual) for key, usual in _SLIDING_SHAPE.items()}
+    own = {key: config.integer(f"swa_{key}", default) for key, default in _SLIDING_SHAPE.items()}
     rotated = config.integer("swa_qk_rope_head_dim", own["head_dim"] - own["qk_nope_head_dim"])
     return Fields(config.filename, own | {"qk_rope_head_dim": rotated})
 
 
-def _mixture(config: Fields) -> MoeConfig:
-    router = in_groups(config, parse_router(config, "n_routed_experts"))
+def _moe(config: Fields) -> MoeConfig:
+    router = with_expert_groups(config, parse_router(config, "n_routed_experts"))
     size = config.integer("shared_experts_intermediate_size", 1536)
     size = config.integer("moe_shared_expert_intermediate_size", size)
     return MoeConfig(
@@ -137,5 +137,5 @@ _PREFIXES = {**AFTER_THE_LAYERS.prefixes, "embed_tokens.": "model.mtp.embed_toke
 FAMILY = Family(
     ("Dots3NoteForCausalLM", "Dots3NoteForConditionalGeneration"),
     _parse,
-    mtp_layouts=(replace(AFTER_THE_LAYERS, prefixes=_PREFIXES, usual_count=1),),
+    mtp_layouts=(replace(AFTER_THE_LAYERS, prefixes=_PREFIXES, default_count=1),),
 )

@@ -1,19 +1,21 @@
-"""Muse Glimmer: gated attention in sliding windows, with every fourth layer full and unrotated."""
+"""Muse Glimmer: gated sliding-window attention, with full attention and no rope in every fourth
+layer, counted from the last. Norms come before and after each sublayer, and logits are soft-capped.
+"""
 
 from dataclasses import replace
 
 from truedraft_workers.config.attention import NO_ROTARY, NO_WINDOW, Window
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.model import Layer, MlpConfig, Stack
-from truedraft_workers.models.base import Family
-from truedraft_workers.models.hf_config import (
-    Fields,
+from truedraft_workers.models.base import (
+    Family,
     layer_count,
     layer_kinds,
+    model_config,
     parse_attention,
     require_silu,
-    with_stack,
 )
+from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 
 _DEFAULTS = {
@@ -55,12 +57,10 @@ def _parse(config: Fields) -> DecoderConfig:
     thetas = config.numbers("layer_rope_theta") or [0 if full else theta for full in fourth]
     if len(thetas) != count or set(thetas) - {0, theta}:
         raise SetupError(f"layer_rope_theta must give 0 or {theta:g} for each of {count} layers")
+    ropes = [attention.rotary if layer_theta else NO_ROTARY for layer_theta in thetas]
     layers = tuple(
-        Layer(
-            replace(attention, window=windows[kind], rotary=attention.rotary if own else NO_ROTARY),
-            mlp,
-        )
-        for kind, own in zip(kinds, thetas, strict=True)
+        Layer(replace(attention, window=windows[kind], rotary=rope), mlp)
+        for kind, rope in zip(kinds, ropes, strict=True)
     )
     stack = Stack(
         layers,
@@ -71,7 +71,7 @@ def _parse(config: Fields) -> DecoderConfig:
         logit_multiplier=config.number("output_multiplier", 0.19611613513818404),
         logit_cap=config.number("final_logit_softcapping", 20.0),
     )
-    return with_stack(config, "muse_glimmer", stack)
+    return model_config(config, stack)
 
 
 FAMILY = Family(("MuseGlimmerForConditionalGeneration",), _parse, mtp_layouts=())

@@ -1,4 +1,4 @@
-"""Qwen3.5, dense and MoE: mostly gated-delta layers, with gated attention between them."""
+"""Qwen3.5, dense and MoE: Gated DeltaNet layers, with gated full attention in every fourth."""
 
 from dataclasses import replace
 
@@ -6,17 +6,18 @@ from truedraft_workers._native import MAX_HEAD_DIM, MAX_TAPS
 from truedraft_workers.config.attention import GatedDeltaConfig
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.model import Layer, MixerConfig, MlpConfig, MoeConfig, Stack
-from truedraft_workers.models.base import UNDER_MTP, Family
-from truedraft_workers.models.hf_config import (
-    Fields,
+from truedraft_workers.models.base import (
+    UNDER_MTP,
+    Family,
     layer_kinds,
+    model_config,
     parse_attention,
     parse_router,
     require_multiple,
     require_silu,
-    require_usual,
-    with_stack,
+    require_values,
 )
+from truedraft_workers.models.hf_config import Fields
 
 _COMMON = {
     "vocab_size": 248320,
@@ -39,24 +40,24 @@ _MOE = _COMMON | {
 
 def _parse_dense(config: Fields) -> DecoderConfig:
     mlp = MlpConfig(config.integer("intermediate_size", 12288))
-    return _parse(config.over(_DENSE), "qwen3_5", mlp)
+    return _parse(config.over(_DENSE), mlp)
 
 
 def _parse_moe(config: Fields) -> DecoderConfig:
     config = config.over(_MOE)
-    mixture = MoeConfig(
+    moe = MoeConfig(
         replace(parse_router(config, "num_experts"), normalized=True),
         MlpConfig(config.integer("moe_intermediate_size", 512)),
         shared=MlpConfig(config.integer("shared_expert_intermediate_size", 512)),
         shared_name="shared_expert",
         gated_shared=True,
     )
-    return _parse(config, "qwen3_5_moe", mixture)
+    return _parse(config, moe)
 
 
-def _parse(config: Fields, model_type: str, mlp: MlpConfig | MoeConfig) -> DecoderConfig:
-    """For text, the three axes of its rope have the same position, which makes it ordinary."""
-    require_usual(config, attn_output_gate=True, routed_scaling_factor=1)
+def _parse(config: Fields, mlp: MlpConfig | MoeConfig) -> DecoderConfig:
+    """For text, all three axes of M-RoPE have the same position, so it is ordinary rope."""
+    require_values(config, attn_output_gate=True, routed_scaling_factor=1)
     require_silu(config, "output_gate_type")
     attention = replace(
         parse_attention(config, partial_rope=True), qk_norm="weighted", gate="in_q_proj"
@@ -80,7 +81,7 @@ def _parse(config: Fields, model_type: str, mlp: MlpConfig | MoeConfig) -> Decod
         lambda index: "linear_attention" if (index + 1) % interval else "full_attention",
     )
     layers = tuple(Layer(mixers[kind], mlp) for kind in kinds)
-    return with_stack(config, model_type, Stack(layers, Layer(attention, mlp), norm_offset=1.0))
+    return model_config(config, Stack(layers, head_layer=Layer(attention, mlp), norm_offset=1.0))
 
 
 DENSE = Family(

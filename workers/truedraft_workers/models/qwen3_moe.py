@@ -1,19 +1,20 @@
-"""Qwen3 with a softmax mixture of experts in place of most MLPs."""
+"""Qwen3-MoE: Qwen3's attention, with a softmax mixture of experts in place of most MLPs."""
 
 from dataclasses import replace
 
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Stack
-from truedraft_workers.models.base import Family
-from truedraft_workers.models.hf_config import (
-    Fields,
+from truedraft_workers.models.base import (
+    Family,
     layer_count,
+    model_config,
     parse_attention,
     parse_router,
-    require_usual,
-    with_stack,
+    require_values,
 )
+from truedraft_workers.models.hf_config import Fields
 
+# What transformers assumes for keys that `config.json` leaves out.
 _DEFAULTS = {
     "vocab_size": 151936,
     "hidden_size": 2048,
@@ -32,17 +33,17 @@ _DEFAULTS = {
 
 def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
-    require_usual(config, use_sliding_window=False, routed_scaling_factor=1)
+    require_values(config, use_sliding_window=False, routed_scaling_factor=1)
     attention = replace(parse_attention(config), qk_norm="weighted")
     dense = MlpConfig(config.integer("intermediate_size"))
     expert = MlpConfig(config.integer("moe_intermediate_size"))
-    mixture = MoeConfig(parse_router(config, "num_experts"), expert)
-    step, excepted = config.integer("decoder_sparse_step", 1), config.ids("mlp_only_layers")
+    moe = MoeConfig(parse_router(config, "num_experts"), expert)
+    step, mlp_only = config.integer("decoder_sparse_step", 1), config.ids("mlp_only_layers")
     layers = tuple(
-        Layer(attention, dense if (index + 1) % step or index in excepted else mixture)
+        Layer(attention, dense if (index + 1) % step or index in mlp_only else moe)
         for index in range(layer_count(config))
     )
-    return with_stack(config, "qwen3_moe", Stack(layers))
+    return model_config(config, Stack(layers))
 
 
 FAMILY = Family(("Qwen3MoeForCausalLM",), _parse)

@@ -1,4 +1,4 @@
-"""The model families, by `model_type`. Each file turns a config into parts."""
+"""The model families, by the `model_type` in their `config.json`."""
 
 from truedraft_workers.models import deepseek_v4, dots3_note, glimmer, llama, qwen3_5, qwen3_moe
 from truedraft_workers.models.base import Family

@@ -1,4 +1,4 @@
-"""Matrix products, and the routing that divides rows among experts."""
+"""Records matrix products for the CPU, and the routing of tokens to experts."""
 
 import math
 from typing import Literal
@@ -7,11 +7,10 @@ import torch
 
 from truedraft_workers import _native
 from truedraft_workers.config.model import Router
-from truedraft_workers.config.sharding import PANEL_COLUMNS
+from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
 from truedraft_workers.ops.cpu.recorder import Placement, Recorder, require
 from truedraft_workers.ops.operands import Count, Routes, Rows
-from truedraft_workers.protocol.rank_config import Dtype
-from truedraft_workers.quantization.packed import BLOCK_DEPTH, FLOAT_FORMATS, PackedMatrix
+from truedraft_workers.quantization.packed import PackedMatrix
 
 Epilogue = Literal["store", "add", "swiglu"]
 
@@ -36,7 +35,7 @@ class ProductOps(Recorder):
         (native.quantized_matmul if self._in_integers(weight) else native.matmul)(product)
 
     def matmul_by_group(self, x: Rows, weight: PackedMatrix, groups: int, out: Rows) -> None:
-        """Each of some matrices, stored in a row, has its share of the inputs and the outputs."""
+        """A block-diagonal product: `weight` holds one matrix for each group of columns."""
         require(x.width == groups * weight.depth and out.width % groups == 0, "matmul_by_group")
         require(
             groups * panels_for(out.width // groups, "store") == len(weight.panels),
@@ -52,7 +51,7 @@ class ProductOps(Recorder):
         bias: torch.Tensor | None = None,
         by_token: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> Routes:
-        """`by_token` is a table of each token's experts in rising order, and the rows' tokens."""
+        """`by_token` is a table of each token id's experts, in order, and the rows' token ids."""
         require(router.chosen <= logits.width == router.experts <= _native.MAX_EXPERTS, "route")
         pairs = Count(logits.count.capacity * router.chosen)
         experts, places, rows = torch.empty(3, pairs.capacity, dtype=torch.int32)
@@ -84,7 +83,10 @@ class ProductOps(Recorder):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        """`out` has a row for each pair, sorted by expert. `x` has the same rows, or the pass's."""
+        """`out` has a row for each pair of a token and an expert, sorted by expert.
+
+        `x` has either the same rows, or one for each token.
+        """
         experts = len(routes.starts) - 1
         require(x.width == weight.depth and out.count is routes.pairs, "expert_matmul")
         require(experts * panels_for(out.width, epilogue) == len(weight.panels), "expert_matmul")
@@ -101,7 +103,7 @@ class ProductOps(Recorder):
         )
 
     def _in_integers(self, weight: PackedMatrix) -> bool:
-        return in_integers(weight, self.dtype)
+        return self.dtype in weight.format.int8_activations
 
     def _grouped(
         self,
@@ -143,23 +145,13 @@ class ProductOps(Recorder):
         )
 
     def _packed(self, weight: PackedMatrix) -> _native.Packed:
-        panels = weight.panels
-        address = self._program.address(panels)
-        codes = weight.quantization
-        form = _native.Format[codes] if codes else FLOAT_FORMATS[panels.dtype]
-        return _native.Packed(address, form, len(panels), weight.blocks)
+        address = self._program.address(weight.panels)
+        return _native.Packed(address, weight.format.native, len(weight.panels), weight.blocks)
 
     def _routes(self, routes: Routes) -> _native.Routes:
         by_pair = routes.experts, routes.weights, routes.places
         tensors = *by_pair, routes.rows, routes.starts, routes.pairs.tensor
         return _native.Routes(routes.chosen, *map(self._program.address, tensors))
-
-
-def in_integers(weight: PackedMatrix, dtype: Dtype) -> bool:
-    """Whether a product quantizes its activations."""
-    if weight.quantization == "mxfp4":
-        return dtype == "auto"
-    return weight.quantization in ("int8", "int4")
 
 
 def panels_for(outputs: int, epilogue: Epilogue) -> int:

@@ -1,7 +1,4 @@
-"""The ops that read weights, and the routing that divides rows among experts.
-
-Weights in the layout that the GPU's kernels read. Codes and scales keep their values.
-"""
+"""Records the GPU ops that read weights, and moves packed weights into the layout they need."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,32 +6,25 @@ from dataclasses import dataclass, replace
 import torch
 
 from truedraft_workers.config.model import Router
-from truedraft_workers.config.sharding import PANEL_COLUMNS
-from truedraft_workers.ops.cpu.matmul import Epilogue, in_integers, panels_for
+from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
+from truedraft_workers.ops.cpu.matmul import Epilogue, panels_for
 from truedraft_workers.ops.cpu.recorder import Placement, require
 from truedraft_workers.ops.gpu.device import Gpu
 from truedraft_workers.ops.gpu.kernels import matmul, moe
 from truedraft_workers.ops.gpu.kernels.common import ROWS
 from truedraft_workers.ops.gpu.program import GpuRecorder, Multiple, ceil_div, lanes_for
 from truedraft_workers.ops.operands import Routes, Rows
-from truedraft_workers.quantization.packed import BLOCK_DEPTH, PackedMatrix
+from truedraft_workers.quantization.packed import PackedMatrix
 
 _BYTES_AT_ONCE = 16 << 20
-_SCALES: dict[str | None, tuple[int, torch.dtype]] = {
-    "int8": (2 * PANEL_COLUMNS, torch.bfloat16),
-    "int4": (2 * PANEL_COLUMNS, torch.bfloat16),
-    "mxfp4": (PANEL_COLUMNS, torch.uint8),
-    "fp8": (16, torch.float32),
-}
-"""The bytes with which a block starts on the CPU, and what they hold."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceMatrix(PackedMatrix):
-    """`panels` is [panels, blocks, 32 outputs, 32 depths]. Two 4-bit depths share a byte."""
+    """`panels` is [panels, blocks, 32 outputs, 32 inputs]. Two 4-bit codes share a byte."""
 
     scales: torch.Tensor | None
-    """[panels, blocks, the start of the CPU's block]."""
+    """[panels, blocks, the scales with which a block starts on the CPU]."""
     sample: PackedMatrix
     """The first panel as the CPU reads it, for the start-up check."""
 
@@ -50,39 +40,28 @@ class DeviceMatrix(PackedMatrix):
 def to_device(gpu: Gpu, matrix: PackedMatrix) -> DeviceMatrix:
     if isinstance(matrix, DeviceMatrix):
         return matrix
-    source, coding = matrix.panels, matrix.quantization
-    depths = BLOCK_DEPTH // 2 if coding in ("int4", "mxfp4") else BLOCK_DEPTH
-    dtype = torch.int8 if coding in ("int8", "fp8") else source.dtype
-    panels = gpu.empty((len(source), matrix.blocks, PANEL_COLUMNS, depths), dtype)
-    scale_bytes, scale_dtype = _SCALES.get(coding, (0, torch.uint8))
+    source, format, codec = matrix.panels, matrix.format, matrix.format.codec
+    dtype, scale_bytes = codec.gpu_code_dtype, format.scale_bytes
+    elements = BLOCK_DEPTH * format.code_bits // (8 * dtype.itemsize)
+    panels = gpu.empty((len(source), matrix.blocks, PANEL_COLUMNS, elements), dtype)
     scales = gpu.empty((len(source), matrix.blocks, scale_bytes), torch.uint8)
     at_once = max(1, _BYTES_AT_ONCE // max(1, source[:1].nbytes))
     for first in range(0, len(source), at_once):
         some = slice(first, first + at_once)
         blocks = gpu.place(source[some])
         blocks = blocks.view(len(blocks), matrix.blocks, -1)
-        if coding:
+        if format.is_quantized:
             scales[some] = blocks[..., :scale_bytes]
-        panels[some] = _lay_out(blocks[..., scale_bytes:], coding).view(dtype)
+        panels[some] = codec.for_gpu(blocks[..., scale_bytes:]).view(dtype)
     sample = matrix.outputs(range(PANEL_COLUMNS))
     return DeviceMatrix(
         panels,
         None if matrix.bias is None else gpu.place(matrix.bias),
         matrix.depth,
-        coding,
-        scales=scales.view(scale_dtype) if coding else None,
+        format,
+        scales=scales.view(codec.gpu_scale_dtype) if format.is_quantized else None,
         sample=replace(sample, panels=sample.panels.clone()),
     )
-
-
-def _lay_out(codes: torch.Tensor, coding: str | None) -> torch.Tensor:
-    """From [panels, blocks, runs of depths for each output in turn]."""
-    together = 4 if coding in ("int8", "int4", "mxfp4") else 1 + (codes.dtype == torch.bfloat16)
-    runs: torch.Tensor = codes.unflatten(2, (-1, PANEL_COLUMNS, together)).transpose(2, 3)
-    if coding in ("int4", "mxfp4"):
-        nibbles = torch.cat([runs & 15, runs >> 4], dim=4).flatten(3)
-        return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-    return runs.flatten(3) ^ 0x80 if coding == "int8" else runs.flatten(3)
 
 
 class ProductOps(GpuRecorder):
@@ -119,11 +98,11 @@ class ProductOps(GpuRecorder):
     ) -> Routes:
         require(router.chosen <= logits.width == router.experts, "route")
         gpu, chosen, (table, tokens) = self.memory, router.chosen, by_token or (None, None)
-        # The mixtures of a pass share one count, which is then sent once.
+        # All MoE layers of a pass share one count of pairs, so that it is sent only once.
         key = (logits.count, chosen)
         pairs = self._multiples.setdefault(key, Multiple(*key))
         experts, places, rows = gpu.empty((3, pairs.capacity), torch.int32)
-        gains = gpu.empty((pairs.capacity,), torch.float32)
+        weights = gpu.empty((pairs.capacity,), torch.float32)
         starts = gpu.zeros((router.experts + 1,), torch.int32)
         groups = router.groups if router.groups > 1 else None
         by_score = self._constant(bias), groups, router.kept_groups
@@ -133,14 +112,14 @@ class ProductOps(GpuRecorder):
             logits.count,
             (1, 1, 1),
             *(logits, logits.width, *by_score, *listed),
-            *(float(router.scale), chosen, experts, gains),
+            *(float(router.scale), chosen, experts, weights),
             SCORING=router.scoring,
             NORMALIZED=router.normalized,
             LANES=lanes_for(router.experts),
         )
         grid = pairs.capacity, router.experts, 1
         self._launch(moe.sort_by_expert, pairs, grid, chosen, experts, places, rows, starts)
-        return Routes(chosen, experts, gains, places, rows, starts, pairs)
+        return Routes(chosen, experts, weights, places, rows, starts, pairs)
 
     def mix_experts(self, placed: Rows, routes: Routes, out: Rows, epilogue: Placement) -> None:
         operands = placed, routes.chosen, routes.places, routes.weights
@@ -155,7 +134,7 @@ class ProductOps(GpuRecorder):
             (ROWS.value, ceil_div(table.blocks, matmul.BLOCKS_AT_ONCE.value), 1),
             *(self._mirror(tokens), *_operands(to_device(self.memory, table))),
             *(ids.start, len(ids), float(scale), out, out.width),
-            CODING=table.quantization or "float",
+            FORMAT=table.format.gpu_kernel,
         )
 
     def rescore(self, kept: Rows, a: Rows, b: Rows, table: PackedMatrix, logits: Rows) -> None:
@@ -165,7 +144,7 @@ class ProductOps(GpuRecorder):
             (1, ceil_div(logits.width, PANEL_COLUMNS), 1),
             *(kept, a, b, table.depth, *_operands(to_device(self.memory, table))),
             *(logits, logits.width),
-            CODING=table.quantization or "float",
+            FORMAT=table.format.gpu_kernel,
         )
 
     def _multiply(
@@ -193,7 +172,7 @@ class ProductOps(GpuRecorder):
             *(staged, staged_scales, *_operands(matrix), matrix.bias),
             *(routes and routes.starts, float(limit), out, width),
             most=1 if routes else None,
-            CODING=matrix.quantization or "float",
+            FORMAT=matrix.format.gpu_kernel,
             # Wider elements need more shared memory for each block.
             SPLITS=4 if staged.dtype == torch.float32 else 8,
             EPILOGUE=epilogue,
@@ -204,7 +183,7 @@ class ProductOps(GpuRecorder):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Rounds the activations as the CPU does for this matrix."""
         shape, scales = (out.count.capacity, shares * matrix.blocks), None
-        if in_integers(matrix, self.dtype):
+        if self.dtype in matrix.format.int8_activations:
             dtype, scales = torch.int8, self._shared("staged scales", shape, torch.float32)
         elif self.dtype == "auto" and matrix.panels.dtype == torch.bfloat16:
             dtype = torch.bfloat16

@@ -1,14 +1,13 @@
-"""The matrix product, in tiles of 16 rows by one panel at every row count.
+"""The Triton kernels that read weights. `FORMAT` is the `gpu_kernel` of a weight format.
 
-The depth is split by index alone: block b goes to partial sum b % SPLITS, each partial sum takes
-its blocks in order, and one fixed tree adds them. Programs divide the outputs, never the depth.
-
-Reading a `DeviceMatrix` in any format, as [blocks of depth, outputs, 32 depths].
+A product works in tiles of 16 rows by one panel at every batch size, which makes it batch
+invariant. Block b of the depth goes to partial sum b % SPLITS, each partial sum takes its blocks
+in order, and one fixed tree adds them. Programs divide the outputs, never the depth.
 """
 
 import triton.language as tl
 
-from truedraft_workers.config.sharding import PANEL_COLUMNS
+from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
 from truedraft_workers.ops.gpu.kernels.common import (
     INFINITY,
     ROWS,
@@ -21,24 +20,24 @@ from truedraft_workers.ops.gpu.kernels.common import (
     to_int8,
     upper_half,
 )
-from truedraft_workers.quantization.packed import BLOCK_DEPTH
 
 PANEL = tl.constexpr(PANEL_COLUMNS)
 DEPTH = tl.constexpr(BLOCK_DEPTH)
 BLOCKS_AT_ONCE = tl.constexpr(8)
+TILE_ROWS = tl.constexpr(16)
 
 
 @helper
-def levels_at(
-    codes: tl.tensor, blocks: tl.tensor, lanes: tl.tensor, mask: tl.tensor, CODING: tl.constexpr
+def _block_levels(
+    codes: tl.tensor, blocks: tl.tensor, lanes: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    """Weights before their scales. `blocks` count from the first panel's first."""
+    """Unscaled weights, as [blocks, outputs, 32 inputs]. `blocks` count over all panels."""
     outputs = blocks * PANEL + lanes
-    if CODING == "int4" or CODING == "mxfp4":
+    if FORMAT == "int4" or FORMAT == "mxfp4":
         places = codes + outputs * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, None, :]
         pairs = tl.load(places, mask, other=0).to(tl.int32)
         nibbles = tl.join(pairs & 15, pairs >> 4).reshape(pairs.shape[0], pairs.shape[1], DEPTH)
-        if CODING == "int4":
+        if FORMAT == "int4":
             levels = (nibbles - 8).to(tl.int8)
         else:  # Twice an e2m1 number is an integer.
             size = nibbles & 7
@@ -47,21 +46,21 @@ def levels_at(
     else:
         places = codes + outputs * DEPTH + tl.arange(0, DEPTH)[None, None, :]
         levels = tl.load(places, mask, other=0.0)
-        if CODING == "fp8":  # A code's bits, moved into an fp16, are 1/256 of its value.
+        if FORMAT == "fp8":  # A code's bits, moved into an fp16, are 1/256 of its value.
             moved = (levels.to(tl.int32) << 7 & 0xBF80).to(tl.int16).to(tl.float16, bitcast=True)
             levels = upper_half(moved.to(tl.float32) * 256.0)
     return levels
 
 
 @helper
-def scales_at(
-    scales: tl.tensor, blocks: tl.tensor, lanes: tl.tensor, mask: tl.tensor, CODING: tl.constexpr
+def _block_scales(
+    scales: tl.tensor, blocks: tl.tensor, lanes: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    if CODING == "fp8":
+    if FORMAT == "fp8":
         split = tl.load(scales + blocks * 4 + 2, mask, other=0.0).to(tl.int32, bitcast=True)
         low = tl.load(scales + blocks * 4, mask, other=0.0)
         factors = tl.where(lanes < split, low, tl.load(scales + blocks * 4 + 1, mask, other=0.0))
-    elif CODING == "mxfp4":
+    elif FORMAT == "mxfp4":
         powers = tl.load(scales + blocks * PANEL + lanes, mask, other=0).to(tl.int32)
         factors = (powers << 23).to(tl.float32, bitcast=True) * 0.5
     else:
@@ -76,11 +75,11 @@ def _weights_at(
     blocks: tl.tensor,
     lanes: tl.tensor,
     mask: tl.tensor,
-    CODING: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    weights = levels_at(codes, blocks, lanes, mask, CODING).to(tl.float32)
+    weights = _block_levels(codes, blocks, lanes, mask, FORMAT).to(tl.float32)
     if scales is not None:
-        weights *= scales_at(scales, blocks, lanes, mask, CODING)
+        weights *= _block_scales(scales, blocks, lanes, mask, FORMAT)
     return weights
 
 
@@ -97,7 +96,7 @@ def embed(
     out: tl.tensor,
     out_stride: tl.tensor,
     width: tl.tensor,
-    CODING: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :, None]
     used = rows < tl.load(count)
@@ -105,7 +104,7 @@ def embed(
     blocks = (tl.program_id(1) * BLOCKS_AT_ONCE + tl.arange(0, BLOCKS_AT_ONCE))[:, None, None]
     held = used & (outputs >= 0) & (outputs < ids) & (blocks < panel_blocks)
     own_blocks = outputs // PANEL * panel_blocks + blocks
-    weights = _weights_at(codes, scales, own_blocks, outputs % PANEL, held, CODING)
+    weights = _weights_at(codes, scales, own_blocks, outputs % PANEL, held, FORMAT)
     columns = blocks * DEPTH + tl.arange(0, DEPTH)[None, None, :]
     places = out + rows * out_stride + columns
     tl.store(places, tl.where(held, weights * scale, 0.0), used & (columns < width))
@@ -127,7 +126,7 @@ def rescore(
     logits: tl.tensor,
     logits_stride: tl.tensor,
     width: tl.tensor,
-    CODING: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     row, panel = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     if row >= tl.load(count):
@@ -143,14 +142,11 @@ def rescore(
         factors = tl.load(a + row * a_stride + depths, depths < depth, other=0.0)
         factors *= tl.load(b + row * b_stride + depths, depths < depth, other=0.0)
         own_blocks, held = panel * panel_blocks + blocks, blocks < panel_blocks
-        weights = _weights_at(codes, scales, own_blocks, lanes[None, :, None], held, CODING)
+        weights = _weights_at(codes, scales, own_blocks, lanes[None, :, None], held, FORMAT)
         sums += tl.sum(tl.sum(factors * weights, 2), 0)
     places = logits + row * logits_stride + columns
     scores = tl.load(places, wanted, other=0.0) + sums
     put(places, tl.where(wanted, scores, -INFINITY), columns < width, False)
-
-
-TILE_ROWS = tl.constexpr(16)
 
 
 @kernel("staged")
@@ -196,7 +192,7 @@ def _product(
     bias: tl.tensor,
     panel: tl.tensor,
     panel_blocks: tl.tensor,
-    CODING: tl.constexpr,
+    FORMAT: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
     lanes = tl.arange(0, PANEL)
@@ -208,11 +204,11 @@ def _product(
         inputs = staged + places * DEPTH + tl.arange(0, DEPTH)[None, None, :]
         x = tl.load(inputs, present, other=0.0)
         own = panel * panel_blocks + blocks
-        levels = levels_at(codes, own, lanes[None, :, None], held, CODING).permute(0, 2, 1)
+        levels = _block_levels(codes, own, lanes[None, :, None], held, FORMAT).permute(0, 2, 1)
         if scales is None:
             sums = dot(x, levels, sums)
         else:
-            factors = scales_at(scales, own, lanes[None, None, :], held, CODING)
+            factors = _block_scales(scales, own, lanes[None, None, :], held, FORMAT)
             if staged_scales is None:
                 sums += dot(x, levels, tl.zeros_like(sums)) * factors
             else:
@@ -238,7 +234,7 @@ def matmul(
     out: tl.tensor,
     out_stride: tl.tensor,
     width: tl.tensor,
-    CODING: tl.constexpr,
+    FORMAT: tl.constexpr,
     SPLITS: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
@@ -256,12 +252,12 @@ def matmul(
         panel = 2 * unit if EPILOGUE == "swiglu" else unit
         values = _product(
             staged, staged_scales, row_starts, used,
-            codes, scales, bias, panel, panel_blocks, CODING, SPLITS,
+            codes, scales, bias, panel, panel_blocks, FORMAT, SPLITS,
         )  # fmt: skip
         if EPILOGUE == "swiglu":
             up = _product(
                 staged, staged_scales, row_starts, used,
-                codes, scales, bias, panel + 1, panel_blocks, CODING, SPLITS,
+                codes, scales, bias, panel + 1, panel_blocks, FORMAT, SPLITS,
             )  # fmt: skip
             # A minimum would turn NaN into the limit.
             up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))

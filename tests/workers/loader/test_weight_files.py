@@ -6,7 +6,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.tiny import FAMILIES, edit_json, save_tiny
+from truedraft_workers.config.checkpoint import TensorInfo
+from truedraft_workers.loader import weight_files
 from truedraft_workers.loader.checkpoint import open_checkpoint
+from truedraft_workers.loader.fingerprint import with_digests
+from truedraft_workers.loader.reader import ShardReader
 
 UP = "model.layers.1.mlp.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -130,3 +134,41 @@ def test_a_bad_shard_index_is_refused(llama, refusal, weight_map, cause):
     (llama / "model.safetensors").unlink()
     (llama / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     assert cause in refusal(llama)
+
+
+class RawSource:
+    """A kind of weight file that has only the values of bf16 tensors, after a magic number."""
+
+    MAGIC = b"RAW"
+
+    def __init__(self, file, weights):
+        self.tensors = {}
+        with file.open("wb") as stream:
+            stream.write(self.MAGIC)
+            for name, values in weights.items():
+                shape = tuple(values.shape)
+                self.tensors[name] = TensorInfo(file, "BF16", shape, name, stream.tell())
+                stream.write(values.view(torch.uint8).numpy().tobytes())
+
+    def recognises(self, file):
+        return file.read_bytes().startswith(self.MAGIC)
+
+    def index(self, file):
+        return self.tensors
+
+    def start_of(self, tensor, path):
+        return tensor.offset
+
+
+def test_another_kind_of_file_needs_only_a_tensor_source(llama, monkeypatch):
+    expected = with_digests(open_checkpoint(str(llama))).digests
+    weights = load_file(llama / "model.safetensors")
+    source = RawSource(llama / "model.raw", weights)
+    monkeypatch.setattr(weight_files, "_SOURCES", {"raw": source, **weight_files._SOURCES})
+    edit_json(llama / "config.json", transformers_weights="model.raw")
+
+    checkpoint = with_digests(open_checkpoint(str(llama)))
+    assert checkpoint.tensors[UP].source == "raw"
+    assert checkpoint.digests == expected
+    shard = ShardReader(checkpoint, 0, 1).matrix([(UP.removesuffix(".weight"), range(32, 96))])
+    assert torch.equal(shard.unpack(), weights[UP][32:96])

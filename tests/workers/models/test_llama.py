@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.decoding import LIMITS, Job, random_prompt
+from tests.support.grid import grid
 from tests.support.logits import decode_logits, error_over_range, load_reference, reference_logits
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import FAMILIES
@@ -31,10 +32,9 @@ def error_of(checkpoint, job=JOB, reference=None, **options):
     return error_over_range(logits, reference_logits(model, sequence, job.max_tokens))
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_float32_matches_transformers(tiny, family, variant):
-    assert error_of(tiny(family, **VARIANTS[variant]), dtype="float32") < 1e-4
+@pytest.mark.parametrize("cell", grid({"family": FAMILIES, "variant": VARIANTS}, {}))
+def test_float32_matches_transformers(tiny, cell):
+    assert error_of(tiny(cell["family"], **VARIANTS[cell["variant"]]), dtype="float32") < 1e-4
 
 
 @pytest.mark.parametrize("tp", [1, 3])

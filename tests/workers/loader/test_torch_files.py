@@ -13,7 +13,6 @@ from truedraft_workers.loader import torch_files
 from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.loader.fingerprint import with_digests
 from truedraft_workers.loader.reader import read_rows
-from truedraft_workers.loader.torch_files import index_pickle
 from truedraft_workers.utils.startup import SetupError
 
 
@@ -96,7 +95,7 @@ def test_a_file_that_cannot_be_sliced_is_refused(tmp_path, damage, cause):
     torch.save({"w": torch.ones(4, 4)}, file)
     damage(file)
     with pytest.raises(SetupError, match=cause):
-        index_pickle(file)
+        torch_files.index(file)
 
 
 @pytest.mark.full
@@ -112,8 +111,8 @@ def test_a_process_without_torch_leaves_it_to_a_child(tmp_path):
     torch.save({"a": torch.ones(3), "b": torch.ones(2, 5).half()}, file)
     code = (
         "import sys, pathlib\n"
-        "from truedraft_workers.loader.torch_files import index_pickle\n"
-        "print(index_pickle(pathlib.Path(sys.argv[1])), 'torch' in sys.modules)"
+        "from truedraft_workers.loader import torch_files\n"
+        "print(torch_files.index(pathlib.Path(sys.argv[1])), 'torch' in sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", code, file], text=True)
-    assert printed == f"{index_pickle(file)} False\n"
+    assert printed == f"{torch_files.index(file)} False\n"
