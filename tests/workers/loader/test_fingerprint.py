@@ -58,6 +58,26 @@ def opened(folder, **options):
     return with_digests(open_checkpoint(str(folder)), **options)
 
 
+@pytest.mark.parametrize(
+    ("settings", "digest"),
+    [
+        ({}, "a419dfdeb604172a"),
+        ({"do_sample": True, "temperature": 0, "top_k": -1, "top_p": 1}, "a419dfdeb604172a"),
+        (
+            {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0}
+            | {"stop_strings": "END", "max_new_tokens": 9, "suppress_tokens": [3]},
+            "669ef9fc46f1a0c6",
+        ),
+    ],
+)
+def test_the_digests_of_settings_stay_as_recorded(llama, settings, digest):
+    """They are part of `system_fingerprint`, which users keep."""
+    edit_json(llama / "generation_config.json", **settings)
+    digests = opened(llama).digests
+    assert digests["config.json"].startswith("f3cbe13d712bf614")
+    assert digests["generation_config.json"].startswith(digest)
+
+
 def test_digests_do_not_follow_the_files(llama, tmp_path, cache):
     reports = []
     sharded = opened(

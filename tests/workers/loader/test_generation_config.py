@@ -92,8 +92,10 @@ def test_only_what_the_file_sets_becomes_a_default(llama):
 
 def test_settings_that_do_nothing_are_passed_over(llama):
     idle = {"top_k": -1, "num_beams": 1, "min_length": 0, "typical_p": 0.5, "bad_words_ids": []}
-    edit_json(llama / "generation_config.json", **idle, suppress_tokens=[999], max_length=20)
-    assert generation(llama) == GenerationConfig(frozenset({EOS_ID}), {"top_k": -1})
+    edit_json(
+        llama / "generation_config.json", **idle, top_p=1, suppress_tokens=[999], max_length=20
+    )
+    assert generation(llama) == GenerationConfig(frozenset({EOS_ID}))
 
 
 def test_a_setting_that_cannot_be_applied_refuses_a_target_and_not_a_drafter(llama, tmp_path):
@@ -167,7 +169,7 @@ def test_an_unusable_default_is_listed(llama, key, value):
 def test_config_json_stands_in_for_a_missing_file(llama):
     (llama / "generation_config.json").unlink()
     edit_json(llama / "config.json", do_sample=True, temperature=0.5)
-    assert generation(llama) == GenerationConfig(frozenset({EOS_ID}), 0.5)
+    assert generation(llama) == GenerationConfig(frozenset({EOS_ID}), {"temperature": 0.5})
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ class StackedConfig(DecoderConfig):
 class GenerationConfig:
     eos_token_ids: frozenset[int] = frozenset()
     sampling: Mapping[str, float] = field(default_factory=dict)
-    """Values for `SAMPLING_OPTIONS`, by name. There is no temperature without `do_sample`."""
+    """The `SAMPLING_OPTIONS` that have an effect. There is no temperature without `do_sample`."""
     max_new_tokens: int | None = None
     unapplied: tuple[str, ...] = ()
     """Settings such as `num_beams=4`, for which the model is refused unless it only drafts."""

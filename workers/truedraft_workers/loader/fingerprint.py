@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
-from truedraft_workers.config.checkpoint import Checkpoint, Stamp, TensorInfo
+from truedraft_workers.config.checkpoint import Checkpoint, GenerationConfig, Stamp, TensorInfo
 from truedraft_workers.loader.generation_config import GENERATION_FILE
 from truedraft_workers.loader.hub import CONFIG_FILE, OPTIONAL_TOKENIZER_FILES, TOKENIZER_FILE
 from truedraft_workers.loader.weight_files import (
@@ -42,7 +42,7 @@ def with_digests(checkpoint: Checkpoint, progress: Progress = no_progress) -> Ch
         return checkpoint
     settings = {
         CONFIG_FILE: digest_of([checkpoint.config, checkpoint.drafter]),
-        GENERATION_FILE: digest_of(checkpoint.generation),
+        GENERATION_FILE: _generation_digest(checkpoint.generation),
     }
     tensors = _tensor_digests(checkpoint, progress)
     _refuse_if_written(checkpoint, _stamps_at_opening(checkpoint))
@@ -95,9 +95,18 @@ def check_tokenizer(checkpoint: Checkpoint) -> None:
         raise _changed(checkpoint, how)
 
 
+def _generation_digest(generation: GenerationConfig) -> str:
+    """Each sampling option counts as a field of its own."""
+    settings = _changed_fields(generation)
+    del settings["sampling"]
+    return digest_of({**settings, **generation.sampling})
+
+
 def _as_json(value: object) -> object:
-    if isinstance(value, frozenset):
-        return sorted(value)
+    return sorted(value) if isinstance(value, frozenset) else _changed_fields(value)
+
+
+def _changed_fields(value: object) -> dict[str, object]:
     assert is_dataclass(value)
     pairs = ((field, getattr(value, field.name)) for field in fields(value))
     return {field.name: each for field, each in pairs if each != field.default}

@@ -8,12 +8,14 @@ from truedraft_workers.config.checkpoint import GenerationConfig
 from truedraft_workers.loader.hub import CONFIG_FILE
 from truedraft_workers.loader.tokenizer import end_token_ids
 from truedraft_workers.models.hf_config import Fields
-from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 from truedraft_workers.utils.startup import SetupError
 
 GENERATION_FILE = "generation_config.json"
 
-_DEFAULTS = (*sorted(SAMPLING_OPTIONS.keys() - {"temperature"}), "min_new_tokens", "stop_strings")
+_DEFAULTS = [
+    key for key in (*SAMPLING_OPTIONS, "min_new_tokens", "stop_strings") if key != "temperature"
+]
 
 _BAN = -1e6
 """The bias of a banned token is finite, so that a grammar that allows no other can still be met."""
@@ -67,11 +69,10 @@ def read_generation(folder: Path, config: Fields, vocab_size: int) -> Generation
     ]
     usable = {key: value for key, value in defaults.items() if value is not None}
     sampling = {key: usable.pop(key) for key in SAMPLING_OPTIONS if key in usable}
-    if temperature := _temperature(settings):
-        sampling["temperature"] = temperature
+    sampling["temperature"] = _temperature(settings)
     return GenerationConfig(
         eos_token_ids=frozenset(eos_id for eos_id in eos_ids if eos_id < vocab_size),
-        sampling=sampling,
+        sampling={key: value for key, value in sampling.items() if _has_effect(key, value)},
         max_new_tokens=settings.integer("max_new_tokens") if "max_new_tokens" in settings else None,
         unapplied=tuple(f"{key}={reprlib.repr(settings.values[key])}" for key in unapplied),
         logit_bias=tuple(sorted(pair for pair in bias.items() if pair[0] < vocab_size)),
@@ -88,6 +89,11 @@ def _temperature(settings: Fields) -> float:
             f"temperature in {settings.filename} must be from 0 to {highest}, not {temperature}"
         )
     return temperature
+
+
+def _has_effect(option: str, value: float) -> bool:
+    """A value that does nothing is left out, so that it does not change the fingerprint."""
+    return value != getattr(SamplingParams(), option) and (option, value) != ("top_k", -1)
 
 
 def _biases(key: str, value: Any, eos_ids: set[int]) -> dict[int, float] | None:
