@@ -3,6 +3,7 @@ import functools
 import pytest
 
 from tests.families.pairs import make_pair
+from tests.support.grid import sampled
 from tests.support.published import save_published
 from tests.support.tiny_families import HARD_FAMILIES, shared_model
 
@@ -23,6 +24,7 @@ def pair_of(tmp_path_factory):
     return functools.cache(lambda name: make_pair(name, tmp_path_factory.mktemp("pair")))
 
 
-@pytest.fixture(params=HARD_FAMILIES)
+# Qwen3.5-MoE has every kind of cache that the dense Qwen3.5 has.
+@pytest.fixture(params=sampled(HARD_FAMILIES, *set(HARD_FAMILIES) - {"qwen3_5"}))
 def family(request):
     return request.param

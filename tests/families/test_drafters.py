@@ -10,13 +10,16 @@ from tests.support import block_rows
 from tests.support.coordinator import make_request, metric, run_requests
 from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.drafts import decode_questions
+from tests.support.grid import sampled
 from tests.support.ranks import LocalRanks
 from tests.support.tiny_chains import errors
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 # The noise that they share makes a random drafter agree with its target now and then.
 JOB = Job(random_prompt(29, 0), 14, SamplingParams(6.0, 0))
-RANKS = [2, pytest.param(1, marks=pytest.mark.full)]
+RANKS = sampled([2, 1], 2)
+# A chain and a block drafter, for a recurrent target and for one with windows.
+CACHED_PAIRS = ("qwen3_5_moe mtp", "qwen3_5 dflash", "dots3_note mtp", "deepseek_v4 dspark")
 
 
 @pytest.mark.parametrize("tp", RANKS)
@@ -40,7 +43,7 @@ def test_a_block_s_logits_match_over_rounds_with_rejections(pair_of, name, tp):
     assert max(block_rows.errors(pair, rows)) < 1e-4
 
 
-@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("name", sampled(PAIRS, *CACHED_PAIRS, "muse_glimmer assistant"))
 def test_drafts_are_the_same_after_a_cache_hit_and_the_output_is_plain_decoding_s(pair_of, name):
     pair = pair_of(name)
     request = make_request("first", random_prompt(300, 1), 60, temperature=6.0, seed=1)

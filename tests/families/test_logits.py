@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.decoding import LIMITS, Job, random_prompt
+from tests.support.grid import sampled
 from tests.support.logits import decode_logits, error_over_range
 from tests.support.published import save_published
 from tests.support.ranks import LocalRanks
@@ -45,7 +46,7 @@ def test_checkpoints_saved_by_transformers_match(family, tmp_path, original_form
     assert error(save_byte_tokenizer(tmp_path), model, Job(LONG.prompt[:90], 4)) < 2e-5
 
 
-@pytest.mark.parametrize("tp", [1, 3])
+@pytest.mark.parametrize("tp", sampled([1, 3], 3))
 def test_fp8_and_mxfp4_match_the_weights_that_they_stand_for(family, tmp_path, tp):
     model = family_model(family)
     save_published(tmp_path, family, model, coded=True)

@@ -3,16 +3,11 @@
 import pytest
 
 from tests.families.pairs import PAIRS
+from tests.support.grid import sampled
 from tests.support.server import run_truedraft
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "qwen3_5_moe mtp" else pytest.param(name, marks=pytest.mark.full)
-        for name in PAIRS
-    ],
-)
+@pytest.mark.parametrize("name", sampled(PAIRS, "qwen3_5_moe mtp"))
 def test_parity_holds_on_two_ranks(pair_of, name):
     pair = pair_of(name)
     engine = "--model", pair.target.folder, "--draft", pair.flag, "--width", 4, "--tp", 2

@@ -8,7 +8,7 @@ import pytest
 from tests.families.replicas import answers, replica
 from tests.support.coordinator import make_request, metric, run_requests
 from tests.support.decoding import random_prompt
-from tests.support.grid import grid
+from tests.support.grid import grid, sampled
 from tests.support.oracle import OracleDrafter, TreeOracleDrafter
 from tests.support.published import save_published
 from tests.support.tiny import save_tiny
@@ -94,9 +94,14 @@ def test_the_grid(folder_of, plain, cell):
         assert answers(run_requests(coordinator, REQUESTS)) == answers(expected)
 
 
-@pytest.mark.parametrize("spec", [{"tp": 5}, {"tp": 2, "transport": "gloo"}], ids=str)
-def test_ranks_without_heads_and_ranks_without_shared_memory(published, plain, family, spec):
-    with replica(published(family), **spec) as coordinator:
+def test_ranks_without_heads(published, plain, family):
+    with replica(published(family), tp=5) as coordinator:
+        assert answers(run_requests(coordinator, REQUESTS[1:2])) == answers(plain(family)[1:2])
+
+
+@pytest.mark.parametrize("family", sampled(HARD_FAMILIES, "qwen3_5_moe"))
+def test_ranks_without_shared_memory(published, plain, family):
+    with replica(published(family), tp=2, transport="gloo") as coordinator:
         assert answers(run_requests(coordinator, REQUESTS[1:2])) == answers(plain(family)[1:2])
 
 
@@ -151,7 +156,12 @@ def test_windows_give_their_old_pages_back(published, family):
     assert coordinator.pools["window"].size < 20
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "muse_glimmer", "dots3_note", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "family",
+    sampled(
+        ["qwen3_moe", "muse_glimmer", "dots3_note", "deepseek_v4"], "muse_glimmer", "deepseek_v4"
+    ),
+)
 @pytest.mark.parametrize("drafter", ["self", "model"])
 def test_a_family_drafts_for_itself(published, plain, family, drafter):
     folder = published(family)

@@ -27,6 +27,14 @@ def grid(crossed, dealt, seed=0):
     return parameters
 
 
+def sampled(values, *by_default):
+    """Parameters of which only `by_default` run without --full."""
+    return [
+        each if each in by_default else pytest.param(each, marks=pytest.mark.full)
+        for each in values
+    ]
+
+
 def _deal(values, generator):
     while True:
         yield from generator.sample(list(values), len(values))
