@@ -22,7 +22,8 @@ from truedraft_cluster.runtime.cluster import Cluster, joined_cluster, own_clust
 from truedraft_cluster.runtime.environment import parse_address
 from truedraft_cluster.runtime.host_pool import HostPool
 from truedraft_cluster.runtime.waiting import CancelScope
-from truedraft_cluster.training.options import TrainingOptions, plan_job
+from truedraft_cluster.training.options import TrainingOptions
+from truedraft_cluster.training.plan import plan_job
 from truedraft_workers.distributed.communicator import GroupBrokenError
 from truedraft_workers.training.job import Job, Seat
 from truedraft_workers.training.worker import Worker

@@ -12,7 +12,8 @@ from truedraft_cluster.frontend.tokenizer import PromptEncoder
 from truedraft_cluster.placement.machine import Host, inspect_machine
 from truedraft_cluster.runtime import environment
 from truedraft_cluster.training import version_1
-from truedraft_cluster.training.options import FREE_TO_CHANGE, TrainingOptions, plan_job
+from truedraft_cluster.training.options import FREE_TO_CHANGE, TrainingOptions
+from truedraft_cluster.training.plan import plan_job
 from truedraft_cluster.training.session import Prompts, Questions, Session, Supply
 from truedraft_cluster.training.state import VERSION, Folder, Point, Settings, State
 from truedraft_cluster.training.worker_group import start_team

@@ -21,7 +21,8 @@ from truedraft_cluster.frontend.tokenizer import PromptEncoder
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.request import Chat, Message
 from truedraft_cluster.runtime.waiting import deferred_signals
-from truedraft_cluster.training.options import TrainingOptions, default_rate
+from truedraft_cluster.training.options import TrainingOptions
+from truedraft_cluster.training.plan import default_rate
 from truedraft_cluster.training.state import Folder, Point, State
 from truedraft_cluster.training.worker_group import Team
 from truedraft_workers.loader.hub import CONFIG_FILE
