@@ -1,9 +1,4 @@
-"""The asyncio client.
-
-The asyncio client's channel, and the retries of its calls.
-
-The asyncio client's streams.
-"""
+"""The asyncio client and its streams. They mirror the blocking ones in `_client`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -12,31 +7,28 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 import grpc
 
 from truedraft._batch import Batch, BatchRequests
-from truedraft._channel import RootCertificates, Settings, checked_settings
+from truedraft._channel import BaseClient, ChannelSettings
 from truedraft._errors import RequestCancelledError, TruedraftError, from_rpc_error
 from truedraft._options import ChatOptions, Options
 from truedraft._requests import encode_abort, encode_detokenize, encode_request, encode_tokenize
 from truedraft._responses import decode_info, decode_response
 from truedraft._results import Chunk, Completion, ServerInfo
-from truedraft._resumption import StreamState
-from truedraft._retries import DEFAULT_MAX_RETRIES, DEFAULT_RESUME_SECONDS, Attempts
+from truedraft._retries import Attempts, StreamState
 from truedraft.v1 import generation_pb2 as pb
 from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
 
 if TYPE_CHECKING:
     from truedraft.v1.generation_pb2_grpc import GenerationServiceAsyncStub
-if TYPE_CHECKING:
-    pass
 
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
 
-class AsyncConnection:
-    """What a client shares with its streams."""
+class _Connection:
+    """The channel, which a client shares with its streams."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ChannelSettings) -> None:
         self.settings = settings
         self._channel: grpc.aio.Channel | None = None
         self._closed = asyncio.Event()
@@ -54,9 +46,6 @@ class AsyncConnection:
             )
         return GenerationServiceStub(self._channel)
 
-    def attempts(self, timeout: float | None) -> Attempts:
-        return Attempts(self.settings.max_retries, timeout)
-
     def send(
         self,
         method: Callable[..., _Response],
@@ -72,22 +61,26 @@ class AsyncConnection:
         self,
         method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]",
         request: _Request,
-        attempts: Attempts,
+        timeout: float | None,
+        retry: bool = True,
     ) -> _Response:
+        attempts = Attempts(self.settings.max_retries if retry else 0, timeout)
         while True:
             try:
-                return await answer(self.send(method, request, attempts), self.settings.address)
+                return await _response_of(
+                    self.send(method, request, attempts), self.settings.address
+                )
             except TruedraftError as error:
                 if not await self.back_off(error, attempts):
                     raise
 
     async def back_off(
-        self, error: TruedraftError, attempts: Attempts, *endings: asyncio.Event
+        self, error: TruedraftError, attempts: Attempts, *events: asyncio.Event
     ) -> bool:
-        """Whether to try again. If so, first waits for the pause, for `aclose` or for an ending."""
+        """Whether to try again. If so, first waits for the pause, for `aclose` or for `events`."""
         if (pause := attempts.pause_after(error)) is None:
             return False
-        waits = [asyncio.create_task(event.wait()) for event in (self._closed, *endings)]
+        waits = [asyncio.create_task(event.wait()) for event in (self._closed, *events)]
         try:
             await asyncio.wait(waits, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -105,7 +98,7 @@ class AsyncConnection:
             raise RequestCancelledError("the client is closed")
 
 
-async def answer(call: Awaitable[_Response], address: str) -> _Response:
+async def _response_of(call: Awaitable[_Response], address: str) -> _Response:
     try:
         return await call
     except grpc.RpcError as error:
@@ -124,10 +117,10 @@ class AsyncStream:
     _call: "grpc.aio.UnaryStreamCall[Any, pb.GenerateStreamResponse] | None" = None
 
     def __init__(
-        self, connection: AsyncConnection, request: pb.GenerateRequest, attempts: Attempts
+        self, connection: _Connection, request: pb.GenerateRequest, timeout: float | None
     ) -> None:
         self._connection = connection
-        self._state = StreamState(request, connection.settings, attempts)
+        self._state = StreamState(request, connection.settings, timeout)
         self._closed = asyncio.Event()
         self._start()
 
@@ -169,12 +162,12 @@ class AsyncStream:
         self._call = self._connection.send(method, request, state.attempts, state.stream_id)
 
     async def _read(self) -> object:
-        """The next message, or something else at the end."""
+        """Returns the next message. At the end it returns None or gRPC's EOF."""
         while self._call is not None and not self._closed.is_set():
             try:
-                return await answer(self._call.read(), self._connection.settings.address)
+                return await _response_of(self._call.read(), self._connection.settings.address)
             except TruedraftError as cause:
-                error = self._state.judge(cause, await self._call.initial_metadata())
+                error = self._state.on_failure(cause, await self._call.initial_metadata())
             if error is None:
                 break
             again = await self._connection.back_off(error, self._state.attempts, self._closed)
@@ -190,47 +183,29 @@ class AsyncStream:
             self._call.cancel()
 
 
-class AsyncClient:
+class AsyncClient(BaseClient):
     """`Client` for asyncio, with the same arguments. It belongs to the loop of its first call.
 
     Cancelling a task cancels the request that it awaits.
     """
 
-    def __init__(
-        self,
-        address: str = "127.0.0.1:50051",
-        api_key: str | None = None,
-        tls: bool = False,
-        root_certificates: RootCertificates | None = None,
-        max_retries: int = DEFAULT_MAX_RETRIES,
-        resume_timeout: float = DEFAULT_RESUME_SECONDS,
-        allow_insecure_key: bool | None = None,
-    ) -> None:
-        settings = checked_settings(
-            address,
-            api_key,
-            tls,
-            root_certificates,
-            max_retries,
-            resume_timeout,
-            allow_insecure_key,
-        )
-        self._connection = AsyncConnection(settings)
+    def _connect(self, settings: ChannelSettings) -> None:
+        self._connection = _Connection(settings)
 
     async def generate(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Completion:
         """Generates a whole answer from exactly one of `prompt`, `messages` and `token_ids`."""
         request = encode_request("generate", prompt, options)
-        response = await self._call(self._connection.stub.Generate, request, timeout)
-        return decode_response(request, response)
+        response = await self._connection.call(self._stub.Generate, request, timeout)
+        return decode_response(response)
 
     def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncStream:
         """Starts what `generate` does. The server's errors are raised by iteration."""
         request = encode_request("stream", prompt, options)
-        return AsyncStream(self._connection, request, self._connection.attempts(timeout))
+        return AsyncStream(self._connection, request, timeout)
 
     async def generate_batch(
         self, requests: BatchRequests, *, timeout: float | None = None, **options: Unpack[Options]
@@ -241,12 +216,12 @@ class AsyncClient:
         """
         batch = Batch(requests, options)
         connection = self._connection
-        attempts = connection.attempts(timeout)
+        attempts = Attempts(connection.settings.max_retries, timeout)
 
         async def ask(index: int, request: pb.GenerateRequest) -> None:
             try:
                 call = connection.send(stub.Generate, request, attempts)
-                batch.settle(index, await answer(call, connection.settings.address))
+                batch.settle(index, await _response_of(call, connection.settings.address))
             except TruedraftError as error:
                 batch.settle(index, error)
 
@@ -254,7 +229,7 @@ class AsyncClient:
             stub = connection.stub
             while batch.pending:
                 await asyncio.gather(*(ask(*each) for each in batch.pending.items()))
-                error = batch.mendable_error()
+                error = batch.retryable_error()
                 if error is None or not await connection.back_off(error, attempts):
                     break
         return batch.results()
@@ -269,7 +244,7 @@ class AsyncClient:
     ) -> tuple[int, ...]:
         """The tokens that `generate` would give the model for `prompt` or `messages`."""
         request = encode_tokenize(prompt, add_special_tokens, options)
-        return tuple((await self._call(self._connection.stub.Tokenize, request, timeout)).token_ids)
+        return tuple((await self._connection.call(self._stub.Tokenize, request, timeout)).token_ids)
 
     async def detokenize(
         self,
@@ -280,17 +255,17 @@ class AsyncClient:
     ) -> str:
         """The text of the tokens."""
         request = encode_detokenize(token_ids, skip_special_tokens)
-        return (await self._call(self._connection.stub.Detokenize, request, timeout)).text
+        return (await self._connection.call(self._stub.Detokenize, request, timeout)).text
 
     async def abort(self, request_id: str, *, timeout: float | None = None) -> bool:
         """Ends a request with the reason `abort`. Returns whether the server had it open."""
-        request, once = encode_abort(request_id), Attempts(0, timeout)
-        return (await self._connection.call(self._connection.stub.Abort, request, once)).found
+        request = encode_abort(request_id)
+        return (await self._connection.call(self._stub.Abort, request, timeout, retry=False)).found
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         """Describes the server's model, drafter and arithmetic."""
         request = pb.GetServerInfoRequest()
-        return decode_info(await self._call(self._connection.stub.GetServerInfo, request, timeout))
+        return decode_info(await self._connection.call(self._stub.GetServerInfo, request, timeout))
 
     async def aclose(self) -> None:
         """Disconnects. Calls in flight, and later ones, raise `RequestCancelledError`."""
@@ -302,10 +277,6 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    async def _call(
-        self,
-        method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]",
-        request: _Request,
-        timeout: float | None,
-    ) -> _Response:
-        return await self._connection.call(method, request, self._connection.attempts(timeout))
+    @property
+    def _stub(self) -> "GenerationServiceAsyncStub":
+        return self._connection.stub

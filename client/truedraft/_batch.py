@@ -16,8 +16,8 @@ from truedraft._errors import (
     TruedraftError,
     UnavailableError,
 )
-from truedraft._options import Options, check_keywords
-from truedraft._requests import each, encode_options, encode_request, record
+from truedraft._options import Options
+from truedraft._requests import check_keywords, each, encode_options, encode_request, record
 from truedraft._responses import decode_response
 from truedraft._results import Completion
 from truedraft._retries import RETRYABLE
@@ -25,9 +25,9 @@ from truedraft.v1 import generation_pb2 as pb
 
 BatchRequests = Iterable[str | Mapping[str, Any]]
 
+# A server's queue holds this many.
 _MAX_CHOICES = 1024
-"""What a server's queue holds."""
-_ABOUT_NO_REQUEST = (
+_CONNECTION_ERRORS = (
     AuthenticationError,
     DeadlineExceededError,
     RequestCancelledError,
@@ -58,20 +58,20 @@ class Batch:
         try:
             if isinstance(outcome, TruedraftError):
                 raise outcome
-            self._results[index] = decode_response(self.pending[index], outcome)
+            self._results[index] = decode_response(outcome)
         except TruedraftError as error:
             self._results[index] = error
         if not isinstance(outcome, RETRYABLE):
             del self.pending[index]
 
-    def mendable_error(self) -> TruedraftError | None:
-        """Once every call has settled: an error that a retry of `pending` might mend."""
+    def retryable_error(self) -> TruedraftError | None:
+        """The error of a request that is still pending after an attempt, if there is one."""
         errors = (self._results.get(index) for index in self.pending)
         return next((error for error in errors if isinstance(error, TruedraftError)), None)
 
     @contextmanager
     def keeping_results(self) -> Iterator[None]:
-        """Leaves them on whatever cuts the block short, such as a `KeyboardInterrupt`."""
+        """Attaches the results so far to an exception such as `KeyboardInterrupt`."""
         try:
             yield
         except TruedraftError as error:
@@ -85,7 +85,7 @@ class Batch:
     def results(self) -> list[Completion | TruedraftError]:
         """Raises if the connection failed every request, since no answer is then lost."""
         outcomes = [self._results[index] for index in self._sent]
-        failures = [each for each in outcomes if isinstance(each, _ABOUT_NO_REQUEST)]
+        failures = [each for each in outcomes if isinstance(each, _CONNECTION_ERRORS)]
         if failures and len(failures) == len(outcomes):
             raise failures[0]
         return self._in_order()

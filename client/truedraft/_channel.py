@@ -1,5 +1,6 @@
-"""How both clients connect."""
+"""The constructor that both clients share: it checks the address, the key and TLS."""
 
+import abc
 import ipaddress
 import os
 import re
@@ -10,19 +11,18 @@ from pathlib import Path
 import grpc
 
 from truedraft._errors import InvalidRequestError
-from truedraft._requests import flag, optional, text, uint32, wrong_type
-from truedraft._retries import checked_seconds
+from truedraft._requests import flag, optional, seconds, text, uint32, wrong_type
 
-RootCertificates = bytes | str | os.PathLike[str]
+_RootCertificates = bytes | str | os.PathLike[str]
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\s\]]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
 _USABLE_KEY = re.compile(r"[!-~]{1,4096}")
-_KEY_VARIABLE = "TRUEDRAFT_API_KEY"
+KEY_VARIABLE = "TRUEDRAFT_API_KEY"
 _INSECURE_VARIABLE = "TRUEDRAFT_ALLOW_INSECURE_KEY"
 
 
 @dataclass(frozen=True)
-class Settings:
+class ChannelSettings:
     address: str
     options: list[tuple[str, int]]
     credentials: grpc.ChannelCredentials | None
@@ -31,29 +31,32 @@ class Settings:
     resume_seconds: float
 
 
-def checked_settings(
-    address: str,
-    api_key: str | None,
-    tls: bool,
-    root_certificates: RootCertificates | None,
-    max_retries: int,
-    resume_timeout: float,
-    allow_insecure_key: bool | None,
-) -> Settings:
-    host = _host(address)
-    credentials = _credentials(flag("tls", tls), root_certificates)
-    metadata = _metadata(api_key)
-    allowed = optional(flag, "allow_insecure_key", allow_insecure_key)
-    if metadata and credentials is None:
-        check_key_without_tls(host, allowed, _KEY_VARIABLE if api_key is None else "the API key")
-    return Settings(
-        address,
-        _channel_options(host),
-        credentials,
-        metadata,
-        uint32("max_retries", max_retries),
-        checked_seconds("resume_timeout", resume_timeout),
-    )
+class BaseClient(abc.ABC):
+    """`Client` documents the arguments."""
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        api_key: str | None = None,
+        tls: bool = False,
+        root_certificates: _RootCertificates | None = None,
+        max_retries: int = 2,
+        resume_timeout: float = 120.0,
+        allow_insecure_key: bool | None = None,
+    ) -> None:
+        host = _host(address)
+        credentials = _credentials(flag("tls", tls), root_certificates)
+        metadata = _metadata(api_key)
+        allowed = optional(flag, "allow_insecure_key", allow_insecure_key)
+        if metadata and credentials is None:
+            check_key_without_tls(host, allowed, KEY_VARIABLE if api_key is None else "the API key")
+        retries = uint32("max_retries", max_retries)
+        resume = seconds("resume_timeout", resume_timeout)
+        options = _channel_options(host)
+        self._connect(ChannelSettings(address, options, credentials, metadata, retries, resume))
+
+    @abc.abstractmethod
+    def _connect(self, settings: ChannelSettings) -> None: ...
 
 
 def check_key_without_tls(host: str, allowed: bool | None, key_name: str) -> None:
@@ -106,8 +109,8 @@ def _is_this_machine(host: str) -> bool:
 
 
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    name = _KEY_VARIABLE if api_key is None else "api_key"
-    key = os.environ.get(_KEY_VARIABLE, "") if api_key is None else text(name, api_key)
+    name = KEY_VARIABLE if api_key is None else "api_key"
+    key = os.environ.get(KEY_VARIABLE, "") if api_key is None else text(name, api_key)
     if not key:
         return ()
     if not _USABLE_KEY.fullmatch(key):
@@ -117,7 +120,7 @@ def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {key}"),)
 
 
-def _credentials(tls: bool, roots: RootCertificates | None) -> grpc.ChannelCredentials | None:
+def _credentials(tls: bool, roots: _RootCertificates | None) -> grpc.ChannelCredentials | None:
     if roots is None:
         return grpc.ssl_channel_credentials() if tls else None
     pem = _read_roots(roots)
@@ -131,7 +134,7 @@ def _credentials(tls: bool, roots: RootCertificates | None) -> grpc.ChannelCrede
     return grpc.ssl_channel_credentials(pem)
 
 
-def _read_roots(roots: RootCertificates) -> bytes:
+def _read_roots(roots: _RootCertificates) -> bytes:
     if isinstance(roots, bytes):
         return roots
     if not isinstance(roots, str | os.PathLike):

@@ -1,9 +1,4 @@
-"""The blocking client.
-
-The blocking client's channel, and the retries of its calls.
-
-The blocking client's streams.
-"""
+"""The blocking client and its streams."""
 
 import queue
 import threading
@@ -13,14 +8,13 @@ from typing import Self, TypeVar, Unpack
 import grpc
 
 from truedraft._batch import Batch, BatchRequests
-from truedraft._channel import RootCertificates, Settings, checked_settings
+from truedraft._channel import BaseClient, ChannelSettings
 from truedraft._errors import RequestCancelledError, TruedraftError, from_rpc_error
 from truedraft._options import ChatOptions, Options
 from truedraft._requests import encode_abort, encode_detokenize, encode_request, encode_tokenize
 from truedraft._responses import decode_info, decode_response
 from truedraft._results import Chunk, Completion, ServerInfo
-from truedraft._resumption import StreamState
-from truedraft._retries import DEFAULT_MAX_RETRIES, DEFAULT_RESUME_SECONDS, Attempts
+from truedraft._retries import Attempts, StreamState
 from truedraft.v1 import generation_pb2 as pb
 from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
 
@@ -28,10 +22,10 @@ _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
 
-class Connection:
-    """What a client shares with its streams."""
+class _Connection:
+    """The channel, which a client shares with its streams."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ChannelSettings) -> None:
         self.settings = settings
         self._channel = (
             grpc.insecure_channel(settings.address, settings.options)
@@ -41,9 +35,6 @@ class Connection:
         self.stub = GenerationServiceStub(self._channel)
         self._closed = False
         self._closing = threading.Condition()
-
-    def attempts(self, timeout: float | None) -> Attempts:
-        return Attempts(self.settings.max_retries, timeout)
 
     def send(
         self,
@@ -56,7 +47,7 @@ class Connection:
         try:
             return method(request, timeout=attempts.seconds_left(), metadata=metadata)
         except ValueError:
-            # How gRPC refuses a closed channel.
+            # gRPC raises this for a closed channel.
             if self._closed:
                 raise RequestCancelledError("the client is closed") from None
             raise
@@ -65,8 +56,10 @@ class Connection:
         self,
         method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]",
         request: _Request,
-        attempts: Attempts,
+        timeout: float | None,
+        retry: bool = True,
     ) -> _Response:
+        attempts = Attempts(self.settings.max_retries if retry else 0, timeout)
         while True:
             try:
                 return self.send(method, request, attempts)
@@ -101,10 +94,10 @@ class Stream:
     _call: "grpc._CallIterator[pb.GenerateStreamResponse] | None" = None
 
     def __init__(
-        self, connection: Connection, request: pb.GenerateRequest, attempts: Attempts
+        self, connection: _Connection, request: pb.GenerateRequest, timeout: float | None
     ) -> None:
         self._connection = connection
-        self._state = StreamState(request, connection.settings, attempts)
+        self._state = StreamState(request, connection.settings, timeout)
         self._closed = False
         self._start()
 
@@ -122,7 +115,7 @@ class Stream:
                 return self._deliver(next(self._call))
             except grpc.RpcError as failure:
                 cause = from_rpc_error(failure, self._connection.settings.address)
-            if (error := self._state.judge(cause, self._call.initial_metadata())) is None:
+            if (error := self._state.on_failure(cause, self._call.initial_metadata())) is None:
                 break
             again = self._connection.back_off(error, self._state.attempts, lambda: self._closed)
             if self._closed:
@@ -167,7 +160,7 @@ class Stream:
             self._call.cancel()
 
 
-class Client:
+class Client(BaseClient):
     """A connection to a server. Threads may share it.
 
     Every `timeout` is in seconds for the whole call, queueing and retries included. By default
@@ -186,26 +179,8 @@ class Client:
             TRUEDRAFT_ALLOW_INSECURE_KEY is 1.
     """
 
-    def __init__(
-        self,
-        address: str = "127.0.0.1:50051",
-        api_key: str | None = None,
-        tls: bool = False,
-        root_certificates: RootCertificates | None = None,
-        max_retries: int = DEFAULT_MAX_RETRIES,
-        resume_timeout: float = DEFAULT_RESUME_SECONDS,
-        allow_insecure_key: bool | None = None,
-    ) -> None:
-        settings = checked_settings(
-            address,
-            api_key,
-            tls,
-            root_certificates,
-            max_retries,
-            resume_timeout,
-            allow_insecure_key,
-        )
-        self._connection = Connection(settings)
+    def _connect(self, settings: ChannelSettings) -> None:
+        self._connection = _Connection(settings)
         self._stub = self._connection.stub
 
     def generate(
@@ -216,14 +191,14 @@ class Client:
         `prompt` is raw text, to which no chat template is applied. `Options` has the keywords.
         """
         request = encode_request("generate", prompt, options)
-        return decode_response(request, self._call(self._stub.Generate, request, timeout))
+        return decode_response(self._connection.call(self._stub.Generate, request, timeout))
 
     def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Stream:
         """Starts what `generate` does. The server's errors are raised by iteration."""
         request = encode_request("stream", prompt, options)
-        return Stream(self._connection, request, self._connection.attempts(timeout))
+        return Stream(self._connection, request, timeout)
 
     def generate_batch(
         self, requests: BatchRequests, *, timeout: float | None = None, **options: Unpack[Options]
@@ -234,11 +209,11 @@ class Client:
         A `KeyboardInterrupt` has the list so far as its `results`.
         """
         batch = Batch(requests, options)
-        attempts = self._connection.attempts(timeout)
+        attempts = Attempts(self._connection.settings.max_retries, timeout)
         with batch.keeping_results():
             while batch.pending:
                 self._attempt(batch, attempts)
-                error = batch.mendable_error()
+                error = batch.retryable_error()
                 if error is None or not self._connection.back_off(error, attempts):
                     break
         return batch.results()
@@ -253,7 +228,7 @@ class Client:
     ) -> tuple[int, ...]:
         """The tokens that `generate` would give the model for `prompt` or `messages`."""
         request = encode_tokenize(prompt, add_special_tokens, options)
-        return tuple(self._call(self._stub.Tokenize, request, timeout).token_ids)
+        return tuple(self._connection.call(self._stub.Tokenize, request, timeout).token_ids)
 
     def detokenize(
         self,
@@ -264,17 +239,18 @@ class Client:
     ) -> str:
         """The text of the tokens."""
         request = encode_detokenize(token_ids, skip_special_tokens)
-        return self._call(self._stub.Detokenize, request, timeout).text
+        return self._connection.call(self._stub.Detokenize, request, timeout).text
 
     def abort(self, request_id: str, *, timeout: float | None = None) -> bool:
         """Ends a request with the reason `abort`. Returns whether the server had it open."""
         # Never retried: a second try could end a later request of the same name.
-        once = Attempts(0, timeout)
-        return self._connection.call(self._stub.Abort, encode_abort(request_id), once).found
+        request = encode_abort(request_id)
+        return self._connection.call(self._stub.Abort, request, timeout, retry=False).found
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """Describes the server's model, drafter and arithmetic."""
-        return decode_info(self._call(self._stub.GetServerInfo, pb.GetServerInfoRequest(), timeout))
+        request = pb.GetServerInfoRequest()
+        return decode_info(self._connection.call(self._stub.GetServerInfo, request, timeout))
 
     def close(self) -> None:
         """Disconnects. Calls in flight, and later ones, raise `RequestCancelledError`."""
@@ -295,7 +271,7 @@ class Client:
                 batch.settle(index, calls[index].result())
             except grpc.RpcError as failure:
                 batch.settle(index, from_rpc_error(failure, self._connection.settings.address))
-            del calls[index]  # Only now, or an interrupt could come between and lose the answer.
+            del calls[index]  # Deleting it earlier could lose the answer to an interrupt.
 
         try:
             for index, request in batch.pending.items():
@@ -307,11 +283,3 @@ class Client:
             for index, call in list(calls.items()):
                 if not call.cancel() and index in batch.pending:  # It has ended.
                     settle(index)
-
-    def _call(
-        self,
-        method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]",
-        request: _Request,
-        timeout: float | None,
-    ) -> _Response:
-        return self._connection.call(method, request, self._connection.attempts(timeout))

@@ -39,17 +39,13 @@ class InternalError(TruedraftError):
     """The request failed inside the server."""
 
 
-def from_rpc_error(error: grpc.RpcError, address: str) -> TruedraftError:
-    return _from_status(error.code(), error.details(), address)
-
-
 def cannot_resume(address: str, cause: object) -> ResumeError:
     return ResumeError(f"the server at {address} cannot resume the stream: {cause}")
 
 
-def _from_status(status: grpc.StatusCode, message: str | None, address: str) -> TruedraftError:
-    details = " ".join((message or "no details").split())
-    match status:
+def from_rpc_error(error: grpc.RpcError, address: str) -> TruedraftError:
+    details = " ".join((error.details() or "no details").split())
+    match error.code():
         case grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidRequestError(details)
         # gRPC reports a message over its size limit with the status that a full queue has.

@@ -1,15 +1,17 @@
-"""The keywords of a request. None always asks for the default."""
+"""The keywords of a request. None always asks for the default.
+
+An option that has a field of the same name in the proto's `GenerationOptions` needs only its line
+in `Options`: the field's type decides how it is checked and encoded.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
-
-Messages = Iterable[Mapping[str, Any]]
 
 
 class ChatOptions(TypedDict, total=False):
     """A conversation, in OpenAI's dict shapes."""
 
-    messages: Messages | None
+    messages: Iterable[Mapping[str, Any]] | None
     """Rendered by the model's chat template. The other keywords here need it."""
     tools: Iterable[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
@@ -64,10 +66,3 @@ class Options(ChatOptions, total=False):
     """Only requests with equal salts share cached prompts."""
     request_id: str | None
     """A name to give to `abort`."""
-
-
-def check_keywords(method: str, given: Mapping[str, object], known: Mapping[str, object]) -> None:
-    """Does what Python would, had the method spelled its keywords out."""
-    for keyword in given:
-        if keyword not in known:
-            raise TypeError(f"{method}() got an unexpected keyword argument {keyword!r}")

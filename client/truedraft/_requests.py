@@ -1,124 +1,22 @@
 """Turns a caller's arguments into protocol messages, refusing what the wire cannot carry.
 
-Whatever depends on the model, such as lengths and roles, is left to the server.
-
-Checks of single arguments. Each takes the argument's name, for its error.
-
-Turns a conversation in OpenAI's dict shapes into a protocol message.
+Whatever depends on the model, such as lengths and roles, is left to the server. The requests come
+first, then conversations, then the checks of single values.
 """
 
 import json
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
+from google.protobuf.descriptor import FieldDescriptor
+
 from truedraft._errors import InvalidRequestError
-from truedraft._options import ChatOptions, Options, check_keywords
+from truedraft._options import ChatOptions, Options
 from truedraft.v1 import generation_pb2 as pb
 
 _Value = TypeVar("_Value")
-
-
-def optional(check: Callable[[str, object], _Value], name: str, value: object) -> _Value | None:
-    return None if value is None else check(name, value)
-
-
-def each(check: Callable[[str, object], _Value], name: str, value: object) -> list[_Value]:
-    if isinstance(value, str | bytes | Mapping | set) or not isinstance(value, Iterable):
-        raise wrong_type(name, "a list", value)
-    return [check(f"{name}[{index}]", item) for index, item in enumerate(value)]
-
-
-def record(
-    name: str, value: object, required: Collection[str], allowed: Collection[str] = ()
-) -> Mapping[str, Any]:
-    """A dict with known keys. A key whose value is None says nothing, so it may be unknown."""
-    if not isinstance(value, Mapping):
-        raise wrong_type(name, "a dict", value)
-    for key in required:
-        if key not in value:
-            raise InvalidRequestError(f"{name} lacks the key {key!r}")
-    for key, item in value.items():
-        if key not in required and key not in allowed and item is not None:
-            known = ", ".join([*required, *allowed])
-            raise InvalidRequestError(f"{name} has the unknown key {key!r}; it takes {known}")
-    return value
-
-
-def text(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise wrong_type(name, "a string", value)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(
-            f"{name} is not valid Unicode: character {error.start} is the lone surrogate "
-            f"U+{ord(value[error.start]):04X}"
-        ) from None
-    return value
-
-
-def json_text(name: str, value: object) -> str:
-    """A dict as JSON. Text is taken to be JSON already, and left for the server to check."""
-    if isinstance(value, Mapping):
-        try:
-            value = json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
-    elif not isinstance(value, str):
-        raise wrong_type(name, "a dict or JSON text", value)
-    return text(name, value)
-
-
-def int32(name: str, value: object) -> int:
-    whole = _integer(name, value)
-    if not -(2**31) <= whole < 2**31:
-        raise InvalidRequestError(f"{name} must fit 32 bits, but is {value}")
-    return whole
-
-
-def uint32(name: str, value: object) -> int:
-    return _unsigned(name, value, bits=32)
-
-
-def uint64(name: str, value: object) -> int:
-    return _unsigned(name, value, bits=64)
-
-
-def number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise wrong_type(name, "a number", value)
-    try:
-        return float(value)
-    except OverflowError:
-        raise InvalidRequestError(f"{name} is too large for a float") from None
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise wrong_type(name, "True or False", value)
-    return value
-
-
-def wrong_type(name: str, expected: str, value: object) -> InvalidRequestError:
-    return InvalidRequestError(f"{name} must be {expected}, not {type(value).__name__}")
-
-
-def _integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise wrong_type(name, "an integer", value)
-    return int(value)
-
-
-def _unsigned(name: str, value: object, bits: int) -> int:
-    whole = _integer(name, value)
-    if whole < 0:
-        raise InvalidRequestError(f"{name} must not be negative, but is {value}")
-    if whole >= 2**bits:
-        raise InvalidRequestError(f"{name} must be below 2**{bits}, but is {value}")
-    return whole
 
 
 _TOOL_MODES = {
@@ -127,134 +25,18 @@ _TOOL_MODES = {
     "required": pb.TOOL_MODE_REQUIRED,
 }
 _MESSAGE_KEYS = ("content", "name", "reasoning_content", "reasoning", "tool_calls", "tool_call_id")
-# What other clients and data sets keep in a conversation for their own use. No model sees it.
-_NOTES = (
+# Other clients and data sets keep these in a conversation for their own use. No model sees them.
+_IGNORED_KEYS = (
     *("annotations", "cache_control", "id", "metadata", "parsed", "parsed_arguments"),
     *("provider_specific_fields", "weight"),
 )
-
-
-def encode_chat(options: Mapping[str, Any]) -> pb.Chat | None:
-    """None if the prompt is not a conversation."""
-    if options.get("messages") is None:
-        for name in ChatOptions.__annotations__:
-            if options.get(name) is not None:
-                raise InvalidRequestError(f"{name} needs messages, since it goes by the template")
-        return None
-    tools = options.get("tools")
-    return pb.Chat(
-        messages=each(_message, "messages", options["messages"]),
-        tools=None if tools is None else each(_tool, "tools", tools),
-        tool_choice=optional(_tool_choice, "tool_choice", options.get("tool_choice")),
-        parallel_tool_calls=optional(
-            flag, "parallel_tool_calls", options.get("parallel_tool_calls")
-        ),
-        template_kwargs_json=optional(
-            json_text, "chat_template_kwargs", options.get("chat_template_kwargs")
-        ),
-    )
-
-
-def _message(name: str, value: object) -> pb.ChatMessage:
-    turn = _record(name, value, ["role"], _MESSAGE_KEYS)
-    calls = each(_tool_call, f"{name}['tool_calls']", turn.get("tool_calls") or ())
-    content = turn.get("content")
-    if content is None and turn["role"] == "assistant":
-        content = ""
-    return pb.ChatMessage(
-        role=text(f"{name}['role']", turn["role"]),
-        content=_content(f"{name}['content']", content),
-        name=_optional_text(name, turn, "name"),
-        reasoning=_reasoning(name, turn),
-        tool_calls=calls,
-        tool_call_id=_optional_text(name, turn, "tool_call_id"),
-    )
-
-
-def _content(name: str, value: object) -> str:
-    if isinstance(value, list | tuple):
-        return "".join(each(_text_part, name, value))
-    return text(name, value)
-
-
-def _text_part(name: str, value: object) -> str:
-    _check_type(name, value, "text", ": the server takes no images, video, audio or files")
-    return text(f"{name}['text']", _record(name, value, ["type", "text"])["text"])
-
-
-def _reasoning(name: str, turn: Mapping[str, Any]) -> str | None:
-    """Servers differ on what they call it."""
-    given = {_optional_text(name, turn, key) for key in ("reasoning_content", "reasoning")} - {None}
-    if len(given) > 1:
-        raise InvalidRequestError(f"{name} has a 'reasoning' unlike its 'reasoning_content'")
-    return next(iter(given), None)
-
-
-def _tool_call(name: str, value: object) -> pb.ToolCall:
-    _check_type(name, value, "function")
-    call = _record(name, value, ["id", "function"], ["type", "index"])
-    inner = f"{name}['function']"
-    function = _record(inner, call["function"], ["name", "arguments"])
-    return pb.ToolCall(
-        id=text(f"{name}['id']", call["id"]),
-        name=text(f"{inner}['name']", function["name"]),
-        arguments_json=json_text(f"{inner}['arguments']", function["arguments"]),
-    )
-
-
-def _tool(name: str, value: object) -> pb.Tool:
-    inner = f"{name}['function']"
-    function = _record(
-        inner, _function(name, value), ["name"], ["description", "parameters", "strict"]
-    )
-    return pb.Tool(
-        name=text(f"{inner}['name']", function["name"]),
-        description=_optional_text(inner, function, "description"),
-        parameters_json=optional(json_text, f"{inner}['parameters']", function.get("parameters")),
-        strict=bool(optional(flag, f"{inner}['strict']", function.get("strict"))),
-    )
-
-
-def _tool_choice(name: str, value: object) -> pb.ToolChoice:
-    if isinstance(value, str) and value in _TOOL_MODES:
-        return pb.ToolChoice(mode=_TOOL_MODES[value])
-    if not isinstance(value, Mapping):
-        raise InvalidRequestError(
-            f"{name} must be 'auto', 'none', 'required' or "
-            f"{{'type': 'function', 'function': {{'name': NAME}}}}, not {value!r}"
-        )
-    inner = f"{name}['function']"
-    function = _record(inner, _function(name, value), ["name"])
-    return pb.ToolChoice(name=text(f"{inner}['name']", function["name"]))
-
-
-def _function(name: str, value: object) -> object:
-    _check_type(name, value, "function")
-    return _record(name, value, ["function"], ["type"])["function"]
-
-
-def _record(
-    name: str, value: object, required: Collection[str], allowed: Collection[str] = ()
-) -> Mapping[str, Any]:
-    if isinstance(value, Mapping):
-        value = {key: item for key, item in value.items() if key in required or key not in _NOTES}
-    return record(name, value, required, allowed)
-
-
-def _check_type(name: str, value: object, expected: str, cause: str = "") -> None:
-    if not isinstance(value, Mapping):
-        raise wrong_type(name, "a dict", value)
-    if value.get("type", expected) != expected:
-        raise InvalidRequestError(
-            f"{name}['type'] must be {expected!r}, not {value['type']!r}{cause}"
-        )
-
-
-def _optional_text(name: str, values: Mapping[str, Any], key: str) -> str | None:
-    return optional(text, f"{name}[{key!r}]", values.get(key))
-
-
-_Check = Callable[[str, object], Any]
+# The options that go into the prompt or the constraint, and so have no field of their own name.
+_ENCODED_APART = {
+    *ChatOptions.__annotations__,
+    *("token_ids", "json_schema", "json_object", "regex", "choices", "strict"),
+}
+# A year. gRPC overflows on far larger deadlines, and takes them to have passed.
+_MAX_SECONDS = 365 * 24 * 3600
 
 
 def encode_request(
@@ -275,9 +57,12 @@ def encode_stream_request(request: pb.GenerateRequest) -> pb.GenerateStreamReque
 
 
 def encode_options(options: Mapping[str, Any]) -> pb.GenerationOptions:
-    return pb.GenerationOptions(
-        **_checked(_FIELDS, options), constraint=_encode_constraint(options)
-    )
+    fields = {
+        name: _encode_option(name, value)
+        for name, value in options.items()
+        if value is not None and name not in _ENCODED_APART
+    }
+    return pb.GenerationOptions(**fields, constraint=_encode_constraint(options))
 
 
 def encode_tokenize(
@@ -318,7 +103,13 @@ def _encode_prompt(prompt: str | None, options: Mapping[str, Any]) -> pb.Prompt:
 
 
 def _encode_constraint(options: Mapping[str, Any]) -> pb.Constraint | None:
-    given = _checked(_FORMS, options)
+    forms: dict[str, Any] = {
+        "json_schema": optional(_json_text, "json_schema", options.get("json_schema")),
+        "json_object": optional(_json_object, "json_object", options.get("json_object")),
+        "regex": optional(text, "regex", options.get("regex")),
+        "choices": optional(_choices, "choices", options.get("choices")),
+    }
+    given = {name: value for name, value in forms.items() if value is not None}
     if len(given) > 1:
         raise InvalidRequestError(
             "give at most one of json_schema, json_object, regex and choices; "
@@ -329,14 +120,23 @@ def _encode_constraint(options: Mapping[str, Any]) -> pb.Constraint | None:
     return pb.Constraint(**given, strict=strict and "json_schema" in given) if given else None
 
 
-def _checked(checks: Mapping[str, _Check], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The values to send, of the options that `checks` names."""
-    values = {name: optional(check, name, options.get(name)) for name, check in checks.items()}
-    return {name: value for name, value in values.items() if value is not None}
+def _json_object(name: str, value: object) -> pb.JsonObject | None:
+    return pb.JsonObject() if flag(name, value) else None
 
 
-def _stop(name: str, value: object) -> list[str]:
-    return [text(name, value)] if isinstance(value, str) else each(text, name, value)
+def _choices(name: str, value: object) -> pb.TextChoices:
+    return pb.TextChoices(texts=each(text, name, value))
+
+
+def _encode_option(name: str, value: object) -> Any:
+    """Checks a value against the type of the option's field in `GenerationOptions`."""
+    if name == "logit_bias":
+        return _logit_bias(name, value)
+    if name == "stop" and isinstance(value, str):
+        return [text(name, value)]
+    field = pb.GenerationOptions.DESCRIPTOR.fields_by_name[name]
+    check = _CHECK_BY_FIELD_TYPE[field.type]
+    return each(check, name, value) if field.is_repeated else check(name, value)
 
 
 def _logit_bias(name: str, value: object) -> dict[int, float]:
@@ -348,38 +148,255 @@ def _logit_bias(name: str, value: object) -> dict[int, float]:
         token = uint32(f"a key of {name}", int(key) if in_digits else key)
         if token in biases:
             raise InvalidRequestError(f"{name} has token {token} twice")
-        biases[token] = number(f"{name}[{key!r}]", bias)
+        biases[token] = _number(f"{name}[{key!r}]", bias)
     return biases
 
 
-_FIELDS: dict[str, _Check] = {
-    "max_tokens": uint32,
-    "min_tokens": uint32,
-    "n": uint32,
-    "temperature": number,
-    "seed": uint64,
-    "top_k": int32,
-    "top_p": number,
-    "min_p": number,
-    "presence_penalty": number,
-    "frequency_penalty": number,
-    "repetition_penalty": number,
-    "logit_bias": _logit_bias,
-    "stop": _stop,
-    "stop_token_ids": partial(each, uint32),
-    "ignore_eos": flag,
-    "skip_special_tokens": flag,
-    "logprobs": uint32,
-    "prompt_logprobs": uint32,
-    "trace": flag,
-    "width": uint32,
-    "prediction": text,
-    "cache_salt": text,
-    "request_id": text,
-}
-_FORMS: dict[str, _Check] = {
-    "json_schema": json_text,
-    "json_object": lambda name, value: pb.JsonObject() if flag(name, value) else None,
-    "regex": text,
-    "choices": lambda name, value: pb.TextChoices(texts=each(text, name, value)),
+def encode_chat(options: Mapping[str, Any]) -> pb.Chat | None:
+    """Encodes a conversation in OpenAI's dict shapes. Returns None if the prompt is not one."""
+    if options.get("messages") is None:
+        for name in ChatOptions.__annotations__:
+            if options.get(name) is not None:
+                raise InvalidRequestError(f"{name} needs messages, since it goes by the template")
+        return None
+    tools = options.get("tools")
+    return pb.Chat(
+        messages=each(_message, "messages", options["messages"]),
+        tools=None if tools is None else each(_tool, "tools", tools),
+        tool_choice=optional(_tool_choice, "tool_choice", options.get("tool_choice")),
+        parallel_tool_calls=optional(
+            flag, "parallel_tool_calls", options.get("parallel_tool_calls")
+        ),
+        template_kwargs_json=optional(
+            _json_text, "chat_template_kwargs", options.get("chat_template_kwargs")
+        ),
+    )
+
+
+def _message(name: str, value: object) -> pb.ChatMessage:
+    turn = _chat_record(name, value, ["role"], _MESSAGE_KEYS)
+    calls = each(_tool_call, f"{name}['tool_calls']", turn.get("tool_calls") or ())
+    content = turn.get("content")
+    if content is None and turn["role"] == "assistant":
+        content = ""
+    return pb.ChatMessage(
+        role=text(f"{name}['role']", turn["role"]),
+        content=_content(f"{name}['content']", content),
+        name=_optional_text(name, turn, "name"),
+        reasoning=_reasoning(name, turn),
+        tool_calls=calls,
+        tool_call_id=_optional_text(name, turn, "tool_call_id"),
+    )
+
+
+def _content(name: str, value: object) -> str:
+    if isinstance(value, list | tuple):
+        return "".join(each(_text_part, name, value))
+    return text(name, value)
+
+
+def _text_part(name: str, value: object) -> str:
+    _check_type(name, value, "text", ": the server takes no images, video, audio or files")
+    return text(f"{name}['text']", _chat_record(name, value, ["type", "text"])["text"])
+
+
+def _reasoning(name: str, turn: Mapping[str, Any]) -> str | None:
+    """Servers differ on whether they call it `reasoning` or `reasoning_content`."""
+    given = {_optional_text(name, turn, key) for key in ("reasoning_content", "reasoning")} - {None}
+    if len(given) > 1:
+        raise InvalidRequestError(f"{name} has a 'reasoning' unlike its 'reasoning_content'")
+    return next(iter(given), None)
+
+
+def _tool_call(name: str, value: object) -> pb.ToolCall:
+    _check_type(name, value, "function")
+    call = _chat_record(name, value, ["id", "function"], ["type", "index"])
+    inner = f"{name}['function']"
+    function = _chat_record(inner, call["function"], ["name", "arguments"])
+    return pb.ToolCall(
+        id=text(f"{name}['id']", call["id"]),
+        name=text(f"{inner}['name']", function["name"]),
+        arguments_json=_json_text(f"{inner}['arguments']", function["arguments"]),
+    )
+
+
+def _tool(name: str, value: object) -> pb.Tool:
+    inner = f"{name}['function']"
+    function = _chat_record(
+        inner, _function(name, value), ["name"], ["description", "parameters", "strict"]
+    )
+    return pb.Tool(
+        name=text(f"{inner}['name']", function["name"]),
+        description=_optional_text(inner, function, "description"),
+        parameters_json=optional(_json_text, f"{inner}['parameters']", function.get("parameters")),
+        strict=bool(optional(flag, f"{inner}['strict']", function.get("strict"))),
+    )
+
+
+def _tool_choice(name: str, value: object) -> pb.ToolChoice:
+    if isinstance(value, str) and value in _TOOL_MODES:
+        return pb.ToolChoice(mode=_TOOL_MODES[value])
+    if not isinstance(value, Mapping):
+        raise InvalidRequestError(
+            f"{name} must be 'auto', 'none', 'required' or "
+            f"{{'type': 'function', 'function': {{'name': NAME}}}}, not {value!r}"
+        )
+    inner = f"{name}['function']"
+    function = _chat_record(inner, _function(name, value), ["name"])
+    return pb.ToolChoice(name=text(f"{inner}['name']", function["name"]))
+
+
+def _function(name: str, value: object) -> object:
+    _check_type(name, value, "function")
+    return _chat_record(name, value, ["function"], ["type"])["function"]
+
+
+def _chat_record(
+    name: str, value: object, required: Collection[str], allowed: Collection[str] = ()
+) -> Mapping[str, Any]:
+    if isinstance(value, Mapping):
+        value = {
+            key: item for key, item in value.items() if key in required or key not in _IGNORED_KEYS
+        }
+    return record(name, value, required, allowed)
+
+
+def _check_type(name: str, value: object, expected: str, cause: str = "") -> None:
+    if not isinstance(value, Mapping):
+        raise wrong_type(name, "a dict", value)
+    if value.get("type", expected) != expected:
+        raise InvalidRequestError(
+            f"{name}['type'] must be {expected!r}, not {value['type']!r}{cause}"
+        )
+
+
+def _optional_text(name: str, values: Mapping[str, Any], key: str) -> str | None:
+    return optional(text, f"{name}[{key!r}]", values.get(key))
+
+
+def check_keywords(method: str, given: Mapping[str, object], known: Mapping[str, object]) -> None:
+    """Raises the `TypeError` that Python would if the method listed its keywords."""
+    for keyword in given:
+        if keyword not in known:
+            raise TypeError(f"{method}() got an unexpected keyword argument {keyword!r}")
+
+
+# Each check below takes the argument's name, for its error, and returns the value to send.
+
+
+def optional(check: Callable[[str, object], _Value], name: str, value: object) -> _Value | None:
+    return None if value is None else check(name, value)
+
+
+def each(check: Callable[[str, object], _Value], name: str, value: object) -> list[_Value]:
+    if isinstance(value, str | bytes | Mapping | set) or not isinstance(value, Iterable):
+        raise wrong_type(name, "a list", value)
+    return [check(f"{name}[{index}]", item) for index, item in enumerate(value)]
+
+
+def record(
+    name: str, value: object, required: Collection[str], allowed: Collection[str] = ()
+) -> Mapping[str, Any]:
+    """Checks that a dict has only known keys. An unknown key is allowed if its value is None."""
+    if not isinstance(value, Mapping):
+        raise wrong_type(name, "a dict", value)
+    for key in required:
+        if key not in value:
+            raise InvalidRequestError(f"{name} lacks the key {key!r}")
+    for key, item in value.items():
+        if key not in required and key not in allowed and item is not None:
+            known = ", ".join([*required, *allowed])
+            raise InvalidRequestError(f"{name} has the unknown key {key!r}; it takes {known}")
+    return value
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{name} is not valid Unicode: character {error.start} is the lone surrogate "
+            f"U+{ord(value[error.start]):04X}"
+        ) from None
+    return value
+
+
+def _json_text(name: str, value: object) -> str:
+    """A dict as JSON. Text is taken to be JSON already, and left for the server to check."""
+    if isinstance(value, Mapping):
+        try:
+            value = json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
+    elif not isinstance(value, str):
+        raise wrong_type(name, "a dict or JSON text", value)
+    return text(name, value)
+
+
+def _int32(name: str, value: object) -> int:
+    whole = _integer(name, value)
+    if not -(2**31) <= whole < 2**31:
+        raise InvalidRequestError(f"{name} must fit 32 bits, but is {value}")
+    return whole
+
+
+def uint32(name: str, value: object) -> int:
+    return _unsigned(name, value, bits=32)
+
+
+def _uint64(name: str, value: object) -> int:
+    return _unsigned(name, value, bits=64)
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise wrong_type(name, "a number", value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise InvalidRequestError(f"{name} is too large for a float") from None
+
+
+def seconds(name: str, value: object) -> float:
+    duration = _number(name, value)
+    if not duration >= 0:
+        raise InvalidRequestError(f"{name} must be 0 or more seconds, not {duration}")
+    return min(duration, _MAX_SECONDS)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong_type(name, "True or False", value)
+    return value
+
+
+def wrong_type(name: str, expected: str, value: object) -> InvalidRequestError:
+    return InvalidRequestError(f"{name} must be {expected}, not {type(value).__name__}")
+
+
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise wrong_type(name, "an integer", value)
+    return int(value)
+
+
+def _unsigned(name: str, value: object, bits: int) -> int:
+    whole = _integer(name, value)
+    if whole < 0:
+        raise InvalidRequestError(f"{name} must not be negative, but is {value}")
+    if whole >= 2**bits:
+        raise InvalidRequestError(f"{name} must be below 2**{bits}, but is {value}")
+    return whole
+
+
+_CHECK_BY_FIELD_TYPE: dict[int, Callable[[str, object], object]] = {
+    FieldDescriptor.TYPE_BOOL: flag,
+    FieldDescriptor.TYPE_DOUBLE: _number,
+    FieldDescriptor.TYPE_FLOAT: _number,
+    FieldDescriptor.TYPE_INT32: _int32,
+    FieldDescriptor.TYPE_STRING: text,
+    FieldDescriptor.TYPE_UINT32: uint32,
+    FieldDescriptor.TYPE_UINT64: _uint64,
 }

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from truedraft._compatibility import check_nothing_was_ignored
 from truedraft._results import (
     Chunk,
     Completion,
@@ -25,13 +24,12 @@ _FINISH_REASONS: dict[int, FinishReason] = {
 
 
 class StreamDecoder:
-    """Decodes one stream's chunks in order, and joins each choice's for its last one."""
+    """Decodes one stream's chunks in order, and gives each choice's last chunk its completion."""
 
-    def __init__(self, request: pb.GenerateRequest) -> None:
-        self._request = request
+    def __init__(self) -> None:
         self.header = pb.Header()
-        """The first, which is empty before the first chunk."""
-        self.endings: dict[int, FinishReason] = {}
+        """The header of the first call. It is empty until the first chunk arrives."""
+        self.finish_reasons: dict[int, FinishReason] = {}
         self._chunks: defaultdict[int, list[Chunk]] = defaultdict(list)
         self._traces: defaultdict[int, list[pb.TokenTrace]] = defaultdict(list)
 
@@ -39,12 +37,11 @@ class StreamDecoder:
         return pb.ChoiceProgress(
             token_ids=[token for chunk in self._chunks[index] for token in chunk.token_ids],
             digests=[position.digest for position in self._traces[index]],
-            finished=index in self.endings,
+            finished=index in self.finish_reasons,
         )
 
     def decode(self, response: pb.GenerateStreamResponse) -> Chunk:
         if response.HasField("header") and not response.header.resumed:
-            check_nothing_was_ignored(self._request, response.header)
             self.header = response.header
         index = response.choice_index
         chunk = _decode_chunk(response, self.header.seed)
@@ -52,14 +49,13 @@ class StreamDecoder:
         self._traces[index].extend(response.trace)
         if not response.HasField("finish"):
             return chunk
-        ending = pb.Choice(index=index, trace=self._traces.pop(index), finish=response.finish)
-        completion = _joined(_decode_choice(self.header, ending), self._chunks.pop(index))
-        self.endings[index] = completion.finish_reason
+        last = pb.Choice(index=index, trace=self._traces.pop(index), finish=response.finish)
+        completion = _joined(_decode_choice(self.header, last), self._chunks.pop(index))
+        self.finish_reasons[index] = completion.finish_reason
         return replace(chunk, completion=completion)
 
 
-def decode_response(request: pb.GenerateRequest, response: pb.GenerateResponse) -> Completion:
-    check_nothing_was_ignored(request, response.header)
+def decode_response(response: pb.GenerateResponse) -> Completion:
     first, *others = (_decode_choice(response.header, choice) for choice in response.choices)
     return replace(first, other_choices=tuple(others))
 
@@ -89,13 +85,13 @@ def decode_info(info: pb.GetServerInfoResponse) -> ServerInfo:
         has_chat_template=info.has_chat_template,
         quantization=info.quantization if info.HasField("quantization") else None,
         adaptive_width=info.adaptive_width,
-        served_model_name=info.served_model_name or info.model,
+        served_model_name=info.served_model_name,
         max_width=info.max_width,
         prefix_cache=info.prefix_cache,
-        tool_format=info.tool_format or "none",
-        reasoning_format=info.reasoning_format or "none",
-        replicas=info.replicas or 1,
-        hosts=info.hosts or 1,
+        tool_format=info.tool_format,
+        reasoning_format=info.reasoning_format,
+        replicas=info.replicas,
+        hosts=info.hosts,
     )
 
 
@@ -116,13 +112,13 @@ def _decode_chunk(response: pb.GenerateStreamResponse, seed: int) -> Chunk:
     )
 
 
-def _joined(ending: Completion, chunks: Sequence[Chunk]) -> Completion:
+def _joined(last: Completion, chunks: Sequence[Chunk]) -> Completion:
     calls: defaultdict[int, list[ToolCallDelta]] = defaultdict(list)
     for chunk in chunks:
         for delta in chunk.tool_calls:
             calls[delta.index].append(delta)
     return replace(
-        ending,
+        last,
         text="".join(chunk.text for chunk in chunks),
         token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
         content="".join(chunk.content for chunk in chunks),

@@ -1,12 +1,9 @@
-"""What calls return."""
+"""The values that the clients' methods return."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort"]
-
-# The default of a field that takes another's value.
-_DERIVED: Any = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,7 +88,7 @@ class Completion:
     """A hash over the logits of every generated position. None unless the request was traced."""
     trace: tuple[TokenTrace, ...]
     """One entry for each token, if the request was traced."""
-    content: str = _DERIVED
+    content: str
     """The part of `text` that is neither reasoning nor a tool call."""
     reasoning: str = ""
     reasoning_tokens: int = 0
@@ -107,10 +104,6 @@ class Completion:
     """The choices after this one, when `generate` was asked for several."""
     warnings: tuple[str, ...] = ()
     """The parts of the request's schemas that were not enforced."""
-
-    def __post_init__(self) -> None:
-        if self.content is _DERIVED:
-            object.__setattr__(self, "content", self.text)
 
     @property
     def choices(self) -> tuple["Completion", ...]:
@@ -150,17 +143,13 @@ class Chunk:
     """As in `Completion`, so that an answer that is cut short can be asked for again."""
     completion: Completion | None
     """The whole choice, on its last chunk only."""
-    content: str = _DERIVED
+    content: str
     """What the chunk adds to `Completion.content`. It lags `text` while that could be a marker."""
     reasoning: str = ""
     tool_calls: tuple[ToolCallDelta, ...] = ()
     logprobs: tuple[TokenLogprob, ...] = ()
     prompt_logprobs: tuple[TokenLogprob, ...] = ()
     """All of them, with the first token of choice 0."""
-
-    def __post_init__(self) -> None:
-        if self.content is _DERIVED:
-            object.__setattr__(self, "content", self.text)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -193,7 +182,7 @@ class ServerInfo:
     quantization: str | None = None
     adaptive_width: bool = False
     """Whether `width` is only a ceiling, below which the server chooses in every round."""
-    served_model_name: str = _DERIVED
+    served_model_name: str
     """What clients call the model: `--served-model-name`, or else `model`."""
     max_width: int = 0
     """The most that a request may give as its `width`."""
@@ -204,7 +193,3 @@ class ServerInfo:
     """Copies of the model, each with `tp` ranks."""
     hosts: int = 1
     """How many the replicas' ranks were placed on at the start."""
-
-    def __post_init__(self) -> None:
-        if self.served_model_name is _DERIVED:
-            object.__setattr__(self, "served_model_name", self.model)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import truedraft
+from tests.support.plain_grpc import plain_grpc_server
 from tests.support.scripted import (
     FINISH,
     ScriptedReplica,
@@ -26,6 +27,7 @@ def test_a_completion_carries_everything_that_the_replica_reported(served):
     assert completion == truedraft.Completion(
         request_id=served.replica.next_arrival().id,
         text="aé!",
+        content="aé!",
         token_ids=(97, 0xC3, 0xA9, 33, 256),
         prompt_token_ids=(104, 105),
         finish_reason="stop",
@@ -56,7 +58,7 @@ def test_every_option_reaches_the_replica(served):
 
     for request in (served.replica.next_arrival(), served.replica.next_arrival()):
         assert request == EngineRequest(
-            request.id, (0, 256), 9, SamplingParams(0.7, 2**64 - 1), **flags
+            request.id, (0, 256), 9, SamplingParams(0.7, 2**64 - 1), continues_prompt=True, **flags
         )
 
 
@@ -100,6 +102,7 @@ def test_info_describes_the_server(served):
     assert info == truedraft.ServerInfo(
         version=info.version,
         model="tiny/target",
+        served_model_name="tiny/target",
         drafter="tiny/draft",
         drafter_kind="model",
         width=4,
@@ -199,3 +202,11 @@ def test_a_loopback_server_is_not_reached_through_a_proxy(served):
         )
 
     assert printed == "tiny/target\n"
+
+
+def test_a_method_that_the_server_lacks_says_so(connect):
+    with (
+        plain_grpc_server() as address,
+        pytest.raises(truedraft.InternalError, match="UNIMPLEMENTED"),
+    ):
+        connect(address).tokenize("hello")

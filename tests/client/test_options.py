@@ -1,4 +1,4 @@
-"""What goes to the front door, and what comes back, through both clients."""
+"""What goes to the server, and what comes back, through both clients."""
 
 import dataclasses
 from contextlib import contextmanager
@@ -18,9 +18,10 @@ from tests.support.scripted import (
 )
 from truedraft_cluster.config import ServiceOptions
 from truedraft_cluster.frontend.service import Service
-from truedraft_cluster.protocol import request as door
+from truedraft_cluster.protocol import request as protocol
 from truedraft_cluster.protocol.engine import Update
 from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
 
 TEMPLATE = """{{ tools | tojson if tools }}
 {%- for m in messages %}[{{ m.role }}] {{ m.content }}
@@ -32,16 +33,9 @@ ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object"}, 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 PLAIN_OPTIONS = {
     "max_tokens": 9,
-    "temperature": 0.7,
     "seed": 5,
     "ignore_eos": True,
     "trace": True,
-    "top_k": -1,
-    "top_p": 0.9,
-    "min_p": 0.1,
-    "presence_penalty": -0.3,
-    "frequency_penalty": 0.4,
-    "repetition_penalty": 1.2,
     "logit_bias": {7: -1.5, 0: 2.0},
     "min_tokens": 2,
     "n": 3,
@@ -120,18 +114,23 @@ def assert_arrives_as(client, expected, **arguments):
 
 
 def test_every_field_of_a_request_has_a_keyword(client):
-    fields = {field.name for field in dataclasses.fields(door.GenerationRequest)}
+    fields = {field.name for field in dataclasses.fields(protocol.GenerationRequest)}
     others = {"prompt", "constraint", "default_max_tokens", "resume", "tenant", "user"}
-    assert fields - set(PLAIN_OPTIONS) == others
+    assert fields - {"sampling", *PLAIN_OPTIONS} == others
 
-    expected = door.GenerationRequest("hi", **PLAIN_OPTIONS)
-    assert_arrives_as(client, expected, prompt="hi", **PLAIN_OPTIONS)
+    # Each value is different, so that two options cannot be swapped unnoticed.
+    sampling = {
+        name: option.low + (0 if option.kind is int else number / 10)
+        for number, (name, option) in enumerate(SAMPLING_OPTIONS.items())
+    }
+    expected = protocol.GenerationRequest("hi", sampling=sampling, **PLAIN_OPTIONS)
+    assert_arrives_as(client, expected, prompt="hi", **sampling, **PLAIN_OPTIONS)
 
 
 def test_none_asks_for_the_default(client):
     unset = dict.fromkeys(truedraft.Options.__annotations__)
 
-    assert_arrives_as(client, door.GenerationRequest("hi"), prompt="hi", **unset)
+    assert_arrives_as(client, protocol.GenerationRequest("hi"), prompt="hi", **unset)
 
 
 @pytest.mark.parametrize(
@@ -139,19 +138,19 @@ def test_none_asks_for_the_default(client):
     [
         (
             {"json_schema": {"b": 1, "a": "é"}},
-            {"constraint": door.JsonSchema('{"b": 1, "a": "é"}')},
+            {"constraint": protocol.JsonSchema('{"b": 1, "a": "é"}')},
         ),
-        ({"json_schema": "{ }"}, {"constraint": door.JsonSchema("{ }")}),
-        ({"json_schema": "{}", "strict": True}, {"constraint": door.JsonSchema("{}", True)}),
-        ({"json_object": True}, {"constraint": door.JsonObject()}),
-        ({"json_object": False, "regex": ""}, {"constraint": door.Regex("")}),
-        ({"choices": ["a", "b"]}, {"constraint": door.OneOf(["a", "b"])}),
+        ({"json_schema": "{ }"}, {"constraint": protocol.JsonSchema("{ }")}),
+        ({"json_schema": "{}", "strict": True}, {"constraint": protocol.JsonSchema("{}", True)}),
+        ({"json_object": True}, {"constraint": protocol.JsonObject()}),
+        ({"json_object": False, "regex": ""}, {"constraint": protocol.Regex("")}),
+        ({"choices": ["a", "b"]}, {"constraint": protocol.OneOf(["a", "b"])}),
         ({"stop": "end"}, {"stop": ["end"]}),
         ({"logit_bias": {"12": 3}}, {"logit_bias": {12: 3.0}}),
     ],
 )
 def test_constraints_and_shorthands(client, arguments, fields):
-    assert_arrives_as(client, door.GenerationRequest("hi", **fields), prompt="hi", **arguments)
+    assert_arrives_as(client, protocol.GenerationRequest("hi", **fields), prompt="hi", **arguments)
 
 
 def test_a_keyword_that_cannot_be_enforced_is_a_warning_or_under_strict_a_refusal(client):
@@ -166,7 +165,10 @@ def test_a_keyword_that_cannot_be_enforced_is_a_warning_or_under_strict_a_refusa
 
 @pytest.mark.parametrize(
     ("tool_choice", "expected"),
-    [*((mode, mode) for mode in ("auto", "none", "required")), (TOOLS[0], door.NamedTool("add"))],
+    [
+        *((mode, mode) for mode in ("auto", "none", "required")),
+        (TOOLS[0], protocol.NamedTool("add")),
+    ],
 )
 def test_a_conversation_is_read_in_openais_shapes(client, tool_choice, expected):
     call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": {"n": 7}}}
@@ -177,15 +179,15 @@ def test_a_conversation_is_read_in_openais_shapes(client, tool_choice, expected)
         {"role": "tool", "content": "8", "tool_call_id": "c1", "refusal": None},
     ]
     turns = [
-        door.Message("user", "hello", name="Ann"),
-        door.Message("assistant", "", None, "so", [door.ToolCall("c1", "add", '{"n": 7}')]),
-        door.Message("tool", "8", tool_call_id="c1"),
+        protocol.Message("user", "hello", name="Ann"),
+        protocol.Message("assistant", "", None, "so", [protocol.ToolCall("c1", "add", '{"n": 7}')]),
+        protocol.Message("tool", "8", tool_call_id="c1"),
     ]
-    tool = door.Tool("add", "Adds.", '{"type": "object"}', strict=True)
+    tool = protocol.Tool("add", "Adds.", '{"type": "object"}', strict=True)
 
     assert_arrives_as(
         client,
-        door.GenerationRequest(door.Chat(turns, [tool], expected, False, {"a": [1]})),
+        protocol.GenerationRequest(protocol.Chat(turns, [tool], expected, False, {"a": [1]})),
         messages=messages,
         tools=[{"type": "function", "function": ADD}],
         tool_choice=tool_choice,

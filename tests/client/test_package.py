@@ -1,11 +1,16 @@
+"""The SDK as a package: its stubs and its dependencies."""
+
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
+from tests.support.tools import find_tool
 from truedraft.v1 import generation_pb2, generation_pb2_grpc
 
 ROOT = Path(__file__).parents[2]
@@ -50,3 +55,26 @@ def test_the_sdk_keeps_in_step_with_the_server_and_needs_only_grpc():
     assert sdk["version"] == server["version"]
     assert [need.split(">=")[0] for need in sdk["dependencies"]] == ["grpcio", "protobuf"]
     assert set(sdk["dependencies"]) <= set(server["dependencies"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("", "", None),
+        ("bool ignore_eos = 4;", "", "was deleted"),
+        ("bool ignore_eos = 4;", "string ignore_eos = 4;", "changed type"),
+        ("bool ignore_eos = 4;", "bool endless = 4;", "changed name"),
+        ("bool ignore_eos = 4;", "bool ignore_eos = 4; bool newOption = 999;", "lower_snake_case"),
+    ],
+)
+def test_make_lint_refuses_a_breaking_or_untidy_proto(tmp_path, old, new, complaint):
+    buf = find_tool("buf")
+    shutil.copytree(ROOT / "proto", tmp_path / "proto")
+    proto = tmp_path / "proto/truedraft/v1/generation.proto"
+    proto.write_text(proto.read_text().replace(old, new))
+
+    make = ["make", "-f", ROOT / "Makefile", "lint-proto", f"BUF={buf}"]
+    linted = subprocess.run(make, cwd=tmp_path, capture_output=True, text=True)
+
+    assert (linted.returncode == 0) == (complaint is None), linted.stdout + linted.stderr
+    assert (complaint or "breaking") in linted.stdout

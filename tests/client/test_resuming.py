@@ -72,11 +72,17 @@ def breaking_off(served, rng, streams):
 
 
 @pytest.mark.parametrize(
-    ("markers", "seed"),
+    ("connect", "markers", "seed"),
     [
-        ("special", 0),
-        *(pytest.param(kind, 1, marks=pytest.mark.full) for kind in ("added", "bytes")),
+        ("blocking", "special", 0),
+        pytest.param("asyncio", "special", 0, marks=pytest.mark.full),
+        *(
+            pytest.param(client, markers, 1, marks=pytest.mark.full)
+            for client in ("blocking", "asyncio")
+            for markers in ("added", "bytes")
+        ),
     ],
+    indirect=["connect"],
 )
 def test_streams_end_as_if_their_server_had_never_stopped(tmp_path, port, connect, markers, seed):
     folder, rng = save_chat_model(tmp_path, "qwen", markers), random.Random(seed)

@@ -29,7 +29,7 @@ from truedraft_cluster.config import ListenOptions, ServiceOptions
 from truedraft_cluster.protocol.engine import Update
 
 HELLO = [{"role": "user", "content": "hi"}]
-HEADER = pb.Header(refuses_unknown_fields=True, resume_key="key")
+HEADER = pb.Header(resume_key="key")
 FIRST = pb.GenerateStreamResponse(header=HEADER, text="h", token_ids=[104])
 STOP = pb.Finish(reason=pb.FINISH_REASON_STOP)
 RESUMED = pb.Header(resumed=True)
@@ -108,19 +108,11 @@ def test_closing_the_stream_or_the_client_ends_the_wait(connect):
                 assert reading.result(PATIENCE_SECONDS) == "h"
 
 
-@pytest.mark.parametrize(
-    ("second", "cause"),
-    [
-        (FIRST, "too old, and began a new answer"),
-        ((StatusCode.INVALID_ARGUMENT, "it has field 3"), "it has field 3"),
-    ],
-    ids=["ignores the field", "refuses the field"],
-)
-def test_an_older_server_never_starts_the_answer_again(connect, second, cause):
-    with playing([FIRST, GONE], [second]) as server:
+def test_a_server_that_finds_the_resumed_request_invalid_ends_the_stream(connect):
+    with playing([FIRST, GONE], [(StatusCode.INVALID_ARGUMENT, "it is too large")]) as server:
         stream = connect(server.address).stream("hi")
         assert next(stream).text == "h"
-        with pytest.raises(truedraft.ResumeError, match=cause):
+        with pytest.raises(truedraft.ResumeError, match="it is too large"):
             next(stream)
     assert len(server.requests) == 2
 

@@ -1,16 +1,19 @@
-"""Where a key may go without TLS. The channels are stand-ins, so nothing connects."""
+"""Keys and TLS. Tests that name another host have stand-ins for channels, and never connect."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 import truedraft
+from tests.support.scripted import ANY_PORTS, scripted_server
+from tests.support.tls import make_tls
 
 REMOTE = ["192.0.2.1", "[2001:db8::1]", "llm.invalid", "127.0.0.1.invalid", "localhost.invalid"]
 LOCAL = ["127.0.0.1", "127.8.0.1", "[::1]", "[::ffff:127.0.0.1]", "LocalHost", "0.0.0.0"]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def channel(monkeypatch):
     monkeypatch.delenv("TRUEDRAFT_API_KEY", raising=False)
     monkeypatch.delenv("TRUEDRAFT_ALLOW_INSECURE_KEY", raising=False)
@@ -38,7 +41,7 @@ def test_a_key_goes_to_loopback_and_never_through_a_proxy(host, channel):
 
 
 @pytest.mark.parametrize("kind", [truedraft.Client, truedraft.AsyncClient])
-def test_tls_or_the_callers_word_lets_it_go(kind, monkeypatch):
+def test_tls_or_the_callers_word_lets_it_go(kind, channel, monkeypatch):
     def sends_key(**settings):
         return bool(kind("llm.invalid:1", **settings)._connection.settings.metadata)
 
@@ -49,3 +52,35 @@ def test_tls_or_the_callers_word_lets_it_go(kind, monkeypatch):
     assert sends_key(api_key="sesame")
     with pytest.raises(truedraft.InvalidRequestError, match="without TLS"):
         sends_key(api_key="sesame", allow_insecure_key=False)
+
+
+@pytest.fixture(scope="module")
+def secured(tmp_path_factory):
+    """The address, and the authority's path."""
+    tls, authority = make_tls(tmp_path_factory.mktemp("tls"))
+    with scripted_server(listen=replace(ANY_PORTS, api_keys=("key",), tls=tls)) as served:
+        yield served.address, authority
+
+
+def test_a_client_with_the_authority_and_the_key_is_served(secured, connect):
+    address, authority = secured
+
+    for roots in (authority, str(authority), authority.read_bytes()):
+        client = connect(address, api_key="key", root_certificates=roots)
+        assert client.generate("hi").text == "aé!"
+        assert list(client.stream("hi"))[-1].completion.text == "aé!"
+    with pytest.raises(truedraft.AuthenticationError):
+        connect(address, api_key="other", tls=True, root_certificates=authority).info()
+
+
+def test_nobody_talks_without_tls_or_without_trust(secured, connect, tmp_path):
+    _, stranger = make_tls(tmp_path)
+
+    for options in ({}, {"tls": True}, {"root_certificates": stranger}):
+        with pytest.raises(truedraft.UnavailableError):
+            connect(secured[0], api_key="key", max_retries=0, **options).info()
+
+
+def test_a_client_that_asks_for_tls_never_falls_back(served, connect):
+    with pytest.raises(truedraft.UnavailableError):
+        connect(served.address, tls=True, max_retries=0).info()
