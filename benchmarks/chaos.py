@@ -89,7 +89,7 @@ class _Load:
 
 def run_chaos(flags: list[str], faults: int, streams: int, tokens: int, seed: int = 0) -> Report:
     rng, report, started = random.Random(seed), Report(), time.monotonic()
-    strangers = psutil.Process().children(recursive=True)
+    earlier = psutil.Process().children(recursive=True)
     with (
         child_server("server", flags) as server,
         # The server alone must keep the streams alive.
@@ -104,13 +104,13 @@ def run_chaos(flags: list[str], faults: int, streams: int, tokens: int, seed: in
                 load.wait_for_chunks(rng.randint(1, 30), all)
                 if load.stopping.is_set():
                     break
-                fault, struck = FAULTS[count % len(FAULTS)], time.monotonic()
+                fault, injected_at = FAULTS[count % len(FAULTS)], time.monotonic()
                 title = "ray::CoordinatorActor" if fault == KILL_COORDINATOR else "ray::RankActor"
-                victim = rng.choice([each for each in _processes(title) if each not in strangers])
+                victim = rng.choice([each for each in _processes(title) if each not in earlier])
                 (victim.suspend if fault == FREEZE_RANK else victim.kill)()
                 load.wait_for(lambda n=count: _metric(server, "recovery_seconds_count") >= n)  # type: ignore[misc]
                 load.wait_for_chunks(1, any)
-                report.recoveries.setdefault(fault, []).append(time.monotonic() - struck)
+                report.recoveries.setdefault(fault, []).append(time.monotonic() - injected_at)
         finally:
             load.stopping.set()
         outcomes = [equal for each in clients for equal in each.result()]

@@ -76,7 +76,7 @@ def _measure_on_rank(
     connections = meet_at_board(FolderBoard(bare), _LOOPBACK, index, range(2))
     spread = Spread((0, 1), (_LOOPBACK, _LOOPBACK), FolderBoard(folder))
     with (
-        closing(join(Group(2, "shm", str(folder / "meeting")), index)) as shm,
+        closing(join(Group(2, "shm", str(folder / "rendezvous")), index)) as shm,
         closing(join(Group(2, "shm", spread=spread), index)) as gloo,
     ):
         makers: dict[str, Callable[[int, int], Callable[[], None]]] = {

@@ -1,7 +1,6 @@
 """Starts a peer's server, measures what it holds while idle, and stops it."""
 
 import ctypes
-import http.client
 import os
 import shlex
 import signal
@@ -9,10 +8,11 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx2
 import psutil
 
 from benchmarks.peers.settings import HOST, Command
@@ -59,12 +59,10 @@ class Server:
         return [leader, *leader.children(recursive=True)]
 
     def _healthy(self) -> bool:
-        with closing(http.client.HTTPConnection(HOST, self.port, timeout=5)) as connection:
-            try:
-                connection.request("GET", "/health")
-                return connection.getresponse().status == 200
-            except (OSError, http.client.HTTPException):
-                return False
+        try:
+            return httpx2.get(f"http://{HOST}:{self.port}/health", trust_env=False).is_success
+        except httpx2.HTTPError:
+            return False
 
 
 @contextmanager

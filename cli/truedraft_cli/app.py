@@ -10,13 +10,14 @@ import typer
 
 from truedraft import TruedraftError
 from truedraft_cli import output
+from truedraft_cli.bench.servers import CHILD_COMMAND
 from truedraft_cli.commands.bench import bench
 from truedraft_cli.commands.chat import chat
 from truedraft_cli.commands.demo import demo
 from truedraft_cli.commands.doctor import doctor
 from truedraft_cli.commands.generate import generate
 from truedraft_cli.commands.parity import parity
-from truedraft_cli.commands.serve import head, serve, worker
+from truedraft_cli.commands.serve import head, serve, serve_privately, worker
 from truedraft_cli.commands.train_draft import train_draft
 from truedraft_cli.output import CommandError
 from truedraft_cluster.protocol.engine import ReplicaLostError
@@ -25,6 +26,7 @@ from truedraft_workers.utils.startup import SetupError
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (serve, generate, chat, parity, bench, demo, train_draft, doctor, head, worker):
     app.command()(command)
+app.command(CHILD_COMMAND, hidden=True)(serve_privately)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,21 +1,21 @@
-"""Starts a server or reaches a running one. Either way, commands talk to it through gRPC.
+"""How a command reaches a server, and gets answers from it.
 
-The options that say how to get into a running server.
-
-Gets answers from a server: one as a stream, or many at once.
+The server is either a running one or a private one that the command starts. Either way, the
+command talks to it through the SDK.
 """
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from truedraft import Chunk, Client, Completion, TruedraftError
+from truedraft._channel import KEY_VARIABLE
 from truedraft_cli import output
 from truedraft_cli.flags.engine import EngineFlags
 from truedraft_cli.flags.groups import FlagGroup
@@ -29,25 +29,25 @@ if TYPE_CHECKING:
     from truedraft_cluster.server import Server
 
 
-KEY_VARIABLE = "TRUEDRAFT_API_KEY"
+Outcome = Completion | CommandError | TruedraftError
+
+# A signal that the kernel hands to another thread is acted on only once the main thread wakes.
+SIGNAL_POLL_SECONDS = 0.25
+_CONNECT_TIMEOUT_SECONDS = 10
+
+ServerAddress = Annotated[
+    str | None, typer.Option(help="Use a running server's gRPC port.", metavar="HOST:PORT")
+]
 
 
 def _flag(help_text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help_text, rich_help_panel="With --server", **settings)
 
 
-@dataclass(frozen=True)
-class Access:
-    api_key: str | None = field(default=None, repr=False)
-    """None leaves it to the SDK, which reads `KEY_VARIABLE`."""
-    tls: bool = False
-    root_certificates: Path | None = None
-    allow_insecure_key: bool | None = None
-    """None leaves it to the SDK, which reads the environment."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class AccessFlags(FlagGroup):
+    """How to get into a running server. What is not given, the SDK takes from the environment."""
+
     api_key: Annotated[
         str | None, _flag(f"The server's key. Default: ${KEY_VARIABLE}.", metavar="KEY")
     ] = None
@@ -59,14 +59,12 @@ class AccessFlags(FlagGroup):
         bool, _flag("Send a key without TLS beyond loopback.", "--allow-insecure-key")
     ] = False
 
-    def access(self) -> Access:
+    def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():
             raise CommandError("--api-key is empty: give the server's key, or remove it")
-        tls = self.tls or self.tls_ca is not None
-        return Access(self.api_key, tls, self.tls_ca, self.allow_insecure_key or None)
 
     def refuse(self, *, but: str | None = None) -> None:
-        """For a command line that names no running server."""
+        """Refuses these flags on a command line that names no running server."""
         if unused := [flag for flag in self.given if flag != but]:
             raise CommandError(f"{unused[0]} is for a running server: give --server")
 
@@ -80,13 +78,6 @@ def hide_key(arguments: list[str]) -> list[str]:
         else:
             shown.append("--api-key=KEY" if argument.startswith("--api-key=") else argument)
     return shown
-
-
-CONNECT_TIMEOUT_SECONDS = 10
-
-ServerAddress = Annotated[
-    str | None, typer.Option(help="Use a running server's gRPC port.", metavar="HOST:PORT")
-]
 
 
 @contextmanager
@@ -107,7 +98,7 @@ def running_server(
 
 
 def private_listener(key: str) -> ListenOptions:
-    """Other users of the machine can reach loopback too."""
+    """Even a private server needs a key, since other users of the machine can reach loopback."""
     return ListenOptions(grpc_port=0, http_port=0, api_keys=(key,), private=True)
 
 
@@ -122,16 +113,16 @@ def private_client(options: EngineOptions) -> Iterator[Client]:
 
 
 @contextmanager
-def remote_client(address: str, access: Access, **settings: Any) -> Iterator[Client]:
+def remote_client(address: str, access: AccessFlags, **settings: Any) -> Iterator[Client]:
     with Client(
         address,
         api_key=access.api_key,
         tls=access.tls,
-        root_certificates=access.root_certificates,
-        allow_insecure_key=access.allow_insecure_key,
+        root_certificates=access.tls_ca,
+        allow_insecure_key=access.allow_insecure_key or None,
         **settings,
     ) as client:
-        if not client.info(timeout=CONNECT_TIMEOUT_SECONDS).exact:
+        if not client.info(timeout=_CONNECT_TIMEOUT_SECONDS).exact:
             output.warning(f"{address} is inexact: its output may vary with drafter and batch")
         yield client
 
@@ -148,13 +139,7 @@ def connect(
     if engine.given:
         flags = ", ".join(engine.given)
         raise CommandError(f"{flags} cannot go with --server: a running server has its own engine")
-    return remote_client(address, access.access())
-
-
-Outcome = Completion | CommandError | TruedraftError
-
-# A signal that the kernel hands to another thread is acted on only once the main thread wakes.
-SIGNAL_POLL_SECONDS = 0.25
+    return remote_client(address, access)
 
 
 def check_chat_template(client: Client, settings: Settings, prompts: Iterable[Prompt] = ()) -> None:
@@ -202,7 +187,7 @@ def answer_all(
             return error
 
     def deliver(index: int) -> None:
-        with deferred_signals():  # Or an answer could be written by half, or not at all.
+        with deferred_signals():  # A signal must not leave an answer half written.
             outcome = futures.pop(index).result()
             take(index, outcome)
         if isinstance(outcome, Completion):

@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point. It imports little, so that signals are handled from the very start."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ def main() -> int:
 
 
 def with_command(arguments: list[str]) -> list[str]:
-    """SGLang's launch line names no command, and always has `--model-path`."""
+    """Puts `serve` before a launch line of SGLang, which is known by its `--model-path`."""
     flags = [argument.partition("=")[0] for argument in arguments]
     launches = "--model-path" in flags and arguments[0].startswith("--")
     return ["serve", *arguments] if launches else arguments

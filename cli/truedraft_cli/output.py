@@ -1,8 +1,6 @@
-"""Results go to stdout untouched. Everything else goes to stderr, a line at a time.
+"""All that a command prints: results, log lines, errors and progress.
 
-The error that commands raise for the user to read.
-
-Downloading and loading, shown on stderr: bars on a terminal, a few plain lines otherwise.
+Results go to stdout untouched. Everything else goes to stderr, a line at a time.
 """
 
 import io
@@ -22,11 +20,17 @@ from rich.console import Console
 
 from truedraft_workers.utils.startup import Progress
 
+LINE_INTERVAL_SECONDS = 10
+
 _SERVER_LOG = logging.getLogger("truedraft_cluster")
 _PLAIN_RECORD = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
 
 _as_json = False
 _warned: set[str] = set()
+
+
+class CommandError(Exception):
+    """Bad input to a command. The message is one line with the cause."""
 
 
 def set_up() -> None:
@@ -44,12 +48,8 @@ def set_format(kind: Literal["text", "json"]) -> None:
     logging.captureWarnings(_as_json)
 
 
-def is_json() -> bool:
-    return _as_json
-
-
 def show_server_log() -> None:
-    """Lets through the server's own lines below a warning, and still no library's."""
+    """Shows the server's own INFO lines. Libraries still log only warnings."""
     _SERVER_LOG.setLevel(logging.INFO)
 
 
@@ -66,7 +66,7 @@ def warning(message: str) -> None:
 
 
 def warn_once(messages: Iterable[str], origin: str = "") -> None:
-    """For a server's warnings, which every request of a run may get."""
+    """Shows each message only once, since every request of a run may get the same warning."""
     for message in messages:
         if message not in _warned:
             _warned.add(message)
@@ -88,7 +88,7 @@ def _log(level: str | None, message: str, fields: dict[str, object]) -> None:
         line = f"{level}: {line}"
     # A terminal that has closed must not cost the results that go to a file.
     with suppress(OSError):
-        # In one piece, because threads log too.
+        # The line and its end are one write, because other threads log too.
         print(f"{line}\n", end="", file=sys.stderr, flush=True)
 
 
@@ -100,16 +100,10 @@ class _LineHandler(logging.Handler):
         _log(record.levelname.lower(), f"{record.getMessage()}{cause}", fields)
 
 
-class CommandError(Exception):
-    """Bad input to a command. The message is one line with the cause."""
-
-
-LINE_INTERVAL_SECONDS = 10
-
-
 @contextmanager
 def show_progress() -> Iterator[Progress]:
-    if is_json() or not sys.stderr.isatty():
+    """Shows downloading and loading: as bars on a terminal, and otherwise as a few lines."""
+    if _as_json or not sys.stderr.isatty():
         yield ProgressLines()
         return
     with bars.Progress(
@@ -122,10 +116,10 @@ def show_progress() -> Iterator[Progress]:
         transient=True,
         redirect_stdout=False,
     ) as display:
-        yield ProgressBars(display)
+        yield _ProgressBars(display)
 
 
-class ProgressBars:
+class _ProgressBars:
     """A bar for each label, under one that lasts for the whole start."""
 
     def __init__(self, display: bars.Progress) -> None:

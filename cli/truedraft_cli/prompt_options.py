@@ -1,6 +1,7 @@
-"""The keys of a prompts file's record: its prompt, its options, its ids and its data.
+"""Sorts the keys of a prompts file's record into its prompt, its options, its ids and its data.
 
-People write an option as OpenAI, vLLM, SGLang, transformers, llama.cpp or Ollama spell it.
+An option may be spelled as in OpenAI, vLLM, SGLang, transformers, llama.cpp or Ollama. One that
+would change the answer and cannot be honoured is refused, never taken for data.
 """
 
 import difflib
@@ -12,46 +13,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from truedraft_cli.json_values import Pairs, plain
 from truedraft_cli.output import CommandError
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
 
-# Each name, with its other spellings. From `max_tokens` on they are the SDK's keywords.
-_KEYS = {
-    "prompt": "",
-    "messages": "",
-    "answer": "",
+# The keys that a record may have. All but the first nine are the SDK's keywords.
+_KEYS = (
+    *("prompt", "messages", "answer", "system", "model", "raw"),
+    *("do_sample", "enable_thinking", "response_format"),
+    *SAMPLING_OPTIONS,
+    *("max_tokens", "min_tokens", "seed", "logit_bias", "stop", "stop_token_ids", "ignore_eos"),
+    *("skip_special_tokens", "cache_salt", "json_schema", "strict", "regex"),
+    *("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+)
+# Other spellings, besides those in `SAMPLING_OPTIONS`. Case, `_` and `-` never matter.
+_ALIASES = {
     "system": "system_prompt system_message system_instruction",
-    "model": "",
-    "raw": "",
-    "do_sample": "",
-    "enable_thinking": "",
-    "response_format": "",
     "max_tokens": "max_new_tokens max_completion_tokens max_output_tokens max_gen_toks "
     "max_gen_len max_tokens_to_sample n_predict num_predict",
     "min_tokens": "min_new_tokens",
     "temperature": "temp",
     "seed": "sampling_seed random_seed",
-    "top_k": "",
-    "top_p": "",
-    "min_p": "",
-    "presence_penalty": "",
-    "frequency_penalty": "",
-    "repetition_penalty": "repeat_penalty",
-    "logit_bias": "",
     "stop": "stops stop_sequence stop_sequences stop_strings stop_words",
-    "stop_token_ids": "",
-    "ignore_eos": "",
-    "skip_special_tokens": "",
-    "cache_salt": "",
-    "tools": "",
-    "tool_choice": "",
-    "parallel_tool_calls": "",
-    "chat_template_kwargs": "",
     "json_schema": "guided_json response_schema",
-    "strict": "",
     "regex": "guided_regex",
 }
-# What cannot be honoured, each with the value that asks for nothing. Empty values never ask.
+# Options that cannot be honoured, each with its default, which is allowed. So is an empty value.
 _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("n", "best_of", "num_return_sequences", "candidate_count", "num_beams"), 1),
     **dict.fromkeys(("length_penalty", "typical_p", "tfs_z"), 1),
@@ -75,8 +61,9 @@ _OPTION_GROUPS = (
     "structured_outputs guided_decoding"
 )
 _MIXED_GROUPS = "body extra_body parameters params options config settings"
-_WITHOUT_EFFECT = "method stream stream_options metadata"
-_CLOSE_ENOUGH = 0.9
+# Inside a group of options, these short keys are constraints too.
+_CONSTRAINT_KEYS = {"json": "json_schema", "choice": "choices"}
+_MISSPELLING_SIMILARITY = 0.9
 
 
 def _folded(key: str) -> str:
@@ -87,19 +74,22 @@ def _set_of(names: str) -> set[str]:
     return set(map(_folded, names.split()))
 
 
-_NAMES = {each: name for name, others in _KEYS.items() for each in _set_of(f"{name} {others}")}
+_NAMES = {
+    **{_folded(name): name for name in _KEYS},
+    **{_folded(each): name for name, option in SAMPLING_OPTIONS.items() for each in option.aliases},
+    **{each: name for name, aliases in _ALIASES.items() for each in _set_of(aliases)},
+}
 _NEUTRALS = {_folded(name): value for name, value in _UNSUPPORTED.items()}
 _ONLY_OPTIONS, _GROUPS = _set_of(_OPTION_GROUPS), _set_of(f"{_OPTION_GROUPS} {_MIXED_GROUPS}")
-_IDLE = _set_of(_WITHOUT_EFFECT)
-_CONSTRAINT_KEYS = {"json": "json_schema", "jsonobject": "json_object", "choice": "choices"}
+_WITHOUT_EFFECT = _set_of("method stream stream_options metadata")
 
 
 @dataclass
 class Record:
     values: dict[str, Any] = field(default_factory=dict)
-    """By the names of `_KEYS`. Null is no value: an exported table gives every row each key."""
+    """By their usual names. Nulls are left out: an exported table gives every row each key."""
     ids: dict[str, Any] = field(default_factory=dict)
-    passed_over: list[str] = field(default_factory=list)
+    data_keys: list[str] = field(default_factory=list)
 
     def put(self, name: str, value: object) -> None:
         if name in self.values and self.values[name] != value:
@@ -107,39 +97,40 @@ class Record:
         self.values[name] = value
 
 
-def read_record(pairs: Pairs) -> Record:
+def read_record(written: dict[str, Any]) -> Record:
     record = Record()
-    for path, key, value, in_options in _flattened(pairs):
+    for path, key, value, in_options in _flattened(written):
         folded, name = _folded(key), json.dumps(path, ensure_ascii=False)
         if known := _name_of(folded, value, in_options):
-            record.put(known, value if known == "messages" else _value(known, plain(value)))
+            record.put(known, _value(known, value))
         elif folded in _NEUTRALS:
-            if not _asks_nothing(plain(value), _NEUTRALS[folded]):
+            if value not in (_NEUTRALS[folded], "", [], {}):
                 raise CommandError(
                     f"{name} cannot be honoured; remove it, or rename it if it is data"
                 )
         elif folded == "id" or re.search(r"[_-]id$|[a-z]I[dD]$", key):
-            record.ids.setdefault("id" if folded == "id" else key, plain(value))
+            record.ids.setdefault("id" if folded == "id" else key, value)
         elif folded == "url" and value in ("/v1/completions", "/v1/chat/completions"):
             record.put("raw", value == "/v1/completions")
         elif meant := _misspelt(folded):
             raise CommandError(
                 f'{name} is not an option; write "{meant}", or rename it if it is data'
             )
-        elif folded not in _IDLE:
+        elif folded not in _WITHOUT_EFFECT:
             if in_options:
                 raise CommandError(f"{name} cannot be honoured; remove it")
-            record.passed_over.append(name)
+            record.data_keys.append(name)
     _translate(record)
     return record
 
 
 def _flattened(
-    pairs: Pairs, prefix: str = "", in_options: bool = False
+    written: dict[str, Any], prefix: str = "", in_options: bool = False
 ) -> Iterator[tuple[str, str, Any, bool]]:
-    for key, value in pairs:
+    """Yields each key's path, the key, its value, and whether it is in a group of options."""
+    for key, value in written.items():
         folded = _folded(key)
-        if folded in _GROUPS and isinstance(value, Pairs):
+        if folded in _GROUPS and isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.", folded in _ONLY_OPTIONS)
         elif value is not None:
             if folded in _ONLY_OPTIONS:
@@ -149,7 +140,7 @@ def _flattened(
 
 def _name_of(folded: str, value: object, in_options: bool) -> str | None:
     """Data sets use some of these words too, for a database's schema or a quiz's choices."""
-    is_object = isinstance(value, Pairs) or (isinstance(value, str) and value.startswith("{"))
+    is_object = isinstance(value, dict) or (isinstance(value, str) and value.startswith("{"))
     if folded in ("schema", "format") and is_object:
         return "json_schema"
     if folded == "jsonobject" or (folded, value) == ("format", "json"):
@@ -181,19 +172,16 @@ def _value(name: str, value: object) -> object:
     return value
 
 
-def _asks_nothing(value: object, neutral: object) -> bool:
-    return value == neutral or value in ("", [], {})
-
-
 @functools.cache
 def _misspelt(folded: str) -> str | None:
+    """The option that a key is very close to. Such a key is refused, never read as that option."""
     long_names = [each for each in _NAMES if len(each) >= len("maxtokens")]
-    close = difflib.get_close_matches(folded, long_names, 1, _CLOSE_ENOUGH)
+    close = difflib.get_close_matches(folded, long_names, 1, _MISSPELLING_SIMILARITY)
     return _NAMES[close[0]] if close else None
 
 
 def _translate(record: Record) -> None:
-    """Leaves only what the SDK has a keyword for, beside the prompt's own parts."""
+    """Rewrites `do_sample`, `enable_thinking` and `response_format` as the SDK's keywords."""
     values = record.values
     for name in values.keys() - {"prompt", "messages", "answer"}:
         if values[name] == "" or (name == "tools" and values[name] == []):

@@ -1,33 +1,45 @@
-"""Prompts, and the files that hold them: JSON Lines, a JSON array, or text with a prompt a line."""
+"""Reads prompts files: JSON Lines, a JSON array, or text with a prompt on each line.
+
+A file is JSON if its name says so or if it starts like JSON, and otherwise it is text. A file that
+could be either is refused. `prompt_options` interprets the keys of a JSON record.
+"""
 
 import json
 import os
 import re
-from collections.abc import Collection, Iterable
+import sys
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from truedraft_cli import output
-from truedraft_cli.json_values import Pairs, plain, read_values
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompt_options import Record, read_record
-from truedraft_cli.text_files import STDIN, name_of, read_text
 
 Messages = list[dict[str, Any]]
+
+STDIN = Path("-")
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# `str.splitlines` would also split at U+2028 and others, which a prompt may hold. Files that were
+# joined with `cat` keep a byte order mark at each seam.
+_LINE_END = re.compile(r"(?:\r\n|\r|\n)\ufeff?")
+# Broken JSON matches these too, so that it gets an error and never reaches the model as a prompt.
 _JSON_OPENING = re.compile(r"""\s*(\[[-\d\s,.\[\]]*]$|[\[{][\s\[{]*(["'“]|$))""")
 _JSON_LINE = re.compile(
     r"""[\s\[]*(\{(.*,)?\s*\W?|")(prompt|messages)\W?\s*:"""  # a record's key
     r"""|\s*([\[{]|\[\s*".*"\s*])\s*$""",  # a bracket alone, or an array of strings
     re.IGNORECASE,
 )
+_SPACE = re.compile(r"\s*")
+_SPACE_AND_COMMAS = re.compile(r"[\s,]*")
 _QUOTED = re.compile(r'\s*"(?:[^"\\]|\\.|"")*+",?')
 _RECORD = re.compile(r'[\s\[]*\{\s*+[^\n]*?"(prompt|messages)"\s*:', re.IGNORECASE)
 _MOST_NAMES_SHOWN = 10
+_EXCERPT_CHARACTERS = 20
 
 
 @dataclass(frozen=True)
@@ -39,13 +51,28 @@ class Prompt:
     """The right answer, if the file gives one."""
     line: int | None = None
     ids: dict[str, Any] = field(default_factory=dict)
-    """`id` and its likes, which go back with the answer."""
+    """`id` and keys such as `task_id`, which go back with the answer."""
     options: dict[str, Any] = field(default_factory=dict)
     """The SDK's keywords and `raw`, where the line has its own."""
     model: str | None = None
 
     def locate(self, problem: object) -> str:
         return f"{self.origin}: {problem}" if self.origin else str(problem)
+
+
+def read_text(path: Path) -> str:
+    """Reads UTF-8 from a file or standard input. Every line end becomes a line feed."""
+    name = _name_of(path)
+    if path == STDIN and sys.stdin is None:
+        raise CommandError("cannot read standard input: it is closed")
+    try:
+        data = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
+        return _LINE_END.sub("\n", data.decode("utf-8-sig"))
+    except OSError as error:
+        raise CommandError(f"cannot read {name}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise CommandError(f"{name} line {line}: not UTF-8 text; save it as UTF-8") from error
 
 
 def typed_text(argument: str) -> str:
@@ -73,18 +100,11 @@ def only_file(paths: list[Path]) -> Path:
 def read_prompts(path: Path) -> list[Prompt]:
     if path.suffix.lower() in _TABLE_SUFFIXES:
         raise CommandError(f"{path} is a table: save it as JSON Lines, or as a prompt a line")
-    name, text = name_of(path), read_text(path)
-    # Spaces at the end of a line are invisible in an editor, and would change the tokens.
-    lines = {n: line.rstrip() for n, line in enumerate(text.split("\n"), start=1) if line.strip()}
-    if path.suffix.lower() in _JSON_SUFFIXES or _meant_as_json(list(lines.values())):
-        prompts = _read_json(name, text)
-    else:
-        prompts = [Prompt(line, f"{name} line {n}", line=n) for n, line in lines.items()]
-        if lines and all(map(_QUOTED.fullmatch, lines.values())):
-            raise CommandError(
-                f"{name} has every line in quotes, which may or may not be part of the prompt: "
-                'remove them, name the file .jsonl, or write each line as {"prompt": "..."}'
-            )
+    name, text = _name_of(path), read_text(path)
+    first_line = text.lstrip().partition("\n")[0].rstrip()
+    starts_like_json = _JSON_OPENING.match(first_line) or _JSON_LINE.match(first_line)
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or starts_like_json
+    prompts = _read_json(name, text) if is_json else _read_lines(name, text)
     if not prompts:
         raise CommandError(f"{name} holds no prompts")
     return prompts
@@ -108,15 +128,31 @@ def refuse_other_models(prompts: Iterable[Prompt], *names: str | None) -> None:
             )
 
 
-def _meant_as_json(lines: list[str]) -> bool:
-    """Goes by looks and not by parsing, so that broken JSON is never taken for plain text."""
-    return any(map(_JSON_OPENING.match, lines[:1])) or any(map(_JSON_LINE.match, lines))
+def _name_of(path: Path) -> str:
+    return "standard input" if path == STDIN else str(path)
+
+
+def _read_lines(name: str, text: str) -> list[Prompt]:
+    # Spaces at the end of a line are invisible in an editor, and would change the tokens.
+    lines = {n: line.rstrip() for n, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    for number, line in lines.items():
+        if _JSON_LINE.match(line):
+            raise CommandError(
+                f"{name} line {number}: starts like JSON, but the lines before it are plain text; "
+                'remove those, or write each line as {"prompt": "..."}'
+            )
+    if lines and all(map(_QUOTED.fullmatch, lines.values())):
+        raise CommandError(
+            f"{name} has every line in quotes, which may or may not be part of the prompt: "
+            'remove them, name the file .jsonl, or write each line as {"prompt": "..."}'
+        )
+    return [Prompt(line, f"{name} line {number}", line=number) for number, line in lines.items()]
 
 
 def _read_json(name: str, text: str) -> list[Prompt]:
     prompts = []
-    passed_over: dict[str, None] = {}
-    for line, origin, value in read_values(name, text):
+    data_keys: dict[str, None] = {}
+    for line, origin, value in _json_values(name, text):
         try:
             record = _record(value)
             prompts.append(_prompt(record, origin, line))
@@ -124,8 +160,8 @@ def _read_json(name: str, text: str) -> list[Prompt]:
             raise CommandError(f"{origin}: {error}") from error
         except RecursionError as error:
             raise CommandError(f"{origin}: JSON with nesting too deep") from error
-        passed_over |= dict.fromkeys(record.passed_over)
-    if names := list(passed_over):
+        data_keys |= dict.fromkeys(record.data_keys)
+    if names := list(data_keys):
         shown = ", ".join(names[:_MOST_NAMES_SHOWN] + ["…"] * (len(names) > _MOST_NAMES_SHOWN))
         output.warning(
             f"{name}: these keys are taken for data, and do not reach the model: {shown}"
@@ -133,14 +169,64 @@ def _read_json(name: str, text: str) -> list[Prompt]:
     return prompts
 
 
+def _json_values(name: str, text: str) -> Iterator[tuple[int, str, object]]:
+    """Yields each value of JSON Lines, or each item of an array, after its line and its origin."""
+    position, end, gap = len(text) - len(text.lstrip()), len(text), _SPACE
+    if is_array := text.startswith("[", position):
+        _, end = _decode(name, text, position)
+        if rest := text[end:].lstrip():
+            raise CommandError(
+                f"{name} line {_line_at(text, len(text) - len(rest))}: more follows a JSON array; "
+                "give one array, or one object a line"
+            )
+        # The array is valid. Its items are now decoded one by one, to learn their lines.
+        position, end, gap = position + 1, end - 1, _SPACE_AND_COMMAS
+    line, counted, item = 1, 0, 0
+    while (skipped := gap.match(text, position)) and (start := skipped.end()) < end:
+        value, position = _decode(name, text, start)
+        line, counted, item = line + text.count("\n", counted, start), start, item + 1
+        yield line, f"{name} line {line}{f', item {item}' if is_array else ''}", value
+
+
+def _decode(name: str, text: str, start: int) -> tuple[object, int]:
+    try:
+        return json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        found = text[error.pos : error.pos + _EXCERPT_CHARACTERS].partition("\n")[0]
+        place, first = repr(found) if found else "the end of the line", _line_at(text, start)
+        raise CommandError(
+            f"{name} line {error.lineno}, column {error.colno}: not valid JSON "
+            f"({error.msg.removesuffix(' at')} at {place})"
+            + ("" if error.lineno == first else f", in the value that starts on line {first}")
+        ) from error
+    except CommandError as error:
+        raise CommandError(f"{name} line {_line_at(text, start)}: {error}") from error
+    except (RecursionError, ValueError) as error:
+        cause = "nesting too deep" if isinstance(error, RecursionError) else "a number too long"
+        raise CommandError(f"{name} line {_line_at(text, start)}: JSON with {cause}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """`json` would otherwise keep a repeated key's last value, and say nothing."""
+    values: dict[str, object] = {}
+    for key, value in pairs:
+        if values.setdefault(key, value) is not value and values[key] != value:
+            raise CommandError(f"has {json.dumps(key, ensure_ascii=False)} twice; keep one")
+    return values
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
 def _record(value: object) -> Record:
     if isinstance(value, str):
         return Record({"prompt": value})
-    if not isinstance(value, Pairs):
+    if not isinstance(value, dict):
         raise CommandError('expected a string or an object, such as {"prompt": "Hi"}')
     record = read_record(value)
     if not record.values.keys() & {"prompt", "messages"}:
-        keys = ", ".join(json.dumps(key) for key, _ in value) or "none"
+        keys = ", ".join(map(json.dumps, value)) or "none"
         raise CommandError(f'needs a value for "prompt" or "messages" (keys: {keys})')
     return record
 
@@ -173,12 +259,12 @@ def _content(prompt: object, messages: object) -> str | Messages:
 
 def _message(value: object, name: str) -> dict[str, Any]:
     message: dict[str, Any] = {}
-    for written, item in value if isinstance(value, Pairs) else ():
+    for written, item in value.items() if isinstance(value, dict) else ():
         key = written.strip().lower()
         if key in message:
             raise CommandError(f'{name}: has "{key}" twice; keep one')
         if item is not None:
-            message[key] = plain(item)
+            message[key] = item
     role = message.get("role")
     if not (isinstance(role, str) and message.keys() & {"content", "tool_calls"}):
         raise CommandError(f'{name} must have a "role" and a "content"')

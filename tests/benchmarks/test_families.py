@@ -4,18 +4,18 @@ import re
 import sys
 from unittest import mock
 
-from benchmarks import families, family_shapes, long_context
+import pytest
+
+from benchmarks import families, long_context
 from tests.support.ranks import some_cores
 from tests.support.tiny_families import settings_of
 
 
-def test_a_pass_is_timed_against_the_bytes_of_the_experts_that_it_wakes(tmp_path):
+def test_a_pass_is_timed_against_the_bytes_of_the_active_experts(tmp_path):
     config = {"model_type": "deepseek_v4", **settings_of("deepseek_v4", num_hash_layers=0)}
-    shape = family_shapes.Shape(config, "F8_E4M3", "MXFP4")
-    with mock.patch.object(family_shapes, "_ELEMENTS", 1 << 20):
-        model = family_shapes.random_checkpoint(
-            "tiny", shape, family_shapes.save_source(tmp_path / "source")
-        )
+    shape = families.Shape(config, "F8_E4M3", "MXFP4")
+    with mock.patch.object(families, "_ELEMENTS", 1 << 20):
+        model = families.random_checkpoint("tiny", shape, families.save_source(tmp_path / "source"))
     with mock.patch.object(families, "bandwidth_meter", return_value=lambda: 1e9):
         report = families.measure(model, some_cores(1), [1, 9], context=40, repeats=2)
     idle_bytes = 4 * 5 * 3 * 64 * 96 * 17 // 32
@@ -24,8 +24,10 @@ def test_a_pass_is_timed_against_the_bytes_of_the_experts_that_it_wakes(tmp_path
     assert 3 < int(re.search(r"9 rows \S+ \((\d+) experts", report)[1]) <= 8
 
 
-def test_a_filled_context_gives_the_same_logits_with_the_drafter(capsys):
-    with mock.patch.object(sys, "argv", ["long_context", "--context", "2600"]):
+# Only the longer context outgrows the sliding window.
+@pytest.mark.parametrize("context", ["300", pytest.param("2600", marks=pytest.mark.full)])
+def test_a_filled_context_gives_the_same_logits_with_the_drafter(capsys, context):
+    with mock.patch.object(sys, "argv", ["long_context", "--context", context]):
         long_context.main()
     report = capsys.readouterr().out
     assert "The logits are equal" in report

@@ -19,6 +19,7 @@ def completion(text, *, digests=None, exact=True, traced=True):
     return Completion(
         request_id="request",
         text=text,
+        content=text,
         token_ids=token_ids,
         prompt_token_ids=(1, 2),
         finish_reason="stop",
@@ -43,6 +44,7 @@ def chunk(text, *, accepted_text_length=0, completion=None):
     return Chunk(
         choice_index=0,
         text=text,
+        content=text,
         token_ids=tuple(map(ord, text)),
         accepted_drafts=accepted_text_length,
         accepted_text_length=accepted_text_length,
@@ -56,7 +58,6 @@ class FakeClient:
         self.requests = []
         self.exact = True
         self.has_chat_template = True
-        self.max_width = 31
 
     def __enter__(self):
         return self
@@ -68,7 +69,6 @@ class FakeClient:
         return SimpleNamespace(
             exact=self.exact,
             has_chat_template=self.has_chat_template,
-            max_width=self.max_width,
             model="shouter",
             served_model_name="shouter",
             width=4,

@@ -1,4 +1,3 @@
-import logging
 import subprocess
 import sys
 from dataclasses import fields
@@ -7,7 +6,6 @@ from importlib.metadata import version
 import pytest
 
 from tests.cli.fakes import SERVER
-from truedraft_cli import output
 from truedraft_cluster.config import ClusterOptions, EngineOptions
 
 MODEL = ("--model", "target")
@@ -128,6 +126,7 @@ def test_a_start_that_fails_is_one_line(truedraft):
         (("parity", *DRAFTED, "--tp", "1,0"), "--tp must be"),
         (("parity", *DRAFTED, "--widths", "-1,4"), "--width must be"),
         (("parity", *MODEL, "--draft", "none", "--concurrency", "1"), "nothing to compare"),
+        (("serve-privately", *MODEL), "only bench runs this"),
         (("demo", "--draft", "none"), "name one with --draft"),
     ],
 )
@@ -148,12 +147,5 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "Usage" in result.stdout and "typer" in imported
-    heavy = {"torch", "ray", "transformers", "huggingface_hub", "fastapi", "matplotlib"}
+    heavy = {"torch", "ray", "transformers", "huggingface_hub", "fastapi", "matplotlib", "httpx2"}
     assert not imported & heavy
-
-
-def test_a_logged_exception_is_one_line(capsys, monkeypatch):
-    monkeypatch.setattr(logging.root, "handlers", [])
-    output.set_up()
-    logging.getLogger("truedraft_cluster").warning("two\nlines", exc_info=ValueError("why"))
-    assert capsys.readouterr().err == "warning: two lines: ValueError('why')\n"

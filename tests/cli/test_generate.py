@@ -4,7 +4,6 @@ import threading
 import pytest
 
 from tests.cli.fakes import CONTEXT_CHARACTERS, SERVER
-from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
 
 DESIGNED_FIELDS = {
     *("text", "token_ids", "prompt_token_ids", "finish_reason", "seed", "cached_tokens"),
@@ -70,14 +69,6 @@ def test_only_the_options_that_are_given_are_sent(truedraft, client, command):
         "chat_template_kwargs": {"enable_thinking": False},
     }
     assert "cache_salt" not in default
-
-
-@pytest.mark.parametrize("name", sorted(SAMPLING_OPTIONS.keys() - {"temperature", "top_k"}))
-def test_an_options_range_is_the_servers(truedraft, client, name):
-    least, most = SAMPLING_OPTIONS[name].low, SAMPLING_OPTIONS[name].high
-    for value in (least - 0.001, least, most, most + 0.001):
-        truedraft("generate", *SERVER, "hi", f"--{name.replace('_', '-')}", value)
-    assert [request[name] for request in client.requests] == [least, most]
 
 
 def test_a_schema_is_read_as_any_text_file_and_never_overwritten(truedraft, client, tmp_path):

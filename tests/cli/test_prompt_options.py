@@ -92,7 +92,14 @@ def test_data_and_options_that_ask_for_nothing_change_nothing(generate, client):
     assert warning.endswith('"choices", "options.A", "level", "schema"')
 
 
-@pytest.mark.parametrize("command", ["generate", "parity", "bench", "train-draft"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "generate",
+        *(pytest.param(c, marks=pytest.mark.full) for c in ("parity", "bench")),
+        "train-draft",
+    ],
+)
 @pytest.mark.parametrize(
     ("written", "name"),
     [
@@ -119,10 +126,12 @@ def test_what_cannot_be_honoured_is_refused_by_name_before_a_start(
     assert line.startswith(f"error: {path} line 2: ") and name in line and launches == []
 
 
-def test_training_refuses_options_since_it_answers_all_prompts_alike(truedraft, tmp_path):
-    path = prompts_file(tmp_path, {"prompt": "a", "seed": 1}, {"prompt": "b", "max_tokens": 2})
+@pytest.mark.parametrize("name", ["max_tokens", "temperature", "repetition_penalty"])
+def test_training_refuses_options_that_change_a_greedy_answer(truedraft, tmp_path, name):
+    harmless = {"seed": 1, "temperature": 0, "top_k": 5, "top_p": 1, "min_p": 0.1}
+    path = prompts_file(tmp_path, {"prompt": "a", **harmless}, {"prompt": "b", name: 2})
     result = truedraft("train-draft", "--model", "m", "--prompts", path, "--out", tmp_path / "out")
-    assert f'{path} line 2: "max_tokens"' in result.errors[0]
+    assert f'{path} line 2: "{name}"' in result.errors[0]
 
 
 def test_answers_come_back_with_their_lines_and_ids(generate):

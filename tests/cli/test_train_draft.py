@@ -51,10 +51,15 @@ def out(tmp_path):
 
 @pytest.fixture
 def run(truedraft, target, prompts, out):
-    """Later flags replace earlier ones."""
-    paths = ("--model", target, "--prompts", prompts, "--out", out)
+    """Later flags replace earlier ones, except that `--prompts` may be given only once."""
+    paths = ("--model", target, "--out", out)
     brief = ("--steps", 3, "--minutes", 6000, "--max-tokens", 8, "--threads", 1, "--device", "cpu")
-    return lambda *flags: truedraft("train-draft", *paths, *brief, *flags)
+
+    def train(*flags):
+        default = () if "--prompts" in flags else ("--prompts", prompts)
+        return truedraft("train-draft", *paths, *default, *brief, *flags)
+
+    return train
 
 
 def write_prompts(path, count):
@@ -222,16 +227,13 @@ def test_a_kill_at_any_moment_changes_nothing(run, out, tmp_path, monkeypatch):
         assert contents(moment)["model.safetensors"] == contents(out)["model.safetensors"], moment
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [("--minutes", 5), ("--kind", "dspark"), ("--max-tokens", 9), ("--seed", 1), ("--raw",)],
-    ids=lambda flags: flags[0],
-)
-def test_a_changed_option_is_refused_by_name(run, out, flags):
+def test_a_changed_option_is_refused_by_name(run, out):
     run()
     before = contents(out)
-    assert f"holds a run with {flags[0]} " in refusal(run(*flags))
-    assert contents(out) == before
+    for change in ("--minutes 5", "--kind dspark", "--max-tokens 9", "--seed 1", "--raw"):
+        flag, *value = change.split()
+        assert f"holds a run with {flag} " in refusal(run(flag, *value))
+        assert contents(out) == before
 
 
 def test_changed_prompts_or_weights_are_refused_by_name(run, prompts, tmp_path):
@@ -269,9 +271,8 @@ def test_a_state_that_cannot_be_read_is_refused(run, out):
     assert "is damaged" in refusal(run())
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
+def test_bad_input_gets_one_line_and_does_not_block_the_next_try(run):
+    for flags, cause in [
         (("--minutes", "0"), "--minutes must be a number above 0"),
         (("--minutes", "nan"), "--minutes must be a number above 0"),
         (("--learning-rate", "-1"), "--learning-rate must be"),
@@ -279,15 +280,14 @@ def test_a_state_that_cannot_be_read_is_refused(run, out):
         (("--init", "x", "--width", "4"), "--width cannot be used with --init"),
         (("--model", "/no/such/folder"), "no such folder"),
         (("--prompts", "/no/such/file"), "cannot read /no/such/file"),
+        (("--prompts", "a", "--prompts", "b"), "--prompts is given twice"),
         (("--hosts", "2"), "--hosts needs a cluster"),
         (("--ray-address", "auto"), "--ray-address must be HOST or HOST:PORT"),
         (("--out", ""), "--out is empty"),
         (("--out", __file__), "is not a folder"),
         (("--minutes", "1e-9"), "ran out before the first answers"),
-    ],
-)
-def test_bad_input_gets_one_line_and_does_not_block_the_next_try(run, flags, cause):
-    assert cause in refusal(run(*flags))
+    ]:
+        assert cause in refusal(run(*flags)), flags
     assert run().status == 0
 
 
@@ -350,7 +350,13 @@ def test_a_prompt_that_is_too_long_is_skipped_by_name(run, tmp_path, caplog):
     assert any("20 prompts answered" in line for line in result.errors)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "muse_glimmer", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5_moe",
+        *(pytest.param(each, marks=pytest.mark.full) for each in ("muse_glimmer", "deepseek_v4")),
+    ],
+)
 def test_a_drafter_is_trained_for_a_model_with_other_kinds_of_state(run, out, tmp_path, family):
     model = save_published(tmp_path / "model", family, shared_model(family))
     assert run("--model", model).status == 0

@@ -1,28 +1,19 @@
-"""What a benchmark needs of a server.
+"""The servers that a benchmark times: ours through the SDK, and any with OpenAI's streaming API.
 
-A truedraft server, through the SDK.
-
-Any server with OpenAI's streaming API.
-
-Request fields that make every engine do the same work, whatever its defaults.
-
-Engines differ in which of a checkpoint's sampling defaults they apply, and some add their own.
-
-HTTP without proxies or redirects: they would be timed too, and be shown the API key.
-
-Reads a truedraft server's /metrics.
+Engines differ in which of a checkpoint's sampling defaults they apply, and some add their own. So
+each request turns every sampling option off, in the fields that its engine knows.
 """
 
-import http.client
+import functools
 import json
 import ssl
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, replace
+from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import urlsplit
 
 from truedraft import Client
@@ -31,8 +22,36 @@ from truedraft_cli.bench.results import Counters, Sample
 from truedraft_cli.flags.sampling import Settings, fresh_salt
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import Messages
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
+
+if TYPE_CHECKING:
+    import httpx2
 
 Clock = Callable[[], float]
+
+
+_DEFAULTS = {
+    name: getattr(SamplingParams(), name) for name in SAMPLING_OPTIONS if name != "temperature"
+}
+# SGLang turns top-k off with -1, and not with 0.
+NEUTRAL_OPTIONS: dict[str, Any] = _DEFAULTS | {"top_k": -1, "min_tokens": 0}
+_LLAMA_CPP_NEUTRAL_OPTIONS = {
+    spelling: value
+    for name, value in _DEFAULTS.items()
+    for spelling in SAMPLING_OPTIONS[name].aliases or [name]
+}
+# The SDK's keywords that OpenAI's API has under the same name.
+_OPENAI_FIELDS = (
+    *("top_p", "presence_penalty", "frequency_penalty", "logit_bias", "stop"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
+)
+# The options that a prompt may have of its own when it goes to a URL.
+OPENAI_OPTIONS = (
+    *("max_tokens", "temperature", "seed", "raw", "ignore_eos"),
+    *("json_schema", "json_object", "strict", *_OPENAI_FIELDS),
+)
+_TIMEOUT_SECONDS = 30
+_EXCERPT_CHARACTERS = 300
 
 
 class Endpoint(Protocol):
@@ -46,75 +65,15 @@ class Endpoint(Protocol):
         """The totals so far, if the server has them."""
 
 
-NEUTRAL_OPTIONS: dict[str, Any] = {
-    "top_k": -1,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "repetition_penalty": 1.0,
-    "min_tokens": 0,
-}
-_SAME_NAME = (
-    "top_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "logit_bias",
-    "stop",
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-)
-OPENAI_OPTIONS = (
-    *("max_tokens", "temperature", "seed", "raw", "ignore_eos", "json_schema", "json_object"),
-    "strict",
-    *_SAME_NAME,
-)
-"""Those of a line's own options that go to a URL."""
-_LLAMA_CPP = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeat_penalty": 1.0}
-
-
-def own_options(settings: Settings) -> dict[str, Any]:
-    """What a line asks for beyond the neutral options."""
-    return {k: v for k, v in settings.options.items() if NEUTRAL_OPTIONS.get(k) != v}
-
-
-def openai_fields(settings: Settings) -> dict[str, Any]:
-    own = own_options(settings)
-    fields = {name: own[name] for name in _SAME_NAME if name in own}
-    if own.get("json_object"):
-        fields["response_format"] = {"type": "json_object"}
-    if (schema := own.get("json_schema")) is not None:
-        named = {"name": "answer", "schema": schema, "strict": bool(own.get("strict"))}
-        fields["response_format"] = {"type": "json_schema", "json_schema": named}
-    return fields
-
-
-def levelling_fields(owner: str | None, settings: Settings) -> dict[str, Any]:
-    """For an engine that lists its model as `owned_by` this. Others may refuse an extension."""
-    match owner:
-        case "truedraft":
-            return {**NEUTRAL_OPTIONS, "cache_salt": fresh_salt()}
-        case "vllm" | "sglang":
-            return NEUTRAL_OPTIONS
-        case "llamacpp":
-            return _LLAMA_CPP
-    return {"top_p": 1.0} if settings.temperature else {}
-
-
 class GrpcEndpoint:
     def __init__(self, client: Client, counters: Callable[[], Counters] | None) -> None:
         self._client = client
         self._counters = counters
-        # Such a server has no prefix cache and no sampling defaults, nor a way to turn them off.
-        self._predates_options = client.info().max_width == 0
 
     def info(self) -> dict[str, Any]:
         return asdict(self._client.info())
 
     def ask(self, content: str | Messages, settings: Settings, elapsed: Clock) -> Sample:
-        if self._predates_options:
-            settings = replace(settings, options=own_options(settings), uncached=False)
         with self._client.stream(**settings.request(content)) as chunks:
             arrivals = [(elapsed(), chunk) for chunk in chunks]
         completion = arrivals[-1][1].completion
@@ -138,82 +97,6 @@ class GrpcEndpoint:
         return self._counters() if self._counters else None
 
 
-_TIMEOUT_SECONDS = 30
-_EXCERPT_CHARACTERS = 300
-
-
-def check_url(flag: str, url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid or not url.isascii() or " " in url:
-        raise CommandError(f"{flag} must be a URL such as http://127.0.0.1:8000, not {url!r}")
-    if parts.username is not None or parts.query or parts.fragment:
-        raise CommandError(f"{flag} takes a URL without a user name, query or fragment")
-
-
-def get(url: str, api_key: str | None = None, roots: Path | None = None) -> bytes:
-    """`roots` holds the certificates to trust, in place of the system's."""
-    with _response(url, None, api_key, roots) as response:
-        return response.read()
-
-
-@contextmanager
-def post_for_events(url: str, body: object, api_key: str | None) -> Iterator[Iterator[bytes]]:
-    """Yields the data of the server-sent events, each as soon as it is whole."""
-    with _response(url, json.dumps(body).encode(), api_key) as response:
-        yield _events(response)
-
-
-def excerpt(data: bytes) -> str:
-    return " ".join(data.decode(errors="replace").split())[:_EXCERPT_CHARACTERS]
-
-
-def _events(response: http.client.HTTPResponse) -> Iterator[bytes]:
-    lines: list[bytes] = []
-    for line in response:
-        if line.startswith(b"data:"):
-            lines.append(line.removeprefix(b"data:").strip())
-        elif lines and not line.strip():
-            yield b"\n".join(lines)
-            lines = []
-    if lines:
-        yield b"\n".join(lines)
-
-
-def _connection(scheme: str, netloc: str, roots: Path | None) -> http.client.HTTPConnection:
-    if scheme == "http":
-        return http.client.HTTPConnection(netloc, timeout=_TIMEOUT_SECONDS)
-    context = ssl.create_default_context(cafile=roots)
-    return http.client.HTTPSConnection(netloc, timeout=_TIMEOUT_SECONDS, context=context)
-
-
-@contextmanager
-def _response(
-    url: str, body: bytes | None, api_key: str | None, roots: Path | None = None
-) -> Iterator[http.client.HTTPResponse]:
-    parts = urlsplit(url)
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    try:
-        with closing(_connection(parts.scheme, parts.netloc, roots)) as connection:
-            connection.connect()
-            if body is not None:
-                headers["Content-Type"] = "application/json"
-                connection.sock.settimeout(None)  # An answer may wait long in a queue.
-            connection.request("GET" if body is None else "POST", parts.path, body, headers)
-            with connection.getresponse() as response:
-                if response.status != http.HTTPStatus.OK:
-                    cause = excerpt(response.read()) or response.reason
-                    raise CommandError(f"{url} answered {response.status}: {cause}")
-                yield response
-    except OSError as error:
-        raise CommandError(f"no answer from {url}: {error.strerror or error}") from error
-    except http.client.HTTPException as error:
-        raise CommandError(f"{url} sent a broken response: {error!r}") from error
-
-
 class OpenAiEndpoint:
     def __init__(
         self, url: str, model: str | None, extra_body: dict[str, Any], api_key: str | None
@@ -227,9 +110,13 @@ class OpenAiEndpoint:
         return {"model": self._model, "owned_by": self._owner, "extra_body": self._extra_body}
 
     def ask(self, content: str | Messages, settings: Settings, elapsed: Clock) -> Sample:
+        from httpx2 import EventSource
+
         url = f"{self._base}/{'' if settings.raw else 'chat/'}completions"
-        with post_for_events(url, self._body(content, settings), self._api_key) as events:
-            arrivals = [(elapsed(), data) for data in events]  # Parsing waits until the end.
+        with _request(url, self._body(content, settings), self._api_key) as response:
+            # The JSON is parsed only at the end, so that it delays no reading of the clock.
+            events = EventSource(response, max_event_size=None)
+            arrivals = [(elapsed(), event.data) for event in events if event.data]
         return read_answer(url, arrivals)
 
     def counters(self) -> None:
@@ -246,8 +133,8 @@ class OpenAiEndpoint:
             "stream": True,
             "stream_options": {"include_usage": True},
             "ignore_eos": settings.ignore_eos or None,  # An extension, which some refuse.
-            **levelling_fields(self._owner, settings),
-            **openai_fields(settings),
+            **_neutral_fields(self._owner, settings),
+            **_openai_fields(settings),
             **self._extra_body,
         }
         return {key: value for key, value in body.items() if value is not None}
@@ -268,6 +155,30 @@ class OpenAiEndpoint:
         return model, next(iter(owners.values())) if len(owners) == 1 else owners.get(str(model))
 
 
+def _neutral_fields(owner: str | None, settings: Settings) -> dict[str, Any]:
+    """`owner` is the model's `owned_by`. An unknown engine may refuse any extension."""
+    match owner:
+        case "truedraft":
+            return {**NEUTRAL_OPTIONS, "cache_salt": fresh_salt()}
+        case "vllm" | "sglang":
+            return NEUTRAL_OPTIONS
+        case "llamacpp":
+            return _LLAMA_CPP_NEUTRAL_OPTIONS
+    return {"top_p": 1.0} if settings.temperature else {}
+
+
+def _openai_fields(settings: Settings) -> dict[str, Any]:
+    """The fields for what a prompt asks beyond the neutral options."""
+    own = {k: v for k, v in settings.options.items() if NEUTRAL_OPTIONS.get(k) != v}
+    fields = {name: own[name] for name in _OPENAI_FIELDS if name in own}
+    if own.get("json_object"):
+        fields["response_format"] = {"type": "json_object"}
+    if (schema := own.get("json_schema")) is not None:
+        named = {"name": "answer", "schema": schema, "strict": bool(own.get("strict"))}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    return fields
+
+
 def _list_models(url: str, api_key: str | None) -> dict[str, str | None]:
     """Each model's `owned_by`."""
     try:
@@ -277,18 +188,18 @@ def _list_models(url: str, api_key: str | None) -> dict[str, str | None]:
         raise CommandError(f"{url} is not a list of models: give --url-model") from error
 
 
-def read_answer(url: str, arrivals: Iterable[tuple[float, bytes]]) -> Sample:
+def read_answer(url: str, arrivals: Iterable[tuple[float, str]]) -> Sample:
     answer = _Answer()
     for seconds, data in arrivals:
-        if data == b"[DONE]":
+        if data.strip() == "[DONE]":
             break
         try:
             event = json.loads(data)
             if event.get("error"):
-                raise CommandError(f"{url} failed: {excerpt(data)}")
+                raise CommandError(f"{url} failed: {_excerpt(data)}")
             answer.add(seconds, event)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise CommandError(f"{url} sent a malformed chunk: {excerpt(data)}") from error
+            raise CommandError(f"{url} sent a malformed chunk: {_excerpt(data)}") from error
     if answer.finish_reason is None:
         raise CommandError(f"{url} did not stream an answer to its end")
     if answer.tokens is None:
@@ -341,13 +252,13 @@ class _Answer:
         times, finish = self._text_seconds, self._silent_finish_seconds
         if finish is None or len(times) == 1:  # One chunk may have held the whole answer.
             return tuple(times)
-        # At the limit, the finish is most often no chunk of its own, but the last one's tail.
+        # At the length limit, the finishing event usually belongs to the last chunk of text.
         return (*(times[:-1] if self.finish_reason == "length" else times), finish)
 
 
 def read_counters(url: str, roots: Path | None = None) -> Counters:
     try:
-        return parse_counters(get(url, roots=roots).decode())
+        return parse_counters(get(url, roots=roots))
     except KeyError as error:
         raise CommandError(f"{url} has no metric {error.args[0]}") from error
     except ValueError as error:
@@ -359,7 +270,7 @@ def parse_counters(text: str) -> Counters:
     from prometheus_client.parser import text_string_to_metric_families
 
     samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
-    # Sums, because each replica has its own samples.
+    # Each replica has its own samples, so they are added up.
     totals: dict[str, float] = {}
     proposed: Counter[int] = Counter()
     for sample in samples:
@@ -385,3 +296,67 @@ def difference(after: Counters, before: Counters) -> Counters:
         round_seconds=after.round_seconds - before.round_seconds,
         proposed_by_position=tuple(new - old for new, old in positions),
     )
+
+
+def check_url(flag: str, url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not url.isascii() or " " in url:
+        raise CommandError(f"{flag} must be a URL such as http://127.0.0.1:8000, not {url!r}")
+    if parts.username is not None or parts.query or parts.fragment:
+        raise CommandError(f"{flag} takes a URL without a user name, query or fragment")
+
+
+def get(url: str, api_key: str | None = None, roots: Path | None = None) -> str:
+    """`roots` holds the certificates to trust, in place of the system's."""
+    with _request(url, None, api_key, roots) as response:
+        response.read()
+        return response.text
+
+
+@contextmanager
+def _request(
+    url: str, body: object, api_key: str | None, roots: Path | None = None
+) -> Iterator["httpx2.Response"]:
+    """Posts `body`, or gets if it is None, and yields the response before it has been read.
+
+    There are no proxies, redirects or compression. They would be timed too, and the first two
+    would be shown the API key. Each request has a client of its own, so that none waits for a
+    pool's lock or carries another's cookies.
+    """
+    import httpx2  # Other commands start faster without it.
+
+    headers = {"Accept-Encoding": "identity"}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
+    method, content, timeout = "GET", None, httpx2.Timeout(_TIMEOUT_SECONDS)
+    if body is not None:
+        method, content, headers["Content-Type"] = "POST", json.dumps(body), "application/json"
+        timeout = httpx2.Timeout(None, connect=_TIMEOUT_SECONDS)  # It may wait long in a queue.
+    try:
+        with (
+            httpx2.Client(verify=_tls(roots), trust_env=False, follow_redirects=False) as client,
+            client.stream(method, url, content=content, headers=headers, timeout=timeout) as reply,
+        ):
+            if reply.status_code != httpx2.codes.OK:
+                reply.read()
+                cause = _excerpt(reply.text) or reply.reason_phrase
+                raise CommandError(f"{url} answered {reply.status_code}: {cause}")
+            yield reply
+    except (httpx2.NetworkError, httpx2.TimeoutException, httpx2.InvalidURL, OSError) as error:
+        raise CommandError(f"no answer from {url}: {error}") from error
+    except httpx2.HTTPError as error:
+        raise CommandError(f"{url} sent a broken response: {error}") from error
+
+
+@functools.cache
+def _tls(roots: Path | None) -> ssl.SSLContext:
+    """Loading certificates is slow, so it happens once, in a request that is not timed."""
+    return ssl.create_default_context(cafile=roots)
+
+
+def _excerpt(text: str) -> str:
+    return " ".join(text.split())[:_EXCERPT_CHARACTERS]

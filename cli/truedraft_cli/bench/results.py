@@ -1,9 +1,12 @@
 """What a benchmark records. These classes are also the format of the results file."""
 
+import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from truedraft_cli.flags.sampling import Settings
+from truedraft_cli.output import CommandError
 
 FORMAT_VERSION = 1
 
@@ -139,3 +142,41 @@ class Results:
             f"{'' if settings.ignore_eos else 'up to '}{settings.max_tokens} tokens",
         ]
         return ", ".join(parts + ["EOS ignored"] * settings.ignore_eos)
+
+
+def load(path: Path) -> Results:
+    from pydantic import TypeAdapter, ValidationError  # It is slow to import.
+
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError:
+        document = None
+    if not isinstance(document, dict) or "format_version" not in document:
+        raise CommandError(f"{path} is not a file that bench --json wrote")
+    if (found := document["format_version"]) != FORMAT_VERSION:
+        raise CommandError(f"{path} has format {found}, and this version reads {FORMAT_VERSION}")
+    try:
+        results = TypeAdapter(Results).validate_python(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise CommandError(f"{path} is damaged at {place}: {first['msg']}") from error
+    if not results.sections or not all(_paired(each, results.names) for each in results.sections):
+        raise CommandError(f"{path} is damaged: its configurations do not all have the same runs")
+    return results
+
+
+def _paired(section: Section, names: list[str]) -> bool:
+    """Whether in every turn all configurations answered the same prompts."""
+    for turn in section.turns:
+        asked = {tuple(sample.prompt_index for sample in run.samples) for run in turn.values()}
+        if turn.keys() != set(names) or len(asked) != 1:
+            return False
+        (indices,) = asked
+        if not indices or not set(indices) <= set(range(len(section.expected))):
+            return False
+        if any(run.seconds <= 0 for run in turn.values()):
+            return False
+    return bool(section.turns)

@@ -1,6 +1,7 @@
-"""A whole benchmark: starts the servers, measures each section, and reports as it goes.
+"""Runs a benchmark: opens the backends, sends each workload, and reports as it goes.
 
-Sends the requests: configurations take turns, under one clock.
+The backends take turns at the same requests, in rotating order and under one clock, so that a
+change in the machine's speed falls on all of them alike.
 """
 
 import random
@@ -23,17 +24,46 @@ from truedraft_cli import output
 from truedraft_cli.bench import report
 from truedraft_cli.bench.endpoints import OPENAI_OPTIONS, Clock, Endpoint, difference
 from truedraft_cli.bench.results import Configuration, Results, Run, Sample, Section, Turn
-from truedraft_cli.bench.servers import Contender, Url
-from truedraft_cli.bench.workloads import Workload
+from truedraft_cli.bench.servers import Backend, Url
+from truedraft_cli.bench.summary import last_number
 from truedraft_cli.connection import SIGNAL_POLL_SECONDS, hide_key
 from truedraft_cli.flags.sampling import Settings
 from truedraft_cli.output import CommandError
-from truedraft_cli.prompts import Prompt, refuse_options, refuse_other_models
+from truedraft_cli.prompts import Prompt, read_prompts, refuse_options, refuse_other_models
 from truedraft_cluster.placement.machine import inspect_machine
 
-WARMUP_TOKENS = 16
-# Not from the workload, whose first prompt would otherwise be in a prefix cache.
+_WARMUP_TOKENS = 16
+# A prompt of the workload would be in a prefix cache by the time that it is timed.
 WARMUP_PROMPT = Prompt("Count: 1, 2, 3, 1, 2, 3, 1,", "warm-up")
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    prompts: list[Prompt]
+    expected: tuple[str | None, ...]
+
+
+def read_workloads(paths: list[Path], limit: int | None, settings: Settings) -> list[Workload]:
+    stems = [path.stem for path in paths]
+    workloads = []
+    for path in paths:
+        prompts = read_prompts(path)[:limit]
+        settings.check(prompts)
+        name = path.stem if stems.count(path.stem) == 1 else str(path)
+        # The report's heading gives the flags, which these lines do not follow.
+        if own := sorted({option for prompt in prompts for option in prompt.options}):
+            name += f" (own {', '.join(own)})"
+        workloads.append(Workload(name, prompts, _expected_answers(path, prompts)))
+    return workloads
+
+
+def _expected_answers(path: Path, prompts: list[Prompt]) -> tuple[str | None, ...]:
+    answers = [prompt.answer for prompt in prompts]
+    scored = tuple(a if a is not None and last_number(a) is not None else None for a in answers)
+    if unscored := scored.count(None) - answers.count(None):
+        output.warning(f'{path}: an "answer" without a number is not scored ({unscored} of them)')
+    return scored
 
 
 @dataclass(frozen=True)
@@ -62,7 +92,7 @@ def plan_turns(
 
 
 @contextmanager
-def blamed_on(label: str) -> Iterator[None]:
+def _prefix_errors(label: str) -> Iterator[None]:
     try:
         yield
     except (CommandError, TruedraftError) as error:
@@ -70,14 +100,16 @@ def blamed_on(label: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Referee:
+class LoadGenerator:
+    """Sends requests to the endpoints, and times the answers."""
+
     endpoints: Mapping[str, Endpoint]
     settings: Settings
     clock: Clock = time.perf_counter
     sleep: Callable[[float], None] = time.sleep
 
     def warm_up(self, count: int) -> None:
-        tokens = min(WARMUP_TOKENS, self.settings.max_tokens or WARMUP_TOKENS)
+        tokens = min(_WARMUP_TOKENS, self.settings.max_tokens or _WARMUP_TOKENS)
         short = replace(self, settings=replace(self.settings, max_tokens=tokens))
         for number in range(count):
             short.take_turn(number, [Request(0, WARMUP_PROMPT)], concurrency=1)
@@ -87,7 +119,7 @@ class Referee:
         order.rotate(-number)
         turn = {}
         for name in order:
-            with blamed_on(name):
+            with _prefix_errors(name):
                 turn[name] = self._run(self.endpoints[name], requests, concurrency)
         return turn
 
@@ -98,7 +130,7 @@ class Referee:
         started_at = self.clock()
         try:
             for _ in requests[:concurrency]:
-                # Not a pool's threads, which would hold up the exit while a server is silent.
+                # A pool's threads would hold up the exit while a server is silent.
                 arguments = (endpoint, waiting, started_at)
                 threading.Thread(target=self._work, args=arguments, daemon=True).start()
             pending = set(futures)
@@ -133,7 +165,7 @@ class Referee:
             # Timed from when it was due, or a slow server would hide the queue that it causes.
             origin = started_at + request.due_seconds
             self.sleep(max(0.0, origin - now))
-        with blamed_on(request.prompt.origin):
+        with _prefix_errors(request.prompt.origin):
             settings = self.settings.of(request.prompt)
             sample = endpoint.ask(request.prompt.content, settings, lambda: self.clock() - origin)
         return replace(sample, prompt_index=request.prompt_index)
@@ -141,7 +173,7 @@ class Referee:
 
 @dataclass(frozen=True)
 class Benchmark:
-    contenders: list[Contender]
+    backends: list[Backend]
     baseline: str | None
     workloads: list[Workload]
     settings: Settings
@@ -152,30 +184,30 @@ class Benchmark:
 
     def run(self, json_path: Path | None) -> Results:
         prompts = [prompt for workload in self.workloads for prompt in workload.prompts]
-        if any(isinstance(contender, Url) for contender in self.contenders):
+        if any(isinstance(backend, Url) for backend in self.backends):
             refuse_options(prompts, "at a --url, which may pass over it", but=OPENAI_OPTIONS)
         with ExitStack() as stack:
             endpoints, configurations = {}, []
-            # Backwards, so that an address or a variant that is wrong fails before the long wait.
-            for contender in reversed(self.contenders):
-                with blamed_on(contender.name):
-                    endpoint = stack.enter_context(contender.open(self.settings))
-                    described = Configuration(contender.name, contender.source, endpoint.info())
-                endpoints[contender.name] = endpoint
+            # In reverse, so that a wrong address or variant fails before any model has loaded.
+            for backend in reversed(self.backends):
+                with _prefix_errors(backend.name):
+                    endpoint = stack.enter_context(backend.open(self.settings))
+                    described = Configuration(backend.name, backend.source, endpoint.info())
+                endpoints[backend.name] = endpoint
                 configurations.append(described)
             models = (
                 c.info.get(key) for key in ("model", "served_model_name") for c in configurations
             )
             refuse_other_models(prompts, *models)
             results = self._begin(configurations[::-1])
-            referee = Referee({name: endpoints[name] for name in results.names}, self.settings)
-            referee.warm_up(self.warmups)
+            load = LoadGenerator({name: endpoints[name] for name in results.names}, self.settings)
+            load.warm_up(self.warmups)
             report.print_heading(results)
             for workload in self.workloads:
                 for level in self.concurrencies:
                     section = Section(workload.name, level, self.request_rate, workload.expected)
                     try:
-                        self._measure(referee, section, workload)
+                        self._measure(load, section, workload)
                     finally:
                         if section.turns:
                             results.sections.append(section)
@@ -200,12 +232,12 @@ class Benchmark:
             results.choose_baseline(self.baseline)
         return results
 
-    def _measure(self, referee: Referee, section: Section, workload: Workload) -> None:
+    def _measure(self, load: LoadGenerator, section: Section, workload: Workload) -> None:
         planned = plan_turns(section, workload.prompts, self.repeats, self.settings.seed)
         for number, requests in enumerate(planned):
-            turn = referee.take_turn(number, requests, section.concurrency)
+            turn = load.take_turn(number, requests, section.concurrency)
             section.turns.append(turn)
-            speeds = ", ".join(_speed(section, turn, name) for name in referee.endpoints)
+            speeds = ", ".join(_speed(section, turn, name) for name in load.endpoints)
             output.note(f"{section.title}, turn {number + 1} of {len(planned)}: {speeds} tokens/s")
         section.complete = True
 

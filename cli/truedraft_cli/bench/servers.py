@@ -1,11 +1,7 @@
-"""A private server as a child process, because a process holds one engine.
+"""The backends that a `bench` command line names: engines to start, servers and URLs.
 
-Run as a program, this is that child. It stops when its standard input closes, so that it also
-ends with a parent that is killed outright.
-
-The configurations that a command line names, checked at once and reached later.
-
-Turns ENGINE flags and variants into `serve` command lines, knowing only the drafter's flags.
+All are checked before any is opened. An engine runs as a child process, because a process can hold
+only one.
 """
 
 import json
@@ -14,7 +10,6 @@ import queue
 import re
 import secrets
 import shlex
-import signal
 import subprocess
 import sys
 import threading
@@ -27,38 +22,35 @@ from urllib.parse import urlsplit
 import typer
 
 from truedraft import Client
-from truedraft._channel import check_key_without_tls
+from truedraft._channel import KEY_VARIABLE, check_key_without_tls
 from truedraft_cli import output
-from truedraft_cli.bench import endpoints
 from truedraft_cli.bench.endpoints import (
     Endpoint,
     GrpcEndpoint,
     OpenAiEndpoint,
     check_url,
+    get,
     parse_counters,
     read_counters,
 )
 from truedraft_cli.connection import (
-    KEY_VARIABLE,
     SIGNAL_POLL_SECONDS,
-    Access,
     AccessFlags,
     check_chat_template,
-    private_listener,
     remote_client,
-    running_server,
 )
 from truedraft_cli.flags.engine import EngineFlags
 from truedraft_cli.flags.groups import field_name, with_flag_groups
 from truedraft_cli.flags.sampling import Settings
-from truedraft_cli.flags.serve import ServeFlags
-from truedraft_cli.main import main
 from truedraft_cli.output import CommandError
 from truedraft_cluster.runtime.waiting import deferred_signals
 
-_COMMAND = "serve-privately"
+CHILD_COMMAND = "serve-privately"
+
 _READY = re.compile(r"gRPC on (\S+), HTTP on (\S+)$")
 _STOP_SECONDS = 60
+# A retry would hide a refusal, and count its wait as the server's time.
+_NO_RETRIES = {"max_retries": 0, "resume_timeout": 0}
 
 
 @dataclass(frozen=True)
@@ -71,7 +63,7 @@ class Child:
         return Client(self.grpc_address, api_key=self.key, **settings)
 
     def metrics(self) -> str:
-        return endpoints.get(f"http://{self.http_address}/metrics", self.key).decode()
+        return get(f"http://{self.http_address}/metrics", self.key)
 
 
 @contextmanager
@@ -79,7 +71,7 @@ def child_server(name: str, flags: list[str]) -> Iterator[Child]:
     """Yields a server that is ready. `flags` are those of `serve`, less where it listens."""
     key = secrets.token_hex()
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, _COMMAND, "--log-interval=0", *flags],
+        [sys.executable, "-P", "-m", "truedraft_cli", CHILD_COMMAND, "--log-interval=0", *flags],
         env=os.environ | {KEY_VARIABLE: key},  # Other users can read a command line.
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
@@ -124,49 +116,121 @@ def _relay(
     outcomes.put("the server ended before it was ready")
 
 
-@with_flag_groups
-def _serve(serving: ServeFlags, engine: EngineFlags) -> None:
-    options = replace(engine.options(), replicas=serving.replicas)
-    listen = private_listener(os.environ.pop(KEY_VARIABLE))
-    output.show_server_log()
-    with running_server(options, listen, serving.service_options()) as server:
-        output.note(f"gRPC on {server.grpc_address}, HTTP on {server.http_address}")
-        server.wait()
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    flags: list[str]
+
+    @property
+    def source(self) -> str:
+        return shlex.join(self.flags)
+
+    @contextmanager
+    def open(self, settings: Settings) -> Iterator[Endpoint]:
+        with child_server(self.name, self.flags) as child, child.client(**_NO_RETRIES) as client:
+            check_chat_template(client, settings)
+            yield GrpcEndpoint(client, lambda: parse_counters(child.metrics()))
 
 
-def _stop_with_parent() -> None:
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+@dataclass(frozen=True)
+class Server:
+    name: str
+    source: str
+    metrics_url: str | None
+    access: AccessFlags
+
+    @contextmanager
+    def open(self, settings: Settings) -> Iterator[Endpoint]:
+        with remote_client(self.source, self.access, **_NO_RETRIES) as client:
+            check_chat_template(client, settings)
+            url, roots = self.metrics_url, self.access.tls_ca
+            endpoint = GrpcEndpoint(client, (lambda: read_counters(url, roots)) if url else None)
+            endpoint.counters()  # A wrong URL fails now, and not after the other servers load.
+            yield endpoint
 
 
-if __name__ == "__main__":
-    from truedraft_cli.app import app  # It imports this module.
+@dataclass(frozen=True)
+class Url:
+    name: str
+    source: str
+    model: str | None
+    extra_body: dict[str, Any]
+    api_key: str | None = field(repr=False)
 
-    app.command(_COMMAND)(_serve)
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    sys.exit(main())
+    @contextmanager
+    def open(self, settings: Settings) -> Iterator[Endpoint]:
+        yield OpenAiEndpoint(self.source, self.model, self.extra_body, self.api_key)
 
 
-def plan_engines(
-    engine: EngineFlags, variants: list[tuple[str, str]]
-) -> list[tuple[str, list[str]]]:
-    """Each configuration's name, and the flags that start it."""
+Backend = Engine | Server | Url
+
+
+def engines(engine: EngineFlags, variants: list[str]) -> list[Engine]:
+    """Plain decoding, the drafter if there is one, and each variant of the ENGINE flags."""
+    if not (engine.given or variants):
+        return []
     engine.options()
     planned = [("plain", _override(engine, _parse("--draft none")))]
     if engine.draft != "none":
         planned.append(("speculative", engine))
     elif not variants and (unused := [flag for flag in engine.given if _tunes_drafter(flag)]):
         raise CommandError(f"{unused[0]} needs a drafter: give --draft")
-    for name, text in variants:
+    for text in variants:
+        name, flags = _split_name(text)
+        if name is None:
+            raise CommandError(f"--variant must be like w8='--width 8', not {text!r}")
         try:
-            variant = _override(engine, _parse(text))
+            variant = _override(engine, _parse(flags))
             variant.options()
         except (CommandError, ValueError) as error:
             raise CommandError(f"--variant {name}: {error}") from error
         except typer.TyperException as error:
             raise CommandError(f"--variant {name}: {error.format_message()}") from error
         planned.append((name, variant))
-    return [(name, _arguments(flags)) for name, flags in planned]
+    return [Engine(name, _arguments(each)) for name, each in planned]
+
+
+def servers(addresses: list[str], metrics: list[str], flags: AccessFlags) -> list[Server]:
+    if not addresses:
+        flags.refuse(but="--allow-insecure-key")
+    named = [(name or address, address) for name, address in map(_split_name, addresses)]
+    if len(named) > 1 and any(_split_name(text)[0] is None for text in metrics):
+        raise CommandError("--metrics needs NAME= when there is more than one --server")
+    urls = _assign("--metrics", metrics, "--server", named)
+    for name, url in urls.items():
+        check_url("--metrics", url)
+        urls[name] = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/metrics"
+    return [Server(name, address, urls.get(name), flags) for name, address in named]
+
+
+def urls(
+    texts: list[str], models: list[str], bodies: list[str], keys: list[str], flags: AccessFlags
+) -> list[Url]:
+    named = []
+    for name, url in map(_split_name, texts):
+        check_url("--url", url)
+        named.append((name or urlsplit(url).netloc, url))
+    model = _assign("--url-model", models, "--url", named)
+    body = _assign("--url-body", bodies, "--url", named)
+    key = _assign("--api-key-env", keys, "--url", named)
+    for name, url in named:
+        if name in key and (parts := urlsplit(url)).scheme == "http":
+            allowed = flags.allow_insecure_key or None
+            check_key_without_tls(parts.hostname or "", allowed, f"the key of --url {name}")
+    return [
+        Url(name, url, model.get(name), _parse_body(body.get(name, "{}")), _api_key(key.get(name)))
+        for name, url in named
+    ]
+
+
+def check_names(names: list[str], baseline: str | None) -> None:
+    if not names:
+        raise CommandError("give --model, --server or --url to measure, or --from to report")
+    for name in names:
+        if names.count(name) > 1:
+            raise CommandError(f"two configurations are named {name}: give each its own NAME=")
+    if baseline is not None and baseline not in names:
+        raise CommandError(f"--baseline {baseline} is not one of {', '.join(names)}")
 
 
 def _tunes_drafter(flag: str) -> bool:
@@ -174,6 +238,7 @@ def _tunes_drafter(flag: str) -> bool:
 
 
 def _override(base: EngineFlags, extra: EngineFlags) -> EngineFlags:
+    """Adds `extra` to `base`. Another drafter does not inherit the flags that tuned the first."""
     inherited = list(base.given)
     if "--draft" in extra.given:
         kept = () if extra.draft == "none" else ("--width",)
@@ -208,115 +273,6 @@ def _arguments(engine: EngineFlags) -> list[str]:
         else:
             arguments += [flag, str(value)]
     return arguments
-
-
-# A retry would hide a refusal, and count its wait as the server's time.
-_NO_RETRIES = {"max_retries": 0, "resume_timeout": 0}
-
-
-@dataclass(frozen=True)
-class Engine:
-    name: str
-    flags: list[str]
-
-    @property
-    def source(self) -> str:
-        return shlex.join(self.flags)
-
-    @contextmanager
-    def open(self, settings: Settings) -> Iterator[Endpoint]:
-        with child_server(self.name, self.flags) as child, child.client(**_NO_RETRIES) as client:
-            check_chat_template(client, settings)
-            yield GrpcEndpoint(client, lambda: parse_counters(child.metrics()))
-
-
-@dataclass(frozen=True)
-class Server:
-    name: str
-    source: str
-    metrics_url: str | None
-    access: Access
-
-    @contextmanager
-    def open(self, settings: Settings) -> Iterator[Endpoint]:
-        with remote_client(self.source, self.access, **_NO_RETRIES) as client:
-            check_chat_template(client, settings)
-            url, roots = self.metrics_url, self.access.root_certificates
-            endpoint = GrpcEndpoint(client, (lambda: read_counters(url, roots)) if url else None)
-            endpoint.counters()  # A wrong URL fails now, and not after the other servers load.
-            yield endpoint
-
-
-@dataclass(frozen=True)
-class Url:
-    name: str
-    source: str
-    model: str | None
-    extra_body: dict[str, Any]
-    api_key: str | None = field(repr=False)
-
-    @contextmanager
-    def open(self, settings: Settings) -> Iterator[Endpoint]:
-        yield OpenAiEndpoint(self.source, self.model, self.extra_body, self.api_key)
-
-
-Contender = Engine | Server | Url
-
-
-def engines(engine: EngineFlags, variants: list[str]) -> list[Engine]:
-    named = []
-    for text in variants:
-        name, flags = _split_name(text)
-        if name is None:
-            raise CommandError(f"--variant must be like w8='--width 8', not {text!r}")
-        named.append((name, flags))
-    if not (engine.given or variants):
-        return []
-    return [Engine(name, flags) for name, flags in plan_engines(engine, named)]
-
-
-def servers(addresses: list[str], metrics: list[str], flags: AccessFlags) -> list[Server]:
-    if not addresses:
-        flags.refuse(but="--allow-insecure-key")
-    access = flags.access()
-    named = [(name or address, address) for name, address in map(_split_name, addresses)]
-    if len(named) > 1 and any(_split_name(text)[0] is None for text in metrics):
-        raise CommandError("--metrics needs NAME= when there is more than one --server")
-    urls = _assign("--metrics", metrics, "--server", named)
-    for name, url in urls.items():
-        check_url("--metrics", url)
-        urls[name] = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/metrics"
-    return [Server(name, address, urls.get(name), access) for name, address in named]
-
-
-def urls(
-    texts: list[str], models: list[str], bodies: list[str], keys: list[str], flags: AccessFlags
-) -> list[Url]:
-    named = []
-    for name, url in map(_split_name, texts):
-        check_url("--url", url)
-        named.append((name or urlsplit(url).netloc, url))
-    model = _assign("--url-model", models, "--url", named)
-    body = _assign("--url-body", bodies, "--url", named)
-    key = _assign("--api-key-env", keys, "--url", named)
-    for name, url in named:
-        if name in key and (parts := urlsplit(url)).scheme == "http":
-            allowed = flags.access().allow_insecure_key
-            check_key_without_tls(parts.hostname or "", allowed, f"the key of --url {name}")
-    return [
-        Url(name, url, model.get(name), _parse_body(body.get(name, "{}")), _api_key(key.get(name)))
-        for name, url in named
-    ]
-
-
-def check_names(names: list[str], baseline: str | None) -> None:
-    if not names:
-        raise CommandError("give --model, --server or --url to measure, or --from to report")
-    for name in names:
-        if names.count(name) > 1:
-            raise CommandError(f"two configurations are named {name}: give each its own NAME=")
-    if baseline is not None and baseline not in names:
-        raise CommandError(f"--baseline {baseline} is not one of {', '.join(names)}")
 
 
 def _split_name(text: str) -> tuple[str | None, str]:

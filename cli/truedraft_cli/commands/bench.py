@@ -1,4 +1,4 @@
-"""`truedraft bench`"""
+"""`truedraft bench`: its flags. The work is done in `truedraft_cli.bench`."""
 
 import functools
 import math
@@ -10,14 +10,12 @@ import typer
 
 from truedraft_cli import output
 from truedraft_cli.bench import report, servers
-from truedraft_cli.bench.chart import check_chart_path, draw_chart
 from truedraft_cli.bench.endpoints import NEUTRAL_OPTIONS
-from truedraft_cli.bench.results import Results
-from truedraft_cli.bench.runner import Benchmark
-from truedraft_cli.bench.workloads import read_workloads
+from truedraft_cli.bench.results import Results, load
+from truedraft_cli.bench.runner import Benchmark, read_workloads
 from truedraft_cli.connection import AccessFlags
 from truedraft_cli.flags.engine import EngineFlags
-from truedraft_cli.flags.groups import count, parse_list, with_flag_groups
+from truedraft_cli.flags.groups import count, parse_list, was_typed, with_flag_groups
 from truedraft_cli.flags.sampling import IgnoreEos, MaxTokens, Raw, Seed, Settings, Temperature
 from truedraft_cli.output import CommandError
 
@@ -39,13 +37,13 @@ def _file(flag: str, help_text: str) -> Any:
 
 
 def _refusing_unused_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Only Typer's context knows what was typed, and `with_flag_groups` keeps it to itself."""
+    """Refuses flags that --from would ignore. Only Typer's context knows which were typed."""
 
     @functools.wraps(command)
     def wrapper(context: typer.Context, **values: Any) -> None:
         for parameter in context.command.params if values["saved"] else ():
-            flag, source = parameter.opts[0], context.get_parameter_source(parameter.name or "")
-            if source and source.name == "COMMANDLINE" and flag not in _REPORTING_FLAGS:
+            flag = parameter.opts[0]
+            if was_typed(context, parameter.name or "") and flag not in _REPORTING_FLAGS:
                 raise CommandError(f"{flag} cannot go with --from, which measures nothing")
         command(context, **values)
 
@@ -88,17 +86,17 @@ def bench(
     """Time plain and speculative decoding, or any servers, against each other."""
     inputs = [*(prompts or []), *(saved or [])]
     if chart:
-        check_chart_path(chart)
+        report.check_chart_path(chart)
         report.check_writable(chart, [*inputs, json_path] if json_path else inputs)
     if saved:
         reports = _report_again(saved, baseline)
     else:
-        field: list[servers.Contender] = [
+        backends: list[servers.Backend] = [
             *servers.engines(engine, variant or []),
             *servers.servers(server or [], metrics or [], access),
             *servers.urls(url or [], url_model or [], url_body or [], api_key_env or [], access),
         ]
-        servers.check_names([each.name for each in field], baseline)
+        servers.check_names([each.name for each in backends], baseline)
         if not prompts:
             raise CommandError("give --prompts FILE: JSON, or text with a prompt a line")
         if json_path:
@@ -107,7 +105,7 @@ def bench(
             max_tokens, temperature, seed, raw, ignore_eos, options=NEUTRAL_OPTIONS, uncached=True
         )
         benchmark = Benchmark(
-            contenders=field,
+            backends=backends,
             baseline=baseline,
             workloads=read_workloads(prompts, limit, settings),
             settings=settings,
@@ -118,7 +116,7 @@ def bench(
         )
         reports = [benchmark.run(json_path)]
     if chart:
-        draw_chart(reports, chart)
+        report.draw_chart(reports, chart)
 
 
 def _concurrencies(text: str | None, request_rate: float | None) -> list[int | None]:
@@ -130,7 +128,7 @@ def _concurrencies(text: str | None, request_rate: float | None) -> list[int | N
 
 
 def _report_again(paths: list[Path], baseline: str | None) -> list[Results]:
-    reports = [report.load(path) for path in paths]
+    reports = [load(path) for path in paths]
     if baseline is not None:
         for path, results in zip(paths, reports, strict=True):
             if baseline not in results.names:

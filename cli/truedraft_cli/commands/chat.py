@@ -1,4 +1,4 @@
-"""`truedraft chat`"""
+"""`truedraft chat`: a conversation with a model, at a terminal or from a pipe."""
 
 import io
 import signal
@@ -42,7 +42,7 @@ def chat(
     failed = False
     with connect(engine, server, access) as client:
         check_chat_template(client, settings)
-        conversation = Conversation(client, settings, system)
+        conversation = _Conversation(client, settings, system)
         for line in _read_lines():
             if not line.strip():
                 continue
@@ -52,7 +52,7 @@ def chat(
                 failed = True
                 output.error(str(error))
             except TruedraftError as error:
-                # A person can say it again. A script's next line would follow a gap.
+                # A person can try again, but a script would go on without this answer.
                 if not _at_a_terminal():
                     raise
                 output.error(str(error))
@@ -63,7 +63,7 @@ def chat(
         raise typer.Exit(1)
 
 
-class Conversation:
+class _Conversation:
     def __init__(self, client: Client, settings: Settings, system: str | None) -> None:
         self._client = client
         self._settings = settings
@@ -110,7 +110,7 @@ def _at_a_terminal() -> bool:
 
 def _read_lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
-        # A garbled line then fails alone.
+        # A line that is not UTF-8 then fails by itself, and the chat goes on.
         sys.stdin.reconfigure(errors="surrogateescape", newline=None)
     if not _at_a_terminal():
         for number, line in enumerate(sys.stdin, start=1):
@@ -128,7 +128,7 @@ def _read_lines() -> Iterator[str]:
             output.write("\n")
             return
         except Interrupted as interrupt:
-            # One that just missed the end of an answer must not cost the conversation.
+            # A Ctrl-C that comes just after an answer has ended must not end the chat.
             if interrupt.number != signal.SIGINT:
                 raise
             output.write("\n")

@@ -1,4 +1,4 @@
-"""`truedraft demo`"""
+"""`truedraft demo`: one prompt with a drafter and without, side by side."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""`truedraft doctor`"""
+"""`truedraft doctor`: what this machine offers, and how a server would use it."""
 
 import re
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from truedraft_cli.flags.sglang import with_cpu_variable
 from truedraft_cli.output import CommandError
 from truedraft_cluster.placement.machine import Machine, format_ranges, inspect_machine
 
-HUGE_PAGES_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_HUGE_PAGES_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 _VERIFIED_FLAGS = ("--device", "--numerics", "--dtype", "--kv-dtype", "--quantize", "--threads")
 
@@ -40,12 +40,12 @@ def doctor(
     _show(_machine_facts(machine).items())
     if options:
         # Imported here, so that no other command loads the hub's client just to parse its options.
-        from truedraft_cli.plan_report import plan_facts
+        from truedraft_cli.doctor_report import plan_facts
 
         output.write("\n")
         _show(plan_facts(replace(options, replicas=replicas or 1), machine))
     if verify:
-        from truedraft_cli.verify_report import verify_facts
+        from truedraft_cli.doctor_report import verify_facts
 
         names = map(field_name, _VERIFIED_FLAGS)
         flags = EngineFlags(model="stand-in", **{name: getattr(engine, name) for name in names})
@@ -78,7 +78,7 @@ def _machine_facts(machine: Machine) -> dict[str, str]:
         f" of {machine.memory_total_bytes / 2**30:.1f} GiB",
         "Cgroup CPU quota": "none" if quota is None else f"{quota:g} cores",
         "Cgroup memory limit": "none" if limit is None else f"{limit / 2**30:.1f} GiB",
-        "Transparent huge pages": describe_huge_pages(HUGE_PAGES_SETTING),
+        "Transparent huge pages": describe_huge_pages(_HUGE_PAGES_SETTING),
     }
 
 

@@ -1,4 +1,4 @@
-"""`truedraft generate`"""
+"""`truedraft generate`: answers a prompt or a file of prompts, as text or JSON Lines."""
 
 import fcntl
 import json
@@ -37,10 +37,16 @@ from truedraft_cli.flags.sampling import (
     Temperature,
 )
 from truedraft_cli.output import CommandError
-from truedraft_cli.prompts import Prompt, only_file, read_prompts, refuse_other_models, typed_text
-from truedraft_cli.text_files import STDIN
+from truedraft_cli.prompts import (
+    STDIN,
+    Prompt,
+    only_file,
+    read_prompts,
+    refuse_other_models,
+    typed_text,
+)
 
-JSON_FIELDS = (
+_JSON_FIELDS = (
     "text",
     "token_ids",
     "prompt_token_ids",
@@ -98,7 +104,7 @@ def generate(
     batch = _gather_prompts(prompt, path, settings)
     inputs = {"prompts": path, "schema": sampling.json_schema}
     reads_stdin = any(_same_file(each, "/dev/stdin") for each in inputs.values())
-    # What the caller has too, as a `while read` loop does, may be meant for the caller.
+    # Input that the parent process shares, as in a `while read` loop, may be meant for the parent.
     inherited = _same_file(f"/proc/{os.getppid()}/fd/0", "/dev/stdin")
     if not (reads_stdin or inherited) and _input_is_waiting():
         raise CommandError(_UNREAD_INPUT)
@@ -140,7 +146,7 @@ def _gather_prompts(prompt: str | None, path: Path | None, settings: Settings) -
 
 
 def _input_is_waiting() -> bool:
-    """Takes none of it, and waits for none."""
+    """Whether standard input has unread bytes. This neither reads nor blocks."""
     with suppress(OSError):
         if sys.stdin is not None and not sys.stdin.isatty():
             return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
@@ -221,7 +227,7 @@ def _json_line(prompt: Prompt, fields: dict[str, Any]) -> str:
 def _describe(outcome: Outcome) -> dict[str, Any]:
     if not isinstance(outcome, Completion):
         return {"error": str(outcome)}
-    record = {name: getattr(outcome, name) for name in JSON_FIELDS}
+    record = {name: getattr(outcome, name) for name in _JSON_FIELDS}
     if outcome.logits_digest:
         record["logits_digest"] = outcome.logits_digest
     if not outcome.exact:

@@ -1,7 +1,4 @@
-"""`truedraft parity`
-
-Finds and describes the first position at which two traced answers differ.
-"""
+"""`truedraft parity`: checks that the logits are the same under every configuration."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,41 +28,7 @@ from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import Prompt, only_file, read_prompts, refuse_other_models
 from truedraft_cluster.config import EngineOptions
 
-
-def first_difference(left: Completion, right: Completion) -> int | None:
-    """The first emitted position whose token or logits differ, or that only one answer has."""
-    for position, (a, b) in enumerate(zip_longest(_positions(left), _positions(right))):
-        if a != b:
-            return position
-    return None
-
-
-def _positions(completion: Completion) -> list[tuple[int, str]]:
-    # Strict, because answers without traces would otherwise compare equal.
-    pairs = zip(completion.token_ids, completion.trace, strict=True)
-    return [(token_id, entry.digest) for token_id, entry in pairs]
-
-
-def describe_position(position: int, sides: Mapping[str, Completion]) -> str:
-    """A line for each side. Nine digits tell any two fp32 values apart."""
-    lines = []
-    for name, completion in sides.items():
-        if position >= len(completion.trace):
-            lines.append(f"  {name}: ended after {len(completion.trace)} tokens\n")
-            continue
-        entry = completion.trace[position]
-        top = " and ".join(
-            f"{logit:.9g} (id {token_id})"
-            for token_id, logit in zip(entry.top_ids, entry.top_logits, strict=True)
-        )
-        lines.append(
-            f"  {name}: token {entry.token_id}, top logits {top}, "
-            f"margin {entry.margin:.9g}, digest {entry.digest[:12]}\n"
-        )
-    return "".join(lines)
-
-
-BUILT_IN_PROMPTS = [
+_BUILT_IN_PROMPTS = [
     Prompt(text, f"built-in prompt {number}")
     for number, text in enumerate(
         (
@@ -95,7 +58,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Difference:
+class _Difference:
     prompt: Prompt
     position: int
     sides: dict[str, Completion]
@@ -134,7 +97,7 @@ def parity(
         )
         for value in parse_list("--temperature", temperature, float)
     ]
-    batch = read_prompts(only_file(prompts)) if prompts else BUILT_IN_PROMPTS
+    batch = read_prompts(only_file(prompts)) if prompts else _BUILT_IN_PROMPTS
     samplings[0].check(batch)
     refuse_other_models(batch, engine.model)
 
@@ -222,10 +185,43 @@ def _tabulate(runs: Sequence[Run]) -> int:
     return len(differences)
 
 
-def _compare(reference: Run, run: Run) -> list[Difference]:
+def first_difference(left: Completion, right: Completion) -> int | None:
+    """The first emitted position whose token or logits differ, or that only one answer has."""
+    for position, (a, b) in enumerate(zip_longest(_positions(left), _positions(right))):
+        if a != b:
+            return position
+    return None
+
+
+def _positions(completion: Completion) -> list[tuple[int, str]]:
+    # Strict, because answers without traces would otherwise compare equal.
+    pairs = zip(completion.token_ids, completion.trace, strict=True)
+    return [(token_id, entry.digest) for token_id, entry in pairs]
+
+
+def describe_position(position: int, sides: Mapping[str, Completion]) -> str:
+    """A line for each side. Nine digits tell any two fp32 values apart."""
+    lines = []
+    for name, completion in sides.items():
+        if position >= len(completion.trace):
+            lines.append(f"  {name}: ended after {len(completion.trace)} tokens\n")
+            continue
+        entry = completion.trace[position]
+        top = " and ".join(
+            f"{logit:.9g} (id {token_id})"
+            for token_id, logit in zip(entry.top_ids, entry.top_logits, strict=True)
+        )
+        lines.append(
+            f"  {name}: token {entry.token_id}, top logits {top}, "
+            f"margin {entry.margin:.9g}, digest {entry.digest[:12]}\n"
+        )
+    return "".join(lines)
+
+
+def _compare(reference: Run, run: Run) -> list[_Difference]:
     expected = {repr(prompt): answer for prompt, answer in reversed(reference.answers)}
     return [
-        Difference(prompt, position, {reference.name: expected[repr(prompt)], run.name: actual})
+        _Difference(prompt, position, {reference.name: expected[repr(prompt)], run.name: actual})
         for prompt, actual in run.answers
         if (position := first_difference(expected[repr(prompt)], actual)) is not None
     ]

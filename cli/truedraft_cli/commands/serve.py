@@ -1,24 +1,22 @@
-"""`truedraft serve`
+"""The commands that run until they are stopped: `truedraft serve`, `head` and `worker`."""
 
-`truedraft head`
-
-`truedraft worker`
-"""
-
+import os
 import signal
+import threading
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
+from truedraft._channel import KEY_VARIABLE
 from truedraft_cli import output
-from truedraft_cli.connection import running_server
+from truedraft_cli.connection import private_listener, running_server
 from truedraft_cli.flags.engine import EngineFlags
 from truedraft_cli.flags.groups import with_flag_groups
 from truedraft_cli.flags.serve import LogFormat, ServeFlags
-from truedraft_cli.flags.sglang import SglangAliases
-from truedraft_cli.flags.sglang_ignored import IdleFlags, idle_flags, idle_variables
+from truedraft_cli.flags.sglang import IgnoredFlags, SglangAliases
 from truedraft_cli.interrupts import Interrupted
+from truedraft_cli.output import CommandError
 from truedraft_cluster.runtime.environment import (
     own_address,
     own_ip,
@@ -31,17 +29,14 @@ from truedraft_cluster.runtime.waiting import deferred_signals
 
 @with_flag_groups
 def serve(
-    serving: ServeFlags, engine: EngineFlags, aliases: SglangAliases, idle: IdleFlags
+    serving: ServeFlags, engine: EngineFlags, aliases: SglangAliases, ignored: IgnoredFlags
 ) -> None:
     """Serve a model over gRPC, and over HTTP with OpenAI's and SGLang's routes."""
     output.set_format(serving.log_format)
     options, serving = aliases.resolve(engine, serving)
     options = replace(options, replicas=serving.replicas)
     listen, service = serving.listen_options(), serving.service_options()
-    reasons = aliases.without_effect() | idle_flags(idle)
-    if aliases.given:
-        reasons |= idle_variables()
-    for name, reason in reasons.items():
+    for name, reason in aliases.without_effect(ignored).items():
         output.warning(f"{name} has no effect here: {reason}")
     output.show_server_log()
     with running_server(options, listen, service) as server:
@@ -53,11 +48,30 @@ def serve(
         except Interrupted as interrupt:
             if interrupt.number != signal.SIGTERM:
                 raise
-        # Outside the handler, where a second signal would be ignored.
+        # Draining inside the `except` block would make it deaf to a second signal.
         if not server.drain(serving.drain_timeout):
             output.warning(
                 f"requests were still open after --drain-timeout {serving.drain_timeout:g}"
             )
+
+
+@with_flag_groups
+def serve_privately(serving: ServeFlags, engine: EngineFlags) -> None:
+    """The child process of `bench`: a server on free ports, with the key in the environment."""
+    if not (key := os.environ.pop(KEY_VARIABLE, "")):
+        raise CommandError("only bench runs this command: use serve")
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    options = replace(engine.options(), replicas=serving.replicas)
+    output.show_server_log()
+    with running_server(options, private_listener(key), serving.service_options()) as server:
+        output.note(f"gRPC on {server.grpc_address}, HTTP on {server.http_address}")
+        server.wait()
+
+
+def _stop_with_parent() -> None:
+    """Standard input closes when the parent ends, even if it is killed."""
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def head(

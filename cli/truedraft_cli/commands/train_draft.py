@@ -1,4 +1,4 @@
-"""`truedraft train-draft`"""
+"""`truedraft train-draft`: checks the flags and the prompts, and starts the training."""
 
 import math
 import shlex
@@ -19,10 +19,8 @@ from truedraft_cli.prompts import (
     refuse_other_models,
 )
 from truedraft_cluster.training.options import Kind, TrainingOptions
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 from truedraft_workers.training.job import Device
-
-# These change nothing in a greedy answer.
-_SAMPLING_ONLY = ("seed", "top_k", "top_p", "min_p", "cache_salt")
 
 
 def _flag(help_text: str, metavar: str | None = None, **settings: Any) -> Any:
@@ -112,14 +110,24 @@ def train_draft(
 def _check_prompts(prompts: list[Prompt], options: TrainingOptions) -> None:
     Settings(raw=options.raw).check(prompts)
     refuse_other_models(prompts, options.model)
-    as_here = {"temperature": 0, "max_tokens": options.max_tokens, "raw": options.raw}
     for prompt in prompts:
-        same = [name for name, value in as_here.items() if prompt.options.get(name) == value]
-        refuse_options([prompt], "in training, which answers all alike", [*_SAMPLING_ONLY, *same])
+        harmless = [each for each in prompt.options if _changes_nothing(each, prompt, options)]
+        refuse_options([prompt], "in training, which answers all alike", harmless)
         for message in () if isinstance(prompt.content, str) else prompt.content:
             if message.keys() != {"role", "content"} or not isinstance(message["content"], str):
                 problem = 'in training, a message has just the strings "role" and "content"'
                 raise CommandError(prompt.locate(problem))
+
+
+def _changes_nothing(name: str, prompt: Prompt, options: TrainingOptions) -> bool:
+    """Whether a prompt's own option leaves its greedy answer as training would generate it."""
+    value = prompt.options[name]
+    if name in SAMPLING_OPTIONS and name != "temperature":
+        # A filter such as top-k never removes the likeliest token.
+        sampled = SamplingParams(temperature=1, **{name: value})
+        return sampled.filters or sampled == SamplingParams(temperature=1)
+    as_here = {"temperature": 0, "max_tokens": options.max_tokens, "raw": options.raw}
+    return name in ("seed", "cache_salt") or as_here.get(name) == value
 
 
 def _check(options: TrainingOptions) -> None:

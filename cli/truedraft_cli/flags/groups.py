@@ -1,18 +1,17 @@
-"""Options that are declared once, as a dataclass, for every command that takes them.
-
-Options that take a list with commas.
-"""
+"""Flags that are declared once, as a dataclass, for every command that takes them."""
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, make_dataclass
 from typing import Any, TypeVar
 
 import typer
 
 from truedraft_cli.output import CommandError
 
+_T = TypeVar("_T")
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
@@ -22,6 +21,12 @@ class FlagGroup:
 
     given: tuple[str, ...] = ()
     """The flags that were on the command line, even if with their default values."""
+
+
+def flag_group(name: str, annotations: Mapping[str, object]) -> type[FlagGroup]:
+    """Makes a group from a table of its fields' annotations. Each default is None."""
+    declared = [(field, annotation, None) for field, annotation in annotations.items()]
+    return make_dataclass(name, declared, bases=(FlagGroup,), frozen=True)
 
 
 def flag_name(field: str) -> str:
@@ -45,7 +50,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(context: typer.Context, **values: Any) -> None:
         for name, flags in spread.items():
-            given = tuple(flag_name(flag.name) for flag in flags if _was_typed(context, flag.name))
+            given = tuple(flag_name(flag.name) for flag in flags if was_typed(context, flag.name))
             values[name] = groups[name](given=given, **{f.name: values.pop(f.name) for f in flags})
         command(**values)
 
@@ -70,15 +75,13 @@ def _flags(group: type[FlagGroup]) -> list[inspect.Parameter]:
     ]
 
 
-def _was_typed(context: typer.Context, name: str) -> bool:
+def was_typed(context: typer.Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
 
 
-T = TypeVar("T")
-
-
-def parse_list(flag: str, text: str, parse: Callable[[str], T]) -> list[T]:
+def parse_list(flag: str, text: str, parse: Callable[[str], _T]) -> list[_T]:
+    """Reads a flag whose value is a list with commas."""
     try:
         return list(dict.fromkeys(parse(item.strip()) for item in text.split(",")))
     except ValueError as error:
@@ -89,3 +92,10 @@ def count(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def check_range(flag: str, value: float, least: float, most: float, unit: str = "") -> None:
+    if not least <= value <= most:
+        wanted = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        shown = value if isinstance(value, int) else f"{value:g}"
+        raise CommandError(f"{flag} must be {wanted}{unit}, not {shown}")

@@ -1,53 +1,62 @@
-"""The options that shape an answer, for every command that takes them.
+"""The flags that say how to answer a prompt, and the SDK requests that they become.
 
-How to answer a prompt: the options that commands share, and the SDK calls that they become.
+Each entry of `SAMPLING_OPTIONS` is a flag here, with the help and the range that it declares.
 """
 
 import json
-import math
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from truedraft import InvalidRequestError
 from truedraft._requests import encode_request
-from truedraft_cli.flags.groups import FlagGroup, field_name, flag_name
+from truedraft_cli.flags.groups import FlagGroup, check_range, field_name, flag_group, flag_name
 from truedraft_cli.output import CommandError
-from truedraft_cli.prompts import Messages, Prompt
-from truedraft_cli.text_files import read_text
+from truedraft_cli.prompts import Messages, Prompt, read_text
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
 
-# The server's own, which come with imports that are too slow for a command line.
-_RANGES = {
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 10),
-}
+PromptsFile = Annotated[
+    list[Path] | None,
+    typer.Option(help="JSON, or text with a prompt a line. - is standard input.", metavar="FILE"),
+]
+MaxTokens = Annotated[
+    int | None, typer.Option(help="Most tokens in an answer.", min=1, metavar="N")
+]
+Temperature = Annotated[float, typer.Option(help=SAMPLING_OPTIONS["temperature"].help, metavar="T")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.", metavar="N")]
+Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
+IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the answer.")]
+
+_SETTINGS_FIELDS = ("max_tokens", "temperature", "seed", "raw", "ignore_eos")
+_CONSTRAINTS = ("json_schema", "json_object", "regex", "choices")
 
 
 def _flag(help_text: str, metavar: str, **settings: Any) -> Any:
     return typer.Option(help=help_text, metavar=metavar, rich_help_panel="Answer", **settings)
 
 
+if TYPE_CHECKING:
+    _NumericFlags = FlagGroup
+else:
+    # Each command declares --temperature itself, because `parity` takes a list of them.
+    _NumericFlags = flag_group(
+        "_NumericFlags",
+        {
+            name: Annotated[each.kind | None, _flag(each.help, "N" if each.kind is int else "X")]
+            for name, each in SAMPLING_OPTIONS.items()
+            if name != "temperature"
+        },
+    )
+
+
 @dataclass(frozen=True)
-class SamplingFlags(FlagGroup):
+class SamplingFlags(_NumericFlags):
     """Each is named as the SDK's keyword. One that is not given is left to the checkpoint."""
 
-    top_k: Annotated[int | None, _flag("Keep the K likeliest tokens; 0 is all.", "K", min=-1)] = (
-        None
-    )
-    top_p: Annotated[float | None, _flag("Keep the likeliest tokens that hold P.", "P")] = None
-    min_p: Annotated[float | None, _flag("Drop tokens below P times the likeliest.", "P")] = None
-    presence_penalty: Annotated[float | None, _flag("For a token already generated.", "X")] = None
-    frequency_penalty: Annotated[float | None, _flag("For each time it was generated.", "X")] = None
-    repetition_penalty: Annotated[
-        float | None, _flag("Scales tokens of the prompt or answer; 1 is off.", "X")
-    ] = None
     min_tokens: Annotated[int | None, _flag("Fewest tokens before a stop.", "N", min=0)] = None
     stop: Annotated[list[str] | None, _flag("End before this text. Repeatable.", "TEXT")] = None
     json_schema: Annotated[Path | None, _flag("Answer in JSON of this schema.", "FILE")] = None
@@ -57,7 +66,7 @@ class SamplingFlags(FlagGroup):
     ] = None
 
     def keywords(self) -> dict[str, Any]:
-        """Refuses what is wrong whatever the model, so that nobody waits for it to load first."""
+        """The SDK's keywords. What no model would accept is refused now, before one loads."""
         if "" in (self.stop or ()):
             raise CommandError("--stop is empty: give the text before which to end")
         if self.json_schema is not None and self.regex is not None:
@@ -74,9 +83,9 @@ class SamplingFlags(FlagGroup):
 
 
 def _check_ranges(keywords: dict[str, Any]) -> None:
-    for name, (least, most) in _RANGES.items():
-        if name in keywords and not least <= (value := keywords[name]) <= most:
-            raise CommandError(f"{flag_name(name)} must be from {least} to {most}, not {value:g}")
+    for name, option in SAMPLING_OPTIONS.items():
+        if name in keywords:
+            check_range(flag_name(name), keywords[name], option.low, option.high)
 
 
 def _parse_object(text: str, what: str) -> dict[str, Any]:
@@ -89,24 +98,10 @@ def _parse_object(text: str, what: str) -> dict[str, Any]:
     return value
 
 
-PromptsFile = Annotated[
-    list[Path] | None,
-    typer.Option(help="JSON, or text with a prompt a line. - is standard input.", metavar="FILE"),
-]
-MaxTokens = Annotated[
-    int | None, typer.Option(help="Most tokens in an answer.", min=1, metavar="N")
-]
-Temperature = Annotated[float, typer.Option(help="0 is greedy.", metavar="T")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.", metavar="N")]
-Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
-IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the answer.")]
-
-_FIELDS = ("max_tokens", "temperature", "seed", "raw", "ignore_eos")
-_CONSTRAINTS = ("json_schema", "json_object", "regex", "choices")
-
-
 @dataclass(frozen=True)
 class Settings:
+    """How to answer every prompt of a command. Saved bench reports hold these fields."""
+
     max_tokens: int | None = None
     temperature: float = 0.0
     seed: int | None = None
@@ -119,8 +114,7 @@ class Settings:
     """Every prompt is computed whole, as a timing or a comparison needs."""
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise CommandError(f"--temperature must be 0 or more, not {self.temperature}")
+        _check_ranges({"temperature": self.temperature})
         if self.seed is not None and not 0 <= self.seed < 2**64:
             raise CommandError(f"--seed must be from 0 to 2^64 - 1, not {self.seed}")
         if self.raw and "chat_template_kwargs" in self.options:
@@ -130,9 +124,9 @@ class Settings:
             raise CommandError(f"--min-tokens {least} is more than --max-tokens {self.max_tokens}")
 
     def of(self, prompt: Prompt) -> "Settings":
-        """These, with the line's own options in place of the flags."""
+        """The settings for one prompt, whose own options override the flags."""
         own = dict(prompt.options)
-        fields = {name: own.pop(name) for name in _FIELDS if name in own}
+        fields = {name: own.pop(name) for name in _SETTINGS_FIELDS if name in own}
         replaced = _CONSTRAINTS if own.keys() & _CONSTRAINTS else ()
         options = {name: value for name, value in self.options.items() if name not in replaced}
         if variables := options.get("chat_template_kwargs"):
@@ -157,7 +151,7 @@ class Settings:
                 raise CommandError(prompt.locate(error)) from error
 
     def check(self, prompts: list[Prompt]) -> None:
-        """For a command that needs an answer to every prompt."""
+        """Also refuses a bad prompt, for a command that needs an answer to every one."""
         self.check_options(prompts)
         for prompt in prompts:
             if fault := self.of(prompt).fault(prompt.content):

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from truedraft_cli.connection import KEY_VARIABLE
-from truedraft_cli.flags.groups import FlagGroup
+from truedraft._channel import KEY_VARIABLE
+from truedraft_cli.flags.groups import FlagGroup, check_range
 from truedraft_cli.output import CommandError
-from truedraft_cli.text_files import read_text
+from truedraft_cli.prompts import read_text
 from truedraft_cluster.config import ListenOptions, ServiceOptions, Tls
 
 _MAX_SECONDS = 86_400
@@ -139,7 +139,7 @@ class ServeFlags(FlagGroup):
 
 
 def _allowed(flag: str, given: list[str] | None, form: tuple[str, str]) -> tuple[str, ...]:
-    """As browsers write them. Commas part them, and they may stand in a JSON list as in vLLM."""
+    """Spells the names as browsers do. They come with commas, or in a JSON list as in vLLM."""
     pattern, example = form
     names = []
     for text in given or ():
@@ -152,7 +152,4 @@ def _allowed(flag: str, given: list[str] | None, form: tuple[str, str]) -> tuple
 
 
 def _check_seconds(flag: str, seconds: float, least: int) -> None:
-    if not least <= seconds <= _MAX_SECONDS:
-        raise CommandError(
-            f"{flag} must be from {least} to {_MAX_SECONDS} seconds, not {seconds:g}"
-        )
+    check_range(flag, seconds, least, _MAX_SECONDS, " seconds")

@@ -1,44 +1,30 @@
-"""SGLang's flags that mean one of ours.
+"""Lets `serve` run a launch line of SGLang.
 
-SGLang's variable for the CPUs of each rank, which means `--cpu-bind`.
+Each of SGLang's flags and variables either means one of our flags, or is ignored with a warning
+that gives the reason.
 """
 
 import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from truedraft_cli import output
 from truedraft_cli.flags.engine import EngineFlags
-from truedraft_cli.flags.groups import FlagGroup, field_name
+from truedraft_cli.flags.groups import FlagGroup, check_range, field_name, flag_group
 from truedraft_cli.flags.serve import ServeFlags
 from truedraft_cli.output import CommandError
 from truedraft_cluster.config import LOOKUP, MTP, EngineOptions
 from truedraft_cluster.placement.checks import MAX_WIDTH
 from truedraft_workers.config.drafter import NetworkKind
 
-_NAME = "SGLANG_CPU_OMP_THREADS_BIND"
-_UNBOUND = ("", "all")
+_Group = TypeVar("_Group", bound=FlagGroup)
+_T = TypeVar("_T")
 
-
-def with_cpu_variable(options: EngineOptions) -> EngineOptions:
-    lists = os.environ.get(_NAME, "").strip()
-    if lists in _UNBOUND or lists == options.cpu_bind:
-        return options
-    if options.cpu_bind is not None:
-        output.warning(f"{_NAME} has no effect here: --cpu-bind overrides it")
-        return options
-    # Errors name the flag, and would puzzle someone who never typed it.
-    output.note(f"{_NAME} sets --cpu-bind {lists}")
-    return replace(options, cpu_bind=lists)
-
-
-Group = TypeVar("Group", bound=FlagGroup)
-T = TypeVar("T")
-
+_CPU_VARIABLE = "SGLANG_CPU_OMP_THREADS_BIND"
 _PANEL = "SGLang's flags (those without a meaning here get a warning)"
 _RENAMED = {
     "--model-path": "--model",
@@ -57,7 +43,7 @@ _BLOCK_SIZES = ("--speculative-dflash-block-size", "--speculative-num-draft-toke
 _DRAFT_COUNTS = ("--speculative-dspark-block-size", "--speculative-num-steps")
 _DRAFT_PATHS = ("--speculative-draft-model-path", "--speculative-draft-model")
 _TREE_SHAPE = ("--speculative-num-steps", "--speculative-eagle-topk")
-# Not left to Typer, whose help would then cut off the long names to show the ranges.
+# Typer could check these, but its help would then cut off the long names to show the ranges.
 _RANGES = {
     **dict.fromkeys(_BLOCK_SIZES, (1, MAX_WIDTH + 1)),
     "--speculative-dspark-block-size": (1, MAX_WIDTH),
@@ -90,19 +76,73 @@ _REASONING_FORMATS = {
     "muse": "muse",
 }
 
+# What is ignored, each with the reason. The help leaves these out.
+_KERNELS = "the kernels are chosen for the device, as `truedraft doctor` shows"
+_EXACT = "a draft is accepted only if it equals the target's token"
+_GRAPHS = "a GPU replays passes of every size as graphs, and a CPU has none"
+_NO_COMPILER = "the kernels are our own, and torch compiles none"
+
+_IGNORED_SWITCHES = {
+    "--trust-remote-code": "code in a checkpoint is never run",
+    "--disable-overlap-schedule": "scheduling never overlaps a pass",
+    "--disable-cuda-graph": _GRAPHS,
+    "--enable-torch-compile": _NO_COMPILER,
+    "--enable-deterministic-inference": "output is always deterministic",
+    "--enable-metrics": "/metrics is always served",
+    "--enable-cache-report": "cached tokens are always reported",
+    "--skip-server-warmup": "the start-up check always runs",
+    "--sleep-on-idle": "an idle server always sleeps",
+}
+_IGNORED_OPTIONS = {
+    "--prefill-attention-backend": _KERNELS,
+    "--decode-attention-backend": _KERNELS,
+    "--speculative-draft-attention-backend": _KERNELS,
+    "--sampling-backend": _KERNELS,
+    "--grammar-backend": "grammars always use llguidance",
+    "--cuda-graph-max-bs": _GRAPHS,
+    "--torch-compile-max-bs": _NO_COMPILER,
+    "--speculative-accept-threshold-single": _EXACT,
+    "--speculative-accept-threshold-acc": _EXACT,
+    "--speculative-attention-mode": _KERNELS,
+    "--speculative-dspark-sps-table-path": "--width auto times its own passes",
+    "--speculative-dspark-confidence-sts-path": "--width auto calibrates confidences as it runs",
+    "--speculative-token-map": "only a drafter's own d2t reduces its vocabulary",
+    "--page-size": "the page size is fixed",
+    "--max-prefill-tokens": "--chunked-prefill-size alone limits prefill",
+    "--schedule-policy": "requests start in order of arrival",
+    "--random-seed": "each request has its own seed",
+    "--decode-log-interval": "--log-interval sets the log's pace, in seconds",
+    "--log-level": "the log has warnings, errors and the line of --log-interval",
+}
+_IGNORED_VARIABLES = {
+    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "only the target limits the context length",
+}
+
+if TYPE_CHECKING:
+    IgnoredFlags = FlagGroup
+else:
+    IgnoredFlags = flag_group(
+        "IgnoredFlags",
+        {
+            field_name(flag): Annotated[kind | None, typer.Option(flag, hidden=True)]
+            for kind, flags in ((bool, _IGNORED_SWITCHES), (str, _IGNORED_OPTIONS))
+            for flag in flags
+        },
+    )
+
 
 def _alias(help_text: str, metavar: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help_text, metavar=metavar, rich_help_panel=_PANEL, **settings)
 
 
-BlockSize = Annotated[int | None, _alias("--width plus one.", "N")]
-RareName = Annotated[str | None, typer.Option(hidden=True)]
-RareCount = Annotated[int | None, typer.Option(hidden=True)]
+_BlockSize = Annotated[int | None, _alias("--width plus one.", "N")]
+_RareName = Annotated[str | None, typer.Option(hidden=True)]
+_RareCount = Annotated[int | None, typer.Option(hidden=True)]
 
 
 @dataclass(frozen=True)
 class _Meaning:
-    """What one of SGLang's flags makes of one of ours."""
+    """The value that one of SGLang's flags, `alias`, gives to our `flag`."""
 
     alias: str
     flag: str
@@ -114,8 +154,8 @@ class SglangAliases(FlagGroup):
     model_path: Annotated[str | None, _alias("--model.", "MODEL")] = None
     speculative_algorithm: Annotated[str | None, _alias("Kind of --draft.", "NAME")] = None
     speculative_draft_model_path: Annotated[str | None, _alias("--draft.", "MODEL")] = None
-    speculative_dflash_block_size: BlockSize = None
-    speculative_num_draft_tokens: BlockSize = None
+    speculative_dflash_block_size: _BlockSize = None
+    speculative_num_draft_tokens: _BlockSize = None
     tp_size: Annotated[int | None, _alias("--tp.", "N")] = None
     dp_size: Annotated[int | None, _alias("--replicas.", "N")] = None
     port: Annotated[int | None, _alias("--http-port.", "N")] = None
@@ -128,15 +168,15 @@ class SglangAliases(FlagGroup):
     tool_call_parser: Annotated[str | None, _alias("--tool-format.", "NAME")] = None
     reasoning_parser: Annotated[str | None, _alias("--reasoning-format.", "NAME")] = None
     # Rarer names and spellings, for which the help has no room.
-    attention_backend: RareName = None
-    speculative_draft_model: RareName = None
-    speculative_draft_model_revision: RareName = None
-    speculative_dspark_block_size: RareCount = None
-    speculative_num_steps: RareCount = None
-    speculative_eagle_topk: RareCount = None
-    tensor_parallel_size: RareCount = None
-    data_parallel_size: RareCount = None
-    dp: RareCount = None
+    attention_backend: _RareName = None
+    speculative_draft_model: _RareName = None
+    speculative_draft_model_revision: _RareName = None
+    speculative_dspark_block_size: _RareCount = None
+    speculative_num_steps: _RareCount = None
+    speculative_eagle_topk: _RareCount = None
+    tensor_parallel_size: _RareCount = None
+    data_parallel_size: _RareCount = None
+    dp: _RareCount = None
     watchdog_timeout: Annotated[float | None, typer.Option(hidden=True)] = None
 
     def resolve(self, engine: EngineFlags, serving: ServeFlags) -> tuple[EngineOptions, ServeFlags]:
@@ -151,9 +191,19 @@ class SglangAliases(FlagGroup):
         options = with_cpu_variable(_apply(engine, meanings).options())
         return replace(options, draft_kind=self._draft_kind(options)), _apply(serving, meanings)
 
-    def without_effect(self) -> dict[str, str]:
+    def without_effect(self, ignored: IgnoredFlags) -> dict[str, str]:
+        """The reason for each flag and variable of SGLang that is given and does nothing."""
+        reasons = self._ignored_aliases()
+        reasons |= {flag: (_IGNORED_SWITCHES | _IGNORED_OPTIONS)[flag] for flag in ignored.given}
+        if self.given:
+            reasons |= {name: why for name, why in _IGNORED_VARIABLES.items() if name in os.environ}
+        return reasons
+
+    def _ignored_aliases(self) -> dict[str, str]:
         """The reason for each alias that these values leave without a meaning."""
-        reasons = {flag: why for flag, why in self._idle_shape().items() if flag in self.given}
+        reasons = {
+            flag: why for flag, why in self._ignored_tree_flags().items() if flag in self.given
+        }
         if self.attention_backend not in (None, "intel_amx"):
             reasons["--attention-backend"] = "only intel_amx chooses kernels, as --numerics amx"
         if self.chunked_prefill_size in (-1, 0):
@@ -162,7 +212,7 @@ class SglangAliases(FlagGroup):
             reasons["--mem-fraction-static"] = "--max-total-tokens sets the size of the KV cache"
         return reasons
 
-    def _idle_shape(self) -> dict[str, str]:
+    def _ignored_tree_flags(self) -> dict[str, str]:
         """As in SGLang, the steps of a chain overrule its count of tokens."""
         tokens, steps = "--speculative-num-draft-tokens", self.speculative_num_steps
         if self._algorithm not in _STEPWISE:
@@ -182,18 +232,18 @@ class SglangAliases(FlagGroup):
         return _look_up("--speculative-algorithm", self.speculative_algorithm.upper(), known)
 
     def _meanings(self, model: str | None) -> Iterator[_Meaning]:
-        idle = self.without_effect()
+        ignored = self._ignored_aliases()
         for alias in self.given:
             value = getattr(self, field_name(alias))
             if type(value) is int:
-                _check_range(alias, value)
+                check_range(alias, value, *_RANGES.get(alias, (1, math.inf)))
             if alias in _DRAFT_PATHS and _BUILT_IN_DRAFTERS.get(self._algorithm or "") == MTP:
                 if value != model:
                     raise CommandError(
                         f"--speculative-algorithm {self._algorithm} means the target's own MTP "
                         f"head here: drop {alias}, or give EAGLE3 with an EAGLE-3 drafter"
                     )
-            elif alias not in idle and (meaning := self._translate(alias, value)):
+            elif alias not in ignored and (meaning := self._translate(alias, value)):
                 yield _Meaning(alias, *meaning)
 
     def _translate(self, alias: str, value: Any) -> tuple[str, object] | None:
@@ -202,7 +252,7 @@ class SglangAliases(FlagGroup):
                 drafter = _BUILT_IN_DRAFTERS.get(self._algorithm or "")
                 return ("--draft", drafter) if drafter else None
             case _ if alias in _BLOCK_SIZES:
-                return "--width", str(value - 1)  # A block begins with a token that is no draft.
+                return "--width", str(value - 1)  # A block's first token is not a draft token.
             case _ if alias in _DRAFT_COUNTS:
                 return "--width", str(value)
             case "--speculative-eagle-topk":
@@ -240,14 +290,20 @@ class SglangAliases(FlagGroup):
         return kind
 
 
-def _check_range(alias: str, value: int) -> None:
-    least, most = _RANGES.get(alias, (1, math.inf))
-    if not least <= value <= most:
-        wanted = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise CommandError(f"{alias} must be {wanted}, not {value}")
+def with_cpu_variable(options: EngineOptions) -> EngineOptions:
+    """Applies SGLang's variable for the CPUs of each rank, which means --cpu-bind."""
+    lists = os.environ.get(_CPU_VARIABLE, "").strip()
+    if lists in ("", "all", options.cpu_bind):
+        return options
+    if options.cpu_bind is not None:
+        output.warning(f"{_CPU_VARIABLE} has no effect here: --cpu-bind overrides it")
+        return options
+    # Errors name the flag, and would puzzle someone who never typed it.
+    output.note(f"{_CPU_VARIABLE} sets --cpu-bind {lists}")
+    return replace(options, cpu_bind=lists)
 
 
-def _look_up(alias: str, name: str, known: Mapping[str, T]) -> T:
+def _look_up(alias: str, name: str, known: Mapping[str, _T]) -> _T:
     if name not in known:
         raise CommandError(f"{alias} {name} is not supported: give one of {', '.join(known)}")
     return known[name]
@@ -267,6 +323,6 @@ def _refuse_conflicts(typed: list[_Meaning], meanings: list[_Meaning]) -> None:
                 )
 
 
-def _apply(group: Group, meanings: list[_Meaning]) -> Group:
+def _apply(group: _Group, meanings: list[_Meaning]) -> _Group:
     values: dict[str, Any] = {field_name(each.flag): each.value for each in meanings}
     return replace(group, **{name: values[name] for name in values if hasattr(group, name)})

@@ -1,3 +1,4 @@
+import itertools
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,6 +15,9 @@ class OpenAiHandler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
+        self.server.gets.append(self.path)
+        if self.path == "/moved":
+            return self.reply(307, [], Location="/v1/models")
         if self.path != "/v1/models":
             return self.reply(404, ["no such\npage"])
         models = [{"id": name, "owned_by": self.server.owner} for name in self.server.models]
@@ -34,24 +38,35 @@ class OpenAiHandler(BaseHTTPRequestHandler):
         events.append({"usage": {**usage, "prompt_tokens_details": details}})
         lines = [f"data: {json.dumps(event)}\r\n\r\n" for event in events]
         stream = "".join([": a comment\n\n", *lines, "data: [DONE]\n\n"])
+        if prompt == "wait for it":
+            return self.reply(200, self.after_the_first_is_timed(lines))
         if prompt == "hang up":
             return self.reply(200, lines[:1], end=False)
         return self.reply(200, [stream[start : start + 25] for start in range(0, len(stream), 25)])
 
-    def reply(self, status, pieces, end=True):
+    def after_the_first_is_timed(self, lines):
+        yield lines[0]
+        if self.server.first_event_timed.wait(60):
+            yield from lines[1:]
+
+    def reply(self, status, pieces, end=True, **headers):
         self.send_response(status)
+        kind = "text/event-stream" if self.command == "POST" else "application/json"
+        for name, value in {"Content-Type": kind, **headers}.items():
+            self.send_header(name, value)
         self.send_header("Transfer-Encoding", "chunked")
         self.send_header("Connection", "close")
         self.end_headers()
-        for data in map(str.encode, pieces + [""] * end):
+        for data in map(str.encode, itertools.chain(pieces, [""] * end)):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
 
 @pytest.fixture
 def openai():
     with ThreadingHTTPServer(("127.0.0.1", 0), OpenAiHandler) as server:
-        server.models, server.requests = ["echo"], []
+        server.models, server.requests, server.gets = ["echo"], [], []
         server.owner, server.cached_tokens = "somebody", 0
+        server.first_event_timed = threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

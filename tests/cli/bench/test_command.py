@@ -81,7 +81,7 @@ def test_variants_build_on_the_engine_and_plain_drops_the_drafter(truedraft, pro
         "other": "--draft 'my drafter' --width 4",
         "two": "--draft none --tp 2",
     }
-    assert [(each.name, options(each.source)) for each in planned["contenders"]] == [
+    assert [(each.name, options(each.source)) for each in planned["backends"]] == [
         (name, options(f"{shared} {flags}")) for name, flags in expected.items()
     ]
 
@@ -186,7 +186,9 @@ def test_a_rate_lifts_the_limit_on_concurrency(bench, openai):
     assert {path for path, _, _ in openai.requests} == {"/v1/chat/completions"}
 
 
-@pytest.mark.parametrize(("prompt", "cause"), [("refuse", "too long"), ("hang up", "to its end")])
+@pytest.mark.parametrize(
+    ("prompt", "cause"), [("refuse", "too long"), ("hang up", "closed connection")]
+)
 def test_a_failure_names_the_prompt_and_keeps_the_whole_turns(
     truedraft, bench, saved, tmp_path, prompt, cause
 ):

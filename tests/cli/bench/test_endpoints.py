@@ -7,7 +7,9 @@ from tests.support.coordinator import make_coordinator, make_request, run_reques
 from tests.support.fake_ranks import FakeRanks
 from truedraft_cli.bench.endpoints import (
     GrpcEndpoint,
+    OpenAiEndpoint,
     difference,
+    get,
     parse_counters,
     read_answer,
     read_counters,
@@ -25,7 +27,7 @@ def delta(finish_reason=None, **fields):
 
 def read(*events):
     """An event a second."""
-    return read_answer("URL", enumerate(json.dumps(event).encode() for event in events))
+    return read_answer("URL", enumerate(map(json.dumps, events)))
 
 
 A, B = delta(content="a"), delta(content="b")
@@ -71,12 +73,27 @@ def test_grpc_chunks_are_timed_by_the_clients_clock(client):
     assert (answer.chunk_seconds, answer.token_ids) == ((5, 6, 7), (65, 66, 67))
 
 
-@pytest.mark.parametrize(("max_width", "sent"), [(31, {"top_p", "cache_salt"}), (0, set())])
-def test_a_server_from_before_the_options_is_sent_none(client, max_width, sent):
-    client.max_width = max_width
-    settings = Settings(options={"top_p": 1}, uncached=True)
-    GrpcEndpoint(client, None).ask("abc", settings, itertools.count().__next__)
-    assert client.requests[0].keys() & {"top_p", "cache_salt"} == sent
+def test_an_event_is_timed_when_it_arrives_and_not_when_the_answer_ends(openai):
+    """The server sends the rest of the stream only after the client has read its clock."""
+
+    def elapsed():
+        openai.first_event_timed.set()
+        return next(seconds)
+
+    seconds = itertools.count()
+    answer = OpenAiEndpoint(openai.url, None, {}, None).ask("wait for it", Settings(), elapsed)
+    assert (answer.text, answer.chunk_seconds) == ("wait for it", (0, 1, 3))
+
+
+def test_no_proxy_is_used_and_no_redirect_is_followed(openai, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    # As a proxy, the mock would be sent the whole URL in place of a path.
+    for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+        monkeypatch.setenv(name, openai.url)
+    with pytest.raises(CommandError, match="answered 307"):
+        get(f"{openai.url}/moved", "sesame")
+    assert openai.gets == ["/moved"]
 
 
 def test_counters_leave_out_the_rounds_of_prefill():

@@ -3,10 +3,9 @@ from decimal import Decimal
 import pytest
 
 from tests.cli.bench.fakes import sample, section_of
-from truedraft_cli.bench.chart import lay_out
-from truedraft_cli.bench.report import Share, summarize
+from truedraft_cli.bench.report import lay_out
 from truedraft_cli.bench.results import Configuration, Results
-from truedraft_cli.bench.workloads import last_number
+from truedraft_cli.bench.summary import Share, last_number, summarize
 from truedraft_cli.flags.sampling import Settings
 
 

@@ -1,3 +1,6 @@
+import logging
+
+from truedraft_cli import output
 from truedraft_cli.output import LINE_INTERVAL_SECONDS, ProgressLines, show_progress
 
 
@@ -23,3 +26,10 @@ def test_a_terminal_gets_bars_with_labels_as_written(capsys, monkeypatch):
     shown = capsys.readouterr()
     assert "Loading [/odd] folder" in shown.err and "1.0 GB of 2.0 GB" in shown.err
     assert shown.out == ""
+
+
+def test_a_logged_exception_is_one_line(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    output.set_up()
+    logging.getLogger("truedraft_cluster").warning("two\nlines", exc_info=ValueError("why"))
+    assert capsys.readouterr().err == "warning: two lines: ValueError('why')\n"

@@ -19,7 +19,7 @@ def wires(monkeypatch):
     """Stands in for gRPC's channels and HTTP's connections, which then reach nothing."""
     opened = mock.Mock(side_effect=CommandError("far enough"))
     monkeypatch.setattr("grpc.insecure_channel", opened)
-    monkeypatch.setattr("http.client.HTTPConnection", opened)
+    monkeypatch.setattr("httpx2.HTTPTransport.handle_request", opened)
     monkeypatch.delenv("TRUEDRAFT_ALLOW_INSECURE_KEY", raising=False)
     return opened
 

@@ -4,30 +4,30 @@ from statistics import mean
 import pytest
 
 from tests.cli.bench.fakes import FakeClock, FakeEndpoint, sample
-from truedraft_cli.bench.report import summarize
 from truedraft_cli.bench.results import Section
-from truedraft_cli.bench.runner import WARMUP_PROMPT, Referee, Request, plan_turns
+from truedraft_cli.bench.runner import WARMUP_PROMPT, LoadGenerator, Request, plan_turns
+from truedraft_cli.bench.summary import summarize
 from truedraft_cli.flags.sampling import Settings
 from truedraft_cli.prompts import Prompt
 
 PROMPTS = [Prompt("p"), Prompt("q")]
 
 
-def referee_of(log, **chunk_tokens):
+def load_of(log, **chunk_tokens):
     clock = FakeClock()
     endpoints = {name: FakeEndpoint(name, clock, log, n) for name, n in chunk_tokens.items()}
-    return Referee(endpoints, Settings(max_tokens=128), clock, clock.sleep)
+    return LoadGenerator(endpoints, Settings(max_tokens=128), clock, clock.sleep)
 
 
-def measure(referee, repeats=1):
+def measure(load, repeats=1):
     section = Section("work", 1, None, (None, None))
     for number, requests in enumerate(plan_turns(section, PROMPTS, repeats, 0)):
-        section.turns.append(referee.take_turn(number, requests, 1))
+        section.turns.append(load.take_turn(number, requests, 1))
     return section
 
 
 def test_four_tokens_every_40_ms_are_10_ms_a_token_and_a_gap_of_40():
-    fast = summarize(measure(referee_of([], plain=1, fast=4)), ["plain", "fast"])["fast"]
+    fast = summarize(measure(load_of([], plain=1, fast=4)), ["plain", "fast"])["fast"]
     assert fast.token_seconds.median == pytest.approx(0.01)
     assert fast.chunk_gap_seconds.median == pytest.approx(0.04)
     assert fast.first_token_seconds.median == pytest.approx(0.5)
@@ -39,7 +39,7 @@ def test_four_tokens_every_40_ms_are_10_ms_a_token_and_a_gap_of_40():
 
 
 def test_the_speed_up_is_explained_by_the_change_in_the_counters():
-    rounds = summarize(measure(referee_of([], plain=1, fast=4)), ["plain", "fast"])["fast"].rounds
+    rounds = summarize(measure(load_of([], plain=1, fast=4)), ["plain", "fast"])["fast"].rounds
     assert tuple(vars(rounds.phases).values()) == pytest.approx((0.01, 0.025, 0.004, 0.001))
     assert (rounds.count, rounds.tokens_per_round) == (10, 4)
     assert rounds.cost_steps == pytest.approx(39 / 40)
@@ -48,23 +48,23 @@ def test_the_speed_up_is_explained_by_the_change_in_the_counters():
 
 
 def test_another_clients_rounds_leave_the_phases_out():
-    referee = referee_of([], plain=1)
-    endpoint, ask = referee.endpoints["plain"], referee.endpoints["plain"].ask
+    load = load_of([], plain=1)
+    endpoint, ask = load.endpoints["plain"], load.endpoints["plain"].ask
     endpoint.ask = lambda *arguments: [ask(*arguments), ask(*arguments)][0]
-    rounds = summarize(measure(referee), ["plain"])["plain"].rounds
+    rounds = summarize(measure(load), ["plain"])["plain"].rounds
     assert (rounds.tokens_per_round, rounds.phases, rounds.predicted_speedup) == (1, None, None)
 
 
 def test_configurations_alternate_prompt_by_prompt_in_rotating_order():
     log = []
-    measure(referee_of(log, a=1, b=1, c=1), repeats=2)
+    measure(load_of(log, a=1, b=1, c=1), repeats=2)
     order = " ".join(name + prompt for name, prompt, _ in log)
     assert order == "ap bp cp bq cq aq cp ap bp aq bq cq"
 
 
 def test_warm_ups_are_short_and_use_a_prompt_of_their_own():
     log = []
-    referee_of(log, a=1, b=1).warm_up(2)
+    load_of(log, a=1, b=1).warm_up(2)
     assert log == [(name, WARMUP_PROMPT.content, 16) for name in "abba"]
 
 
@@ -82,9 +82,9 @@ def test_just_as_many_requests_as_asked_are_in_flight(concurrency, in_flight):
         together.wait(60)
         return sample(text=content)
 
-    referee = referee_of([], a=1)
-    referee.endpoints["a"].ask = ask
-    run = referee.take_turn(0, [Request(n, Prompt(str(n))) for n in range(6)], concurrency)["a"]
+    load = load_of([], a=1)
+    load.endpoints["a"].ask = ask
+    run = load.take_turn(0, [Request(n, Prompt(str(n))) for n in range(6)], concurrency)["a"]
     assert len(threads) == in_flight
     assert [(s.prompt_index, s.text) for s in run.samples] == [(n, str(n)) for n in range(6)]
 
@@ -101,6 +101,6 @@ def test_arrivals_are_poisson_and_seeded():
 
 def test_with_a_rate_the_wait_for_a_free_place_counts():
     requests = [Request(0, PROMPTS[0], due) for due in (0, 0.1, 10)]
-    run = referee_of([], a=1).take_turn(0, requests, 1)["a"]
+    run = load_of([], a=1).take_turn(0, requests, 1)["a"]
     assert [each.chunk_seconds[0] for each in run.samples] == pytest.approx([0.5, 1.1, 0.5])
     assert run.seconds == pytest.approx(10.7)

@@ -1,8 +1,12 @@
-"""What `doctor` says about a model on this machine, as names and values."""
+"""What `doctor` reports with --model and with --verify, as names and values.
+
+This module is slow to import, so the command imports it only when it is needed.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from truedraft_cli.output import CommandError
 from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.arrangement import (
     Arrangement,
@@ -11,6 +15,7 @@ from truedraft_cluster.placement.arrangement import (
     describe_transport,
 )
 from truedraft_cluster.placement.checks import check_options
+from truedraft_cluster.placement.cores import plan_cores
 from truedraft_cluster.placement.drafters import open_drafter
 from truedraft_cluster.placement.machine import Host, Machine, format_ranges
 from truedraft_cluster.placement.planner import ReplicaSpec, plan_arranged
@@ -18,6 +23,7 @@ from truedraft_cluster.runtime.environment import check_cluster
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import KIND_NAMES
 from truedraft_workers.loader.checkpoint import check_pair, is_outline, outline_checkpoint
+from truedraft_workers.ops import kernel_sets
 from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.protocol.rank_config import Cores
 from truedraft_workers.utils.startup import SetupError
@@ -28,7 +34,7 @@ _FITS = "fits in sizes and taps; only acceptance shows whether it was trained fo
 
 
 def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
-    """If the model does not fit, raises `SetupError` after all that is known without room."""
+    """If the model does not fit, this yields its placement and sizes before it raises."""
     check_options(options)
     check_cluster(replace(options.cluster, hosts=None))  # Here --hosts needs no cluster.
     target = outline_checkpoint(options.model, options.revision)
@@ -61,6 +67,51 @@ def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
     yield from _capacity(arrangement, replica_specs[0])
 
 
+def verify_facts(options: EngineOptions, machine: Machine) -> Facts:
+    """If a check fails, raises `CommandError` after both checks, and times nothing."""
+    # The self-test needs torch and the kernels, which a plan does not.
+    from truedraft_workers.selftest.harness import stand_in
+    from truedraft_workers.selftest.run import TOLERANCE, Subject, Trial
+
+    check_options(options)
+    (cores,) = plan_cores(Host("", "", machine, stand_in(tiny=True), None), 1, options.threads)
+    gpu = 0 if options.device == "cuda" else None
+    formats = options.dtype, options.kv_dtype, options.quantize
+    trial = Trial(Subject(cores, kernel_sets.asked(options.numerics), gpu, *formats))
+    yield "Verifying", f"{trial.name}, of class {trial.numerics_class}"
+    yield "Threads", _describe_cores(cores)
+
+    results = dict(trial.check_ops())
+    failed = [name for name, passed in results.items() if not passed]
+    agreement = {
+        "fma": "the bytes of the portable kernels",
+        "amx": f"the bytes of the portable kernels, or on bf16 tiles within {TOLERANCE:g}",
+    }.get(trial.numerics_class, f"the portable kernels' results within {TOLERANCE:g}")
+    yield "Ops", f"{len(results) - len(failed)} of {len(results)} checks give {agreement}"
+    for name in failed:
+        yield "Failed", name
+    fault = trial.find_fault()
+    yield "Row independence", f"failed: {fault}" if fault else "holds"
+    if failed or fault:
+        raise CommandError(f"{trial.name} failed verification, so do not serve with it")
+
+    seconds = trial.pass_seconds()
+    bandwidth, flops = trial.peaks()
+    yield "Memory bandwidth", f"{bandwidth / 1e9:.1f} GB/s"
+    units = "vector units" if gpu is None else "matrix units, in bf16"
+    yield "Arithmetic peak", f"{flops / 1e9:.0f} GFLOP/s on {units}"
+    config = trial.checkpoint.config
+    yield (
+        "Passes",
+        f"{config.num_hidden_layers} layers of width {config.hidden_size}, "
+        f"with {_format_bytes(trial.step_bytes)} of random weights",
+    )
+    for rows, each in seconds.items():
+        share = f"{trial.step_bytes / each / bandwidth:.0%} of the bandwidth"
+        cost = share if rows == 1 else f"{each / seconds[1]:.2f} times one row"
+        yield f"{rows} row{'s' * (rows > 1)}", f"{each * 1e3:.2f} ms, {cost}"
+
+
 def _describe_drafter(draft: Checkpoint, target: Checkpoint) -> Iterator[str]:
     yield KIND_NAMES[draft.kind]
     if taps := draft.taps_in(target.config):
@@ -72,7 +123,7 @@ def _describe_drafter(draft: Checkpoint, target: Checkpoint) -> Iterator[str]:
 
 
 def _placement(arrangement: Arrangement, replica_specs: tuple[ReplicaSpec, ...]) -> Facts:
-    """Without blueprints, the memory nodes are not known."""
+    """The memory nodes are known only if there are `replica_specs`."""
     options = arrangement.options
     yield "Plan", f"--tp {options.tp} --replicas {options.replicas}"
     transports = []
@@ -83,7 +134,7 @@ def _placement(arrangement: Arrangement, replica_specs: tuple[ReplicaSpec, ...])
         transports.append(describe_transport(transport, rank_hosts))
         for rank, (host, slot) in enumerate(places):
             parts = [f"host {host}"] if len(arrangement.tenants) > 1 else []
-            parts.append(describe_cores(arrangement.cores[host][slot]))
+            parts.append(_describe_cores(arrangement.cores[host][slot]))
             if arrangement.gpus:
                 gpu = arrangement.gpus[slot]
                 parts.insert(0, f"GPU {gpu.index} ({gpu.name})")
@@ -94,7 +145,7 @@ def _placement(arrangement: Arrangement, replica_specs: tuple[ReplicaSpec, ...])
     yield "Transport", ", ".join(dict.fromkeys(transports))
 
 
-def describe_cores(cores: Cores) -> str:
+def _describe_cores(cores: Cores) -> str:
     threads = f"{len(cores.ids)} thread{'s' * (len(cores.ids) > 1)}"
     where = f"{'anywhere on' if cores.roam else 'on'} CPUs {format_ranges(cores.affinity)}"
     return f"{threads} {where}{' (waits sleep)' * cores.shared}"
@@ -102,38 +153,38 @@ def describe_cores(cores: Cores) -> str:
 
 def _sizes(arrangement: Arrangement) -> Facts:
     needs = arrangement.needs
-    yield "Weights", f"{format_bytes(needs.weight_bytes)} a replica"
-    yield "KV cache for a token", format_bytes(sum(needs.token_bytes))
+    yield "Weights", f"{_format_bytes(needs.weight_bytes)} a replica"
+    yield "KV cache for a token", _format_bytes(sum(needs.token_bytes))
 
 
 def _capacity(arrangement: Arrangement, replica_spec: ReplicaSpec) -> Facts:
     needs, limits = arrangement.needs, replica_spec.limits
     ranks = range(len(needs.token_bytes))
-    pool = format_bytes(needs.cache(ranks, limits))
+    pool = _format_bytes(needs.cache(ranks, limits))
     yield "KV cache", f"{pool} a replica, for {limits.pages * PAGE_TOKENS} tokens"
     if side := needs.side_pools.size(ranks, limits):
-        yield "Of that, windows and states", format_bytes(side)
-    yield "Buffers", f"up to {format_bytes(needs.buffers(ranks, limits))} a replica"
+        yield "Of that, windows and states", _format_bytes(side)
+    yield "Buffers", f"up to {_format_bytes(needs.buffers(ranks, limits))} a replica"
     yield "Context length", f"{limits.context_length} tokens"
     yield "Running requests", f"up to {limits.sequences} a replica"
     for slot, gpu in enumerate(arrangement.gpus):
         rank = [slot % len(ranks)]
         yield (
             f"Memory of GPU {gpu.index}",
-            f"{format_bytes(needs.runtime(rank) + needs.full(rank, limits))}, "
-            f"of {format_bytes(gpu.free_bytes)} free",
+            f"{_format_bytes(needs.runtime(rank) + needs.full(rank, limits))}, "
+            f"of {_format_bytes(gpu.free_bytes)} free",
         )
     for index, (host, own) in enumerate(() if arrangement.gpus else arrangement.tenants):
         runtime = needs.runtime(own)
         yield (
             f"Memory of host {index}" if len(arrangement.tenants) > 1 else "Memory needed",
-            f"{format_bytes(runtime + needs.loaded(own))} at the start and up to "
-            f"{format_bytes(runtime + needs.full(own, limits))}, "
-            f"of {format_bytes(host.machine.memory_available_bytes)} available",
+            f"{_format_bytes(runtime + needs.loaded(own))} at the start and up to "
+            f"{_format_bytes(runtime + needs.full(own, limits))}, "
+            f"of {_format_bytes(host.machine.memory_available_bytes)} available",
         )
 
 
-def format_bytes(size: int) -> str:
+def _format_bytes(size: int) -> str:
     for unit, power in (("GiB", 30), ("MiB", 20)):
         if size >= 2**power:
             return f"{size / 2**power:.1f} {unit}"
