@@ -18,8 +18,7 @@ from benchmarks.random_weights import LLAMA_8B, Config, save_random
 from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.checks import check_options
 from truedraft_workers.layers.batch import Feed, varied_tokens
-from truedraft_workers.ops.gpu.device import open_gpu
-from truedraft_workers.ops.gpu.ops import measure_peaks
+from truedraft_workers.ops.gpu.device import measure_peaks, open_gpu
 from truedraft_workers.protocol.plan import pages_for
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.utils.startup import SetupError

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from truedraft_workers.ops.cpu.ops import PICK_WIDTH
+from truedraft_workers.ops.operands import PICK_WIDTH
 
 ACTIVATION_BYTES = 4
 KV_BYTES = 2

@@ -11,8 +11,7 @@ from tests.support.ranks import some_cores
 from truedraft_workers.distributed.communicator import Alone
 from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.ops.gpu import kernels
-from truedraft_workers.ops.gpu.device import Gpu, open_gpu
-from truedraft_workers.ops.gpu.ops import measure_peaks
+from truedraft_workers.ops.gpu.device import Gpu, measure_peaks, open_gpu
 from truedraft_workers.ops.operands import Count, KvPages, Rows
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.selftest.harness import Check
@@ -107,6 +106,13 @@ def attends_alike_far_into_memory():
         program.run()
         outputs.append(gpu.fetch(v.tensor))
     return bool(np.isfinite(outputs[0]).all()) and outputs[0].tobytes() == outputs[1].tobytes()
+
+
+def options_that_no_kernel_reads():
+    from truedraft_workers.ops.gpu.kernels import sampling
+
+    named = [id(each) for each in vars(sampling).values()]
+    return [name for name, word in sampling.OPTION_WORDS.items() if id(word) not in named]
 
 
 def peaks():

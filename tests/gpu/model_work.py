@@ -69,12 +69,12 @@ def start_with_a_fault(model, **options):
 
     sound = GpuOps.rms_norm
 
-    def spoilt(ops, x, weight, eps, out, *others):
+    def faulty(ops, x, weight, eps, out, *others):
         sound(ops, x, weight, eps, out, *others)
         ops._program.add(lambda: [lambda: out.tensor.mul_(1.001)] * (x.count.get() > 1))
 
     with (
-        mock.patch.object(GpuOps, "rms_norm", spoilt),
+        mock.patch.object(GpuOps, "rms_norm", faulty),
         _ranks(model, True, **options) as (_, ranks),
     ):
         return ranks.info

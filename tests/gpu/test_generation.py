@@ -69,7 +69,7 @@ def test_options_give_the_same_bytes_with_any_drafter(device, pair, draft, forma
     sampling = SamplingParams(
         5.0, 1, top_k=90, top_p=0.9, presence_penalty=0.5, logit_bias=((7, 30.0),)
     )
-    request = make_request("shaped", (7, 7, 7, 9, 7, 7), 8, sampling=sampling, logprobs=2)
+    request = make_request("processed", (7, 7, 7, 9, 7, 7), 8, sampling=sampling, logprobs=2)
     draft = {"dflash": pair[1], "model": pair[0]}.get(draft, draft)
     expected = device(work.generate, pair[0], [request], **formats)
     drafted = device(work.generate, pair[0], [request], draft=draft, width=3, **formats)

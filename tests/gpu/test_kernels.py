@@ -65,6 +65,10 @@ def test_offsets_do_not_overflow_32_bits(device):
     assert device(work.attends_alike_far_into_memory)
 
 
+def test_the_logits_processor_knows_every_sampling_option(interpreter):
+    assert interpreter(work.options_that_no_kernel_reads) == []
+
+
 def test_the_probes_give_rates(device):
     bytes_per_second, flops = device(work.peaks)
     assert 1e7 < bytes_per_second < 1e14 and 1e6 < flops < 1e17

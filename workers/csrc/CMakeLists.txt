@@ -48,3 +48,12 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION truedraft_workers)
+
+# mypy reads the sources, so an editable install writes the extension's type stub beside them.
+if(SKBUILD_STATE STREQUAL "editable")
+  nanobind_add_stub(native_stub
+    MODULE _native
+    OUTPUT ${PROJECT_SOURCE_DIR}/../truedraft_workers/_native.pyi
+    PYTHON_PATH $<TARGET_FILE_DIR:_native>
+    DEPENDS _native)
+endif()

@@ -1,12 +1,14 @@
-// The `_native` module. It trusts its addresses: `ops/cpu/ops.py` checks shapes and keeps tensors
-// alive.
+// The `_native` module. It trusts the addresses that it is given: `ops/cpu/` checks shapes and
+// keeps the operands alive. `_native.pyi` is generated from it.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 
 #include "kernel_sets.h"
+#include "kernels/logits_processor.h"
 #include "runtime/shared_group.h"
 #include "runtime/thread_pool.h"
 
@@ -48,6 +50,11 @@ struct Program {
   ThreadPool& pool;
   const KernelSet& kernels;
   std::vector<Task> tasks = {};
+};
+
+// The array that a recorded `ProcessLogits` reads. Python fills it in between runs.
+struct LogitsTable {
+  std::vector<LogitsParams> rows;
 };
 
 template <class Operand, class... Fields>
@@ -95,6 +102,33 @@ void bind_operands(nb::module_& module) {
   bind_operand<Entries, RowPages, RowPages>(module, "Entries");
   bind_operand<Selection, A, int>(module, "Selection");
   bind_operand<States, A, int64_t, A, A, A>(module, "States");
+}
+
+void set_lists(LogitsParams& params, nb::bytes seen, int prompt_count, nb::bytes biases,
+               std::optional<nb::bytes> allowed) {
+  params.seen = static_cast<const int32_t*>(seen.data());
+  params.seen_count = seen.size() / sizeof(int32_t);
+  params.prompt_count = prompt_count;
+  params.biases = static_cast<const Bias*>(biases.data());
+  params.bias_count = biases.size() / sizeof(Bias);
+  params.allowed = allowed ? static_cast<const uint32_t*>(allowed->data()) : nullptr;
+}
+
+void bind_logits_params(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<LogitsParams> params(module, "LogitsParams");
+  params.def("set_lists", set_lists, "seen"_a, "prompt_count"_a, "biases"_a, "allowed"_a.none());
+#define BIND_OPTION(type, name) params.def_rw(#name, &LogitsParams::name);
+  FOR_EACH_SAMPLING_OPTION(BIND_OPTION)
+#undef BIND_OPTION
+  nb::class_<LogitsTable>(module, "LogitsTable")
+      .def("__init__", [](LogitsTable* self,
+                          size_t rows) { new (self) LogitsTable{std::vector<LogitsParams>(rows)}; })
+      .def(
+          "row", [](LogitsTable& self, size_t row) { return &self.rows.at(row); },
+          nb::rv_policy::reference_internal)
+      .def("data_ptr",
+           [](LogitsTable& self) { return reinterpret_cast<uintptr_t>(self.rows.data()); });
 }
 
 void bind_runtime(nb::module_& module) {
@@ -164,8 +198,8 @@ void bind_program(nb::module_& module) {
   bind_op<Rows, float, float>(program, "soft_cap", &KernelSet::soft_cap);
   bind_op<Rows, Rows, Rows, Packed, Rows>(program, "rescore", &KernelSet::rescore);
   bind_op<Rows, int, A, A, Rows>(program, "pick", &KernelSet::pick);
-  bind_op<Rows, Rows>(program, "likeliest", &KernelSet::likeliest);
-  bind_op<Rows, A, A, Rows>(program, "shape", &KernelSet::shape);
+  bind_op<Rows, Rows>(program, "top_logits", &KernelSet::top_logits);
+  bind_op<Rows, A, A, Rows>(program, "process_logits", &KernelSet::process_logits);
   bind_op<A, int64_t, int, int>(program, "read_memory", &KernelSet::read_memory);
   bind_op<int64_t>(program, "arithmetic", &KernelSet::arithmetic);
 }
@@ -194,6 +228,7 @@ NB_MODULE(_native, module) {
   });
   module.def("amx_obstacle", amx_obstacle);
   bind_operands(module);
+  bind_logits_params(module);
   bind_runtime(module);
   bind_program(module);
 }

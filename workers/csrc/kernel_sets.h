@@ -10,7 +10,7 @@ namespace truedraft {
 // The kernel sets of class `fma` that this CPU can run, best first.
 std::vector<const KernelSet*> supported_kernel_sets();
 
-// Why this process cannot use the `amx` kernel set, or nothing.
+// Why this process cannot use the `amx` kernel set. It is empty if the process can.
 std::string amx_obstacle();
 
 // Null if this process cannot run it.

@@ -19,7 +19,7 @@ struct Quantize {
   std::byte* out;
 };
 
-// Norms each `size` columns on their own.
+// Normalizes each group of `size` columns separately.
 struct RmsNorm {
   Rows x;
   int size;
@@ -39,7 +39,7 @@ struct Gate {
   Rows out;
 };
 
-// Rows of a packed table that holds ids [first_id, first_id + ids). Other ids give zero bits.
+// Looks tokens up in a table that holds the ids [first_id, first_id + ids). Others give zero bits.
 struct Embed {
   const int32_t* tokens;
   Packed table;
@@ -49,7 +49,8 @@ struct Embed {
   Rows out;
 };
 
-// `x` holds several copies of `out`'s width side by side, all but one of them zero bits.
+// `x` holds one copy of `out` from each rank, side by side. All but one are zero bits, so a bitwise
+// OR merges them.
 struct MergeOwned {
   Rows x;
   Rows out;
@@ -83,7 +84,7 @@ struct Convolve {
 // Each row of `out` is the cosines and then the sines of one position.
 struct RopeAngles {
   const int32_t* positions;
-  int back;  // Subtracted from each, down to zero.
+  int back;  // Subtracted from each position, which stops at zero.
   const float* frequencies;
   Rows out;
 };
@@ -97,8 +98,8 @@ struct RotatePairs {
   bool backwards;
 };
 
-// Norms the heads of `q` and `k` in place and rotates as many leading columns as `angles` has, then
-// stores `k` and `v` in the cache.
+// Normalizes the heads of `q` and `k` in place and rotates as many leading columns as `angles` has,
+// then stores `k` and `v` in the cache.
 struct RopeAndCache {
   Rows q, k, v;
   const float* q_norm;  // Optional, as is `k_norm`.
@@ -129,8 +130,8 @@ struct SoftCap {
   float cap;
 };
 
-// Adds to each logit the sum of a * b * (its id's row of the table), or makes it -infinity where
-// `kept` is. Few are kept, so only their rows are read.
+// Adds to each logit the sum of a * b * (its id's row of the table). Where `kept` is -infinity, the
+// logit becomes -infinity too, and its row of the table is not read.
 struct Rescore {
   Rows kept;
   Rows a, b;
@@ -151,45 +152,18 @@ struct Pick {
 };
 
 // As `Pick` without noise, but for the best kTopLogprobs, and with the logarithm of the sum.
-struct Likeliest {
+struct TopLogits {
   Rows logits;
   Rows out;
 };
 
-struct Bias {
-  int32_t id;
-  float value;
-};
-
-// One row's options, in the order in which they apply. `ops/operands.py` has the same layout.
-// Ids that the row has no column for are passed over.
-struct Shaping {
-  const int32_t* seen;  // The prompt, then the output.
-  const Bias* biases;
-  const uint32_t* allowed;  // Optional: a bit for each column.
-  int32_t seen_count;
-  int32_t prompt_count;
-  int32_t bias_count;
-  float repetition_penalty;
-  float frequency_penalty;
-  float presence_penalty;
-  float temperature;  // For the filters alone. The scores are not divided by it.
-  int32_t top_k;
-  float top_p;
-  float min_p;
-};
-
-struct Candidate {
-  float score;
-  int32_t id;
-  float weight;
-};
+struct LogitsParams;  // `kernels/logits_processor.h` defines it beside the kernel that reads it.
 
 // Writes each row's logits after penalties and biases, and -infinity for tokens that are ruled out.
-struct Shape {
+struct ProcessLogits {
   Rows logits;
-  const Shaping* shapings;
-  std::byte* work;  // Room for a `Candidate` for each logit.
+  const LogitsParams* params;  // One for each row.
+  std::byte* work;             // Room for a `Candidate` for each logit.
   Rows out;
 };
 
@@ -243,8 +217,8 @@ struct KernelSet {
   Kernel<SoftCap> soft_cap;
   Kernel<Rescore> rescore;
   Kernel<Pick> pick;
-  Kernel<Likeliest> likeliest;
-  Kernel<Shape> shape;
+  Kernel<TopLogits> top_logits;
+  Kernel<ProcessLogits> process_logits;
   Kernel<ReadMemory> read_memory;
   Kernel<Arithmetic> arithmetic;
 };

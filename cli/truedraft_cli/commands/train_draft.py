@@ -123,9 +123,7 @@ def _changes_nothing(name: str, prompt: Prompt, options: TrainingOptions) -> boo
     """Whether a prompt's own option leaves its greedy answer as training would generate it."""
     value = prompt.options[name]
     if name in SAMPLING_OPTIONS and name != "temperature":
-        # A filter such as top-k never removes the likeliest token.
-        sampled = SamplingParams(temperature=1, **{name: value})
-        return sampled.filters or sampled == SamplingParams(temperature=1)
+        return not SamplingParams(**{name: value}).changes_logits
     as_here = {"temperature": 0, "max_tokens": options.max_tokens, "raw": options.raw}
     return name in ("seed", "cache_salt") or as_here.get(name) == value
 

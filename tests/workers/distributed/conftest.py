@@ -1,7 +1,8 @@
 import pytest
 
+from tests.workers.distributed.groups import wait_at_most
+
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    for module in ("shared_memory", "meeting"):
-        monkeypatch.setattr(f"truedraft_workers.comm.{module}.WAIT_SECONDS", 60)
+    wait_at_most(monkeypatch, 60)

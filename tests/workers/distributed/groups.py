@@ -8,7 +8,13 @@ from itertools import accumulate, pairwise
 import torch
 
 from tests.workers.ops.harness import blank, contents, run
+from truedraft_workers.distributed import communicator, rendezvous
 from truedraft_workers.distributed.group import join
+
+
+def wait_at_most(monkeypatch, seconds):
+    for module in (communicator, rendezvous):
+        monkeypatch.setattr(module, "WAIT_SECONDS", seconds)
 
 
 def in_group(group, work):

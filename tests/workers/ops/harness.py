@@ -7,8 +7,8 @@ import torch
 from tests.support.ranks import some_cores
 from truedraft_workers.distributed.communicator import Alone
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.ops.cpu.ops import PICK_WIDTH, CpuOps
-from truedraft_workers.ops.operands import Count, Layout, Rows
+from truedraft_workers.ops.cpu.ops import CpuOps
+from truedraft_workers.ops.operands import PICK_WIDTH, Count, Layout, Rows
 from truedraft_workers.quantization.packed import MatrixShard, Quantizer, pack
 from truedraft_workers.utils.arena import Arena
 

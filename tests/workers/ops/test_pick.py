@@ -167,7 +167,7 @@ def test_the_runners_up_are_the_next_best_and_ties_go_to_lower_ids(kernel_set, w
     assert torch.equal(picked[:, IDS].long(), 70 + ids[:, :4])
 
 
-def test_a_sampled_runner_up_is_the_pick_once_its_betters_are_masked(ops):
+def test_a_sampled_runner_up_is_the_pick_once_better_tokens_are_masked(ops):
     logits, keys = normal(20, 2100, seed=0), keys_for(20)
     picked = pick(ops, logits, 0.9, keys)
 

@@ -2,6 +2,7 @@
 // result. It needs no Python, so it can be built for another CPU and run under an emulator.
 #include "family_ops.h"
 #include "inputs.h"
+#include "kernels/logits_processor.h"
 
 namespace truedraft {
 namespace {
@@ -146,7 +147,7 @@ void attend(Format format, int head_dim) {
   }
 }
 
-void shape_and_rank() {
+void process_and_rank() {
   constexpr int kRows = 12, kColumns = 2501, kSeen = 300;
   Matrix logits{kRows, kColumns}, out{kRows, kColumns}, ranked{kRows, 1 + 2 * kTopLogprobs};
   int32_t seen[kSeen];
@@ -154,16 +155,20 @@ void shape_and_rank() {
   for (int32_t& id : seen) id = random_bits() % 400;
   for (uint32_t& word : allowed) word = random_bits();
   const Bias biases[] = {{7, 0.3f}, {2500, -1.f}};
-  std::vector<Shaping> shapings;
+  std::vector<LogitsParams> params(kRows);
   for (int row = 0; row < kRows; ++row) {
-    shapings.push_back({seen, biases, allowed, kSeen, 100, 2, 1.2f, 0.1f, -0.3f, 0.3f,
-                        row % 2 * 200, 1 - row % 3 * 0.1f, row / 6 * 0.01f});
+    LogitsParams& own = params[row];
+    own.seen = seen, own.seen_count = kSeen, own.prompt_count = 100;
+    own.biases = biases, own.bias_count = 2, own.allowed = allowed;
+    own.repetition_penalty = 1.2f, own.frequency_penalty = 0.1f, own.presence_penalty = -0.3f;
+    own.temperature = 0.3f, own.top_k = row % 2 * 200;
+    own.top_p = 1 - row % 3 * 0.1f, own.min_p = row / 6 * 0.01f;
   }
   std::vector<Candidate> work(kRows * kColumns);
-  run(under_test.shape, {logits.rows(), shapings.data(), bytes_of(work), out.rows()});
-  print_hash("shape", out.values);
-  run(under_test.likeliest, {logits.rows(), ranked.rows()});
-  print_hash("likeliest", ranked.values);
+  run(under_test.process_logits, {logits.rows(), params.data(), bytes_of(work), out.rows()});
+  print_hash("process_logits", out.values);
+  run(under_test.top_logits, {logits.rows(), ranked.rows()});
+  print_hash("top_logits", ranked.values);
 }
 
 void cap_and_pick() {
@@ -220,6 +225,6 @@ int main() {
   }
   recur();
   blend_streams();
-  shape_and_rank();
+  process_and_rank();
   cap_and_pick();
 }

@@ -46,8 +46,8 @@ REQUESTS = [
 ]
 
 
-class Priced:
-    """Ranks whose rounds take a market's prices in turn."""
+class WithCostModels:
+    """Ranks whose rounds take some cost models in turn."""
 
     def __init__(self, ranks, market):
         self.prepare_grammar = ranks.prepare_grammar
@@ -61,7 +61,7 @@ class Priced:
 
 
 def run(ranks, requests, market=None, has_drafter=False, **options):
-    runner = Priced(ranks, MARKETS[market]) if market else ranks
+    runner = WithCostModels(ranks, MARKETS[market]) if market else ranks
     coordinator = make_coordinator(
         runner, ranks.limits, has_drafter=has_drafter, eos=[EOS_ID], prefix_cache=False, **options
     )

@@ -21,7 +21,7 @@ constexpr int kSumsStride = kPanelColumns * sizeof(float);
 // GCC's intrinsics do not tell the compiler which memory they read.
 INLINED void finish_stores(const void* to) { asm volatile("" : : "r"(to) : "memory"); }
 
-// This thread's use of the tiles during one op. Other libraries may shape them in between.
+// This thread's use of the tiles during one op. Other libraries may reconfigure them in between.
 class TileScope {
  public:
   TileScope() { shaped_rows_ = 0; }

@@ -14,7 +14,7 @@ constexpr int kSegmentKeys = 256;
 constexpr int kTileQueries = kAccumulators / 4;
 constexpr int kMaxTileVectors = 4;
 
-// A softmax that is not yet divided. `size` weighted values follow it in memory.
+// An unnormalized softmax. `size` weighted values follow it in memory.
 struct alignas(64) Partial {
   float peak;
   float total;
@@ -167,7 +167,7 @@ class Segment {
     });
   }
 
-  // Of the scores of a vector of neighbouring keys.
+  // The scales for the scores of a vector of neighbouring keys.
   INLINED Vec scales_at(int slot) const {
     if constexpr (kScaled)
       return load(pages_.key_scale(slot)) * op_.scale;

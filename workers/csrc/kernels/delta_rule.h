@@ -1,5 +1,5 @@
 // Gated-delta layers. Prefill, decoding and verification all take one token after another, with the
-// same sums. Lanes and threads divide the columns of a state, which never meet.
+// same sums. Lanes and threads divide the columns of a state, which are independent.
 #pragma once
 
 #include "kernels/math.h"
@@ -61,7 +61,7 @@ void convolve_history(const ConvolveHistory& op, const Worker& worker) {
         store_up_to(row_of(op.out, row) + i, silu(sum), end - i);
       }
     }
-    // The kept history may overwrite the one that all else reads, so it comes last.
+    // The new history may overwrite the one that other rows read, so it is written last.
     save(op.states.snapshot);
     save(op.states.keep);
   });
@@ -99,7 +99,7 @@ class DeltaStrip {
  private:
   static constexpr int V = kColumns / kLanes;
 
-  // Another branch of the tree starts from the kept state, and takes its ancestors again.
+  // Another branch of the tree starts from the committed state, and replays its ancestors.
   void return_to(int anchor, int row) const {
     if (row == anchor) return restore(op_.states.keep[anchor]);
     return_to(anchor, op_.layout.parent[row]);

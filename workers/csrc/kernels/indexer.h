@@ -37,23 +37,23 @@ inline void score_entries(const SelectEntries& op, const Worker& worker, int row
   }
 }
 
-// Rises with the score. NaN is the lowest.
+// An integer that sorts as the score does, with NaN as the lowest.
 INLINED uint32_t rank_of(float score) {
   const uint32_t bits = load<uint32_t>(&score);
   return score != score ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// Finds the lowest score that is kept, a byte at a time, and how many of its equals are.
+// A radix select: finds the lowest score that is kept, and how many ties with it are kept.
 inline void keep_highest(const float* scores, int count, int wanted, int32_t* kept) {
   uint32_t lowest = 0, known = 0;
   for (int shift = 24; shift >= 0; known |= 0xFFu << shift, shift -= 8) {
-    int tally[256] = {};
+    int histogram[256] = {};
     for (int i = 0; i < count; ++i) {
       const uint32_t rank = rank_of(scores[i]);
-      if ((rank & known) == lowest) ++tally[rank >> shift & 0xFF];
+      if ((rank & known) == lowest) ++histogram[rank >> shift & 0xFF];
     }
     uint32_t byte = 255;
-    while (tally[byte] < wanted) wanted -= tally[byte--];
+    while (histogram[byte] < wanted) wanted -= histogram[byte--];
     lowest |= byte << shift;
   }
   for (int i = 0; i < count; ++i) {

@@ -9,6 +9,7 @@
 #include "kernels/gate.h"
 #include "kernels/indexer.h"
 #include "kernels/latent_attention.h"
+#include "kernels/logits_processor.h"
 #include "kernels/norm.h"
 #include "kernels/probes.h"
 #include "kernels/quantize.h"
@@ -17,7 +18,6 @@
 #include "kernels/routing.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
-#include "kernels/shaping.h"
 #include "kernels/streams.h"
 #include "kernels/vector_products.h"
 
@@ -57,8 +57,8 @@ extern const KernelSet KERNEL_SET = {
     .soft_cap = soft_cap,
     .rescore = rescore,
     .pick = pick,
-    .likeliest = likeliest,
-    .shape = shape,
+    .top_logits = top_logits,
+    .process_logits = process_logits,
     .read_memory = read_memory,
     .arithmetic = arithmetic,
 };

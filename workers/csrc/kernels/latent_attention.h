@@ -76,7 +76,7 @@ class LatentJob {
     }
   }
 
-  // Turns scores into weights, and brings what is summed so far to the same peak.
+  // Turns scores into weights, and rescales the sums so far to the new maximum.
   void weigh(HeadLanes* scores, int size, int half) {
     Vec peak = peak_[half];
     for (int key = 0; key < size; ++key) peak = max(peak, scores[key].halves[half] *= op_.scale);

@@ -1,4 +1,4 @@
-// Fetches the next piece of weights while this one is multiplied, as several runs side by side:
+// Prefetches the next piece of weights while this one is multiplied, as several runs side by side:
 // one sequential run keeps too few reads in flight to fill the memory bus.
 #pragma once
 

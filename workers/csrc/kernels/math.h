@@ -25,7 +25,7 @@ INLINED float sum_of(int count, Term term) {
   return sums[0];
 }
 
-// Passes over NaN.
+// NaN is ignored.
 INLINED float largest_of(const float* x, int count) {
   Vec best = splat(-kInfinity);
   for (int i = 0; i < count; i += kLanes)
@@ -48,7 +48,7 @@ INLINED Vec polynomial(Vec x, const float (&highest_first)[N]) {
 constexpr float kLn2High = 0x1.62e4p-1f;
 constexpr float kLn2Low = 0x1.7f7d1cp-20f;
 
-// Exactly 0 below -87, and level above 88.
+// Exactly 0 below -87, and constant above 88.
 INLINED Vec exp(Vec x) {
   constexpr float kRounder = 0x1.8p23f;
   constexpr float kSeries[] = {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
@@ -75,7 +75,7 @@ INLINED Vec silu(Vec x) { return x / (1.f + exp(-x)); }
 
 INLINED Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
-// log(1 + exp(x)). The quotient gives back what rounding took from the sum.
+// log(1 + exp(x)). The quotient corrects for the rounding of the sum.
 INLINED Vec softplus(Vec x) {
   const Vec power = exp(x), sum = 1.f + power;
   return x > 20.f ? x : sum == 1.f ? power : log(sum) * power / (sum - 1.f);

@@ -1,4 +1,4 @@
-// Choosing experts, and adding up what they give.
+// Mixture of experts: choosing each row's experts, and summing their weighted outputs.
 #pragma once
 
 #include "kernels/math.h"
@@ -6,7 +6,7 @@
 namespace truedraft {
 namespace {
 
-// Marks the `count` highest, of those that are not barred. NaN is as low as anything.
+// Marks the `count` highest of the eligible values. NaN counts as the lowest.
 inline void mark_highest(const float* scores, const bool* barred, int size, int count,
                          bool* marks) {
   for (int i = 0; i < size; ++i) marks[i] = false;

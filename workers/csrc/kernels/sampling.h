@@ -75,7 +75,7 @@ void pick(const Pick& op, const Worker& worker) {
   }
 }
 
-void likeliest(const Likeliest& op, const Worker& worker) {
+void top_logits(const TopLogits& op, const Worker& worker) {
   const Span rows = worker.share(*op.logits.count);
   for (int row = rows.begin; row < rows.end; ++row) {
     Ranking<kTopLogprobs> ranking;

@@ -14,8 +14,8 @@ struct RowPages {
   Format format;
   int width;
   int every;             // It divides a page, or a page divides it.
-  const int32_t* pages;  // Stands in for the layout's, since pools have their own tables.
-  int first_slot;        // Earlier ones hold nothing, and no row sees them.
+  const int32_t* pages;  // Replaces the layout's, since each pool has its own page tables.
+  int first_slot;        // Earlier slots are empty, and attention skips them.
 };
 
 // A sequence's entries. One whose last token is a displaced row is under that row's slot instead.
@@ -24,7 +24,7 @@ struct Entries {
   RowPages displaced;
 };
 
-// The entries that each row attends to if it has more than `size`, in rising order.
+// The entries that each row attends to, in rising order. A row with at most `size` attends to all.
 struct Selection {
   int32_t* indices;  // [rows][size], or null for all entries.
   int size;

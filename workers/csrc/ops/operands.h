@@ -37,7 +37,8 @@ struct Packed {
   int blocks;
 };
 
-// Where each row of a pass sits. A sequence's rows are adjacent, parents before children.
+// Where each row of a pass sits. A sequence's rows are adjacent, parents before children. A draft
+// token on a side branch of a tree is "displaced": its slot in the cache is not its position.
 struct Layout {
   const int32_t* position;
   const int32_t* slot;     // Where in its sequence's pages the row's key and value go.
@@ -55,7 +56,7 @@ struct KvPages {
   Format format;
   int heads;
   int head_dim;
-  int first_slot = 0;  // Earlier ones hold nothing, and no row sees them.
+  int first_slot = 0;  // Earlier slots are empty, and attention skips them.
 };
 
 enum class Epilogue {
@@ -64,12 +65,12 @@ enum class Epilogue {
   swiglu,  // Panels alternate between gate and up.
 };
 
-// Narrows what the layout lets a row see. Pages that no row sees any of are never read.
+// A sliding window, which narrows what the layout lets a row see. Pages outside it are never read.
 struct Window {
   static constexpr int kUnlimited = 1 << 30;
 
   int behind = kUnlimited;  // Positions before the row's own.
-  int ahead = kUnlimited;   // And after it.
+  int ahead = kUnlimited;   // Positions after it.
   bool anchored = false;    // `behind` counts from the first row that its sequence has in the pass.
 };
 

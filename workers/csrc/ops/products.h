@@ -30,7 +30,7 @@ enum class Scoring { softmax, sigmoid, sqrt_softplus };
 
 constexpr int kMaxExperts = 4096;
 
-// Who computes what in a pass. A pair is a row and one of its experts, which are in index order.
+// The router's result. A pair is a row and one of its experts, and a row's are in index order.
 struct Routes {
   int chosen;        // Pairs for each row.
   int32_t* experts;  // For each pair, as are `weights` and `places`.
@@ -38,7 +38,7 @@ struct Routes {
   int32_t* places;  // Where the pair is once they are sorted by expert.
   int32_t* rows;    // For each place.
   int32_t* starts;  // Each expert's first place, and then the end.
-  int32_t* count;   // Of pairs.
+  int32_t* count;   // The number of pairs.
 };
 
 // Chooses each row's experts. Ties go to the lower index.
@@ -49,7 +49,7 @@ struct Route {
   int groups;         // Experts come only from the `kept_groups` whose best two score most.
   int kept_groups;
   const int32_t* by_token;  // Optional: [token][chosen] experts, in place of any choice.
-  int table_tokens;         // Any other, which a drafter can be given, counts as token 0.
+  int table_tokens;         // A drafter can be given a token beyond these. It counts as token 0.
   const int32_t* tokens;
   bool normalized;
   float scale;

@@ -7,11 +7,11 @@ namespace truedraft {
 
 constexpr int kMaxTaps = 16;
 
-// One layer's pool of states, and for each row the slots to read and write. A negative one is none.
+// One layer's pool of states, and for each row the slots to read and write. Negative means none.
 struct States {
   float* data;
   int64_t slot_floats;
-  const int32_t* source;    // Read by a sequence's first row. None is a state of zeros.
+  const int32_t* source;    // Read by a sequence's first row. Without one, the state is zeros.
   const int32_t* keep;      // Gets the state after the last committed row. Drafts follow that row.
   const int32_t* snapshot;  // Gets a copy of the state after this row.
 };

@@ -1,4 +1,5 @@
-// Several residual streams side by side in a row, which each sublayer reads and writes as a blend.
+// Hyper-connections: a row holds several residual streams, and each sublayer reads and writes a
+// weighted sum of them.
 #pragma once
 
 #include "ops/operands.h"

@@ -26,7 +26,7 @@ void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode));
 #endif
 
 // Makes the current thread a compute thread until the end of the scope. A refusal to pin costs
-// only speed, so it is passed over.
+// only speed, so it is ignored.
 class ComputeScope {
  public:
   explicit ComputeScope(int core) : mode_(float_mode()) {

@@ -4,7 +4,7 @@
 
 namespace truedraft {
 
-// Asks Linux, once, to let this process use AMX tiles. Gives why it may not, or nothing.
+// Asks Linux, once, to let this process use AMX tiles. Returns why it may not, or "".
 const std::string& request_tiles();
 
 }  // namespace truedraft

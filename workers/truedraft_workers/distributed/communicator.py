@@ -1,25 +1,19 @@
-"""The one collective that tensor parallelism needs here. Nothing is ever summed across ranks.
+"""Communicators for the ranks of one host: shared memory between CPUs, and NCCL between GPUs.
 
-Gathers between the ranks of one host. They run inside the recorded pass, without Python.
-
-Notices a killed rank, which closes its sockets but leaves no mark in shared memory.
-
-Gathers between the GPUs of one host. On AMD's, torch runs the same calls on RCCL.
+Tensor parallelism needs only an all-gather here, because nothing is ever summed across ranks.
 """
 
 import os
-import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Protocol
 
-import psutil
 import torch
 import torch.distributed as distributed
 from torch._C._distributed_c10d import FileStore
 
 from truedraft_workers import _native
-from truedraft_workers.ops.cpu.program import Program
+from truedraft_workers.ops.cpu.recorder import CpuCommunicator, CpuProgram
 from truedraft_workers.ops.operands import Rows
 from truedraft_workers.protocol.rank_config import Group
 from truedraft_workers.utils.startup import SetupError
@@ -32,18 +26,9 @@ class GroupBrokenError(Exception):
     """Another rank left the group or stopped answering."""
 
 
-class Communicator(Protocol):
-    """All ranks must run the same gathers, over the same rows, in the same order."""
-
-    index: int
-    size: int
-
-    def record_gather(self, program: Program, x: Rows, shards: Sequence[range]) -> None: ...
-
-    def raise_if_broken(self) -> None:
-        """Raises `GroupBrokenError` if a gather failed, so that its result is never used."""
-
-    def close(self) -> None: ...
+class Communicator(CpuCommunicator, Protocol):
+    def close(self) -> None:
+        """Leaves the group, so that the other ranks' gathers raise `GroupBrokenError`."""
 
 
 class Alone:
@@ -52,8 +37,11 @@ class Alone:
     index = 0
     size = 1
 
-    def record_gather(self, program: Program, x: Rows, shards: Sequence[range]) -> None:
+    def record_gather(self, program: CpuProgram, x: Rows, shards: Sequence[range]) -> None:
         """This rank already holds every column."""
+
+    def gather(self, received: torch.Tensor, sent: torch.Tensor) -> None:
+        received.copy_(sent)
 
     def raise_if_broken(self) -> None:
         """There is no other rank to lose."""
@@ -63,19 +51,21 @@ class Alone:
 
 
 class SharedMemory:
-    def __init__(self, meeting_path: str, index: int, size: int) -> None:
+    """Its gathers run inside the recorded program, without Python."""
+
+    def __init__(self, path: str, index: int, size: int) -> None:
         self.index = index
         self.size = size
         try:
-            self._group = _native.SharedGroup(meeting_path, index, size, WAIT_SECONDS)
+            self._group = _native.SharedGroup(path, index, size, WAIT_SECONDS)
         except RuntimeError as error:
             raise SetupError(
-                f"cannot create the ranks' shared memory at {meeting_path}: {error}; "
+                f"cannot create the ranks' shared memory at {path}: {error}; "
                 "give it 16 MiB of room or use --transport gloo"
             ) from error
         self.raise_if_broken()
 
-    def record_gather(self, program: Program, x: Rows, shards: Sequence[range]) -> None:
+    def record_gather(self, program: CpuProgram, x: Rows, shards: Sequence[range]) -> None:
         edges = [shard.start for shard in shards] + [x.width]
         program.native.all_gather(self._group, program.rows(x), edges)
 
@@ -87,37 +77,11 @@ class SharedMemory:
         self._group.leave()
 
 
-_POLL_SECONDS = 0.25
-
-
-class Watch:
-    """Calls `on_death` from a thread of its own once any of the processes has ended."""
-
-    def __init__(self, pids: Iterable[int], on_death: Callable[[], None]) -> None:
-        self._stopped = threading.Event()
-        threading.Thread(
-            target=self._run, args=(list(pids), on_death), name="rank-watch", daemon=True
-        ).start()
-
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def _run(self, pids: list[int], on_death: Callable[[], None]) -> None:
-        while not self._stopped.wait(_POLL_SECONDS):
-            if any(map(_has_ended, pids)):
-                on_death()
-                return
-
-
-def _has_ended(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 class Nccl:
-    """It is torch's default group, so a process has one. The interpreter gathers over gloo."""
+    """Uses torch's default process group, so a process can have only one.
+
+    On AMD GPUs torch runs the same calls on RCCL. Under Triton's interpreter they run on gloo.
+    """
 
     def __init__(self, device: torch.device, group: Group, index: int) -> None:
         self.index = index

@@ -1,22 +1,22 @@
-"""Gathers over `torch.distributed`, for ranks that share no memory.
+"""Communicators that use gloo, for ranks that do not all share memory."""
 
-Gathers for several hosts: shared memory within each, and gloo between their first ranks.
-"""
-
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
+from torch._C._distributed_c10d import ProcessGroupGloo
 
-from truedraft_workers.distributed.communicator import Communicator, GroupBrokenError, Watch
-from truedraft_workers.distributed.rendezvous import Connections
-from truedraft_workers.ops.cpu.program import Program
+from truedraft_workers.distributed.communicator import Communicator, GroupBrokenError
+from truedraft_workers.ops.cpu.recorder import CpuProgram
 from truedraft_workers.ops.operands import Count, Rows
 
 _LAYOUTS_KEPT = 256
+_POLL_SECONDS = 0.25
 
 
 class _Block(NamedTuple):
@@ -29,18 +29,18 @@ class _Block(NamedTuple):
 
 
 class Gloo:
-    """Each rank sends its block straight to every other, where a ring would take a hop a rank."""
+    """Each rank sends its block straight to every other, since a ring takes one hop per rank."""
 
-    def __init__(self, connections: Connections) -> None:
+    def __init__(self, connections: ProcessGroupGloo) -> None:
         self.index = connections.rank()
         self.size = connections.size()
-        self._connections: Connections | None = connections
+        self._connections: ProcessGroupGloo | None = connections
         self._staging = torch.empty(0, dtype=torch.float32)
         self._blocks = lru_cache(_LAYOUTS_KEPT)(self._lay_out)
         # Each rank starts with its own successor, so that they do not all send to one at once.
         self._others = [(self.index + step) % self.size for step in range(1, self.size)]
 
-    def record_gather(self, program: Program, x: Rows, shards: Sequence[range]) -> None:
+    def record_gather(self, program: CpuProgram, x: Rows, shards: Sequence[range]) -> None:
         program.call(self.prepare(x, shards))
 
     def prepare(self, x: Rows, shards: Sequence[range]) -> Callable[[], None]:
@@ -102,7 +102,9 @@ class Gloo:
         return None
 
 
-class Hosts:
+class MultiHost:
+    """Gathers through shared memory within each host, and over gloo between their first ranks."""
+
     def __init__(
         self,
         index: int,
@@ -121,9 +123,11 @@ class Hosts:
         self._host = next(host for host, ranks in enumerate(hosts) if index in ranks)
         self._within = within
         self._between = between
-        self._watch = Watch(neighbours, within.close) if neighbours else None
+        self._closed = threading.Event()
+        if neighbours:
+            threading.Thread(None, self._watch, "rank-watch", [neighbours], daemon=True).start()
 
-    def record_gather(self, program: Program, x: Rows, shards: Sequence[range]) -> None:
+    def record_gather(self, program: CpuProgram, x: Rows, shards: Sequence[range]) -> None:
         spans = [range(shards[ranks[0]].start, shards[ranks[-1]].stop) for ranks in self._hosts]
         span = spans[self._host]
         own = [shards[rank] for rank in self._hosts[self._host]]
@@ -131,7 +135,7 @@ class Hosts:
         self._within.record_gather(program, x.columns(span), shifted)
         if self._between:
             program.call(partial(self._cross, self._between.prepare(x, spans)))
-        # A gather in which the first rank holds every column hands them to the rest.
+        # A gather in which the first rank holds every column broadcasts them to the rest.
         nothing = [range(x.width, x.width)] * (len(own) - 1)
         self._within.record_gather(program, x, [range(x.width), *nothing])
 
@@ -143,8 +147,7 @@ class Hosts:
             raise
 
     def close(self) -> None:
-        if self._watch:
-            self._watch.stop()
+        self._closed.set()
         self._within.close()
         if self._between:
             self._between.close()
@@ -157,3 +160,17 @@ class Hosts:
         except BaseException:
             self.close()
             raise
+
+    def _watch(self, pids: Sequence[int]) -> None:
+        """A killed rank's sockets close, but it leaves no mark in shared memory."""
+        while not self._closed.wait(_POLL_SECONDS):
+            if any(map(_has_ended, pids)):
+                self._within.close()
+                return
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

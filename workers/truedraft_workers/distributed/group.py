@@ -1,4 +1,4 @@
-"""Chooses a rank's communicator."""
+"""Joins a rank to its tensor-parallel group, with the communicator that the transport calls for."""
 
 import os
 from itertools import groupby
@@ -9,13 +9,13 @@ from truedraft_workers.distributed.communicator import (
     GroupBrokenError,
     SharedMemory,
 )
-from truedraft_workers.distributed.gloo import Gloo, Hosts
+from truedraft_workers.distributed.gloo import Gloo, MultiHost
 from truedraft_workers.distributed.rendezvous import (
+    connect_by_file,
     meet_at_board,
-    meet_at_file,
-    post_note,
-    read_note,
-    withdraw,
+    report_failure,
+    store_get,
+    store_set,
 )
 from truedraft_workers.protocol.rank_config import Group, Spread
 from truedraft_workers.utils.startup import SetupError
@@ -29,7 +29,7 @@ def join(group: Group, index: int) -> Communicator:
     if spread is None:
         if group.transport == "shm":
             return SharedMemory(group.meeting_path, index, group.size)
-        return Gloo(meet_at_file(group.meeting_path, index, group.size))
+        return Gloo(connect_by_file(group.meeting_path, index, group.size))
     hosts = _ranks_by_host(spread, group.size)
     if group.transport == "gloo":
         address = spread.addresses[spread.rank_hosts[index]]
@@ -48,39 +48,39 @@ def _ranks_by_host(spread: Spread, size: int) -> list[range]:
     return [range(first, first + rank_hosts.count(host)) for host, first in enumerate(firsts)]
 
 
-def _join_hosts(meeting_path: str, spread: Spread, hosts: list[range], index: int) -> Communicator:
-    board, host = spread.board, spread.rank_hosts[index]
+def _join_hosts(path: str, spread: Spread, hosts: list[range], index: int) -> Communicator:
+    store, host = spread.board, spread.rank_hosts[index]
     ranks = hosts[host]
-    leads = index == ranks[0]
+    is_leader = index == ranks[0]
     within: Communicator = Alone()
     try:
-        post_note(board, f"pid/{index}", str(os.getpid()).encode())
-        neighbours = [int(read_note(board, f"pid/{rank}")) for rank in ranks if rank != index]
+        store_set(store, f"pid/{index}", str(os.getpid()).encode())
+        neighbours = [int(store_get(store, f"pid/{rank}")) for rank in ranks if rank != index]
         if neighbours:
-            within = SharedMemory(f"{meeting_path}-{host}", ranks.index(index), len(ranks))
+            within = SharedMemory(f"{path}-{host}", ranks.index(index), len(ranks))
     except (SetupError, GroupBrokenError) as error:
-        if leads:
-            withdraw(board, index, error)
+        if is_leader:
+            report_failure(store, index, error)
         raise
     if len(hosts) == 1:
         return within
     try:
-        between = _lead(spread, hosts, host) if leads else None
-        if failure := read_note(board, f"connected/{host}"):
+        between = _connect_leaders(spread, hosts, host) if is_leader else None
+        if failure := store_get(store, f"connected/{host}"):
             raise GroupBrokenError(f"rank {ranks[0]} could not join: {failure.decode()}")
     except BaseException:
         within.close()
         raise
-    return Hosts(index, hosts, within, between, neighbours)
+    return MultiHost(index, hosts, within, between, neighbours)
 
 
-def _lead(spread: Spread, hosts: list[range], host: int) -> Gloo:
+def _connect_leaders(spread: Spread, hosts: list[range], host: int) -> Gloo:
     """Connects to the other hosts, and tells this host's other ranks how that went."""
     leaders = [ranks[0] for ranks in hosts]
     try:
         between = Gloo(meet_at_board(spread.board, spread.addresses[host], leaders[host], leaders))
     except (SetupError, GroupBrokenError) as error:
-        post_note(spread.board, f"connected/{host}", str(error).encode())
+        store_set(spread.board, f"connected/{host}", str(error).encode())
         raise
-    post_note(spread.board, f"connected/{host}", b"")
+    store_set(spread.board, f"connected/{host}", b"")
     return between

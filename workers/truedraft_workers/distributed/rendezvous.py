@@ -1,4 +1,4 @@
-"""How ranks find each other and connect over gloo."""
+"""How ranks find each other and connect over gloo: through a file, or through a key-value store."""
 
 import ipaddress
 import os
@@ -13,65 +13,65 @@ from truedraft_workers.distributed.communicator import WAIT_SECONDS, GroupBroken
 from truedraft_workers.protocol.rank_config import Board
 from truedraft_workers.utils.startup import SetupError
 
-Connections = ProcessGroupGloo
 
-
-def meet_at_file(path: str, index: int, size: int) -> Connections:
+def connect_by_file(path: str, index: int, size: int) -> ProcessGroupGloo:
     """For the ranks of one host, which listen on loopback."""
     # The store would wait five minutes for a missing folder to appear.
     try:
         Path(path).touch(0o600)
     except OSError as error:
         raise SetupError(
-            f"cannot create the ranks' meeting file at {path}: {error.strerror}"
+            f"cannot create the ranks' rendezvous file at {path}: {error.strerror}"
         ) from error
     return _connect(FileStore(path, size), index, size, _listen("127.0.0.1"))
 
 
-def meet_at_board(board: Board, address: str, index: int, members: Sequence[int]) -> Connections:
-    """Connects the ranks in `members`. Every one of them must call this, or `withdraw`."""
+def meet_at_board(
+    store: Board, address: str, index: int, members: Sequence[int]
+) -> ProcessGroupGloo:
+    """Connects the ranks in `members`. Each of them must call this, or else `report_failure`."""
     try:
         device = _listen(address)
     except SetupError as error:
-        withdraw(board, index, error)
+        report_failure(store, index, error)
         raise
-    post_note(board, f"listening/{index}", b"")
+    store_set(store, f"listening/{index}", b"")
     for member in members:
-        if failure := read_note(board, f"listening/{member}"):
+        if failure := store_get(store, f"listening/{member}"):
             raise GroupBrokenError(f"rank {member} could not join: {failure.decode()}")
-    return _connect(_BoardStore(board), members.index(index), len(members), device)
+    return _connect(_TorchStore(store), members.index(index), len(members), device)
 
 
-def withdraw(board: Board, index: int, cause: Exception) -> None:
+def report_failure(store: Board, index: int, cause: Exception) -> None:
     """Tells the others not to wait for this rank."""
-    post_note(board, f"listening/{index}", str(cause).encode())
+    store_set(store, f"listening/{index}", str(cause).encode())
 
 
-def post_note(board: Board, key: str, value: bytes) -> None:
-    with _meeting():
-        board.post(key, value)
+def store_set(store: Board, key: str, value: bytes) -> None:
+    with _rendezvous_errors():
+        store.post(key, value)
 
 
-def read_note(board: Board, key: str) -> bytes:
-    with _meeting():
-        return board.read(key)
+def store_get(store: Board, key: str) -> bytes:
+    with _rendezvous_errors():
+        return store.read(key)
 
 
 @contextmanager
-def _meeting() -> Iterator[None]:
+def _rendezvous_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
         raise GroupBrokenError(f"the ranks could not meet: {error}") from error
 
 
-def _listen(address: str) -> Connections.Device:
+def _listen(address: str) -> ProcessGroupGloo.Device:
     # Gloo would look a name up. Its default device follows GLOO_SOCKET_IFNAME or the host's name.
     try:
         if ipaddress.ip_address(address).is_unspecified:
             raise ValueError(address)
         with _new_threads_never_preempt():
-            return Connections.create_device(hostname=address, lazy_init=False)
+            return ProcessGroupGloo.create_device(hostname=address, lazy_init=False)
     except (ValueError, RuntimeError) as error:
         raise SetupError(
             f"the ranks cannot listen on {address!r}: it must be an IP address of this host"
@@ -101,27 +101,29 @@ def _schedule_as(policy: int) -> None:
         os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
-def _connect(store: Store, index: int, size: int, device: Connections.Device) -> Connections:
-    options = Connections._Options()  # type: ignore[attr-defined]
+def _connect(
+    store: Store, index: int, size: int, device: ProcessGroupGloo.Device
+) -> ProcessGroupGloo:
+    options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [device]
     options._threads = 1
     options._timeout = timedelta(seconds=WAIT_SECONDS)
-    with _meeting():
-        return Connections(store, index, size, options)
+    with _rendezvous_errors():
+        return ProcessGroupGloo(store, index, size, options)
 
 
-class _BoardStore(Store):
-    """As much of a store as gloo uses while it connects."""
+class _TorchStore(Store):
+    """The part of torch's `Store` that gloo uses while it connects."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, store: Board) -> None:
         super().__init__()
-        self._board = board
+        self._store = store
 
     def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
-        self._board.post(f"gloo/{key}", value)
+        self._store.post(f"gloo/{key}", value)
 
     def get(self, key: str) -> bytes:
-        return self._board.read(f"gloo/{key}")
+        return self._store.read(f"gloo/{key}")
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         """`get` does the waiting."""

@@ -33,9 +33,8 @@ from truedraft_workers.layers.norm import (
     mean_of_streams,
 )
 from truedraft_workers.loader.reader import ShardReader
-from truedraft_workers.ops.cpu.recorder import Placement
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Rows
+from truedraft_workers.ops.operands import Placement, Rows
 
 Mixer = Attention | GatedDelta | LatentAttention | CompressedAttention
 

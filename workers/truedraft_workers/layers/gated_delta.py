@@ -15,10 +15,8 @@ from truedraft_workers.layers.kv_cache import LayerState
 from truedraft_workers.layers.linear import Linear, LocalLinear
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.loader.reader import ShardReader
-from truedraft_workers.ops.cpu.attention import DeltaInputs
-from truedraft_workers.ops.cpu.recorder import Placement
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Count, Rows
+from truedraft_workers.ops.operands import Count, DeltaInputs, Placement, Rows
 
 _LENGTH_EPS = 1e-6
 

@@ -27,10 +27,8 @@ from truedraft_workers.layers.kv_cache import LayerState
 from truedraft_workers.layers.linear import Linear, LocalLinear, picked
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.loader.reader import ShardReader
-from truedraft_workers.ops.cpu.attention import MAX_INDEXER_COLUMNS
-from truedraft_workers.ops.cpu.recorder import Placement
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Entries, RowPages, Rows
+from truedraft_workers.ops.operands import MAX_INDEXER_COLUMNS, Entries, Placement, RowPages, Rows
 from truedraft_workers.utils.startup import SetupError
 
 

@@ -12,9 +12,8 @@ import torch
 from truedraft_workers.config.drafter import OwnVocabulary
 from truedraft_workers.config.sharding import split, split_columns
 from truedraft_workers.loader.reader import ShardReader
-from truedraft_workers.ops.cpu.matmul import Epilogue
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Count, Rows
+from truedraft_workers.ops.operands import Count, Epilogue, Rows
 
 
 class Linear:

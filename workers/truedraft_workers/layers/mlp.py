@@ -7,9 +7,8 @@ from truedraft_workers.config.sharding import split_columns
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.linear import Linear, LocalLinear
 from truedraft_workers.loader.reader import ShardReader
-from truedraft_workers.ops.cpu.recorder import Placement
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Rows
+from truedraft_workers.ops.operands import Placement, Rows
 from truedraft_workers.utils.startup import SetupError
 
 

@@ -9,9 +9,8 @@ from truedraft_workers.config.model import Streams
 from truedraft_workers.config.sharding import side_by_side, split
 from truedraft_workers.layers.linear import LocalLinear
 from truedraft_workers.loader.reader import ShardReader
-from truedraft_workers.ops.cpu.recorder import Placement
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Rows
+from truedraft_workers.ops.operands import Placement, Rows
 
 
 @dataclass(frozen=True)

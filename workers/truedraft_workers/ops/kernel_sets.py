@@ -9,7 +9,7 @@ NUMERICS_VERSION = 1
 """Goes up whenever the bits of any logit or any noise change."""
 
 AMX = "amx"
-"""The only kernel set outside class `fma`, and so never chosen unasked."""
+"""The only kernel set outside class `fma`, so it is used only on request."""
 PORTABLE = "portable"
 
 _NEVER_ON_HARDWARE = {
@@ -24,7 +24,7 @@ def available() -> list[str]:
 
 
 def amx_obstacle() -> str | None:
-    """Why this process cannot use AMX, if so. It asks Linux for the tiles."""
+    """Why this process cannot use AMX, or None. It asks Linux for permission to use the tiles."""
     return _native.amx_obstacle() or None
 
 
@@ -67,14 +67,14 @@ def candidates(name: str | None) -> list[str]:
 
 
 def caveats(wanted: str | None, used: str) -> list[str]:
-    """Why this machine cannot use the kernel set that was asked for, if so."""
+    """A warning if this machine cannot use the kernel set that was asked for."""
     if wanted == AMX and (obstacle := amx_obstacle()):
         return [f"AMX cannot be used: {obstacle}. Using the {used} kernel set, of class fma"]
     return []
 
 
 def unproven(kernel_set: str) -> str | None:
-    """What a server says when it starts on a kernel set that has never run on hardware."""
+    """The warning for a server that starts on a kernel set that has never run on hardware."""
     if kernel_set not in _NEVER_ON_HARDWARE:
         return None
     return (

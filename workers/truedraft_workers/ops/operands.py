@@ -1,13 +1,28 @@
-"""Activations and the description of a pass. A recorded op reads them afresh on every replay."""
+"""The operands of the ops. A recorded op reads their contents afresh every time that it runs."""
 
-import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 import torch
 
+from truedraft_workers import _native
+from truedraft_workers.config.attention import Window
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
+
+Placement = Literal["store", "add"]
+"""Whether a result replaces what its buffer holds, or is added to it."""
+Epilogue = Literal["store", "add", "swiglu"]
+"""For a matrix product. `swiglu` takes alternate panels of the weight as gate and up."""
+
+PICK_WIDTH = 1 + 2 * _native.PICK_CHOICES
+TOP_LOGITS_WIDTH = 1 + 2 * _native.TOP_LOGPROBS
+MAX_INDEXER_COLUMNS = 1 << 16
+"""An indexer's queries must fit in a thread's scratch memory."""
+
 
 class Count:
-    """How many rows of some buffers are in use."""
+    """How many rows are in use, in all the buffers that share this count."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -56,9 +71,9 @@ class Layout:
     table: torch.Tensor
     pages: torch.Tensor
     window_pages: torch.Tensor | None = None
-    """The same tables for the window's pool, if it has its own."""
+    """The page tables of the sliding-window pool, if the model has one."""
     entries: Count | None = None
-    """How much of the tables is in use, if not all. A GPU is sent no more."""
+    """How much of the page tables is in use, so that a GPU is sent only that much."""
 
     def pages_of(self, windowed: bool) -> torch.Tensor:
         return self.window_pages if windowed and self.window_pages is not None else self.pages
@@ -80,9 +95,9 @@ class KvPages:
     tensor: torch.Tensor
     head_dim: int
     first_slot: int = 0
-    """Earlier ones hold nothing, and attention skips them."""
+    """Earlier slots are empty, and attention skips them."""
     windowed: bool = False
-    """Its pages are those of the window's pool."""
+    """Whether its pages come from the sliding-window pool."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +107,7 @@ class RowPages:
     tensor: torch.Tensor
     width: int
     every: int = 1
-    """Tokens for each entry."""
+    """How many tokens one entry stands for."""
     first_slot: int = 0
     windowed: bool = False
 
@@ -127,21 +142,63 @@ class HeadNorms:
     eps: float
 
 
-class LogitsParams(ctypes.Structure):
-    """One row's options. `csrc/ops.h` describes the fields. It keeps its bytes alive."""
+class DeltaInputs(NamedTuple):
+    q: Rows
+    k: Rows
+    v: Rows
+    a: Rows
+    b: Rows
 
-    _fields_ = (
-        ("seen", ctypes.c_char_p),
-        ("biases", ctypes.c_char_p),
-        ("allowed", ctypes.c_char_p),
-        ("seen_count", ctypes.c_int32),
-        ("prompt_count", ctypes.c_int32),
-        ("bias_count", ctypes.c_int32),
-        ("repetition_penalty", ctypes.c_float),
-        ("frequency_penalty", ctypes.c_float),
-        ("presence_penalty", ctypes.c_float),
-        ("temperature", ctypes.c_float),
-        ("top_k", ctypes.c_int32),
-        ("top_p", ctypes.c_float),
-        ("min_p", ctypes.c_float),
-    )
+
+class LogitsParams(NamedTuple):
+    """What `process_logits` applies to one row. By default it changes nothing."""
+
+    sampling: SamplingParams = SamplingParams()
+    seen: bytes = b""
+    """The tokens that penalties count, as int32: `prompt_count` of the prompt, then the output."""
+    prompt_count: int = 0
+    biases: bytes = b""
+    """`sampling.logit_bias`, as pairs of an int32 and an fp32."""
+    allowed: bytes | None = None
+    """A bit for each token, in whole 32-bit words."""
+
+    def with_only_top_k(self, top_k: int) -> "LogitsParams":
+        """Replaces the filters with one that keeps `top_k` tokens, even in greedy decoding."""
+        return self._replace(sampling=_only_top_k(self.sampling, top_k))
+
+
+@lru_cache(256)
+def _only_top_k(sampling: SamplingParams, top_k: int) -> SamplingParams:
+    """It is cached because a drafter asks again for every row that it drafts."""
+    return replace(sampling.without_filters(), temperature=1.0, top_k=top_k)
+
+
+class LogitsTable:
+    """The `LogitsParams` of each row of a pass, which the host sets before each run."""
+
+    def __init__(self, capacity: int) -> None:
+        self.rows = [LogitsParams()] * capacity
+        self._native = _native.LogitsTable(capacity)
+        """The same as C++ structs, which point to the bytes that `rows` keeps alive."""
+
+    def __setitem__(self, row: int, params: LogitsParams) -> None:
+        struct = self._native.row(row)
+        struct.set_lists(params.seen, params.prompt_count, params.biases, params.allowed)
+        self.rows[row] = params
+        for name in SAMPLING_OPTIONS:
+            setattr(struct, name, getattr(params.sampling, name))
+
+    def data_ptr(self) -> int:
+        return self._native.data_ptr()
+
+
+def require(shapes_fit: bool, op: str) -> None:
+    if not shapes_fit:
+        raise ValueError(f"the operands of {op} do not fit each other")
+
+
+def window_limits(window: Window) -> tuple[int, int]:
+    """How many positions a row sees behind and ahead of its own, as the kernels take them."""
+    behind, ahead = (_native.UNLIMITED if n is None else n for n in (window.behind, window.ahead))
+    require(behind >= 0 and ahead >= 0, "attention")
+    return min(behind, _native.UNLIMITED), min(ahead, _native.UNLIMITED)

@@ -1,9 +1,4 @@
-"""One sequence's way through its grammar.
-
-The grammars that a rank holds for its sequences.
-
-Threads on which each grammar has one job at a time, so that a slow one cannot fill them all.
-"""
+"""Grammar masks for structured output, for committed tokens and for drafts."""
 
 import threading
 import time
@@ -19,7 +14,11 @@ from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.utils.llguidance import load_vocabulary, new_matcher
 
 Guesses = tuple[int, ...]
+"""The draft tokens on one path from the last committed token."""
+_Job = Callable[[], str | None]
 
+_COMPILING_THREADS = 4
+"""There are several, so that an ordinary grammar need not wait for a slow one."""
 _FORBIDDEN = b""
 
 
@@ -28,23 +27,24 @@ class GrammarError(Exception):
 
 
 class Grammar:
-    """The target's matcher computes one mask for each committed token, and nothing else.
+    """One sequence's state in its grammar.
 
-    A `deep_copy` of a matcher shares its lexer, with the budget for states and any error. So
-    guesses are tried on copies of the `guide`, which must have been compiled apart.
+    A `deep_copy` of a matcher shares its lexer, including the budget for states and any error. So
+    that drafts cannot change when that budget runs out, `matcher` sees only committed tokens, and
+    drafts are tried on copies of `draft_matcher`, which must have been compiled separately.
     """
 
-    def __init__(self, matcher: LLMatcher, guide: LLMatcher | None) -> None:
+    def __init__(self, matcher: LLMatcher, draft_matcher: LLMatcher | None) -> None:
         self._matcher = matcher
-        self._guide = guide
+        self._draft_matcher = draft_matcher
         self._seconds = 0.0
         self._mask_count = 0
         self._forget_masks()
 
     def start(self, emitted: Sequence[int]) -> None:
-        """Takes in a resumed request's tokens. Raises `GrammarError`.
+        """Replays the tokens of a resumed request. Raises `GrammarError`.
 
-        Masks use up budgets, so it computes every one that decoding did.
+        Masks use up llguidance's budgets, so it computes every mask that decoding did.
         """
         for index, token in enumerate(emitted):
             self._prepare_masks()
@@ -66,22 +66,22 @@ class Grammar:
     def commit(self, token: int) -> None:
         with self._timed():
             self._matcher.consume_token(token)
-            if self._guide and not self._guide.consume_token(token):
-                self._guide = None
+            if self._draft_matcher and not self._draft_matcher.consume_token(token):
+                self._draft_matcher = None
         self._forget_masks()
 
-    def mask_after(self, guesses: Guesses) -> bytes | None:
-        """None if the grammar forbids the guesses, or cannot tell."""
-        return self._look_up(guesses) or None
+    def mask_after(self, drafts: Guesses) -> bytes | None:
+        """None if the grammar forbids the drafts, or cannot tell."""
+        return self._look_up(drafts) or None
 
-    def allows(self, guesses: Guesses, token: int) -> bool:
-        """True also if it cannot tell."""
-        mask = self._look_up(guesses)
+    def allows(self, drafts: Guesses, token: int) -> bool:
+        """Also true if the grammar cannot tell."""
+        mask = self._look_up(drafts)
         return mask is None or _has(mask, token)
 
-    def forced(self, guesses: Guesses) -> int | None:
-        """The token after the guesses, if the grammar allows only one."""
-        mask = self.mask_after(guesses) or b""
+    def forced(self, drafts: Guesses) -> int | None:
+        """The token after the drafts, if the grammar allows only one."""
+        mask = self.mask_after(drafts) or b""
         if mask.count(0) != len(mask) - 1:
             return None
         rest = mask.lstrip(b"\0")
@@ -96,38 +96,38 @@ class Grammar:
 
     def _prepare_masks(self) -> None:
         self._look_up(())
-        if self._guide:
-            self._guide.compute_bitmask()
+        if self._draft_matcher:
+            self._draft_matcher.compute_bitmask()
 
     def _forget_masks(self) -> None:
-        self._scout: LLMatcher | None = None
-        self._scouted: Guesses = ()
+        self._copy: LLMatcher | None = None
+        self._copy_path: Guesses = ()
         self._masks: dict[Guesses, bytes | None] = {}
 
-    def _look_up(self, guesses: Guesses) -> bytes | None:
-        """None if there is no guide to ask."""
-        if guesses not in self._masks:
-            if guesses and not self.allows(guesses[:-1], guesses[-1]):
-                self._masks[guesses] = _FORBIDDEN
+    def _look_up(self, drafts: Guesses) -> bytes | None:
+        """None if the draft matcher is missing or has run out of budget."""
+        if drafts not in self._masks:
+            if drafts and not self.allows(drafts[:-1], drafts[-1]):
+                self._masks[drafts] = _FORBIDDEN
             else:
                 with self._timed():
-                    self._masks[guesses] = self._scout_mask(guesses) if guesses else self._own()
-        return self._masks[guesses]
+                    self._masks[drafts] = self._draft_mask(drafts) if drafts else self._next_mask()
+        return self._masks[drafts]
 
-    def _own(self) -> bytes:
+    def _next_mask(self) -> bytes:
         return self._compute(self._matcher) or _FORBIDDEN
 
-    def _scout_mask(self, guesses: Guesses) -> bytes | None:
-        if self._guide is None:
+    def _draft_mask(self, drafts: Guesses) -> bytes | None:
+        if self._draft_matcher is None:
             return None
-        if self._scout is None or guesses[: len(self._scouted)] != self._scouted:
-            self._scout, self._scouted = self._guide.deep_copy(), ()
-        further, self._scouted = guesses[len(self._scouted) :], guesses
-        if not self._scout.consume_tokens(list(further)):
+        if self._copy is None or drafts[: len(self._copy_path)] != self._copy_path:
+            self._copy, self._copy_path = self._draft_matcher.deep_copy(), ()
+        further, self._copy_path = drafts[len(self._copy_path) :], drafts
+        if not self._copy.consume_tokens(list(further)):
             return _FORBIDDEN
-        mask = self._compute(self._scout)
+        mask = self._compute(self._copy)
         if mask is None:
-            self._guide = None
+            self._draft_matcher = None
         return mask
 
     def _compute(self, matcher: LLMatcher) -> bytes | None:
@@ -146,22 +146,21 @@ def _has(mask: bytes, token: int) -> bool:
     return 0 <= token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
 
 
-Job = Callable[[], str | None]
+class _FairExecutor:
+    """Runs one job at a time for each grammar, so that a slow grammar cannot fill all threads."""
 
-
-class Turns:
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads, "grammar")
         self._lock = threading.Lock()
-        self._waiting: dict[str, deque[tuple[Job, Future[str | None]]]] = {}
+        self._waiting: dict[str, deque[tuple[_Job, Future[str | None]]]] = {}
 
-    def submit(self, grammar: str, job: Job) -> Future[str | None]:
-        outcome: Future[str | None] = Future()
+    def submit(self, grammar: str, job: _Job) -> Future[str | None]:
+        future: Future[str | None] = Future()
         with self._lock:
             if grammar not in self._waiting:
-                self._threads.submit(self._take_turn, grammar)
-            self._waiting.setdefault(grammar, deque()).append((job, outcome))
-        return outcome
+                self._threads.submit(self._run_next, grammar)
+            self._waiting.setdefault(grammar, deque()).append((job, future))
+        return future
 
     def close(self) -> None:
         """Cancels the jobs that have not started."""
@@ -169,49 +168,44 @@ class Turns:
             self._threads.shutdown(wait=False, cancel_futures=True)
             waiting, self._waiting = self._waiting, {}
         for jobs in waiting.values():
-            for _, outcome in jobs:
-                outcome.cancel()
+            for _, future in jobs:
+                future.cancel()
 
-    def _take_turn(self, grammar: str) -> None:
+    def _run_next(self, grammar: str) -> None:
         with self._lock:
             if grammar not in self._waiting:
                 return
-            job, outcome = self._waiting[grammar].popleft()
-        if outcome.set_running_or_notify_cancel():
+            job, future = self._waiting[grammar].popleft()
+        if future.set_running_or_notify_cancel():
             try:
-                outcome.set_result(job())
+                future.set_result(job())
             except BaseException as error:
-                outcome.set_exception(error)
+                future.set_exception(error)
         with self._lock:
             if self._waiting.get(grammar):
-                self._threads.submit(self._take_turn, grammar)
+                self._threads.submit(self._run_next, grammar)
             else:
                 self._waiting.pop(grammar, None)
 
 
-COMPILING_THREADS = 4
-"""So that an ordinary grammar need not wait for a slow one."""
-
-
 class GrammarStore:
-    """Grammars compile beside the rounds.
+    """A rank's grammars, which compile in the background while rounds go on.
 
-    Each sequence's is compiled anew, since copies of a matcher would share their budgets. All that
-    matchers then have in common is the vocabulary, which they only read.
+    Each sequence's grammar is compiled anew, since copies of a matcher would share their budgets.
+    Matchers then share only the vocabulary, which they never change.
     """
 
-    def __init__(self, target: Checkpoint, tokenizer_json: str | None, guesses: bool) -> None:
-        """`guesses` says whether any step may have drafts."""
+    def __init__(self, target: Checkpoint, tokenizer_json: str | None, has_drafts: bool) -> None:
         self._target = target
         self._tokenizer_json = tokenizer_json
-        self._guesses = guesses
+        self._has_drafts = has_drafts
         self._grammars: dict[str, Grammar] = {}
-        self._turns = Turns(COMPILING_THREADS)
+        self._executor = _FairExecutor(_COMPILING_THREADS)
         self.vocabulary = lru_cache(1)(self._load_vocabulary)
 
     def prepare(self, key: str, grammar: str, emitted: Sequence[int] = ()) -> Future[str | None]:
-        """Gives why the grammar cannot be used, if so."""
-        return self._turns.submit(grammar, partial(self._prepare, key, grammar, emitted))
+        """The future's result is why the grammar cannot be used, or None."""
+        return self._executor.submit(grammar, partial(self._prepare, key, grammar, emitted))
 
     def get(self, key: str | None) -> Grammar | None:
         return None if key is None else self._grammars[key]
@@ -224,7 +218,7 @@ class GrammarStore:
         return len(self._grammars)
 
     def close(self) -> None:
-        self._turns.close()
+        self._executor.close()
 
     def _prepare(self, key: str, grammar: str, emitted: Sequence[int]) -> str | None:
         vocabulary = self.vocabulary()
@@ -233,20 +227,19 @@ class GrammarStore:
         matcher = new_matcher(vocabulary, grammar)
         if matcher.is_error():
             return f"the grammar does not compile: {' '.join(matcher.get_error().split())}"
-        progress = Grammar(matcher, new_matcher(vocabulary, grammar) if self._guesses else None)
+        state = Grammar(matcher, new_matcher(vocabulary, grammar) if self._has_drafts else None)
         try:
-            progress.start(emitted)
+            state.start(emitted)
         except GrammarError as error:
             return str(error)
-        self._grammars[key] = progress
+        self._grammars[key] = state
         return None
 
     def _load_vocabulary(self) -> LLTokenizer | str:
         target = self._target
         try:
-            tokenizer = self._tokenizer_json or (target.folder / "tokenizer.json").read_text(
-                "utf-8"
-            )
+            path = target.folder / "tokenizer.json"
+            tokenizer = self._tokenizer_json or path.read_text("utf-8")
             eos_token_ids = target.generation.eos_token_ids
             return load_vocabulary(tokenizer, target.config.vocab_size, eos_token_ids)
         except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""The one rule that picks tokens, for the target and for drafters alike.
+"""The sampler, which the target and the drafters share.
 
 A position's token is the argmax of its logits over the temperature, plus Gumbel noise that
 depends only on the seed, the choice, the position and the token's id.
@@ -11,9 +11,8 @@ import torch
 
 from truedraft_workers._native import PICK_CHOICES
 from truedraft_workers.config.sharding import split
-from truedraft_workers.ops.cpu.ops import PICK_WIDTH
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Rows
+from truedraft_workers.ops.operands import PICK_WIDTH, Rows
 from truedraft_workers.protocol.plan import NO_TOKEN
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -48,7 +47,7 @@ class Sampler:
         temperature: torch.Tensor,
         noise_keys: torch.Tensor,
     ) -> None:
-        """Records the ops that `picks` reads the results of."""
+        """Records the ops whose results `picks` and `choices` read."""
         ranks = ops.comm.size
         best = ops.allocate(logits.count, ranks * PICK_WIDTH)
         places = split(best.width, ranks)
@@ -62,12 +61,12 @@ class Sampler:
         return [choices[0] if choices else Pick(NO_TOKEN, 0.0) for choices in self.choices()]
 
     def choices(self) -> list[list[Pick]]:
-        """Each row's best few tokens, best first. None where its logits are not finite."""
+        """Each row's best few tokens, best first. A row whose logits are not finite has none."""
         return [best_of(shards) for shards in self._fetch(self._best[: self._count.get()]).tolist()]
 
 
 def best_of(shards: list[list[float]]) -> list[Pick]:
-    """From what the `pick` op wrote for each shard of a row."""
+    """Merges what the `pick` op wrote for each shard of a row."""
     scored = [pair for shard in shards for pair in zip(shard[1::2], shard[2::2], strict=True)]
     # Shards are in id order and the sort is stable, so a tie goes to the lower id.
     scored.sort(key=lambda pair: -pair[0])

@@ -1,5 +1,7 @@
-"""Checks of the ops that keep or read a cache. Back ends may lay one out as they like, so what was
-written shows only in what is read."""
+"""Checks of the ops that keep or read a cache.
+
+Each back end has its own cache layout, so writes are checked through what is read back.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,8 +9,7 @@ from functools import partial
 from truedraft_workers.config.attention import NO_WINDOW, Window
 from truedraft_workers.config.kv_cache import KvFormat, KvStore, row_bytes
 from truedraft_workers.config.sharding import heads_read_by
-from truedraft_workers.ops.cpu.attention import DeltaInputs
-from truedraft_workers.ops.operands import Entries, HeadNorms, KvPages, RowPages
+from truedraft_workers.ops.operands import DeltaInputs, Entries, HeadNorms, KvPages, RowPages
 from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.selftest import harness
 from truedraft_workers.selftest.harness import Bench, Check
@@ -25,7 +26,7 @@ def _attention(
 ) -> None:
     form, kv_heads = bench.ops.kv_format, len(heads_read_by(heads, group))
     half_bytes = PAGE_TOKENS * KvStore(kv_heads, size).vector_bytes(form)
-    cache = KvPages(harness.spoilt_pool(bench, (kv_heads, 2), half_bytes, form), size, first_slot)
+    cache = KvPages(harness.nan_pool(bench, (kv_heads, 2), half_bytes, form), size, first_slot)
     # A norm's last bit could change how a key is rounded.
     norms = HeadNorms(bench.normal(size), bench.normal(size), 1e-6) if form == "f32" else None
     for batch, queries in (
@@ -43,7 +44,7 @@ def _attention(
 
 def _row_pages(bench: Bench, width: int, every: int = 1, form: KvFormat | None = None) -> RowPages:
     form = form or bench.ops.kv_format
-    pool = harness.spoilt_pool(bench, (-(-PAGE_TOKENS // every),), row_bytes(width, form), form)
+    pool = harness.nan_pool(bench, (-(-PAGE_TOKENS // every),), row_bytes(width, form), form)
     return RowPages(pool, width, every)
 
 
@@ -64,11 +65,8 @@ def _entries(bench: Bench, width: int, every: int) -> Entries:
 def _latent_attention(
     bench: Bench, size: int = 40, value_dim: int = 24, heads: int = 2, every: int = 32
 ) -> None:
-    entries, recent, batch = (
-        _entries(bench, size, every),
-        _row_pages(bench, size),
-        harness.sequences(),
-    )
+    entries, recent = _entries(bench, size, every), _row_pages(bench, size)
+    batch = harness.sequences()
     _fill(bench, recent)
     q, out = bench.rows(batch.rows, heads * size), bench.rows(batch.rows, heads * value_dim)
     with bench.run() as ops:
@@ -82,15 +80,14 @@ def _latent_attention(
 
 
 def _select_entries(bench: Bench, every: int = 4, chosen: int = 8) -> None:
-    """The scene's repeated pages make ties. Attention shows which entries were chosen."""
-    keys, entries, batch = (
-        _entries(bench, 16, every),
-        _entries(bench, 24, every),
-        harness.sequences(),
-    )
+    """The batch's repeated pages make ties. Attention shows which entries were chosen."""
+    keys, entries = _entries(bench, 16, every), _entries(bench, 24, every)
+    batch = harness.sequences()
     q, weights = bench.rows(batch.rows, 18 * 16), bench.rows(batch.rows, 18)
     with bench.run() as ops:
-        selection = ops.select_entries(q, weights, batch.layout, keys, chosen, harness.LONGEST)
+        selection = ops.select_entries(
+            q, weights, batch.layout, keys, chosen, harness.MAX_POSITIONS
+        )
         q, out = bench.rows(batch.rows, 24), bench.rows(batch.rows, 24)
         ops.latent_attention(q, 1, batch.layout, 0.2, out, entries=entries, selection=selection)
     bench.watch(selection[:9])

@@ -1,9 +1,4 @@
-"""Gives a check the same operands on any back end, and collects whatever its ops could change.
-
-Two passes for ops that read a layout: one that fills some pages, and one that reads them.
-
-A few layers in the shapes of Llama-3.1-8B, with random weights that need no files.
-"""
+"""The inputs of the self-test: random operands, batches, and a small model with random weights."""
 
 import math
 import zlib
@@ -27,11 +22,25 @@ from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, Recurrence, State
 from truedraft_workers.protocol.rank_config import Dtype, KvDtype, Limits
 
+PAGES = 9
+STATES = 5
+MAX_POSITIONS = 2048
+
 _SPARE_ROWS = 3
 _MARGIN = 3
+_DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
+_TREE = (-1, 0, -1, 2, 3, 0, 4)
+"""Each draft token's parent. All but the first two tokens are on side branches."""
+
+# The layers of Llama-3.1-8B. A small vocabulary leaves nearly all the bytes to them.
+_LLAMA = DecoderConfig("llama", 4096, 4096, 14336, 3, 32, 8, 128, 4096, 1e-5, 500000.0)
+_TINY = DecoderConfig("llama", 64, 64, 64, 1, 2, 1, 32, 4096, 1e-5, 500000.0)
+_NOISE_ELEMENTS = 1_000_003
 
 
 class Bench:
+    """Gives a check the same operands on any back end, and collects all that its ops can change."""
+
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
         self._generator = torch.Generator().manual_seed(0)
@@ -49,7 +58,7 @@ class Bench:
         return count
 
     def rows(self, count: Count, width: int, first: torch.Tensor | None = None) -> Rows:
-        """Random but for the `first` rows. It has margins, which no op may write."""
+        """Random rows, except for the `first` ones. They have margins, which no op may write."""
         buffer = self.normal(count.capacity, width + 2 * _MARGIN)
         if first is not None:
             buffer[: len(first), _MARGIN:-_MARGIN] = first
@@ -79,23 +88,15 @@ class Check:
     multiplies_bf16: bool = False
 
 
-PAGES = 9
-STATES = 5
-LONGEST = 2048
-
-_DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
-_TREE = (-1, 0, -1, 2, 3, 0, 4)
-"""Each draft's parent. All but the first two are displaced."""
-
-
 def history() -> Batch:
+    """A prefill that fills the pages that `sequences` then reads."""
     feed = Feed()
     feed.add_sequence((1, 2, 3, 4, 5), 0, [0] * 5 * PAGE_TOKENS)
     return _loaded(feed)
 
 
 def sequences(edge: int = 128, first_slot: int = 0) -> Batch:
-    """A tree whose branches cross the position `edge`, a new prompt, and a block."""
+    """A tree whose branches cross the position `edge`, a new prompt, and a draft block."""
     feed = Feed()
     table = (*(1, 2, 3, 4) * (edge // 64 - 1), 1, 2, 3, 5, 6)
     rows = feed.add_sequence(table, edge - 4, [0, 0])
@@ -114,10 +115,10 @@ def recurrences() -> Batch:
     return _loaded(feed, STATES)
 
 
-def spoilt_pool(bench: Bench, shape: tuple[int, ...], size: int, form: KvFormat) -> torch.Tensor:
-    """With items of `size` bytes. It is all NaN, so reading what was never written shows."""
-    spoilt = torch.full((PAGES, *shape, size), 255, dtype=torch.uint8)
-    return bench.ops.memory.place(spoilt).view(_DTYPES[form])
+def nan_pool(bench: Bench, shape: tuple[int, ...], size: int, form: KvFormat) -> torch.Tensor:
+    """A cache with items of `size` bytes. It is all NaN, so that reading an empty slot shows."""
+    nans = torch.full((PAGES, *shape, size), 255, dtype=torch.uint8)
+    return bench.ops.memory.place(nans).view(_DTYPES[form])
 
 
 def _add_tree(feed: Feed, committed: range) -> None:
@@ -126,16 +127,9 @@ def _add_tree(feed: Feed, committed: range) -> None:
 
 
 def _loaded(feed: Feed, states: int = 0) -> Batch:
-    batch = Batch(Limits(LONGEST, 3, 0, len(feed.tokens), PAGES, states=states))
+    batch = Batch(Limits(MAX_POSITIONS, 3, 0, len(feed.tokens), PAGES, states=states))
     batch.load(feed)
     return batch
-
-
-# A small vocabulary leaves nearly all the bytes to the layers.
-_LLAMA = DecoderConfig("llama", 4096, 4096, 14336, 3, 32, 8, 128, 4096, 1e-5, 500000.0)
-_TINY = DecoderConfig("llama", 64, 64, 64, 1, 2, 1, 32, 4096, 1e-5, 500000.0)
-
-_NOISE_ELEMENTS = 1_000_003
 
 
 def stand_in(tiny: bool) -> Checkpoint:
@@ -145,8 +139,8 @@ def stand_in(tiny: bool) -> Checkpoint:
     return Checkpoint("a stand-in model", Path(), config, tensors, total_bytes(tensors))
 
 
-class NoiseReader(ShardReader):
-    """Every tensor goes round one run of noise, from a place of its own."""
+class DummyReader(ShardReader):
+    """Random weights that need no files. Each tensor repeats the same noise from its own offset."""
 
     _noise = torch.randn(_NOISE_ELEMENTS, generator=torch.Generator().manual_seed(0))
 

@@ -1,7 +1,4 @@
-"""Runs the checks on a GPU or a kernel set, and compares it with the portable kernels.
-
-What `doctor --verify` finds out about one rank's device.
-"""
+"""`doctor --verify`, which compares a back end with the portable kernels and times it."""
 
 import os
 import timeit
@@ -20,9 +17,8 @@ from truedraft_workers.layers.decoder import Decoder
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu import probes
 from truedraft_workers.ops.cpu.ops import CpuOps
-from truedraft_workers.ops.gpu.device import Gpu, open_gpu
+from truedraft_workers.ops.gpu.device import Gpu, measure_peaks, open_gpu
 from truedraft_workers.ops.gpu.discovery import is_interpreted
-from truedraft_workers.ops.gpu.ops import measure_peaks
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
 from truedraft_workers.protocol.rank_config import (
@@ -35,14 +31,17 @@ from truedraft_workers.protocol.rank_config import (
 )
 from truedraft_workers.quantization.packed import Quantizer
 from truedraft_workers.selftest import attention, elementwise, matmul, sampling
-from truedraft_workers.selftest.harness import Bench, Check, NoiseReader, stand_in
+from truedraft_workers.selftest.harness import Bench, Check, DummyReader, stand_in
 from truedraft_workers.utils.startup import SetupError
 from truedraft_workers.worker import warmup
 
 CHECKS = (*elementwise.CHECKS, *matmul.CHECKS, *attention.CHECKS, *sampling.CHECKS)
 
 TOLERANCE = 1e-5
-"""Of values up to one, and as a share of larger ones."""
+"""It is absolute for values up to one, and relative for larger ones."""
+
+_ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+_REPEATS = 5
 
 
 def check_ops(gpu: Gpu, checks: Iterable[Check] = CHECKS) -> Iterator[tuple[str, bool]]:
@@ -55,7 +54,7 @@ def check_ops(gpu: Gpu, checks: Iterable[Check] = CHECKS) -> Iterator[tuple[str,
 def check_kernel_set(
     kernel_set: str, cores: Cores, checks: Iterable[Check] = CHECKS
 ) -> Iterator[tuple[str, bool]]:
-    """The same for a CPU, where only bf16 tiles may change a byte."""
+    """As `check_ops`, for a CPU. Every byte must match, except in AMX's bf16 products."""
     for check in checks:
         expected = _run_on_cpu(PORTABLE, _one_core(), check)
         pairs = zip(_run_on_cpu(kernel_set, cores, check), expected, strict=True)
@@ -96,11 +95,6 @@ def _one_core() -> Cores:
     return Cores(allowed[:1], shared=True, roam=allowed)
 
 
-ROWS = (1, 2, 4, 8, 16, 32, 64)
-
-_REPEATS = 5
-
-
 class Subject(NamedTuple):
     """The fields of a `RankSpec` that choose its kernels."""
 
@@ -114,25 +108,25 @@ class Subject(NamedTuple):
 
 class Trial:
     def __init__(self, subject: Subject) -> None:
-        """Loads the stand-in. It never falls back on kernels other than those asked for."""
+        """Loads the dummy model. It never falls back on kernels other than those asked for."""
         if subject.isa == kernel_sets.AMX and (obstacle := kernel_sets.amx_obstacle()):
             raise SetupError(f"AMX cannot be verified: {obstacle}")
         self._subject = subject
         self._interpreted = subject.gpu is not None and is_interpreted()
         self.checkpoint = stand_in(tiny=self._interpreted)
-        limits = warmup.with_room_for_probe(Limits(1, 1, 0, 1, 1), max(ROWS))
+        limits = warmup.with_room_for_probe(Limits(1, 1, 0, 1, 1), max(_ROW_COUNTS))
         backend = open_backend(RankSpec(self.checkpoint, None, limits, **subject._asdict()))
         self.name, ops = next(backend.candidates())
         self.numerics_class = backend.numerics_class(ops.kernel_set)
         quantizer = None
         if subject.quantize:
             quantizer = Quantizer(subject.quantize, subject.cores, kernel_sets.choose(subject.isa))
-        self._reader = NoiseReader(self.checkpoint, 0, 1, quantizer=quantizer, move=backend.move)
+        self._reader = DummyReader(self.checkpoint, 0, 1, quantizer=quantizer, move=backend.move)
         self._runner = ModelRunner(ops, Decoder(self._reader), limits)
 
     @property
     def step_bytes(self) -> int:
-        """The weights that a pass reads, which leaves out the embedding table."""
+        """The size of the weights that a pass reads, which leaves out the embedding table."""
         return self._reader.packed_bytes - self._reader.matrices[0].panels.nbytes
 
     def check_ops(self) -> Iterator[tuple[str, bool]]:
@@ -152,9 +146,9 @@ class Trial:
         return probes.measure_bandwidth(pins), probes.measure_peak(pins)
 
     def pass_seconds(self) -> dict[int, float]:
-        """The least for each number of rows. They take turns, so that all meet the same noise."""
+        """The fastest pass for each row count. The counts are interleaved to share any noise."""
         vocab_size = self.checkpoint.config.vocab_size
-        passes = [partial(self._runner.run, rehearsal(rows, 0, vocab_size)) for rows in ROWS]
+        passes = [partial(self._runner.run, rehearsal(rows, 0, vocab_size)) for rows in _ROW_COUNTS]
         repeats = 1 if self._interpreted else _REPEATS
-        turns = [[timeit.timeit(each, number=1) for each in passes] for _ in range(repeats)]
-        return dict(zip(ROWS, map(min, zip(*turns, strict=True)), strict=True))
+        rounds = [[timeit.timeit(each, number=1) for each in passes] for _ in range(repeats)]
+        return dict(zip(_ROW_COUNTS, map(min, zip(*rounds, strict=True)), strict=True))

@@ -2,12 +2,17 @@
 
 import math
 import struct
-from typing import Any
 
 import torch
 
-from truedraft_workers.ops.cpu.ops import LIKELIEST_WIDTH, PICK_WIDTH
-from truedraft_workers.ops.operands import LogitsParams, Rows
+from truedraft_workers.ops.operands import (
+    PICK_WIDTH,
+    TOP_LOGITS_WIDTH,
+    LogitsParams,
+    LogitsTable,
+    Rows,
+)
+from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.selftest.harness import Bench, Check
 
 _COLUMNS = 2100
@@ -22,46 +27,42 @@ def _logits(bench: Bench) -> Rows:
 
 
 def _pick(bench: Bench) -> None:
-    logits, spoilt = _logits(bench), bench.normal(3, 50)
-    spoilt[0, 7], spoilt[1, 9], spoilt[2] = math.nan, math.inf, -math.inf
+    logits, broken = _logits(bench), bench.normal(3, 50)
+    broken[0, 7], broken[1, 9], broken[2] = math.nan, math.inf, -math.inf
     temperature = torch.tensor([0.0, 0.8, 0.0, 2.0])
     keys = torch.tensor([0, 2**64 - 12345, 0, 2**33 + 7], dtype=torch.uint64)
     with bench.run() as ops:
-        for rows in (logits, bench.rows(bench.count(3), 50, spoilt)):
+        for rows in (logits, bench.rows(bench.count(3), 50, broken)):
             ops.pick(rows, 64, temperature, keys, bench.rows(rows.count, PICK_WIDTH))
 
 
-def _likeliest(bench: Bench) -> None:
+def _top_logits(bench: Bench) -> None:
     logits = _logits(bench)
     with bench.run() as ops:
-        ops.likeliest(logits, bench.rows(logits.count, LIKELIEST_WIDTH))
+        ops.top_logits(logits, bench.rows(logits.count, TOP_LOGITS_WIDTH))
 
 
-def _shape(bench: Bench) -> None:
+def _process_logits(bench: Bench) -> None:
     logits = _logits(bench)
     seen = torch.cat([bench.integers(-2, 40, 90), bench.integers(0, _COLUMNS + 9, 90)])
     biases = ((0, 4.0), (_COLUMNS, 1.0), (17, -math.inf), (_COLUMNS - 1, -0.5))
-    options: list[dict[str, Any]] = [
-        {
-            "seen": seen.numpy().tobytes(),
-            "seen_count": len(seen),
-            "prompt_count": 60,
-            "repetition_penalty": 1.3,
-            "frequency_penalty": 0.2,
-            "presence_penalty": -0.4,
-            "biases": b"".join(struct.pack("if", *bias) for bias in biases),
-            "bias_count": len(biases),
-            "allowed": bench.integers(-(2**31), 2**31 - 1, 66).numpy().tobytes(),
-        },
-        {"temperature": 1.5, "top_p": 0.9, "min_p": 0.001},
-        {"temperature": 0.7, "top_k": 50, "top_p": 0.6},
-        {"temperature": 1.0, "top_k": 5, "min_p": 0.01},
-    ]
-    shapings = (LogitsParams * logits.count.capacity)()
-    for row, fields in enumerate(options):
-        shapings[row] = LogitsParams(**{"top_p": 1.0} | fields)
+    table = LogitsTable(logits.count.capacity)
+    table[0] = LogitsParams(
+        SamplingParams(repetition_penalty=1.3, frequency_penalty=0.2, presence_penalty=-0.4),
+        seen=seen.numpy().tobytes(),
+        prompt_count=60,
+        biases=b"".join(struct.pack("if", *bias) for bias in biases),
+        allowed=bench.integers(-(2**31), 2**31 - 1, 66).numpy().tobytes(),
+    )
+    table[1] = LogitsParams(SamplingParams(1.5, top_p=0.9, min_p=0.001))
+    table[2] = LogitsParams(SamplingParams(0.7, top_k=50, top_p=0.6))
+    table[3] = LogitsParams(SamplingParams(1.0, top_k=5, min_p=0.01))
     with bench.run() as ops:
-        ops.shape(logits, shapings, bench.rows(logits.count, _COLUMNS))
+        ops.process_logits(logits, table, bench.rows(logits.count, _COLUMNS))
 
 
-CHECKS = (Check("pick", _pick), Check("likeliest", _likeliest), Check("shape", _shape))
+CHECKS = (
+    Check("pick", _pick),
+    Check("top_logits", _top_logits),
+    Check("process_logits", _process_logits),
+)

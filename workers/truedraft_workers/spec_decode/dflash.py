@@ -15,7 +15,7 @@ import torch
 from truedraft_workers.layers.batch import Batch, Feed, rehearsal
 from truedraft_workers.layers.kv_cache import KvCache
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Count, LogitsParams, Rows
+from truedraft_workers.ops.operands import Count, LogitsParams, LogitsTable, Rows
 from truedraft_workers.protocol.plan import NO_TOKEN
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.sampling.grammar import Guesses
@@ -51,7 +51,7 @@ class RowFinisher:
         temperature = torch.zeros(_ROWS_AT_ONCE, dtype=torch.float32)
         noise_key = torch.zeros(_ROWS_AT_ONCE, dtype=torch.uint64)
         self._top_k = model.dflash.selector.top_k if model.dflash.selector else 0
-        self._candidates = (LogitsParams * _ROWS_AT_ONCE)()
+        self._candidates = LogitsTable(_ROWS_AT_ONCE)
         with ops.record() as self._finish:
             own = model.stored_head.own
             row, state = ops.allocate(count, logits.width), ops.allocate(count, states.width)
@@ -96,9 +96,8 @@ class RowFinisher:
 
     def _limit_candidates(self, index: int, shaped: ProcessedRow | None) -> None:
         """They are the best under the request's options, or a grammar might forbid them all."""
-        self._candidates[index] = shaped.shaping if shaped else LogitsParams()
-        shaping = self._candidates[index]
-        shaping.temperature, shaping.top_k, shaping.top_p, shaping.min_p = 1, self._top_k, 1, 0
+        params = shaped.params if shaped else LogitsParams()
+        self._candidates[index] = params.with_only_top_k(self._top_k)
 
 
 def _with_odds(choices: list[Pick], logit: float) -> list[Pick]:

@@ -8,7 +8,6 @@ The heads with which DSpark and DFlash2 finish a row of a block, given the token
 DFlash2's layer, which filters what goes into and comes out of each sublayer along the block.
 """
 
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ from truedraft_workers.layers.linear import (
 from truedraft_workers.layers.norm import RmsNorm, in_every_stream
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Layout, LogitsParams, Rows
+from truedraft_workers.ops.operands import Layout, LogitsTable, Rows
 from truedraft_workers.quantization.packed import MatrixShard, PackedMatrix, pack
 from truedraft_workers.utils.arena import Arena
 
@@ -78,13 +77,13 @@ class CandidateSelector:
         ops: Ops,
         states: Rows,
         previous: torch.Tensor,
-        candidates: ctypes.Array[LogitsParams],
+        candidates: LogitsTable,
         logits: Rows,
     ) -> None:
         """Takes whole rows, of which `candidates` keep a few. Finishes this rank's columns."""
         kept = ops.allocate(logits.count, logits.width)
         projected = ops.allocate(logits.count, self.hidden_projection.width)
-        ops.shape(logits, candidates, kept)
+        ops.process_logits(logits, candidates, kept)
         self.hidden_projection.forward(ops, states, projected)
         embedded = self.predecessor_codebook.embed(ops, previous, logits.count)
         table, own = self.successor_codebook.weight, self.successor_codebook.own
@@ -205,7 +204,7 @@ class DFlash:
         logits: Rows,
         states: Rows,
         previous: torch.Tensor,
-        candidates: ctypes.Array[LogitsParams],
+        candidates: LogitsTable,
     ) -> FinishedRows:
         """Takes copies of some of the outputs of `forward`, and the token before each."""
         features = [states]

@@ -1,1 +1,1 @@
-"""What every layer needs of the host, and how start-up reports. It imports no other package."""
+"""Host memory, processes and start-up errors. It imports no other package of ours."""

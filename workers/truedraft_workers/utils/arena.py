@@ -3,10 +3,8 @@
 import contextlib
 import math
 import mmap
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
 _HUGE_PAGE_BYTES = 2 << 20
 _REGION_BYTES = 256 << 20
@@ -26,31 +24,6 @@ class Arena:
             self._free = _map_region(max(size, _REGION_BYTES))
         taken, self._free = self._free[:size], self._free[-(-size // _ALIGNMENT) * _ALIGNMENT :]
         return taken.view(dtype).view(shape) if size else torch.empty(shape, dtype=dtype)
-
-
-class HostMemory:
-    """Where a back end keeps its tensors, and how Python reaches them between passes."""
-
-    keys_by_token = False
-    """Whether a cached key's elements lie together, as a value's do."""
-
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return Arena().zeros(shape, dtype)
-
-    def place(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Where ops can take it as rows."""
-        return tensor
-
-    def array(self, tensor: torch.Tensor) -> Any:
-        """A view to index and to assign to. Numpy wakes no threads to copy a row."""
-        return tensor.numpy()
-
-    def copy(self, array: Any) -> Any:
-        return array.copy()
-
-    def fetch(self, array: NDArray[Any]) -> NDArray[Any]:
-        """An array's values, on the host. They may change with the next pass."""
-        return array
 
 
 def _map_region(size: int) -> torch.Tensor:

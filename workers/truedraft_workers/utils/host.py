@@ -1,7 +1,4 @@
-"""Keeps a rank's memory on its NUMA nodes. Importing this module does not import torch.
-
-Other processes of this host, as the kernel sees them.
-"""
+"""What Linux offers for NUMA memory and for watching processes. It does not import torch."""
 
 import ctypes
 import os
@@ -13,10 +10,12 @@ from typing import NamedTuple
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}
 _MPOL_BIND = 2
 _WORD_BITS = 64
+_STATE, _THREADS, _STARTED = 0, 17, 19
+"""Fields of /proc/PID/stat, counted from after the name."""
 
 
 def bind_memory(nodes: Sequence[int]) -> str | None:
-    """Gives a warning if the kernel refuses. No nodes leaves everything as it is.
+    """Takes memory only from these NUMA nodes, if any. Returns a warning if the kernel refuses.
 
     The policy belongs to the calling thread, and to those that it starts later. So call this on
     the thread that loads and runs the rank, before it starts torch's or the kernels' threads.
@@ -34,7 +33,7 @@ def bind_memory(nodes: Sequence[int]) -> str | None:
 
 
 def _set_policy(nodes: Sequence[int]) -> int:
-    """Gives the error number, or 0."""
+    """Returns the error number, or 0."""
     mask = (ctypes.c_uint64 * (max(nodes) // _WORD_BITS + 1))()
     for node in nodes:
         mask[node // _WORD_BITS] |= 1 << node % _WORD_BITS
@@ -46,13 +45,10 @@ def _set_policy(nodes: Sequence[int]) -> int:
     return ctypes.get_errno() if failed else 0
 
 
-_STATE, _THREADS, _STARTED = 0, 17, 19
-
-
 class ProcessId(NamedTuple):
     pid: int
     started: int
-    """In ticks since boot. It tells the process from a later one with its number."""
+    """In ticks since boot. It tells the process apart from a later one that reuses its pid."""
 
 
 def this_process() -> ProcessId:
@@ -60,7 +56,7 @@ def this_process() -> ProcessId:
 
 
 def is_alive(process: ProcessId) -> bool:
-    """Whether it still holds memory. It shows as a zombie once its first thread has ended."""
+    """Whether it still holds memory. A zombie does while threads other than its first still run."""
     status = _status(Path(f"/proc/{process.pid}"))
     if not status or int(status[_STARTED]) != process.started:
         return False
@@ -68,7 +64,7 @@ def is_alive(process: ProcessId) -> bool:
 
 
 def is_working(process: ProcessId) -> bool:
-    """Whether a thread computes, or waits for a core or a disk."""
+    """Whether one of its threads is running, or is waiting for a core or a disk."""
     try:
         threads = list(Path(f"/proc/{process.pid}/task").iterdir())
     except OSError:

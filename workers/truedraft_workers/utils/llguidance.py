@@ -1,11 +1,11 @@
-"""llguidance, set up one way for the front door's check and for the ranks. It needs no torch."""
+"""llguidance, with the same settings in the front door and the ranks. It does not import torch."""
 
 from collections.abc import Collection
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-# llguidance's budgets for one mask would end an answer in its middle, so these lie far beyond what
-# the front door admits. A verbose error would quote the output so far.
+# Running out of a budget for one mask would cut an answer short, so these lie far beyond what the
+# front door admits. A verbose error would quote the output so far.
 _LIMITS = LLParserLimits(
     max_items_in_row=2**17,
     step_max_items=2**23,
@@ -21,5 +21,5 @@ def load_vocabulary(tokenizer_json: str, size: int, eos_token_ids: Collection[in
 
 
 def new_matcher(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
-    """Lets go of the GIL while it compiles. A bad grammar gives a matcher in its error state."""
+    """Releases the GIL while it compiles. A bad grammar gives a matcher in its error state."""
     return LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)

@@ -1,7 +1,4 @@
-"""The error that users read when a server cannot start.
-
-How slow start-up work reports to whoever is watching.
-"""
+"""How start-up reports its errors and its progress."""
 
 from collections.abc import Callable
 

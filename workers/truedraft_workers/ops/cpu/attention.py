@@ -1,26 +1,97 @@
-"""Attention over vectors that all heads share. `csrc/ops/latent.h` gives the mathematics.
-
-Ops that carry a state from token to token. `csrc/ops/recurrent.h` gives the mathematics.
-"""
-
-from typing import NamedTuple
+"""The CPU ops that keep or read a cache: paged attention, latent attention and recurrent layers."""
 
 import torch
 
 from truedraft_workers import _native
 from truedraft_workers.config.attention import NO_WINDOW, Window
-from truedraft_workers.ops.cpu.recorder import CACHE_FORMATS, Recorder, native_window, require
-from truedraft_workers.ops.operands import Count, Entries, Layout, RowPages, Rows, Slots
+from truedraft_workers.config.sharding import heads_read_by
+from truedraft_workers.ops.cpu.recorder import Recorder
+from truedraft_workers.ops.operands import (
+    MAX_INDEXER_COLUMNS,
+    Count,
+    DeltaInputs,
+    Entries,
+    HeadNorms,
+    KvPages,
+    Layout,
+    RowPages,
+    Rows,
+    Slots,
+    require,
+    window_limits,
+)
 
-MAX_INDEXER_COLUMNS = 1 << 16
-"""An indexer's queries must fit in a thread's scratch memory."""
+_CACHE_FORMATS = {
+    torch.bfloat16: _native.Format.bf16,
+    torch.float32: _native.Format.f32,
+    torch.int8: _native.Format.int8,
+}
+_STRIP_COLUMNS = 32
+"""A head's recurrent state is stored in strips of this many columns."""
 
 
-class LatentOps(Recorder):
+class AttentionOps(Recorder):
+    def rope_angles(
+        self, positions: torch.Tensor, frequencies: torch.Tensor, out: Rows, back: int = 0
+    ) -> None:
+        require(out.width == 2 * len(frequencies), "rope_angles")
+        p = self._program
+        p.native.rope_angles(p.address(positions), back, p.address(frequencies), p.rows(out))
+
+    def rope_and_cache(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        norms: HeadNorms | None,
+        angles: Rows,
+        layout: Layout,
+        cache: KvPages,
+    ) -> None:
+        kv_width = cache.tensor.shape[1] * cache.head_dim
+        require(k.width == v.width == kv_width and angles.width <= cache.head_dim, "rope")
+        p = self._program
+        p.native.rope_and_cache(
+            p.rows(q),
+            p.rows(k),
+            p.rows(v),
+            p.address(norms.q if norms else None),
+            p.address(norms.k if norms else None),
+            norms.eps if norms else 0.0,
+            p.rows(angles),
+            self._layout(layout, cache.windowed),
+            self._kv_pages(cache),
+        )
+
+    def attention(
+        self,
+        q: Rows,
+        layout: Layout,
+        cache: KvPages,
+        heads: range,
+        group: int,
+        scale: float,
+        out: Rows,
+        window: Window = NO_WINDOW,
+    ) -> None:
+        require(q.width == out.width == len(heads) * cache.head_dim, "attention")
+        p = self._program
+        p.native.attention(
+            p.rows(q),
+            self._layout(layout, cache.windowed),
+            _native.Window(*window_limits(window), window.anchored),
+            self._kv_pages(cache),
+            group,
+            heads.start % group,
+            scale,
+            p.address(self._partials),
+            len(self._partials),
+            p.rows(out),
+        )
+
     def rotate_pairs(
         self, x: Rows, head_dim: int, offset: int, angles: Rows, *, backwards: bool = False
     ) -> None:
-        """Rotates neighbouring columns in place, from `offset` on in each head."""
         require(x.width % head_dim == 0 and 0 <= offset <= head_dim - angles.width, "rotate_pairs")
         p = self._program
         p.native.rotate_pairs(p.rows(x), head_dim, offset, p.rows(angles), backwards)
@@ -31,7 +102,6 @@ class LatentOps(Recorder):
         p.native.store_rows(p.rows(x), self._layout(layout), self._row_pages(cache, layout))
 
     def compress(self, tokens: RowPages, layout: Layout, bias: torch.Tensor, out: Rows) -> None:
-        """`bias` is [tokens in a group, gates]. Groups overlap if `out` is half as wide."""
         ratio, gates = bias.shape
         require(tokens.width == 2 * gates and gates in (out.width, 2 * out.width), "compress")
         require(tokens.tensor.dtype == torch.float32, "compress")
@@ -50,18 +120,13 @@ class LatentOps(Recorder):
         chosen: int,
         most_positions: int,
     ) -> torch.Tensor:
-        """Each row's best entries, [rows, chosen]. It lasts until the next selection."""
         width = entries.in_place.width
         require(q.width == weights.width * width <= MAX_INDEXER_COLUMNS, "select_entries")
-        require(
-            width <= _native.MAX_HEAD_DIM and weights.width <= _native.MAX_HEAD_DIM,
-            "select_entries",
-        )
+        require(max(width, weights.width) <= _native.MAX_HEAD_DIM, "select_entries")
         most_entries = most_positions // entries.in_place.every + 1
         scores = self.scratch("index scores", Count(len(self.cores.ids)), most_entries).tensor
-        indices = self.scratch("selection", q.count, min(chosen, most_entries)).tensor.view(
-            torch.int32
-        )
+        selection = self.scratch("selection", q.count, min(chosen, most_entries))
+        indices = selection.tensor.view(torch.int32)
         p = self._program
         p.native.select_entries(
             p.rows(q),
@@ -88,13 +153,11 @@ class LatentOps(Recorder):
         window: Window = NO_WINDOW,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        """One softmax over the selected entries, or all, and over the window of `recent`."""
         caches = [cache for cache in (entries and entries.in_place, recent) if cache]
         forms = {(cache.width * heads, cache.tensor.dtype) for cache in caches}
         require(len(forms) == 1 and forms.pop()[0] == q.width >= out.width, "latent_attention")
-        require(
-            caches[0].width <= _native.MAX_LATENT_DIM and out.width % heads == 0, "latent_attention"
-        )
+        require(caches[0].width <= _native.MAX_LATENT_DIM, "latent_attention")
+        require(out.width % heads == 0, "latent_attention")
         require(sinks is None or len(sinks) == heads, "latent_attention")
         p = self._program
         p.native.latent_attention(
@@ -104,42 +167,12 @@ class LatentOps(Recorder):
             self._entries(entries, layout),
             self._selection(selection),
             self._row_pages(recent, layout),
-            native_window(window),
+            _native.Window(*window_limits(window), window.anchored),
             p.address(sinks),
             scale,
             p.rows(out),
         )
 
-    def _row_pages(self, cache: RowPages | None, layout: Layout) -> _native.RowPages:
-        if cache is None:
-            return _native.RowPages(0, _native.Format.f32, 0, 1, 0, 0)
-        at, form = self._program.address, CACHE_FORMATS[cache.tensor.dtype]
-        pages = at(layout.pages_of(cache.windowed))
-        return _native.RowPages(
-            at(cache.tensor), form, cache.width, cache.every, pages, cache.first_slot
-        )
-
-    def _entries(self, entries: Entries | None, layout: Layout) -> _native.Entries:
-        both = (entries.in_place, entries.displaced) if entries else (None, None)
-        return _native.Entries(*(self._row_pages(cache, layout) for cache in both))
-
-    def _selection(self, indices: torch.Tensor | None) -> _native.Selection:
-        size = 0 if indices is None else indices.shape[1]
-        return _native.Selection(self._program.address(indices), size)
-
-
-_STRIP_COLUMNS = 32
-
-
-class DeltaInputs(NamedTuple):
-    q: Rows
-    k: Rows
-    v: Rows
-    a: Rows
-    b: Rows
-
-
-class RecurrentOps(Recorder):
     def convolve_history(
         self,
         x: Rows,
@@ -149,12 +182,10 @@ class RecurrentOps(Recorder):
         pool: torch.Tensor,
         out: Rows,
     ) -> None:
-        """`weights` is [taps, columns], and `pool` is [slots, the earlier taps' inputs]."""
         taps = len(weights)
         require(x.width == weights.shape[1] == out.width and x is not out, "convolve_history")
-        require(
-            taps <= _native.MAX_TAPS and pool.shape[1] == (taps - 1) * x.width, "convolve_history"
-        )
+        require(taps <= _native.MAX_TAPS, "convolve_history")
+        require(pool.shape[1] == (taps - 1) * x.width, "convolve_history")
         p, states = self._program, self._states(pool, slots)
         p.native.convolve_history(
             p.rows(x), p.address(weights), taps, self._layout(layout), states, p.rows(out)
@@ -172,15 +203,12 @@ class RecurrentOps(Recorder):
         pool: torch.Tensor,
         out: Rows,
     ) -> None:
-        """`inputs` are for the value heads `heads`, and each `group` of all shares a key head."""
         q, k, v, a, b = inputs
-        key_dim = k.width // (heads[-1] // group - heads[0] // group + 1)
+        key_dim = k.width // len(heads_read_by(heads, group))
         strips = -(-v.width // len(heads) // _STRIP_COLUMNS)
         require(a.width == b.width == len(a_log) == len(dt_bias) == len(heads), "delta_rule")
-        require(
-            q.width == k.width and v.width == out.width and key_dim <= _native.MAX_HEAD_DIM,
-            "delta_rule",
-        )
+        require(q.width == k.width and v.width == out.width, "delta_rule")
+        require(key_dim <= _native.MAX_HEAD_DIM, "delta_rule")
         require(pool.shape[1] == len(heads) * strips * key_dim * _STRIP_COLUMNS, "delta_rule")
         p = self._program
         rows = p.rows(q), p.rows(k), p.rows(v), p.rows(a), p.rows(b)
@@ -188,6 +216,29 @@ class RecurrentOps(Recorder):
         p.native.delta_rule(
             *rows, *head, self._layout(layout), self._states(pool, slots), p.rows(out)
         )
+
+    def _kv_pages(self, cache: KvPages) -> _native.KvPages:
+        pages = cache.tensor
+        address = self._program.address(pages)
+        form = _CACHE_FORMATS[pages.dtype]
+        return _native.KvPages(address, form, pages.shape[1], cache.head_dim, cache.first_slot)
+
+    def _row_pages(self, cache: RowPages | None, layout: Layout) -> _native.RowPages:
+        if cache is None:
+            return _native.RowPages(0, _native.Format.f32, 0, 1, 0, 0)
+        at, form = self._program.address, _CACHE_FORMATS[cache.tensor.dtype]
+        pages = at(layout.pages_of(cache.windowed))
+        return _native.RowPages(
+            at(cache.tensor), form, cache.width, cache.every, pages, cache.first_slot
+        )
+
+    def _entries(self, entries: Entries | None, layout: Layout) -> _native.Entries:
+        both = (entries.in_place, entries.displaced) if entries else (None, None)
+        return _native.Entries(*(self._row_pages(cache, layout) for cache in both))
+
+    def _selection(self, indices: torch.Tensor | None) -> _native.Selection:
+        size = 0 if indices is None else indices.shape[1]
+        return _native.Selection(self._program.address(indices), size)
 
     def _states(self, pool: torch.Tensor, slots: Slots) -> _native.States:
         at = self._program.address

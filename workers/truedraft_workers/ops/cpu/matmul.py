@@ -1,18 +1,15 @@
 """Records matrix products for the CPU, and the routing of tokens to experts."""
 
 import math
-from typing import Literal
 
 import torch
 
 from truedraft_workers import _native
 from truedraft_workers.config.model import Router
 from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
-from truedraft_workers.ops.cpu.recorder import Placement, Recorder, require
-from truedraft_workers.ops.operands import Count, Routes, Rows
+from truedraft_workers.ops.cpu.recorder import Recorder
+from truedraft_workers.ops.operands import Count, Epilogue, Placement, Routes, Rows, require
 from truedraft_workers.quantization.packed import PackedMatrix
-
-Epilogue = Literal["store", "add", "swiglu"]
 
 
 class ProductOps(Recorder):

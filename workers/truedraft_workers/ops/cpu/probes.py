@@ -18,18 +18,18 @@ _PREFETCH_BYTES = (0, 1024, 4096)
 
 
 def measure_bandwidth(cores: Sequence[int], size: int = 2 << 30, repeats: int = 2) -> float:
-    """Bytes a second, for the best of several ways to read `size` bytes on huge pages."""
+    """Bytes a second, for the best of several access patterns over `size` bytes on huge pages."""
     return max(read() for read in _readers(cores, size) for _ in range(repeats))
 
 
 def bandwidth_meter(cores: Sequence[int], size: int = 1 << 30) -> Callable[[], float]:
-    """A call gives the bytes a second of that moment, read in the way that is usually best.
+    """A function that measures the present bandwidth, with the usually fastest access pattern.
 
-    On a shared host, the best of many probes is a burst that no longer work can keep up.
+    On a shared host, the best of many probes is a burst that a longer workload cannot sustain.
     """
     readers = _readers(cores, size)
-    turns = [[read() for read in readers] for _ in range(5)]
-    medians = [statistics.median(speeds) for speeds in zip(*turns, strict=True)]
+    rounds = [[read() for read in readers] for _ in range(5)]
+    medians = [statistics.median(speeds) for speeds in zip(*rounds, strict=True)]
     return readers[medians.index(max(medians))]
 
 
@@ -42,11 +42,11 @@ def _readers(cores: Sequence[int], size: int) -> list[Callable[[], float]]:
         program.read_memory(memory.data_ptr(), size, streams, prefetch_bytes)
         return size / _least_seconds(program, 1)
 
-    return [partial(read, *way) for way in itertools.product(_STREAMS, _PREFETCH_BYTES)]
+    return [partial(read, *pattern) for pattern in itertools.product(_STREAMS, _PREFETCH_BYTES)]
 
 
 def measure_peak(cores: Sequence[int], steps: int = 10_000_000, repeats: int = 5) -> float:
-    """Floating-point operations a second, in registers, on the best kernel set for it."""
+    """Floating-point operations a second, in registers, on the fastest kernel set."""
     pool = _native.ThreadPool(cores, True)
     best_seconds = math.inf
     # The portable set comes last, and is far slower than any other.

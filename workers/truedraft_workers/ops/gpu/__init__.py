@@ -1,1 +1,1 @@
-"""The ops on a GPU. `sizes.py` and `survey.py` import neither torch nor Triton."""
+"""The ops on Triton kernels. `discovery.py` and `device.py` can be imported without Triton."""

@@ -1,23 +1,17 @@
-"""Rotary embeddings and paged attention.
-
-Attention over vectors that all heads share.
-
-Ops that carry a state from token to token.
-"""
+"""The GPU ops that keep or read a cache: paged attention, latent attention and recurrent layers."""
 
 import torch
 
 from truedraft_workers.config.attention import NO_WINDOW, Window
 from truedraft_workers.config.kv_cache import KvStore
 from truedraft_workers.config.sharding import heads_read_by
-from truedraft_workers.ops.cpu.attention import DeltaInputs
 from truedraft_workers.ops.gpu.discovery import ATTENTION_SPLITS, SCORED_ROWS, split_floats
 from truedraft_workers.ops.gpu.kernels import attention, latent_attention, recurrent
-from truedraft_workers.ops.gpu.kernels.attention import TILE_HEADS
 from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
 from truedraft_workers.ops.gpu.kernels.matmul import BLOCKS_AT_ONCE
-from truedraft_workers.ops.gpu.program import GpuRecorder, ceil_div, lanes_for, limits_of
+from truedraft_workers.ops.gpu.program import GpuRecorder, ceil_div, lanes_for
 from truedraft_workers.ops.operands import (
+    DeltaInputs,
     Entries,
     HeadNorms,
     KvPages,
@@ -25,11 +19,12 @@ from truedraft_workers.ops.operands import (
     RowPages,
     Rows,
     Slots,
+    window_limits,
 )
 from truedraft_workers.quantization.packed import BLOCK_DEPTH
 
 _TILE_ELEMENTS = 8192
-"""Of 16-bit keys, so that they fit in shared memory beside the values and the queries."""
+"""The size of a tile of 16-bit keys that fits in shared memory beside the values and queries."""
 
 
 class AttentionOps(GpuRecorder):
@@ -91,7 +86,7 @@ class AttentionOps(GpuRecorder):
             (1, kv_heads * ceil_div(group, attention.TILE_HEADS.value), ATTENTION_SPLITS),
             *(q, len(heads), group, heads.start % group, float(scale)),
             *(self._layout(layout), self._pages(layout, cache.windowed)),
-            *(*limits_of(window), cache.first_slot, cache.tensor, kv_heads, size, partials),
+            *(*window_limits(window), cache.first_slot, cache.tensor, kv_heads, size, partials),
             ANCHORED=window.anchored,
             PADDED=_padded(cache),
             LANES=lanes,
@@ -101,12 +96,6 @@ class AttentionOps(GpuRecorder):
         operands = partials, len(heads), size, out
         self._launch(attention.merge_splits, q.count, grid, *operands, LANES=lanes)
 
-
-def _padded(cache: KvPages) -> int:
-    return KvStore(1, cache.head_dim).padded_head_dim
-
-
-class LatentOps(GpuRecorder):
     def store_rows(self, x: Rows, layout: Layout, cache: RowPages) -> None:
         grid = ROWS.value, ceil_div(x.width, BLOCKS_AT_ONCE.value * BLOCK_DEPTH), 1
         pool = *self._pool(cache, layout), _stride(cache), cache.every
@@ -171,25 +160,16 @@ class LatentOps(GpuRecorder):
         self._launch(
             latent_attention.latent_attention,
             q.count,
-            (1, ceil_div(heads, TILE_HEADS.value), value_tiles),
+            (1, ceil_div(heads, attention.TILE_HEADS.value), value_tiles),
             *(q, heads, keys.width, self._layout(layout)),
             *(*self._pool(in_place, layout), *self._pool(displaced, layout)),
             *(_stride(keys), keys.every, keys.first_slot),
             *(selection, 0 if selection is None else selection.shape[1]),
-            *(*self._pool(recent, layout), *limits_of(window), (recent or keys).first_slot),
+            *(*self._pool(recent, layout), *window_limits(window), (recent or keys).first_slot),
             *(self._constant(sinks), float(scale), out, value_dim),
             ANCHORED=window.anchored,
         )
 
-    def _pool(self, cache: RowPages | None, layout: Layout) -> tuple[torch.Tensor | None, ...]:
-        return (cache.tensor, self._pages(layout, cache.windowed)) if cache else (None, None)
-
-
-def _stride(cache: RowPages) -> int:
-    return cache.tensor.shape[2]
-
-
-class RecurrentOps(GpuRecorder):
     def convolve_history(
         self,
         x: Rows,
@@ -199,7 +179,7 @@ class RecurrentOps(GpuRecorder):
         pool: torch.Tensor,
         out: Rows,
     ) -> None:
-        # The kept history may overwrite the one that all rows read, so it comes last.
+        # The new history may overwrite the one that other rows read, so it is written last.
         for targets, outputs in ((slots.snapshot, [out]), (slots.keep, [None, 0])):
             self._launch(
                 recurrent.convolve_history,
@@ -235,3 +215,14 @@ class RecurrentOps(GpuRecorder):
             out,
             LANES=lanes_for(key_dim),
         )
+
+    def _pool(self, cache: RowPages | None, layout: Layout) -> tuple[torch.Tensor | None, ...]:
+        return (cache.tensor, self._pages(layout, cache.windowed)) if cache else (None, None)
+
+
+def _padded(cache: KvPages) -> int:
+    return KvStore(1, cache.head_dim).padded_head_dim
+
+
+def _stride(cache: RowPages) -> int:
+    return cache.tensor.shape[2]

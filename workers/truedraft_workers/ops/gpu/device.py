@@ -3,9 +3,10 @@
 import gc
 import re
 import threading
+import timeit
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,6 @@ from truedraft_workers.ops.gpu.discovery import (
     require_gpu,
     require_triton,
 )
-from truedraft_workers.ops.gpu.interpreter import repair_interpreter
 from truedraft_workers.utils.arena import Arena
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _ALIGNMENT = 16
 
 
 class Gpu:
-    """It also has the methods of `HostMemory`."""
+    """Launches kernels and captures graphs. It is also the back end's `Memory`."""
 
     keys_by_token = True
 
@@ -65,7 +65,7 @@ class Gpu:
         return torch.empty(array.shape, dtype=array.dtype).copy_(array).numpy()
 
     def send(self, values: NDArray[Any], to: torch.Tensor) -> None:
-        """Into its first rows."""
+        """Copies `values` from the host into the first rows of `to`."""
         to[: len(values)].copy_(torch.from_numpy(values))
 
     def holds(self, tensor: torch.Tensor) -> bool:
@@ -93,18 +93,18 @@ class Gpu:
         return partial(kernel.function[grid], *arguments, **constants, **self.options(kernel))
 
     def options(self, kernel: "Kernel") -> dict[str, Any]:
-        """The compiler may not fuse, since it could do so for some rows of a tile only."""
+        """Fusing multiplies with adds is off, since it could affect only some rows of a tile."""
         stages = self._stages if kernel.pipelined else 1
         return {"num_warps": kernel.warps, "num_stages": stages, "enable_fp_fusion": False}
 
     def capture(self, steps: Sequence[Step]) -> Step:
-        """One step that does all these. They must have run once, which compiles and connects."""
+        """Captures a graph. The steps must have run once, to compile and to connect NCCL."""
         graph = torch.cuda.CUDAGraph()
-        # Collecting an old graph would void the capture.
+        # Collecting an old graph would invalidate the capture.
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            # NCCL's watchdog thread goes on asking about its events.
+            # NCCL's watchdog thread keeps querying its events during the capture.
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):
                 run_all(steps)
         finally:
@@ -114,14 +114,14 @@ class Gpu:
 
 
 class Interpreter(Gpu):
-    """Runs the kernels in numpy. It proves their indexing, and says nothing of a GPU's bits."""
+    """Runs the kernels in numpy, which checks their indexing but not a GPU's exact bits."""
 
     _running = threading.Lock()
-    """It keeps the running program's index in a global."""
+    """Triton's interpreter keeps the running program's index in a global."""
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), INTERPRETER)
-        repair_interpreter()
+        _patch_interpreter()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return Arena().zeros(shape, dtype)
@@ -148,13 +148,38 @@ class Interpreter(Gpu):
         return partial(run_all, steps)
 
 
+@cache
+def _patch_interpreter() -> None:
+    """Makes Triton's interpreter behave as a GPU does, where the kernels depend on that."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    binary_op = InterpreterBuilder.binary_op
+
+    # The interpreter gives a comparison the type of its operands, and a load refuses such a mask.
+    def typed_binary_op(*arguments: Any) -> Any:
+        result = binary_op(*arguments)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    # It multiplies with BLAS, whose rounding on some CPUs depends on a row's place in the tile.
+    def ordered_dot(_: Any, a: Any, b: Any, sums: Any, *precision: Any) -> Any:
+        dtype = sums.data.dtype
+        terms = np.multiply(a.data[..., None], b.data[..., None, :, :], dtype=dtype, order="C")
+        return TensorHandle(terms.sum(-2, dtype=dtype) + sums.data, sums.dtype.scalar)
+
+    InterpreterBuilder.binary_op = typed_binary_op
+    InterpreterBuilder.create_dot = ordered_dot
+
+
 def run_all(steps: Sequence[Step]) -> None:
     for step in steps:
         step()
 
 
 def open_gpu(index: int = 0) -> Gpu:
-    """Or the interpreter, under TRITON_INTERPRET. Raises `SetupError`."""
+    """Under TRITON_INTERPRET, it opens the interpreter instead. Raises `SetupError`."""
     if is_interpreted():
         require_triton()
         return Interpreter()
@@ -165,3 +190,31 @@ def open_gpu(index: int = 0) -> Gpu:
     )
     gpu.activate()
     return gpu
+
+
+class Peaks(NamedTuple):
+    bytes_per_second: float
+    flops: float
+    """Floating-point operations a second, in bf16."""
+
+
+def measure_peaks(gpu: Gpu) -> Peaks:
+    """Times torch's own kernels: the faster of a read and a copy, and a large matrix product."""
+    # The interpreter runs on the CPU, where the full sizes would take minutes.
+    size, side = (1 << 20, 64) if isinstance(gpu, Interpreter) else (1 << 28, 8192)
+    gpu.activate()
+    source, target = gpu.empty((2, size), torch.float32).normal_()
+    read = source.nbytes / _least_seconds(gpu, source.sum)
+    copy = 2 * source.nbytes / _least_seconds(gpu, lambda: target.copy_(source))
+    a, b, product = gpu.empty((3, side, side), torch.bfloat16).normal_()
+    seconds = _least_seconds(gpu, lambda: torch.mm(a, b.T, out=product))
+    return Peaks(max(read, copy), 2 * side**3 / seconds)
+
+
+def _least_seconds(gpu: Gpu, work: Callable[[], object], in_a_row: int = 10) -> float:
+    def run() -> None:
+        for _ in range(in_a_row):
+            work()
+        gpu.wait()
+
+    return min(timeit.repeat(run, repeat=4, number=1)) / in_a_row

@@ -1,6 +1,6 @@
-"""Finds this machine's GPUs. A child process looks, so that the caller takes no memory on them.
+"""What planning needs to know about GPUs: which ones there are, and what extra buffers they need.
 
-The buffers that only the GPU back end has, for those who plan its memory.
+Importing this imports neither torch nor Triton.
 """
 
 import functools
@@ -16,10 +16,14 @@ from truedraft_workers.config.model import Stack
 from truedraft_workers.utils.startup import SetupError
 
 INTERPRETER = "Triton interpreter"
+ATTENTION_SPLITS = 8
+"""Attention divides a row's keys among this many programs."""
+SCORED_ROWS = 32
+"""The rows for which an indexer holds scores at once."""
 
-_LEAST_CAPABILITY = (8, 0)
-"""The first with bf16 matrix units. ROCm reports higher numbers for all that it supports."""
-_SURVEY_SECONDS = 300
+_MIN_CAPABILITY = (8, 0)
+"""The first with bf16 matrix units. ROCm reports higher numbers for every GPU it supports."""
+_TIMEOUT_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ def require_triton() -> None:
 
 
 def require_gpu(index: int) -> None:
-    """In the process that will use it."""
+    """Call it in the process that will use the GPU, because it initializes CUDA."""
     import torch
 
     if index >= (found := torch.cuda.device_count() if torch.cuda.is_available() else 0):
@@ -52,7 +56,7 @@ def require_gpu(index: int) -> None:
             else "--device cuda needs a GPU, and torch finds none"
             + ": this build of torch is for CPUs" * built_for_cpus
         )
-    if torch.cuda.get_device_capability(index) < _LEAST_CAPABILITY:
+    if torch.cuda.get_device_capability(index) < _MIN_CAPABILITY:
         raise SetupError(
             f"--device cuda needs compute capability 8.0 or later, which GPU {index} "
             f"({torch.cuda.get_device_name(index)}) lacks; hide it with CUDA_VISIBLE_DEVICES"
@@ -61,12 +65,15 @@ def require_gpu(index: int) -> None:
 
 @functools.cache
 def find_gpus() -> tuple[GpuInfo, ...]:
-    """At least one, with the memory that was free at the first call. Raises `SetupError`."""
+    """At least one GPU, with the memory that was free at the first call. Raises `SetupError`.
+
+    A child process looks for them, so that the caller takes none of their memory.
+    """
     command = [sys.executable, "-P", "-m", __name__]
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=_SURVEY_SECONDS)
+        child = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired as error:
-        raise SetupError(f"the GPUs did not answer within {_SURVEY_SECONDS} s") from error
+        raise SetupError(f"the GPUs did not answer within {_TIMEOUT_SECONDS} s") from error
     if child.returncode:
         cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
         raise SetupError(f"--device cuda could not look for GPUs: {cause}")
@@ -77,7 +84,7 @@ def find_gpus() -> tuple[GpuInfo, ...]:
     return tuple(GpuInfo(**gpu) for gpu in answer)
 
 
-def _look() -> list[GpuInfo]:
+def _list_gpus() -> list[GpuInfo]:
     import torch
 
     gpus = []
@@ -88,25 +95,13 @@ def _look() -> list[GpuInfo]:
     return gpus
 
 
-if __name__ == "__main__":
-    try:
-        print(json.dumps([asdict(gpu) for gpu in _look()]))
-    except SetupError as refusal:
-        print(json.dumps(str(refusal)))
-
-
-ATTENTION_SPLITS = 8
-SCORED_ROWS = 32
-"""The rows for which an indexer holds scores at once."""
-
-
 def split_floats(heads: int, head_dim: int) -> int:
-    """One row's attention, before its splits are merged."""
+    """The size of one row's attention output before its splits are merged."""
     return heads * ATTENTION_SPLITS * (head_dim + 2)
 
 
 def extra_row_floats(stack: Stack, hidden: int, ranks: int) -> int:
-    """For one row of a model's pass, beyond what a CPU needs."""
+    """The buffers that one row of a pass needs on a GPU, beyond those that it needs on a CPU."""
     mixers = {layer.mixer for layer in stack.layers}
     splits = sum(
         split_floats(-(-mixer.heads // ranks), mixer.head_dim)
@@ -115,3 +110,10 @@ def extra_row_floats(stack: Stack, hidden: int, ranks: int) -> int:
     )
     # A gather's buffers grow by doubling, and earlier graphs keep the smaller ones.
     return splits + (3 * stack.row_floats(hidden) if ranks > 1 else 0)
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps([asdict(gpu) for gpu in _list_gpus()]))
+    except SetupError as refusal:
+        print(json.dumps(str(refusal)))

@@ -7,13 +7,12 @@ import torch
 
 from truedraft_workers.config.model import Router
 from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
-from truedraft_workers.ops.cpu.matmul import Epilogue, panels_for
-from truedraft_workers.ops.cpu.recorder import Placement, require
+from truedraft_workers.ops.cpu.matmul import panels_for
 from truedraft_workers.ops.gpu.device import Gpu
 from truedraft_workers.ops.gpu.kernels import matmul, moe
 from truedraft_workers.ops.gpu.kernels.common import ROWS
 from truedraft_workers.ops.gpu.program import GpuRecorder, Multiple, ceil_div, lanes_for
-from truedraft_workers.ops.operands import Routes, Rows
+from truedraft_workers.ops.operands import Epilogue, Placement, Routes, Rows, require
 from truedraft_workers.quantization.packed import PackedMatrix
 
 _BYTES_AT_ONCE = 16 << 20

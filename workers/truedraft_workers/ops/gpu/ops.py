@@ -1,33 +1,26 @@
-"""The ops on Triton kernels. Each has the signature and the meaning of its namesake in `CpuOps`.
+"""`Ops` on the Triton kernels.
 
-Rows, caches and states must be on the GPU. Other tensors are the host's, and are copied there.
-
-A GPU's memory bandwidth and arithmetic peak, which bound how fast a pass can be.
+Rows, caches and states must be on the GPU. Other tensors are on the host, and are copied over.
 """
 
-import timeit
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 
 from truedraft_workers._native import MAX_STREAMS
 from truedraft_workers.config.model import Streams
-from truedraft_workers.ops.cpu.recorder import Placement, require
-from truedraft_workers.ops.gpu.attention import AttentionOps, LatentOps, RecurrentOps
-from truedraft_workers.ops.gpu.device import Gpu, Interpreter
+from truedraft_workers.ops.gpu.attention import AttentionOps
 from truedraft_workers.ops.gpu.kernels import elementwise
-from truedraft_workers.ops.gpu.kernels import elementwise as stream_kernels
 from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
 from truedraft_workers.ops.gpu.matmul import ProductOps
 from truedraft_workers.ops.gpu.program import ceil_div, lanes_for
 from truedraft_workers.ops.gpu.sampling import SamplingOps
-from truedraft_workers.ops.operands import Layout, Rows
+from truedraft_workers.ops.operands import Layout, Placement, Rows, require
 
 _NORMED_AT_ONCE = 4096
 
 
-class GpuOps(ProductOps, AttentionOps, LatentOps, RecurrentOps, SamplingOps):
+class GpuOps(ProductOps, AttentionOps, SamplingOps):
     def rms_norm(
         self,
         x: Rows,
@@ -89,7 +82,7 @@ class GpuOps(ProductOps, AttentionOps, LatentOps, RecurrentOps, SamplingOps):
         self, x: Rows, scales: torch.Tensor, base: torch.Tensor, streams: Streams
     ) -> None:
         self._launch(
-            stream_kernels.stream_weights,
+            elementwise.stream_weights,
             x.count,
             (1, 1, 1),
             *(x, self._constant(scales), self._constant(base)),
@@ -103,36 +96,8 @@ class GpuOps(ProductOps, AttentionOps, LatentOps, RecurrentOps, SamplingOps):
         require(streams <= MAX_STREAMS, "blend_streams")
         width = x.width // streams
         self._launch(
-            stream_kernels.blend_streams,
+            elementwise.blend_streams,
             x.count,
             (1, ceil_div(width, COLUMNS.value), 1),
             *(x, streams, mix, *(added or (None, 0, None, 0)), out, out.width // width, width),
         )
-
-
-class Peaks(NamedTuple):
-    bytes_per_second: float
-    flops: float
-    """Floating-point operations a second, in bf16."""
-
-
-def measure_peaks(gpu: Gpu) -> Peaks:
-    """Of torch's own kernels: the better of a read and a copy, and a large matrix product."""
-    # The interpreter's figures are those of the CPU, which would take minutes over these sizes.
-    size, side = (1 << 20, 64) if isinstance(gpu, Interpreter) else (1 << 28, 8192)
-    gpu.activate()
-    source, target = gpu.empty((2, size), torch.float32).normal_()
-    read = source.nbytes / _least_seconds(gpu, source.sum)
-    copy = 2 * source.nbytes / _least_seconds(gpu, lambda: target.copy_(source))
-    a, b, product = gpu.empty((3, side, side), torch.bfloat16).normal_()
-    seconds = _least_seconds(gpu, lambda: torch.mm(a, b.T, out=product))
-    return Peaks(max(read, copy), 2 * side**3 / seconds)
-
-
-def _least_seconds(gpu: Gpu, work: Callable[[], object], in_a_row: int = 10) -> float:
-    def run() -> None:
-        for _ in range(in_a_row):
-            work()
-        gpu.wait()
-
-    return min(timeit.repeat(run, repeat=4, number=1)) / in_a_row

@@ -1,30 +1,33 @@
-"""A pass on a GPU, recorded once and replayed as a graph.
+"""How GPU ops are recorded, and replayed as CUDA graphs.
 
-Kernels read their row counts from memory, so one graph serves every count up to its bound. What
-the host writes between runs, such as tokens and page tables, is copied over before each.
-
-What all ops on a GPU share: the program being recorded, its buffers and its launches.
+Kernels read their row counts from memory, so one graph serves every count up to a power of two.
+What the host writes between runs, such as tokens and page tables, is copied over before each run.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from truedraft_workers.config.attention import Window
-from truedraft_workers.distributed.communicator import Alone, Nccl
-from truedraft_workers.ops.cpu.recorder import window_limit
+from truedraft_workers.config.kv_cache import KvDtype
+from truedraft_workers.config.model import Dtype, kv_format
 from truedraft_workers.ops.gpu.device import Gpu, Step, run_all
-from truedraft_workers.ops.gpu.kernels import elementwise as row_kernels
+from truedraft_workers.ops.gpu.kernels import elementwise
 from truedraft_workers.ops.gpu.kernels.common import COLUMNS, FIELDS, ROWS, Kernel
+from truedraft_workers.ops.interface import RankGroup
 from truedraft_workers.ops.operands import Count, Layout, Rows
-from truedraft_workers.protocol.rank_config import Cores, Dtype, KvDtype, Matmul, kv_format
+from truedraft_workers.protocol.rank_config import Cores, Matmul
 
-Read = Callable[[], NDArray[Any]]
+_Read = Callable[[], NDArray[Any]]
+
+
+class GpuCommunicator(RankGroup, Protocol):
+    def gather(self, received: torch.Tensor, sent: torch.Tensor) -> None:
+        """Fills `received` with every rank's `sent`, in rank order."""
 
 
 class Multiple(Count):
@@ -38,10 +41,10 @@ class Multiple(Count):
         return self.of.get() * self.factor
 
 
-def bound(count: Count) -> int:
-    """The rows that grids and gathers cover: the next power of two."""
+def _bound(count: Count) -> int:
+    """The rows that a graph is captured for: the count, rounded up to a power of two."""
     if isinstance(count, Multiple):
-        return bound(count.of) * count.factor
+        return _bound(count.of) * count.factor
     rows = count.get()
     return rows and min(1 << (rows - 1).bit_length(), count.capacity)
 
@@ -50,7 +53,7 @@ class GpuProgram:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._plans: list[Callable[[], Sequence[Step]]] = []
-        self._inputs: dict[Hashable, tuple[Read, torch.Tensor]] = {}
+        self._inputs: dict[Hashable, tuple[_Read, torch.Tensor]] = {}
         self._counts: list[Count] = []
         self._graphs: dict[tuple[int, ...], Step] = {}
         self._captured: list[Step] = []
@@ -61,15 +64,15 @@ class GpuProgram:
         self._plans.append(plan)
 
     def input(
-        self, key: Hashable, read: Read, shape: tuple[int, ...], dtype: torch.dtype
+        self, key: Hashable, read: _Read, shape: tuple[int, ...], dtype: torch.dtype
     ) -> torch.Tensor:
-        """Where each run puts what `read` gives, which may be only the first rows."""
+        """A GPU tensor whose first rows get what `read` returns, before each run."""
         if key not in self._inputs:
             self._inputs[key] = read, self._gpu.zeros(shape, dtype)
         return self._inputs[key][1]
 
     def mirror(self, tensor: torch.Tensor, used: Count | None = None) -> torch.Tensor:
-        """Of a vector that the host writes."""
+        """A GPU copy of a vector that the host may change between runs."""
         array = tensor.numpy()
         read = (lambda: array[: used.get()]) if used else (lambda: array)
         return self.input((tensor.data_ptr(), len(array)), read, array.shape, tensor.dtype)
@@ -87,7 +90,7 @@ class GpuProgram:
         self._gpu.activate()
         for read, place in self._inputs.values():
             self._gpu.send(read(), place)
-        bounds = tuple(map(bound, self._counts))
+        bounds = tuple(map(_bound, self._counts))
         if graph := self._graphs.get(bounds):
             graph()
         elif steps := self.steps():
@@ -102,7 +105,12 @@ class GpuRecorder:
     _program: GpuProgram
 
     def __init__(
-        self, gpu: Gpu, cores: Cores, dtype: Dtype, comm: Alone | Nccl, kv_dtype: KvDtype = "auto"
+        self,
+        gpu: Gpu,
+        cores: Cores,
+        dtype: Dtype,
+        comm: GpuCommunicator,
+        kv_dtype: KvDtype = "auto",
     ) -> None:
         self.memory = gpu
         self.cores = cores
@@ -112,7 +120,7 @@ class GpuRecorder:
         self._scratch: dict[Hashable, torch.Tensor] = {}
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._multiples: dict[tuple[Count, int], Count] = {}
-        self._wire = gpu.empty((0,), torch.float32)
+        self._gather_buffer = gpu.empty((0,), torch.float32)
 
     @contextmanager
     def record(self) -> Iterator[GpuProgram]:
@@ -130,24 +138,24 @@ class GpuRecorder:
     def all_gather(self, x: Rows, shards: Sequence[range]) -> None:
         """NCCL wants equal shards, so each travels padded to the widest."""
         comm, gpu, widest = self.comm, self.memory, max(map(len, shards))
-        if isinstance(comm, Alone):
+        if comm.size == 1:
             return
         own = x.columns(shards[comm.index])
         edges = torch.tensor([*(shard.start for shard in shards), x.width], dtype=torch.int32)
         edges, count = gpu.place(edges), self._program.count(x.count)
 
         def plan() -> list[Step]:
-            if not (rows := bound(x.count)) or not widest:
+            if not (rows := _bound(x.count)) or not widest:
                 return []
-            wire = self._wire_of((comm.size + 1) * rows * widest)
-            received, sent = wire.split(comm.size * rows * widest)
+            buffer = self._gather_buffer_of((comm.size + 1) * rows * widest)
+            received, sent = buffer.split(comm.size * rows * widest)
             tiles = ceil_div(rows, ROWS.value), ceil_div(widest, COLUMNS.value)
-            pack = count, *spread(own), None, sent, widest, own.width
-            unpack = count, received, rows, widest, edges, *spread(x)
+            pack = count, *_arguments(own), None, sent, widest, own.width
+            unpack = count, received, rows, widest, edges, *_arguments(x)
             return [
-                gpu.launch(row_kernels.select_rows, (*tiles, 1), pack, {}),
+                gpu.launch(elementwise.select_rows, (*tiles, 1), pack, {}),
                 partial(comm.gather, received, sent),
-                gpu.launch(row_kernels.spread_shards, (*tiles, comm.size), unpack, {}),
+                gpu.launch(elementwise.spread_shards, (*tiles, comm.size), unpack, {}),
             ]
 
         self._program.add(plan)
@@ -161,15 +169,18 @@ class GpuRecorder:
         most: int | None = None,
         **constants: Any,
     ) -> None:
-        """`grid` is a program's rows, and then the other two axes. The first has at most `most`."""
+        """`grid` is the rows of one program, then the sizes of the second and third axes.
+
+        The first axis covers the rows in use, with at most `most` programs.
+        """
         gpu, (height, second, third) = self.memory, grid
         arguments = [self._program.count(count)]
         for operand in operands:
-            arguments += spread(operand)
+            arguments += _arguments(operand)
         gpu.check(kernel, arguments)
 
         def plan() -> list[Step]:
-            first = min(ceil_div(bound(count), height), most or count.capacity)
+            first = min(ceil_div(_bound(count), height), most or count.capacity)
             if first * second * third == 0:
                 return []
             return [gpu.launch(kernel, (first, second, third), arguments, constants)]
@@ -186,10 +197,11 @@ class GpuRecorder:
             self._scratch[key] = self.memory.empty(shape, dtype)
         return self._scratch[key]
 
-    def _wire_of(self, floats: int) -> torch.Tensor:
-        if len(self._wire) < floats:
-            self._wire = self.memory.empty((max(floats, 2 * len(self._wire)),), torch.float32)
-        return self._wire[:floats]
+    def _gather_buffer_of(self, floats: int) -> torch.Tensor:
+        if len(self._gather_buffer) < floats:
+            size = max(floats, 2 * len(self._gather_buffer))
+            self._gather_buffer = self.memory.empty((size,), torch.float32)
+        return self._gather_buffer[:floats]
 
     def _constant(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
         """A copy of a tensor that the host will not change."""
@@ -212,13 +224,9 @@ class GpuRecorder:
         return self._program.mirror(layout.pages_of(windowed), layout.entries)
 
 
-def spread(operand: object) -> list[Any]:
-    """As a kernel takes it."""
+def _arguments(operand: object) -> list[Any]:
+    """A kernel takes `Rows` as a pointer and a stride."""
     return [operand.tensor, operand.tensor.stride(0)] if isinstance(operand, Rows) else [operand]
-
-
-def limits_of(window: Window) -> tuple[int, int]:
-    return window_limit(window.behind), window_limit(window.ahead)
 
 
 def ceil_div(total: int, part: int) -> int:
@@ -226,5 +234,5 @@ def ceil_div(total: int, part: int) -> int:
 
 
 def lanes_for(size: int, least: int = 16) -> int:
-    """Triton's tiles have powers of two as their sides."""
+    """The sides of a Triton tile must be powers of two."""
     return max(least, 1 << (size - 1).bit_length())

@@ -1,13 +1,11 @@
-"""Paged attention. A program has one row, so that a tree's ancestors can be anywhere.
+"""Paged attention and rotary embeddings.
 
-Keys form fixed tiles of logical positions. Tile t goes to split t % SPLITS, each split takes its
-tiles in order, and one fixed tree merges the splits.
+A program handles one row, so that the ancestors of a draft token can be anywhere in the cache. Keys
+form fixed tiles of logical positions. Tile t goes to split t % SPLITS, each split takes its tiles
+in order, and one fixed tree merges the splits.
 
-One layer's keys and values: [page][head][keys, values][16 tokens][padded head size].
-
-In int8 each 16 vectors are followed by their scales, in fp32.
-
-Rotary embeddings, and the way of new keys and values into the cache.
+A layer's cache is [page][head][keys, values][16 tokens][padded head size]. In int8, each group of
+16 vectors is followed by its fp32 scales.
 """
 
 import triton.language as tl
@@ -35,9 +33,14 @@ from truedraft_workers.ops.gpu.kernels.common import (
     window_of,
 )
 
+SPLITS = tl.constexpr(ATTENTION_SPLITS)
+TILE_HEADS = tl.constexpr(16)
+MERGED_HEADS = tl.constexpr(4)
+ANGLES_AT_ONCE = tl.constexpr(16)
+
 
 @helper
-def vectors_at(
+def _vectors_at(
     cache: tl.tensor, halves: tl.tensor, slots: tl.tensor, PADDED: tl.constexpr
 ) -> tl.tensor:
     """A half is one head's keys, or its values, in one page."""
@@ -46,7 +49,7 @@ def vectors_at(
 
 
 @helper
-def scales_of(
+def _scales_of(
     cache: tl.tensor, halves: tl.tensor, slots: tl.tensor, PADDED: tl.constexpr
 ) -> tl.tensor:
     floats = cache.to(tl.pointer_type(tl.float32))
@@ -54,7 +57,7 @@ def scales_of(
 
 
 @helper
-def write_vectors(
+def _write_vectors(
     cache: tl.tensor,
     halves: tl.tensor,
     slots: tl.tensor,
@@ -65,16 +68,11 @@ def write_vectors(
     """`vectors` has one in each row, padded with zeros."""
     if cache.dtype.element_ty == tl.int8:
         vectors, scales = to_int8(vectors, 1)
-        tl.store(scales_of(cache, halves, slots, PADDED), scales, used)
+        tl.store(_scales_of(cache, halves, slots, PADDED), scales, used)
     elif cache.dtype.element_ty == tl.bfloat16:
         vectors = to_bf16(vectors)
     lanes = tl.arange(0, vectors.shape[1])[None, :]
-    tl.store(vectors_at(cache, halves, slots, PADDED) + lanes, vectors, used & (lanes < PADDED))
-
-
-SPLITS = tl.constexpr(ATTENTION_SPLITS)
-TILE_HEADS = tl.constexpr(16)
-MERGED_HEADS = tl.constexpr(4)
+    tl.store(_vectors_at(cache, halves, slots, PADDED) + lanes, vectors, used & (lanes < PADDED))
 
 
 @kernel("cache")
@@ -126,16 +124,18 @@ def attend(
         slots = slots_of(layout, row, positions, first + KEYS)
         halves = (pages_at(pages, table, slots, seen) * kv_heads + kv_head) * 2
         held = seen[:, None] & (lanes < PADDED)
-        keys = tl.load(vectors_at(cache, halves, slots, PADDED)[:, None] + lanes, held, other=0.0)
+        keys = tl.load(_vectors_at(cache, halves, slots, PADDED)[:, None] + lanes, held, other=0.0)
         scores = dot(queries, tl.trans(keys), tl.zeros((TILE_HEADS, KEYS), tl.float32)) * scale
         if cache.dtype.element_ty == tl.int8:
-            scores *= tl.load(scales_of(cache, halves, slots, PADDED), seen, other=0.0)[None, :]
+            scores *= tl.load(_scales_of(cache, halves, slots, PADDED), seen, other=0.0)[None, :]
         scores = tl.where(seen[None, :], scores, -INFINITY)
         weights, shrink, peak, total = weigh(scores, peak, total)
         halves += 1
         if cache.dtype.element_ty == tl.int8:
-            weights *= tl.load(scales_of(cache, halves, slots, PADDED), seen, other=0.0)[None, :]
-        values = tl.load(vectors_at(cache, halves, slots, PADDED)[:, None] + lanes, held, other=0.0)
+            weights *= tl.load(_scales_of(cache, halves, slots, PADDED), seen, other=0.0)[None, :]
+        values = tl.load(
+            _vectors_at(cache, halves, slots, PADDED)[:, None] + lanes, held, other=0.0
+        )
         sums = dot(weights, values, sums * shrink)
     tl.store(results, total, own)
     tl.store(results + 1, peak, own)
@@ -166,9 +166,6 @@ def merge_splits(
     mixed = tl.sum(sums * shares, 1, keep_dims=True) / tl.sum(totals * shares, 1, keep_dims=True)
     places = out + row * out_stride + heads * head_dim + lanes
     tl.store(places, mixed, (heads < q_heads) & (lanes < head_dim))
-
-
-ANGLES_AT_ONCE = tl.constexpr(16)
 
 
 @kernel()
@@ -224,7 +221,7 @@ def _rotate(
     half: tl.tensor,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """One head of each row, in place. Gives the result too."""
+    """Normalizes and rotates one head of each row in place, and returns the result too."""
     lanes = tl.arange(0, LANES)[None, :]
     is_low, turns, held = lanes < half, lanes < 2 * half, lanes < head_dim
     partners, pairs = lanes + tl.where(is_low, half, -half), tl.where(is_low, lanes, lanes - half)
@@ -279,5 +276,5 @@ def rope_and_cache(
         slots = fields(layout, rows, used, SLOT)
         own_pages = pages_at(pages, fields(layout, rows, used, TABLE), slots, used)
         halves = (own_pages * kv_heads + head) * 2
-        write_vectors(cache, halves, slots, used, keys, PADDED)
-        write_vectors(cache, halves + 1, slots, used, values, PADDED)
+        _write_vectors(cache, halves, slots, used, keys, PADDED)
+        _write_vectors(cache, halves + 1, slots, used, values, PADDED)

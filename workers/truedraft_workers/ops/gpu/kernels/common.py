@@ -1,14 +1,8 @@
-"""Declares kernels so that their compiled code, and with it every order of summation, is fixed.
+"""What the Triton kernels share: how they are declared, and helpers for arithmetic and indexing.
 
-Triton would compile a variant for each alignment of each argument, and lay out its sums by that.
-Strides and offsets change with the TP size, so here only constants select a variant. No constant
-may depend on the row count or the TP size.
-
-Roundings, products and activations that kernels share.
-
-How kernels that treat every element alike divide them, and how results are written.
-
-What a row can see of its sequence. A layout is [rows, 5], with the fields of `Layout`.
+By default Triton compiles a variant for each alignment of each argument, and the order of its sums
+can differ between variants. Strides and offsets change with the TP size, so `kernel` lets only
+constants select a variant. No constant may depend on the row count or the TP size.
 """
 
 import inspect
@@ -21,6 +15,21 @@ import triton.language as tl
 
 from truedraft_workers.protocol import plan
 
+INFINITY = tl.constexpr(float("inf"))
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_INTEGER_ROUNDER = tl.constexpr(1.5 * 2**23)
+_SMALLEST_PEAK = tl.constexpr(2.0**-100)
+
+ROWS = tl.constexpr(8)
+COLUMNS = tl.constexpr(256)
+"""An elementwise kernel gives each program a tile of ROWS by COLUMNS."""
+
+FIELDS = ("position", "slot", "parent", "visible", "table")
+"""A kernel gets a `Layout` as one array of [rows, these fields]."""
+POSITION, SLOT, PARENT, VISIBLE, TABLE, _STRIDE = map(tl.constexpr, range(len(FIELDS) + 1))
+PAGE_TOKENS = tl.constexpr(plan.PAGE_TOKENS)
+_ROWS_AT_ONCE = tl.constexpr(256)
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -30,7 +39,7 @@ class Kernel:
     """The pointers that are always multiples of 16, and so can be read in wide loads."""
     warps: int
     pipelined: bool
-    """Its loop fetches ahead into shared memory."""
+    """Whether its loop prefetches into shared memory."""
 
 
 def kernel(
@@ -52,12 +61,6 @@ def kernel(
 def helper(source: Callable[..., Any]) -> Any:
     """A function that kernels call."""
     return triton.jit(source)
-
-
-INFINITY = tl.constexpr(float("inf"))
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_INTEGER_ROUNDER = tl.constexpr(1.5 * 2**23)
-_SMALLEST_PEAK = tl.constexpr(2.0**-100)
 
 
 @helper
@@ -124,7 +127,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @helper
 def softplus(x: tl.tensor) -> tl.tensor:
-    """The quotient gives back what rounding took from the sum."""
+    """The quotient corrects for the rounding of the sum."""
     power = tl.exp(x)
     total = 1.0 + power
     return tl.where(
@@ -134,27 +137,23 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @helper
 def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A softmax's next keys: their weights, what earlier sums shrink by, the peak and the total."""
+    """An online softmax step: the weights, the factor for earlier sums, the peak and the total."""
     joint = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
     weights = tl.exp(scores - joint)
     shrink = tl.exp(peak - joint)
     return weights, shrink, joint, total * shrink + tl.sum(weights, 1, keep_dims=True)
 
 
-ROWS = tl.constexpr(8)
-COLUMNS = tl.constexpr(256)
-
-
 @helper
 def own_rows(count: tl.tensor, HEIGHT: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """As a column, in 64 bits because a buffer of logits can have more than 2^31 elements."""
+    """This program's rows, in 64 bits because logits can have more than 2^31 elements."""
     rows = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
     return rows, rows < tl.load(count)
 
 
 @helper
 def own_tile(count: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Its rows and columns, which of the rows are in use, and which of the elements."""
+    """This program's rows and columns, and masks for the rows and for the elements in use."""
     rows, used = own_rows(count, ROWS)
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     return rows, columns, used, used & (columns < width)
@@ -162,17 +161,11 @@ def own_tile(count: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @helper
 def put(places: tl.tensor, values: tl.tensor, mask: tl.tensor, ADD: tl.constexpr) -> None:
-    """Waits for the program's other threads, which may still be reading what this overwrites."""
+    """Stores after a barrier, since other threads may still be reading what this overwrites."""
     if ADD:
         values += tl.load(places, mask, other=0.0)
     tl.debug_barrier()
     tl.store(places, values, mask)
-
-
-FIELDS = ("position", "slot", "parent", "visible", "table")
-POSITION, SLOT, PARENT, VISIBLE, TABLE, _STRIDE = map(tl.constexpr, range(len(FIELDS) + 1))
-PAGE_TOKENS = tl.constexpr(plan.PAGE_TOKENS)
-_ROWS_AT_ONCE = tl.constexpr(256)
 
 
 @helper
@@ -202,7 +195,7 @@ def first_row_of(layout: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 @helper
 def end_of(layout: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """Beyond the row's own position only in a block, whose rows all see each other."""
+    """The position after the last that a row sees. In a draft block, rows see later rows too."""
     return tl.maximum(field(layout, row, VISIBLE), field(layout, row, POSITION) + 1)
 
 
@@ -226,7 +219,7 @@ def window_of(
 
 @helper
 def slots_of(layout: tl.tensor, row: tl.tensor, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Where some positions before `end` are stored. A tree's ancestors may be displaced."""
+    """The cache slots of some positions before `end`. They differ on a tree's side branch."""
     position, visible = field(layout, row, POSITION), field(layout, row, VISIBLE)
     slots = positions
     ancestor = row

@@ -1,9 +1,4 @@
-"""Kernels that move rows, or change each element by itself.
-
-A norm's sum goes over the same lanes, and then the same tree, for every row.
-
-Several residual streams side by side in a row.
-"""
+"""Kernels that copy rows or transform each row by itself: norms, gates and residual streams."""
 
 import triton.language as tl
 
@@ -21,6 +16,8 @@ from truedraft_workers.ops.gpu.kernels.common import (
     sigmoid,
     silu,
 )
+
+_STREAMS = tl.constexpr(MAX_STREAMS)
 
 
 @kernel()
@@ -175,6 +172,7 @@ def rms_norm(
     LANES: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
+    """Every row is summed over the same lanes, and then by the same tree."""
     rows, used = own_rows(count, HEIGHT)
     inputs = x + rows * x_stride + tl.program_id(1) * size
     outputs = out + rows * out_stride + tl.program_id(1) * size
@@ -199,9 +197,6 @@ def rms_norm(
         if bias is not None:
             values += tl.load(bias + columns, columns < size, other=0.0)
         put(outputs + columns, values, mask, ADD)
-
-
-_STREAMS = tl.constexpr(MAX_STREAMS)
 
 
 @helper

@@ -1,10 +1,8 @@
-"""A row's keys form one list, which depends on nothing but the row. The softmax takes it in fixed
-chunks, in order. Programs divide rows, heads and the columns of the values.
+"""Latent attention, in which all heads share the cached vectors, with its compressor and indexer.
 
-Finding, writing and reading cached vectors, which are laid out as on the CPU.
-
-Chooses the entries that a row attends to. A few programs take the rows in turn, since each
-needs room for a score for every entry.
+A row's keys form one list, which depends on nothing but the row. The softmax takes it in fixed
+chunks, in order. Programs divide rows, heads and the columns of the values. The cache is laid out
+as on the CPU.
 """
 
 import triton.language as tl
@@ -35,6 +33,9 @@ from truedraft_workers.ops.gpu.kernels.matmul import BLOCKS_AT_ONCE, DEPTH
 from truedraft_workers.ops.gpu.kernels.sampling import SCORES_AT_ONCE, find_cutoff, survivors
 
 COMPRESSED_AT_ONCE = tl.constexpr(32)
+KEYS = tl.constexpr(32)
+VALUE_COLUMNS = tl.constexpr(128)
+_KEY_COLUMNS = tl.constexpr(64)
 
 
 @helper
@@ -53,7 +54,7 @@ def _in_slots(
 
 
 @helper
-def tokens_at(
+def _tokens_at(
     cache: tl.tensor,
     pages: tl.tensor,
     stride: tl.tensor,
@@ -67,12 +68,12 @@ def tokens_at(
 
 
 @helper
-def count_entries(layout: tl.tensor, row: tl.tensor, every: tl.tensor) -> tl.tensor:
+def _count_entries(layout: tl.tensor, row: tl.tensor, every: tl.tensor) -> tl.tensor:
     return end_of(layout, row) // every
 
 
 @helper
-def entries_at(
+def _entries_at(
     in_place: tl.tensor,
     in_place_pages: tl.tensor,
     displaced: tl.tensor,
@@ -87,7 +88,7 @@ def entries_at(
     last = (indices + 1) * every - 1
     settled, table = last < field(layout, row, VISIBLE), field(layout, row, TABLE)
     near = _in_slots(in_place, in_place_pages, stride, every, table, last, mask & settled)
-    far = tokens_at(displaced, displaced_pages, stride, layout, row, last, mask & ~settled)
+    far = _tokens_at(displaced, displaced_pages, stride, layout, row, last, mask & ~settled)
     return tl.where(settled, near, far)
 
 
@@ -97,7 +98,7 @@ def _scales_at(entries: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 
 @helper
-def read_entries(
+def _read_entries(
     entries: tl.tensor, mask: tl.tensor, columns: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
     """[entries, columns], in bf16 if they are stored so, and otherwise in fp32."""
@@ -165,7 +166,7 @@ def compress(
         seen = (positions >= 0) & (positions < end)
         held = seen[:, None] & (columns[None, :] < width)
         own = tl.where(positions >= end - ratio, gates - width, 0)[:, None] + columns[None, :]
-        places = tokens_at(cache, pages, stride, layout, row, positions, seen)[:, None] + own
+        places = _tokens_at(cache, pages, stride, layout, row, positions, seen)[:, None] + own
         logits = tl.load(places + gates, held, other=-INFINITY)
         logits += tl.load(bias + (positions % ratio * gates)[:, None] + own, held, other=0.0)
         weights = tl.exp(logits - tl.max(logits, 0, keep_dims=True))
@@ -173,21 +174,16 @@ def compress(
     tl.store(out + row.to(tl.int64) * out_stride + columns, entry, columns < width)
 
 
-KEYS = tl.constexpr(32)
-VALUE_COLUMNS = tl.constexpr(128)
-_KEY_COLUMNS = tl.constexpr(64)
-
-
 @helper
-def score(
+def _score(
     queries: tl.tensor, own: tl.tensor, keys: tl.tensor, seen: tl.tensor, key_dim: tl.tensor
 ) -> tl.tensor:
-    """[heads, keys], from where each head's query starts and where each key does."""
+    """Returns [heads, keys], given pointers to each head's query and to each key."""
     scores = tl.zeros((TILE_HEADS, KEYS), tl.float32)
     for first in range(0, key_dim, _KEY_COLUMNS):
         columns = first + tl.arange(0, _KEY_COLUMNS)
         q = tl.load(queries + columns[None, :], own & (columns[None, :] < key_dim), other=0.0)
-        scores = dot(q, tl.trans(read_entries(keys, seen, columns, key_dim)), scores)
+        scores = dot(q, tl.trans(_read_entries(keys, seen, columns, key_dim)), scores)
     return scores
 
 
@@ -204,9 +200,9 @@ def _absorb(
     total: tl.tensor,
     sums: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    scores = tl.where(seen[None, :], score(queries, own, keys, seen, key_dim) * scale, -INFINITY)
+    scores = tl.where(seen[None, :], _score(queries, own, keys, seen, key_dim) * scale, -INFINITY)
     weights, shrink, peak, total = weigh(scores, peak, total)
-    return peak, total, dot(weights, read_entries(keys, seen, columns, key_dim), sums * shrink)
+    return peak, total, dot(weights, _read_entries(keys, seen, columns, key_dim), sums * shrink)
 
 
 @kernel()
@@ -250,7 +246,7 @@ def latent_attention(
     if sinks is not None:
         peak, total = tl.load(sinks + heads, own, other=0.0), total + 1.0
     if in_place is not None:
-        begin, end = first_entry, count_entries(layout, row, every)
+        begin, end = first_entry, _count_entries(layout, row, every)
         if selection is not None:
             chooses = end > selected
             begin, end = tl.where(chooses, 0, begin), tl.minimum(end, selected)
@@ -260,7 +256,7 @@ def latent_attention(
             if selection is not None:
                 places = selection + row.to(tl.int64) * selected + indices
                 indices = tl.where(chooses, tl.load(places, seen & chooses, other=0), indices)
-            keys = entries_at(
+            keys = _entries_at(
                 in_place, in_place_pages, displaced, displaced_pages, stride, every,
                 layout, row, indices, seen,
             )  # fmt: skip
@@ -272,7 +268,7 @@ def latent_attention(
         for first in range(begin, end, KEYS):
             positions = first + tl.arange(0, KEYS)
             seen = positions < end
-            keys = tokens_at(recent, recent_pages, stride, layout, row, positions, seen)
+            keys = _tokens_at(recent, recent_pages, stride, layout, row, positions, seen)
             peak, total, sums = _absorb(
                 queries, own, keys, seen, key_dim, scale, columns, peak, total, sums
             )
@@ -313,15 +309,16 @@ def select_entries(
     selection: tl.tensor,
     selected: tl.tensor,
 ) -> None:
+    """A few programs take the rows in turn, since each needs room to score every entry."""
     own_scores = scores + tl.program_id(0).to(tl.int64) * scores_stride
     for turn in range(tl.program_id(0), tl.load(count), tl.num_programs(0)):
         row, wide_row = tl.cast(turn, tl.int32), tl.cast(turn, tl.int64)
-        entries = count_entries(layout, row, every)
+        entries = _count_entries(layout, row, every)
         if entries > selected:
             for first in range(0, entries, KEYS):
                 indices = first + tl.arange(0, KEYS)
                 seen = indices < entries
-                keys = entries_at(
+                keys = _entries_at(
                     in_place, in_place_pages, displaced, displaced_pages, stride, every,
                     layout, row, indices, seen,
                 )  # fmt: skip
@@ -330,7 +327,7 @@ def select_entries(
                     heads = (first_head + tl.arange(0, TILE_HEADS))[:, None]
                     own, queries = heads < q_heads, q + wide_row * q_stride + heads * key_dim
                     gains = tl.load(weights + wide_row * weights_stride + heads, own, other=0.0)
-                    sums += tl.maximum(score(queries, own, keys, seen, key_dim), 0.0) * gains
+                    sums += tl.maximum(_score(queries, own, keys, seen, key_dim), 0.0) * gains
                 tl.store(own_scores + indices, tl.sum(sums, 0), seen)
             tl.debug_barrier()
             _keep_highest(own_scores, entries, selected, selection + wide_row * selected)

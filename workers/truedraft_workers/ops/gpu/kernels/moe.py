@@ -1,4 +1,4 @@
-"""Choosing experts, sorting pairs by expert without atomics, and adding up what experts give."""
+"""Mixture of experts: routing, sorting pairs by expert without atomics, and summing the outputs."""
 
 import triton.language as tl
 
@@ -30,29 +30,29 @@ def _scores(
 
 @helper
 def _mark_highest(
-    merits: tl.tensor, allowed: tl.tensor, count: tl.tensor, together: tl.tensor
+    priorities: tl.tensor, allowed: tl.tensor, count: tl.tensor, together: tl.tensor
 ) -> tl.tensor:
     """Marks `count` runs of `together`. Ties go to the lower index, and NaN is the lowest."""
-    indices = tl.arange(0, merits.shape[0])
-    merits = tl.where(merits == merits, merits, -INFINITY)
+    indices = tl.arange(0, priorities.shape[0])
+    priorities = tl.where(priorities == priorities, priorities, -INFINITY)
     marks = indices < 0
     for _ in range(count):
         free = allowed & ~marks
-        highest = tl.max(tl.where(free, merits, -INFINITY))
-        best = tl.min(tl.where(free & (merits == highest), indices, merits.shape[0]))
+        highest = tl.max(tl.where(free, priorities, -INFINITY))
+        best = tl.min(tl.where(free & (priorities == highest), indices, priorities.shape[0]))
         marks |= indices // together == best // together
     return marks
 
 
 @helper
-def _group_merits(merits: tl.tensor, groups: tl.tensor, size: tl.tensor) -> tl.tensor:
+def _group_priorities(priorities: tl.tensor, groups: tl.tensor, size: tl.tensor) -> tl.tensor:
     """For each expert, the sum of its group's best two."""
-    indices = tl.arange(0, merits.shape[0])
-    sums = tl.zeros_like(merits)
+    indices = tl.arange(0, priorities.shape[0])
+    sums = tl.zeros_like(priorities)
     for group in range(groups):
         members = indices // size == group
-        best_two = _mark_highest(merits, members, 2, 1)
-        sums = tl.where(members, tl.sum(tl.where(best_two, merits, 0.0)), sums)
+        best_two = _mark_highest(priorities, members, 2, 1)
+        sums = tl.where(members, tl.sum(tl.where(best_two, priorities, 0.0)), sums)
     return sums
 
 
@@ -85,13 +85,15 @@ def route(
     peak = tl.max(values)
     total = tl.sum(tl.exp(values - peak))
     if by_token is None:
-        merits, allowed = _scores(values, peak, total, SCORING), lanes < width
+        priorities, allowed = _scores(values, peak, total, SCORING), lanes < width
         if bias is not None:
-            merits += tl.load(bias + lanes, allowed, other=0.0)
+            priorities += tl.load(bias + lanes, allowed, other=0.0)
         if groups is not None:
             size = width // groups
-            allowed = _mark_highest(_group_merits(merits, groups, size), allowed, kept_groups, size)
-        marks = _mark_highest(merits, allowed, chosen, 1)
+            allowed = _mark_highest(
+                _group_priorities(priorities, groups, size), allowed, kept_groups, size
+            )
+        marks = _mark_highest(priorities, allowed, chosen, 1)
         tl.store(experts + row * chosen + tl.cumsum(marks.to(tl.int32), 0) - 1, lanes, marks)
     else:
         token = tl.load(tokens + row).to(tl.int64)

@@ -1,5 +1,8 @@
-"""Gated-delta layers. Prefill, decoding and verification all take one token after another, through
-the same code. Programs divide sequences and the columns of a state, which never meet."""
+"""Gated DeltaNet layers.
+
+Prefill, decoding and verification all take one token after another, through the same code. Programs
+divide sequences and the columns of a state, which are independent.
+"""
 
 import triton.language as tl
 
@@ -125,7 +128,7 @@ def delta_rule(
     speed, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     for turn in range(rows_with(layout, field(layout, first_row, TABLE), tl.load(count))):
         row = first_row + turn
-        # Another branch of the tree starts from the kept state, and takes its ancestors again.
+        # Another branch of the tree starts from the committed state, and replays its ancestors.
         again, above = tl.full((), 0, tl.int32), field(layout, row, PARENT)
         if (anchor >= 0) & (above != row - 1):
             state = kept

@@ -1,21 +1,31 @@
-"""Choosing tokens. Each chunk of a row is ranked by itself, and then the rankings are merged.
+"""The sampler and the logits processor.
 
-A ranking is its sum of exp(score - best), then the score and the id of each choice.
-
-What a request's options do to a whole row of logits. `ops/gpu/logits_params.py` lays them out.
-
-Keeps the scores whose betters together weigh less than a budget. Ties go to the lower index.
-
-Weights are integers, so their sums do not depend on any order. Without a temperature each is one.
+A GPU cannot follow the host's pointers, so `process_logits` reads its options from one array of
+32-bit words. Each row has a header, which says where its three lists start and where the last ends,
+and then holds a word for each of `SAMPLING_OPTIONS`. The lists come after all the headers: pairs of
+a token and how often it was generated, pairs of a token and its bias, and the grammar's mask.
 """
 
 import triton.language as tl
 
 from truedraft_workers.ops.gpu.kernels.common import INFINITY, helper, kernel, put
-from truedraft_workers.ops.gpu.logits_params import HEADER_WORDS
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
 
 CHUNK = tl.constexpr(2048)
-MOST_CHUNKS = tl.constexpr(512)
+MAX_CHUNKS = tl.constexpr(512)
+SCORES_AT_ONCE = tl.constexpr(2048)
+_BEST_WEIGHT = tl.constexpr(2.0**40)
+
+_SEEN, _BIASES, _MASK, _END = map(tl.constexpr, range(4))
+OPTION_WORDS = {name: tl.constexpr(4 + index) for index, name in enumerate(SAMPLING_OPTIONS)}
+HEADER_WORDS = tl.constexpr(4 + len(OPTION_WORDS))
+_TEMPERATURE = OPTION_WORDS["temperature"]
+_TOP_K = OPTION_WORDS["top_k"]
+_TOP_P = OPTION_WORDS["top_p"]
+_MIN_P = OPTION_WORDS["min_p"]
+_PRESENCE = OPTION_WORDS["presence_penalty"]
+_FREQUENCY = OPTION_WORDS["frequency_penalty"]
+_REPETITION = OPTION_WORDS["repetition_penalty"]
 
 
 @helper
@@ -47,6 +57,7 @@ def rank_chunks(
     choices: tl.tensor,
     rankings: tl.tensor,
 ) -> None:
+    """A chunk's ranking is its sum of exp(score - best), then each choice's score and id."""
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(count):
         return
@@ -83,7 +94,7 @@ def merge_rankings(
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(count):
         return
-    lanes, merged = tl.arange(0, MOST_CHUNKS), out + row * out_stride
+    lanes, merged = tl.arange(0, MAX_CHUNKS), out + row * out_stride
     own, held = rankings + (row * chunks + lanes) * (1 + 2 * choices), lanes < chunks
     peaks = tl.load(own + 1, held, other=-INFINITY)
     peak = tl.max(peaks)
@@ -92,24 +103,20 @@ def merge_rankings(
     if LOGARITHM:
         mass = tl.log(tl.where(mass > 0.0, mass, -1.0))  # NaN, if nothing is finite.
     tl.store(merged, mass)
-    taken = tl.zeros((MOST_CHUNKS,), tl.int32)
+    taken = tl.zeros((MAX_CHUNKS,), tl.int32)
     for choice in range(choices):
         scores = tl.load(own + 1 + 2 * taken, held, other=-INFINITY)
         tokens = tl.load(own + 2 + 2 * taken, held, other=-1.0)
         best = tl.max(scores)
-        wins = lanes == tl.min(tl.where(scores == best, lanes, MOST_CHUNKS))
+        wins = lanes == tl.min(tl.where(scores == best, lanes, MAX_CHUNKS))
         tl.store(merged + 1 + 2 * choice, best)
         tl.store(merged + 2 + 2 * choice, tl.max(tl.where(wins, tokens, -1.0)))
         taken += wins.to(tl.int32)
 
 
-SCORES_AT_ONCE = tl.constexpr(2048)
-_BEST_WEIGHT = tl.constexpr(2.0**40)
-
-
 @helper
 def _ranks(scores: tl.tensor) -> tl.tensor:
-    """From 0 to 2^32 - 1, rising with the score. NaN is the lowest."""
+    """Integers from 0 to 2^32 - 1 that sort as the scores do, with NaN as the lowest."""
     bits = tl.where(scores == 0.0, 0, scores.to(tl.int32, bitcast=True)).to(tl.int64)
     return tl.where(scores != scores, 0, tl.where(bits < 0, -1 - bits, bits + 2**31))
 
@@ -118,6 +125,7 @@ def _ranks(scores: tl.tensor) -> tl.tensor:
 def _weights(
     scores: tl.tensor, mask: tl.tensor, peak: tl.tensor, temperature: tl.tensor
 ) -> tl.tensor:
+    """Integers, so that their sums do not depend on any order. Without a temperature each is 1."""
     if temperature is None:
         weights = mask.to(tl.int64)
     else:
@@ -127,10 +135,10 @@ def _weights(
 
 
 @helper
-def weight_from(
+def _weight_from(
     scores: tl.tensor, count: tl.tensor, lowest: tl.tensor, peak: tl.tensor, temperature: tl.tensor
 ) -> tl.tensor:
-    """Of all scores whose rank is at least `lowest`."""
+    """The total weight of the scores whose rank is at least `lowest`."""
     sums = tl.zeros((SCORES_AT_ONCE,), tl.int64)
     for first in range(0, count, SCORES_AT_ONCE):
         indices = first + tl.arange(0, SCORES_AT_ONCE)
@@ -143,11 +151,15 @@ def weight_from(
 def find_cutoff(
     scores: tl.tensor, count: tl.tensor, budget: tl.tensor, peak: tl.tensor, temperature: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The lowest rank that is kept, found a bit at a time, and the budget left for its holders."""
+    """Bisects for the lowest rank that is kept, and also returns the budget left for its ties.
+
+    A score is kept if all better ones together weigh less than `budget`. Of two equal scores, the
+    one with the lower index is better.
+    """
     lowest, above = tl.full((), 0, tl.int64), tl.full((), 0, tl.int64)
     step = tl.full((), 2**31, tl.int64)
     for _ in range(32):
-        weight = weight_from(scores, count, lowest + step, peak, temperature)
+        weight = _weight_from(scores, count, lowest + step, peak, temperature)
         lowest = tl.where(weight >= budget, lowest + step, lowest)
         above = tl.where(weight >= budget, above, weight)
         step >>= 1
@@ -170,13 +182,8 @@ def survivors(
     return mask & ((ranks > lowest) | fits), left - tl.sum(ties)
 
 
-_HEADER = tl.constexpr(HEADER_WORDS)
-_SEEN, _BIASES, _MASK, _END, _TOP_K = map(tl.constexpr, range(5))
-_REPETITION, _FREQUENCY, _PRESENCE, _TEMPERATURE, _TOP_P, _MIN_P = map(tl.constexpr, range(5, 11))
-
-
 @helper
-def _real(header: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+def _float_option(header: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     return tl.load(header + FIELD).to(tl.float32, bitcast=True)
 
 
@@ -189,12 +196,14 @@ def _pairs(words: tl.tensor, first: tl.tensor, end: tl.tensor) -> tuple[tl.tenso
 
 @helper
 def _penalize(words: tl.tensor, header: tl.tensor, scores: tl.tensor) -> None:
-    end, repetition = tl.load(header + _BIASES), _real(header, _REPETITION)
+    end, repetition = tl.load(header + _BIASES), _float_option(header, _REPETITION)
     for first in range(tl.load(header + _SEEN), end, 2 * SCORES_AT_ONCE):
         ids, counts, held = _pairs(words, first, end)
         values = tl.load(scores + ids, held, other=0.0)
         values = tl.where(values < 0.0, values * repetition, tl.div_rn(values, repetition))
-        lowered = values - counts * _real(header, _FREQUENCY) - _real(header, _PRESENCE)
+        lowered = (
+            values - counts * _float_option(header, _FREQUENCY) - _float_option(header, _PRESENCE)
+        )
         put(scores + ids, tl.where(counts > 0, lowered, values), held, False)
     tl.debug_barrier()
 
@@ -223,12 +232,12 @@ def _keep_best(
 
 @helper
 def _filter(header: tl.tensor, scores: tl.tensor, width: tl.tensor, peak: tl.tensor) -> None:
-    temperature, top_k = _real(header, _TEMPERATURE), tl.load(header + _TOP_K)
-    top_p, min_p = _real(header, _TOP_P), _real(header, _MIN_P)
+    temperature, top_k = _float_option(header, _TEMPERATURE), tl.load(header + _TOP_K)
+    top_p, min_p = _float_option(header, _TOP_P), _float_option(header, _MIN_P)
     if (top_k > 0) & (top_k < width):
         _keep_best(scores, width, top_k.to(tl.int64), None, None)
     if top_p < 1.0:
-        total = weight_from(scores, width, 1, peak, temperature)
+        total = _weight_from(scores, width, 1, peak, temperature)
         budget = (top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64)
         _keep_best(scores, width, tl.maximum(budget, 1), peak, temperature)
     for first in range(0, width, SCORES_AT_ONCE):
@@ -239,7 +248,7 @@ def _filter(header: tl.tensor, scores: tl.tensor, width: tl.tensor, peak: tl.ten
 
 
 @kernel(warps=8)
-def shape(
+def process_logits(
     count: tl.tensor,
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -251,7 +260,7 @@ def shape(
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(count):
         return
-    header, scores = words + row * _HEADER, out + row * out_stride
+    header, scores = words + row * HEADER_WORDS, out + row * out_stride
     for first in range(0, width, SCORES_AT_ONCE):
         columns = first + tl.arange(0, SCORES_AT_ONCE)
         values = tl.load(logits + row * logits_stride + columns, columns < width)
@@ -260,10 +269,8 @@ def shape(
     _penalize(words, header, scores)
     _add_biases(words, header, scores)
     mask = tl.load(header + _MASK)
-    has_mask, peaks = (
-        mask < tl.load(header + _END),
-        tl.full((SCORES_AT_ONCE,), -INFINITY, tl.float32),
-    )
+    has_mask = mask < tl.load(header + _END)
+    peaks = tl.full((SCORES_AT_ONCE,), -INFINITY, tl.float32)
     for first in range(0, width, SCORES_AT_ONCE):
         columns = first + tl.arange(0, SCORES_AT_ONCE)
         bits = tl.load(words + mask + columns // 32, has_mask & (columns < width), other=-1)
@@ -273,7 +280,7 @@ def shape(
         peaks = tl.maximum(peaks, values)
     tl.debug_barrier()
     peak = tl.max(peaks)
-    asked = (tl.load(header + _TOP_K) > 0) | (_real(header, _TOP_P) < 1.0)
-    asked |= _real(header, _MIN_P) > 0.0
-    if asked & (_real(header, _TEMPERATURE) > 0.0) & (tl.abs(peak) < INFINITY):
+    asked = (tl.load(header + _TOP_K) > 0) | (_float_option(header, _TOP_P) < 1.0)
+    asked |= _float_option(header, _MIN_P) > 0.0
+    if asked & (_float_option(header, _TEMPERATURE) > 0.0) & (tl.abs(peak) < INFINITY):
         _filter(header, scores, width, peak)

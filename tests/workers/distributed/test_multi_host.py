@@ -33,7 +33,7 @@ both_transports = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
 def group_on(hosts, folder, transport="shm", **changes):
     spread = replace(spread_over(hosts), **changes)
-    return Group(sum(hosts), transport, str(folder / "meeting"), spread)
+    return Group(sum(hosts), transport, str(folder / "rendezvous"), spread)
 
 
 def join_errors(group):
@@ -187,16 +187,16 @@ def test_a_host_that_cannot_listen_fails_every_rank(tmp_path, transport, address
 
 
 def test_a_host_without_shared_memory_fails_every_rank(tmp_path):
-    (tmp_path / "meeting-1").mkdir()
+    (tmp_path / "rendezvous-1").mkdir()
 
     errors = join_errors(group_on((2, 2), tmp_path))
 
     assert [type(error) for error in errors] == [GroupBrokenError] * 2 + [SetupError] * 2
-    assert all("meeting-1: Is a directory" in str(error) for error in errors)
+    assert all("rendezvous-1: Is a directory" in str(error) for error in errors)
 
 
 @both_transports
-def test_a_board_that_gives_up_fails_the_join(tmp_path, transport):
+def test_a_store_that_gives_up_fails_the_join(tmp_path, transport):
     with pytest.raises(GroupBrokenError, match="could not meet: nobody posted"):
         join(group_on((1, 1), tmp_path, transport, board=MemoryBoard(wait_seconds=0)), 0)
 

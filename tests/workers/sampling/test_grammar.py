@@ -92,7 +92,7 @@ def plain(target):
 
 
 @pytest.mark.parametrize(("tp", "market"), [(1, None), (2, None), (2, "deep")])
-def test_neither_wrong_guesses_nor_other_requests_use_up_a_budget(
+def test_neither_wrong_drafts_nor_other_requests_use_up_a_budget(
     target, stranger, plain, tp, market
 ):
     cost_model = MARKETS[market][0] if market else None
@@ -125,7 +125,7 @@ def test_an_emitted_token_that_the_grammar_forbids_is_an_error(target, token):
         assert len(ranks.ranks[0].grammars) == 0
 
 
-def test_guesses_go_without_masks_once_their_own_budget_is_spent(target):
+def test_drafts_go_without_masks_once_their_own_budget_is_spent(target):
     with LocalRanks(target, None, LIMITS) as ranks:
         ranks.prepare_grammar("key", GRAMMAR, b"Q")
         grammar = ranks.ranks[0].grammars.get("key")
@@ -148,7 +148,7 @@ def test_many_requests_with_a_slow_grammar_do_not_hold_up_another(target, monkey
     monkeypatch.setattr(store, "new_matcher", slowly)
     with LocalRanks(target, None, LIMITS) as ranks:
         (rank,) = ranks.ranks
-        slow = [rank.prepare_grammar(str(n), GRAMMAR) for n in range(2 * store.COMPILING_THREADS)]
+        slow = [rank.prepare_grammar(str(n), GRAMMAR) for n in range(2 * store._COMPILING_THREADS)]
         try:
             quick = LLMatcher.grammar_from_regex("quick")
             assert rank.prepare_grammar("quick", quick).result(20) is None

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from tests.workers.distributed.groups import any_bits, gathered, in_group, shards_of
+from tests.workers.distributed.groups import any_bits, gathered, in_group, shards_of, wait_at_most
 from tests.workers.ops.harness import blank, make_ops, run, same_bytes
 from truedraft_workers.distributed.communicator import Alone, GroupBrokenError
 from truedraft_workers.distributed.group import join
@@ -22,7 +22,7 @@ both_transports = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
 
 def on_every_rank(folder, transport, size, work):
-    return in_group(Group(size, transport, str(folder / "meeting")), work)
+    return in_group(Group(size, transport, str(folder / "rendezvous")), work)
 
 
 @both_transports
@@ -98,11 +98,10 @@ def test_a_rank_that_has_left_cannot_gather(tmp_path, transport):
 
 @both_transports
 def test_a_rank_that_never_joins_is_given_up_on(tmp_path, monkeypatch, transport):
-    for module in ("shared_memory", "meeting"):
-        monkeypatch.setattr(f"truedraft_workers.comm.{module}.WAIT_SECONDS", 1)
+    wait_at_most(monkeypatch, 1)
 
     with pytest.raises(GroupBrokenError):
-        join(Group(2, transport, str(tmp_path / "meeting")), 0)
+        join(Group(2, transport, str(tmp_path / "rendezvous")), 0)
 
 
 @both_transports
@@ -126,8 +125,8 @@ def test_shared_memory_has_no_file_for_a_killed_rank_to_leave(tmp_path):
 
 
 @both_transports
-def test_a_meeting_file_that_cannot_be_created_is_named(tmp_path, transport):
-    path = str(tmp_path / "absent" / "meeting")
+def test_a_rendezvous_file_that_cannot_be_created_is_named(tmp_path, transport):
+    path = str(tmp_path / "absent" / "rendezvous")
 
     with pytest.raises(SetupError, match=f"{re.escape(path)}: No such file or directory"):
         join(Group(2, transport, path), 0)
@@ -138,7 +137,7 @@ def test_shared_memory_without_room_is_refused_and_removed(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
         with pytest.raises(SetupError, match=r"File too large; .* --transport gloo"):
-            join(Group(2, "shm", str(tmp_path / "meeting")), 0)
+            join(Group(2, "shm", str(tmp_path / "rendezvous")), 0)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -154,7 +153,7 @@ def test_a_row_wider_than_a_slot_is_refused(tmp_path):
     on_every_rank(tmp_path, "shm", 2, work)
 
 
-def test_a_group_of_one_needs_no_meeting():
+def test_a_group_of_one_needs_no_rendezvous():
     comm, whole = join(Group(), 0), any_bits(2, 5, seed=0)
 
     assert isinstance(comm, Alone)
