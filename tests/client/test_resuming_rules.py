@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
@@ -215,14 +214,12 @@ def test_another_template_is_refused(broken, listen, tmp_path, before):
         next(stream)
 
 
-def test_a_stream_keeps_the_date_with_which_it_began(broken, listen, tmp_path, monkeypatch):
-    service = with_template(tmp_path, "{{ strftime_now('%Y') }}")
+def test_a_stream_keeps_the_date_with_which_it_began(broken, listen, tmp_path):
+    service = with_template(tmp_path, "{{ strftime_now('%M%S%f') }}")
     stream, before = broken(service=service)
-    clock = SimpleNamespace(now=lambda: datetime(1999, 1, 1))
-    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
     with scripted_server(ScriptedReplica(goes_on), listen, service) as second:
         assert text_of(stream) == "b"
-        assert bytes(second.client.tokenize(messages=HELLO)) == b"1999hi"
+        assert tuple(second.client.tokenize(messages=HELLO)) != before.prompt_ids
     assert second.replica.next_arrival().prompt_ids == before.prompt_ids
 
 

@@ -13,7 +13,7 @@ from truedraft_cluster.frontend.chat_template import built_in_template
 from truedraft_cluster.protocol.engine import Finish, SpecStats, Update
 from truedraft_cluster.protocol.request import Chat, Message
 from truedraft_cluster.structured.detect import detect_formats
-from truedraft_cluster.structured.reply_parser import reply_shape
+from truedraft_cluster.structured.reply_parser import ReplyParser, reply_shape
 from truedraft_cluster.structured.syntax import DSML, MARKERS
 
 EOS_ID = 256
@@ -115,7 +115,7 @@ def shape_of(tokenizer, *, constrained=False, thinking=None, question="Hi", **ch
         **({} if thinking is None else {"enable_thinking": thinking}),
     )
     formats = detect_formats(tokenizer, "auto", "auto")
-    return reply_shape(formats, tokenizer, chat, prompt, tokenizer.encode(prompt), constrained)
+    return reply_shape(formats, chat, prompt, tokenizer.encode(prompt), constrained)
 
 
 def token_pieces(tokenizer, ids):
@@ -127,7 +127,7 @@ def token_pieces(tokenizer, ids):
 
 def parse_reply(shape, ids, pieces, ends=None, *, choice=0, seed="7", **parser_options):
     """Feeds the tokens in updates that end at `ends`, by default one each, and joins the deltas."""
-    parser = shape.parser(seed, **parser_options)
+    parser = ReplyParser(shape, seed, **parser_options)
     finish = Finish("stop", len(ids), SpecStats(0, 0, 0, 0.0, 0.0, ()), 0.0, 0.0, None)
     deltas, start = [], 0
     for end in count(1) if ends is None else (*ends, len(ids)):

@@ -5,7 +5,6 @@ from functools import cache
 from huggingface_hub import hf_hub_download
 
 from tests.support.vocabularies import PUBLISHED, tokenizer_folder
-from truedraft_cluster.frontend.executors import Budget
 from truedraft_cluster.frontend.tokenizer import PromptEncoder
 from truedraft_cluster.protocol.request import Chat, Message, ToolCall
 from truedraft_workers.loader.tokenizer import load_tokenizer
@@ -17,7 +16,7 @@ class Prompter:
         self.encoder = PromptEncoder(tokenizer, self.backend.get_vocab_size(), 2**20)
 
     def encode(self, *messages, **chat):
-        return self.encoder.encode(Chat(messages, **chat), Budget())
+        return self.encoder.encode(Chat(messages, **chat))
 
     def ids(self, *messages, **chat):
         return list(self.encode(*messages, **chat).ids)

@@ -1,4 +1,4 @@
-"""Admits requests to the fleet, and sorts its updates back out by request."""
+"""Admits requests to the queue, and routes the replicas' updates back to their requests."""
 
 import asyncio
 import logging
@@ -29,13 +29,13 @@ _T = TypeVar("_T")
 logger = logging.getLogger(__name__)
 
 
-class Ticket:
-    """An admitted request's inbox. A slow reader holds up nobody: its `account` bounds it."""
+class RequestHandle:
+    """Queues an admitted request's updates. Its `account` bounds what a slow reader piles up."""
 
     def __init__(self, choices: int, name: str | None, account: Account, stream: bool) -> None:
         key = uuid.uuid4().hex
         self.name = name or key
-        # Never the client's name, whose last use may still have updates on their way.
+        # These are not made from the client's name, whose last use may still have updates coming.
         self.choice_ids = (key, *(f"{key}-{index}" for index in range(1, choices)))
         self.account = account
         self.submitted = False
@@ -81,11 +81,11 @@ class Ticket:
         return None
 
     async def updates(self) -> AsyncIterator[tuple[int, Update]]:
-        """Each with its choice. Ends when all have finished, or raises a `RequestError`."""
+        """Yields each with its choice. Ends when all have finished, or raises a `RequestError`."""
         unfinished = len(self.choice_ids)
         while unfinished:
             if not self.inbox.empty():
-                await asyncio.sleep(0)  # A reader that catches up would never let go of the loop.
+                await asyncio.sleep(0)  # Otherwise a backlog would hold up the event loop.
             item = await self.inbox.get()
             if isinstance(item, RequestError):
                 raise item
@@ -104,14 +104,14 @@ def _joined(updates: list[Update]) -> Update:
 
 
 class Dispatcher:
-    """Lives on the fleet's event loop."""
+    """Keeps the requests that are in flight. It lives on the replica pool's event loop."""
 
     def __init__(self, replica_pool: ReplicaPool, logs_requests: bool = False) -> None:
         self._replica_pool = replica_pool
         self._logs_requests = logs_requests
         replica_pool.ledger.listener = self._receive
-        self._unfinished: dict[str, tuple[Ticket, int]] = {}
-        self._named: dict[tuple[str, str], Ticket] = {}
+        self._unfinished: dict[str, tuple[RequestHandle, int]] = {}
+        self._named: dict[tuple[str, str], RequestHandle] = {}
         """By tenant and name."""
         self._places = 0
         self._emptied = asyncio.Event()
@@ -124,7 +124,7 @@ class Dispatcher:
         name: str | None = None,
         account: Account | None = None,
         stream: bool = True,
-    ) -> Iterator[Ticket]:
+    ) -> Iterator[RequestHandle]:
         """Holds a place in the queue for each choice. Leaving cancels those that have not ended."""
         account = account or Account(Memory())
         if reason := self._closed_reason or self._replica_pool.refusal:
@@ -139,46 +139,46 @@ class Dispatcher:
                 f"the queue is full: the server runs {running} requests at once and lets "
                 f"{MAX_QUEUED_REQUESTS} more wait"
             )
-        ticket = Ticket(choices, name, account, stream)
-        self._named[account.tenant, ticket.name] = ticket
-        self._unfinished |= {id_: (ticket, index) for index, id_ in enumerate(ticket.choice_ids)}
+        handle = RequestHandle(choices, name, account, stream)
+        self._named[account.tenant, handle.name] = handle
+        self._unfinished |= {id_: (handle, index) for index, id_ in enumerate(handle.choice_ids)}
         self._places += 1
         self._emptied.clear()
         try:
-            yield ticket
+            yield handle
         finally:
-            self._end(ticket)
-            ticket.discard()
+            self._end(handle)
+            handle.discard()
             self._places -= 1
             if not self._places:
                 self._emptied.set()
 
-    def submit(self, ticket: Ticket, choices: Sequence[EngineRequest]) -> None:
-        """Sends the requests that have the ticket's `choice_ids`, unless it has already ended."""
-        if self._replica_pool.refusal and not ticket.ended.is_set():
-            self._fail(ticket, UnavailableError(self._replica_pool.refusal))
-        if not ticket.ended.is_set():
-            ticket.submitted = True
+    def submit(self, handle: RequestHandle, choices: Sequence[EngineRequest]) -> None:
+        """Sends the requests that have the handle's `choice_ids`, unless it has already ended."""
+        if self._replica_pool.refusal and not handle.ended.is_set():
+            self._fail(handle, UnavailableError(self._replica_pool.refusal))
+        if not handle.ended.is_set():
+            handle.submitted = True
             for request in choices:
-                self._replica_pool.ledger.submit(request, ticket.name)
+                self._replica_pool.ledger.submit(request, handle.name)
 
     def abort(self, name: str, tenant: str) -> bool:
         """Whether such a request was in flight. Its choices end with the reason `abort`."""
-        ticket = self._named.get((tenant, name))
-        if ticket is None:
+        handle = self._named.get((tenant, name))
+        if handle is None:
             return False
-        if ticket.submitted:
-            self._cancel_in_replica(ticket)
+        if handle.submitted:
+            self._cancel_in_replica(handle)
         else:
-            for choice_id in ticket.choice_ids:
+            for choice_id in handle.choice_ids:
                 self._deliver(aborted(choice_id))
         return True
 
     def fail_all(self, reason: str) -> None:
-        """Later requests too."""
+        """Fails the open requests, and refuses later ones."""
         self._closed_reason = reason
-        for ticket in list(self._named.values()):
-            self._fail(ticket, UnavailableError(reason))
+        for handle in list(self._named.values()):
+            self._fail(handle, UnavailableError(reason))
 
     async def drain(self, reason: str) -> None:
         """Refuses new requests, and waits until the others have been read to their end."""
@@ -186,25 +186,25 @@ class Dispatcher:
         if self._places:
             await self._emptied.wait()
 
-    def _receive(self, choice_id: str, news: Update | ReplicaLostError) -> None:
+    def _receive(self, choice_id: str, outcome: Update | ReplicaLostError) -> None:
         # A cancelled request's updates go on until the replica hears of it.
         if choice_id not in self._unfinished:
             return
-        if isinstance(news, Update):
-            self._deliver(news)
+        if isinstance(outcome, Update):
+            self._deliver(outcome)
         else:
-            self._fail(self._unfinished[choice_id][0], UnavailableError(str(news)))
+            self._fail(self._unfinished[choice_id][0], UnavailableError(str(outcome)))
 
     def _deliver(self, update: Update) -> None:
-        ticket, choice = self._unfinished[update.request_id]
+        handle, choice = self._unfinished[update.request_id]
         if update.finish is not None or update.error is not None:
             del self._unfinished[update.request_id]
         if update.error is not None:
-            _log(logging.WARNING, ticket, f"failed: {update.error}")
-            self._fail(ticket, GenerationError(update.error))
+            _log(logging.WARNING, handle, f"failed: {update.error}")
+            self._fail(handle, GenerationError(update.error))
             return
         if self._logs_requests and (finish := update.finish):
-            figures = {
+            stats = {
                 "choice": choice,
                 "reason": finish.reason,
                 "completion_tokens": finish.completion_tokens,
@@ -212,39 +212,39 @@ class Dispatcher:
                 "ttft_seconds": round(finish.ttft_seconds, 3),
                 "decode_seconds": round(finish.decode_seconds, 3),
             }
-            shown = ", ".join(f"{name} {value}" for name, value in figures.items())
-            _log(logging.INFO, ticket, f"ended: {shown}", **figures)
-        ticket.put(choice, update)
-        if update.finish is not None and not self._open_choices(ticket):
-            self._end(ticket)
+            shown = ", ".join(f"{name} {value}" for name, value in stats.items())
+            _log(logging.INFO, handle, f"ended: {shown}", **stats)
+        handle.put(choice, update)
+        if update.finish is not None and not self._open_choices(handle):
+            self._end(handle)
 
-    def _fail(self, ticket: Ticket, failure: RequestError) -> None:
-        ticket.failure = failure
-        ticket.inbox.put_nowait(failure)
-        self._end(ticket)
+    def _fail(self, handle: RequestHandle, failure: RequestError) -> None:
+        handle.failure = failure
+        handle.inbox.put_nowait(failure)
+        self._end(handle)
 
-    def _end(self, ticket: Ticket) -> None:
-        if ticket.ended.is_set():
+    def _end(self, handle: RequestHandle) -> None:
+        if handle.ended.is_set():
             return
-        ticket.ended.set()
-        if self._logs_requests and self._open_choices(ticket):
-            cause = "was cancelled" if ticket.submitted else "never started"
-            _log(logging.INFO, ticket, "was cut short" if ticket.failure else cause)
-        if ticket.submitted:
-            self._cancel_in_replica(ticket)
-        del self._named[ticket.account.tenant, ticket.name]
-        for choice_id in self._open_choices(ticket):
+        handle.ended.set()
+        if self._logs_requests and self._open_choices(handle):
+            cause = "was cancelled" if handle.submitted else "never started"
+            _log(logging.INFO, handle, "was cut short" if handle.failure else cause)
+        if handle.submitted:
+            self._cancel_in_replica(handle)
+        del self._named[handle.account.tenant, handle.name]
+        for choice_id in self._open_choices(handle):
             del self._unfinished[choice_id]
 
-    def _cancel_in_replica(self, ticket: Ticket) -> None:
-        for choice_id in self._open_choices(ticket):
+    def _cancel_in_replica(self, handle: RequestHandle) -> None:
+        for choice_id in self._open_choices(handle):
             self._replica_pool.ledger.cancel(choice_id)
 
-    def _open_choices(self, ticket: Ticket) -> list[str]:
-        return [choice_id for choice_id in ticket.choice_ids if choice_id in self._unfinished]
+    def _open_choices(self, handle: RequestHandle) -> list[str]:
+        return [choice_id for choice_id in handle.choice_ids if choice_id in self._unfinished]
 
 
-def _log(level: int, ticket: Ticket, event: str, **fields: object) -> None:
+def _log(level: int, handle: RequestHandle, event: str, **fields: object) -> None:
     # Quoted and escaped, because a client chose the name.
-    extra = {"request_id": ticket.name, **fields}
-    logger.log(level, "request %a %s", ticket.name, event, extra=extra)
+    extra = {"request_id": handle.name, **fields}
+    logger.log(level, "request %a %s", handle.name, event, extra=extra)

@@ -1,9 +1,13 @@
-"""Renders a chat. transformers runs the template, in Jinja's immutable sandbox."""
+"""Checks a chat's messages and tools, and renders them with the model's chat template.
+
+transformers runs the template, in Jinja's immutable sandbox.
+"""
 
 import inspect
 import json
 import re
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, cast
@@ -15,22 +19,19 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from truedraft_cluster.config import ToolFormat
-from truedraft_cluster.frontend.control_tokens import ControlTokens, Rendered
-from truedraft_cluster.frontend.conversation import (
-    PROBE_TOOLS,
-    Folding,
-    Json,
-    check_text,
-    template_messages,
-    template_tools,
-)
-from truedraft_cluster.frontend.executors import Budget
-from truedraft_cluster.protocol.errors import InvalidRequestError, blaming, log_ignored
-from truedraft_cluster.protocol.request import Chat
+from truedraft_cluster.frontend.control_tokens import MARK, ControlTokens, Rendered
+from truedraft_cluster.frontend.folding import PROBE_TOOLS, Folding, Json
+from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
+from truedraft_cluster.protocol.json_input import parse_json
+from truedraft_cluster.protocol.limits import MAX_MESSAGES, check_size
+from truedraft_cluster.protocol.request import Chat, Message, Tool, ToolCall
+from truedraft_cluster.structured.syntax import THINK_END, THINK_START
+from truedraft_cluster.structured.tools import check_tool_count, check_tools
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.tokenizer import load_tokenizer
 from truedraft_workers.utils.startup import SetupError
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED_NAMES = frozenset(
     (
         "messages",
@@ -40,7 +41,7 @@ _RESERVED_NAMES = frozenset(
         *inspect.signature(render_jinja_template).parameters,
     )
 ) - {"documents"}
-# In other servers these change the prompt, whatever the template reads.
+# Other servers let these change the prompt whatever the template reads, so we cannot ignore them.
 _FIXED = {"add_generation_prompt": True, "continue_final_message": False, "chat_template": None}
 # A tag that transformers adds to Jinja. Like `with`, it only encloses text.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
@@ -50,7 +51,7 @@ _BUILT_IN = {"deepseek_v4": Path(__file__).parent / "templates" / "deepseek_v4.j
 
 
 def load_chat_tokenizer(target: Checkpoint, template: str | None = None) -> PreTrainedTokenizerFast:
-    """With `template`, or else the checkpoint's, or else ours. Raises `SetupError`."""
+    """Its template is the given one, or else the checkpoint's, or else a built-in one."""
     tokenizer = load_tokenizer(target.folder)
     tokenizer.chat_template = (
         template or tokenizer.chat_template or built_in_template(target.config.model_type)
@@ -80,17 +81,18 @@ def read_chat_template(path: Path) -> str:
     return source
 
 
-def template_reads(tokenizer: PreTrainedTokenizerFast, name: str) -> bool:
+def template_variables(tokenizer: PreTrainedTokenizerFast) -> frozenset[str]:
+    """The variables that any of the tokenizer's templates reads, and that a request may set."""
     named = tokenizer.chat_template or ""
     sources = named.values() if isinstance(named, dict) else [named]
     try:
-        return any(name in _names_read(source) for source in sources)
+        return frozenset(name for s in sources for name in _names_read(s) if name not in _FIXED)
     except jinja2.TemplateError:
-        return False  # Rendering reports it.
+        return frozenset()  # Rendering reports it.
 
 
 class ChatTemplate:
-    """One of a checkpoint's templates, used with tools or without. Threads may share it."""
+    """One of a checkpoint's templates, used with tools or without."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerFast, with_tools: bool, tool_format: ToolFormat
@@ -115,27 +117,29 @@ class ChatTemplate:
         }
         self._folding = Folding(partial(self._run, tools=tools, variables={}), tool_format)
 
-    def render(self, chat: Chat, budget: Budget) -> Rendered:
-        messages = template_messages(chat.messages, budget)
-        tools = template_tools(chat.tools, budget)
+    def compile(self) -> None:
+        """Fills transformers' cache of compiled templates, by rendering no conversation."""
+        render_jinja_template([], chat_template=self.control_tokens.marked_source)
+
+    def render(self, chat: Chat) -> Rendered:
+        messages = _template_messages(chat.messages)
+        tools = _template_tools(chat.tools)
         variables = self._variables(chat.template_kwargs)
 
         def text(shown: list[Json] | None) -> str:
             run = partial(self._run, tools=shown, variables=variables)
             return self._folding.render(messages, run)
 
-        with budget.timing_template():
-            marked = text(tools if shows_tools(chat) else None)
-            if tools and chat.tool_choice == "auto":
-                are_named = any(tool.name in marked for tool in chat.tools)
-                if "tools" not in self._names or (not are_named and marked == text([])):
-                    raise InvalidRequestError(
-                        "the model's chat template never reads tools, or leaves these out, so the "
-                        "model would not see them: force a call with tool_choice, or start the "
-                        "server with --chat-template",
-                        param="tools",
-                    )
-        budget.allow(len(marked))
+        marked = text(tools if shows_tools(chat) else None)
+        if tools and chat.tool_choice == "auto":
+            are_named = any(tool.name in marked for tool in chat.tools)
+            if "tools" not in self._names or (not are_named and marked == text([])):
+                raise InvalidRequestError(
+                    "the model's chat template never reads tools, or leaves these out, so the "
+                    "model would not see them: force a call with tool_choice, or start the "
+                    "server with --chat-template",
+                    param="tools",
+                )
         return self.control_tokens.read_marks(marked)
 
     def _run(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
@@ -159,15 +163,115 @@ class ChatTemplate:
             raise InvalidRequestError(
                 f"chat_template_kwargs cannot set {name}: the server does", param="template_kwargs"
             )
-        log_ignored(f"chat_template_kwargs.{name}" for name in given if name not in read)
         with blaming("template_kwargs"):
-            check_text("chat_template_kwargs", json.dumps(read, ensure_ascii=False))
+            _check_text("chat_template_kwargs", json.dumps(read, ensure_ascii=False))
         return read
 
 
 def shows_tools(chat: Chat) -> bool:
-    """A model that is shown tools calls them, whatever the request says."""
+    """`tool_choice` none hides the tools, because a model that sees them would call them."""
     return bool(chat.tools) and chat.tool_choice != "none"
+
+
+def check_chat_size(chat: Chat) -> None:
+    """Checks the length of each list before it reads any of the items."""
+    check_size("messages", chat.messages, MAX_MESSAGES)
+    calls = sum(len(message.tool_calls) for message in chat.messages)
+    if calls > MAX_MESSAGES:
+        raise InvalidRequestError(
+            f"messages have {calls} tool_calls, over the limit of {MAX_MESSAGES}",
+            param="messages",
+        )
+    check_tool_count(chat.tools)
+
+
+def _template_messages(messages: Sequence[Message]) -> list[Json]:
+    if not messages:
+        raise InvalidRequestError("the prompt is empty: it has no messages", param="messages")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _template_tools(tools: Sequence[Tool]) -> list[Json]:
+    check_tools(tools)
+    return [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
+
+
+def _check_text(where: str, *texts: str | None) -> None:
+    """Refuses lone surrogates, so that no client's text can hold a `MARK`."""
+    try:
+        "".join(filter(None, texts)).encode()
+    except UnicodeError:
+        raise InvalidRequestError(
+            f"{where} has a lone surrogate, which is not a character"
+        ) from None
+
+
+def _message(message: Message, where: str) -> Json:
+    if message.role not in _ROLES:
+        raise InvalidRequestError(
+            f"{where} has the unknown role {reprlib.repr(message.role)}; "
+            f"the roles are {', '.join(_ROLES)}",
+            param=f"{where}.role",
+        )
+    for field, role in (
+        ("tool_calls", "assistant"),
+        ("reasoning", "assistant"),
+        ("tool_call_id", "tool"),
+    ):
+        if getattr(message, field) and message.role != role:
+            raise InvalidRequestError(
+                f"{where} has {field}, which only the role {role} may have",
+                param=f"{where}.{field}",
+            )
+    with blaming(where):
+        _check_text(where, message.content, message.name, message.reasoning, message.tool_call_id)
+        calls = [
+            _call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)
+        ]
+    # Templates ask whether a key is there, so an unset one must not be.
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+    }
+    role = "system" if message.role == "developer" else message.role
+    content = _with_reasoning_marked(message.content) if role == "assistant" else message.content
+    turn: Json = {"role": role, "content": content}
+    return turn | {key: value for key, value in optional.items() if value}
+
+
+def _with_reasoning_marked(content: str) -> str:
+    """An earlier answer may start with its reasoning, whose markers the model itself wrote."""
+    if not (content.lstrip().startswith(THINK_START) and THINK_END in content):
+        return content
+    for marker in (THINK_START, THINK_END):
+        content = content.replace(marker, MARK + marker, 1)
+    return content
+
+
+def _call(call: ToolCall, where: str) -> Json:
+    _check_text(where, call.id, call.name, call.arguments)
+    try:
+        arguments = parse_json(call.arguments.strip() or "{}", where)
+    except InvalidRequestError:
+        arguments = None
+    # A call that max_tokens cut short comes back as history, and templates need an object.
+    if not isinstance(arguments, dict):
+        arguments = {"raw_arguments": call.arguments}
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _tool(tool: Tool, where: str) -> Json:
+    with blaming(f"{where}.description"):
+        _check_text(where, tool.description)
+    function: Json = {"name": tool.name}
+    if tool.description is not None:
+        function["description"] = tool.description
+    if tool.parameters is not None:
+        function["parameters"] = parse_json(tool.parameters, f"{where}.parameters")
+    return {"type": "function", "function": function}
 
 
 def _failure(error: Exception) -> InvalidRequestError:

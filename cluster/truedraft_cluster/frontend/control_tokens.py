@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 
 from truedraft_cluster.structured.syntax import MARKERS, WHITESPACE
 
-ROLES = ("system", "user", "assistant", "tool")
+_ROLES = ("system", "user", "assistant", "tool")
 MARK = "\ud800"
 """Comes before a control token. It is a lone surrogate, which no request may hold."""
 _PIECE_MARK = "\ud801"
@@ -43,7 +43,7 @@ class Rendered:
 
 
 class ControlTokens:
-    """Those of one template. Threads may share it."""
+    """Marks the control tokens that one template writes, and tokenizes what it rendered."""
 
     def __init__(self, tokenizer: Tokenizer, source: str, named: Collection[str]) -> None:
         """`named` has the tokens that the template gets as variables, such as `eos_token`."""
@@ -91,9 +91,8 @@ class ControlTokens:
         return Rendered("".join(parts), marks)
 
     def encode(self, text: str, marks: Set[int]) -> list[int]:
-        """The tokenizer's ids, but for each stretch that has an unmarked control token."""
-        # Unlike `encode`, the batch call lets go of the GIL, which the event loop needs.
-        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        """Tokenizes as usual, except that a control token without a mark stays plain text."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
         found: list[int] = encoding.ids
         ids: list[int] = []
         first = start = 0
@@ -133,11 +132,11 @@ class _PlainTokenizer:
         self._full_ids = {plain.token_to_id(token.content): id_ for id_, token in kept.items()}
 
     def encode(self, text: str, before: AddedToken | None, after: AddedToken | None) -> list[int]:
-        """Of the text between two control tokens."""
+        """Tokenizes the text between two control tokens."""
         text = text.rstrip() if after and after.lstrip else text
         if before:
             text = self._stand_ins[before.normalized] + (text.lstrip() if before.rstrip else text)
-        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
         ids: list[int] = []
         for index, id_ in enumerate(encoding.ids):
             if index or not before:
@@ -147,7 +146,8 @@ class _PlainTokenizer:
     def _spelled(self, id_: int, text: str, encoding: Encoding, index: int) -> list[int]:
         if id_ in self._full_ids or id_ not in self._control:
             return [self._full_ids.get(id_, id_)]
-        # The base vocabulary has it too. As the id of unknown characters, it stays.
+        # The base vocabulary has this control token too, so it must be spelled out, unless it
+        # stands for unknown characters here.
         content = self._control[id_].content
         left, right = encoding.token_to_chars(index) or (0, 0)
         if content not in text[left:right]:
@@ -156,7 +156,7 @@ class _PlainTokenizer:
 
 
 def _is_word(token: str) -> bool:
-    """Or a space, or one character. A mark before it would break the template's keys and roles."""
+    """A mark before a word, a space or one character would break the template's keys and roles."""
     return re.fullmatch(r"[a-z]*|.", token.strip()) is not None
 
 
@@ -168,10 +168,10 @@ def _literal(kind: str, text: str) -> str:
 
 
 def _pieced(tokens: Set[str], literals: Set[str]) -> Iterator[tuple[str, str]]:
-    """The tokens that two literals make around a role or a third, each with its first piece."""
+    """The tokens that a template may join from pieces, each with its first piece."""
     pieces = {piece for literal in literals for piece in re.split(_FORMAT_FIELD, literal)}
     joined = "\0".join(("", *pieces, ""))
-    middles = {piece.lower() for piece in (*pieces, *ROLES, "")}
+    middles = {piece.lower() for piece in (*pieces, *_ROLES, "")}
     heads = {token[:cut] for token in tokens for cut in range(1, len(token))}
     heads = {head for head in heads if head + "\0" in joined}
     for token in tokens:

@@ -1,23 +1,28 @@
-"""Validates a request and fills in its defaults.
+"""Validates a `GenerationRequest`, fills in its defaults, and makes its `EngineRequest`s.
 
-Checks how a request wants its tokens chosen, and fills in the checkpoint's defaults.
+`InputProcessor` runs in worker processes, because it renders templates and tokenizes.
 """
 
 import hashlib
 import json
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
 from truedraft_cluster.frontend import resume as resuming
-from truedraft_cluster.frontend.executors import Budget
 from truedraft_cluster.frontend.tokenizer import EncodedPrompt, PromptEncoder, Vocabulary
 from truedraft_cluster.protocol.engine import EngineRequest, ReplicaInfo
-from truedraft_cluster.protocol.errors import ContextLengthError, InvalidRequestError, log_ignored
+from truedraft_cluster.protocol.errors import (
+    MAX_LOGGED_NAMES,
+    ContextLengthError,
+    InvalidRequestError,
+    log_ignored,
+)
 from truedraft_cluster.protocol.limits import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
@@ -31,16 +36,7 @@ from truedraft_cluster.protocol.limits import (
     check_token,
     check_tokens,
 )
-from truedraft_cluster.protocol.request import (
-    Chat,
-    Constraint,
-    GenerationRequest,
-    JsonObject,
-    JsonSchema,
-    OneOf,
-    Regex,
-    Tokens,
-)
+from truedraft_cluster.protocol.request import Chat, GenerationRequest, Tokens
 from truedraft_cluster.structured.detect import Formats, template_text
 from truedraft_cluster.structured.grammar import Grammar, build_grammar
 from truedraft_cluster.structured.reply_parser import RAW, ReplyShape, reply_shape
@@ -53,6 +49,30 @@ _MIN_TEMPERATURE = 1e-6
 _MAX_BIAS = 100
 # JSON readers hold numbers as doubles, which would round a wider seed.
 _DRAWN_SEED_BITS = 53
+_MAX_USER_CHARACTERS = 2**14
+_SWITCHES = ("enable_thinking", "thinking")
+"""The variables by which templates turn reasoning on and off."""
+_EFFORT_VARIABLES = ("reasoning_effort", *_SWITCHES)
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessedRequest:
+    """What goes to a replica, and what the front door needs to read the answer."""
+
+    choices: tuple[EngineRequest, ...]
+    shape: ReplyShape
+    resume_key: str
+    max_tokens: int
+    """The request's. The choices have less if they are resumed in a shorter context."""
+    warnings: tuple[str, ...]
+
+
+def check_admissible(request: GenerationRequest) -> None:
+    """Checks the two options that admission reads, before the rest is processed."""
+    check_range("n", request.n, 1, MAX_CHOICES)
+    if request.request_id is not None:
+        length = len(request.request_id)
+        check_range("request_id", length, 1, MAX_NAME_CHARACTERS, "the length of request_id")
 
 
 def choose_seed(asked: int | None) -> int:
@@ -62,96 +82,61 @@ def choose_seed(asked: int | None) -> int:
     return asked
 
 
-def resolve_sampling(
-    request: GenerationRequest, seed: int, defaults: GenerationConfig, vocab_size: int
-) -> SamplingParams:
-    """For choice 0."""
-    values: dict[str, Any] = {}
-    for name, value in {**defaults.sampling, **request.sampling}.items():
-        option = SAMPLING_OPTIONS[name]
-        if option.high == math.inf:
-            check_at_least(name, int(value), int(option.low))
-        else:
-            check_range(name, value, option.low, option.high)
-        values[name] = option.kind(value)
-    if values.get("temperature", 0) < _MIN_TEMPERATURE:
-        values["temperature"] = 0.0
-    if values.get("top_p") == 0:
-        values.update(top_k=1, top_p=1.0)
-    if not 0 < values.get("top_k", 0) < vocab_size:
-        values["top_k"] = 0
-    return SamplingParams(
-        **values,
-        seed=seed,
-        logit_bias=_logit_bias(request.logit_bias, defaults, vocab_size),
-    )
+def log_unread_options(chat: Chat, template_variables: Set[str]) -> None:
+    """Logs the options that the template never reads. A worker has no log in which to do so."""
+    unread = (name for name in chat.template_kwargs if name not in template_variables)
+    log_ignored(f"chat_template_kwargs.{name}" for name in islice(unread, MAX_LOGGED_NAMES))
+    if chat.reasoning_effort and template_variables.isdisjoint(_EFFORT_VARIABLES):
+        log_ignored(["reasoning_effort"])
 
 
-def _logit_bias(
-    asked: Mapping[int, float], defaults: GenerationConfig, vocab_size: int
-) -> tuple[tuple[int, float], ...]:
-    check_size("logit_bias", asked, MAX_LOGIT_BIASES)
-    for token, bias in asked.items():
-        check_token("logit_bias", token, vocab_size, "in logit_bias")
-        check_range("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, f"logit_bias for token {token}")
-    biases = {**dict(defaults.logit_bias), **asked}
-    return tuple(sorted((token, float(bias)) for token, bias in biases.items() if bias))
-
-
-_MAX_USER_CHARACTERS = 2**14
-_SWITCHES = ("enable_thinking", "thinking")
-"""The variables by which templates turn reasoning on and off."""
-
-
-@dataclass(frozen=True, slots=True)
-class Resolved:
-    choices: tuple[EngineRequest, ...]
-    shape: ReplyShape
-    skip_special_tokens: bool
-    resume_key: str
-    max_tokens: int
-    """More than that of the choices if they are resumed in a shorter context."""
-    warnings: tuple[str, ...]
-
-
-def check_admissible(request: GenerationRequest) -> None:
-    """Checks the two options that it takes to queue a request."""
-    check_range("n", request.n, 1, MAX_CHOICES)
-    if request.request_id is not None:
-        length = len(request.request_id)
-        check_range("request_id", length, 1, MAX_NAME_CHARACTERS, "the length of request_id")
-
-
-@dataclass(frozen=True)
 class InputProcessor:
-    tokenizer: PreTrainedTokenizerFast
-    prompts: PromptEncoder
-    vocabulary: Vocabulary
-    formats: Formats
-    defaults: GenerationConfig
-    replica: ReplicaInfo
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        vocab_size: int,
+        formats: Formats,
+        defaults: GenerationConfig,
+        replica: ReplicaInfo,
+        template_seconds: float,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.formats = formats
+        self.defaults = defaults
+        self.replica = replica
+        self.vocabulary = Vocabulary(tokenizer, vocab_size)
+        self.prompts = PromptEncoder(
+            tokenizer, vocab_size, replica.context_length, template_seconds
+        )
+        self.prompts.warm_up()
 
-    def resolve(
-        self, request: GenerationRequest, choice_ids: tuple[str, ...], seed: int, budget: Budget
-    ) -> Resolved:
-        """Blocks while it tokenizes. Raises `InvalidRequestError`."""
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[int, ...]:
+        return self.prompts.tokenize(prompt, add_special_tokens)
+
+    def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        return self.vocabulary.decode(ids, skip_special_tokens)
+
+    def process(
+        self, request: GenerationRequest, choice_ids: tuple[str, ...], seed: int
+    ) -> ProcessedRequest:
+        """Raises `InvalidRequestError` or `ResumeError`."""
         if request.resume:
             resuming.check_server(request.resume, request.max_tokens or 0, self.replica)
         sampling = resolve_sampling(request, seed, self.defaults, self.vocabulary.size)
         self._check_options(request)
         if isinstance(request.prompt, Chat):
             request = replace(request, prompt=self._with_reasoning_effort(request.prompt))
-        prompt = self._prompt(request, budget)
+        prompt = self._prompt(request)
         max_tokens = self._max_tokens(request, len(prompt.ids))
         shape = self._shape(request, prompt)
         shown = shape.shown_special_ids
         if not request.skip_special_tokens:
             shown |= frozenset(self.vocabulary.special_ids.values())
         stop, stop_token_ids = self._stops(request, shown)
-        grammar = self._grammar(request, shape, budget)
+        grammar = self._grammar(request, shape)
         is_chat = isinstance(request.prompt, Chat)
         if is_chat and not request.ignore_eos:
-            stop_token_ids |= self.formats.end_of_turn - self.defaults.eos_token_ids
+            stop_token_ids |= self.prompts.end_of_turn - self.defaults.eos_token_ids
         first = EngineRequest(
             id=choice_ids[0],
             prompt_ids=prompt.ids,
@@ -170,43 +155,43 @@ class InputProcessor:
             prompt_logprobs=request.prompt_logprobs,
             grammar=grammar.lark if grammar else None,
             width=request.width,
-            prediction=self.prompts.encode_prediction(request.prediction or "", budget),
+            prediction=self.prompts.encode_prediction(request.prediction or ""),
             cache_salt=_cache_scope(request),
         )
         eos_token_ids, template = self.defaults.eos_token_ids, self._dated_template(request)
         key = resuming.resume_key(first, shape, self.formats.tool, eos_token_ids, template)
         if resume := request.resume:
             resuming.check_same_key(resume, key)
-            budget.allow(sum(len(progress.token_ids) for progress in resume.choices))
-            # Contexts that follow free memory differ a little, and few answers fill theirs.
+            # A context length that is derived from free memory differs a little between servers,
+            # and few answers fill it, so a shorter one is refused only if it runs out.
             room = self.replica.context_length - len(prompt.ids)
             first = replace(first, max_tokens=min(max_tokens, room))
             choices = tuple(
-                resuming.after(progress, _choice(first, id_, progress.index), self.vocabulary.size)
+                resuming.continued(
+                    progress, _choice(first, id_, progress.index), self.vocabulary.size
+                )
                 for id_, progress in zip(choice_ids, resume.choices, strict=True)
             )
         else:
             choices = tuple(_choice(first, id_, index) for index, id_ in enumerate(choice_ids))
         warnings = grammar.warnings if grammar else ()
-        return Resolved(choices, shape, request.skip_special_tokens, key, max_tokens, warnings)
+        return ProcessedRequest(choices, shape, key, max_tokens, warnings)
 
     def _with_reasoning_effort(self, chat: Chat) -> Chat:
         """Gives the effort to the template, under the names that it reads."""
         if (effort := chat.reasoning_effort) is None:
             return chat
         offered = {"reasoning_effort": effort, **dict.fromkeys(_SWITCHES, effort != "none")}
-        read = {name: offered[name] for name in offered if self.prompts.template_reads(name)}
-        if not read:
-            log_ignored(["reasoning_effort"])
+        read = {name: offered[name] for name in offered if name in self.prompts.template_variables}
         return replace(chat, template_kwargs={**read, **chat.template_kwargs})
 
-    def _prompt(self, request: GenerationRequest, budget: Budget) -> EncodedPrompt:
-        prompt = self.prompts.encode(request.prompt, budget)
+    def _prompt(self, request: GenerationRequest) -> EncodedPrompt:
+        prompt = self.prompts.encode(request.prompt)
         if request.resume is None:
             return prompt
         if self._dated_template(request):
-            # The day may have changed. The key vouches for both the ids and the template.
-            given = self.prompts.encode(Tokens(request.resume.prompt_ids), budget)
+            # The date may have changed, so use the stream's ids. The resume key covers them.
+            given = self.prompts.encode(Tokens(request.resume.prompt_ids))
             return replace(prompt, ids=given.ids)
         resuming.check_same_prompt(request.resume, prompt.ids)
         return prompt
@@ -217,7 +202,7 @@ class InputProcessor:
         return source if "strftime_now" in source else ""
 
     def _check_options(self, request: GenerationRequest) -> None:
-        """Those that pass on as they are."""
+        """Checks the options that reach the replica unchanged."""
         for name, highest in (
             ("logprobs", MAX_TOP_LOGPROBS),
             ("prompt_logprobs", MAX_TOP_LOGPROBS),
@@ -292,16 +277,16 @@ class InputProcessor:
         if not isinstance(chat := request.prompt, Chat):
             return RAW
         constrained = request.constraint is not None
-        shape = reply_shape(
-            self.formats, self.tokenizer, chat, prompt.rendered, prompt.ids, constrained
-        )
+        shape = reply_shape(self.formats, chat, prompt.rendered, prompt.ids, constrained)
         if shape.reasoning == "none":
             return shape
         if chat.reasoning_budget is not None:
             raise InvalidRequestError(
                 "a token budget for the reasoning is not supported", param="reasoning_budget"
             )
-        if chat.reasoning_effort == "none" and not any(map(self.prompts.template_reads, _SWITCHES)):
+        if chat.reasoning_effort == "none" and self.prompts.template_variables.isdisjoint(
+            _SWITCHES
+        ):
             raise InvalidRequestError(
                 "reasoning_effort cannot be none: the model's chat template has no way to turn "
                 "its reasoning off",
@@ -309,10 +294,7 @@ class InputProcessor:
             )
         return shape
 
-    def _grammar(
-        self, request: GenerationRequest, shape: ReplyShape, budget: Budget
-    ) -> Grammar | None:
-        budget.allow(_size(request.constraint, budget))
+    def _grammar(self, request: GenerationRequest, shape: ReplyShape) -> Grammar | None:
         grammar = build_grammar(request.constraint, shape)
         if grammar is None:
             return None
@@ -323,6 +305,42 @@ class InputProcessor:
             param = "constraint" if request.constraint else "tools"
             raise InvalidRequestError(f"{need}, and this model has none", param=param)
         return grammar
+
+
+def resolve_sampling(
+    request: GenerationRequest, seed: int, defaults: GenerationConfig, vocab_size: int
+) -> SamplingParams:
+    """The parameters of choice 0, with the checkpoint's defaults for those that are unset."""
+    values: dict[str, Any] = {}
+    for name, value in {**defaults.sampling, **request.sampling}.items():
+        option = SAMPLING_OPTIONS[name]
+        if option.high == math.inf:
+            check_at_least(name, int(value), int(option.low))
+        else:
+            check_range(name, value, option.low, option.high)
+        values[name] = option.kind(value)
+    if values.get("temperature", 0) < _MIN_TEMPERATURE:
+        values["temperature"] = 0.0
+    if values.get("top_p") == 0:
+        values.update(top_k=1, top_p=1.0)
+    if not 0 < values.get("top_k", 0) < vocab_size:
+        values["top_k"] = 0
+    return SamplingParams(
+        **values,
+        seed=seed,
+        logit_bias=_logit_bias(request.logit_bias, defaults, vocab_size),
+    )
+
+
+def _logit_bias(
+    asked: Mapping[int, float], defaults: GenerationConfig, vocab_size: int
+) -> tuple[tuple[int, float], ...]:
+    check_size("logit_bias", asked, MAX_LOGIT_BIASES)
+    for token, bias in asked.items():
+        check_token("logit_bias", token, vocab_size, "in logit_bias")
+        check_range("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS, f"logit_bias for token {token}")
+    biases = {**dict(defaults.logit_bias), **asked}
+    return tuple(sorted((token, float(bias)) for token, bias in biases.items() if bias))
 
 
 def _cache_scope(request: GenerationRequest) -> str:
@@ -339,14 +357,3 @@ def _choice(first: EngineRequest, choice_id: str, index: int) -> EngineRequest:
         sampling=replace(first.sampling, choice=index),
         prompt_logprobs=None if index else first.prompt_logprobs,
     )
-
-
-def _size(constraint: Constraint | None, budget: Budget) -> int:
-    match constraint:
-        case JsonSchema(text) | Regex(text):
-            return len(text)
-        case OneOf(choices):
-            budget.allow(len(choices))
-            return sum(map(len, choices))
-        case JsonObject() | None:
-            return 0

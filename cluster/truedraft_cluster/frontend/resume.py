@@ -55,7 +55,7 @@ def resume_key(
     eos_token_ids: Collection[int],
     dated_template: str,
 ) -> str:
-    """Of all that decides an answer or how it is split, apart from the weights.
+    """A hash of all that decides an answer or how it is split, apart from the weights.
 
     A stream may resume on a later release, so the keys are the API's names, in sorted order.
     """
@@ -78,8 +78,8 @@ def resume_key(
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def after(progress: Progress, request: EngineRequest, vocab_size: int) -> EngineRequest:
-    """The request, to go on from what the client has."""
+def continued(progress: Progress, request: EngineRequest, vocab_size: int) -> EngineRequest:
+    """Returns the request with the tokens that the client already has."""
     name, ids = f"resume.choices[{progress.index}]", progress.token_ids
     check_size(name, ids, request.max_tokens, "tokens")
     if len(progress.digests) != (needed := len(ids) if request.trace else 0):

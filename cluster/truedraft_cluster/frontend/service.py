@@ -1,29 +1,37 @@
-"""What every transport calls.
-
-A request in flight, as a transport reads it.
-"""
+"""The service that every transport calls: it admits, processes and starts requests."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from transformers import PreTrainedTokenizerFast
 
 from truedraft_cluster.config import ServiceOptions
 from truedraft_cluster.engine import Engine
-from truedraft_cluster.frontend.admission import Dispatcher, Ticket
-from truedraft_cluster.frontend.executors import Budget, Executors
+from truedraft_cluster.frontend import executors
+from truedraft_cluster.frontend.admission import Dispatcher, RequestHandle
+from truedraft_cluster.frontend.chat_template import check_chat_size
+from truedraft_cluster.frontend.grammar_check import GrammarChecker
 from truedraft_cluster.frontend.input_processor import (
     InputProcessor,
-    Resolved,
+    ProcessedRequest,
     check_admissible,
     choose_seed,
+    log_unread_options,
 )
 from truedraft_cluster.frontend.memory import ID_BYTES, Account, Memory
+from truedraft_cluster.frontend.process_pool import (
+    FAST_CPU_SECONDS,
+    FAST_WORKERS,
+    ROOT,
+    ForkServer,
+    OverLimitError,
+    ProcessPool,
+)
 from truedraft_cluster.frontend.resume import out_of_context
 from truedraft_cluster.frontend.tokenizer import PromptEncoder, Vocabulary
 from truedraft_cluster.protocol.errors import (
@@ -32,27 +40,36 @@ from truedraft_cluster.protocol.errors import (
     UnavailableError,
     blaming,
 )
-from truedraft_cluster.protocol.limits import MAX_BATCH
+from truedraft_cluster.protocol.limits import MAX_BATCH, MAX_TEMPLATE_SECONDS
 from truedraft_cluster.protocol.outputs import Choice, Delta, join_deltas
-from truedraft_cluster.protocol.request import Chat, GenerationRequest
+from truedraft_cluster.protocol.request import Chat, GenerationRequest, Prompt
 from truedraft_cluster.replicas.pool import ReplicaPool
 from truedraft_cluster.structured.detect import detect_formats
-from truedraft_cluster.structured.grammar_check import GrammarChecker
+from truedraft_cluster.structured.reply_parser import ReplyParser
 from truedraft_workers.protocol.rank_config import RankInfo
 
 _LONG_REPLAY_TOKENS = 1024
 """Parsing more than this at once would hold up the event loop."""
+_FAST_REQUEST_BYTES = 2**16
+_SLOW_WORKERS = 2
+_MESSAGE_BYTES = 128
+"""Reading one message is about as much work as parsing this many bytes."""
+_SHUTTING_DOWN = "the server is shutting down"
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
 class Generation:
+    """A request in flight, as a transport reads it."""
+
     id: str
     """The client's `request_id`, or else one that the server made. Either can abort it."""
     seed: int
     prompt_ids: tuple[int, ...]
     """Empty if the request was aborted before it had been tokenized."""
     rank: RankInfo
-    """Says whose arithmetic gives the answer."""
+    """Has the system fingerprint, and says whether the answer is exact."""
     parsed: bool
     """Whether reasoning or tool calls are being split out of the text."""
     deltas: AsyncIterator[Delta]
@@ -64,7 +81,7 @@ class Generation:
     resume_key: str = ""
     """Empty if the answer cannot be resumed."""
     warnings: tuple[str, ...] = ()
-    """What the request asked for and the answer is not held to."""
+    """The parts of a schema that the grammar does not enforce."""
 
     async def choices(self) -> list[Choice]:
         """Waits for the whole answer, instead of iterating over `deltas`."""
@@ -77,50 +94,8 @@ class Generation:
         return sorted(choices, key=lambda choice: choice.index)
 
 
-def follow(ticket: Ticket, seed: int, resolved: Resolved | None, rank: RankInfo) -> Generation:
-    """A request that was aborted early is not `resolved`."""
-    if resolved is None:
-        endings = (Delta(place, update, "") async for place, update in ticket.updates())
-        return Generation(ticket.name, seed, (), rank, False, endings)
-    first, deltas = resolved.choices[0], _deltas(ticket, seed, resolved)
-    key = resolved.resume_key if rank.exact else ""
-    return Generation(
-        id=ticket.name,
-        seed=seed,
-        prompt_ids=first.prompt_ids,
-        rank=rank,
-        parsed=resolved.shape.parsed,
-        deltas=deltas,
-        max_tokens=resolved.max_tokens,
-        resume_key=key,
-        warnings=resolved.warnings,
-    )
-
-
-async def _deltas(ticket: Ticket, seed: int, resolved: Resolved) -> AsyncIterator[Delta]:
-    # From the seed, so that the ids of tool calls repeat with a request, as all else does.
-    parser = resolved.shape.parser(str(seed), resolved.skip_special_tokens)
-    async for place, update in ticket.updates():
-        request = resolved.choices[place]
-        index, finish = request.sampling.choice, update.finish
-        # Even a stop there may be one that the limit's flush of held text brought about.
-        if finish and finish.completion_tokens == request.max_tokens < resolved.max_tokens:
-            raise out_of_context(len(request.prompt_ids) + request.max_tokens)
-        if len(update.token_ids) > _LONG_REPLAY_TOKENS:
-            yield await asyncio.to_thread(parser.feed, index, update)
-        else:
-            yield parser.feed(index, update)
-
-
-__all__ = ["FrontDoor", "Generation", "Service"]
-
-_SHUTTING_DOWN = "the server is shutting down"
-
-_T = TypeVar("_T")
-
-
 class Service:
-    """An engine with what it takes to put requests to it. Every refusal is a `RequestError`."""
+    """Puts requests to an engine. Every refusal is a `RequestError`."""
 
     def __init__(
         self, engine: Engine, tokenizer: PreTrainedTokenizerFast, options: ServiceOptions
@@ -134,10 +109,13 @@ class Service:
         self.prompts = PromptEncoder(tokenizer, vocab_size, info.context_length)
         self.dispatcher = Dispatcher(self.replica_pool, options.log_requests)
         self.vocabulary = Vocabulary(tokenizer, vocab_size)
-        self._input_processor = InputProcessor(
-            tokenizer, self.prompts, self.vocabulary, self.formats, defaults, info
+        settings = vocab_size, self.formats, defaults, info, MAX_TEMPLATE_SECONDS
+        self._server = ForkServer(partial(InputProcessor, tokenizer, *settings))
+        self._server.start()
+        self._fast = ProcessPool(
+            self._server, FAST_WORKERS, FAST_CPU_SECONDS, _FAST_REQUEST_BYTES, reuse=True
         )
-        self._executors = Executors()
+        self._slow = ProcessPool(self._server, _SLOW_WORKERS)
         self._grammars = GrammarChecker(
             tokenizer.backend_tokenizer.to_str(), vocab_size, defaults.eos_token_ids
         )
@@ -157,67 +135,127 @@ class Service:
         account: Account | None = None,
         stream: bool = True,
     ) -> AsyncIterator[list[Generation]]:
-        """Starts all of them, or none. Of several, a refusal names the one at fault.
+        """Starts all the requests or none. In a batch, a refusal gives the index of the bad one.
 
-        They are the `account`'s tenant's. Unless they `stream`, a delta may hold many rounds.
+        They belong to the account's tenant. Unless they `stream`, a delta may hold many rounds.
         """
         if account:
             requests = [replace(request, tenant=account.tenant) for request in requests]
         seeds = _check_batch(requests)
         with ExitStack() as places:
             # Admission comes first, so that it bounds the backlog of tokenizing too.
-            tickets: list[Ticket] = []
+            handles: list[RequestHandle] = []
             for index, request in enumerate(requests):
                 with _naming_index(index, requests):
                     place = self.dispatcher.admit(request.n, request.request_id, account, stream)
-                    tickets.append(places.enter_context(place))
+                    handles.append(places.enter_context(place))
             # One at a time, so that a large batch takes turns with everyone else.
-            outcomes: list[Resolved | None] = []
-            for index, ticket in enumerate(tickets):
+            outcomes: list[ProcessedRequest | None] = []
+            for index, handle in enumerate(handles):
                 with _naming_index(index, requests):
-                    resolve = partial(self._resolve, requests[index], ticket, seeds[index])
-                    outcomes.append(await ticket.unless_ended(resolve))
-            generations = []
-            for ticket, seed, resolved in zip(tickets, seeds, outcomes, strict=True):
-                if resolved:
-                    self.dispatcher.submit(ticket, resolved.choices)
-                generations.append(follow(ticket, seed, resolved, self.replica_pool.info.rank))
-            yield generations
+                    process = partial(self._process, requests[index], handle, seeds[index])
+                    outcomes.append(await handle.unless_ended(process))
+            yield list(map(self._start, requests, handles, seeds, outcomes))
 
     def abort(self, request_id: str, tenant: str = "") -> bool:
         """Whether the tenant had it in flight. Its choices end with the reason `abort`."""
         return self.dispatcher.abort(request_id, tenant)
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[int, ...]:
-        return await self._queued(partial(self.prompts.tokenize, prompt, add_special_tokens))
+        await self._screen(prompt, check_chat_size)
+        work = partial(self._in_worker, InputProcessor.tokenize, prompt, add_special_tokens)
+        return await self._queued(work)
 
     async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
-        return await self._queued(partial(self.vocabulary.decode, ids, skip_special_tokens))
+        work = partial(self._in_worker, InputProcessor.detokenize, ids, skip_special_tokens)
+        return await self._queued(work)
 
     def token_bytes(self, token_id: int) -> bytes:
         return self.vocabulary.token_bytes(token_id)
 
     def close(self) -> None:
-        self._executors.close()
+        self._fast.close()
+        self._server.close()
         self._grammars.close()
 
-    async def _resolve(self, request: GenerationRequest, ticket: Ticket, seed: int) -> Resolved:
-        resolve = partial(self._input_processor.resolve, request, ticket.choice_ids, seed)
-        resolved = await self._executors.run(resolve)
-        first, account = resolved.choices[0], ticket.account
+    async def _screen(self, prompt: Prompt, check_size: Callable[[Chat], None]) -> None:
+        """Refuses an oversized chat here, because sending it to a worker would copy all of it."""
+        if isinstance(prompt, Chat):
+            log_unread_options(prompt, self.prompts.template_variables)
+            size = _MESSAGE_BYTES * len(prompt.messages)
+            await executors.parse(size, partial(check_size, prompt))
+
+    async def _process(
+        self, request: GenerationRequest, handle: RequestHandle, seed: int
+    ) -> ProcessedRequest:
+        await self._screen(request.prompt, self.prompts.check_chat_fits)
+        processed = await self._in_worker(InputProcessor.process, request, handle.choice_ids, seed)
+        first, account = processed.choices[0], handle.account
         ids = len(first.prompt_ids) + len(first.prediction)
-        ids += sum(len(choice.emitted) for choice in resolved.choices)
+        ids += sum(len(choice.emitted) for choice in processed.choices)
         account.take(account.memory.requests, ID_BYTES * ids + len(first.grammar or ""))
         if first.grammar is not None:
             with blaming("constraint" if request.constraint else "tools"):
                 await self._grammars.check(first.grammar)
-        return resolved
+        return processed
 
-    async def _queued(self, work: Callable[[Budget], _T]) -> _T:
-        with self.dispatcher.admit() as ticket:
-            result = await ticket.unless_ended(partial(self._executors.run, work))
+    def _start(
+        self,
+        request: GenerationRequest,
+        handle: RequestHandle,
+        seed: int,
+        processed: ProcessedRequest | None,
+    ) -> Generation:
+        rank = self.replica_pool.info.rank
+        if processed is None:  # It was aborted first.
+            endings = (Delta(place, update, "") async for place, update in handle.updates())
+            return Generation(handle.name, seed, (), rank, False, endings)
+        self.dispatcher.submit(handle, processed.choices)
+        # The ids of tool calls come from the seed, so that a repeated request gets the same ones.
+        parser = ReplyParser(processed.shape, str(seed), request.skip_special_tokens)
+        return Generation(
+            id=handle.name,
+            seed=seed,
+            prompt_ids=processed.choices[0].prompt_ids,
+            rank=rank,
+            parsed=processed.shape.parsed,
+            deltas=_deltas(handle, processed, parser),
+            max_tokens=processed.max_tokens,
+            resume_key=processed.resume_key if rank.exact else "",
+            warnings=processed.warnings,
+        )
+
+    async def _in_worker(self, method: Callable[..., _T], *args: object) -> _T:
+        """Calls a method of `InputProcessor`. Large or slow requests wait only for each other."""
+        for pool in (self._fast, self._slow):
+            with suppress(OverLimitError):
+                return await pool.run(method, *args)
+        raise InvalidRequestError(
+            f"the chat template took more than {MAX_TEMPLATE_SECONDS} s over these messages",
+            param="messages",
+        )
+
+    async def _queued(self, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        with self.dispatcher.admit() as handle:
+            result = await handle.unless_ended(work)
         assert result is not None, "nobody knows the name by which to abort it"
         return result
+
+
+async def _deltas(
+    handle: RequestHandle, processed: ProcessedRequest, parser: ReplyParser
+) -> AsyncIterator[Delta]:
+    async for place, update in handle.updates():
+        request = processed.choices[place]
+        index, finish = request.sampling.choice, update.finish
+        # A resumed choice has run out of this server's context. Even if it ended with a stop,
+        # that may only be because the limit flushed text that was being held back.
+        if finish and finish.completion_tokens == request.max_tokens < processed.max_tokens:
+            raise out_of_context(len(request.prompt_ids) + request.max_tokens)
+        if len(update.token_ids) > _LONG_REPLAY_TOKENS:
+            yield await asyncio.to_thread(parser.feed, index, update)
+        else:
+            yield parser.feed(index, update)
 
 
 def _check_batch(requests: Sequence[GenerationRequest]) -> list[int]:
@@ -259,6 +297,7 @@ class FrontDoor:
         self.draining = asyncio.Event()
         self.memory = Memory()
         self.refusals = RefusalLog()
+        ROOT.start()
 
     def service(self) -> Service:
         """Raises `UnavailableError` before and after serving, but not in a recovery or a drain."""
@@ -268,7 +307,7 @@ class FrontDoor:
 
     @property
     def trouble(self) -> str | None:
-        """Why requests had better go elsewhere, if so."""
+        """Why the server is not ready for requests, or None if it is."""
         return self._closed_reason or self.service().replica_pool.outage
 
     async def watch(self, on_serving: Callable[[bool], Awaitable[None]]) -> None:

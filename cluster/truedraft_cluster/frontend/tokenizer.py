@@ -1,22 +1,23 @@
-"""Turns any form of prompt into token ids that the model can take.
-
-From token ids back to text and bytes.
-"""
+"""Turns every form of prompt into token ids, and token ids back into text and bytes."""
 
 import codecs
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Literal
+from functools import cache, cached_property, partial
 
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from truedraft_cluster.config import ToolFormat
-from truedraft_cluster.frontend.chat_template import ChatTemplate, shows_tools, template_reads
+from truedraft_cluster.frontend.chat_template import (
+    ChatTemplate,
+    check_chat_size,
+    shows_tools,
+    template_variables,
+)
 from truedraft_cluster.frontend.control_tokens import Rendered
-from truedraft_cluster.frontend.executors import Budget
+from truedraft_cluster.frontend.process_pool import cpu_limit
 from truedraft_cluster.protocol.errors import ContextLengthError, InvalidRequestError
 from truedraft_cluster.protocol.limits import (
     MAX_CHARACTERS_PER_TOKEN,
@@ -28,9 +29,12 @@ from truedraft_cluster.protocol.limits import (
 from truedraft_cluster.protocol.request import Chat, Prompt, Tokens
 from truedraft_cluster.scheduler.detokenizer import BYTE_TOKEN, Detokenizer
 from truedraft_cluster.structured.detect import detect_formats
+from truedraft_cluster.structured.syntax import MARKERS
 
 # Text up to this long is always tokenized whole, so that a refusal gives its exact length.
 _SHORT_TEXT_CHARACTERS = 2**17
+_ANSWER = "A sample answer"
+_BYTE_OF_CHARACTER: dict[str, int] = {c: byte for byte, c in bytes_to_unicode().items()}
 
 _Encode = Callable[[str], Sequence[int]]
 
@@ -44,80 +48,99 @@ class EncodedPrompt:
 
 
 class PromptEncoder:
-    """Threads may share it."""
+    """`template_seconds` is enforced by killing the process, so only a worker may set it."""
 
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerFast,
         vocab_size: int,
         context_length: int,
-        tool_format: ToolFormat | Literal["auto"] = "auto",
+        template_seconds: float | None = None,
     ) -> None:
         self._tokenizer = tokenizer
-        tool_format = detect_formats(tokenizer, tool_format, "none").tool
-        self._template = cache(partial(ChatTemplate, tokenizer, tool_format=tool_format))
         self._vocab_size = vocab_size
         self._context_length = context_length
+        self._template_seconds = template_seconds
+        tool_format = detect_formats(tokenizer, "auto", "none").tool
+        self._template = cache(partial(ChatTemplate, tokenizer, tool_format=tool_format))
+        self.has_chat_template = bool(tokenizer.chat_template)
+        self.template_variables = template_variables(tokenizer)
         # Otherwise the library starts a thread on every core, and those belong to the ranks.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._tokenizer.chat_template)
+    def warm_up(self) -> None:
+        """Compiles the chat template without running it."""
+        for with_tools in (False, True):
+            with suppress(Exception):  # Requests will say what is wrong with the template.
+                self._template(with_tools).compile()
 
-    def template_reads(self, name: str) -> bool:
-        """Whether a variable of that name can change what the chat template writes."""
-        return template_reads(self._tokenizer, name)
+    @cached_property
+    def end_of_turn(self) -> frozenset[int]:
+        """The special token with which the template ends an answer, if it has one.
 
-    def encode(self, prompt: Prompt, budget: Budget) -> EncodedPrompt:
+        A fine-tune often has a new template, while its configs give its base model's EOS token.
+        """
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
+        rendered = ""
+        with suppress(Exception), cpu_limit(self._template_seconds):
+            rendered = str(self._tokenizer.apply_chat_template(turns, tokenize=False))
+        after = rendered.partition(_ANSWER)[2].lstrip()
+        return frozenset(
+            id_
+            for id_, token in self._tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
+            if token.special and token.content not in MARKERS and after.startswith(token.content)
+        )
+
+    def check_chat_fits(self, chat: Chat) -> None:
+        """Refuses a chat that has too many messages, calls or tools, without rendering it."""
+        if len(chat.messages) >= self._context_length:
+            raise self._too_long("prompt", f"{len(chat.messages)} messages")
+        check_chat_size(chat)
+
+    def encode(self, prompt: Prompt) -> EncodedPrompt:
         rendered = ""
         match prompt:
             case Tokens():
                 ids = prompt.ids
             case Chat():
-                if len(prompt.messages) >= self._context_length:
-                    raise self._too_long("prompt", f"{len(prompt.messages)} messages")
-                chat, encode = self._render(prompt, budget)
-                ids = self._bounded_ids("prompt", chat.text, encode, budget)
+                self.check_chat_fits(prompt)
+                chat, encode = self._render(prompt)
+                ids = self._bounded_ids("prompt", chat.text, encode)
                 rendered = chat.without_typed_ending()
             case str():
-                ids = self._bounded_ids("prompt", prompt, partial(self._encode, True), budget)
+                ids = self._bounded_ids("prompt", prompt, partial(self._encode, True))
         if not ids:
             raise InvalidRequestError("the prompt is empty", param="prompt")
-        return EncodedPrompt(
-            self._checked("prompt", ids, self._context_length - 1, budget), rendered
-        )
+        return EncodedPrompt(self._checked("prompt", ids, self._context_length - 1), rendered)
 
-    def encode_prediction(self, text: str, budget: Budget) -> tuple[int, ...]:
-        ids = self._bounded_ids("prediction", text, partial(self._encode, False), budget)
-        return self._checked("prediction", ids, self._context_length, budget)
+    def encode_prediction(self, text: str) -> tuple[int, ...]:
+        ids = self._bounded_ids("prediction", text, partial(self._encode, False))
+        return self._checked("prediction", ids, self._context_length)
 
-    def tokenize(
-        self, prompt: str | Chat, add_special_tokens: bool, budget: Budget
-    ) -> tuple[int, ...]:
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[int, ...]:
         """It need not fit the context. A chat gets only the special tokens of its template."""
         encode: _Encode = partial(self._encode, add_special_tokens)
         if isinstance(prompt, Chat):
-            chat, encode = self._render(prompt, budget)
+            check_chat_size(prompt)
+            chat, encode = self._render(prompt)
             prompt = chat.text
         check_size("prompt", prompt, MAX_TOKENIZE_CHARACTERS, "characters", "the text to tokenize")
-        budget.allow(len(prompt))
         return tuple(encode(prompt))
 
-    def _render(self, chat: Chat, budget: Budget) -> tuple[Rendered, _Encode]:
-        """With the way to tokenize its text, or any start of that."""
+    def _render(self, chat: Chat) -> tuple[Rendered, _Encode]:
+        """Also returns the function that tokenizes the rendered text, or a prefix of it."""
         template = self._template(shows_tools(chat))
-        rendered = template.render(chat, budget)
+        with cpu_limit(self._template_seconds):
+            rendered = template.render(chat)
         return rendered, partial(template.control_tokens.encode, marks=rendered.marks)
 
-    def _checked(self, what: str, ids: Sequence[int], most: int, budget: Budget) -> tuple[int, ...]:
+    def _checked(self, what: str, ids: Sequence[int], most: int) -> tuple[int, ...]:
         if len(ids) > most:
             raise self._too_long(what, f"{len(ids)} tokens")
-        budget.allow(len(ids))
         check_tokens(what, ids, self._vocab_size, f"the {what}")
         return tuple(ids)
 
-    def _bounded_ids(self, what: str, text: str, encode: _Encode, budget: Budget) -> Sequence[int]:
+    def _bounded_ids(self, what: str, text: str, encode: _Encode) -> Sequence[int]:
         """Tries ever longer prefixes, so that the work is bounded by the context, not the text."""
         if not text:
             return ()
@@ -127,7 +150,6 @@ class PromptEncoder:
             raise self._too_long(what, f"{len(text)} characters, over the limit of {most}")
         characters = _SHORT_TEXT_CHARACTERS
         while True:
-            budget.allow(min(characters, len(text)))
             ids = encode(text[:characters])
             if characters >= len(text):
                 return ids
@@ -138,7 +160,7 @@ class PromptEncoder:
             characters *= 4
 
     def _encode(self, add_special_tokens: bool, text: str) -> Sequence[int]:
-        # Unlike `encode`, the batch call lets go of the GIL, which the event loop needs.
+        # Only the batch call can skip computing offsets.
         [encoding] = self._tokenizer.backend_tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )
@@ -159,14 +181,11 @@ class PromptEncoder:
         )
 
 
-_BYTE_OF_CHARACTER: dict[str, int] = {c: byte for byte, c in bytes_to_unicode().items()}
-
-
 class Vocabulary:
-    """Threads may share it."""
+    """The text and the bytes of tokens. Threads may share it."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, size: int) -> None:
-        """`size` is the model's. Its padding has no text."""
+        """`size` is the model's, which may be padded with ids that have no text."""
         self.size = size
         self._backend = tokenizer.backend_tokenizer
         self._size_with_added = max(size, self._backend.get_vocab_size())
@@ -192,13 +211,10 @@ class Vocabulary:
             return bytes(_BYTE_OF_CHARACTER[character] for character in token)
         return token.encode()
 
-    def decode(self, ids: Sequence[int], skip_special_tokens: bool, budget: Budget) -> str:
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         check_size("token_ids", ids, MAX_DETOKENIZE_TOKENS)
-        budget.allow(len(ids))
         check_tokens("token_ids", ids, self._size_with_added)
-        # The batch call lets go of the GIL.
-        [text] = self._backend.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)
-        return str(text)
+        return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
     def echo(self, ids: Sequence[int]) -> str:
         """A prompt's text, less any unfinished last character, which its completion will have."""
@@ -209,7 +225,7 @@ class Vocabulary:
 
     def starts(self, text: str) -> list[int]:
         """Where the tokenizer says that each token of a raw prompt starts."""
-        [encoding] = self._backend.encode_batch([text])
+        [encoding] = self._backend.encode_batch([text])  # Unlike `encode`, it releases the GIL.
         return [start for start, _ in encoding.offsets]
 
     def detokenizer(self, prompt_ids: Sequence[int], skip_special_tokens: bool) -> Detokenizer:
@@ -217,6 +233,6 @@ class Vocabulary:
         return Detokenizer(self._backend, frozenset(shown), prompt_ids)
 
     def _decodes(self, token: str, text: str) -> bool:
-        """After another token, since decoders treat the first apart."""
+        """Decodes it after another token, because decoders treat the first one differently."""
         decoder = self._backend.decoder
         return decoder is not None and decoder.decode(["x", token]) == "x" + text

@@ -1,10 +1,9 @@
 """What the front door and a replica say to each other."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from truedraft_cluster.structured.reasoning_parser import ReasoningSyntax
 from truedraft_workers.config.drafter import NetworkKind
 from truedraft_workers.protocol.plan import Logprob, PositionTrace
 from truedraft_workers.protocol.rank_config import RankInfo
@@ -12,6 +11,22 @@ from truedraft_workers.protocol.sampling_params import SamplingParams
 
 DrafterKind = Literal["none", "lookup", "self"] | NetworkKind
 FinishReason = Literal["stop", "length", "abort"]
+ReasoningSection = Literal["none", "possible", "open"]
+"""Where the prompt leaves off. If reasoning is possible, the model may open it."""
+Reasoning = ReasoningSection | Literal["messages"]
+"""With "messages", the reply is a series of addressed messages, as Muse's is."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningSyntax:
+    """How to tell one reply's reasoning from its answer."""
+
+    start: Reasoning
+    constrained: bool
+    spelled_markers: tuple[str, ...]
+    """Markers that count however they were tokenized."""
+    marker_tokens: Mapping[int, str]
+    """Markers that count only as these tokens."""
 
 
 @dataclass(frozen=True, slots=True)

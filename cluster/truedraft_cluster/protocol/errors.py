@@ -39,7 +39,7 @@ class RequestError(Exception):
         `messages[2].role` and `template_kwargs`. In a batch, the message gives the index.
         """
         frames = islice(traceback.walk_stack(inspect.currentframe()), _FRAMES_THAT_WORD_A_MESSAGE)
-        self.literals: list[object] = [loggable, *(frame.f_code.co_consts for frame, _ in frames)]
+        self.literals: list[object] = [loggable, *_texts(f.f_code.co_consts for f, _ in frames)]
         """The constants of the functions that wrote the message."""
 
 
@@ -82,10 +82,18 @@ def blaming(param: str) -> Iterator[None]:
 
 
 def unexpected(error: Exception) -> RequestError:
-    """Logs a bug by where it happened, because an exception's message can quote the prompt."""
+    """Logs a bug, and returns the error that the client gets for it."""
+    return log_bug(*locate_bug(error))
+
+
+def locate_bug(error: Exception) -> tuple[str, str]:
+    """The exception's class and where it was raised. Its message may quote the prompt."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    name = type(error).__name__
-    logger.error("a request failed: %s at %s:%s", name, frame.filename, frame.lineno)
+    return type(error).__name__, f"{frame.filename}:{frame.lineno}"
+
+
+def log_bug(name: str, place: str) -> RequestError:
+    logger.error("a request failed: %s at %s", name, place)
     return RequestError(f"the server failed with {name}")
 
 

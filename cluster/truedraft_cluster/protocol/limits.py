@@ -1,6 +1,6 @@
-"""What one request may ask for. Each is set well above real use, and docs/limits.md states it.
+"""The limits on a request, and the checks that refuse a value outside its range.
 
-Refusals that name the option.
+Each limit is set well above real use, and docs/limits.md states it.
 """
 
 from collections.abc import Iterable, Sized
@@ -38,6 +38,8 @@ MAX_CHARACTERS_PER_TOKEN = 16
 MAX_DETOKENIZE_TOKENS = 2**20
 MAX_TEMPLATE_SECONDS = 10
 """Of processor time, for the chat template to render one request."""
+MAX_GRAMMAR_SECONDS = 5.0
+"""Of processor time, to compile a grammar and compute its first mask."""
 MAX_QUEUED_REQUESTS = 1024
 """Choices that may wait, beyond those that the replica runs at once."""
 

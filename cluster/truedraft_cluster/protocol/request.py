@@ -1,8 +1,7 @@
 """A generation request as a client states it, whatever the transport.
 
-A transport checks types. Ranges, sizes and combinations are checked once, by the resolver.
-Sequences may be a transport's own containers, so that nothing large is copied before its length
-has been checked.
+A transport checks types. `InputProcessor` checks ranges, sizes and combinations, and makes an
+`EngineRequest` for each choice. Sequences and mappings may be a transport's own containers.
 """
 
 from collections.abc import Mapping, Sequence

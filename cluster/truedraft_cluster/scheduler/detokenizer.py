@@ -11,8 +11,9 @@ from itertools import islice
 
 from tokenizers import Tokenizer
 
-from truedraft_cluster.structured.reasoning_parser import ReasoningSyntax
-from truedraft_cluster.structured.syntax import Marker
+from truedraft_cluster.protocol.engine import ReasoningSyntax
+from truedraft_cluster.structured.reasoning_parser import splitter_for
+from truedraft_cluster.structured.syntax import Marker, MarkerFinder
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _REPLACEMENT = "\ufffd"
@@ -143,7 +144,8 @@ class AnswerStops(StopStrings):
 
     def __init__(self, stops: Iterable[str], syntax: ReasoningSyntax) -> None:
         super().__init__(stops)
-        self._finder, self._splitter = syntax.finder(), syntax.splitter()
+        self._finder = MarkerFinder(syntax.spelled_markers, syntax.marker_tokens)
+        self._splitter = splitter_for(syntax)
         self._undecided: list[str] = []
         self._armed = False
 

@@ -1,4 +1,4 @@
-"""Which formats a model was trained on."""
+"""Finds a model's tool call and reasoning formats from its chat template and added tokens."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,6 @@ from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 
 from truedraft_cluster.config import ReasoningFormat, ToolFormat
-from truedraft_cluster.frontend.executors import Budget, OverBudget
 from truedraft_cluster.structured.syntax import (
     DOTS,
     DSML,
@@ -32,8 +31,6 @@ _TAG_SIGNS: dict[ToolFormat, tuple[str, ...]] = {
 }
 # Other families put XML of their own between Qwen's tags.
 _XML_CALL_SIGNS = ("<function=", "<arg_key>")
-_ANSWER = "A sample answer"
-_PROBE_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +43,6 @@ class Formats:
     """Those of them that decoding leaves out."""
     tag_ids: frozenset[int] = frozenset()
     """Other tokens in the tags of a call that decoding or a grammar takes for special."""
-    end_of_turn: frozenset[int] = frozenset()
-    """The special token with which the template ends an answer, if it has one."""
 
 
 def detect_formats(
@@ -64,29 +59,13 @@ def detect_formats(
         reasoning_format = _reasoning_format(template, ids)
     special = frozenset(marker for marker, id_ in ids.items() if added[id_].special)
     tag_ids = _tag_ids(tool_format, added)
-    return Formats(tool_format, reasoning_format, ids, special, tag_ids, _end_of_turn(tokenizer))
+    return Formats(tool_format, reasoning_format, ids, special, tag_ids)
 
 
 def template_text(tokenizer: PreTrainedTokenizerFast) -> str:
     """A checkpoint may have several templates, by name."""
     template = tokenizer.chat_template or ""
     return "\n".join(template.values()) if isinstance(template, dict) else str(template)
-
-
-def _end_of_turn(tokenizer: PreTrainedTokenizerFast) -> frozenset[int]:
-    """A fine-tune often has a new template and the configs of its base model."""
-    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
-    try:
-        with Budget(template_seconds=_PROBE_SECONDS).timing_template():
-            rendered = str(tokenizer.apply_chat_template(turns, tokenize=False))
-    except (Exception, OverBudget):  # Requests will say what is wrong with the template.
-        return frozenset()
-    after = rendered.partition(_ANSWER)[2].lstrip()
-    return frozenset(
-        id_
-        for id_, token in tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
-        if token.special and token.content not in MARKERS and after.startswith(token.content)
-    )
 
 
 def _tool_format(template: str, added_markers: Collection[str]) -> ToolFormat:

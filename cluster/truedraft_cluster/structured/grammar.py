@@ -1,9 +1,7 @@
-"""One Lark grammar for a whole reply: its reasoning, its calls and its constrained answer.
+"""Builds one Lark grammar for a whole reply: its reasoning, tool calls and constrained answer.
 
-It allows just what the reply's parser takes apart in the same way. llguidance's lexer never backs
-up, so wherever two lexemes can start alike, the longer must be made to exclude the shorter.
-
-The grammar of a reply made of addressed messages. `reasoning_parser.py` reads what it allows.
+The grammar allows only what the reply's parser takes apart in the same way. llguidance's lexer
+never backs up, so wherever two lexemes can start alike, the longer must exclude the shorter.
 """
 
 from collections.abc import Sequence
@@ -43,7 +41,9 @@ from truedraft_cluster.structured.tag_grammar import (
 from truedraft_cluster.structured.tools import Calls, arguments_schema, describe_parameters
 
 
-class Messages:
+class _MessageRules:
+    """Writes the rules for a reply of addressed messages, which `MessageSplitter` reads."""
+
     def __init__(self, rules: Rules) -> None:
         if missing := [marker for marker in MESSAGE_MARKERS if rules.if_spelled(marker)]:
             raise InvalidRequestError(
@@ -112,7 +112,7 @@ class _Builder:
         if constraint is not None:
             with blaming("constraint"):
                 first, later = self._answer(constraint)
-        messages = Messages(self._rules) if self._shape.reasoning == "messages" else None
+        messages = _MessageRules(self._rules) if self._shape.reasoning == "messages" else None
         if messages and calls and isinstance(calls.syntax, TagSyntax) and calls.syntax.addressed:
             rule = self._addressed(messages, calls, calls.syntax, first)
             return self._rules.grammar(messages.after_reasoning(rule))
@@ -165,7 +165,9 @@ class _Builder:
             self._rules.add("LATER", _not_starting(answer, call_start)),
         )
 
-    def _addressed(self, messages: Messages, calls: Calls, syntax: TagSyntax, answer: str) -> str:
+    def _addressed(
+        self, messages: _MessageRules, calls: Calls, syntax: TagSyntax, answer: str
+    ) -> str:
         start, end = self._rules.marker(syntax.start), self._block_end(syntax)
         functions = function_rules(self._rules, calls, syntax)
         rule = messages.calls(calls, [f"{start} {function} {end}" for function in functions])

@@ -7,14 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
 
-from transformers import PreTrainedTokenizerFast
-
 from truedraft_cluster.config import ReasoningFormat
-from truedraft_cluster.protocol.engine import Update
+from truedraft_cluster.protocol.engine import Reasoning, ReasoningSyntax, Update
 from truedraft_cluster.protocol.outputs import Delta
 from truedraft_cluster.protocol.request import Chat
 from truedraft_cluster.structured.detect import Formats
-from truedraft_cluster.structured.reasoning_parser import Reasoning, ReasoningSyntax
+from truedraft_cluster.structured.reasoning_parser import splitter_for
 from truedraft_cluster.structured.syntax import (
     MESSAGE_BODY,
     MESSAGE_MARKERS,
@@ -59,17 +57,12 @@ class ReplyShape:
         by_id = {id_: marker for marker, id_ in tokens.items()}
         return ReasoningSyntax(self.reasoning, self.constrained, spelled, by_id)
 
-    def parser(self, call_id_seed: str, skip_special_tokens: bool = True) -> "ReplyParser":
-        """Pass the request's `skip_special_tokens`, and take the text from each delta's update."""
-        return ReplyParser(self, call_id_seed, skip_special_tokens)
-
 
 RAW = ReplyShape()
 
 
 def reply_shape(
     formats: Formats,
-    tokenizer: PreTrainedTokenizerFast,
     chat: Chat,
     rendered_prompt: str,
     prompt_ids: Sequence[int],
@@ -85,9 +78,11 @@ def reply_shape(
 
 
 class ReplyParser:
-    """For all the choices of one request."""
+    """Turns the updates of all the choices of one request into deltas."""
 
-    def __init__(self, shape: ReplyShape, call_id_seed: str, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, shape: ReplyShape, call_id_seed: str, skip_special_tokens: bool = True
+    ) -> None:
         self._shape = shape
         self._call_id_seed = call_id_seed
         self._skip_special_tokens = skip_special_tokens
@@ -111,7 +106,8 @@ class _ChoiceParser:
         self, shape: ReplyShape, call_id: Callable[[int], str], skip_special_tokens: bool
     ) -> None:
         syntax = shape.reasoning_syntax
-        self._finder, self._reasoning = syntax.finder(), syntax.splitter()
+        self._finder = MarkerFinder(syntax.spelled_markers, syntax.marker_tokens)
+        self._reasoning = splitter_for(syntax)
         self._calls = shape.calls and CallSplitter(shape.calls, shape.constrained, call_id)
         hidden = {
             id_: marker

@@ -1,6 +1,6 @@
-"""How models write reasoning and tool calls. The parsers and the grammars both follow this.
+"""The markers with which models write reasoning and tool calls, and how to find them in a stream.
 
-Finds markers, and the whitespace around them, in text that arrives in pieces.
+The parsers and the grammars both follow these definitions.
 """
 
 import re

@@ -1,6 +1,6 @@
-"""The grammar of calls whose arguments are in tags. `tag_parser.py` reads what it allows.
+"""Collects the rules of a Lark grammar, and writes those for calls whose arguments are in tags.
 
-The rules of a Lark grammar, as they are gathered.
+`tag_parser.py` reads what these rules allow.
 """
 
 import json
@@ -35,6 +35,7 @@ ANY_TEXT = "/(?s:.*)/"
 NO_TEXT = '"a" & "b"'
 MAX_WARNINGS = 16
 # llguidance tokenizes forced text. If that gives a special token, it forces and then refuses it.
+_ANY_NAME = f"/{PARAMETER_NAME}/"
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^\s<>]{1,64}>|\[/?[A-Z_]{3,64}\]")
 
 
@@ -102,9 +103,6 @@ class Rules:
 
 def literal(text: str) -> str:
     return json.dumps(text)
-
-
-_ANY_NAME = f"/{PARAMETER_NAME}/"
 
 
 def function_rules(rules: Rules, calls: Calls, syntax: TagSyntax) -> list[str]:

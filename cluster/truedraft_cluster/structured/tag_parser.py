@@ -1,7 +1,4 @@
-"""Reads the tags of one tool call, a character at a time, and writes its arguments as JSON.
-
-Turns the text between a parameter's tags into JSON, a character at a time.
-"""
+"""Reads the tags of one tool call, a character at a time, and writes its arguments as JSON."""
 
 import json
 import re
@@ -22,6 +19,7 @@ SCALARS = {
 BRACKETS = {"array": "[", "object": "{"}
 
 # Qwen3.5's template writes scalars as Python does.
+_LONGEST_TAG = 1024
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -99,9 +97,6 @@ class TagValue:
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-_LONGEST_TAG = 1024
 
 
 class CallTags:

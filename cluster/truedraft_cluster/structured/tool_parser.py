@@ -1,7 +1,4 @@
-"""Splits tool calls from the content of an answer.
-
-Reads the JSON object of one tool call, a character at a time.
-"""
+"""Splits the tool calls of an answer from its content, as the text arrives."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Literal, Protocol

@@ -1,7 +1,4 @@
-"""The calls that a chat allows, checked.
-
-What a tool's schema says of each argument, for formats that write strings without quotes.
-"""
+"""Checks a chat's tools, and works out which calls it allows and how their arguments are read."""
 
 import re
 import reprlib
@@ -20,12 +17,15 @@ from truedraft_cluster.structured.json_schema.merge import read_schema
 from truedraft_cluster.structured.syntax import SYNTAXES, TO_SELF, TO_USER, CallSyntax, TagSyntax
 
 TOOL_SCHEMA = "the parameter schema of tool"
+_NAME = re.compile(r"[\w.:/-]+")
 _LONGEST_BOUND = 64
 """Of a bare string. Counting far while looking for an end tag exhausts llguidance's lexer."""
 
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """What a schema says of one argument, for formats that write strings without quotes."""
+
     types: frozenset[str] = frozenset(KINDS)
     is_bare: bool = True
     """False if a grammar can hold its strings only in quotes."""
@@ -65,9 +65,6 @@ def _may_be_bare(form: Form) -> bool:
     return max(form.least, form.most or 0) <= _LONGEST_BOUND and not (
         form.patterns or form.keywords
     )
-
-
-_NAME = re.compile(r"[\w.:/-]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,11 +124,15 @@ def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Cal
     return Calls(syntax, tools, required, parallel, guided, parameters=parameters)
 
 
-def check_tools(tools: Sequence[Tool]) -> None:
+def check_tool_count(tools: Sequence[Tool]) -> None:
     if len(tools) > MAX_TOOLS:
         raise InvalidRequestError(
             f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", param="tools"
         )
+
+
+def check_tools(tools: Sequence[Tool]) -> None:
+    check_tool_count(tools)
     size = sum(len(t.name) + len(t.description or "") + len(t.parameters or "") for t in tools)
     if size > MAX_GRAMMAR_CHARACTERS:
         raise InvalidRequestError(

@@ -16,7 +16,6 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from truedraft_cluster.frontend.executors import Budget
 from truedraft_cluster.frontend.tokenizer import PromptEncoder
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.request import Chat, Message
@@ -77,7 +76,7 @@ class Questions:
         origin, content = self._prompts[index]
         prompt = content if isinstance(content, str) else Chat([*map(_message, content)])
         try:
-            tokens = self._encoder.encode(prompt, Budget()).ids
+            tokens = self._encoder.encode(prompt).ids
         except InvalidRequestError as error:
             self.skipped += 1
             if self.skipped <= _MOST_WARNINGS:

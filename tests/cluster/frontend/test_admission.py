@@ -24,8 +24,8 @@ class SlowReplica(ScriptedReplica):
         await self.go.acquire()
 
 
-def choices_of(ticket):
-    return [EngineRequest(id_, (1,), 1, SamplingParams()) for id_ in ticket.choice_ids]
+def choices_of(handle):
+    return [EngineRequest(id_, (1,), 1, SamplingParams()) for id_ in handle.choice_ids]
 
 
 def test_whatever_comes_during_a_send_goes_in_order_in_the_next():
@@ -34,8 +34,8 @@ def test_whatever_comes_during_a_send_goes_in_order_in_the_next():
         replica_pool = ReplicaPool([replica], replica.rebuild, DEFAULT_SERVICE)
         dispatcher = Dispatcher(replica_pool)
         running = asyncio.create_task(replica_pool.run())
-        with ExitStack() as open_tickets:
-            first, second, third = (open_tickets.enter_context(dispatcher.admit()) for _ in "123")
+        with ExitStack() as open_handles:
+            first, second, third = (open_handles.enter_context(dispatcher.admit()) for _ in "123")
             dispatcher.submit(first, choices_of(first))
             assert await replica.batches.get() == ([first.name], [])
 
@@ -60,10 +60,10 @@ def test_whatever_comes_during_a_send_goes_in_order_in_the_next():
 def test_a_request_that_is_still_tokenizing_fails_with_the_others():
     async def scenario():
         dispatcher = Dispatcher(ReplicaPool([ScriptedReplica()], None, DEFAULT_SERVICE))
-        with dispatcher.admit() as ticket:
+        with dispatcher.admit() as handle:
             dispatcher.fail_all("rank 1 died")
-            dispatcher.submit(ticket, choices_of(ticket))
+            dispatcher.submit(handle, choices_of(handle))
             with pytest.raises(UnavailableError, match="rank 1 died"):
-                await anext(ticket.updates())
+                await anext(handle.updates())
 
     asyncio.run(scenario())

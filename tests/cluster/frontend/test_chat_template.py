@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.prompts import Prompter
 from tests.support.tiny import save_byte_tokenizer
-from truedraft_cluster.protocol import errors
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.request import Message, NamedTool, Tool, ToolCall
 from truedraft_workers.loader.tokenizer import load_tokenizer
@@ -101,18 +100,11 @@ def test_a_variable_that_would_take_the_servers_part_is_refused(render, kwargs, 
         render(template, template_kwargs=kwargs)
 
 
-def test_a_variable_that_the_template_never_reads_is_ignored_and_logged_once(
-    render, caplog, monkeypatch
-):
-    monkeypatch.setattr(errors, "_logged", set())
-    unread = {"enable_thinking": True, "tokenize": True, "self": 1, "my\nsecret": "secret"}
+def test_a_variable_that_the_template_never_reads_is_ignored(render):
+    unread = {"enable_thinking": True, "tokenize": True, "self": 1}
     neutral = {"add_generation_prompt": True, "continue_final_message": False}
 
-    for _ in range(2):
-        assert render(PLAIN, template_kwargs=unread | neutral) == "hi"
-
-    assert caplog.text.count("chat_template_kwargs.enable_thinking") == 1
-    assert "secret" not in caplog.text
+    assert render(PLAIN, template_kwargs=unread | neutral) == "hi"
 
 
 def test_documents_reach_a_template_that_reads_them(render):

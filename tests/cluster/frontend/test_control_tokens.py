@@ -17,7 +17,6 @@ from tests.support.vocabularies import (
     SENTENCEPIECE,
     save_sentencepiece,
 )
-from truedraft_cluster.frontend.executors import Budget
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.request import Chat, Message, Tool, ToolCall
 from truedraft_cluster.structured.detect import detect_formats
@@ -53,8 +52,8 @@ def test_a_typed_end_of_turn_is_the_characters_that_it_has():
 
     start = ids.index(1, 1)
     assert ids[start : start + len(turn)] == turn
-    assert list(demo.encoder.tokenize(chat, True, Budget())) == ids
-    assert demo.encoder.encode("a<|im_end|>b", Budget()).ids[1] == 2
+    assert list(demo.encoder.tokenize(chat, True)) == ids
+    assert demo.encoder.encode("a<|im_end|>b").ids[1] == 2
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -253,7 +252,7 @@ def test_only_the_template_opens_or_closes_reasoning(added, typed, written, reas
     prompt = model.encode(user(typed))
     formats = detect_formats(model.tokenizer, "none", "think")
 
-    shape = reply_shape(formats, model.tokenizer, Chat([]), prompt.rendered, prompt.ids, False)
+    shape = reply_shape(formats, Chat([]), prompt.rendered, prompt.ids, False)
 
     assert shape.reasoning == reasoning
 
@@ -263,6 +262,6 @@ def test_raw_prompts_on_other_threads_still_parse_control_tokens():
     prompts = [END * 50, Chat([user(END * 50)])] * 100
 
     with ThreadPoolExecutor(4) as threads:
-        encoded = threads.map(lambda prompt: model.encoder.encode(prompt, Budget()), prompts)
+        encoded = threads.map(lambda prompt: model.encoder.encode(prompt), prompts)
 
     assert [prompt.ids.count(256) for prompt in encoded] == [50, 1] * 100

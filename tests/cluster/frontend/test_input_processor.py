@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.scripted import CONTEXT_LENGTH, WIDEST, ScriptedReplica, scripted_service
 from tests.support.tiny import EOS_ID, EOS_TOKEN
+from truedraft_cluster.protocol import errors
 from truedraft_cluster.protocol.engine import EngineRequest
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.request import (
@@ -18,19 +19,23 @@ from truedraft_cluster.protocol.request import (
 )
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 
-FORCED_CALL = Chat([Message("user", "hi")], [Tool("f")], "required")
+HI = [Message("user", "hi")]
+FORCED_CALL = Chat(HI, [Tool("f")], "required")
+
+
+def request_of(**options):
+    sampling = {name: options.pop(name) for name in SAMPLING_OPTIONS if name in options}
+    return GenerationRequest(**{"prompt": "hi", "seed": 7, "sampling": sampling, **options})
 
 
 def resolve(generation=None, **options):
     """The requests that reach the replica."""
-    sampling = {name: options.pop(name) for name in SAMPLING_OPTIONS if name in options}
-    request = GenerationRequest(**{"prompt": "hi", "seed": 7, "sampling": sampling, **options})
 
     async def scenario():
         replica = ScriptedReplica()
         async with (
             scripted_service(replica, **generation or {}) as service,
-            service.generate(request) as started,
+            service.generate(request_of(**options)) as started,
         ):
             await started.choices()
         return list(replica.arrivals.queue)
@@ -109,9 +114,40 @@ def test_every_option_reaches_the_replica():
     ],
 )
 def test_a_value_out_of_range_is_refused_by_name(name, values):
-    for value in values:
-        with pytest.raises(InvalidRequestError, match=rf"\b{name}\b"):
-            resolve(**{name: value})
+    async def scenario():
+        async with scripted_service(ScriptedReplica()) as service:
+            for value in values:
+                with pytest.raises(InvalidRequestError, match=rf"\b{name}\b") as refusal:
+                    await service.generate(request_of(**{name: value})).__aenter__()
+                assert refusal.value.param.partition("[")[0] == name
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"prompt": ""}, "prompt"),
+        ({"prompt": Chat([*HI, Message("king", "hi")])}, "messages[1].role"),
+        ({"prompt": Chat(HI, [Tool("f", parameters="[")])}, "tools[0].parameters"),
+        ({"prompt": Chat(HI, tool_choice="required")}, "tool_choice"),
+        ({"prompt": FORCED_CALL, "constraint": Regex("a\\")}, "constraint"),
+        ({"constraint": Regex("(")}, "constraint"),
+    ],
+)
+def test_a_refusal_carries_its_field(options, param):
+    with pytest.raises(InvalidRequestError) as refusal:
+        resolve(**options)
+    assert refusal.value.param == param
+
+
+def test_a_variable_that_the_template_never_reads_is_logged_once(caplog, monkeypatch):
+    monkeypatch.setattr(errors, "_logged", set())
+    for _ in range(2):
+        resolve(prompt=Chat(HI, template_kwargs={"enable_thinking": True, "my\nsecret": "secret"}))
+
+    assert caplog.text.count("chat_template_kwargs.enable_thinking") == 1
+    assert "secret" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -123,7 +159,6 @@ def test_a_value_out_of_range_is_refused_by_name(name, values):
         ({"constraint": JsonObject(), "ignore_eos": True}, "cannot have ignore_eos"),
         ({"prompt": FORCED_CALL, "ignore_eos": True}, "cannot have ignore_eos"),
         ({"constraint": JsonObject(), "generation": {"eos_token_ids": ()}}, "model has none"),
-        ({"constraint": Regex("(")}, "regex"),
     ],
 )
 def test_what_cannot_work_together_is_refused(options, cause):

@@ -4,7 +4,6 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from truedraft_cluster.frontend.executors import Budget
 from truedraft_cluster.frontend.tokenizer import PromptEncoder
 from truedraft_cluster.protocol.errors import ContextLengthError, InvalidRequestError
 from truedraft_cluster.protocol.request import Chat, Message, Tokens
@@ -28,19 +27,19 @@ def encoder(chat_template=None, vocab_size=3):
 
 
 def ids(prompts, prompt):
-    return prompts.encode(prompt, Budget()).ids
+    return prompts.encode(prompt).ids
 
 
 def test_a_prediction_gets_no_bos_and_may_be_as_long_as_the_context():
-    assert encoder().encode_prediction("hi " * 16, Budget()) == (HI,) * 16
+    assert encoder().encode_prediction("hi " * 16) == (HI,) * 16
 
 
 def test_tokenize_adds_a_bos_only_to_text_and_only_if_asked():
     prompts = encoder("{{ bos_token }} {{ messages[0].content }}")
 
-    assert prompts.tokenize("hi " * 100, False, Budget()) == (HI,) * 100
+    assert prompts.tokenize("hi " * 100, False) == (HI,) * 100
     for prompt in ("hi", CHAT):
-        assert prompts.tokenize(prompt, True, Budget()) == (BOS, HI)
+        assert prompts.tokenize(prompt, True) == (BOS, HI)
 
 
 def test_text_and_chat_each_get_one_bos():
@@ -116,5 +115,5 @@ def test_a_long_prompt_is_refused_in_the_words_that_clients_know(prompt, size):
 def test_the_encoder_knows_which_variables_the_template_reads():
     prompts = encoder({"default": "effort {{ messages }}", "tool_use": "{{ style }}"})
 
-    assert [prompts.template_reads(name) for name in ("style", "effort")] == [True, False]
-    assert not encoder().template_reads("style") and not encoder("{% if %}").template_reads("style")
+    assert prompts.template_variables == {"messages", "style"}
+    assert not encoder().template_variables and not encoder("{% if %}").template_variables

@@ -2,7 +2,6 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from truedraft_cluster.frontend.executors import Budget
 from truedraft_cluster.frontend.tokenizer import Vocabulary
 
 TEXT = " a 🎉 世界\n\té b"
@@ -47,4 +46,4 @@ def test_a_texts_tokens_have_exactly_its_bytes(make):
     assert b"".join(pieces) == text.encode()
     assert any(piece.decode(errors="ignore").encode() != piece for piece in pieces)
     assert vocabulary.token_bytes(299) == b""
-    assert vocabulary.decode([299], True, Budget()) == ""
+    assert vocabulary.decode([299], True) == ""

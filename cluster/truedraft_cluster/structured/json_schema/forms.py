@@ -1,9 +1,8 @@
-"""A schema in the plain form that grammars are made from, and that form as llguidance takes it.
+"""The normal form of a JSON schema, its translation for llguidance, and what its masks may cost.
 
-What a constraint may cost llguidance for one mask, at its worst place in any answer.
-
-For each mask, it works out and tokenizes the whole of a stretch of text with no choice in it, and
-goes through all the properties and alternatives that may come next. The first mask shows neither.
+For each mask, llguidance tokenizes the whole of any stretch of text that has no choice in it, and
+goes through all the properties and alternatives that may come next. The trial compile sees only the
+first mask, so the worst case of both is computed here.
 """
 
 import json

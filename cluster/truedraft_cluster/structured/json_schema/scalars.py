@@ -1,8 +1,7 @@
-"""Merges what a schema's rules ask of a string: its patterns, formats and length.
+"""Merges what a schema's rules ask of a string or a number: patterns, lengths, bounds and steps.
 
-A schema's bounds and steps, within what llguidance works with exactly.
-
-It reads a bound as a double, and then as a 64-bit integer. It would silently round any other.
+llguidance reads a bound as a double and then as a 64-bit integer, and would silently round a bound
+that does not survive that.
 """
 
 import math

@@ -1,6 +1,5 @@
 import asyncio
 import functools
-import threading
 from contextlib import AsyncExitStack
 
 import pytest
@@ -15,24 +14,16 @@ from tests.support.scripted import (
     stay_queued,
 )
 from truedraft_cluster.config import ServiceOptions
-from truedraft_cluster.frontend import executors
 from truedraft_cluster.protocol.engine import Update
 from truedraft_cluster.protocol.errors import (
     GenerationError,
     InvalidRequestError,
     OverloadedError,
-    UnavailableError,
 )
 from truedraft_cluster.protocol.limits import MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_CHARACTERS
 from truedraft_cluster.protocol.request import Chat, GenerationRequest, Message, Tool
 
 HI = GenerationRequest("hi")
-SLOW_TEMPLATE = (
-    "{% if messages[0].content == 'slow' %}"
-    "{% for a in range(99999) %}{% for b in range(99999) %}{{ messages[0].role[:0] }}"
-    "{% endfor %}{% endfor %}{% endif %}hi"
-)
-SLOW_CHAT = Chat([Message("user", "slow")])
 
 
 def on_a_loop(test):
@@ -50,23 +41,6 @@ async def choices(service, request=HI):
 
 async def taken(items, count):
     return await asyncio.to_thread(lambda: [items.get(timeout=60) for _ in range(count)])
-
-
-@pytest.fixture
-def slow_lane(monkeypatch):
-    """Holds up whatever reaches the slow lane, until `.go` is set."""
-    entered, allow = threading.Semaphore(0), executors.Budget.allow
-    entered.go = threading.Event()
-
-    def held(budget, size):
-        if threading.current_thread().name.startswith("slow-lane"):
-            entered.release()
-            entered.go.wait()
-        allow(budget, size)
-
-    monkeypatch.setattr(executors.Budget, "allow", held)
-    yield entered
-    entered.go.set()
 
 
 @on_a_loop
@@ -191,65 +165,6 @@ async def test_every_choice_takes_a_place_in_the_queue_or_none_does():
         replica.emit([Update(request.id, finish=FINISH) for request in arrivals])
         await asyncio.sleep(0.01)
         await start(*[128] * 8)
-
-
-@on_a_loop
-async def test_large_requests_hold_up_no_small_one_and_can_be_aborted(slow_lane):
-    large = ["a" * 10**6, Chat([Message("user", "a")] * 1000), Chat([Message("user", "a" * 10**6)])]
-    replica = ScriptedReplica(context_length=2000)
-    async with scripted_service(replica) as service:
-        requests = [GenerationRequest(p, n=2, request_id=str(i)) for i, p in enumerate(large * 3)]
-        waiting = [asyncio.create_task(choices(service, request)) for request in requests]
-        others = [service.tokenize("a" * 10**5, True), service.detokenize([97] * 10**5, True)]
-        others = asyncio.gather(*others)
-        for _ in range(executors.SLOW_THREADS):
-            await asyncio.to_thread(slow_lane.acquire)
-
-        assert (await choices(service))[0].text == "aé!"
-        assert await service.detokenize(await service.tokenize("hi", True), True) == "hi"
-
-        assert all(service.abort(request.request_id) for request in requests)
-        for ended in await asyncio.gather(*waiting):
-            assert [(c.token_ids, c.finish.reason) for c in ended] == [((), "abort")] * 2
-        assert not others.done()
-        slow_lane.go.set()
-        assert await others == [(97,) * 10**5, "a" * 10**5]
-
-    assert replica.arrivals.qsize() == 1
-
-
-@on_a_loop
-async def test_an_endless_template_holds_up_nobody_and_stops_with_its_request(monkeypatch):
-    monkeypatch.setattr(executors, "MAX_TEMPLATE_SECONDS", 3600)
-    async with scripted_service(ScriptedReplica(), template=SLOW_TEMPLATE) as service:
-        endless = asyncio.gather(*(service.tokenize(SLOW_CHAT, True) for _ in range(5)))
-        await asyncio.sleep(0.01)
-        quick = await choices(service, GenerationRequest(Chat([Message("user", "quick")])))
-        assert quick[0].text == "aé!" and not endless.done()
-
-        endless.cancel()
-        await asyncio.wait([endless])
-        assert endless.exception()
-        assert len(await service.tokenize("a" * 10**5, True)) == 10**5
-
-
-@on_a_loop
-async def test_an_endless_template_is_refused_in_the_end(monkeypatch):
-    monkeypatch.setattr(executors, "MAX_TEMPLATE_SECONDS", 0.1)
-    async with scripted_service(ScriptedReplica(), template=SLOW_TEMPLATE) as service:
-        with pytest.raises(InvalidRequestError, match=r"chat template took more than 0\.1 s"):
-            await choices(service, GenerationRequest(SLOW_CHAT))
-
-
-@on_a_loop
-async def test_a_stopping_service_fails_what_it_is_reading_and_what_comes_later(slow_lane):
-    async with scripted_service(ScriptedReplica()) as service:
-        reading = asyncio.create_task(choices(service, GenerationRequest("a" * 10**6)))
-        await asyncio.to_thread(slow_lane.acquire)
-
-    for call in (reading, choices(service), service.tokenize("hi", True)):
-        with pytest.raises(UnavailableError, match="shutting down"):
-            await call
 
 
 @on_a_loop

@@ -1,19 +1,15 @@
 import asyncio
 import json
-import subprocess
-import sys
 from contextlib import closing
 
-import psutil
 import pytest
 
 from tests.support.chat_models import EOS_ID, VOCAB_SIZE, chat_tokenizer, shape_of
-from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_cluster.frontend.grammar_check import GrammarChecker
+from truedraft_cluster.protocol.errors import InvalidRequestError, UnavailableError
 from truedraft_cluster.protocol.limits import MAX_GRAMMAR_CHARACTERS
 from truedraft_cluster.protocol.request import JsonSchema, OneOf, Regex, Tool
-from truedraft_cluster.structured import grammar_trial
 from truedraft_cluster.structured.grammar import build_grammar
-from truedraft_cluster.structured.grammar_check import GrammarChecker
 from truedraft_cluster.structured.reply_parser import RAW
 
 SLOW = Regex("a?" * 100_000)
@@ -41,11 +37,6 @@ def schema(value):
 def chain(length):
     links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
     return schema({"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}})
-
-
-def trial_processes():
-    children = psutil.Process().children()
-    return {p for p in children if p.status() != "zombie" and grammar_trial.__name__ in p.cmdline()}
 
 
 REFUSALS = [
@@ -86,8 +77,9 @@ def test_a_refusal_names_the_tool_and_a_required_call_does_not_hide_a_bad_constr
         return shape_of(chat_tokenizer(), tools=tools, tool_choice="required", **request)
 
     bad = Tool("g", parameters='{"properties": {"a": {"type": "string", "pattern": "("}}}')
-    with pytest.raises(InvalidRequestError, match="tool g cannot be used"):
+    with pytest.raises(InvalidRequestError, match="tool g cannot be used") as refusal:
         asyncio.run(check(checker, None, required(Tool("f"), bad)))
+    assert refusal.value.param == "tools"
     with pytest.raises(InvalidRequestError, match="regex cannot be used"):
         asyncio.run(check(checker, Regex("("), required(Tool("f"), constrained=True)))
 
@@ -104,22 +96,10 @@ def test_an_ordinary_grammar_overtakes_a_slow_one(checker):
         asyncio.run(race())
 
 
-def test_the_process_starts_when_needed_comes_back_and_ends_with_the_checker():
-    others = trial_processes()
+def test_a_grammar_is_compiled_only_once():
     with new_checker() as checker:
-        assert trial_processes() == others
         asyncio.run(check(checker, Regex("a")))
-        [first] = trial_processes() - others
-        first.kill()
-        asyncio.run(check(checker, Regex("a")))
-        assert trial_processes() - others <= {first}, "a remembered verdict needs no process"
+
+    asyncio.run(check(checker, Regex("a")))
+    with pytest.raises(UnavailableError):
         asyncio.run(check(checker, Regex("b")))
-        [second] = trial_processes() - others
-        assert second != first
-    assert not second.is_running()
-
-
-def test_the_process_imports_neither_torch_nor_transformers():
-    code = f"import sys, {grammar_trial.__name__}; "
-    code += "assert not {'torch', 'transformers'} & {*sys.modules}"
-    subprocess.run([sys.executable, "-c", code], check=True)
