@@ -157,7 +157,7 @@ def measure(model: Checkpoint, cores: Cores, rows: list[int], context: int, repe
         bandwidths.append(probe())
         for count in rows:
             seconds[count].append(timeit.timeit(partial(run, context, count), number=1))
-            active[count] += target.model.count_woken_experts()
+            active[count] += target.model.count_active_experts()
     size, step = bytes_to_read(model, context), statistics.median(seconds[rows[0]])
     shares = [size / each / limit for each, limit in zip(seconds[rows[0]], bandwidths, strict=True)]
     low, share, high = statistics.quantiles(shares)

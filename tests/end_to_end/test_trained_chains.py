@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode
 from tests.support.inprocess import inprocess_server
 from tests.support.ranks import LocalRanks
@@ -9,7 +10,6 @@ from tests.support.server import serve
 from tests.support.tiny_chains import CHAINS
 from tests.support.trained import OUTPUT_TOKENS, WIDTH, trained_target
 from tests.support.trained_chains import trained_chain
-from tests.workers.markets import MARKETS
 from truedraft_workers.loader.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.full
@@ -63,7 +63,8 @@ def test_rounds_without_drafts_take_no_pass_and_acceptance_comes_back(kind):
     target = open_checkpoint(str(trained.model))
     draft = target.mtp_head or open_checkpoint(trained.draft)
     job = Job(tuple(trained_target().held_out_prompts[0].encode()), OUTPUT_TOKENS)
-    cost_model = MARKETS["shallow"] * 2 + MARKETS["none"] * 8 + MARKETS["shallow"] * OUTPUT_TOKENS
+    shallow, none = COST_MODELS["shallow"], COST_MODELS["none"]
+    cost_model = shallow * 2 + none * 8 + shallow * OUTPUT_TOKENS
     rounds = []
     with LocalRanks(target, draft, LIMITS) as ranks:
         run = ranks.run

@@ -62,16 +62,16 @@ def test_recurrent_states_share_the_cache_s_budget_and_limit_the_batch(caplog):
 
 def test_the_passes_that_price_a_row_wake_more_experts_with_more_rows(published):
     with LocalRanks(open_checkpoint(str(published("qwen3_moe"))), None, LIMITS) as ranks:
-        target, woken = ranks.ranks[0].target, {}
+        target, active = ranks.ranks[0].target, {}
         run = target.run
 
         def run_and_count(feed):
             run(feed)
-            woken[len(feed.tokens)] = min(target.model.count_woken_experts())
+            active[len(feed.tokens)] = min(target.model.count_active_experts())
 
         target.run = run_and_count
         warmup.measure_costs(target, 1, None, LIMITS)
-    assert woken[1] == 3 < woken[4] <= woken[32] == 8
+    assert active[1] == 3 < active[4] <= active[32] == 8
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v4"])

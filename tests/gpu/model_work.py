@@ -30,7 +30,7 @@ def _ranks(model, checked=False, **options):
     find_fault = warmup.find_fault if checked or not is_interpreted() else lambda *_: None
     with (
         mock.patch.object(warmup, "find_fault", find_fault),
-        mock.patch.object(warmup, "sketch_costs", return_value=None),
+        mock.patch.object(warmup, "measure_rough_costs", return_value=None),
         LocalRanks(
             spec.target, spec.draft, spec.limits, replica_spec.options.tp, **fields
         ) as ranks,

@@ -20,7 +20,7 @@ class Row(NamedTuple):
     """One that the drafter computed, with what it chose there."""
 
     committed: tuple
-    guesses: tuple
+    path: tuple
     drafts: int
     logits: torch.Tensor
     choices: list
@@ -30,8 +30,8 @@ def watch_rows(rank, seen):
     """Keeps the rank's columns of every row, and its choices, by the place that it is for."""
     drafter, index = rank.drafter, rank.target.ops.comm.index
 
-    def keep(tree, guesses, logits, own, choices):
-        seen[tree.step.end, guesses] = logits[own.start : own.stop].clone(), choices
+    def keep(tree, path, logits, own, choices):
+        seen[tree.step.end, path] = logits[own.start : own.stop].clone(), choices
 
     def propose(search):
         if finisher := getattr(drafter, "rows", None):
@@ -43,7 +43,7 @@ def watch_rows(rank, seen):
 
             def offer_and_keep(tree, node, choices):
                 logits = finisher.logits.tensor[asked.index((tree, node))]
-                keep(tree, node.guesses, logits, finisher.shards[index], choices)
+                keep(tree, node.drafts, logits, finisher.shards[index], choices)
                 offer(tree, node, choices)
 
             search.next_rows, search.offer = next_and_keep, offer_and_keep
@@ -67,11 +67,11 @@ def drafted(target, draft, job=JOB, tp=1, width=WIDTH, spec=(), same_as=None, **
             watch_rows(rank, seen)
         rounds = decode_trees(ranks, [job], width=width, chunk=11, **options)
     by_end, rows = {round_.tree.step.end: round_ for round_ in rounds}, []
-    for end, guesses in shards[0]:
-        logits, choices = zip(*(seen[end, guesses] for seen in shards), strict=True)
+    for end, path in shards[0]:
+        logits, choices = zip(*(seen[end, path] for seen in shards), strict=True)
         assert all(each == choices[0] for each in choices), "the ranks chose differently"
         drafts = min(by_end[end].tree.step.width, draft.most_drafts)
-        rows.append(Row(by_end[end].committed, guesses, drafts, torch.cat(logits), choices[0]))
+        rows.append(Row(by_end[end].committed, path, drafts, torch.cat(logits), choices[0]))
     return rounds, rows
 
 

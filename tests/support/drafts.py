@@ -17,11 +17,11 @@ class Round:
     confidences: list
     accepted: int
     logits: torch.Tensor
-    """Of the drafter's last pass: a DFlash block's rows, or a model's last guess."""
+    """Of the drafter's last pass: a DFlash block's rows, or a model's last draft."""
 
 
 def decode_rounds(ranks, job, **options):
-    """Decodes one job. Returns its `Decoded`, and a `Round` for each round with guesses."""
+    """Decodes one job. Returns its `Decoded`, and a `Round` for each round with drafts."""
     proposals, rounds, committed = {}, [], list(job.prompt)
 
     def watch(rank):
@@ -95,7 +95,7 @@ class Asked:
     """A node that an MTP or EAGLE-3 drafter was asked about."""
 
     committed: tuple
-    guesses: tuple
+    path: tuple
     choices: list
     logits: torch.Tensor
 
@@ -113,7 +113,7 @@ def decode_questions(ranks, jobs, **options):
             def offer_and_keep(tree, node, choices):
                 row = drafter.logits.tensor[outputs[len(search.passes)]]
                 outputs[len(search.passes)] += 1
-                place = tree.step.sampling.seed, tree.step.end, node.guesses
+                place = tree.step.sampling.seed, tree.step.end, node.drafts
                 shards[rank][place] = row[own.start : own.stop].clone()
                 offer(tree, node, choices)
 
@@ -138,7 +138,7 @@ def decode_questions(ranks, jobs, **options):
 
 
 def nodes_below(node, path=()):
-    """Yields a node and its descendants, each with the guesses that lead to it."""
+    """Yields a node and its descendants, each with the drafts that lead to it."""
     yield node, path
     for token, child in node.children.items():
         yield from nodes_below(child, (*path, token))

@@ -27,7 +27,7 @@ class OracleDrafter:
     def mistakes(self, token):
         return [other_than(token)]
 
-    def absorb(self, trees, verdicts):
+    def absorb(self, trees, verifications):
         return [tree.step.end for tree in trees]
 
 

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from tests.support.coordinator import make_coordinator, make_request
 from truedraft_cluster.placement.planner import AUTO_WIDTH
 from truedraft_workers.protocol.cost_model import Curve, PassCosts
-from truedraft_workers.protocol.draft_counts import count_drafts
 from truedraft_workers.protocol.plan import RoundResult, StepResult
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.sampling.sampler import Pick
@@ -19,7 +18,7 @@ from truedraft_workers.spec_decode.draft_model import ModelDrafter
 from truedraft_workers.spec_decode.drafter import NoNetwork
 from truedraft_workers.spec_decode.search import FixedSearch
 from truedraft_workers.spec_decode.tree import ANCHOR
-from truedraft_workers.spec_decode.verify import Verdict
+from truedraft_workers.spec_decode.verify import Verification
 from truedraft_workers.worker.warmup import ROWS
 
 CONTROL_SECONDS = 0.001
@@ -53,7 +52,7 @@ def _scripted(step, depth):
 
 class _NoRunner:
     cache = SimpleNamespace(keep=lambda *_: None)
-    whole = None
+    whole_rows = None
 
     def choices(self, feed):
         return [()] * len(feed.output_rows)
@@ -133,27 +132,27 @@ class SimulatedReplica:
         search = self._search(plan)
         self._drafter.propose(search)
         drafts = search.drafts()
-        verdicts = [Verdict([], tokens) for tokens in map(_verified, plan.steps, drafts)]
-        lengths = self._drafter.absorb(search.trees, verdicts)
+        verifications = [Verification([], tokens) for tokens in map(_verified, plan.steps, drafts)]
+        lengths = self._drafter.absorb(search.trees, verifications)
         results = tuple(
             StepResult(
-                verdict.tokens,
+                verification.tokens,
                 len(draft.tokens),
-                tree.step.end + len(verdict.tokens[1:]),
+                tree.step.end + len(verification.tokens[1:]),
                 length,
                 branches=len(draft.tokens) - draft.depth,
-                outcomes=search.outcomes(tree, verdict.tokens),
-                draft_counts=count_drafts(tree, draft, verdict.tokens),
+                observations=search.observations(tree, verification.tokens),
+                draft_counts=tree.count_drafts(draft, verification.tokens),
             )
-            for tree, draft, verdict, length in zip(
-                search.trees, drafts, verdicts, lengths, strict=True
+            for tree, draft, verification, length in zip(
+                search.trees, drafts, verifications, lengths, strict=True
             )
         )
         rows = sum(step.end - step.target.length for step in plan.steps)
         verifying = self.verify_seconds(rows + sum(result.proposed for result in results))
         drafting = sum(seconds for _, seconds in search.passes)
         self.now += drafting + verifying + CONTROL_SECONDS
-        return RoundResult(results, drafting, verifying, tuple(search.passes), search.tried)
+        return RoundResult(results, drafting, verifying, tuple(search.passes), search.explored)
 
     def _search(self, plan):
         search = (
@@ -178,7 +177,7 @@ class SimulatedReplica:
 
 
 def _verified(step, draft):
-    places = {guess: i for i, guess in enumerate(zip(draft.parents, draft.tokens, strict=True))}
+    places = {edge: i for i, edge in enumerate(zip(draft.parents, draft.tokens, strict=True))}
     tokens, node = [], ANCHOR if step.samples else None
     while node is not None:
         tokens.append(_scripted(step, len(tokens))[0])

@@ -1,6 +1,6 @@
 """Tiny block drafters in the packages that define them, which save them and serve as oracles.
 
-`row(context, block, guesses)` is the logits for the token after some guesses, under the target's
+`row(context, block, drafts)` is the logits for the token after some drafts, under the target's
 ids, with the confidence head's logit if there is one. None of them keeps a cache.
 """
 
@@ -66,12 +66,12 @@ class _Oracle:
         self.network.save_pretrained(folder)
 
     @torch.no_grad()
-    def expected(self, committed, guesses, drafts):
+    def expected(self, committed, path, drafts):
         """For a block of the size that gives so many drafts."""
         states = self._states_of(committed[:-1])
         context = torch.cat([states[tap] for tap in self.taps], dim=-1)
         block = [committed[-1]] + [MASK] * (drafts - self.from_anchor)
-        return self.row(context, torch.tensor([block]), guesses)
+        return self.row(context, torch.tensor([block]), path)
 
 
 class ZLab(_Oracle):
@@ -98,7 +98,7 @@ class ZLab(_Oracle):
             stored = {"mask_token_id": MASK, "embedding": self._mask}
             torch.save(stored, folder / "mask_embedding.pt")
 
-    def row(self, context, block, guesses):
+    def row(self, context, block, path):
         embedded = self.target.model.embed_tokens(block)
         if self._mask is not None:
             embedded[:, 1:] = self._mask
@@ -106,11 +106,11 @@ class ZLab(_Oracle):
             position_ids=torch.arange(context.shape[1] + block.shape[1])[None],
             noise_embedding=self._scale * embedded,
             target_hidden=context,
-        )[:, 1 + len(guesses), None]
+        )[:, 1 + len(path), None]
         if not isinstance(self.network, DFlash2DraftModel):
             return self.network.compute_logits(states, self.target.lm_head)[0, 0], None
         # It gives only probabilities, which at this temperature do not underflow.
-        previous, temperature = torch.tensor([(block[0, 0], *guesses)[-1]]), 10
+        previous, temperature = torch.tensor([(block[0, 0], *path)[-1]]), 10
         _, ids, shares = self.network.propose(states, previous, self.target.lm_head, temperature)
         return in_target_ids(temperature * shares[0, 0].log(), ids[0, 0], 257), None
 
@@ -128,13 +128,13 @@ class Glimmer(_Oracle):
         settings = MuseGlimmerAssistantConfig(**copy.deepcopy(_LAYERS) | config)
         self.network = _randomise(MuseGlimmerAssistantModel(settings))
 
-    def row(self, context, block, guesses):
+    def row(self, context, block, path):
         # Without this cache its windows are in the wrong place.
         cache = DFlashCache(config=self.network.config)
         cache.activate_past_recording()
         cache.set_previous_accepted_tokens(context.shape[1])
         output = self.network(self.target.model.embed_tokens(block), context, cache=cache)
-        return self.target.lm_head(output.last_hidden_state[0, 1 + len(guesses)]), None
+        return self.target.lm_head(output.last_hidden_state[0, 1 + len(path)]), None
 
 
 class Speculators(_Oracle):
@@ -174,14 +174,14 @@ class Speculators(_Oracle):
             if len(ids) == 257:
                 network.lm_head.load_state_dict(self.target.lm_head.state_dict())
 
-    def row(self, context, block, guesses):
+    def row(self, context, block, path):
         """From its training pass, over a text whose only anchor is the block's."""
         network, anchor, rows = self.network, context.shape[1], block.shape[1]
         for module in network.modules():
             if hasattr(module, "block_size"):
                 module.block_size = rows
         tokens = torch.zeros(1, anchor + rows + 1, dtype=torch.long)
-        tokens[0, anchor : anchor + 1 + len(guesses)] = torch.tensor([block[0, 0], *guesses])
+        tokens[0, anchor : anchor + 1 + len(path)] = torch.tensor([block[0, 0], *path])
         inputs = (
             torch.nn.functional.pad(context, (0, 0, 0, rows + 1)),
             tokens,
@@ -189,11 +189,11 @@ class Speculators(_Oracle):
             torch.zeros(*tokens.shape, 96),
             torch.zeros_like(tokens),
         )
-        row = len(guesses) + (not self.from_anchor)
+        row = len(path) + (not self.from_anchor)
         if selector := getattr(network, "candidate_selector", None):
             states, logits, *_ = network._backbone_forward(*inputs, max_anchors=1)
             ids, scores = selector.select(
-                logits[0, row], states[0, row], tokens[0, anchor + len(guesses)]
+                logits[0, row], states[0, row], tokens[0, anchor + len(path)]
             )
             return in_target_ids(scores, ids, 257), None
         with mock.patch.object(self._core, "compute_metrics", return_value=(0, {})) as metrics:

@@ -166,25 +166,25 @@ def hidden_states_of(target, tokens):
 
 
 def chained(network, target):
-    """Gives the logits for the token after some guesses, from nothing but the tokens."""
+    """Gives the logits for the token after some drafts, from nothing but the tokens."""
 
     @functools.cache
     @torch.no_grad()
-    def run(committed, guesses):
-        if guesses:
-            _, states = run(committed, guesses[:-1])
+    def run(committed, path):
+        if path:
+            _, states = run(committed, path[:-1])
         else:
             states = network.states_of(hidden_states_of(target, committed[:-1]))
-        logits, fed_back = network(states, torch.tensor([[*committed[1:], *guesses]]))
+        logits, fed_back = network(states, torch.tensor([[*committed[1:], *path]]))
         return logits[0, -1], torch.cat([states, fed_back[:, -1:]], dim=1)
 
-    return lambda committed, guesses: run(committed, guesses)[0]
+    return lambda committed, path: run(committed, path)[0]
 
 
 def errors(asked, expected):
-    """For each `Asked`, how far its logits are from `expected(committed, guesses)`."""
+    """For each `Asked`, how far its logits are from `expected(committed, drafts)`."""
     for each in asked:
-        logits = expected(each.committed, each.guesses)
+        logits = expected(each.committed, each.path)
         mapped = logits.isfinite()
         assert (each.logits[~mapped] == -math.inf).all()
         yield error_over_range(each.logits[None, mapped], logits[None, mapped])

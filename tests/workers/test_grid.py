@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, decode_alone, random_prompt
 from tests.support.grid import grid
 from tests.support.oracle import OracleDrafter, TreeOracleDrafter, other_than
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import FAMILIES
 from tests.support.tiny_chains import CHAINS, tiny_chain
-from tests.workers.markets import MARKETS
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -42,7 +42,7 @@ NUMERICS = ("dtype", "quantize")
 
 ADAPTIVE_CROSSED = {
     "drafter": ("model", "dflash", *CHAINS, "self", "lookup"),
-    "market": MARKETS,
+    "costs": COST_MODELS,
     "tp": (1, 2, 3, 4),
     "quantize": QUANTIZATIONS,
 }
@@ -148,19 +148,19 @@ def test_a_cell_equals_plain(start, cell):
 
 @pytest.mark.parametrize("cell", grid(ADAPTIVE_CROSSED, ADAPTIVE_DEALT))
 def test_an_adaptive_cell_equals_plain(start, cell):
-    def check(family, drafter, market, width, chunk, batch, with_lookup, **spec):
+    def check(family, drafter, costs, width, chunk, batch, with_lookup, **spec):
         run = decode if batch == "mixed" else decode_alone
         with start(family, drafter, adaptive=True, **spec) as (ranks, expected):
             lookup = misquoted(expected) if with_lookup or drafter == "lookup" else None
-            cost_model = MARKETS[market]
-            # Trials go to the first job, and a random drafter is right only on the hot one.
+            cost_model = COST_MODELS[costs]
+            # Exploring starts at the first job, and a random drafter is right only on the hot one.
             jobs = JOBS[::-1]
             outputs = run(
                 ranks, jobs, width=width, chunk=chunk, lookup=lookup, cost_model=cost_model
             )
         assert outputs[::-1] == expected
-        check_drafts("none" if market == "none" else drafter, outputs)
-        if market == "deep" and drafter != "lookup":
+        check_drafts("none" if costs == "none" else drafter, outputs)
+        if costs == "deep" and drafter != "lookup":
             assert any(output.branches for output in outputs)
 
     check(**cell)
@@ -179,7 +179,7 @@ def test_many_long_greedy_outputs_equal_plain(model_of, dtype, quantize, prompts
     spec = {"dtype": dtype, "quantize": quantize, "draft_quantize": "int8"}
     with LocalRanks(target, draft, limits, **spec) as ranks:
         expected = decode(ranks, jobs)
-        for cost_model in ([None], MARKETS["changing"]):
+        for cost_model in ([None], COST_MODELS["changing"]):
             outputs = decode(ranks, jobs, width=6, cost_model=cost_model)
             assert outputs == expected
             check_drafts("model", outputs)

@@ -1,1 +1,1 @@
-"""The coordinator, which owns requests and KV pages and plans each round. It has no tensors."""
+"""The coordinator, which owns requests and KV pages and schedules rounds. It has no tensors."""

@@ -1,43 +1,51 @@
-"""The books of one pool of pages, or of slots for recurrent state.
+"""The pools of KV pages, and the tables through which a sequence holds its part of them.
 
-The prefix cache, as one sequence uses it. The pools keep the pages.
+Each kind of state has its own pool and its own kind of table: full attention, sliding windows, and
+recurrent state, whose pool has slots in place of pages. Only page numbers live here. The memory is
+in the ranks.
 """
 
-import hashlib
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from truedraft_workers.protocol.plan import PAGE_TOKENS
+from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, Recurrence, pages_for
+from truedraft_workers.protocol.rank_config import Limits
+
+TARGET, DRAFT, WINDOW, RECURRENT = "target", "draft", "window", "recurrent"
+
+SNAPSHOT_INTERVAL = 512
+"""A recurrent state is saved for the prefix cache at least once in this many tokens."""
+
+_UNLIMITED = 1 << 40
 
 
-class Holding(NamedTuple):
-    """What one sequence has of a pool."""
-
+class HeldPages(NamedTuple):
     read_only: Sequence[int]
     writable: Sequence[int]
 
 
 class PagePool:
-    """A page is free, held by one or more tables, or cached: published, and held by none.
+    """Reference-counted pages, with the prefix cache's index.
 
-    It hands out the page freed last, else the lowest never used, else the one cached longest ago.
-    Ranks touch pool memory lazily, so only the peak load and the cache are resident.
+    A page is free, held by one or more tables, or cached, which means published under a key and
+    held by none. Allocation takes the page freed last, then the lowest never used, and only then
+    evicts the least recently used. Ranks touch pool memory lazily, so this order keeps only the
+    peak load and the cache resident.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._freed: list[int] = []
         self._next_untouched = 0
-        self._holders: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
 
     @property
     def used(self) -> int:
-        return len(self._holders)
+        return len(self._ref_counts)
 
     @property
     def cached(self) -> int:
@@ -50,54 +58,57 @@ class PagePool:
     def __contains__(self, key: bytes) -> bool:
         return key in self._page_by_key
 
-    def take(self) -> int:
-        page = self._unheld_page()
-        self._holders[page] = 1
+    def allocate(self) -> int:
+        page = self._next_page()
+        self._ref_counts[page] = 1
         return page
 
     def share(self, key: bytes) -> int:
         """Holds a published page, which nobody may write to."""
         page = self._page_by_key[key]
         self._cached.pop(page, None)
-        self._holders[page] = self._holders.get(page, 0) + 1
+        self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
         return page
 
     def publish(self, page: int, key: bytes) -> int:
-        """Returns the page to hold from now on, which is another if that one was there first."""
+        """Enters a full page in the prefix cache, and returns the page to hold from now on.
+
+        That is another page if one was already published under the same key.
+        """
         if key in self:
-            self.give_back(page)
+            self.free(page)
             return self.share(key)
         self._page_by_key[key], self._key_by_page[page] = page, key
         return page
 
-    def give_back(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page]:
+    def free(self, page: int) -> None:
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page]:
             return
-        del self._holders[page]
+        del self._ref_counts[page]
         if page in self._key_by_page:
             self._cached[page] = None
         else:
             self._freed.append(page)
 
-    def audit(self, holdings: Sequence[Holding]) -> list[str]:
-        """What is wrong with the books, if nothing else is held."""
-        held = Counter(page for each in holdings for page in (*each.read_only, *each.writable))
-        writable = {page for each in holdings for page in each.writable}
-        shared = {page for page, holders in held.items() if holders > 1}
+    def audit(self, tables: Sequence[HeldPages]) -> list[str]:
+        """Lists the broken invariants, given what every table of the pool holds."""
+        held = Counter(page for each in tables for page in (*each.read_only, *each.writable))
+        writable = {page for each in tables for page in each.writable}
+        shared = {page for page, count in held.items() if count > 1}
         published = self._key_by_page.keys()
-        touched = sorted([*self._freed, *self._cached, *self._holders])
+        touched = sorted([*self._freed, *self._cached, *self._ref_counts])
         keys = {page: key for key, page in self._page_by_key.items()}
         checks = {
             "a page is lost, or in two states": touched == list(range(self._next_untouched)),
-            "a page's count differs from its holders": dict(held) == self._holders,
+            "a page's count differs from its holders": dict(held) == self._ref_counts,
             "a cached or shared page has no key": published >= shared | self._cached.keys(),
             "a published page is free or writable": published.isdisjoint([*self._freed, *writable]),
             "keys and pages do not pair up": keys == self._key_by_page,
         }
         return [fault for fault, holds in checks.items() if not holds]
 
-    def _unheld_page(self) -> int:
+    def _next_page(self) -> int:
         if self._freed:
             return self._freed.pop()
         if self._next_untouched < self.size:
@@ -110,26 +121,205 @@ class PagePool:
         return page
 
 
-class Prefix:
-    """A page's key is a hash of the salt and of every token up to the page's end."""
+class PageTable:
+    """A page for every position. Positions below `length` hold committed tokens.
 
-    def __init__(self, salt: str, tokens: "array[int]") -> None:
-        """`tokens` grows with the sequence."""
-        self._tokens = tokens
-        self._keys: list[bytes] = []
-        # Of a fixed length, so that no salt can spell another salt and some tokens.
-        self._hash = hashlib.sha256(hashlib.sha256(salt.encode(errors="surrogatepass")).digest())
+    A table that holds a published page also holds all before it, and frees the last one first. So a
+    page is evicted before its prefix is, and every cached page can still be hit.
+    """
 
-    def keys(self, start: int, end: int) -> list[bytes]:
-        """Of the pages that the positions from `start` to `end - 1` complete."""
-        self._hash_new_pages()
-        return self._keys[start // PAGE_TOKENS : end // PAGE_TOKENS]
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self._pages: list[int] = []
+        self._published = 0
+        self.length = 0
 
-    def all_keys(self) -> Sequence[bytes]:
-        self._hash_new_pages()
-        return self._keys
+    @property
+    def pages(self) -> tuple[int, ...]:
+        return tuple(self._pages)
 
-    def _hash_new_pages(self) -> None:
-        for page in range(len(self._keys), len(self._tokens) // PAGE_TOKENS):
-            self._hash.update(self._tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
-            self._keys.append(self._hash.digest())
+    @property
+    def capacity_tokens(self) -> int:
+        return len(self._pages) * PAGE_TOKENS
+
+    @property
+    def reachable_tokens(self) -> int:
+        """The capacity that this table would have with every available page of its pool."""
+        return self.capacity_tokens + self._pool.available * PAGE_TOKENS
+
+    def resize(self, tokens: int) -> None:
+        """Allocates or frees pages, so as to cover `tokens` positions and no more."""
+        pages = pages_for(tokens)
+        while len(self._pages) < pages:
+            self._pages.append(self._pool.allocate())
+        while len(self._pages) > pages:
+            self._pool.free(self._pages.pop())
+        self.length = min(self.length, tokens)
+        self._published = min(self._published, pages)
+
+    def prepare(self, positions: int) -> None:
+        """Allocates for a step that writes below `positions`, if `resize` has not done so."""
+
+    def longest_hit(self, keys: Sequence[bytes]) -> int:
+        """How many of the leading keys the prefix cache can supply."""
+        return next((i for i, key in enumerate(keys) if key not in self._pool), len(keys))
+
+    def start_from(self, keys: Sequence[bytes]) -> None:
+        """Fills an empty table with published pages."""
+        self._pages = [self._pool.share(key) for key in keys]
+        self._published = len(keys)
+        self.length = self.capacity_tokens
+
+    def commit(self, keys: Sequence[bytes]) -> None:
+        """Publishes the pages that a round has filled. Without prefix caching there are no keys."""
+        while self._published < min(self.length // PAGE_TOKENS, len(keys)):
+            index = self._published
+            self._pages[index] = self._pool.publish(self._pages[index], keys[index])
+            self._published += 1
+
+    def held_pages(self) -> HeldPages:
+        full = self.length // PAGE_TOKENS
+        return HeldPages(self._pages[:full], self._pages[full:])
+
+
+class WindowTable(PageTable):
+    """Pages only for the last `reach` positions and the next step. Other entries are 0.
+
+    Its pool is sized for every running sequence, so it never causes a preemption.
+    """
+
+    def __init__(self, pool: PagePool, reach: int) -> None:
+        super().__init__(pool)
+        self._reach = reach
+        self._dropped = 0
+
+    @property
+    def reachable_tokens(self) -> int:
+        return _UNLIMITED
+
+    def resize(self, tokens: int) -> None:
+        pages = pages_for(tokens)
+        while len(self._pages) > max(pages, self._dropped):
+            self._pool.free(self._pages.pop())
+        del self._pages[pages:]
+        self.length = min(self.length, tokens)
+        self._published, self._dropped = min(self._published, pages), min(self._dropped, pages)
+
+    def prepare(self, positions: int) -> None:
+        while len(self._pages) < pages_for(positions):
+            self._pages.append(self._pool.allocate())
+
+    def longest_hit(self, keys: Sequence[bytes]) -> int:
+        end = len(keys)
+        for index in reversed(range(end)):
+            if index < self._first_page(end * PAGE_TOKENS):
+                break
+            if keys[index] not in self._pool:
+                end = index
+        return end
+
+    def start_from(self, keys: Sequence[bytes]) -> None:
+        self.length, self._published = len(keys) * PAGE_TOKENS, len(keys)
+        self._dropped = self._first_page(self.length)
+        self._pages = [0] * self._dropped + [self._pool.share(key) for key in keys[self._dropped :]]
+
+    def commit(self, keys: Sequence[bytes]) -> None:
+        super().commit(keys)
+        while self._dropped < self._first_page(self.length):
+            self._pool.free(self._pages[self._dropped])
+            self._pages[self._dropped] = 0
+            self._dropped += 1
+
+    def held_pages(self) -> HeldPages:
+        read_only, writable = super().held_pages()
+        return HeldPages(read_only[self._dropped :], writable)
+
+    def _first_page(self, length: int) -> int:
+        return max(length - self._reach, 0) // PAGE_TOKENS
+
+
+class RecurrentTable:
+    """One slot, which every step overwrites. A cache hit needs a snapshot at a page boundary."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self._own = self._source = self._snapshot = NO_SLOT
+        self._snapshot_length = 0
+        self.length = 0
+        self.shared_lengths: set[int] | None = None
+        """Prefix lengths that other prompts are likely to share. None turns snapshots off."""
+
+    @property
+    def reachable_tokens(self) -> int:
+        return _UNLIMITED if self._own != NO_SLOT or self._pool.available else 0
+
+    @property
+    def recurrence(self) -> Recurrence:
+        source = self._own if self.length and self._source == NO_SLOT else self._source
+        return Recurrence(source, self._own, self._snapshot, self._snapshot_length)
+
+    def resize(self, tokens: int) -> None:
+        if tokens and self._own == NO_SLOT:
+            self._own = self._pool.allocate()
+        if not tokens:
+            self._free(self._snapshot, self._source, self._own)
+            self._own = self._source = self._snapshot = NO_SLOT
+            self.length = 0
+
+    def prepare(self, positions: int) -> None:
+        """A step takes at most one snapshot, and prefers one of `shared_lengths`."""
+        if self.shared_lengths is None or not self._pool.available:
+            return
+        regular = positions // SNAPSHOT_INTERVAL * SNAPSHOT_INTERVAL
+        for length in (*sorted(self.shared_lengths), regular):
+            if self.length < length <= positions:
+                self._snapshot, self._snapshot_length = self._pool.allocate(), length
+                return
+
+    def longest_hit(self, keys: Sequence[bytes]) -> int:
+        return next((end for end in range(len(keys), 0, -1) if keys[end - 1] in self._pool), 0)
+
+    def start_from(self, keys: Sequence[bytes]) -> None:
+        self._source = self._pool.share(keys[-1]) if keys else NO_SLOT
+        self.length = len(keys) * PAGE_TOKENS
+
+    def commit(self, keys: Sequence[bytes]) -> None:
+        if self._snapshot != NO_SLOT and self._snapshot_length <= self.length:
+            key = keys[self._snapshot_length // PAGE_TOKENS - 1]
+            self._snapshot = self._pool.publish(self._snapshot, key)
+        self._free(self._source, self._snapshot)
+        self._source = self._snapshot = NO_SLOT
+
+    def held_pages(self) -> HeldPages:
+        return HeldPages(_existing(self._source), _existing(self._own, self._snapshot))
+
+    def _free(self, *slots: int) -> None:
+        for slot in _existing(*slots):
+            self._pool.free(slot)
+
+
+Table = PageTable | RecurrentTable
+
+
+def _existing(*slots: int) -> list[int]:
+    return [slot for slot in slots if slot != NO_SLOT]
+
+
+class BlockTables:
+    """One sequence's table in each pool. The target's tables all have the same length."""
+
+    def __init__(self, pools: dict[str, PagePool], limits: Limits) -> None:
+        self.target = PageTable(pools[TARGET])
+        self.window = WindowTable(pools[WINDOW], limits.window.reach) if limits.window else None
+        self.recurrent = RecurrentTable(pools[RECURRENT]) if limits.states else None
+        self.draft: PageTable | None = None
+        if pool := pools.get(DRAFT):
+            window = limits.draft_window
+            self.draft = WindowTable(pool, window.reach) if window else PageTable(pool)
+        kinds = {
+            TARGET: self.target,
+            WINDOW: self.window,
+            RECURRENT: self.recurrent,
+            DRAFT: self.draft,
+        }
+        self.by_pool: dict[str, Table] = {kind: table for kind, table in kinds.items() if table}

@@ -1,30 +1,32 @@
-"""The round: plan, run, commit.
+"""A replica's engine loop. Each round schedules a plan, has the ranks execute it, and commits.
 
-Runs a coordinator's rounds for as long as there is work, and keeps their updates.
+The coordinator owns every request and every KV page. The ranks get an immutable plan, and return
+tokens and timings.
 """
 
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Protocol
 
 from tokenizers import Tokenizer
 
-from truedraft_cluster.protocol.engine import EngineRequest, ReplicaLostError, Update
-from truedraft_cluster.scheduler import output_processor
-from truedraft_cluster.scheduler import sequence as pacing
-from truedraft_cluster.scheduler.block_manager import RECURRENT, BlockManager, make_pools
+from truedraft_cluster.protocol.engine import EngineRequest, FinishReason, ReplicaLostError, Update
+from truedraft_cluster.scheduler.block_manager import BlockManager
+from truedraft_cluster.scheduler.block_pool import RECURRENT, BlockTables
+from truedraft_cluster.scheduler.grammar_throttle import charge_round
 from truedraft_cluster.scheduler.metrics import Metrics
-from truedraft_cluster.scheduler.output_processor import OutputProcessor
-from truedraft_cluster.scheduler.scheduler import Batch, Grammars, Scheduler
-from truedraft_cluster.scheduler.sequence import Drafting, Output, Sequence
+from truedraft_cluster.scheduler.output_processor import OutputProcessor, Replay, advance_replays
+from truedraft_cluster.scheduler.scheduler import Scheduler
+from truedraft_cluster.scheduler.sequence import Output, Sequence
 from truedraft_cluster.scheduler.width_tuner import WidthTuner
 from truedraft_workers.protocol.cost_model import PassCosts
-from truedraft_workers.protocol.plan import Plan, RoundResult, pages_for
+from truedraft_workers.protocol.plan import Plan, RoundResult, Step, StepResult, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 
 
@@ -37,7 +39,7 @@ class Ranks(Protocol):
     def prepare_grammar(
         self, key: str, grammar: str, emitted: tuple[int, ...] = ()
     ) -> Future[str | None]:
-        """Returns at once. Resolves to an error or None when no rank is compiling it any more.
+        """Starts compiling on every rank. The future gives an error or None once all are done.
 
         The grammar starts after the `emitted` ids, and it is an error if it forbids them.
         """
@@ -58,9 +60,10 @@ class Coordinator:
         lockstep: bool = False,
         prefix_cache: bool = True,
     ) -> None:
-        """`has_drafter` says whether there is one that needs a pool of its own.
+        """`has_drafter` says whether there is a drafter that needs a KV pool of its own.
 
-        In `lockstep` that pool must always be as far on as the target's, whose states fill it.
+        A `lockstep` drafter reads the target's hidden states, so its cache can never lag behind the
+        target's. With `looks_up`, prompt lookup may propose drafts.
         """
         self._ranks = ranks
         self._limits = limits
@@ -69,16 +72,15 @@ class Coordinator:
         self._eos_token_ids = eos_token_ids
         # A replica that decodes plainly has only lookup for a request that wants drafts.
         self._looks_up = looks_up or not (has_drafter or limits.width)
-        self._lockstep = lockstep
-        self._prefix_cache = prefix_cache
         self._tuner: WidthTuner | None = None
-        self.pools = make_pools(limits, has_drafter)
         self.metrics = Metrics()
-        self._scheduler = Scheduler(limits)
-        self._committer = OutputProcessor(self.metrics)
-        self._grammars = Grammars()
+        self._block_manager = BlockManager(limits, has_drafter, lockstep, prefix_cache)
+        self.pools = self._block_manager.pools
+        self._scheduler = Scheduler(limits, self._block_manager, self.metrics)
+        self._outputs = OutputProcessor(self.metrics)
+        self._grammars = _GrammarTracker()
         self._sequences: dict[str, Sequence] = {}
-        self._replays: dict[Sequence, output_processor.Replay] = {}
+        self._replays: dict[Sequence, Replay] = {}
         self._updates: list[Update] = []
         self._changed = threading.Condition()
         self._retired = False
@@ -97,7 +99,7 @@ class Coordinator:
         return not (self._sequences or self._has_work())
 
     def adapt(self, costs: PassCosts) -> None:
-        """From now on the width is only a ceiling, and rounds draft as much as pays."""
+        """Turns on `--width auto`: the width becomes a ceiling, and a cost model picks drafts."""
         self._tuner = WidthTuner(costs)
 
     def wait_for_work(self) -> None:
@@ -105,19 +107,19 @@ class Coordinator:
             self._changed.wait_for(lambda: self._retired or self._has_work())
 
     def retire(self) -> None:
-        """From now on nothing waits for work."""
+        """Wakes `wait_for_work`, and makes later calls return at once."""
         with self._changed:
             self._retired = True
             self._changed.notify_all()
 
     def send(self, arrivals: Iterable[EngineRequest] = (), cancelled: Iterable[str] = ()) -> None:
-        """Adds the arrivals, then cancels. The next round has each `abort`, unless it replays."""
+        """Adds the arrivals, then cancels. An abort comes in the next round or after a replay."""
         sequences = [self._sequence_of(request) for request in arrivals]
         with self._changed:
             for sequence in sequences:
                 self._sequences[sequence.request.id] = sequence
                 if sequence.request.emitted:
-                    self._replays[sequence] = output_processor.Replay(sequence)
+                    self._replays[sequence] = Replay(sequence)
                 else:
                     self._add(sequence)
             for request_id in cancelled:
@@ -127,13 +129,20 @@ class Coordinator:
         self._prepare_grammars(each for each in sequences if not each.request.emitted)
 
     def run_round(self) -> list[Update]:
+        """Schedules, executes and commits. The lock is not held while the ranks work."""
         self._advance_replays()
         started_at = self._clock()
         with self._changed:
-            batch = self._plan(started_at)
+            batch = self._schedule(started_at)
             released = self._grammars.take_released()
-        if batch.steps:
-            self._run(batch, released, started_at)
+        if steps := tuple(batch.values()):
+            cost_model = self._tuner.cost_model(steps) if self._tuner else None
+            result = self._ranks.run(Plan(steps, cost_model, released))
+            with self._changed:
+                self._commit(dict(zip(batch, result.steps, strict=True)), started_at)
+            if self._tuner:
+                self._tuner.observe(steps, result, self._clock() - started_at)
+            self.metrics.record_round(result, self._clock() - started_at, steps)
         elif released:
             self._ranks.run(Plan((), released_grammars=released))
         with self._changed:
@@ -141,33 +150,57 @@ class Coordinator:
         return updates
 
     def audit(self) -> list[str]:
-        """What is wrong with the pools. Each page must be exactly one of free, cached and held."""
+        """Lists leaks and other faults: each page must be exactly one of free, cached and held."""
         with self._changed:
-            tables = [each.holdings.tables for each in self._sequences.values()]
-            return [
-                f"{kind}: {fault}"
-                for kind, pool in self.pools.items()
-                for fault in pool.audit([each[kind].holding() for each in tables])
-            ]
+            return self._block_manager.audit(self._sequences.values())
+
+    def _schedule(self, now: float) -> dict[Sequence, Step]:
+        for sequence, error in self._grammars.take_compiled():
+            if error is None:
+                self._start(sequence)
+            else:
+                self._end(sequence, error=error)
+        batch = self._scheduler.schedule()
+        for sequence in batch:
+            if not sequence.admitted:
+                sequence.admitted = True
+                prompt_tokens = len(sequence.request.prompt_ids)
+                sequence.output.cached_tokens = min(sequence.processed, prompt_tokens)
+                self.metrics.queue_time.observe(max(0.0, now - sequence.output.arrived_at))
+        return batch
+
+    def _commit(self, results: dict[Sequence, StepResult], started_at: float) -> None:
+        now = self._clock()
+        for sequence, result in results.items():
+            if sequence.ended:  # It was cancelled during the round.
+                continue
+            update = self._outputs.commit(sequence, result, now)
+            if not (update and update.error):
+                self._block_manager.commit(sequence, result)
+            if update:
+                self._report(sequence, update)
+        running = self._scheduler.running
+        if throttles := [each.throttle for each in running if each.grammar_key is not None]:
+            ran = {sequence.throttle: result for sequence, result in results.items()}
+            charge_round(throttles, ran, now - started_at)
 
     def _has_work(self) -> bool:
         waits = bool(self._updates or self._replays)
         return waits or self._grammars.has_work or not self._scheduler.idle
 
     def _sequence_of(self, request: EngineRequest) -> Sequence:
-        if request.emitted:  # They came with the first token.
+        if request.emitted:  # The prompt's logprobs were sent with its first token.
             request = replace(request, prompt_logprobs=None)
         output = Output(request, self._tokenizer, self._eos_token_ids, self._clock())
-        drafting = Drafting(request, self._limits, self._looks_up)
-        holdings = BlockManager(self.pools, self._limits, self._lockstep)
-        return Sequence(request, holdings, output, drafting, self._prefix_cache)
+        tables = BlockTables(self.pools, self._limits)
+        return Sequence(request, tables, output, self._limits, self._looks_up)
 
     def _add(self, sequence: Sequence) -> None:
         positions = sequence.peak_positions
         if positions > self._limits.context_length or pages_for(positions) > self._limits.pages:
             # It could never finish, and would hold up everyone behind it.
             error = f"the request needs {positions} positions, more than the replica can hold"
-            self._report(sequence, self._committer.fail(sequence, error))
+            self._end(sequence, error=error)
         elif sequence.request.grammar is not None:
             self._grammars.expect(sequence)
         else:
@@ -175,7 +208,7 @@ class Coordinator:
 
     def _start(self, sequence: Sequence) -> None:
         if reason := sequence.output.reason:
-            self._report(sequence, self._committer.end(sequence, reason))
+            self._end(sequence, reason)
         else:
             self._scheduler.add(sequence)
 
@@ -184,15 +217,15 @@ class Coordinator:
             self._replays[sequence].cancelled = True
         else:
             # A round in flight may still write to its pages. None is reused before it ends.
-            self._report(sequence, self._committer.end(sequence, "abort"))
+            self._end(sequence, "abort")
 
     def _advance_replays(self) -> None:
         with self._changed:
-            done = output_processor.advance(self._replays)
+            done = advance_replays(self._replays)
             for each in done:
                 self._updates.append(each.update())
                 if each.error:
-                    self._report(each.sequence, self._committer.fail(each.sequence, each.error))
+                    self._end(each.sequence, error=each.error)
                 elif each.cancelled:
                     self._cancel(each.sequence)
                 else:
@@ -208,52 +241,16 @@ class Coordinator:
 
     def _on_compiled(self, sequence: Sequence, call: Future[str | None]) -> None:
         with self._changed:
-            self._grammars.answer(sequence, call)
+            self._grammars.mark_compiled(sequence, call)
             self._changed.notify()
 
-    def _plan(self, now: float) -> Batch:
-        for sequence, error in self._grammars.take_answers():
-            if error is None:
-                self._start(sequence)
-            else:
-                self._report(sequence, self._committer.fail(sequence, error))
-        batch = self._scheduler.schedule()
-        self.metrics.preemptions.inc(batch.preemptions)
-        for sequence in batch.steps:
-            if not sequence.admitted:
-                sequence.admitted = True
-                prompt_tokens = len(sequence.request.prompt_ids)
-                sequence.output.cached_tokens = min(sequence.processed, prompt_tokens)
-                self.metrics.queue_time.observe(max(0.0, now - sequence.output.arrived_at))
-        return batch
-
-    def _run(self, batch: Batch, released_grammars: tuple[str, ...], started_at: float) -> None:
-        steps = tuple(batch.steps.values())
-        cost_model = self._tuner.cost_model(steps) if self._tuner else None
-        result = self._ranks.run(Plan(steps, cost_model, released_grammars))
-        with self._changed:
-            self._commit(batch, result, started_at)
-        if self._tuner:
-            self._tuner.observe(steps, result, self._clock() - started_at)
-        self.metrics.record_round(result, self._clock() - started_at, steps)
-
-    def _commit(self, batch: Batch, result: RoundResult, started_at: float) -> None:
-        now = self._clock()
-        outcomes = dict(zip(batch.steps, result.steps, strict=True))
-        for sequence, outcome in outcomes.items():
-            if sequence.ended:
-                continue
-            update = self._committer.commit(sequence, outcome, now)
-            if not (update and update.error):
-                sequence.keep(outcome.target_length, outcome.draft_length)
-            if update:
-                self._report(sequence, update)
-        if paces := [each.pace for each in self._scheduler.running if each.grammar_key is not None]:
-            ran = {sequence.pace: outcome for sequence, outcome in outcomes.items()}
-            pacing.settle(paces, ran, now - started_at)
+    def _end(
+        self, sequence: Sequence, reason: FinishReason | None = None, error: str | None = None
+    ) -> None:
+        self._report(sequence, self._outputs.end(sequence, reason, error))
 
     def _report(self, sequence: Sequence, update: Update) -> None:
-        """Every request ends here, with its last update."""
+        """Queues an update. Every request ends here, with its last one."""
         self._updates.append(update)
         if not (update.finish or update.error):
             return
@@ -264,8 +261,58 @@ class Coordinator:
         self.metrics.record_ending(update.finish.reason if update.finish else "error")
 
 
+class _GrammarTracker:
+    """Which grammars the ranks are compiling or may drop. The coordinator's lock guards it."""
+
+    def __init__(self) -> None:
+        self._keys = map(str, count())
+        self._compiling: set[Sequence] = set()
+        self._compiled: list[tuple[Sequence, Future[str | None]]] = []
+        self._released: list[str] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._compiled or self._released)
+
+    def expect(self, sequence: Sequence) -> None:
+        """Gives the grammar a unique key, since a request's id may be used again."""
+        sequence.grammar_key = next(self._keys)
+        self._compiling.add(sequence)
+
+    def mark_compiled(self, sequence: Sequence, compiled: Future[str | None]) -> None:
+        self._compiled.append((sequence, compiled))
+
+    def take_compiled(self) -> Iterator[tuple[Sequence, str | None]]:
+        """Yields the live sequences whose grammars are ready, each with any error."""
+        done, self._compiled = self._compiled, []
+        for sequence, compiled in done:
+            self._compiling.remove(sequence)
+            if sequence.ended:
+                self.release(sequence)
+            else:
+                yield sequence, _error_of(compiled)
+
+    def release(self, sequence: Sequence) -> None:
+        """A grammar is released only once it is compiled, or the ranks would keep it forever."""
+        if sequence.grammar_key is not None and sequence not in self._compiling:
+            self._released.append(sequence.grammar_key)
+
+    def take_released(self) -> tuple[str, ...]:
+        released, self._released = tuple(self._released), []
+        return released
+
+
+def _error_of(compiled: Future[str | None]) -> str | None:
+    try:
+        return compiled.result()
+    except ReplicaLostError:
+        raise
+    except Exception as error:
+        return f"the grammar could not be prepared: {error!r}"
+
+
 class RoundLoop:
-    """The next round never waits for the front door to fetch the last one's updates."""
+    """Runs rounds on a thread and buffers their updates, so none waits for the front door."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
@@ -276,7 +323,7 @@ class RoundLoop:
         self._rounds.start()
 
     def receive(self) -> list[Update] | ReplicaLostError:
-        """Waits for updates. Those of rounds that were completed come before a loss."""
+        """Waits for updates. A loss is returned only after the updates of all completed rounds."""
         with self._changed:
             self._changed.wait_for(lambda: self._updates or self.lost)
             if self.lost and not self._updates:
@@ -285,7 +332,7 @@ class RoundLoop:
             return updates
 
     def lose(self, cause: str) -> None:
-        self._keep(ReplicaLostError(cause))
+        self._record_loss(ReplicaLostError(cause))
 
     def stop(self, cause: str) -> None:
         """Returns once no round is under way, and none will start."""
@@ -293,8 +340,8 @@ class RoundLoop:
         self._coordinator.retire()
         self._rounds.join()
 
-    def _keep(self, loss: ReplicaLostError) -> None:
-        """Only the first, since later ones follow from it."""
+    def _record_loss(self, loss: ReplicaLostError) -> None:
+        """Keeps only the first loss, since later ones follow from it."""
         with self._changed:
             self.lost = self.lost or loss
             self._changed.notify_all()
@@ -308,8 +355,8 @@ class RoundLoop:
                         self._updates += updates
                         self._changed.notify_all()
         except ReplicaLostError as error:
-            self._keep(error)
+            self._record_loss(error)
         except BaseException as error:  # a panic in the tokenizer is not an Exception
             loss = ReplicaLostError(f"the coordinator failed: {error!r}")
             loss.add_note(traceback.format_exc())
-            self._keep(loss)
+            self._record_loss(loss)

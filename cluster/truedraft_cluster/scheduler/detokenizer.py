@@ -1,7 +1,4 @@
-"""Turns ids into text as they arrive.
-
-Finds stop strings in text as it arrives.
-"""
+"""Turns token ids into text as they arrive, and cuts that text at stop strings."""
 
 import codecs
 import re
@@ -20,12 +17,6 @@ _REPLACEMENT = "\ufffd"
 
 _CONTEXT_TOKENS = 3
 """An unfinished UTF-8 character has at most three bytes, and a token at least one."""
-
-
-def common_length(first: str, second: str) -> int:
-    """Of the start that they share."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 class Detokenizer:
@@ -78,11 +69,15 @@ class Detokenizer:
         returned = self._decode(self._context).removesuffix(self._withheld)
         text = self._decode(window)
         self._context, self._undecoded, self._withheld = window[-_CONTEXT_TOKENS:], [], ""
-        # The two part early only where the prompt ended within a character.
-        return text[common_length(returned, text) :]
+        # The text extends what was returned, unless the prompt ended within a character.
+        return text[_common_prefix_length(returned, text) :]
 
     def _state_after(self, prompt_ids: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Of byte tokens it takes only an unfinished character: part of a run may be invalid."""
+        """The context and the undecoded ids at the prompt's end.
+
+        Of byte tokens it keeps only an unfinished character, since part of a run may be invalid
+        UTF-8.
+        """
         words = (i for i in reversed(prompt_ids) if self.shows(i) and not self._byte(i))
         last = prompt_ids[-_CONTEXT_TOKENS:]
         data = b"".join(self._byte(token_id) or b" " for token_id in last)
@@ -99,7 +94,7 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Holds back the longest ending that may begin one, so no part of a match is ever returned.
+    """Holds back text that may begin a stop string, so no part of a match is ever returned.
 
     A character costs one comparison with each string, however much is held back.
     """
@@ -109,12 +104,12 @@ class StopStrings:
         self._held = ""
         self.matched: str | None = None
 
-    def push(self, text: str, armed: bool, token_id: int | None = None) -> str:
-        """The text that is now final. A string that ends in `text` counts only if `armed`."""
+    def push(self, text: str, may_stop: bool, token_id: int | None = None) -> str:
+        """The text that is now final. A string that ends in `text` counts only if `may_stop`."""
         if not self._sorted:
             return text
         window, first_end = self._held + text, len(self._held) + 1
-        for end in range(first_end, len(window) + 1) if armed else ():
+        for end in range(first_end, len(window) + 1) if may_stop else ():
             if window.endswith(self._sorted, 0, end):
                 ending_here = (stop for stop in self._sorted if window.endswith(stop, 0, end))
                 self.matched, self._held = max(ending_here, key=len), ""
@@ -130,16 +125,16 @@ class StopStrings:
         return held
 
     def _begins_one(self, text: str) -> bool:
-        """The strings that go on from a text sort directly after it."""
+        """In sorted order, the strings that start with a text come directly after it."""
         after = bisect_right(self._sorted, text)
         return after < len(self._sorted) and self._sorted[after].startswith(text)
 
 
 class AnswerStops(StopStrings):
-    """Seeks the strings only in what the reply's parser takes for the answer.
+    """Matches stop strings only in the answer, and not in a model's reasoning.
 
-    The reasoning passes, with the markers and whitespace around it. A string that is exactly one
-    of those markers still stops there, since it can mean nothing else.
+    The reasoning passes through, with the markers and whitespace around it. A string that is
+    exactly one of those markers still stops there, since it can mean nothing else.
     """
 
     def __init__(self, stops: Iterable[str], syntax: ReasoningSyntax) -> None:
@@ -147,11 +142,11 @@ class AnswerStops(StopStrings):
         self._finder = MarkerFinder(syntax.spelled_markers, syntax.marker_tokens)
         self._splitter = splitter_for(syntax)
         self._undecided: list[str] = []
-        self._armed = False
+        self._may_stop = False
 
-    def push(self, text: str, armed: bool, token_id: int | None = None) -> str:
+    def push(self, text: str, may_stop: bool, token_id: int | None = None) -> str:
         parts = self._finder.feed(token_id, text)
-        self._armed = armed
+        self._may_stop = may_stop
         return "".join(self._take(part) for part in parts if self.matched is None)
 
     def flush(self) -> str:
@@ -174,6 +169,11 @@ class AnswerStops(StopStrings):
     def _release(self, answer: str) -> str:
         """`answer` ends the undecided text, but may start with a gap that the parser has added."""
         text, self._undecided = "".join(self._undecided), []
-        start = len(text) - common_length(text[::-1], answer[::-1])
+        start = len(text) - _common_prefix_length(text[::-1], answer[::-1])
         passed = super().flush() + text[:start] if start else ""
-        return passed + super().push(text[start:], self._armed)
+        return passed + super().push(text[start:], self._may_stop)
+
+
+def _common_prefix_length(first: str, second: str) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

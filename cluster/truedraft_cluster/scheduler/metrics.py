@@ -1,15 +1,8 @@
-"""A replica's Prometheus metrics. docs/metrics.md describes each, and their names are frozen.
-
-How long plain decoding would have taken over the work of a round.
-
-The passes timed at start-up say only how a pass's cost grows with its rows. The scale comes from
-the round itself, so a machine that slows down slows both sides of the comparison.
-"""
+"""A replica's Prometheus metrics. docs/metrics.md describes each, and their names are frozen."""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, generate_latest
@@ -17,49 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from truedraft_cluster.protocol.engine import FinishReason, ReplicaInfo
 from truedraft_cluster.scheduler.block_pool import PagePool
 from truedraft_workers.protocol.cost_model import Curve, PassCosts
-from truedraft_workers.protocol.draft_counts import DraftCounts, Source
-from truedraft_workers.protocol.plan import PAGE_TOKENS, RoundResult, Step
-
-_LEAST_SECONDS = 1e-6
-
-
-class PlainDecoding:
-    def __init__(self, costs: PassCosts) -> None:
-        self._costs = replace(costs, verify=_without_stalls(costs.verify))
-
-    def seconds(
-        self, steps: Sequence[Step], result: RoundResult, control_seconds: float, gained: int
-    ) -> float:
-        """The same round without drafts, then plain ones for the tokens that drafts `gained`."""
-        own = [(step.end, step.end - step.target.length) for step in steps]
-        drafted = [
-            (end, rows + outcome.proposed)
-            for (end, rows), outcome in zip(own, result.steps, strict=True)
-        ]
-        # Plain decoding needs a mask for each token too, so that time is never saved.
-        masks = min(sum(outcome.grammar_seconds for outcome in result.steps), result.verify_seconds)
-        pace = (result.verify_seconds - masks) / self._pass_seconds(drafted)
-        seconds = pace * self._pass_seconds(own) + control_seconds + masks
-        if gained:
-            batch = [(step.end, 1) for step in steps if step.samples]
-            seconds += gained / len(batch) * (pace * self._pass_seconds(batch) + control_seconds)
-        return seconds
-
-    def _pass_seconds(self, sequences: Sequence[tuple[int, int]]) -> float:
-        """From each sequence's context and rows."""
-        weights = self._costs.verify.at(sum(rows for _, rows in sequences))
-        return weights + sum(self._costs.attention_seconds(*each) for each in sequences)
-
-
-def _without_stalls(curve: Curve) -> Curve:
-    """Noise only adds time. More rows are never cheaper, nor dearer than in proportion."""
-    falling = accumulate(reversed(curve.seconds), min)
-    seconds = [max(value, _LEAST_SECONDS) for value in falling][::-1]
-    for knot in range(1, len(seconds)):
-        in_proportion = seconds[knot - 1] * curve.rows[knot] / curve.rows[knot - 1]
-        seconds[knot] = min(seconds[knot], in_proportion)
-    return Curve(curve.rows, tuple(seconds))
-
+from truedraft_workers.protocol.plan import PAGE_TOKENS, DraftCounts, RoundResult, Source, Step
 
 Ending = FinishReason | Literal["error"]
 
@@ -112,10 +63,10 @@ class Metrics:
             return {source: counter.labels(source) for source in get_args(Source)}
 
         self._proposed_by_source = by_source(
-            "spec_source_proposed_drafts", "Verified drafts, by who guessed them."
+            "spec_source_proposed_drafts", "Verified drafts, by their source."
         )
         self._accepted_by_source = by_source(
-            "spec_source_accepted_drafts", "Accepted drafts, by who guessed them."
+            "spec_source_accepted_drafts", "Accepted drafts, by their source."
         )
         self._first_choices = self._counter(
             "spec_first_choices", "Output tokens that the drafter network was asked for."
@@ -176,7 +127,7 @@ class Metrics:
         )
 
     def describe(self, info: ReplicaInfo) -> None:
-        if costs := info.rank.costs or info.rank.sketched_costs:
+        if costs := info.rank.costs or info.rank.rough_costs:
             self.estimate_from(costs)
         self._inexact.set(not info.rank.exact)
         self._info.info(
@@ -214,15 +165,13 @@ class Metrics:
             self._proposed_by_position.labels(position).inc()
             self._accepted_by_position.labels(position).inc(position <= accepted)
 
-    def record_draft_counts(self, draft_counts: DraftCounts, committed: int) -> None:
-        """Of a pass, whose first `committed` tokens became output."""
+    def record_draft_counts(self, counts: DraftCounts, committed: int) -> None:
+        """Only the first `committed` tokens of the pass became output."""
         self._gained_in_round += max(0, committed - 1)
-        for source in set(draft_counts.proposed):
-            self._proposed_by_source[source].inc(draft_counts.proposed.count(source))
-            self._accepted_by_source[source].inc(draft_counts.accepted[:committed].count(source))
-        if asked := [
-            right for right in draft_counts.first_choices[:committed] if right is not None
-        ]:
+        for source in set(counts.proposed):
+            self._proposed_by_source[source].inc(counts.proposed.count(source))
+            self._accepted_by_source[source].inc(counts.accepted[:committed].count(source))
+        if asked := [right for right in counts.first_choices[:committed] if right is not None]:
             self._first_choices.inc(len(asked))
             self._right_first_choices.inc(sum(asked))
 
@@ -253,7 +202,7 @@ class Metrics:
         spent_seconds = result.draft_seconds + result.verify_seconds + control_seconds
         if self._plain:
             plain_seconds = self._plain.seconds(steps, result, control_seconds, gained)
-        elif any(outcome.proposed for outcome in result.steps):
+        elif any(step_result.proposed for step_result in result.steps):
             return  # A request asked a plain replica for drafts, and no pass has been timed.
         else:
             plain_seconds = spent_seconds
@@ -285,3 +234,48 @@ class Metrics:
 
     def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"truedraft_{name}", description, buckets=buckets, registry=self.registry)
+
+
+class PlainDecoding:
+    """Estimates how long plain decoding would have taken over the work of a round.
+
+    The warm-up's timings say only how a pass's cost grows with its rows. The scale comes from the
+    round itself, so a machine that slows down slows both sides of the comparison.
+    """
+
+    def __init__(self, costs: PassCosts) -> None:
+        self._costs = replace(costs, verify=_without_stalls(costs.verify))
+
+    def seconds(
+        self, steps: Sequence[Step], result: RoundResult, control_seconds: float, gained: int
+    ) -> float:
+        """The same round without drafts, then plain ones for the tokens that drafts `gained`."""
+        own = [(step.end, step.end - step.target.length) for step in steps]
+        drafted = [
+            (end, rows + step_result.proposed)
+            for (end, rows), step_result in zip(own, result.steps, strict=True)
+        ]
+        # Plain decoding needs a mask for each token too, so that time is never saved.
+        masks = min(
+            sum(step_result.grammar_seconds for step_result in result.steps), result.verify_seconds
+        )
+        scale = (result.verify_seconds - masks) / self._pass_seconds(drafted)
+        seconds = scale * self._pass_seconds(own) + control_seconds + masks
+        if gained:
+            batch = [(step.end, 1) for step in steps if step.samples]
+            seconds += gained / len(batch) * (scale * self._pass_seconds(batch) + control_seconds)
+        return seconds
+
+    def _pass_seconds(self, sequences: Sequence[tuple[int, int]]) -> float:
+        """Takes each sequence's context length and row count."""
+        weights = self._costs.verify.at(sum(rows for _, rows in sequences))
+        return weights + sum(self._costs.attention_seconds(*each) for each in sequences)
+
+
+def _without_stalls(curve: Curve) -> Curve:
+    """Removes timing noise: more rows never cost less, nor more than in proportion."""
+    seconds = list(Curve.rising(curve.rows, curve.seconds).seconds)
+    for knot in range(1, len(seconds)):
+        in_proportion = seconds[knot - 1] * curve.rows[knot] / curve.rows[knot - 1]
+        seconds[knot] = min(seconds[knot], in_proportion)
+    return Curve(curve.rows, tuple(seconds))

@@ -1,6 +1,7 @@
-"""Turns the tokens that the ranks chose into output. There is no other way for a token to go.
+"""Turns tokens into updates for the front door, whether the ranks chose them or they are replayed.
 
-Takes resumed requests through the output that they had already, a little in each round.
+Accepted drafts go one at a time through the same code as plain decoding's tokens, so stops, limits
+and text do not depend on how tokens fell into rounds.
 """
 
 from dataclasses import dataclass, field
@@ -9,6 +10,9 @@ from truedraft_cluster.protocol.engine import Finish, FinishReason, Update
 from truedraft_cluster.scheduler.metrics import Metrics
 from truedraft_cluster.scheduler.sequence import Output, Sequence
 from truedraft_workers.protocol.plan import NO_TOKEN, StepResult
+
+REPLAY_TOKENS = 1024
+"""The tokens that all replays share in a round. Each costs about one call of the tokenizer."""
 
 
 class OutputProcessor:
@@ -20,13 +24,18 @@ class OutputProcessor:
         output = sequence.output
         output.prompt_logprobs += result.prompt_logprobs
         if not result.tokens:
-            return self.fail(sequence, result.error) if result.error else None
+            return self.end(sequence, error=result.error) if result.error else None
 
-        pieces = _commit_tokens(sequence, result)
+        pieces = []
+        for index, token in enumerate(result.tokens):
+            if token == NO_TOKEN or output.reason:
+                break
+            digest = result.trace[index].digest if sequence.request.trace else b""
+            pieces.append(sequence.append(token, digest))
         committed = len(pieces)
         accepted = min(committed, len(result.tokens) - 1)
         if sequence.prefilled:
-            output.acceptance.add_pass(result.proposed, accepted)
+            output.count_pass(result.proposed, accepted)
             self._metrics.record_pass(result.proposed, accepted, result.branches)
             self._metrics.record_draft_counts(result.draft_counts, committed)
         sequence.prefilled = True
@@ -36,6 +45,7 @@ class OutputProcessor:
         if not output.reason and committed < len(result.tokens):
             position = len(sequence.tokens)
             error = result.error or f"the model's logits for position {position} are not finite"
+        first_choices = result.draft_counts.first_choices[:committed]
         is_first = 0 < committed == output.tokens
         return Update(
             request_id=sequence.request.id,
@@ -50,27 +60,19 @@ class OutputProcessor:
             cached_tokens=output.cached_tokens,
             finish=self._finish(output, output.reason) if output.reason else None,
             error=error,
-            first_guess_right=next(iter(result.draft_counts.first_choices), None)
-            if committed
-            else None,
+            first_guess_right=first_choices[0] if first_choices else None,
         )
 
-    def end(self, sequence: Sequence, reason: FinishReason) -> Update:
-        """Without a further token: it was cancelled, or the replayed ids were all its output."""
+    def end(
+        self, sequence: Sequence, reason: FinishReason | None = None, error: str | None = None
+    ) -> Update:
+        """The last update of a request that ends without a further token."""
         output = sequence.output
         return Update(
             sequence.request.id,
             text=output.flush(),
             cached_tokens=output.cached_tokens,
-            finish=output.finish(reason),
-        )
-
-    def fail(self, sequence: Sequence, error: str) -> Update:
-        output = sequence.output
-        return Update(
-            sequence.request.id,
-            text=output.flush(),
-            cached_tokens=output.cached_tokens,
+            finish=output.finish(reason) if reason else None,
             error=error,
         )
 
@@ -96,26 +98,13 @@ class OutputProcessor:
         return finish
 
 
-def _commit_tokens(sequence: Sequence, result: StepResult) -> list[str]:
-    """The text that each committed token released."""
-    output, pieces = sequence.output, []
-    for index, token in enumerate(result.tokens):
-        if token == NO_TOKEN or output.reason:
-            break
-        digest = result.trace[index].digest if sequence.request.trace else b""
-        pieces.append(sequence.append(token, digest))
-    return pieces
-
-
-REPLAY_TOKENS = 1024
-"""What all replays share in a round. A token costs about one call of the tokenizer."""
-
-
 @dataclass(eq=False)
 class Replay:
+    """Takes a resumed request through the tokens that it had emitted, a few in each round."""
+
     sequence: Sequence
     cancelled: bool = False
-    """It still runs to its end, so that the abort has the right count, digest and text."""
+    """A cancelled replay runs to its end, so that the abort has the right count and text."""
     _pieces: list[str] = field(default_factory=list)
 
     @property
@@ -147,8 +136,8 @@ class Replay:
         return Update(request.id, ids, "".join(pieces), pieces=pieces, replayed=True)
 
 
-def advance(replays: dict[Sequence, Replay]) -> list[Replay]:
-    """Gives each an equal share of a round, and takes out those that are done."""
+def advance_replays(replays: dict[Sequence, Replay]) -> list[Replay]:
+    """Gives each replay an equal share of a round, and removes and returns those that are done."""
     for replay in replays.values():
         replay.advance(max(1, REPLAY_TOKENS // len(replays)))
     return [replays.pop(sequence) for sequence, replay in list(replays.items()) if replay.done]

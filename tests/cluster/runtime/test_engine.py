@@ -184,7 +184,7 @@ def test_a_rank_that_cannot_start_gives_one_line(model, changes, message, monkey
         pytest.fail("the engine started")
     assert "\n" not in str(error.value)
     # A crash is a bug and gets its traceback. A refusal is not.
-    assert ("in pin_process" in caplog.text) == ("rank_cores" in changes)
+    assert ("in _pin_process" in caplog.text) == ("rank_cores" in changes)
 
 
 def test_an_unknown_kernel_set_is_refused(model, monkeypatch):

@@ -1,4 +1,4 @@
-"""Waiting for grammars, releasing them, and pacing slow ones on a fake clock."""
+"""Waiting for grammars, releasing them, and throttling slow ones on a fake clock."""
 
 import threading
 from collections import Counter
@@ -9,7 +9,12 @@ import pytest
 from tests.support.coordinator import Output, make_coordinator, make_request, metric
 from tests.support.fake_ranks import FakeRanks, plain_tokens
 from truedraft_cluster.protocol.engine import ReplicaLostError
-from truedraft_cluster.scheduler.sequence import GRAMMAR_SHARE
+from truedraft_cluster.scheduler.grammar_throttle import (
+    GRAMMAR_SHARE,
+    GrammarThrottle,
+    charge_round,
+)
+from truedraft_workers.protocol.plan import StepResult
 from truedraft_workers.protocol.rank_config import Limits
 
 LIMITS = Limits(context_length=4096, sequences=16, width=4, prefill_tokens=64, pages=1024)
@@ -154,3 +159,36 @@ def test_a_grammar_that_turns_quick_gets_its_drafts_back():
     ranks.mask_seconds = lambda step: 0.0001
     ranks.serve(50)
     assert ranks.serve(10)["slow"] == 10 * (LIMITS.width + 1)
+
+
+PASS_SECONDS = 0.02
+
+
+def loses_drafts(mask_seconds, masks, alone):
+    """Whether it ever loses drafts, in rounds that each yield one token."""
+    throttle = GrammarThrottle()
+    seconds = masks * mask_seconds
+    ran = {
+        throttle: StepResult((1,), masks - 1, 0, 0, grammar_seconds=seconds, grammar_masks=masks)
+    }
+    if not alone:
+        ran[GrammarThrottle()] = StepResult((1,), 0, 0, 0)
+    for _ in range(100):
+        charge_round([throttle], ran, PASS_SECONDS + seconds)
+        if throttle.undrafted_steps or throttle.is_paused:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_usual_masks_for_many_wrong_drafts_are_free(alone):
+    assert not loses_drafts(0.0005, 32, alone)
+
+
+def test_slow_masks_cost_drafts_only_where_others_wait():
+    assert loses_drafts(0.02, 5, alone=False)
+    assert not loses_drafts(0.02, 5, alone=True)
+
+
+def test_a_request_alone_may_not_keep_the_next_arrival_waiting_for_long():
+    assert loses_drafts(0.02, 32, alone=True)

@@ -9,7 +9,7 @@ from tests.support.simulated import SimulatedReplica
 from truedraft_cluster.protocol.engine import ReplicaInfo
 from truedraft_cluster.replicas.metrics import PoolMetrics
 from truedraft_cluster.scheduler.metrics import WINDOW_PASSES, Metrics
-from truedraft_workers.protocol.draft_counts import DraftCounts
+from truedraft_workers.protocol.plan import DraftCounts
 from truedraft_workers.protocol.rank_config import Limits, RankInfo
 
 LIMITS = Limits(context_length=128, sequences=1, width=3, prefill_tokens=32, pages=8)

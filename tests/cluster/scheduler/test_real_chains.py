@@ -1,4 +1,4 @@
-"""MTP and EAGLE-3 guess the same at a position, to the bit, however a request came there."""
+"""MTP and EAGLE-3 draft the same at a position, to the bit, however a request came there."""
 
 from dataclasses import replace
 
@@ -115,7 +115,7 @@ def test_after_a_crowd_left_no_room_for_drafts(replica, cold):
     assert_as_cold(replica, cold)
 
 
-def test_guesses_follow_the_grammar_and_go_on_past_what_it_forces(replica):
+def test_drafts_follow_the_grammar_and_go_on_past_what_it_forces(replica):
     grammar = LLMatcher.grammar_from_regex("([a-f]-){12}")
     request = make_request("a", [1, 2], 30, temperature=8.0, grammar=grammar)
     (output,) = run_requests(replica.coordinator(eos=[EOS_ID]), [request])
@@ -125,10 +125,10 @@ def test_guesses_follow_the_grammar_and_go_on_past_what_it_forces(replica):
     assert any(node.parent and node.parent.is_forced for node in nodes)
 
 
-def test_guesses_follow_the_request_s_biases_and_penalties(replica):
+def test_drafts_follow_the_request_s_biases_and_penalties(replica):
     biases = tuple((token, 100.0 - 7 * rank) for rank, token in enumerate(b"acdef"))
     sampling = SamplingParams(frequency_penalty=2.0, logit_bias=biases)
     (output,) = run_requests(replica.coordinator(), [make_request("a", [1], 30, sampling=sampling)])
     assert len(set(output.token_ids)) > 2
-    guessed = {node.token for tree in replica.trees for node in tree.fed}
-    assert len(guessed) > 2 and guessed <= set(b"acdef")
+    drafted_tokens = {node.token for tree in replica.trees for node in tree.fed}
+    assert len(drafted_tokens) > 2 and drafted_tokens <= set(b"acdef")

@@ -35,7 +35,7 @@ def checkpoints(tmp_path_factory):
 
 
 class Replica:
-    """Keeps the drafts of each pass, with the drafter's confidence in its first guesses."""
+    """Keeps the drafts of each pass, with the drafter's confidence in its first drafts."""
 
     def __init__(self, ranks, drafter):
         self.ranks, self.drafter, self.drafts = ranks, drafter, []
@@ -63,13 +63,13 @@ class Replica:
         owner = getattr(self.rank.drafter, "runner", self.rank.drafter)
         for kind, pool in coordinator.pools.items():
             pools = (self.rank.target if kind == "target" else owner).cache.pools
-            free = [pool.take() for _ in range(pool.available - pool.cached)]
+            free = [pool.allocate() for _ in range(pool.available - pool.cached)]
             for pages in pools:
                 pages[:, free] = math.nan
             if kind == "draft" and self.drafter in CHAINS:
                 owner.waiting[free] = math.nan
             for page in free:
-                pool.give_back(page)
+                pool.free(page)
 
 
 @pytest.fixture(scope="module", params=["none", "lookup", "self", "model", "dflash", *CHAINS])

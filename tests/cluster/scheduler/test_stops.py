@@ -125,12 +125,12 @@ def test_any_chunks_give_what_a_search_of_the_whole_text_gives(stops, chunks):
     matcher, text = StopStrings(stops), ""
     for chunk in chunks:
         if matcher.matched is None:
-            text += matcher.push(chunk, armed=True)
+            text += matcher.push(chunk, may_stop=True)
     assert (text + matcher.flush(), matcher.matched) == (whole[:cut], first)
 
 
 def test_the_most_and_longest_strings_can_all_be_on_the_point_of_matching():
     run = "a" * (MAX_STOP_CHARACTERS - 1)
     matcher = StopStrings(run + chr(0x100 + index) for index in range(MAX_STOPS))
-    released = [matcher.push(character, armed=True) for character in run + "aaa\u0105"]
+    released = [matcher.push(character, may_stop=True) for character in run + "aaa\u0105"]
     assert ("".join(released), matcher.matched) == ("aaa", run + "\u0105")

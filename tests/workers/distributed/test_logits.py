@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from tests.support.board import spread_over
+from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.ranks import LocalRanks
-from tests.workers.markets import MARKETS
 from truedraft_workers.protocol.rank_config import Group
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -33,7 +33,7 @@ def test_logits_equal_one_ranks(tiny, tiny_dflash, monkeypatch, hosts, transport
         draft = tiny_dflash(target, target_layer_ids=[0, 1])
     else:
         draft = tiny("llama", num_hidden_layers=2, rms_norm_eps=0.3)
-    cost_model = MARKETS["deep"] if spec.get("adaptive") else [None]
+    cost_model = COST_MODELS["deep"] if spec.get("adaptive") else [None]
     with LocalRanks(target, None, LIMITS, **spec) as ranks:
         expected = decode(ranks, JOBS)
         logits = ranks.ranks[0].target.logits().tobytes()

@@ -8,9 +8,9 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits
 
 from tests.support.coordinator import make_coordinator, make_request, run_requests
+from tests.support.cost_models import COST_MODELS
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import EOS_ID
-from tests.workers.markets import MARKETS
 from truedraft_workers.protocol.plan import Plan, State, Step
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -95,7 +95,7 @@ def plain(target):
 def test_neither_wrong_drafts_nor_other_requests_use_up_a_budget(
     target, stranger, plain, tp, market
 ):
-    cost_model = MARKETS[market][0] if market else None
+    cost_model = COST_MODELS[market][0] if market else None
     with LocalRanks(target, stranger, LIMITS, tp) as ranks:
         for _ in range(2):
             assert run(ranks, [*REQUESTS, FREE], True, cost_model) == plain

@@ -8,12 +8,12 @@ import torch
 from llguidance import LLMatcher
 
 from tests.support.coordinator import make_coordinator, make_request, run_requests
+from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import random_prompt
 from tests.support.grid import grid
 from tests.support.logits import load_reference
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import EOS_ID
-from tests.workers.markets import MARKETS
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -49,9 +49,9 @@ REQUESTS = [
 class WithCostModels:
     """Ranks whose rounds take some cost models in turn."""
 
-    def __init__(self, ranks, market):
+    def __init__(self, ranks, costs):
         self.prepare_grammar = ranks.prepare_grammar
-        self._ranks, self._market, self._rounds = ranks, market, 0
+        self._ranks, self._market, self._rounds = ranks, costs, 0
 
     def run(self, plan):
         self._rounds += 1
@@ -60,8 +60,8 @@ class WithCostModels:
         )
 
 
-def run(ranks, requests, market=None, has_drafter=False, **options):
-    runner = WithCostModels(ranks, MARKETS[market]) if market else ranks
+def run(ranks, requests, costs=None, has_drafter=False, **options):
+    runner = WithCostModels(ranks, COST_MODELS[costs]) if costs else ranks
     coordinator = make_coordinator(
         runner, ranks.limits, has_drafter=has_drafter, eos=[EOS_ID], prefix_cache=False, **options
     )
@@ -104,13 +104,13 @@ def test_each_option_changes_the_answer(plain_ranks, plain):
         {
             "drafter": ["twin", "stranger", "padded", "dflash", "self", "lookup"],
             "tp": [1, 2, 3],
-            "market": [None, "deep", "changing"],
+            "costs": [None, "deep", "changing"],
         },
         {"transport": ["shm", "shm", "gloo"], "threads": [1, 2]},
     ),
 )
 def test_options_give_what_plain_decoding_gives(tiny, tiny_dflash, target, plain, cell):
-    name, market = cell["drafter"], cell["market"]
+    name, costs = cell["drafter"], cell["costs"]
     draft = {
         "twin": lambda: target,
         "self": lambda: target,
@@ -124,13 +124,13 @@ def test_options_give_what_plain_decoding_gives(tiny, tiny_dflash, target, plain
         target, draft, LIMITS, cell["tp"], drafts_itself=name == "self", **settings
     ) as ranks:
         has_pool = name not in ("self", "lookup")
-        outputs = run(ranks, REQUESTS, market, has_pool, looks_up=bool(market) or not draft)
+        outputs = run(ranks, REQUESTS, costs, has_pool, looks_up=bool(costs) or not draft)
     for request, output in zip(REQUESTS, outputs, strict=True):
         assert output.answer == plain[request.id].answer, request.id
         if request.grammar:
             assert output.finish.spec.num_correct_drafts > 5
         # Only acceptance shows whether the drafter was given the same options.
-        if name in ("twin", "self") and not market and output.finish.reason == "length":
+        if name in ("twin", "self") and not costs and output.finish.reason == "length":
             assert output.finish.spec.accept_rate == 1, request.id
 
 
@@ -152,19 +152,19 @@ def test_a_block_drafter_follows_the_options(target, tiny_dflash):
     assert output.finish.spec.accept_rate == 1
 
 
-@pytest.mark.parametrize("market", [None, "deep"])
-def test_forced_tokens_are_drafted_without_a_drafter(target, market):
+@pytest.mark.parametrize("costs", [None, "deep"])
+def test_forced_tokens_are_drafted_without_a_drafter(target, costs):
     text = "The quick brown fox jumps."
     request = make_request(0, [1, 2], 60, grammar=LLMatcher.grammar_from_regex(re.escape(text)))
     with LocalRanks(target, None, replace(LIMITS, width=31)) as ranks:
-        (output,) = run(ranks, [request], market)
+        (output,) = run(ranks, [request], costs)
     assert (output.text, output.finish.spec.verify_ct) == (text, 1)
 
 
-@pytest.mark.parametrize("market", [None, "deep"])
+@pytest.mark.parametrize("costs", [None, "deep"])
 @pytest.mark.parametrize("drafter", [False, True])
 def test_a_prediction_is_drafted_from_also_after_it_goes_wrong(
-    tiny, target, plain_ranks, drafter, market
+    tiny, target, plain_ranks, drafter, costs
 ):
     request = make_request(0, random_prompt(40, 0), 60, temperature=3.0, ignore_eos=True)
     (plain,) = run(plain_ranks, [request])
@@ -172,7 +172,7 @@ def test_a_prediction_is_drafted_from_also_after_it_goes_wrong(
     request = replace(request, prediction=(*tokens[:25], 1, 2, 3, *tokens[27:]))
     draft = tiny("llama", seed=1, num_hidden_layers=1) if drafter else None
     with LocalRanks(target, draft, LIMITS) as ranks:
-        (output,) = run(ranks, [request], market, drafter)
+        (output,) = run(ranks, [request], costs, drafter)
     assert output.answer == plain.answer
     assert output.finish.spec.num_correct_drafts >= 40
 

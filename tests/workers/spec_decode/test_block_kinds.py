@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.support.block_rows import JOB, WIDTH, drafted, errors
+from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.logits import error_over_range
 from tests.support.ranks import LocalRanks
 from tests.support.tiny_blocks import Glimmer, Speculators, ZLab, dflash2, sliding
-from tests.workers.markets import MARKETS
 from tests.workers.ops.harness import make_ops, pick
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling.sampler import noise_key
@@ -92,7 +92,7 @@ def test_logits_match_over_rounds_with_rejections(target, kinds, plain, kind, tp
 
     accepted = [len(round_.tokens) - 1 for round_ in rounds[:-1]]
     assert sum(count < draft.most_drafts for count in accepted) > 1 and max(accepted) > 1
-    assert max(len(row.guesses) for row in rows) + 1 == 3 + oracle.from_anchor
+    assert max(len(row.path) for row in rows) + 1 == 3 + oracle.from_anchor
     assert max(errors(oracle, rows)) < 1e-4
 
 
@@ -134,23 +134,23 @@ def test_each_node_of_a_tree_gets_the_row_for_its_own_token(target, kinds, kind,
     lookup = {SHORT_JOB: tuple(range(256))}
 
     rounds, rows = drafted(
-        target, draft, SHORT_JOB, tp, 16, cost_model=MARKETS["deep"], lookup=lookup
+        target, draft, SHORT_JOB, tp, 16, cost_model=COST_MODELS["deep"], lookup=lookup
     )
 
-    places = [(row.committed, len(row.guesses)) for row in rows]
+    places = [(row.committed, len(row.path)) for row in rows]
     assert len(set(places)) < len(places), "a depth must have been finished for several tokens"
     roots = [round_.tree.root for round_ in rounds if round_.tree.root.choices]
-    assert any(len(root.children) > len(root.choices) for root in roots), "lookup must add guesses"
+    assert any(len(root.children) > len(root.choices) for root in roots), "lookup must add drafts"
     assert max(errors(oracle, rows)) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["reduced dflash", "reduced dspark", "few candidates"])
-def test_guesses_have_the_noise_of_the_target_s_ids_and_positions(target, kinds, kind):
+def test_drafts_have_the_noise_of_the_target_s_ids_and_positions(target, kinds, kind):
     oracle, draft = kinds(kind)
     _, rows = drafted(target, draft, SHORT_JOB, tp=2)
 
     logits = torch.stack([oracle.expected(*row[:3])[0] for row in rows])
-    keys = [noise_key(JOB.sampling, len(row.committed) + len(row.guesses)) for row in rows]
+    keys = [noise_key(JOB.sampling, len(row.committed) + len(row.path)) for row in rows]
     expected = pick(make_ops(), logits, JOB.sampling.temperature, keys)[:, 1].tolist()
     assert [row.choices[0].token for row in rows] == expected != logits.argmax(1).tolist()
 

@@ -65,19 +65,19 @@ def ranks(target, draft):
 
 
 def choices_in(ranks):
-    """Takes the collected trees, and gives the network's choices by position and guesses."""
+    """Takes the collected trees, and gives the network's choices by position and drafts."""
     trees, ranks.trees = ranks.trees, []
     nodes = [(tree, node) for tree in trees for node, _ in nodes_below(tree.root)]
-    return {(tree.step.end, node.guesses): node.choices for tree, node in nodes if node.choices}
+    return {(tree.step.end, node.drafts): node.choices for tree, node in nodes if node.choices}
 
 
-@pytest.mark.parametrize("market", [pytest.param(None, marks=pytest.mark.full), "changing"])
-def test_options_give_what_plain_decoding_gives(ranks, plain, market):
-    outputs = run(ranks, REQUESTS, market, has_drafter=True, lockstep=True, looks_up=bool(market))
+@pytest.mark.parametrize("costs", [pytest.param(None, marks=pytest.mark.full), "changing"])
+def test_options_give_what_plain_decoding_gives(ranks, plain, costs):
+    outputs = run(ranks, REQUESTS, costs, has_drafter=True, lockstep=True, looks_up=bool(costs))
     assert [output.answer for output in outputs] == plain
 
 
-def test_guesses_follow_biases_and_penalties(ranks):
+def test_drafts_follow_biases_and_penalties(ranks):
     # With two tokens far ahead and a high penalty, the output alternates, whatever the model says.
     first, second = KEPT_IDS[100], KEPT_IDS[200]
     sampling = SamplingParams(
@@ -91,7 +91,7 @@ def test_guesses_follow_biases_and_penalties(ranks):
     assert output.finish.spec.accept_rate == 1
 
 
-def test_guesses_follow_the_grammar_and_go_on_past_what_it_forces(ranks):
+def test_drafts_follow_the_grammar_and_go_on_past_what_it_forces(ranks):
     assert ord("-") not in KEPT_IDS, "the reduced heads must lack the forced token"
     grammar = LLMatcher.grammar_from_regex("([a-f]-){12}")
     ranks.trees.clear()
@@ -102,11 +102,11 @@ def test_guesses_follow_the_grammar_and_go_on_past_what_it_forces(ranks):
     assert output.finish.spec.accept_length > 2
     choices = choices_in(ranks)
     assert {pick.token for each in choices.values() for pick in each} <= {*b"abcdef-", EOS_ID}
-    after_a_dash = [each for (_, guesses), each in choices.items() if guesses[-1:] == (ord("-"),)]
+    after_a_dash = [each for (_, path), each in choices.items() if path[-1:] == (ord("-"),)]
     assert sum(len(each) == 4 for each in after_a_dash) > 3
 
 
-def test_a_cached_prefix_gives_the_same_guesses(ranks):
+def test_a_cached_prefix_gives_the_same_drafts(ranks):
     coordinator = make_coordinator(ranks, ranks.limits, has_drafter=True, lockstep=True)
     request = make_request(0, random_prompt(50, 0), 12, temperature=8.0)
     ranks.trees.clear()

@@ -6,11 +6,11 @@ import pytest
 import torch
 from dflash.model import DFlashDraftModel, extract_context_feature
 
+from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.drafts import assert_choices_match, decode_rounds, decode_trees, nodes_below
 from tests.support.logits import error_over_range, load_reference
 from tests.support.ranks import LocalRanks
-from tests.workers.markets import MARKETS
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 # The noise that they share makes a random drafter agree with its target now and then.
@@ -90,7 +90,7 @@ def test_by_default_logits_are_close_to_the_package_s(tiny, tiny_dflash):
 
 
 @pytest.mark.parametrize("tp", [1, 2])
-def test_greedy_guesses_and_confidences_come_from_those_logits(tiny, tiny_dflash, tp):
+def test_greedy_drafts_and_confidences_come_from_those_logits(tiny, tiny_dflash, tp):
     target = tiny("qwen3")
     draft = tiny_dflash(target, **VARIANTS["softcap"])
     rounds = rounds_of(target, draft, replace(JOB, max_tokens=8, sampling=SamplingParams()), tp)
@@ -119,7 +119,7 @@ def test_a_tree_has_the_block_s_choices_at_every_node(tiny, tiny_dflash, tp):
         Job(random_prompt(9 + seed, seed, 4), 16, SamplingParams(seed=seed)) for seed in range(3)
     ]
     with LocalRanks(target, draft, LIMITS, tp, dtype="float32") as ranks:
-        rounds = decode_trees(ranks, jobs, width=16, cost_model=MARKETS["deep"])
+        rounds = decode_trees(ranks, jobs, width=16, cost_model=COST_MODELS["deep"])
     blocks = package_logits(target, draft, rounds, lambda round_: len(round_.tree.block))
     runners_up = 0
     for round_, logits in zip(rounds, blocks, strict=True):

@@ -75,12 +75,12 @@ def package_logits(network, ids, model):
 
     @functools.cache
     @torch.no_grad()
-    def expected(committed, guesses):
-        text = (*committed, *guesses)
+    def expected(committed, path):
+        text = (*committed, *path)
         states = hidden_states_of(model, text[:-1])
         tapped = torch.cat([states[tap] for tap in network.target_layer_ids], dim=-1)
         tokens = torch.tensor([text[1:]])
-        network(tapped, tokens, torch.zeros_like(tokens), ttt_steps=1 + len(guesses))
+        network(tapped, tokens, torch.zeros_like(tokens), ttt_steps=1 + len(path))
         return in_target_ids(steps[-1][len(committed) - 2], ids, 257)
 
     return expected
@@ -106,7 +106,7 @@ def test_logits_match_the_package_s_at_every_depth_over_rounds(tiny, tmp_path, v
 
 
 @pytest.mark.parametrize("size", [5, pytest.param(20, marks=pytest.mark.full)])
-def test_first_guesses_match_the_package_s_under_a_sliding_window(tiny, tmp_path, size):
+def test_first_drafts_match_the_package_s_under_a_sliding_window(tiny, tmp_path, size):
     """For later ones its training pass keeps the first one's window, where ours slides on."""
     window = {
         "use_sliding_window": True,
@@ -118,4 +118,4 @@ def test_first_guesses_match_the_package_s_under_a_sliding_window(tiny, tmp_path
     with LocalRanks(tiny(), open_checkpoint(str(tmp_path)), LIMITS, dtype="float32") as ranks:
         _, asked = decode_questions(ranks, [JOB], width=WIDTH, chunk=11)
     expected = package_logits(network, ids, load_reference(tiny().folder))
-    assert max(errors([each for each in asked if not each.guesses], expected)) < 1e-4
+    assert max(errors([each for each in asked if not each.path], expected)) < 1e-4

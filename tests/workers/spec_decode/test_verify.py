@@ -45,7 +45,7 @@ def test_a_position_is_the_same_in_decode_verify_and_prefill(ranks, edge):
         assert prefilled.trace == plain.trace[end - len(job.prompt) :][:2], end
 
 
-def test_a_chain_is_accepted_up_to_its_first_wrong_guess(ranks):
+def test_a_chain_is_accepted_up_to_its_first_wrong_draft(ranks):
     job, plain, sequence = decode_plainly(ranks, 12, 8)
     for wrong in itertools.product([False, True], repeat=5):
         positions = {13 + index for index in range(5) if wrong[index]}
@@ -66,7 +66,7 @@ def test_a_path_of_second_choices_is_accepted_and_moved_into_place(ranks, prompt
 
 
 class Decoy(OracleDrafter):
-    """The right tokens hang below a wrong one, and the one right guess follows them."""
+    """The right tokens hang below a wrong one, and the one right draft follows them."""
 
     def propose(self, search):
         (tree,) = search.trees
@@ -86,13 +86,13 @@ def test_a_right_token_below_a_wrong_parent_is_rejected(ranks):
     assert output.proposed == 4 * output.accepted > 0
 
 
-def test_a_right_token_below_a_wrong_parent_is_rejected_after_a_right_guess(ranks):
+def test_a_right_token_below_a_wrong_parent_is_rejected_after_a_right_draft(ranks):
     job, _, sequence = decode_plainly(ranks, 10, 3)
     first, second, _ = sequence[10:]
     step = Step(job.prompt, 10, State((0,), 0), None, True, 3, job.sampling)
     draft = Draft([other_than(first), first, second], [ANCHOR, ANCHOR, 0])
-    (verdict,) = verify(ranks.ranks[0].target, [step], [draft], [None])
-    assert verdict.tokens == (first, second)
+    (verification,) = verify(ranks.ranks[0].target, [step], [draft], [None])
+    assert verification.tokens == (first, second)
 
 
 def test_the_first_position_that_is_not_finite_is_named_whatever_the_chunk(tmp_path):

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.oracle import TreeOracleDrafter
 from tests.support.ranks import LocalRanks
-from tests.workers.markets import MARKETS
 from truedraft_workers.distributed.communicator import GroupBrokenError
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.protocol.plan import Plan, State, Step, pages_for
@@ -62,12 +62,12 @@ def test_plans_as_large_as_the_limits_fit(tiny, tiny_dflash, drafter):
     with LocalRanks(target, draft, limits) as ranks:
         plain = decode(ranks, jobs)
         assert decode(ranks, jobs, width=8) == plain
-        assert decode(ranks, jobs, width=8, cost_model=MARKETS["changing"]) == plain
+        assert decode(ranks, jobs, width=8, cost_model=COST_MODELS["changing"]) == plain
 
 
 @pytest.mark.parametrize("context_length", [2, 12, 64])
 @pytest.mark.parametrize("drafter", ["none", "model", "dflash"])
-def test_an_adaptive_rank_prices_its_passes_whatever_its_limits(
+def test_an_adaptive_rank_times_its_passes_whatever_its_limits(
     tiny, tiny_dflash, drafter, context_length
 ):
     draft = tiny_dflash(tiny()) if drafter == "dflash" else {"model": tiny()}.get(drafter)

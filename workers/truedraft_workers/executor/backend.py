@@ -1,4 +1,4 @@
-"""What a rank computes on: its cores, or its GPU."""
+"""The device that a rank computes on, with its communicator and the ops that it could use."""
 
 from collections.abc import Iterator
 
@@ -16,14 +16,14 @@ from truedraft_workers.quantization.packed import PackedMatrix
 class CpuBackend:
     move = None
     compiler = ""
-    """What the fingerprint must know of the compiler, which here changes no bit."""
+    """The compiler's part of the system fingerprint. On CPUs the compiler changes no bit."""
 
     def __init__(self, spec: RankSpec) -> None:
         self._spec = spec
         self.comm = join(spec.group, spec.index)
 
     def candidates(self) -> Iterator[tuple[str, Ops]]:
-        """The ops to use, and then those to fall back on, each with a name for messages."""
+        """Yields the preferred ops and then the fallbacks, each with a name for messages."""
         spec, sets = self._spec, kernel_sets.candidates(self._spec.isa)
         settings = spec.dtype, self.comm, spec.kv_dtype
         if spec.matmul == "vendor":

@@ -1,6 +1,6 @@
-"""A causal model with its cache and its recorded pass. Targets and drafter models both are one."""
+"""Records a model's forward pass once, and replays it for each batch. Draft models use it too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,20 +12,45 @@ from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.layers.decoder import Decoder
 from truedraft_workers.layers.kv_cache import KvCache
 from truedraft_workers.ops.interface import Ops
+from truedraft_workers.ops.operands import Rows
 from truedraft_workers.protocol.plan import State
 from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling.logits_processor import WholeRows
-from truedraft_workers.sampling.sampler import Pick, Sampler
+from truedraft_workers.sampling.sampler import Pick, Sampler, noise_key
 
 
 class Accepted(NamedTuple):
-    """A path through a sequence's drafts, which takes the positions from `start` on."""
+    """The accepted path through a sequence's drafts, which takes the positions from `start` on."""
 
     state: State
     start: int
     first_row: int
-    guesses: Sequence[int]
-    """Each one's place among the sequence's drafts, whose rows follow from `first_row`."""
+    drafts: Sequence[int]
+    """Their indices among the sequence's drafts, whose rows follow from `first_row`."""
+
+
+class SampledPass:
+    """A recorded pass that ends in the sampler. Construct it as the last thing that is recorded."""
+
+    def __init__(
+        self, ops: Ops, run_program: Callable[[], None], logits: Rows, own_ids: range
+    ) -> None:
+        temperature = torch.zeros(logits.count.capacity, dtype=torch.float32)
+        noise_keys = torch.zeros(logits.count.capacity, dtype=torch.uint64)
+        self._run_program = run_program
+        self._sampler = Sampler(ops, logits, own_ids, temperature, noise_keys)
+        self._temperature, self._noise_keys = temperature.numpy(), noise_keys.numpy()
+
+    def run(self, samplings: Sequence[tuple[SamplingParams, int]]) -> Sampler:
+        """Takes each output's options and position. The sampler then has the results."""
+        self._temperature[: len(samplings)] = [sampling.temperature for sampling, _ in samplings]
+        self._noise_keys[: len(samplings)] = [
+            noise_key(sampling, position) if sampling.temperature else 0
+            for sampling, position in samplings
+        ]
+        self._run_program()
+        return self._sampler
 
 
 class ModelRunner:
@@ -37,8 +62,14 @@ class ModelRunner:
         taps: Sequence[int] = (),
         ids_below: int | None = None,
         cache: KvCache | None = None,
+        takes_embeddings: bool = False,
     ) -> None:
-        """`ids_below` keeps the picks within another model's smaller vocabulary."""
+        """`taps` are the hidden states to leave in `tapped`, for a drafter to read.
+
+        `ids_below` keeps the sampled tokens within another model's smaller vocabulary.
+        `takes_embeddings` allows `Feed.embeddings`. It makes the embedding lookup a program of its
+        own, which a text-only model need not pay for.
+        """
         self.ops = ops
         self.model = model
         self.cache = cache or KvCache(ops, model.stack, limits)
@@ -46,31 +77,29 @@ class ModelRunner:
         ids = min(ids_below or model.config.vocab_size, model.config.vocab_size)
         shards = [range(min(s.start, ids), min(s.stop, ids)) for s in model.lm_head.shards]
         own = shards[ops.comm.index]
-        with ops.record() as self._forward:
-            self._logits, self.tapped = model.forward(ops, batch, self.cache, taps)
-            self._sampler = Sampler(ops, self._logits, own, batch.temperature, batch.noise_key)
+        self._input = _MixedInput(ops, model, batch) if takes_embeddings else None
+        with ops.record() as program:
+            embeddings = self._input.embeddings if self._input else model.embed(ops, batch)
+            self._logits, self.tapped = model.forward(ops, embeddings, batch, self.cache, taps)
+            self._forward = SampledPass(ops, program.run, self._logits, own)
         recurs = model.stack.is_recurrent
-        self._recurrence = _Recurrence(ops, model, limits, self.cache) if recurs else None
-        self.whole = WholeRows(ops, self._logits, shards)
+        self._recurrence = _RecurrentStates(ops, model, limits, self.cache) if recurs else None
+        self.whole_rows = WholeRows(ops, self._logits, shards)
         with ops.record() as self._gather_logits:
             ops.all_gather(self._logits, model.lm_head.shards)
 
     def run(self, feed: Feed) -> list[Pick]:
-        """A pick for each of the feed's outputs."""
-        self._batch.load(feed)
-        self._forward.run()
-        return self._sampler.picks()
+        """Runs a pass, and returns the sampled token of each of the feed's outputs."""
+        return self._run(feed).picks()
 
     def choices(self, feed: Feed) -> list[list[Pick]]:
-        """The best few picks for each output."""
-        self._batch.load(feed)
-        self._forward.run()
-        return self._sampler.choices()
+        """Runs a pass, and returns the best few tokens of each output."""
+        return self._run(feed).choices()
 
     def keep(self, accepted: Sequence[Accepted]) -> None:
-        """Commits drafts of the last pass, in every kind of state."""
-        for state, start, _, guesses in accepted:
-            self.cache.keep(state, start, [start + guess for guess in guesses])
+        """Commits the accepted drafts of the last pass, in every kind of state."""
+        for state, start, _, drafts in accepted:
+            self.cache.keep(state, start, [start + draft for draft in drafts])
         if self._recurrence:
             self._recurrence.advance(accepted)
 
@@ -80,9 +109,33 @@ class ModelRunner:
         memory = self.ops.memory
         return memory.fetch(memory.array(self._logits.used()))
 
+    def _run(self, feed: Feed) -> Sampler:
+        self._batch.load(feed)
+        if self._input:
+            self._input.fill(feed)
+        elif feed.embeddings:
+            raise ValueError("this model runner takes only token ids")
+        return self._forward.run(feed.samplings)
 
-class _Recurrence:
-    """A pass leaves recurrent states before the drafts. This takes them through accepted ones."""
+
+class _MixedInput:
+    """Looks up every row's token, and then overwrites the rows that bring their own embeddings."""
+
+    def __init__(self, ops: Ops, model: Decoder, batch: Batch) -> None:
+        with ops.record() as self._look_up:
+            self.embeddings = model.embed(ops, batch)
+        self._array = ops.memory.array(self.embeddings.tensor)
+
+    def fill(self, feed: Feed) -> None:
+        if feed.embeddings and feed.cached_rows:
+            raise ValueError("a pass with cached rows, which are moved, takes only token ids")
+        self._look_up.run()
+        for rows, values in feed.embeddings:
+            self._array[rows.start : rows.stop] = values
+
+
+class _RecurrentStates:
+    """A pass stores recurrent states as of before the drafts. This adds the accepted ones."""
 
     def __init__(self, ops: Ops, model: Decoder, limits: Limits, cache: KvCache) -> None:
         self._batch = Batch(replace(limits, window=None))
@@ -92,11 +145,11 @@ class _Recurrence:
 
     def advance(self, accepted: Sequence[Accepted]) -> None:
         feed, rows = Feed(), []
-        for state, start, first_row, guesses in accepted:
+        for state, start, first_row, drafts in accepted:
             if slots := state.recurrence:
                 own = State(state.pages, start, recurrence=replace(slots, source=slots.own))
-                feed.resume(own, start, [0] * len(guesses))
-                rows += [first_row + guess for guess in guesses]
+                feed.resume(own, start, [0] * len(drafts))
+                rows += [first_row + draft for draft in drafts]
         if rows:
             self._rows.numpy()[: len(rows)] = rows
             self._batch.load(feed)

@@ -1,7 +1,4 @@
-"""Grouped-query attention, split by query head. A rank holds the KV heads that its own read.
-
-Rotary frequencies, computed without the platform's maths library, whose last bits vary.
-"""
+"""Grouped-query attention with rotary embeddings."""
 
 import decimal
 import math
@@ -14,7 +11,7 @@ from truedraft_workers.config.attention import AttentionConfig, Llama3Scaling, R
 from truedraft_workers.config.sharding import columns_of, heads_read_by, side_by_side, split
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.kv_cache import LayerState
-from truedraft_workers.layers.linear import Linear, LocalLinear, picked
+from truedraft_workers.layers.linear import Linear, LocalLinear, take_columns
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
@@ -22,91 +19,41 @@ from truedraft_workers.ops.operands import HeadNorms, Placement, Rows
 from truedraft_workers.utils.startup import SetupError
 
 
-def angles_of(ops: Ops, batch: Batch, rotary: Rotary, back: int = 0) -> Rows:
-    """Of each row's position less `back`. A pass computes them once for all layers."""
-    key = (rotary, back, batch)
-    if key not in ops.recorded:
-        ops.recorded[key] = out = ops.scratch(f"angles {rotary} {back}", batch.rows, rotary.size)
-        ops.rope_angles(batch.layout.position, _frequencies(rotary), out, back)
-    return ops.recorded[key]
-
-
-@cache
-def _frequencies(rotary: Rotary) -> torch.Tensor:
-    size, scaling = rotary.size, rotary.scaling
-    with decimal.localcontext(decimal.Context(prec=40)):
-        log_theta = decimal.Decimal(rotary.theta).ln()
-        frequencies = [float((log_theta * -i / size).exp()) for i in range(0, size, 2)]
-        if isinstance(scaling, YarnScaling):
-            frequencies = _yarn(frequencies, log_theta, scaling)
-    if isinstance(scaling, Llama3Scaling):
-        frequencies = [_stretch(frequency, scaling) for frequency in frequencies]
-    return torch.tensor(frequencies, dtype=torch.float32)
-
-
-def _yarn(
-    frequencies: list[float], log_theta: decimal.Decimal, scaling: YarnScaling
-) -> list[float]:
-    """Blends by index, from the pair that turns `beta_fast` times to that with `beta_slow`."""
-    pairs = len(frequencies)
-
-    def index_turning(times: float) -> decimal.Decimal:
-        period = scaling.original_max_position_embeddings / (times * math.tau)
-        return pairs * decimal.Decimal(period).ln() / log_theta
-
-    first = max(math.floor(index_turning(scaling.beta_fast)), 0)
-    last = min(math.ceil(index_turning(scaling.beta_slow)), 2 * pairs - 1)
-    slowed = [min(max((i - first) / (last - first or 0.001), 0), 1) for i in range(pairs)]
-    return [
-        frequency * (1 - part + part / scaling.factor)
-        for frequency, part in zip(frequencies, slowed, strict=True)
-    ]
-
-
-def _stretch(frequency: float, scaling: Llama3Scaling) -> float:
-    """Slows what turns seldom in the original context, keeps what turns often, blends between."""
-    turns = scaling.original_max_position_embeddings * frequency / math.tau
-    if turns >= scaling.high_freq_factor:
-        return frequency
-    if turns <= scaling.low_freq_factor:
-        return frequency / scaling.factor
-    kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-    return (1 - kept) * frequency / scaling.factor + kept * frequency
-
-
 class Attention:
-    def __init__(self, reader: ShardReader, name: str, part: AttentionConfig) -> None:
-        size = part.head_dim
+    """Split by query head. A rank holds the KV heads that its own query heads read."""
+
+    def __init__(self, reader: ShardReader, name: str, config: AttentionConfig) -> None:
+        size = config.head_dim
         if size > MAX_HEAD_DIM:
             raise SetupError(f"head_dim {size} is above the largest supported, {MAX_HEAD_DIM}")
-        self.part = part
-        head_shards = split(part.heads, reader.ranks)
+        self.config = config
+        head_shards = split(config.heads, reader.ranks)
         self._heads = heads = head_shards[reader.index]
         self._shards = [columns_of(each, size) for each in head_shards]
-        q = columns_of(heads, 2 * size if part.gate == "in_q_proj" else size)
-        kv = columns_of(heads_read_by(heads, part.group), size)
+        q = columns_of(heads, 2 * size if config.gate == "in_q_proj" else size)
+        kv = columns_of(heads_read_by(heads, config.group), size)
         self.qkv_proj = reader.matrix(
             [(f"{name}.q_proj", q), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
         )
         self._q, self._k, self._v = side_by_side(len(q), len(kv), len(kv))
-        self._norms = _head_norms(reader, name, part)
+        self._norms = _head_norms(reader, name, config)
         self.gate_proj = (
-            LocalLinear(reader, f"{name}.gate_proj", q) if part.gate == "gate_proj" else None
+            LocalLinear(reader, f"{name}.gate_proj", q) if config.gate == "gate_proj" else None
         )
         self.o_proj = Linear(reader, f"{name}.o_proj")
 
     def forward(
-        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
+        self, ops: Ops, batch: Batch, state: LayerState, x: Rows, out: Rows, epilogue: Placement
     ) -> None:
-        part, cache = self.part, state.kv["kv"]
+        config, cache = self.config, state.kv["kv"]
         qkv = ops.scratch("qkv", x.count, self.qkv_proj.padded_outputs)
         mixed = ops.scratch("mixed", x.count, self._shards[-1].stop)
         own = mixed.columns(self._shards[ops.comm.index])
         ops.matmul(x, self.qkv_proj, qkv)
         q, gates = self._queries_and_gates(ops, x, qkv.columns(self._q))
         self._cache(ops, q, qkv, batch, state)
-        scale = 1 / math.sqrt(part.head_dim)
-        ops.attention(q, batch.layout, cache, self._heads, part.group, scale, own, part.window)
+        scale = 1 / math.sqrt(config.head_dim)
+        ops.attention(q, batch.layout, cache, self._heads, config.group, scale, own, config.window)
         if gates:
             ops.gate(own, gates, own)
         ops.all_gather(mixed, self._shards)
@@ -121,23 +68,77 @@ class Attention:
 
     def _cache(self, ops: Ops, q: Rows, qkv: Rows, batch: Batch, state: LayerState) -> None:
         k, v = qkv.columns(self._k), qkv.columns(self._v)
-        angles = angles_of(ops, batch, self.part.rotary)
+        angles = angles_of(ops, batch, self.config.rotary)
         ops.rope_and_cache(q, k, v, self._norms, angles, batch.layout, state.kv["kv"])
 
     def _queries_and_gates(self, ops: Ops, x: Rows, q: Rows) -> tuple[Rows, Rows | None]:
-        if self.part.gate != "in_q_proj":
+        if self.config.gate != "in_q_proj":
             return q, self.gate_proj.into(ops, x, "gates") if self.gate_proj else None
-        size = self.part.head_dim
+        size = self.config.head_dim
         halves = [range(start, start + size) for start in range(0, q.width, size)]
-        return picked(ops, q, halves[::2], "queries"), picked(ops, q, halves[1::2], "gates")
+        queries = take_columns(ops, q, halves[::2], "queries")
+        return queries, take_columns(ops, q, halves[1::2], "gates")
 
 
-def _head_norms(reader: ShardReader, name: str, part: AttentionConfig) -> HeadNorms | None:
+def _head_norms(reader: ShardReader, name: str, config: AttentionConfig) -> HeadNorms | None:
     eps = reader.checkpoint.config.rms_norm_eps
-    if part.qk_norm == "none":
+    if config.qk_norm == "none":
         return None
-    if part.qk_norm == "bare":
-        q, k = (RmsNorm.bare(part.head_dim, eps, scale) for scale in (part.query_scale, 1.0))
+    if config.qk_norm == "bare":
+        q, k = (RmsNorm.bare(config.head_dim, eps, scale) for scale in (config.query_scale, 1.0))
     else:
         q, k = (RmsNorm.read(reader, f"{name}.{kind}_norm") for kind in "qk")
     return HeadNorms(q.weight, k.weight, eps)
+
+
+def angles_of(ops: Ops, batch: Batch, rotary: Rotary, back: int = 0) -> Rows:
+    """The rotary angles at each row's position less `back`, computed once for all layers."""
+    key = (rotary, back, batch)
+    if key not in ops.recorded:
+        ops.recorded[key] = out = ops.scratch(f"angles {rotary} {back}", batch.rows, rotary.size)
+        ops.rope_angles(batch.layout.position, _frequencies(rotary), out, back)
+    return ops.recorded[key]
+
+
+@cache
+def _frequencies(rotary: Rotary) -> torch.Tensor:
+    """Uses `decimal`, because the last bits of the maths library vary between platforms."""
+    size, scaling = rotary.size, rotary.scaling
+    with decimal.localcontext(decimal.Context(prec=40)):
+        log_theta = decimal.Decimal(rotary.theta).ln()
+        frequencies = [float((log_theta * -i / size).exp()) for i in range(0, size, 2)]
+        if isinstance(scaling, YarnScaling):
+            frequencies = _yarn(frequencies, log_theta, scaling)
+    if isinstance(scaling, Llama3Scaling):
+        frequencies = [_stretch(frequency, scaling) for frequency in frequencies]
+    return torch.tensor(frequencies, dtype=torch.float32)
+
+
+def _yarn(
+    frequencies: list[float], log_theta: decimal.Decimal, scaling: YarnScaling
+) -> list[float]:
+    """YaRN blends by index, between the pairs that turn `beta_fast` and `beta_slow` times."""
+    pairs = len(frequencies)
+
+    def index_turning(times: float) -> decimal.Decimal:
+        period = scaling.original_max_position_embeddings / (times * math.tau)
+        return pairs * decimal.Decimal(period).ln() / log_theta
+
+    first = max(math.floor(index_turning(scaling.beta_fast)), 0)
+    last = min(math.ceil(index_turning(scaling.beta_slow)), 2 * pairs - 1)
+    slowed = [min(max((i - first) / (last - first or 0.001), 0), 1) for i in range(pairs)]
+    return [
+        frequency * (1 - share + share / scaling.factor)
+        for frequency, share in zip(frequencies, slowed, strict=True)
+    ]
+
+
+def _stretch(frequency: float, scaling: Llama3Scaling) -> float:
+    """Llama 3's scaling slows low frequencies, keeps high ones, and blends those between."""
+    turns = scaling.original_max_position_embeddings * frequency / math.tau
+    if turns >= scaling.high_freq_factor:
+        return frequency
+    if turns <= scaling.low_freq_factor:
+        return frequency / scaling.factor
+    kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+    return (1 - kept) * frequency / scaling.factor + kept * frequency

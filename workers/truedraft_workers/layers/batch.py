@@ -1,7 +1,12 @@
-"""The rows of one pass. A row is a token, its position, its parent row and its cache slot."""
+"""The input of one forward pass. A row is a token, its position, its parent row and its KV slot.
+
+A `Feed` collects the rows in lists. `Batch.load` copies them into the fixed buffers that a recorded
+pass reads, much as inputs are copied before a CUDA graph is replayed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +16,11 @@ from truedraft_workers.ops.operands import Count, Layout, Rows, Slots
 from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, Recurrence, State, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
-from truedraft_workers.sampling.sampler import noise_key
 
 
 @dataclass
 class Feed:
-    """Collects rows, a sequence at a time, for `Batch.load`."""
+    """The rows of one pass, added a sequence at a time. `Layout` describes the lists."""
 
     tokens: list[int] = field(default_factory=list)
     position: list[int] = field(default_factory=list)
@@ -28,9 +32,11 @@ class Feed:
     window_pages: list[int] = field(default_factory=list)
     recurrences: list[tuple[range, Recurrence]] = field(default_factory=list)
     output_rows: list[int] = field(default_factory=list)
-    temperature: list[float] = field(default_factory=list)
-    noise_key: list[int] = field(default_factory=list)
+    samplings: list[tuple[SamplingParams, int]] = field(default_factory=list)
+    """For each output, the options and the position of the token to sample."""
     cached_rows: list[int] = field(default_factory=list)
+    embeddings: list[tuple[range, Any]] = field(default_factory=list)
+    """Rows whose input is given in place of their tokens', each as an array of `ops.memory`."""
     _slots: int = 0
 
     @property
@@ -58,7 +64,7 @@ class Feed:
         return rows
 
     def resume(self, state: State, start: int, tokens: Sequence[int]) -> range:
-        """As `add_sequence`, for a model that may have other kinds of state beside its pages."""
+        """Like `add_sequence`, for a model that may also have windows or recurrent state."""
         rows = self.add_sequence(state.pages, start, tokens)
         if window := state.window_pages[: len(state.pages)]:
             self._slots = len(window) * PAGE_TOKENS
@@ -82,32 +88,18 @@ class Feed:
         return len(self.tokens) - 1
 
     def mark_cached(self, row: int) -> None:
-        """An earlier pass computed this row. It is here only as an ancestor of others."""
+        """Marks a row that an earlier pass computed, and that is here only as an ancestor."""
         self.cached_rows.append(row)
 
     def add_output(self, row: int, sampling: SamplingParams, position: int) -> int:
         """Asks for the token at `position` from a row's logits. Returns the output's index."""
         self.output_rows.append(row)
-        self.temperature.append(sampling.temperature)
-        self.noise_key.append(noise_key(sampling, position) if sampling.temperature else 0)
+        self.samplings.append((sampling, position))
         return len(self.output_rows) - 1
 
     def _require_slots(self, slots: int) -> None:
         if slots > self._slots:
             raise ValueError(f"a page table of {self._slots} slots cannot hold {slots} rows")
-
-
-def varied_tokens(count: int, vocab_size: int) -> list[int]:
-    return [(index * 7919 + 101) % vocab_size for index in range(count)]
-
-
-def rehearsal(rows: int, context: int = 0, vocab_size: int = 1) -> Feed:
-    """Rows that cost what drafts do, all on the first page. Different tokens wake more experts."""
-    feed = Feed()
-    state = State((0,) * pages_for(context + rows), context, recurrence=Recurrence(0, 0))
-    for row in feed.resume(state, context, varied_tokens(rows, vocab_size)):
-        feed.add_output(row, SamplingParams(), 0)
-    return feed
 
 
 class Batch:
@@ -133,14 +125,7 @@ class Batch:
         slots = _integers(3 * limits.rows).view(3, -1)
         self.slots, self._slots = Slots(*slots), slots.numpy()
         self._output_rows = _integers(limits.rows)
-        self.temperature = torch.zeros(limits.rows, dtype=torch.float32)
-        self.noise_key = torch.zeros(limits.rows, dtype=torch.uint64)
-        buffers = vars(self.layout) | {
-            "tokens": self.tokens,
-            "output_rows": self._output_rows,
-            "temperature": self.temperature,
-            "noise_key": self.noise_key,
-        }
+        buffers = vars(self.layout) | {"tokens": self.tokens, "output_rows": self._output_rows}
         self._arrays = {
             name: each.numpy() for name, each in buffers.items() if isinstance(each, torch.Tensor)
         }
@@ -161,6 +146,11 @@ class Batch:
         if self.limits.states:
             self._load_slots(feed)
 
+    def select_outputs(self, ops: Ops, x: Rows) -> Rows:
+        selected = ops.scratch("outputs", self.outputs, x.width)
+        ops.select_rows(x, self._output_rows, selected)
+        return selected
+
     def _load_slots(self, feed: Feed) -> None:
         if len(feed.recurrences) != len(set(feed.table)):
             raise ValueError("a sequence has no slot for its recurrent state")
@@ -174,7 +164,7 @@ class Batch:
                 snapshot[row] = slots.snapshot
 
     def _move_cached_rows_last(self, feed: Feed) -> None:
-        """Past the row count, where ops compute nothing and attention still finds them."""
+        """Past the row count, ops compute nothing for a row, but attention still finds it."""
         cached = np.zeros(len(feed.tokens), dtype=bool)
         cached[feed.cached_rows] = True
         order = cached.argsort(kind="stable")
@@ -184,10 +174,18 @@ class Batch:
         for name, count in (("parent", len(order)), ("output_rows", len(feed.output_rows))):
             self._arrays[name][:count] = new_row[self._arrays[name][:count]]
 
-    def select_outputs(self, ops: Ops, x: Rows) -> Rows:
-        selected = ops.scratch("outputs", self.outputs, x.width)
-        ops.select_rows(x, self._output_rows, selected)
-        return selected
+
+def dummy_feed(rows: int, context: int = 0, vocab_size: int = 1) -> Feed:
+    """A dummy pass for timing, all on the first page. Varied tokens activate more experts."""
+    feed = Feed()
+    state = State((0,) * pages_for(context + rows), context, recurrence=Recurrence(0, 0))
+    for row in feed.resume(state, context, varied_tokens(rows, vocab_size)):
+        feed.add_output(row, SamplingParams(), 0)
+    return feed
+
+
+def varied_tokens(count: int, vocab_size: int) -> list[int]:
+    return [(index * 7919 + 101) % vocab_size for index in range(count)]
 
 
 def _check_table(table: Sequence[int], pages: int) -> None:

@@ -1,9 +1,11 @@
-"""A layer of any parts: one that mixes in earlier tokens, and then an MLP or a mixture.
+"""The causal language model of every family: an embedding, a stack of layers and an LM head.
 
-A causal language model of any family: an embedding, a stack of layers and an LM head.
+A family's config says which kinds of layers the stack has. `forward` methods here and in the other
+layers do not compute: they record ops, which a `ModelRunner` then replays for each pass.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -24,22 +26,24 @@ from truedraft_workers.layers.latent_attention import CompressedAttention, Laten
 from truedraft_workers.layers.linear import Vocabulary
 from truedraft_workers.layers.mlp import Moe, SwiGluMlp
 from truedraft_workers.layers.norm import (
-    AmongStreams,
-    BetweenNorms,
+    HyperConnection,
     PreNorm,
     RmsNorm,
+    SandwichNorm,
     StreamWeights,
     in_every_stream,
     mean_of_streams,
 )
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Placement, Rows
+from truedraft_workers.ops.operands import Rows
 
 Mixer = Attention | GatedDelta | LatentAttention | CompressedAttention
 
 
 class DecoderLayer:
+    """A token mixer (attention or a recurrent layer), then an MLP or a mixture of experts."""
+
     def __init__(self, reader: ShardReader, name: str, layer: Layer) -> None:
         self.to_mixer, self.to_mlp = _connections(reader, name)
         self.mixer = _mixer(reader, f"{name}.{layer.mixer.name}", layer.mixer)
@@ -51,18 +55,11 @@ class DecoderLayer:
 
     def forward(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         """Updates the residual stream `x` in place."""
-
-        def mix(normed: Rows, out: Rows, epilogue: Placement) -> None:
-            self.mixer.forward(ops, normed, batch, state, out, epilogue)
-
-        self.to_mixer.around(ops, x, mix)
+        self.to_mixer.around(ops, x, partial(self.mixer.forward, ops, batch, state))
         self.feed_forward(ops, x, batch)
 
     def feed_forward(self, ops: Ops, x: Rows, batch: Batch) -> None:
-        def mlp(normed: Rows, out: Rows, epilogue: Placement) -> None:
-            self.mlp.forward(ops, normed, batch, out, epilogue)
-
-        self.to_mlp.around(ops, x, mlp)
+        self.to_mlp.around(ops, x, partial(self.mlp.forward, ops, batch))
 
     def cache_only(self, ops: Ops, normed: Rows, batch: Batch, state: LayerState) -> None:
         """Stores what later rows attend to, for rows whose own outputs nothing reads."""
@@ -71,7 +68,7 @@ class DecoderLayer:
 
 
 class FinalNorm:
-    """What turns the residual streams into the LM head's input."""
+    """Turns the residual streams into the LM head's input."""
 
     def __init__(self, reader: ShardReader, prefix: str = "") -> None:
         stack = reader.checkpoint.stack
@@ -84,37 +81,6 @@ class FinalNorm:
 
     def forward(self, ops: Ops, x: Rows) -> Rows:
         return self.norm.forward(ops, self.collapse(ops, x))
-
-
-def _mixer(reader: ShardReader, name: str, part: MixerConfig) -> Mixer:
-    match part:
-        case AttentionConfig():
-            return Attention(reader, name, part)
-        case GatedDeltaConfig():
-            return GatedDelta(reader, name, part)
-        case LatentAttentionConfig():
-            return LatentAttention(reader, name, part)
-        case CompressedAttentionConfig():
-            return CompressedAttention(reader, name, part)
-
-
-def _connections(reader: ShardReader, name: str) -> tuple[PreNorm, PreNorm]:
-    stack = reader.checkpoint.config.stack
-
-    def norm(module: str, eps: float | None = None) -> RmsNorm:
-        return RmsNorm.read(reader, f"{name}.{module}_layernorm", eps=eps)
-
-    if eps := stack.post_norm_eps:
-        return (
-            BetweenNorms(norm("input"), norm("post_attention", eps)),
-            BetweenNorms(norm("pre_feedforward"), norm("post_feedforward", eps)),
-        )
-    if streams := stack.streams:
-        return (
-            AmongStreams(norm("input"), StreamWeights(reader, f"{name}.attn_hc", streams)),
-            AmongStreams(norm("post_attention"), StreamWeights(reader, f"{name}.ffn_hc", streams)),
-        )
-    return PreNorm(norm("input")), PreNorm(norm("post_attention"))
 
 
 class Decoder:
@@ -130,12 +96,20 @@ class Decoder:
         tied = config.tie_word_embeddings
         self.lm_head = self.embed_tokens if tied else Vocabulary(reader, "lm_head")
 
-    def forward(
-        self, ops: Ops, batch: Batch, cache: KvCache, taps: Sequence[int]
-    ) -> tuple[Rows, Rows]:
-        """The logits of the batch's outputs, and the tapped states side by side.
+    def embed(self, ops: Ops, batch: Batch) -> Rows:
+        """Looks up the batch's tokens, and gives the rows that `forward` takes."""
+        x = self.embed_tokens.embed(ops, batch.tokens, batch.rows)
+        if self.stack.normed_embedding:
+            RmsNorm.bare(self.config.hidden_size, self.config.rms_norm_eps).forward(ops, x, x)
+        return x
 
-        State 0 is the embedding, and state j is what j layers make of it.
+    def forward(
+        self, ops: Ops, embeddings: Rows, batch: Batch, cache: KvCache, taps: Sequence[int]
+    ) -> tuple[Rows, Rows]:
+        """Returns the logits of the batch's outputs, and the hidden states in `taps` side by side.
+
+        State 0 is the embeddings, and state j is what j layers make of them. The embeddings may be
+        overwritten.
         """
         hidden, streams = self.config.hidden_size, self.stack.stream_count
         widths = [hidden * (streams if each == LAST_STREAMS else 1) for each in taps]
@@ -146,10 +120,7 @@ class Decoder:
                 if each == index:
                     self._tap(ops, x, index, tapped.columns(place))
 
-        x = self.embed_tokens.embed(ops, batch.tokens, batch.rows)
-        if self.stack.normed_embedding:
-            RmsNorm.bare(hidden, self.config.rms_norm_eps).forward(ops, x, x)
-        x = in_every_stream(ops, x, streams)
+        x = in_every_stream(ops, embeddings, streams)
         tap(0)
         for index, layer in enumerate(self.layers):
             layer.forward(ops, x, batch, cache.layers[index])
@@ -162,14 +133,14 @@ class Decoder:
         return logits, tapped
 
     def advance(self, ops: Ops, rows: torch.Tensor, batch: Batch, cache: KvCache) -> None:
-        """Takes recurrent states through some `rows` of the last pass, laid out anew in `batch`."""
+        """Takes recurrent states through some `rows` of the last pass, as laid out in `batch`."""
         for layer, state in zip(self.layers, cache.layers, strict=True):
             if isinstance(layer.mixer, GatedDelta):
                 layer.mixer.advance(ops, rows, batch, state)
 
-    def count_woken_experts(self) -> list[int]:
-        """In the last pass, for each layer that has any."""
-        return [each.mlp.count_woken() for each in self.layers if isinstance(each.mlp, Moe)]
+    def count_active_experts(self) -> list[int]:
+        """How many experts the last pass used, in each layer that has any."""
+        return [each.mlp.count_active() for each in self.layers if isinstance(each.mlp, Moe)]
 
     def _tap(self, ops: Ops, x: Rows, index: int, out: Rows) -> None:
         if x.width > out.width:
@@ -179,3 +150,36 @@ class Decoder:
             ops.select_rows(
                 self.norm.forward(ops, x) if index == len(self.layers) else x, None, out
             )
+
+
+def _mixer(reader: ShardReader, name: str, config: MixerConfig) -> Mixer:
+    match config:
+        case AttentionConfig():
+            return Attention(reader, name, config)
+        case GatedDeltaConfig():
+            return GatedDelta(reader, name, config)
+        case LatentAttentionConfig():
+            return LatentAttention(reader, name, config)
+        case CompressedAttentionConfig():
+            return CompressedAttention(reader, name, config)
+
+
+def _connections(reader: ShardReader, name: str) -> tuple[PreNorm, PreNorm]:
+    stack = reader.checkpoint.config.stack
+
+    def norm(module: str, eps: float | None = None) -> RmsNorm:
+        return RmsNorm.read(reader, f"{name}.{module}_layernorm", eps=eps)
+
+    if eps := stack.post_norm_eps:
+        return (
+            SandwichNorm(norm("input"), norm("post_attention", eps)),
+            SandwichNorm(norm("pre_feedforward"), norm("post_feedforward", eps)),
+        )
+    if streams := stack.streams:
+        return (
+            HyperConnection(norm("input"), StreamWeights(reader, f"{name}.attn_hc", streams)),
+            HyperConnection(
+                norm("post_attention"), StreamWeights(reader, f"{name}.ffn_hc", streams)
+            ),
+        )
+    return PreNorm(norm("input")), PreNorm(norm("post_attention"))

@@ -1,6 +1,6 @@
-"""Gated-delta layers, split by value head. A rank holds the key heads that its own read.
+"""Gated DeltaNet layers, split by value head. A rank holds the key heads that its own read.
 
-A pass keeps the state after each sequence's committed rows, and drafts go on from a copy. The
+A pass stores the state after each sequence's committed rows, and drafts go on from a copy. The
 accepted drafts then go through `advance`, with the projections that the pass left behind.
 """
 
@@ -22,16 +22,16 @@ _LENGTH_EPS = 1e-6
 
 
 class GatedDelta:
-    def __init__(self, reader: ShardReader, name: str, part: GatedDeltaConfig) -> None:
-        self.part, self._name = part, name
-        head_shards = split(part.value_heads, reader.ranks)
+    def __init__(self, reader: ShardReader, name: str, config: GatedDeltaConfig) -> None:
+        self.config, self._name = config, name
+        head_shards = split(config.value_heads, reader.ranks)
         self._heads = heads = head_shards[reader.index]
-        self._shards = [columns_of(each, part.value_dim) for each in head_shards]
+        self._shards = [columns_of(each, config.value_dim) for each in head_shards]
         q, v = (
-            columns_of(heads_read_by(heads, part.group), part.key_dim),
+            columns_of(heads_read_by(heads, config.group), config.key_dim),
             self._shards[reader.index],
         )
-        keys = part.key_heads * part.key_dim
+        keys = config.key_heads * config.key_dim
         spans = [
             range(at + own.start, at + own.stop) for at, own in ((0, q), (keys, q), (2 * keys, v))
         ]
@@ -45,15 +45,15 @@ class GatedDelta:
         self._filters = filters[:, 0].T.contiguous()
         self._a_log = reader.tensor(f"{name}.A_log", heads)
         self._dt_bias = reader.tensor(f"{name}.dt_bias", heads)
-        # To unit length, and the queries by 1 / sqrt(size) again.
-        size = part.key_dim
+        # These scale keys to unit length, and queries to a length of 1 / sqrt(size).
+        size = config.key_dim
         self._q_norm = RmsNorm.bare(size, _LENGTH_EPS / size, 1 / size)
         self._k_norm = RmsNorm.bare(size, _LENGTH_EPS / size, 1 / math.sqrt(size))
         self.norm = RmsNorm.read(reader, f"{name}.norm", offset=0)
         self.out_proj = Linear(reader, f"{name}.out_proj")
 
     def forward(
-        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
+        self, ops: Ops, batch: Batch, state: LayerState, x: Rows, out: Rows, epilogue: Placement
     ) -> None:
         mixed = ops.scratch("mixed", x.count, self._shards[-1].stop)
         if self._heads:
@@ -68,7 +68,7 @@ class GatedDelta:
         self.out_proj.forward(ops, mixed, out, epilogue)
 
     def advance(self, ops: Ops, rows: torch.Tensor, batch: Batch, state: LayerState) -> None:
-        """Takes the state through some `rows` of the last pass, which `batch` lays out anew."""
+        """Advances the state through some `rows` of the last pass, as laid out in `batch`."""
         if self._heads:
             projected = self._projected(ops, batch.rows)
             kept = ops.scratch("kept projections", batch.rows, projected.width)
@@ -88,7 +88,7 @@ class GatedDelta:
         a, b = map(projected.columns, self._places[3:])
         self._q_norm.forward(ops, q, q)
         self._k_norm.forward(ops, k, k)
-        head = self._a_log, self._dt_bias, self._heads, self.part.group
+        head = self._a_log, self._dt_bias, self._heads, self.config.group
         ops.delta_rule(
             DeltaInputs(q, k, v, a, b), *head, layout, slots, state.states["matrices"], out
         )

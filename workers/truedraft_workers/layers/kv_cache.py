@@ -1,9 +1,9 @@
-"""The pools that hold a model's state. The coordinator decides who holds which page or slot."""
+"""The tensors that hold a model's KV cache and recurrent state. The coordinator assigns pages."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -27,19 +27,12 @@ _DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
 
 @dataclass
 class LayerState:
-    """One layer's stores, by the names that its part gives them."""
+    """One layer's stores, under the names that its config gives them."""
 
     kv: dict[str, KvPages] = field(default_factory=dict)
     rows: dict[str, RowPages] = field(default_factory=dict)
     entries: dict[str, Entries] = field(default_factory=dict)
     states: dict[str, torch.Tensor] = field(default_factory=dict)
-
-
-class _TokenView(NamedTuple):
-    """As [page, token, ...], in an array of the back end's memory."""
-
-    array: Any
-    windowed: bool
 
 
 class KvCache:
@@ -49,8 +42,9 @@ class KvCache:
         self._memory = ops.memory
         self.layers = [LayerState() for _ in stack.layers]
         self.pools: list[torch.Tensor] = []
-        """Stores that are alike share one, as [layer, page or slot, ...]."""
-        self._tokens: list[_TokenView] = []
+        """Stores of the same shape share one tensor, as [layer, page or slot, ...]."""
+        self._tokens: list[tuple[Any, bool]] = []
+        """Views of the pools as [page, token, ...], each with whether it is a window's."""
         self._entries: list[tuple[Any, Any, int]] = []
         alike: defaultdict[Store, list[tuple[LayerState, str]]] = defaultdict(list)
         for layer, state in zip(stack.layers, self.layers, strict=True):
@@ -60,10 +54,10 @@ class KvCache:
             self._allocate(store, owners)
         footprint = stack.footprint(self._form, ops.comm.index, ops.comm.size)
         self.bytes_per_token = footprint.page // PAGE_TOKENS
-        """Leaves out windows, whose cost does not grow with the context."""
+        """It leaves out sliding windows, whose size does not grow with the context."""
 
     def keep(self, state: State, start: int, slots: Sequence[int]) -> None:
-        """Moves a path of a draft tree into place, so that `slots` become `start` onwards."""
+        """Moves the accepted path of a draft tree from `slots` to the positions from `start` on."""
         tables = state.pages, state.window_pages or state.pages
         for position, slot in enumerate(slots, start):
             if slot == position:
@@ -100,7 +94,7 @@ class KvCache:
         if self._form == "int8":
             codes, scales = pool.split([PAGE_TOKENS * size, PAGE_TOKENS * 4], dim=4)
             views = [scales.unflatten(4, (PAGE_TOKENS, 4)).movedim((1, 4), (0, 1))]
-        else:  # A key's elements lie 4 bytes together.
+        else:  # Keys are interleaved in words of 4 bytes.
             codes, views = pool.view(torch.int32), []
         keys, values = codes.unbind(3)
         words = codes.shape[4] // PAGE_TOKENS
@@ -109,7 +103,7 @@ class KvCache:
         else:
             views.append(keys.unflatten(3, (words, PAGE_TOKENS)).movedim((1, 4), (0, 1)))
             views.append(values.unflatten(3, (PAGE_TOKENS, words)).movedim((1, 3), (0, 1)))
-        self._tokens += [_TokenView(self._memory.array(view), windowed) for view in views]
+        self._tokens += [(self._memory.array(view), windowed) for view in views]
         return [KvPages(layer, store.head_dim, self._first_slot, windowed) for layer in pool]
 
     def _rows(self, store: RowStore, layers: int) -> list[RowPages]:
@@ -117,14 +111,14 @@ class KvCache:
         form: KvFormat = "f32" if store.exact else self._form
         shape = (layers, self._pages(windowed), PAGE_TOKENS)
         pool = self._pool(shape, row_bytes(store.width, form), form)
-        self._tokens.append(_TokenView(self._by_page(pool), windowed))
+        self._tokens.append((self._by_page(pool), windowed))
         return [RowPages(layer, store.width, 1, self._first_slot, windowed) for layer in pool]
 
     def _grouped(self, store: EntryStore, layers: int) -> list[Entries]:
         displaced = self._rows(RowStore(store.width, store.reach), layers)
         shape = (layers, self._limits.pages, store.in_page)
         pool = self._pool(shape, row_bytes(store.width, self._form), self._form)
-        self._entries.append((self._by_page(pool), self._tokens[-1].array, store.every))
+        self._entries.append((self._by_page(pool), self._tokens[-1][0], store.every))
         return [
             Entries(RowPages(layer, store.width, store.every), waiting)
             for layer, waiting in zip(pool, displaced, strict=True)

@@ -1,11 +1,6 @@
-"""Multi-head latent attention, split by head. Every rank holds the whole cache.
+"""DeepSeek-style attention over shared latents: MLA, and attention over compressed entries.
 
-It has one form for prefill and decoding: queries are taken into the latent space, and what they
-mix there is taken back out. Keys and values of single heads never exist.
-
-Attention over a window and compressed entries, split by head. Each rank has the whole cache.
-
-Chooses what a row attends to. Every rank makes the whole choice, and so the same one.
+Both are split by head, and every rank holds the whole cache.
 """
 
 import math
@@ -24,31 +19,39 @@ from truedraft_workers.config.sharding import columns_of, side_by_side, split
 from truedraft_workers.layers.attention import angles_of
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.kv_cache import LayerState
-from truedraft_workers.layers.linear import Linear, LocalLinear, picked
+from truedraft_workers.layers.linear import Linear, LocalLinear, take_columns
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import MAX_INDEXER_COLUMNS, Entries, Placement, RowPages, Rows
 from truedraft_workers.utils.startup import SetupError
 
+_INDEX_NORM_EPS = 1e-6
 
-class Indexer:
-    """Constant factors of the scores are left out, since they change no choice."""
+
+class _Indexer:
+    """Sparse attention's indexer, which picks the entries that a row attends to.
+
+    Every rank makes the whole choice, and so the same one. Constant factors of the scores are left
+    out, since they change no choice.
+    """
 
     def __init__(
         self,
         reader: ShardReader,
         queries: str,
         weights: str,
-        part: IndexerConfig,
+        config: IndexerConfig,
         rotated_from: int,
     ) -> None:
         if (
-            max(part.heads, part.head_dim) > MAX_HEAD_DIM
-            or part.heads * part.head_dim > MAX_INDEXER_COLUMNS
+            max(config.heads, config.head_dim) > MAX_HEAD_DIM
+            or config.heads * config.head_dim > MAX_INDEXER_COLUMNS
         ):
-            raise SetupError(f"an indexer with {part.heads} heads of {part.head_dim} is too large")
-        self.part, self._rotated_from = part, rotated_from
+            raise SetupError(
+                f"an indexer with {config.heads} heads of {config.head_dim} is too large"
+            )
+        self.config, self._rotated_from = config, rotated_from
         self.q_proj = Linear(reader, queries)
         self.weights_proj = LocalLinear(reader, weights, small=True)
 
@@ -56,105 +59,17 @@ class Indexer:
         self, ops: Ops, x: Rows, q_latent: Rows, angles: Rows, batch: Batch, keys: Entries
     ) -> torch.Tensor:
         q = self.q_proj.into(ops, q_latent, "index queries")
-        ops.rotate_pairs(q, self.part.head_dim, self._rotated_from, angles)
+        ops.rotate_pairs(q, self.config.head_dim, self._rotated_from, angles)
         weights = self.weights_proj.into(ops, x, "index weights")
         longest = batch.limits.context_length
-        return ops.select_entries(q, weights, batch.layout, keys, self.part.chosen, longest)
+        return ops.select_entries(q, weights, batch.layout, keys, self.config.chosen, longest)
 
 
-_INDEX_NORM_EPS = 1e-6
+class _TokenIndexer(_Indexer):
+    """An indexer with a key for every token."""
 
-
-class LatentAttention:
-    def __init__(self, reader: ShardReader, name: str, part: LatentAttentionConfig) -> None:
-        if (size := part.latent_dim) > MAX_LATENT_DIM:
-            raise SetupError(f"a latent of {size} is above the largest supported, {MAX_LATENT_DIM}")
-        self.part, hidden = part, reader.checkpoint.config.hidden_size
-        head_shards = split(part.heads, reader.ranks)
-        self._heads = heads = head_shards[reader.index]
-        self._shards = [columns_of(each, part.value_dim) for each in head_shards]
-        q_scale, kv_scale = math.sqrt(hidden / part.q_rank), math.sqrt(hidden / part.kv_rank)
-        self.q_a_proj = Linear(reader, f"{name}.q_a_proj")
-        self.q_a_layernorm = RmsNorm.read(reader, f"{name}.q_a_layernorm", scale=q_scale)
-        self.q_b_proj = LocalLinear(reader, f"{name}.q_b_proj", columns_of(heads, part.query_dim))
-        self.kv_a_proj = Linear(reader, f"{name}.kv_a_proj_with_mqa")
-        self.kv_a_layernorm = RmsNorm.read(reader, f"{name}.kv_a_layernorm", scale=kv_scale)
-        self.k_rope_norm = RmsNorm.read(reader, f"{name}.k_rope_only_layernorm")
-        if heads:
-            kv_b = f"{name}.kv_b_proj"
-            both = split(reader.outputs_of(kv_b), part.heads)[heads.start : heads.stop]
-            self._to_latent = reader.transposed([(kv_b, rows[: part.nope_dim]) for rows in both])
-            self._from_latent = reader.matrix([(kv_b, rows[part.nope_dim :]) for rows in both])
-        self.g_proj = LocalLinear(reader, f"{name}.g_proj", heads, small=True)
-        self.o_proj = Linear(reader, f"{name}.o_proj")
-        self.indexer = (
-            _TokenIndexer(reader, f"{name}.indexer", part.indexer) if part.indexer else None
-        )
-
-    def forward(
-        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
-    ) -> None:
-        part, heads, cache = self.part, len(self._heads), state.rows["latent"]
-        angles = angles_of(ops, batch, part.rotary)
-        self.cache_only(ops, x, batch, state)
-        q_latent = self.q_a_proj.into(ops, x, "query latent")
-        self.q_a_layernorm.forward(ops, q_latent, q_latent)
-        selection = None
-        if self.indexer:
-            keys = Entries(state.rows["index"], state.rows["index"])
-            selection = self.indexer.select(ops, x, q_latent, angles, batch, keys)
-        mixed = ops.scratch("mixed", x.count, self._shards[-1].stop)
-        if heads:
-            own = mixed.columns(self._shards[ops.comm.index])
-            latents = ops.scratch("mixed latents", x.count, heads * part.kv_rank)
-            slides = part.window.behind is not None
-            ops.latent_attention(
-                self._queries(ops, q_latent, angles),
-                heads,
-                batch.layout,
-                1 / math.sqrt(part.query_dim),
-                latents,
-                entries=None if slides else Entries(cache, cache),
-                selection=selection,
-                recent=cache if slides else None,
-                window=part.window,
-            )
-            ops.matmul_by_group(latents, self._from_latent, heads, own)
-            ops.gate(own, self.g_proj.into(ops, x, "gates"), own)
-        ops.all_gather(mixed, self._shards)
-        self.o_proj.forward(ops, mixed, out, epilogue)
-
-    def cache_only(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
-        part, angles = self.part, angles_of(ops, batch, self.part.rotary)
-        both = self.kv_a_proj.into(ops, x, "latent")
-        latent, rotated = map(both.columns, side_by_side(part.kv_rank, part.rotary.size, unit=1))
-        self.kv_a_layernorm.forward(ops, latent, latent)
-        ops.rotate_pairs(self.k_rope_norm.forward(ops, rotated, rotated), rotated.width, 0, angles)
-        ops.store_rows(both, batch.layout, state.rows["latent"])
-        if self.indexer:
-            ops.store_rows(self.indexer.keys(ops, x, angles), batch.layout, state.rows["index"])
-
-    def _queries(self, ops: Ops, q_latent: Rows, angles: Rows) -> Rows:
-        """Each head's query in the latent space, followed by its rotated columns."""
-        part, heads = self.part, len(self._heads)
-        raw, turned = side_by_side(heads * part.query_dim, heads * part.kv_rank)
-        both = ops.scratch("queries", q_latent.count, turned.stop)
-        ops.matmul(q_latent, self.q_b_proj.weight, both.columns(raw))
-        ops.rotate_pairs(both.columns(raw), part.query_dim, part.nope_dim, angles)
-        by_head = split(len(raw), heads)
-        unrotated = picked(ops, both, (head[: part.nope_dim] for head in by_head), "unrotated")
-        ops.matmul_by_group(unrotated, self._to_latent, heads, both.columns(turned))
-        spans: list[range] = []
-        for index, head in enumerate(by_head):
-            spans += turned[index * part.kv_rank :][: part.kv_rank], head[part.nope_dim :]
-        return picked(ops, both, spans, "latent queries")
-
-
-class _TokenIndexer(Indexer):
-    """It has a key for every token."""
-
-    def __init__(self, reader: ShardReader, name: str, part: IndexerConfig) -> None:
-        super().__init__(reader, f"{name}.wq_b", f"{name}.weights_proj", part, rotated_from=0)
+    def __init__(self, reader: ShardReader, name: str, config: IndexerConfig) -> None:
+        super().__init__(reader, f"{name}.wq_b", f"{name}.weights_proj", config, rotated_from=0)
         self.wk = Linear(reader, f"{name}.wk")
         self._gain, self._bias = reader.floats(f"{name}.k_norm"), reader.bias(f"{name}.k_norm")
 
@@ -165,13 +80,110 @@ class _TokenIndexer(Indexer):
         return keys
 
 
+class LatentAttention:
+    """Multi-head latent attention, always in its absorbed form so that prefill equals decoding.
+
+    Queries are projected into the latent space, and what they mix there is projected back out. The
+    keys and values of single heads never exist.
+    """
+
+    def __init__(self, reader: ShardReader, name: str, config: LatentAttentionConfig) -> None:
+        if (size := config.latent_dim) > MAX_LATENT_DIM:
+            raise SetupError(f"a latent of {size} is above the largest supported, {MAX_LATENT_DIM}")
+        self.config, hidden = config, reader.checkpoint.config.hidden_size
+        head_shards = split(config.heads, reader.ranks)
+        self._heads = heads = head_shards[reader.index]
+        self._shards = [columns_of(each, config.value_dim) for each in head_shards]
+        q_scale, kv_scale = math.sqrt(hidden / config.q_rank), math.sqrt(hidden / config.kv_rank)
+        self.q_a_proj = Linear(reader, f"{name}.q_a_proj")
+        self.q_a_layernorm = RmsNorm.read(reader, f"{name}.q_a_layernorm", scale=q_scale)
+        self.q_b_proj = LocalLinear(reader, f"{name}.q_b_proj", columns_of(heads, config.query_dim))
+        self.kv_a_proj = Linear(reader, f"{name}.kv_a_proj_with_mqa")
+        self.kv_a_layernorm = RmsNorm.read(reader, f"{name}.kv_a_layernorm", scale=kv_scale)
+        self.k_rope_norm = RmsNorm.read(reader, f"{name}.k_rope_only_layernorm")
+        if heads:
+            kv_b = f"{name}.kv_b_proj"
+            both = split(reader.outputs_of(kv_b), config.heads)[heads.start : heads.stop]
+            self._to_latent = reader.transposed([(kv_b, rows[: config.nope_dim]) for rows in both])
+            self._from_latent = reader.matrix([(kv_b, rows[config.nope_dim :]) for rows in both])
+        self.g_proj = LocalLinear(reader, f"{name}.g_proj", heads, small=True)
+        self.o_proj = Linear(reader, f"{name}.o_proj")
+        self.indexer = (
+            _TokenIndexer(reader, f"{name}.indexer", config.indexer) if config.indexer else None
+        )
+
+    def forward(
+        self, ops: Ops, batch: Batch, state: LayerState, x: Rows, out: Rows, epilogue: Placement
+    ) -> None:
+        config, heads, cache = self.config, len(self._heads), state.rows["latent"]
+        angles = angles_of(ops, batch, config.rotary)
+        self.cache_only(ops, x, batch, state)
+        q_latent = self.q_a_proj.into(ops, x, "query latent")
+        self.q_a_layernorm.forward(ops, q_latent, q_latent)
+        selection = None
+        if self.indexer:
+            keys = Entries(state.rows["index"], state.rows["index"])
+            selection = self.indexer.select(ops, x, q_latent, angles, batch, keys)
+        mixed = ops.scratch("mixed", x.count, self._shards[-1].stop)
+        if heads:
+            own = mixed.columns(self._shards[ops.comm.index])
+            latents = ops.scratch("mixed latents", x.count, heads * config.kv_rank)
+            slides = config.window.behind is not None
+            ops.latent_attention(
+                self._queries(ops, q_latent, angles),
+                heads,
+                batch.layout,
+                1 / math.sqrt(config.query_dim),
+                latents,
+                entries=None if slides else Entries(cache, cache),
+                selection=selection,
+                recent=cache if slides else None,
+                window=config.window,
+            )
+            ops.matmul_by_group(latents, self._from_latent, heads, own)
+            ops.gate(own, self.g_proj.into(ops, x, "gates"), own)
+        ops.all_gather(mixed, self._shards)
+        self.o_proj.forward(ops, mixed, out, epilogue)
+
+    def cache_only(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
+        config, angles = self.config, angles_of(ops, batch, self.config.rotary)
+        both = self.kv_a_proj.into(ops, x, "latent")
+        latent, rotated = map(
+            both.columns, side_by_side(config.kv_rank, config.rotary.size, unit=1)
+        )
+        self.kv_a_layernorm.forward(ops, latent, latent)
+        ops.rotate_pairs(self.k_rope_norm.forward(ops, rotated, rotated), rotated.width, 0, angles)
+        ops.store_rows(both, batch.layout, state.rows["latent"])
+        if self.indexer:
+            ops.store_rows(self.indexer.keys(ops, x, angles), batch.layout, state.rows["index"])
+
+    def _queries(self, ops: Ops, q_latent: Rows, angles: Rows) -> Rows:
+        """Each head's query in the latent space, followed by its rotated columns."""
+        config, heads = self.config, len(self._heads)
+        raw, turned = side_by_side(heads * config.query_dim, heads * config.kv_rank)
+        both = ops.scratch("queries", q_latent.count, turned.stop)
+        ops.matmul(q_latent, self.q_b_proj.weight, both.columns(raw))
+        ops.rotate_pairs(both.columns(raw), config.query_dim, config.nope_dim, angles)
+        by_head = split(len(raw), heads)
+        unrotated = take_columns(
+            ops, both, (head[: config.nope_dim] for head in by_head), "unrotated"
+        )
+        ops.matmul_by_group(unrotated, self._to_latent, heads, both.columns(turned))
+        spans: list[range] = []
+        for index, head in enumerate(by_head):
+            spans += turned[index * config.kv_rank :][: config.kv_rank], head[config.nope_dim :]
+        return take_columns(ops, both, spans, "latent queries")
+
+
 class CompressedAttention:
-    def __init__(self, reader: ShardReader, name: str, part: CompressedAttentionConfig) -> None:
-        size = part.head_dim
+    """Attends to a window of recent tokens, and to entries that each compress a group of tokens."""
+
+    def __init__(self, reader: ShardReader, name: str, config: CompressedAttentionConfig) -> None:
+        size = config.head_dim
         if size > MAX_LATENT_DIM:
             raise SetupError(f"head_dim {size} is above the largest supported, {MAX_LATENT_DIM}")
-        self.part = part
-        head_shards = split(part.heads, reader.ranks)
+        self.config = config
+        head_shards = split(config.heads, reader.ranks)
         self._heads = head_shards[reader.index]
         self._shards = [columns_of(each, size) for each in head_shards]
         self.q_a_proj = Linear(reader, f"{name}.q_a_proj")
@@ -181,26 +193,27 @@ class CompressedAttention:
         self.kv_proj = Linear(reader, f"{name}.kv_proj")
         self.kv_norm = RmsNorm.read(reader, f"{name}.kv_norm")
         self._sinks = reader.tensor(f"{name}.sinks", self._heads)
-        self.output = _GroupedOutput(reader, name, part)
+        self.output = _GroupedOutput(reader, name, config)
         self.compressors = {
-            store: _Compressor(reader, f"{name}.{module}", each, part.rotary)
+            store: _Compressor(reader, f"{name}.{module}", each, config.rotary)
             for store, module, each in (
-                ("compressed", "compressor", part.compressor),
-                ("index", "compressor.indexer", part.index_compressor),
+                ("compressed", "compressor", config.compressor),
+                ("index", "compressor.indexer", config.index_compressor),
             )
             if each
         }
         self.indexer = None
-        if indexer := part.indexer:
-            module, rotated_from = f"{name}.compressor.indexer", indexer.head_dim - part.rotary.size
+        if indexer := config.indexer:
+            module = f"{name}.compressor.indexer"
+            rotated_from = indexer.head_dim - config.rotary.size
             names = f"{module}.q_b_proj", f"{module}.scorer.weights_proj"
-            self.indexer = Indexer(reader, *names, indexer, rotated_from)
+            self.indexer = _Indexer(reader, *names, indexer, rotated_from)
 
     def forward(
-        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows, epilogue: Placement
+        self, ops: Ops, batch: Batch, state: LayerState, x: Rows, out: Rows, epilogue: Placement
     ) -> None:
-        part, angles = self.part, angles_of(ops, batch, self.part.rotary)
-        size, rotated_from = part.head_dim, part.head_dim - part.rotary.size
+        config, angles = self.config, angles_of(ops, batch, self.config.rotary)
+        size, rotated_from = config.head_dim, config.head_dim - config.rotary.size
         self.cache_only(ops, x, batch, state)
         q_latent = self.q_a_proj.into(ops, x, "query latent")
         self.q_a_norm.forward(ops, q_latent, q_latent)
@@ -221,17 +234,18 @@ class CompressedAttention:
                 entries=state.entries.get("compressed"),
                 selection=selection,
                 recent=state.rows["recent"],
-                window=part.window,
+                window=config.window,
                 sinks=self._sinks,
             )
-            # The values were rotated, being the keys.
+            # The keys double as values, so their rotation must be undone in the output.
             ops.rotate_pairs(own, size, rotated_from, angles, backwards=True)
         ops.all_gather(mixed, self._shards)
         self.output.forward(ops, mixed, out, epilogue)
 
     def cache_only(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         kv = self.kv_proj.into(ops, x, "latent")
-        _rotate_end(ops, self.kv_norm.forward(ops, kv, kv), angles_of(ops, batch, self.part.rotary))
+        self.kv_norm.forward(ops, kv, kv)
+        _rotate_end(ops, kv, angles_of(ops, batch, self.config.rotary))
         ops.store_rows(kv, batch.layout, state.rows["recent"])
         for store, compressor in self.compressors.items():
             compressor.add(ops, x, batch, state.rows[f"{store} tokens"], state.entries[store])
@@ -239,37 +253,37 @@ class CompressedAttention:
 
 class _Compressor:
     def __init__(
-        self, reader: ShardReader, name: str, part: CompressorConfig, rotary: Rotary
+        self, reader: ShardReader, name: str, config: CompressorConfig, rotary: Rotary
     ) -> None:
-        self.part, self._rotary = part, rotary
+        self.config, self._rotary = config, rotary
         self.projections = [Linear(reader, f"{name}.{kind}_proj") for kind in ("kv", "gate")]
         self._position_bias = reader.tensor(f"{name}.position_bias")
         self.kv_norm = RmsNorm.read(reader, f"{name}.kv_norm")
 
     def add(self, ops: Ops, x: Rows, batch: Batch, tokens: RowPages, entries: Entries) -> None:
-        """Rows that end a group store its entry, which has the position of the group's first."""
+        """Rows that end a group store its entry, at the position of the group's first token."""
         both = ops.scratch("compressor tokens", x.count, tokens.width)
         for linear, half in zip(self.projections, split(both.width, 2), strict=True):
             linear.forward(ops, x, both.columns(half))
         ops.store_rows(both, batch.layout, tokens)
-        entry = ops.scratch("entry", x.count, self.part.width)
+        entry = ops.scratch("entry", x.count, self.config.width)
         ops.compress(tokens, batch.layout, self._position_bias, entry)
-        angles = angles_of(ops, batch, self._rotary, back=self.part.ratio - 1)
+        angles = angles_of(ops, batch, self._rotary, back=self.config.ratio - 1)
         _rotate_end(ops, self.kv_norm.forward(ops, entry, entry), angles)
         ops.store_rows(entry, batch.layout, entries.in_place)
         ops.store_rows(entry, batch.layout, entries.displaced)
 
 
 class _GroupedOutput:
-    """Each group of heads goes to a low rank by itself, and from there all go to the output."""
+    """The output projection: each group of heads goes to a low rank, and then all are joined."""
 
-    def __init__(self, reader: ShardReader, name: str, part: CompressedAttentionConfig) -> None:
-        group_shards = split(part.output_groups, reader.ranks)
+    def __init__(self, reader: ShardReader, name: str, config: CompressedAttentionConfig) -> None:
+        group_shards = split(config.output_groups, reader.ranks)
         self._groups = groups = group_shards[reader.index]
-        self._inputs = columns_of(groups, part.heads * part.head_dim // part.output_groups)
-        self._shards = [columns_of(each, part.output_rank) for each in group_shards]
+        self._inputs = columns_of(groups, config.heads * config.head_dim // config.output_groups)
+        self._shards = [columns_of(each, config.output_rank) for each in group_shards]
         if groups:
-            rows = (columns_of(range(group, group + 1), part.output_rank) for group in groups)
+            rows = (columns_of(range(group, group + 1), config.output_rank) for group in groups)
             self.o_a_proj = reader.matrix([(f"{name}.o_a_proj", each) for each in rows])
         self.o_b_proj = Linear(reader, f"{name}.o_b_proj")
 

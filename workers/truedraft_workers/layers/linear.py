@@ -1,6 +1,7 @@
-"""Linear layers, split by output column and then gathered.
+"""Linear layers, embedding tables and LM heads under tensor parallelism.
 
-An LM head for only some of the target's tokens, whose logits come out under the target's ids.
+Every layer is split by output column and followed by an all-gather. No sum is ever split between
+ranks, so the result is the same for any number of them.
 """
 
 import math
@@ -39,8 +40,14 @@ class Linear:
         return out
 
 
+class PreciseLinear(Linear):
+    """A layer that is never quantized below int8."""
+
+    _precise = True
+
+
 class LocalLinear:
-    """Some outputs, or all, that stay on this rank. With `small` they are never quantized."""
+    """Outputs that stay on this rank, without a gather. A `small` layer is never quantized."""
 
     def __init__(
         self, reader: ShardReader, name: str, own: range | None = None, *, small: bool = False
@@ -53,20 +60,6 @@ class LocalLinear:
         out = ops.scratch(scratch, x.count, self.width)
         ops.matmul(x, self.weight, out)
         return out
-
-
-def picked(ops: Ops, x: Rows, spans: Iterable[range], scratch: str) -> Rows:
-    """Some runs of columns, side by side."""
-    indices = torch.cat([torch.arange(span.start, span.stop) for span in (range(0), *spans)])
-    out = ops.scratch(scratch, x.count, len(indices))
-    ops.select_columns(x, indices.to(torch.int32), out)
-    return out
-
-
-class PreciseLinear(Linear):
-    """Never quantized below int8."""
-
-    _precise = True
 
 
 class Vocabulary(PreciseLinear):
@@ -91,8 +84,10 @@ class Vocabulary(PreciseLinear):
 
 
 class ReducedHead:
-    """Stands in for a `Vocabulary` as a head. Tokens that it lacks get -infinity, so noise,
-    penalties, biases and grammars need know nothing of it."""
+    """A drafter's LM head for a subset of the vocabulary, with logits under the target's ids.
+
+    Tokens that it lacks get -infinity, so sampling and grammars need to know nothing of it.
+    """
 
     def __init__(self, reader: ShardReader, target_vocab_size: int) -> None:
         self.stored = Vocabulary(reader, "lm_head")
@@ -117,6 +112,11 @@ class ReducedHead:
         return logits
 
 
+def load_embedding(reader: ShardReader, own: OwnVocabulary, targets: Vocabulary) -> Vocabulary:
+    """A drafter's embedding table, which is the target's unless it brings one."""
+    return Vocabulary(reader, "embed_tokens") if own.embedding else targets
+
+
 def load_head(
     reader: ShardReader, own: OwnVocabulary, targets: Vocabulary
 ) -> Vocabulary | ReducedHead:
@@ -124,3 +124,11 @@ def load_head(
     if own.reduced_size:
         return ReducedHead(reader, targets.width)
     return Vocabulary(reader, "lm_head") if own.head else targets
+
+
+def take_columns(ops: Ops, x: Rows, spans: Iterable[range], scratch: str) -> Rows:
+    """Copies some ranges of columns, side by side, into a scratch buffer."""
+    indices = torch.cat([torch.arange(span.start, span.stop) for span in (range(0), *spans)])
+    out = ops.scratch(scratch, x.count, len(indices))
+    ops.select_columns(x, indices.to(torch.int32), out)
+    return out

@@ -13,12 +13,12 @@ from truedraft_workers.utils.startup import SetupError
 
 
 class SwiGluMlp:
-    def __init__(self, reader: ShardReader, name: str, part: MlpConfig) -> None:
-        self._limit = part.limit
+    def __init__(self, reader: ShardReader, name: str, config: MlpConfig) -> None:
+        self._limit = config.limit
         self.gate_up_proj = Linear(reader, f"{name}.gate_proj", f"{name}.up_proj")
         self.down_proj = Linear(reader, f"{name}.down_proj")
 
-    def forward(self, ops: Ops, x: Rows, batch: Batch, out: Rows, epilogue: Placement) -> None:
+    def forward(self, ops: Ops, batch: Batch, x: Rows, out: Rows, epilogue: Placement) -> None:
         self.down_proj.forward(ops, self.gated(ops, x), out, epilogue)
 
     def gated(self, ops: Ops, x: Rows) -> Rows:
@@ -30,15 +30,15 @@ class SwiGluMlp:
 class Moe:
     """Every rank holds the whole router, so they all choose alike without a gather."""
 
-    def __init__(self, reader: ShardReader, name: str, part: MoeConfig) -> None:
-        self.part, router = part, part.router
+    def __init__(self, reader: ShardReader, name: str, config: MoeConfig) -> None:
+        self.config, router = config, config.router
         self.gate = LocalLinear(reader, f"{name}.gate", small=True)
         biased, by_token = router.choice == "with_bias", router.choice == "by_token"
         self._bias = reader.tensor(f"{name}.gate.e_score_correction_bias") if biased else None
         self._table = (
             _read_table(reader, f"{name}.{BY_TOKEN}", router.experts) if by_token else None
         )
-        self._inner = split_columns(part.expert.size, reader.ranks)
+        self._inner = split_columns(config.expert.size, reader.ranks)
         self._outer = split_columns(reader.checkpoint.config.hidden_size, reader.ranks)
         inner, outer = self._inner[reader.index], self._outer[reader.index]
         experts = [f"{name}.experts.{index}" for index in range(router.experts)]
@@ -47,16 +47,18 @@ class Moe:
         share = router.chosen / router.experts
         self.gate_up_proj = reader.matrix(gate_up, alternate=True, share=share)
         self.down_proj = reader.matrix(down, share=share)
-        shared = f"{name}.{part.shared_name}"
-        self.shared = SwiGluMlp(reader, shared, part.shared) if part.shared else None
+        shared = f"{name}.{config.shared_name}"
+        self.shared = SwiGluMlp(reader, shared, config.shared) if config.shared else None
         self.shared_gate = (
-            LocalLinear(reader, f"{shared}_gate", small=True) if part.gated_shared else None
+            LocalLinear(reader, f"{shared}_gate", small=True) if config.gated_shared else None
         )
 
-    def forward(self, ops: Ops, x: Rows, batch: Batch, out: Rows, epilogue: Placement) -> None:
-        expert, own = self.part.expert, out.columns(self._outer[ops.comm.index])
+    def forward(self, ops: Ops, batch: Batch, x: Rows, out: Rows, epilogue: Placement) -> None:
+        expert, own = self.config.expert, out.columns(self._outer[ops.comm.index])
         by_token = None if self._table is None else (self._table, batch.tokens)
-        routes = ops.route(self.gate.into(ops, x, "router"), self.part.router, self._bias, by_token)
+        routes = ops.route(
+            self.gate.into(ops, x, "router"), self.config.router, self._bias, by_token
+        )
         self._starts = routes.starts
         gated = ops.scratch("gated pairs", routes.pairs, expert.size)
         own_gated = gated.columns(self._inner[ops.comm.index])
@@ -73,8 +75,8 @@ class Moe:
             ops.matmul(self.shared.gated(ops, x), self.shared.down_proj.weight, own, "add")
         ops.all_gather(out, self._outer)
 
-    def count_woken(self) -> int:
-        """The experts whose weights the last pass read."""
+    def count_active(self) -> int:
+        """How many experts the last pass used."""
         return int(self._starts.diff().count_nonzero())
 
 

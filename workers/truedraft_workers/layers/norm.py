@@ -1,4 +1,4 @@
-"""How a sublayer reads the residual stream, and how its output joins it."""
+"""RMSNorm, and the residual connections through which a sublayer reads and writes the stream."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,10 +48,12 @@ class RmsNorm:
 
 
 Sublayer = Callable[[Rows, Rows, Placement], None]
-"""Takes its input, where its output goes, and how."""
+"""Takes its input, its output's buffer, and whether to store or to add there."""
 
 
 class PreNorm:
+    """The usual connection: x + sublayer(norm(x))."""
+
     def __init__(self, norm: RmsNorm) -> None:
         self.norm = norm
 
@@ -63,7 +65,9 @@ class PreNorm:
         sublayer(self.read(ops, x), x, "add")
 
 
-class BetweenNorms(PreNorm):
+class SandwichNorm(PreNorm):
+    """x + after(sublayer(norm(x)))."""
+
     def __init__(self, norm: RmsNorm, after: RmsNorm) -> None:
         super().__init__(norm)
         self.after = after
@@ -75,7 +79,7 @@ class BetweenNorms(PreNorm):
 
 
 class StreamWeights:
-    """A row's weights for its streams, which depend on the streams themselves."""
+    """The weights with which a row mixes its residual streams, computed from those streams."""
 
     def __init__(self, reader: ShardReader, name: str, streams: Streams) -> None:
         config = reader.checkpoint.config
@@ -85,7 +89,7 @@ class StreamWeights:
         self._scales, self._base = reader.tensor(f"{name}.scale"), reader.tensor(f"{name}.base")
 
     def collapse(self, ops: Ops, x: Rows) -> tuple[Rows, Rows]:
-        """The blend that is read, and all the weights."""
+        """Returns the blend of streams that a sublayer reads, and all the weights."""
         count = self.streams.count
         weights = self.fn.into(ops, self._norm.forward(ops, x), "stream weights")
         ops.stream_weights(weights, self._scales, self._base, self.streams)
@@ -94,7 +98,9 @@ class StreamWeights:
         return blend, weights
 
 
-class AmongStreams(PreNorm):
+class HyperConnection(PreNorm):
+    """The connection of a model with several residual streams, which each sublayer remixes."""
+
     def __init__(self, norm: RmsNorm, weights: StreamWeights) -> None:
         super().__init__(norm)
         self.weights = weights

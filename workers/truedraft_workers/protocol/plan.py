@@ -1,40 +1,41 @@
-"""One round on the wire: the plan that every rank receives, and what comes back.
+"""One round on the wire: the plan that every rank receives, and the result that comes back.
 
-Ranks remember nothing between rounds except the contents of their pages, and how far each grammar
-has got. The coordinator owns the page tables and valid lengths, and sends them with every step.
+Ranks remember nothing between rounds except the contents of their pages and the progress of each
+grammar. The coordinator owns the page tables and valid lengths, and sends them with every step.
 """
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
+from truedraft_workers.config.kv_cache import PAGE_TOKENS as PAGE_TOKENS
 from truedraft_workers.protocol.cost_model import CostModel
-from truedraft_workers.protocol.draft_counts import DraftCounts
 from truedraft_workers.protocol.sampling_params import SamplingParams
-
-PAGE_TOKENS = 16
 
 CATCH_UP_TOKENS = 256
 """The most committed tokens that a drafter which has fallen behind reads in one round."""
 
 NO_TOKEN = -1
-"""Stands for the target's token where there is none to choose. `StepResult.error` says why."""
+"""Takes the place of a token that could not be sampled. `StepResult.error` says why."""
+
+NO_SLOT = -1
 
 MAX_TOP_LOGPROBS = 20
 
 END_OF_PREDICTION = chr(0x10FFFF)
-"""In `Step.history`. No vocabulary has such a token."""
+"""Ends the prediction in `Step.history`. No vocabulary has a token with this id."""
 
 LEAD_IN_TOKENS = 32
-"""The most tokens from a prompt's end that stand before a prediction, to mark its start."""
+"""This many of a prompt's last tokens precede a prediction, so that lookup can match its start."""
 
-Outcome = tuple[int, float]
-"""A kind of guess in `odds.py`, and 1 if one came true or 0 if not."""
+Observation = tuple[int, float]
+"""A bucket of `cost_model.py`, and 1 if a draft token in it was right or 0 if it was not."""
+
+Source = Literal["network", "lookup", "grammar"]
+"""Where a draft token came from."""
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
-
-
-NO_SLOT = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +43,9 @@ class Recurrence:
     """The slots of recurrent state that a step uses."""
 
     source: int
-    """Holds the state after the valid length, or is `NO_SLOT` at the start."""
+    """The slot to start from, which holds the state at the valid length, or `NO_SLOT` at first."""
     own: int
-    """Gets the state after the last token that the step commits."""
+    """The slot that gets the state after the last token that the step commits."""
     snapshot: int = NO_SLOT
     """Gets a copy of the state after `snapshot_length` tokens, if the step commits that many."""
     snapshot_length: int = 0
@@ -52,24 +53,25 @@ class Recurrence:
 
 @dataclass(frozen=True, slots=True)
 class State:
-    """A sequence's share of one model's pools. Positions below `length` hold committed tokens."""
+    """A sequence's part of one model's KV cache. Positions below `length` are valid."""
 
     pages: tuple[int, ...]
+    """The page table, which vLLM calls a block table."""
     length: int
     window_pages: tuple[int, ...] = ()
-    """The table for `Limits.window`. Entries that are out of reach mean nothing."""
+    """The page table of sliding-window layers. Entries behind the window mean nothing."""
     recurrence: Recurrence | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Scoring:
-    """Prompt tokens to report the logprobs of. The step processes the position before each."""
+    """The prompt tokens whose logprobs a step reports. It processes the position before each."""
 
     start: int
     tokens: tuple[int, ...]
-    """From position `start` on. The last may be at `Step.end`."""
+    """The tokens from position `start` on. The last may be at `Step.end`."""
     top: int
-    """Alternatives for each."""
+    """How many top logprobs to report beside each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,12 +95,15 @@ class Step:
     sampling: SamplingParams
     trace: bool = False
     history: str = ""
-    """If lookup may draft: any prediction, then all committed tokens, a character each."""
+    """The text for prompt lookup, if it may draft: any prediction, then all committed tokens.
+
+    Each token is one character, because Python searches strings quickly.
+    """
     predicted: int = 0
     """How much of `history` is the lead-in, the prediction and `END_OF_PREDICTION`."""
     stop_ids: frozenset[int] = frozenset()
-    """Tokens that end the sequence, past which there is nothing to guess."""
-    guessable: int = 1 << 30
+    """Tokens that end the sequence, past which there is nothing to draft."""
+    draftable: int = 1 << 30
     """The most tokens that drafts could still supply, in this round and all later ones."""
     stops_from: int = 0
     """`stop_ids` cannot be chosen at earlier positions, unless a grammar allows nothing else."""
@@ -106,14 +111,14 @@ class Step:
     seen: bytes = b""
     """All committed tokens as native int32, if the step samples and `sampling.penalizes`."""
     grammar: str | None = None
-    """The key under which the ranks prepared it. It takes in every token that they choose."""
+    """The key of the sequence's grammar, which the ranks advance by every token they sample."""
     logprobs: int | None = None
-    """Alternatives to report beside each token's logprob, or None for no logprobs."""
+    """How many top logprobs to report beside each token's own, or None for no logprobs."""
     scoring: Scoring | None = None
 
     @property
     def decodes(self) -> bool:
-        """Whether it has only its newest token to process, and so may have drafts."""
+        """Whether the step has only its newest token to process, and so may have drafts."""
         return self.samples and self.end - self.target.length == 1
 
     def tokens_from(self, position: int) -> tuple[int, ...]:
@@ -122,10 +127,12 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """All that the ranks need to run one round."""
+
     steps: tuple[Step, ...]
     """Empty if the plan only releases grammars."""
     cost_model: CostModel | None = None
-    """Without prices, every step drafts a chain of its whole width."""
+    """Set for `--width auto`. Without it, every step drafts a chain of its whole width."""
     released_grammars: tuple[str, ...] = ()
     """Keys that no step will name again."""
 
@@ -141,7 +148,7 @@ class PositionTrace:
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """Of one token, from the raw logits. Every value is exactly an fp32 number."""
+    """One token's logprob under the raw logits. Every value is exactly an fp32 number."""
 
     token: int
     logprob: float
@@ -149,19 +156,30 @@ class Logprob:
     """The likeliest tokens at its position with their logprobs, best first."""
 
 
+class DraftCounts(NamedTuple):
+    """Where a step's draft tokens came from, for the metrics."""
+
+    proposed: tuple[Source, ...] = ()
+    """The source of each verified draft."""
+    accepted: tuple[Source, ...] = ()
+    """The source of each accepted draft, in order."""
+    first_choices: tuple[bool | None, ...] = ()
+    """For each token, whether it was the drafter's first choice, or None if that did not run."""
+
+
 @dataclass(frozen=True, slots=True)
 class StepResult:
     tokens: tuple[int, ...]
     """The accepted drafts, then the target's own next token. Empty unless the step samples."""
     proposed: int
-    """Drafts that were verified."""
+    """How many drafts were verified."""
     target_length: int
     draft_length: int
     trace: tuple[PositionTrace, ...] = ()
     """One entry for each token, if the step asked."""
     branches: int = 0
     """How many of the proposed drafts lay off the longest path."""
-    outcomes: tuple[Outcome, ...] = ()
+    observations: tuple[Observation, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
     """One entry for each token but `NO_TOKEN`, if the step asked."""
     prompt_logprobs: tuple[Logprob, ...] = ()
@@ -170,7 +188,7 @@ class StepResult:
     """Why the sequence cannot go on. If there are any tokens, the last is `NO_TOKEN`."""
     grammar_seconds: float = field(default=0.0, compare=False)
     grammar_masks: int = 0
-    """How many were computed in `grammar_seconds`, for tokens and for guesses."""
+    """How many masks were computed in `grammar_seconds`, for tokens and for drafts."""
     draft_counts: DraftCounts = field(default_factory=DraftCounts, compare=False)
 
 
@@ -183,5 +201,5 @@ class RoundResult:
     verify_seconds: float
     draft_passes: tuple[tuple[int, float], ...] = ()
     """The rows and seconds of each pass of the drafter network."""
-    tried: bool = False
-    """Whether the drafter ran only because `CostModel.on_trial` was set."""
+    explored: bool = False
+    """Whether the drafter ran only because `CostModel.explore` was set."""

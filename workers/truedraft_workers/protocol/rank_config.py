@@ -4,25 +4,21 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from truedraft_workers.config.checkpoint import Checkpoint
-from truedraft_workers.config.kv_cache import KvFormat
+from truedraft_workers.config.kv_cache import KvDtype as KvDtype
+from truedraft_workers.config.model import Dtype as Dtype
+from truedraft_workers.config.model import Quantization as Quantization
+from truedraft_workers.config.model import kv_format as kv_format
 from truedraft_workers.protocol.cost_model import PassCosts
 
 Device = Literal["cpu", "cuda"]
-Dtype = Literal["auto", "float32"]
-KvDtype = Literal["auto", "int8"]
 Matmul = Literal["exact", "vendor"]
 Numerics = Literal["fma", "amx"]
-Quantization = Literal["int8", "int4"]
 Transport = Literal["shm", "gloo", "nccl"]
-
-
-def kv_format(dtype: Dtype, kv_dtype: KvDtype) -> KvFormat:
-    return "int8" if kv_dtype == "int8" else "f32" if dtype == "float32" else "bf16"
 
 
 @dataclass(frozen=True)
 class WindowPool:
-    """Pages that a sequence gives back once they are more than `reach` positions behind it."""
+    """The pool of sliding-window layers. A sequence frees pages over `reach` positions behind."""
 
     reach: int
     pages: int
@@ -35,8 +31,9 @@ class Limits:
     context_length: int
     """`Step.end + Step.width` never exceeds this."""
     sequences: int
+    """The most sequences in a round."""
     width: int
-    """Drafts in a round, for a request that does not choose."""
+    """The most drafts for a sequence in a round, unless its request chooses."""
     prefill_tokens: int
     """Prefill rows in a round, over all sequences."""
     pages: int
@@ -44,17 +41,17 @@ class Limits:
     request_width: int = 0
     """A request may choose this many drafts, even if `width` is less."""
     round_drafts: int | None = None
-    """Drafts in a round over all sequences, if memory does not hold `widest` for each."""
+    """A cap on the drafts of all sequences together, if memory cannot hold `widest` for each."""
     window: WindowPool | None = None
-    """For the target's stores that have a reach. Without it they use the same pages as the rest."""
+    """Without it, the target's sliding-window layers use the same pages as its other layers."""
     draft_window: WindowPool | None = None
-    """Takes the place of the drafter's pool, if all its stores have a reach."""
+    """Replaces the drafter's pool, if all of its layers have a sliding window."""
     states: int = 0
     """Slots for the target's recurrent state, if it has any."""
 
     @property
     def for_drafter(self) -> "Limits":
-        """As a drafter with a pool of its own sees them."""
+        """The limits of a drafter that has a pool of its own."""
         pages = self.draft_window.pages if self.draft_window else self.pages
         return replace(self, pages=pages, window=None, draft_window=None, states=0)
 
@@ -74,7 +71,7 @@ class Limits:
 
 
 class Board(Protocol):
-    """Where the ranks of one group leave notes for each other before they are connected."""
+    """A key-value store through which the ranks of a group rendezvous."""
 
     def post(self, key: str, value: bytes) -> None: ...
 
@@ -151,7 +148,7 @@ class RankSpec:
     drafts_itself: bool = False
     """`draft` is the target's checkpoint again, and uses the target's pool."""
     adaptive: bool = False
-    """Plans will carry prices, so the rank times its passes."""
+    """Plans will carry a cost model, so the rank times its passes during warm-up."""
     tokenizer_json: str | None = None
     """The target's tokenizer as the server loaded it, for grammars. None reads its file."""
     gpu: int | None = None
@@ -172,5 +169,5 @@ class RankInfo:
     warnings: tuple[str, ...]
     costs: PassCosts | None = None
     """Measured if the rank is adaptive."""
-    sketched_costs: PassCosts | None = None
-    """Measured more briefly at a fixed width, and only to estimate the speed-up."""
+    rough_costs: PassCosts | None = None
+    """Measured more briefly at a fixed width, only to estimate the speed-up for the metrics."""

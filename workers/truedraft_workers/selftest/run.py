@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from truedraft_workers.distributed.communicator import Alone
 from truedraft_workers.executor.backend import open_backend
 from truedraft_workers.executor.model_runner import ModelRunner
-from truedraft_workers.layers.batch import rehearsal
+from truedraft_workers.layers.batch import dummy_feed
 from truedraft_workers.layers.decoder import Decoder
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu import probes
@@ -148,7 +148,9 @@ class Trial:
     def pass_seconds(self) -> dict[int, float]:
         """The fastest pass for each row count. The counts are interleaved to share any noise."""
         vocab_size = self.checkpoint.config.vocab_size
-        passes = [partial(self._runner.run, rehearsal(rows, 0, vocab_size)) for rows in _ROW_COUNTS]
+        passes = [
+            partial(self._runner.run, dummy_feed(rows, 0, vocab_size)) for rows in _ROW_COUNTS
+        ]
         repeats = 1 if self._interpreted else _REPEATS
         rounds = [[timeit.timeit(each, number=1) for each in passes] for _ in range(repeats)]
         return dict(zip(_ROW_COUNTS, map(min, zip(*rounds, strict=True)), strict=True))

@@ -1,7 +1,7 @@
-"""`--width auto`: spends drafter passes and target rows where they should yield the most tokens.
+"""The ranks' half of `--width auto`: spends passes and rows where they should yield most tokens.
 
-A guess is worth the chance that it is accepted. Time is worth the tokens that it yields at the
-going rate. Everything below is in those units.
+Values and costs are both in tokens. A draft token's value is the probability that it is accepted,
+and time costs the tokens that it would yield at the cost model's `tokens_per_second`.
 """
 
 import heapq
@@ -9,38 +9,38 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from truedraft_workers.protocol.cost_model import (
-    CLARITY,
     FIRST_CHOICE,
+    FIRST_CHOICE_RATE,
     CostModel,
     Curve,
-    lookup_kind,
-    network_kind,
-    prediction_kind,
+    lookup_bucket,
+    network_bucket,
+    prediction_bucket,
 )
-from truedraft_workers.protocol.plan import Outcome, Step
+from truedraft_workers.protocol.plan import Observation, Step
 from truedraft_workers.sampling.grammar import Grammar
 from truedraft_workers.sampling.sampler import Pick
 from truedraft_workers.spec_decode.search import Search
 from truedraft_workers.spec_decode.tree import Draft, Node, Tree
 
-_LEAST_WORTH = 0.02
+_MIN_VALUE = 0.02
 _GIVE_UP_LOSS = 0.5
 """The cost of rows rises unevenly, so the ranking goes on until it is this far below its best."""
 _ROWS_AHEAD = 3
-_MOST_SAVING = 0.5
-"""Of an answer's time, what a good drafter saves."""
+_MAX_SAVING = 0.5
+"""The fraction of an answer's time that a good drafter saves."""
 _SHARPNESS = 1.5
 """The target's argmax follows the drafter's favourite more often than its softmax says."""
 
 
 class _Ranked(NamedTuple):
-    worth: float
+    value: float
     tree: Tree
     node: Node
 
 
-class _Question(NamedTuple):
-    """Something to ask the drafter network."""
+class _Expansion(NamedTuple):
+    """A node that the drafter network could run on, with the expected gain and its rows."""
 
     gain: float
     rows: int
@@ -55,49 +55,49 @@ class AdaptiveSearch(Search):
         super().__init__(steps, grammars)
         self.follow_prefill = cost_model.follow_prefill
         self._cost_model = cost_model
-        self._odds = cost_model.odds
-        self._rate = cost_model.tokens_per_second
+        self._rates = cost_model.acceptance_rates
+        self._throughput = cost_model.tokens_per_second
         self._committed_rows = sum(step.end - step.target.length for step in steps)
         self._open = [tree for tree in self.trees if tree.step.width]
-        self._asked = False
+        self._has_selected = False
 
-    def repays_reading(self, step: Step, tokens: int) -> bool:
-        price = self._rate * self._draft_curve().at(tokens)
-        return price < _MOST_SAVING * step.guessable or (self._cost_model.on_trial and step.decodes)
+    def worth_catching_up(self, step: Step, tokens: int) -> bool:
+        cost = self._throughput * self._draft_curve().at(tokens)
+        return cost < _MAX_SAVING * step.draftable or (self._cost_model.explore and step.decodes)
 
     def next_pass(self, *, runs: bool = True) -> dict[Tree, list[Node]]:
-        ranking, row_price = self._rank()
-        roots = [_Ranked(1 - self._attention_price(tree), tree, tree.root) for tree in self._open]
+        ranking, row_cost = self._rank()
+        roots = [_Ranked(1 - self._attention_cost(tree), tree, tree.root) for tree in self._open]
         room = {tree: tree.step.width - len(tree.fed) for tree in self._open}
-        questions = []
-        for worth, tree, node in roots + ranking:
+        expansions = []
+        for value, tree, node in roots + ranking:
             if node.choices is None and not tree.waits and room[tree] > 0:
                 room[tree] -= node is not tree.root
-                gain = self._gain(worth, row_price) * _left_by_lookup(node)
-                questions.append(_Question(gain, 1, tree, node))
+                gain = self._gain(value, row_cost) * _left_by_lookup(node)
+                expansions.append(_Expansion(gain, 1, tree, node))
         wanted: dict[Tree, list[Node]] = {}
-        for question in self._worth_asking(questions if runs else _first_steps(questions)):
-            wanted.setdefault(question.tree, []).append(question.node)
+        for expansion in self._worth_expanding(expansions if runs else _first_steps(expansions)):
+            wanted.setdefault(expansion.tree, []).append(expansion.node)
         return wanted
 
     def block_sizes(self, longest: int) -> dict[Tree, int]:
-        _, row_price = self._rank()
-        questions = []
+        _, row_cost = self._rank()
+        expansions = []
         for tree in self._open:
-            size, price = min(tree.step.width, longest), row_price + self._attention_price(tree)
-            chances = (self._odds[FIRST_CHOICE] ** depth for depth in range(size))
-            gain = sum(max(0, self._gain(chance, price)) for chance in chances)
-            questions.append(
-                _Question(gain * _left_by_lookup(tree.root), size + 1, tree, tree.root)
+            size, cost = min(tree.step.width, longest), row_cost + self._attention_cost(tree)
+            chances = (self._rates[FIRST_CHOICE] ** depth for depth in range(size))
+            gain = sum(max(0, self._gain(chance, cost)) for chance in chances)
+            expansions.append(
+                _Expansion(gain * _left_by_lookup(tree.root), size + 1, tree, tree.root)
             )
-        questions.sort(key=lambda question: -question.gain)
-        return {question.tree: question.rows - 1 for question in self._worth_asking(questions)}
+        expansions.sort(key=lambda expansion: -expansion.gain)
+        return {each.tree: each.rows - 1 for each in self._worth_expanding(expansions)}
 
     def next_rows(self, sizes: dict[Tree, int]) -> list[tuple[Tree, Node]]:
-        """The block's pass is paid for, so any node that may lead to a row is worth asking."""
-        ranking, row_price = self._rank()
+        """The block's pass is already paid for, so any node with a gain is expanded."""
+        ranking, row_cost = self._rank()
         nodes = [(tree, tree.root) for tree in sizes]
-        nodes += [(tree, node) for worth, tree, node in ranking if self._gain(worth, row_price) > 0]
+        nodes += [(tree, node) for value, tree, node in ranking if self._gain(value, row_cost) > 0]
         return [
             (tree, node)
             for tree, node in nodes
@@ -109,22 +109,23 @@ class AdaptiveSearch(Search):
         if tree.forced(node) is not None:
             return
         looked_up = tree.look_up(node)
-        shares = _shares(node.choices)
+        confidences = _sharpened(node.choices)
         if looked_up is not None:
-            shares.setdefault(looked_up, 0.0)
-        for token, share in shares.items():
-            self._guess(node, token, network_kind(share, node.match.length, token == looked_up))
-        rivals, room = list(node.children.values()), 1.0
+            confidences.setdefault(looked_up, 0.0)
+        for token, confidence in confidences.items():
+            bucket = network_bucket(confidence, node.match.length, token == looked_up)
+            self._add_draft(node, token, bucket)
+        siblings, room = list(node.children.values()), 1.0
         if looked_up is not None and tree.predicts(node):
-            predicted, kind = node.children[looked_up], prediction_kind(node.match.length)
-            if self._odds[kind] > predicted.odds:
-                self._guess(node, looked_up, kind)
-                rivals.remove(predicted)
-                room -= predicted.odds
-        total = sum(child.odds for child in rivals)
+            predicted, bucket = node.children[looked_up], prediction_bucket(node.match.length)
+            if self._rates[bucket] > predicted.acceptance_rate:
+                self._add_draft(node, looked_up, bucket)
+                siblings.remove(predicted)
+                room -= predicted.acceptance_rate
+        total = sum(child.acceptance_rate for child in siblings)
         if total > room:
-            for child in rivals:
-                child.odds *= room / total
+            for child in siblings:
+                child.acceptance_rate *= room / total
 
     def drafts(self) -> list[Draft]:
         places = {ranked.node: place for place, ranked in enumerate(self._rank()[0])}
@@ -135,56 +136,57 @@ class AdaptiveSearch(Search):
 
         return [tree.draft(chosen_children) for tree in self.trees]
 
-    def outcomes(self, tree: Tree, tokens: Sequence[int]) -> tuple[Outcome, ...]:
-        """The target's token settles every guess at its place, whether verified or not."""
-        outcomes: list[Outcome] = []
+    def observations(self, tree: Tree, tokens: Sequence[int]) -> tuple[Observation, ...]:
+        """The target's token tests every draft at its place, whether verified or not."""
+        observations: list[Observation] = []
         for node, token in zip(tree.path(tokens), tokens, strict=True):
             if node.is_forced:
                 continue
-            outcomes += [(child.kind, child.token == token) for child in node.children.values()]
+            observations += [(each.bucket, each.token == token) for each in node.children.values()]
             if node.choices:
                 right = node.choices[0].token == token
-                outcomes.append((FIRST_CHOICE, right))
+                observations.append((FIRST_CHOICE, right))
                 if right:
-                    outcomes.append((CLARITY, node.children[token].odds))
-        return tuple(outcomes)
+                    observations.append((FIRST_CHOICE_RATE, node.children[token].acceptance_rate))
+        return tuple(observations)
 
     def _rank(self) -> tuple[list[_Ranked], float]:
-        """The guesses that are worth a row, best first, and what another would have to be worth."""
+        """The drafts that are worth a row, best first, and the cost of one more row."""
         heap: list[tuple[float, int, float, Tree, Node]] = []
         pushed = 0
 
         def push_children(tree: Tree, node: Node, chance: float) -> None:
             nonlocal pushed
             for child in self._children(tree, node):
-                worth = chance * child.odds - self._attention_price(tree)
-                # The parent's row yields a final token just as well.
-                if worth > _LEAST_WORTH and child.token not in tree.step.stop_ids:
+                reached = chance * child.acceptance_rate
+                value = reached - self._attention_cost(tree)
+                # A stop token needs no row, since its parent's row would sample it anyway.
+                if value > _MIN_VALUE and child.token not in tree.step.stop_ids:
                     pushed += 1
-                    heapq.heappush(heap, (-worth, pushed, chance * child.odds, tree, child))
+                    heapq.heappush(heap, (-value, pushed, reached, tree, child))
 
         for tree in self._open:
             push_children(tree, tree.root, 1.0)
         room = {tree: tree.step.width for tree in self._open}
         ranking: list[_Ranked] = []
         total = 0.0
-        best, best_count = -self._rows_price(0), 0
+        best, best_count = -self._rows_cost(0), 0
         while heap:
-            negated_worth, _, chance, tree, node = heapq.heappop(heap)
+            negated_value, _, chance, tree, node = heapq.heappop(heap)
             if not room[tree]:
                 continue
             room[tree] -= 1
-            ranking.append(_Ranked(-negated_worth, tree, node))
+            ranking.append(_Ranked(-negated_value, tree, node))
             push_children(tree, node, chance)
-            total -= negated_worth
-            net = total - self._rows_price(len(ranking))
+            total -= negated_value
+            net = total - self._rows_cost(len(ranking))
             if net > best:
                 best, best_count = net, len(ranking)
             elif net < best - _GIVE_UP_LOSS:
                 break
         del ranking[best_count:]
-        more = self._rows_price(best_count + _ROWS_AHEAD) - self._rows_price(best_count)
-        return ranking, min(more / _ROWS_AHEAD, ranking[-1].worth if ranking else 1.0)
+        more = self._rows_cost(best_count + _ROWS_AHEAD) - self._rows_cost(best_count)
+        return ranking, min(more / _ROWS_AHEAD, ranking[-1].value if ranking else 1.0)
 
     def _children(self, tree: Tree, node: Node) -> list[Node]:
         if (forced := tree.forced(node)) is not None:
@@ -193,67 +195,69 @@ class AdaptiveSearch(Search):
             if node.depth < len(tree.block):
                 self.offer(tree, node, tree.block[node.depth])
             elif not node.children and (token := tree.look_up(node)) is not None:
-                kind_of = prediction_kind if tree.predicts(node) else lookup_kind
-                self._guess(node, token, kind_of(node.match.length))
+                bucket_of = prediction_bucket if tree.predicts(node) else lookup_bucket
+                self._add_draft(node, token, bucket_of(node.match.length))
         return list(node.children.values())
 
-    def _guess(self, parent: Node, token: int, kind: int) -> None:
+    def _add_draft(self, parent: Node, token: int, bucket: int) -> None:
         child = parent.child(token)
-        child.kind, child.odds = kind, self._odds[kind]
+        child.bucket, child.acceptance_rate = bucket, self._rates[bucket]
 
-    def _rows_price(self, guesses: int) -> float:
-        return self._rate * self._cost_model.costs.verify.at(self._committed_rows + guesses)
+    def _rows_cost(self, drafts: int) -> float:
+        return self._throughput * self._cost_model.costs.verify.at(self._committed_rows + drafts)
 
-    def _attention_price(self, tree: Tree) -> float:
-        return self._rate * self._cost_model.costs.row_key_seconds * tree.step.end
+    def _attention_cost(self, tree: Tree) -> float:
+        return self._throughput * self._cost_model.costs.row_key_seconds * tree.step.end
 
-    def _gain(self, worth: float, row_price: float) -> float:
-        """From the network's choice below a node. It gets a row only if the network is sure."""
-        return self._odds[FIRST_CHOICE] * (worth - row_price / max(self._odds[CLARITY], 0.01))
+    def _gain(self, value: float, row_cost: float) -> float:
+        """The expected gain of expanding a node, whose child gets a row only if it is likely."""
+        return self._rates[FIRST_CHOICE] * (
+            value - row_cost / max(self._rates[FIRST_CHOICE_RATE], 0.01)
+        )
 
-    def _worth_asking(self, questions: list[_Question]) -> list[_Question]:
-        """The leading questions that gain most over their pass's price, or else a trial."""
+    def _worth_expanding(self, expansions: list[_Expansion]) -> list[_Expansion]:
+        """The leading expansions that gain most over their pass's cost, or else one to explore."""
         curve = self._draft_curve()
         total, rows, best, best_count = 0.0, 0, 0.0, 0
-        for count, question in enumerate(questions, 1):
-            total += question.gain
-            rows += question.rows
-            if (net := total - self._rate * curve.at(rows)) > best:
+        for count, expansion in enumerate(expansions, 1):
+            total += expansion.gain
+            rows += expansion.rows
+            if (net := total - self._throughput * curve.at(rows)) > best:
                 best, best_count = net, count
-        asked_before, self._asked = self._asked, True
-        if best_count or asked_before or not self._cost_model.on_trial:
-            return questions[:best_count]
-        roots = [question for question in questions if question.node is question.tree.root]
-        self.tried = bool(roots)
-        return sorted(roots, key=lambda question: question.tree.lag)[:1]
+        selected_before, self._has_selected = self._has_selected, True
+        if best_count or selected_before or not self._cost_model.explore:
+            return expansions[:best_count]
+        roots = [expansion for expansion in expansions if expansion.node is expansion.tree.root]
+        self.explored = bool(roots)
+        return sorted(roots, key=lambda expansion: expansion.tree.lag)[:1]
 
     def _draft_curve(self) -> Curve:
         if self._cost_model.costs.draft is None:
-            raise ValueError("the plan has no price for the drafter's passes")
+            raise ValueError("the plan has no cost for the drafter's passes")
         return self._cost_model.costs.draft
 
 
-def _first_steps(questions: list[_Question]) -> list[_Question]:
-    """The questions that wait for no other. Each gains the most a pass of any run that it opens."""
-    best: dict[Node, _Question] = {}
+def _first_steps(expansions: list[_Expansion]) -> list[_Expansion]:
+    """The expansions whose parents are done. Each takes the best gain per pass of its runs."""
+    best: dict[Node, _Expansion] = {}
     runs: dict[Node | None, tuple[Node, float]] = {}
-    for question in questions:
-        node = question.node
+    for expansion in expansions:
+        node = expansion.node
         first, gain = runs.get(node.parent, (node, 0.0))
-        runs[node] = first, gain + question.gain
-        mean = (gain + question.gain) / (1 + node.depth - first.depth)
+        runs[node] = first, gain + expansion.gain
+        mean = (gain + expansion.gain) / (1 + node.depth - first.depth)
         if node is first or mean > best[first].gain:
-            best[first] = question._replace(gain=mean, node=first)
+            best[first] = expansion._replace(gain=mean, node=first)
     return list(best.values())
 
 
 def _left_by_lookup(node: Node) -> float:
     """The chance that the next token is not yet among the node's children."""
-    return 1 - sum(child.odds for child in node.children.values())
+    return 1 - sum(child.acceptance_rate for child in node.children.values())
 
 
-def _shares(choices: Sequence[Pick]) -> dict[int, float]:
-    """Confidences, sharpened. The tokens past the last choice count as if each were as likely."""
+def _sharpened(choices: Sequence[Pick]) -> dict[int, float]:
+    """Sharpens confidences. Tokens past the last choice count as if each were as likely as it."""
     if not choices:
         return {}
     weights = {token: confidence**_SHARPNESS for token, confidence in choices}

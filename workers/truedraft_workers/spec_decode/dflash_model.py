@@ -1,15 +1,12 @@
 """The DFlash network: a few layers that fill in a block of masked tokens in one pass.
 
-Its context is not tokens but the target's tapped states. It borrows the target's embedding and LM
-head unless it brings its own. DFlash2 and DSpark are the same network with a few more parts.
-
-The heads with which DSpark and DFlash2 finish a row of a block, given the token before it.
-
-DFlash2's layer, which filters what goes into and comes out of each sublayer along the block.
+Its context is not tokens but the target's hidden states. It borrows the target's embedding and LM
+head unless it brings its own. DSpark and DFlash2 are the same network, with small heads that finish
+a row of the block once the token before it is known.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -24,9 +21,10 @@ from truedraft_workers.layers.linear import (
     PreciseLinear,
     ReducedHead,
     Vocabulary,
+    load_embedding,
     load_head,
 )
-from truedraft_workers.layers.norm import RmsNorm, in_every_stream
+from truedraft_workers.layers.norm import RmsNorm, Sublayer, in_every_stream
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Layout, LogitsTable, Rows
@@ -35,7 +33,7 @@ from truedraft_workers.utils.arena import Arena
 
 
 class MarkovHead:
-    """A low-rank table of what follows what, split as the LM head's outputs are."""
+    """DSpark's low-rank bigram bias, split as the LM head's outputs are."""
 
     def __init__(self, reader: ShardReader) -> None:
         self.markov_w1 = Vocabulary(reader, "markov_head.markov_w1")
@@ -49,6 +47,8 @@ class MarkovHead:
 
 
 class ConfidenceHead:
+    """DSpark's estimate of whether a draft token will be accepted."""
+
     def __init__(self, reader: ShardReader) -> None:
         self.proj = PreciseLinear(reader, "confidence_head.proj")
 
@@ -56,16 +56,16 @@ class ConfidenceHead:
         """Each row's logit of being accepted."""
         count, start = features[0].count, 0
         joined = ops.allocate(count, self.proj.weight.depth)
-        for part in features:
-            ops.select_rows(part, None, joined.columns(range(start, start + part.width)))
-            start += part.width
+        for feature in features:
+            ops.select_rows(feature, None, joined.columns(range(start, start + feature.width)))
+            start += feature.width
         logit = ops.allocate(count, 1)
         self.proj.forward(ops, joined, logit)
         return logit
 
 
 class CandidateSelector:
-    """Scores a row's best few tokens again, and rules out the rest."""
+    """DFlash2's head, which scores a row's best few tokens again and rules out the rest."""
 
     def __init__(self, reader: ShardReader) -> None:
         self.hidden_projection = Linear(reader, "candidate_selector.hidden_projection")
@@ -97,59 +97,37 @@ class DynamicConvolution:
         self._before, self._after = reader.floats(f"{name}.base_kernel").contiguous()
         self.kernel_projection = Linear(reader, f"{name}.kernel_projection")
 
-    def around(
-        self,
-        ops: Ops,
-        sublayer: Callable[[Rows, Rows], None],
-        x: Rows,
-        layout: Layout,
-        residual: Rows,
-    ) -> None:
-        """`sublayer(x, out)` stores its result in `out`."""
+    def around(self, ops: Ops, sublayer: Sublayer, x: Rows, layout: Layout, residual: Rows) -> None:
         dynamic = ops.scratch("dynamic kernels", x.count, self.kernel_projection.width)
         before, after = map(dynamic.columns, split(dynamic.width, 2))
         filtered = ops.scratch("filtered", x.count, x.width)
         unfiltered = ops.scratch("unfiltered", x.count, x.width)
         self.kernel_projection.forward(ops, x, dynamic)
         ops.convolve(x, self._before, before, layout, filtered)
-        sublayer(filtered, unfiltered)
+        sublayer(filtered, unfiltered, "store")
         ops.convolve(unfiltered, self._after, after, layout, residual, "add")
 
 
 class ConvolvedLayer(DecoderLayer):
+    """DFlash2's layer, which convolves each sublayer's input and output along the block."""
+
     def __init__(self, reader: ShardReader, name: str, layer: Layer) -> None:
         super().__init__(reader, name, layer)
         self.attention_conv = DynamicConvolution(reader, f"{name}.attention_conv")
         self.mlp_conv = DynamicConvolution(reader, f"{name}.mlp_conv")
 
     def forward(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
-        def attend(normed: Rows, out: Rows) -> None:
-            self.mixer.forward(ops, normed, batch, state, out, "store")
-
-        def mlp(normed: Rows, out: Rows) -> None:
-            self.mlp.forward(ops, normed, batch, out, "store")
-
+        attend = partial(self.mixer.forward, ops, batch, state)
+        mlp = partial(self.mlp.forward, ops, batch)
         self.attention_conv.around(ops, attend, self.to_mixer.read(ops, x), batch.layout, x)
         self.mlp_conv.around(ops, mlp, self.to_mlp.read(ops, x), batch.layout, x)
-
-
-class FinishedRows(NamedTuple):
-    logits: Rows
-    """Under the target's ids."""
-    shards: Sequence[range]
-    """The columns that each rank has computed."""
-    acceptance: Rows | None
-    """The confidence head's logits."""
 
 
 class DFlash:
     def __init__(self, reader: ShardReader, dflash: DFlashConfig, target: Decoder) -> None:
         self.stack = reader.checkpoint.stack
         self.dflash = dflash
-        own_embedding = dflash.vocabulary.embedding
-        self.embed_tokens = (
-            Vocabulary(reader, "embed_tokens") if own_embedding else target.embed_tokens
-        )
+        self.embed_tokens = load_embedding(reader, dflash.vocabulary, target.embed_tokens)
         self.mask_embedding = _one_row(reader, "mask_embedding") if dflash.mask_embedding else None
         # An id past the table embeds as zeros, which leaves room for the mask's own vector.
         self.mask_token = self.embed_tokens.width if self.mask_embedding else dflash.mask_token_id
@@ -205,8 +183,12 @@ class DFlash:
         states: Rows,
         previous: torch.Tensor,
         candidates: LogitsTable,
-    ) -> FinishedRows:
-        """Takes copies of some of the outputs of `forward`, and the token before each."""
+    ) -> tuple[Rows, Sequence[range], Rows | None]:
+        """Takes copies of some of the outputs of `forward`, and the token before each.
+
+        Returns the logits under the target's ids, each rank's columns of them, and the confidence
+        head's logits.
+        """
         features = [states]
         if self.markov_head:
             embedded = self.markov_head.add_bias(ops, previous, logits)
@@ -218,7 +200,7 @@ class DFlash:
             ops.all_gather(logits, shards)
             selector.rescore(ops, states, previous, candidates, logits)
             shards = selector.successor_codebook.shards
-        return FinishedRows(logits, shards, acceptance)
+        return logits, shards, acceptance
 
     def _embed(self, ops: Ops, batch: Batch) -> Rows:
         scale = self.dflash.input_embedding_scale

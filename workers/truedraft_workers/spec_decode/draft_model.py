@@ -1,29 +1,22 @@
-"""A cheaper model with the target's tokenizer. Each pass takes its trees one level further."""
+"""Drafts with a cheaper model that has the target's tokenizer, one tree level for each pass."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import takewhile
 
 from truedraft_workers.executor.model_runner import ModelRunner
-from truedraft_workers.layers.batch import Feed, rehearsal
+from truedraft_workers.layers.batch import Feed, dummy_feed
 from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, State, Step
-from truedraft_workers.protocol.rank_config import Limits
-from truedraft_workers.spec_decode.drafter import add_questions, answer, state_of
+from truedraft_workers.spec_decode.drafter import add_nodes, expand_nodes, state_of
 from truedraft_workers.spec_decode.search import Search
 from truedraft_workers.spec_decode.tree import Node, Tree
-from truedraft_workers.spec_decode.verify import Verdict
+from truedraft_workers.spec_decode.verify import Verification
 
 _USUAL_LAG = 2
-"""After a round whose guesses were all right, a drafter is this many tokens behind."""
-
-
-def with_room_to_catch_up(limits: Limits) -> Limits:
-    extra = CATCH_UP_TOKENS + limits.sequences
-    return replace(limits, prefill_tokens=limits.prefill_tokens + extra)
+"""After a round whose drafts were all accepted, a draft model is this many tokens behind."""
 
 
 class ModelDrafter:
-    """Its cache falls behind while it is not asked, and catches up when it is."""
+    """Its KV cache falls behind while it is not drafting, and catches up when it is needed."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
@@ -34,41 +27,41 @@ class ModelDrafter:
             step = tree.step
             tree.lag = step.end - self._state(step).length
             if step.decodes:
-                tree.waits = tree.lag > _USUAL_LAG and not search.repays_reading(step, tree.lag)
+                tree.waits = tree.lag > _USUAL_LAG and not search.worth_catching_up(step, tree.lag)
             elif search.follow_prefill:
                 self._follow_prefill(search, feed, tree)
         while (wanted := search.next_pass()) or feed.tokens:
             asked = [
-                (tree, node) for tree in wanted for node in self._ask(feed, tree, wanted[tree])
+                (tree, node) for tree in wanted for node in self._add_rows(feed, tree, wanted[tree])
             ]
-            answer(search, feed, asked, self.runner.choices, self.runner.whole)
+            expand_nodes(search, feed, asked, self.runner.choices, self.runner.whole_rows)
             feed = Feed()
 
-    def absorb(self, trees: Sequence[Tree], verdicts: Sequence[Verdict]) -> list[int]:
+    def absorb(self, trees: Sequence[Tree], verifications: Sequence[Verification]) -> list[int]:
         lengths = []
-        for tree, verdict in zip(trees, verdicts, strict=True):
+        for tree, verified in zip(trees, verifications, strict=True):
             end = tree.step.end
-            read = takewhile(tree.fed.__contains__, tree.path(verdict.tokens)[1:])
+            read = takewhile(tree.fed.__contains__, tree.path(verified.tokens)[1:])
             slots = [end + tree.fed.index(node) for node in read]
             self.runner.cache.keep(self._state(tree.step), end, slots)
             lengths.append(end - tree.lag + len(slots))
         return lengths
 
-    def time_passes(self, rows: int) -> None:
-        self.runner.choices(rehearsal(rows, vocab_size=self.runner.model.config.vocab_size))
+    def run_dummy_pass(self, rows: int) -> None:
+        self.runner.choices(dummy_feed(rows, vocab_size=self.runner.model.config.vocab_size))
 
     def _state(self, step: Step) -> State:
         return state_of(step)
 
     def _follow_prefill(self, search: Search, feed: Feed, tree: Tree) -> None:
-        """The prefix cache may have given the target a small head start."""
+        """Prefills along with the target, unless a cache hit has put that too far ahead."""
         step = tree.step
         behind = step.target.length - self._state(step).length
-        if behind <= self._spare_rows and search.repays_reading(step, step.end):
+        if behind <= self._spare_rows and search.worth_catching_up(step, step.end):
             self._spare_rows -= max(0, behind)
             self._read_committed(feed, tree, tree.lag)
 
-    def _ask(self, feed: Feed, tree: Tree, nodes: list[Node]) -> list[Node]:
+    def _add_rows(self, feed: Feed, tree: Tree, nodes: list[Node]) -> list[Node]:
         """Adds rows for the nodes, below those of earlier passes. Returns the nodes that fit."""
         step = tree.step
         if tree.lag:
@@ -81,7 +74,7 @@ class ModelDrafter:
         else:
             (root,) = feed.resume(self._state(step), step.end - 1, [tree.root.token])
             feed.mark_cached(root)
-        add_questions(feed, tree, root, nodes)
+        add_nodes(feed, tree, root, nodes)
         return nodes
 
     def _read_committed(self, feed: Feed, tree: Tree, count: int) -> int:
@@ -102,7 +95,7 @@ class SelfDrafter(ModelDrafter):
         search.follow_prefill = False
         super().propose(search)
 
-    def absorb(self, trees: Sequence[Tree], verdicts: Sequence[Verdict]) -> list[int]:
+    def absorb(self, trees: Sequence[Tree], verifications: Sequence[Verification]) -> list[int]:
         return [0] * len(trees)
 
     def _state(self, step: Step) -> State:

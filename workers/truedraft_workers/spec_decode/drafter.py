@@ -1,6 +1,6 @@
-"""What every drafter does. Whatever it proposes, the output is the same; only speed changes.
+"""The interface of a drafter, and the helpers that the drafter networks share.
 
-What drafters share that take their trees a level further with each pass.
+Whatever a drafter proposes, the output is the same. Only the speed changes.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -8,37 +8,36 @@ from typing import Protocol
 
 from truedraft_workers.layers.batch import Feed
 from truedraft_workers.protocol.plan import State, Step
-from truedraft_workers.sampling.grammar import Guesses
 from truedraft_workers.sampling.logits_processor import WholeRows
 from truedraft_workers.sampling.sampler import Pick
 from truedraft_workers.spec_decode.search import Search
 from truedraft_workers.spec_decode.tree import Node, Tree
-from truedraft_workers.spec_decode.verify import Verdict
+from truedraft_workers.spec_decode.verify import Verification
 
 
 class Drafter(Protocol):
     """Every rank runs the same calls on its shard, and gets the same answers."""
 
     def propose(self, search: Search) -> None:
-        """Answers what the search asks."""
+        """Runs the network on the nodes that the search selects, and offers it the choices."""
 
-    def absorb(self, trees: Sequence[Tree], verdicts: Sequence[Verdict]) -> list[int]:
+    def absorb(self, trees: Sequence[Tree], verifications: Sequence[Verification]) -> list[int]:
         """Takes in what was committed. Returns each step's valid length in the drafter's pool."""
 
-    def time_passes(self, rows: int) -> None:
-        """Runs a pass of this many rows on the first pages, so that it can be timed."""
+    def run_dummy_pass(self, rows: int) -> None:
+        """Runs a pass of this many rows on the first pages, for the warm-up to time."""
 
 
 class NoNetwork:
     """Leaves the search to lookup. Without that too, a round is plain decoding."""
 
     def propose(self, search: Search) -> None:
-        """There is nothing to ask."""
+        """There is no network to run."""
 
-    def absorb(self, trees: Sequence[Tree], verdicts: Sequence[Verdict]) -> list[int]:
+    def absorb(self, trees: Sequence[Tree], verifications: Sequence[Verification]) -> list[int]:
         return [0] * len(trees)
 
-    def time_passes(self, rows: int) -> None:
+    def run_dummy_pass(self, rows: int) -> None:
         """There is no pass."""
 
 
@@ -48,21 +47,23 @@ def state_of(step: Step) -> State:
     return step.draft
 
 
-def reshape(
-    whole: WholeRows, choices: list[list[Pick]], places: Iterable[tuple[int, Tree, Guesses]]
+def apply_logits_processors(
+    whole_rows: WholeRows,
+    choices: list[list[Pick]],
+    places: Iterable[tuple[int, Tree, tuple[int, ...]]],
 ) -> None:
-    """Picks again at these outputs of the last pass, under the options that the target will use."""
+    """Samples these outputs of the last pass again, under the options that the target will use."""
     rows = [
         row
-        for output, tree, guesses in places
-        if choices[output] and (row := tree.processed_row(output, guesses, whole.columns))
+        for output, tree, drafts in places
+        if choices[output] and (row := tree.processed_row(output, drafts, whole_rows.columns))
     ]
-    for row, best in zip(rows, whole.choices(rows), strict=True):
+    for row, best in zip(rows, whole_rows.choices(rows), strict=True):
         choices[row.output] = best
 
 
-def add_questions(feed: Feed, tree: Tree, root_row: int, nodes: Sequence[Node]) -> None:
-    """Adds an output for each node, and rows for guesses below those of earlier passes."""
+def add_nodes(feed: Feed, tree: Tree, root_row: int, nodes: Sequence[Node]) -> None:
+    """Adds a row and an output for each node, after the rows that earlier passes have cached."""
     rows: dict[Node | None, int] = {tree.root: root_row}
     for node in tree.fed:
         rows[node] = feed.add_child(rows[node.parent], node.token)
@@ -75,18 +76,18 @@ def add_questions(feed: Feed, tree: Tree, root_row: int, nodes: Sequence[Node]) 
         feed.add_output(rows[node], sampling, tree.step.end + node.depth)
 
 
-def answer(
+def expand_nodes(
     search: Search,
     feed: Feed,
-    asked: Sequence[tuple[Tree, Node]],
+    nodes: Sequence[tuple[Tree, Node]],
     run: Callable[[Feed], list[list[Pick]]],
-    whole: WholeRows,
+    whole_rows: WholeRows,
 ) -> None:
-    """Runs a pass whose outputs are for the `asked` nodes, and offers the search its choices."""
+    """Runs a pass whose outputs belong to `nodes`, and offers the search its choices."""
     with search.timed_pass(feed.computed_rows):
         choices = run(feed)
-        if any(tree.processor.applies(0) for tree, _ in asked):
-            places = [(output, tree, node.guesses) for output, (tree, node) in enumerate(asked)]
-            reshape(whole, choices, places)
-    for (tree, node), best in zip(asked, choices, strict=True):
+        if any(tree.processor.applies(0) for tree, _ in nodes):
+            places = [(output, tree, node.drafts) for output, (tree, node) in enumerate(nodes)]
+            apply_logits_processors(whole_rows, choices, places)
+    for (tree, node), best in zip(nodes, choices, strict=True):
         search.offer(tree, node, best)

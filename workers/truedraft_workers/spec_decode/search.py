@@ -1,6 +1,7 @@
-"""A round's search for drafts, as drafters and the rank see it.
+"""The search that decides which draft tokens a round proposes, and its form for a fixed width.
 
-A fixed width: one chain of first choices for each step.
+A search selects the nodes to expand, and a drafter expands them. So any drafter works with any
+search.
 """
 
 import time
@@ -9,26 +10,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import starmap, zip_longest
 
-from truedraft_workers.protocol.plan import Outcome, Step
+from truedraft_workers.protocol.plan import Observation, Step
 from truedraft_workers.sampling.grammar import Grammar
 from truedraft_workers.sampling.sampler import Pick
 from truedraft_workers.spec_decode.tree import Draft, Node, Tree
+
+_TRUSTED_MATCH = 4
+"""A prediction that has matched this many tokens goes before the drafter network."""
 
 
 class Search(ABC):
     """Its decisions follow from the plan and the drafter's picks, so every rank makes the same."""
 
     follow_prefill = True
-    """Whether the drafter should read prompts as the target does, or wait until it is asked."""
+    """Whether the drafter should prefill prompts with the target, or catch up when it is needed."""
 
     def __init__(self, steps: Sequence[Step], grammars: Sequence[Grammar | None] = ()) -> None:
         self.trees = list(starmap(Tree, zip_longest(steps, grammars)))
         self.passes: list[tuple[int, float]] = []
-        self.tried = False
+        self.explored = False
 
-    def repays_reading(self, step: Step, tokens: int) -> bool:
-        """Whether enough of the answer is left to be worth the drafter's reading so many tokens."""
-        return step.guessable > 0
+    def worth_catching_up(self, step: Step, tokens: int) -> bool:
+        """Whether enough of the answer is left to pay for the drafter's prefill of `tokens`."""
+        return step.draftable > 0
 
     @contextmanager
     def timed_pass(self, rows: int) -> Iterator[None]:
@@ -38,18 +42,18 @@ class Search(ABC):
 
     @abstractmethod
     def next_pass(self, *, runs: bool = True) -> dict[Tree, list[Node]]:
-        """The nodes to ask a token-by-token drafter about next, parents first. None, to stop.
+        """The nodes for an autoregressive drafter's next pass, parents first. Empty means stop.
 
-        Without `runs`, a node comes only in a later pass than its parent.
+        With `runs`, a node may come in the same pass as its parent.
         """
 
     @abstractmethod
     def block_sizes(self, longest: int) -> dict[Tree, int]:
-        """How many tokens to ask a block drafter for."""
+        """How many tokens a block drafter should propose for each tree."""
 
     @abstractmethod
     def next_rows(self, sizes: dict[Tree, int]) -> list[tuple[Tree, Node]]:
-        """The nodes to finish a row for next, if rows depend on the token before. None, to stop."""
+        """The next nodes for a block drafter whose rows depend on the token before, if any."""
 
     @abstractmethod
     def offer(self, tree: Tree, node: Node, choices: Sequence[Pick]) -> None:
@@ -57,18 +61,16 @@ class Search(ABC):
 
     @abstractmethod
     def drafts(self) -> list[Draft]:
-        """At most `step.width` guesses for each step."""
+        """At most `step.width` draft tokens for each step."""
 
-    @abstractmethod
-    def outcomes(self, tree: Tree, tokens: Sequence[int]) -> tuple[Outcome, ...]:
-        """What there is to learn from the target's tokens."""
-
-
-_TRUSTED_MATCH = 4
-"""A prediction that has matched this many tokens goes before the drafter network."""
+    def observations(self, tree: Tree, tokens: Sequence[int]) -> tuple[Observation, ...]:
+        """What the cost model can learn from the target's tokens."""
+        return ()
 
 
 class FixedSearch(Search):
+    """A fixed width: one chain of first choices for each step."""
+
     def next_pass(self, *, runs: bool = True) -> dict[Tree, list[Node]]:
         wanted = {}
         for tree in self.trees:
@@ -109,9 +111,6 @@ class FixedSearch(Search):
                 (node,) = node.children.values()
         return [tree.draft(lambda node: list(node.children.values())) for tree in self.trees]
 
-    def outcomes(self, tree: Tree, tokens: Sequence[int]) -> tuple[Outcome, ...]:
-        return ()
-
 
 def _chain(tree: Tree) -> list[Node]:
     chain = [tree.root]
@@ -121,7 +120,7 @@ def _chain(tree: Tree) -> list[Node]:
 
 
 def _known(tree: Tree, node: Node) -> int | None:
-    """The next guess, if it needs no drafter."""
+    """The next draft token, if the grammar or a trusted prediction gives it without a network."""
     if (token := tree.forced(node)) is not None:
         return token
     if tree.step.predicted and (token := tree.look_up(node)) is not None:

@@ -1,8 +1,8 @@
-"""One pass of the target over committed tokens and drafts, and the one acceptance rule:
-a draft is accepted if it is the token that the target picks there.
+"""The target's pass over committed tokens and drafts, and the one acceptance rule.
 
-Options apply only along the accepted path, a token at a time, as they do in plain decoding. A
-rejected draft therefore costs no sampling, and leaves no trace in counts or grammars.
+A draft is accepted if it is the token that the target samples there. Logits processors apply only
+along the accepted path, a token at a time, as they do in plain decoding. A rejected draft therefore
+costs no sampling, and leaves no trace in penalties or grammars.
 """
 
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ from truedraft_workers.spec_decode.tree import ANCHOR, Draft
 
 
 @dataclass
-class Verdict:
+class Verification:
     """What the target made of one step."""
 
     kept_rows: list[int]
     """The rows of the target's pass that are now committed, in position order."""
     tokens: tuple[int, ...] = ()
-    """The accepted guesses and its own next token, if the step samples."""
+    """The accepted drafts and the target's own next token, if the step samples."""
     trace: list[PositionTrace] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
@@ -36,44 +36,43 @@ def verify(
     steps: Sequence[Step],
     drafts: Sequence[Draft],
     grammars: Sequence[Grammar | None],
-) -> list[Verdict]:
+) -> list[Verification]:
     feed = Feed()
-    walks = [_Walk(feed, *each) for each in zip(steps, drafts, grammars, strict=True)]
+    walks = [_TreeWalk(feed, *each) for each in zip(steps, drafts, grammars, strict=True)]
     picked = [pick.token for pick in target.run(feed)]
-    columns = target.whole.columns
-    # The walks advance together, so that threads can share the rows that need shaping.
-    while waiting := {walk: row for walk in walks if (row := walk.advance(picked, columns))}:
-        for walk, choices in zip(waiting, target.whole.choices([*waiting.values()]), strict=True):
+    whole = target.whole_rows
+    # The walks advance together, so that threads can share the rows that need processing.
+    while waiting := {walk: row for walk in walks if (row := walk.advance(picked, whole.columns))}:
+        for walk, choices in zip(waiting, whole.choices([*waiting.values()]), strict=True):
             walk.take(choices[0].token if choices else NO_TOKEN)
 
     reports = [(walk, output) for walk in walks for output in walk.outputs_to_report()]
-    rows = target.whole.raw([output for _, output in reports])
+    rows = whole.raw([output for _, output in reports])
     for (walk, output), raw_row in zip(reports, rows, strict=True):
         walk.report(output, raw_row)
     target.keep([walk.accepted() for walk in walks if walk.path])
-    return [walk.verdict for walk in walks]
+    return [walk.result for walk in walks]
 
 
-class _Walk:
-    """One step's rows, and the way down its tree that the target's picks take."""
+class _TreeWalk:
+    """One step's rows, and the path down its draft tree that the target's tokens take."""
 
     def __init__(self, feed: Feed, step: Step, draft: Draft, grammar: Grammar | None) -> None:
         self._step = step
         self._grammar = grammar
         self._processor = LogitsProcessor(step)
-        self._guesses = {
-            edge: guess for guess, edge in enumerate(zip(draft.parents, draft.tokens, strict=True))
-        }
+        edges = zip(draft.parents, draft.tokens, strict=True)
+        self._children = {edge: index for index, edge in enumerate(edges)}
         self._place(feed, draft)
         self._done = not step.samples
         self._failed_at: int | None = None
         self._chosen: dict[int, int] = {}
         """The token taken from each output on the way."""
         self.path: list[int] = []
-        self.verdict = Verdict(list(self._committed_rows))
+        self.result = Verification(list(self._committed_rows))
 
     def advance(self, picked: Sequence[int], columns: int) -> ProcessedRow | None:
-        """Takes the pass's own picks, until the end or a row that must be shaped first."""
+        """Follows the pass's own tokens, until the end or a row that needs logits processors."""
         while not self._done:
             token = picked[self._output]
             if token != NO_TOKEN and self._processor.applies(len(self.path)):
@@ -83,23 +82,23 @@ class _Walk:
                     self._fail_at(self._step.end + len(self.path), str(error))
                     token = NO_TOKEN
                 else:
-                    return self._processor.row(self._output, self.verdict.tokens, allowed, columns)
+                    return self._processor.row(self._output, self.result.tokens, allowed, columns)
             self.take(token)
         return None
 
     def take(self, token: int) -> None:
         self._chosen[self._output] = token
-        self.verdict.tokens += (token,)
+        self.result.tokens += (token,)
         if token == NO_TOKEN:
             self._fail_at(self._step.end + len(self.path))
         elif self._grammar:
             self._grammar.commit(token)
-        guess = self._guesses.get((self._node, token))
-        if guess is None:
+        index = self._children.get((self._node, token))
+        if index is None:
             self._done = True
         else:
-            self.path.append(guess)
-            self.verdict.kept_rows.append(self._committed_rows.stop + guess)
+            self.path.append(index)
+            self.result.kept_rows.append(self._committed_rows.stop + index)
 
     def accepted(self) -> Accepted:
         return Accepted(self._step.target, self._step.end, self._committed_rows.stop, self.path)
@@ -109,20 +108,20 @@ class _Walk:
         return [*self._scored_outputs, *(self._chosen if asked else ())]
 
     def report(self, output: int, row: RawRow) -> None:
-        step, verdict = self._step, self.verdict
+        step, result = self._step, self.result
         if step.scoring and output in self._scored_outputs:
             index = output - self._scored_outputs.start
             if row.is_finite:
                 token = step.scoring.tokens[index]
-                verdict.prompt_logprobs.append(row.logprob(token, step.scoring.top))
+                result.prompt_logprobs.append(row.logprob(token, step.scoring.top))
             else:
                 self._fail_at(step.scoring.start + index)
-                verdict.tokens = (NO_TOKEN,) if step.samples else ()
+                result.tokens = (NO_TOKEN,) if step.samples else ()
             return
         if step.trace:
-            verdict.trace.append(row.trace())
+            result.trace.append(row.trace())
         if step.logprobs is not None and self._chosen[output] != NO_TOKEN:
-            verdict.logprobs.append(row.logprob(self._chosen[output], step.logprobs))
+            result.logprobs.append(row.logprob(self._chosen[output], step.logprobs))
 
     @property
     def _node(self) -> int:
@@ -137,10 +136,10 @@ class _Walk:
         if self._failed_at is None or position < self._failed_at:
             self._failed_at = position
             cause = cause or f"the model's logits for position {position} are not finite"
-            self.verdict.error = cause
+            self.result.error = cause
 
     def _place(self, feed: Feed, draft: Draft) -> None:
-        """The last committed row is the anchor, and guesses follow it."""
+        """Adds the step's rows to the pass: the committed tokens, and then the drafts."""
         step, start = self._step, self._step.target.length
         rows = feed.resume(step.target, start, step.tokens_from(start))
         self._committed_rows = rows

@@ -38,27 +38,27 @@ class RankActor:
         return this_process()
 
     def load(self, spec: RankSpec, tokenizer_json: str) -> RankInfo:
-        """The tokenizer comes apart, so that all ranks can read one copy from Ray's store."""
-        pin_process(spec.cores.affinity)
+        """The tokenizer is a separate argument, so that ranks share one copy in Ray's store."""
+        _pin_process(spec.cores.affinity)
         warning = host.bind_memory(spec.cores.memory_nodes)
         _configure_torch_threads(spec.cores)
         from truedraft_workers.worker.rank import Rank
 
-        with _peers():
+        with _reporting_lost_peers():
             self._rank = Rank(replace(spec, tokenizer_json=tokenizer_json), self._report)
-        # Loading it holds the GIL, which would stall a round.
+        # Loading the vocabulary holds the GIL, which later on would stall a round.
         self._rank.grammars.vocabulary()
-        self._answers = spec.index == 0
+        self._sends_results = spec.index == 0
         info = self._rank.info
         return replace(info, warnings=(warning, *info.warnings)) if warning else info
 
     def run(self, pickled_plan: bytes) -> bytes | None:
         """All ranks get the same result, so only the first sends it."""
         self._round = self._rounds_begun = self._rounds_begun + 1
-        with _peers():
+        with _reporting_lost_peers():
             result = self._rank.run(pickle.loads(pickled_plan))
         self._round = None
-        return pickle.dumps(result) if self._answers else None
+        return pickle.dumps(result) if self._sends_results else None
 
     @ray.method(concurrency_group="grammars")
     def prepare_grammar(self, key: str, grammar: str, emitted: tuple[int, ...] = ()) -> str | None:
@@ -90,7 +90,7 @@ class RankActor:
 
 
 @contextlib.contextmanager
-def _peers() -> Iterator[None]:
+def _reporting_lost_peers() -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -101,7 +101,7 @@ def _peers() -> Iterator[None]:
         raise
 
 
-def pin_process(cores: Iterable[int]) -> None:
+def _pin_process(cores: Iterable[int]) -> None:
     """Affinity belongs to a thread, and Ray has started many. Later ones inherit it."""
     allowed = set(cores)
     for thread in os.listdir("/proc/self/task"):

@@ -1,7 +1,4 @@
-"""One rank: a shard of the target and of the drafter, which runs the coordinator's plans.
-
-Builds the drafter that a checkpoint describes.
-"""
+"""One rank: a shard of the target and of the drafter, which executes the coordinator's plans."""
 
 import time
 from collections.abc import Sequence
@@ -17,50 +14,20 @@ from truedraft_workers.layers.decoder import Decoder
 from truedraft_workers.loader.fingerprint import digest_of, unchanged
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.protocol.draft_counts import count_drafts
-from truedraft_workers.protocol.plan import Plan, RoundResult, StepResult
+from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, Plan, RoundResult, StepResult
 from truedraft_workers.protocol.rank_config import Quantization, RankInfo, RankSpec
 from truedraft_workers.quantization.packed import Quantizer
 from truedraft_workers.sampling.grammar import GrammarStore
 from truedraft_workers.spec_decode.adaptive_search import AdaptiveSearch
-from truedraft_workers.spec_decode.dflash import block_drafter
+from truedraft_workers.spec_decode.dflash import DFlashDrafter, RowByRowDrafter
 from truedraft_workers.spec_decode.dflash_model import DFlash
-from truedraft_workers.spec_decode.draft_model import (
-    ModelDrafter,
-    SelfDrafter,
-    with_room_to_catch_up,
-)
+from truedraft_workers.spec_decode.draft_model import ModelDrafter, SelfDrafter
 from truedraft_workers.spec_decode.drafter import Drafter, NoNetwork
 from truedraft_workers.spec_decode.eagle import ChainDrafter, Eagle3, Mtp
 from truedraft_workers.spec_decode.search import FixedSearch
 from truedraft_workers.spec_decode.verify import verify
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 from truedraft_workers.worker import warmup
-
-
-def taps_of(spec: RankSpec) -> tuple[int, ...]:
-    """The target's hidden states that the drafter reads."""
-    return spec.draft.taps_in(spec.target.config) if spec.draft else ()
-
-
-def load_drafter(spec: RankSpec, reader: ShardReader, target: ModelRunner) -> Drafter:
-    draft, limits = reader.checkpoint, spec.limits.for_drafter
-    if draft.dflash:
-        network = DFlash(reader, draft.dflash, target.model)
-        return block_drafter(target.ops, network, target.tapped, limits)
-    if isinstance(draft.drafter, MtpConfig):
-        mtp = Mtp(reader, draft.drafter, target.model)
-        return ChainDrafter(target.ops, mtp, target.tapped, limits)
-    if isinstance(draft.drafter, Eagle3Config):
-        eagle = Eagle3(reader, draft.drafter, target.model)
-        return ChainDrafter(target.ops, eagle, target.tapped, limits)
-    model = Decoder(reader)
-    limits = with_room_to_catch_up(spec.limits if spec.drafts_itself else limits)
-    if spec.drafts_itself:
-        return SelfDrafter(ModelRunner(target.ops, model, limits, cache=target.cache))
-    return ModelDrafter(
-        ModelRunner(target.ops, model, limits, ids_below=target.model.config.vocab_size)
-    )
 
 
 class Rank:
@@ -93,12 +60,14 @@ class Rank:
         network = None
         if spec.draft:
             draft_reader = _reader(spec, backend, spec.draft, spec.draft_quantize, progress)
-            network = load_drafter(spec, draft_reader, self.target)
+            network = _load_drafter(spec, draft_reader, self.target)
             weight_bytes += draft_reader.bytes_read
         self.drafter: Drafter = network or NoNetwork()
-        costs = None
+        costs = rough_costs = None
         if spec.adaptive:
             costs = warmup.measure_costs(self.target, self.packed_bytes, network, spec.limits)
+        else:
+            rough_costs = warmup.measure_rough_costs(self.target, self.packed_bytes, spec.limits)
         self.info = RankInfo(
             kernel_set=kernel_set,
             matmul=self.target.ops.matmul_kind,
@@ -109,12 +78,11 @@ class Rank:
             weight_bytes=weight_bytes,
             warnings=(*warnings, *backend.caveats(kernel_set)),
             costs=costs,
-            sketched_costs=(
-                None if costs else warmup.sketch_costs(self.target, self.packed_bytes, spec.limits)
-            ),
+            rough_costs=rough_costs,
         )
 
     def run(self, plan: Plan) -> RoundResult:
+        """Drafts, verifies all drafts in one pass of the target, and keeps the accepted ones."""
         steps = plan.steps
         started = time.perf_counter()
         self.grammars.release(plan.released_grammars)
@@ -127,40 +95,40 @@ class Rank:
         self.drafter.propose(search)
         drafts = search.drafts()
         drafted = time.perf_counter()
-        verdicts = verify(self.target, steps, drafts, grammars)
+        verifications = verify(self.target, steps, drafts, grammars)
         verify_seconds = time.perf_counter() - drafted
-        draft_lengths = self.drafter.absorb(search.trees, verdicts)
+        draft_lengths = self.drafter.absorb(search.trees, verifications)
         works = [grammar.take_work() if grammar else (0, 0.0) for grammar in grammars]
         results = tuple(
             StepResult(
-                tokens=verdict.tokens,
+                tokens=verified.tokens,
                 proposed=len(draft.tokens),
-                target_length=tree.step.target.length + len(verdict.kept_rows),
+                target_length=tree.step.target.length + len(verified.kept_rows),
                 draft_length=draft_length,
-                trace=tuple(verdict.trace),
+                trace=tuple(verified.trace),
                 branches=len(draft.tokens) - draft.depth,
-                outcomes=search.outcomes(tree, verdict.tokens),
-                logprobs=tuple(verdict.logprobs),
-                prompt_logprobs=tuple(verdict.prompt_logprobs),
-                error=verdict.error,
+                observations=search.observations(tree, verified.tokens),
+                logprobs=tuple(verified.logprobs),
+                prompt_logprobs=tuple(verified.prompt_logprobs),
+                error=verified.error,
                 grammar_seconds=seconds,
                 grammar_masks=masks,
-                draft_counts=count_drafts(tree, draft, verdict.tokens),
+                draft_counts=tree.count_drafts(draft, verified.tokens),
             )
-            for tree, draft, verdict, draft_length, (masks, seconds) in zip(
-                search.trees, drafts, verdicts, draft_lengths, works, strict=True
+            for tree, draft, verified, draft_length, (masks, seconds) in zip(
+                search.trees, drafts, verifications, draft_lengths, works, strict=True
             )
         )
         draft_seconds = time.perf_counter() - started - verify_seconds
         passes = tuple(search.passes)
-        return RoundResult(results, draft_seconds, verify_seconds, passes, search.tried)
+        return RoundResult(results, draft_seconds, verify_seconds, passes, search.explored)
 
     def prepare_grammar(
         self, key: str, grammar: str, emitted: Sequence[int] = ()
     ) -> Future[str | None]:
-        """Compiles beside the rounds, and takes in what a resumed request had already emitted.
+        """Compiles beside the rounds, and advances past what a resumed request had emitted.
 
-        Gives why the grammar cannot be used, if so.
+        The future gives the reason why the grammar cannot be used, or None.
         """
         return self.grammars.prepare(key, grammar, emitted)
 
@@ -185,11 +153,12 @@ def _reader(
 def _checked_target(
     spec: RankSpec, reader: ShardReader, backend: Backend
 ) -> tuple[ModelRunner, bool, list[str]]:
-    """The target on the first ops that may be used, whether they are exact, and any warnings."""
+    """The target on the first ops that pass the check, whether they are exact, and warnings."""
     model = Decoder(reader)
+    taps = spec.draft.taps_in(spec.target.config) if spec.draft else ()
     warnings: list[str] = []
     for name, ops in backend.candidates():
-        target = ModelRunner(ops, model, spec.limits, taps_of(spec))
+        target = ModelRunner(ops, model, spec.limits, taps)
         fault = warmup.find_fault(target, reader.matrices)
         if fault is None:
             return target, True, warnings
@@ -199,6 +168,30 @@ def _checked_target(
             return target, False, warnings
         warnings.append(f"{failure}. Using the next exact kernels; --allow-inexact would keep it")
     raise SetupError(f"no kernel set keeps results exact on this machine: {failure}")
+
+
+def _load_drafter(spec: RankSpec, reader: ShardReader, target: ModelRunner) -> Drafter:
+    draft, limits = reader.checkpoint, spec.limits.for_drafter
+    if draft.dflash:
+        network = DFlash(reader, draft.dflash, target.model)
+        kind = RowByRowDrafter if network.has_row_heads else DFlashDrafter
+        return kind(target.ops, network, target.tapped, limits)
+    if isinstance(draft.drafter, MtpConfig):
+        mtp = Mtp(reader, draft.drafter, target.model)
+        return ChainDrafter(target.ops, mtp, target.tapped, limits)
+    if isinstance(draft.drafter, Eagle3Config):
+        eagle = Eagle3(reader, draft.drafter, target.model)
+        return ChainDrafter(target.ops, eagle, target.tapped, limits)
+    model = Decoder(reader)
+    limits = spec.limits if spec.drafts_itself else limits
+    # A draft model that has fallen behind also has committed tokens to read.
+    catch_up_rows = CATCH_UP_TOKENS + limits.sequences
+    limits = replace(limits, prefill_tokens=limits.prefill_tokens + catch_up_rows)
+    if spec.drafts_itself:
+        return SelfDrafter(ModelRunner(target.ops, model, limits, cache=target.cache))
+    return ModelDrafter(
+        ModelRunner(target.ops, model, limits, ids_below=target.model.config.vocab_size)
+    )
 
 
 def _fingerprint(spec: RankSpec, backend: Backend, numerics: str) -> str:

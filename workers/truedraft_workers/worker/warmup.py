@@ -1,6 +1,6 @@
-"""Times passes at start-up, for `--width auto` to begin with, and to estimate the speed-up.
+"""The passes that a rank runs before it serves: a check of batch invariance, and then timings.
 
-The start-up check: does a row's result depend on anything but the row and its context?
+The timings are where the cost model of `--width auto` and the speed-up metric start from.
 """
 
 import math
@@ -15,7 +15,7 @@ import torch
 from truedraft_workers.config.sharding import PANEL_COLUMNS, split
 from truedraft_workers.distributed.communicator import Alone
 from truedraft_workers.executor.model_runner import ModelRunner
-from truedraft_workers.layers.batch import Feed, rehearsal, varied_tokens
+from truedraft_workers.layers.batch import Feed, dummy_feed, varied_tokens
 from truedraft_workers.ops.cpu.ops import CpuOps
 from truedraft_workers.ops.gpu.matmul import DeviceMatrix
 from truedraft_workers.ops.interface import Ops
@@ -31,57 +31,7 @@ from truedraft_workers.spec_decode.drafter import Drafter
 ROWS = (1, 4, 6, 8, 12, 16, 32)
 _LONG_CONTEXT = 4096
 _LONG_CONTEXT_ROWS = 12
-_SKETCH_ROWS = (1, _LONG_CONTEXT_ROWS, 24)
-
-
-def measure_costs(
-    target: ModelRunner, weight_bytes: int, drafter: Drafter | None, limits: Limits
-) -> PassCosts:
-    """Every rank runs the same passes, whatever they take. `weight_bytes` is its own share."""
-    costs = _target_costs(target, weight_bytes, limits, ROWS, repeated=len(ROWS) + 1)
-    if drafter is None:
-        return costs
-    passes = [partial(drafter.time_passes, rows) for rows in ROWS]
-    return replace(costs, draft=Curve(ROWS, tuple(_least_seconds(passes, len(passes)))))
-
-
-def sketch_costs(target: ModelRunner, weight_bytes: int, limits: Limits) -> PassCosts | None:
-    """The few passes that a fixed width's estimate needs. Only the two cheapest are repeated."""
-    if not limits.width:
-        return None
-    rows = tuple(sorted({*_SKETCH_ROWS, min(limits.width + 1, max(ROWS))}))
-    return _target_costs(target, weight_bytes, limits, rows, repeated=2)
-
-
-def _target_costs(
-    target: ModelRunner, weight_bytes: int, limits: Limits, rows: tuple[int, ...], repeated: int
-) -> PassCosts:
-    context = min(_LONG_CONTEXT, limits.context_length - _LONG_CONTEXT_ROWS)
-    shapes = [*((count, 0) for count in rows), (_LONG_CONTEXT_ROWS, context)]
-    feeds = [rehearsal(*shape, target.model.config.vocab_size) for shape in shapes]
-    if not isinstance(target.ops, CpuOps):  # A GPU's first pass of a size builds its graph.
-        repeated = len(feeds)
-    *seconds, long_seconds = _least_seconds([partial(target.run, feed) for feed in feeds], repeated)
-    verify = Curve(rows, tuple(seconds))
-    attention_seconds = max(0.0, long_seconds - verify.at(_LONG_CONTEXT_ROWS))
-    return PassCosts(
-        verify,
-        None,
-        # The rehearsal reads one page over and over, so it says nothing of memory traffic.
-        key_seconds=seconds[0] * target.cache.bytes_per_token / max(weight_bytes, 1),
-        row_key_seconds=attention_seconds / (context * _LONG_CONTEXT_ROWS),
-    )
-
-
-def _least_seconds(passes: Sequence[Callable[[], object]], repeated: int) -> list[float]:
-    """Runs all the passes, and then the first `repeated` of them again."""
-    least = [math.inf] * len(passes)
-    for index in (*range(len(passes)), *range(repeated)):
-        started = time.perf_counter()
-        passes[index]()
-        least[index] = min(least[index], time.perf_counter() - started)
-    return least
-
+_ROUGH_ROWS = (1, _LONG_CONTEXT_ROWS, 24)
 
 # The probe crosses the edge of a page and of an attention segment, behind one page that is read
 # over and over. Its last rows are computed again in passes of these sizes.
@@ -98,7 +48,7 @@ _OTHER_ORDER = 1e-4
 
 
 def with_room_for_probe(limits: Limits, rows: int = _PROBE_TOKENS) -> Limits:
-    """Room for the probe, and for a pass of `rows` outputs."""
+    """Widens the limits to fit the check's passes, and a pass of `rows` outputs."""
     pages = len(set(_PROBE_PAGES))
     return replace(
         limits,
@@ -110,7 +60,7 @@ def with_room_for_probe(limits: Limits, rows: int = _PROBE_TOKENS) -> Limits:
 
 
 def find_fault(target: ModelRunner, matrices: Iterable[PackedMatrix]) -> str | None:
-    """Why the target's ops cannot keep the promise, if so. All ranks run it, and all agree."""
+    """Says why the ops are not batch invariant, if they are not. All ranks run it and agree."""
     if not _rows_are_independent(target):
         return "a row's logits changed with the rows beside it"
     if not _on_every_rank(target.ops, _matches_portable(target.ops, matrices)):
@@ -202,3 +152,55 @@ def _on_every_rank(ops: Ops, holds: bool) -> bool:
         ops.all_gather(votes, split(votes.width, ops.comm.size))
     program.run()
     return bool(votes.tensor.all())
+
+
+def measure_costs(
+    target: ModelRunner, weight_bytes: int, drafter: Drafter | None, limits: Limits
+) -> PassCosts:
+    """Times the target and the drafter. `weight_bytes` is this rank's share of the target.
+
+    Every rank runs the same passes, however long they take, because each pass has gathers.
+    """
+    costs = _target_costs(target, weight_bytes, limits, ROWS, repeated=len(ROWS) + 1)
+    if drafter is None:
+        return costs
+    passes = [partial(drafter.run_dummy_pass, rows) for rows in ROWS]
+    return replace(costs, draft=Curve(ROWS, tuple(_least_seconds(passes, len(passes)))))
+
+
+def measure_rough_costs(target: ModelRunner, weight_bytes: int, limits: Limits) -> PassCosts | None:
+    """Times the few passes that the speed-up metric needs at a fixed width."""
+    if not limits.width:
+        return None
+    rows = tuple(sorted({*_ROUGH_ROWS, min(limits.width + 1, max(ROWS))}))
+    return _target_costs(target, weight_bytes, limits, rows, repeated=2)
+
+
+def _target_costs(
+    target: ModelRunner, weight_bytes: int, limits: Limits, rows: tuple[int, ...], repeated: int
+) -> PassCosts:
+    context = min(_LONG_CONTEXT, limits.context_length - _LONG_CONTEXT_ROWS)
+    shapes = [*((count, 0) for count in rows), (_LONG_CONTEXT_ROWS, context)]
+    feeds = [dummy_feed(*shape, target.model.config.vocab_size) for shape in shapes]
+    if not isinstance(target.ops, CpuOps):  # A GPU's first pass of a size builds its graph.
+        repeated = len(feeds)
+    *seconds, long_seconds = _least_seconds([partial(target.run, feed) for feed in feeds], repeated)
+    verify = Curve(rows, tuple(seconds))
+    attention_seconds = max(0.0, long_seconds - verify.at(_LONG_CONTEXT_ROWS))
+    return PassCosts(
+        verify,
+        None,
+        # The dummy pass reads one page over and over, so it says nothing of memory traffic.
+        key_seconds=seconds[0] * target.cache.bytes_per_token / max(weight_bytes, 1),
+        row_key_seconds=attention_seconds / (context * _LONG_CONTEXT_ROWS),
+    )
+
+
+def _least_seconds(passes: Sequence[Callable[[], object]], repeated: int) -> list[float]:
+    """Runs all the passes, and then the first `repeated` of them again."""
+    least = [math.inf] * len(passes)
+    for index in (*range(len(passes)), *range(repeated)):
+        started = time.perf_counter()
+        passes[index]()
+        least[index] = min(least[index], time.perf_counter() - started)
+    return least

@@ -11,7 +11,7 @@ from truedraft_workers.protocol.sampling_params import SamplingParams
 
 GOOD = 0.8
 GOOD_TOKENS_PER_STEP = 3
-"""Five guesses that are each right four times in five give 3.7, less at the end of an answer."""
+"""Five drafts that are each right four times in five give 3.7, less at the end of an answer."""
 
 
 def over_plain(acceptance, rounds, **load):
@@ -140,7 +140,7 @@ def test_requests_of_width_zero_cost_what_plain_costs(concurrency):
     assert auto == plain
 
 
-def test_requests_of_width_zero_do_not_lower_the_going_rate():
+def test_requests_of_width_zero_do_not_lower_the_value_of_time():
     replica = SimulatedReplica(GOOD)
     replica.serve(200)
     before = replica.cost_model.tokens_per_second
@@ -151,7 +151,7 @@ def test_requests_of_width_zero_do_not_lower_the_going_rate():
 
 def decoding(width):
     state = State((0,), 8)
-    return Step((1,), 9, state, state, True, width, SamplingParams(), guessable=width)
+    return Step((1,), 9, state, state, True, width, SamplingParams(), draftable=width)
 
 
 def test_requests_of_width_zero_do_not_count_against_a_drafter_that_lookup_keeps_idle():

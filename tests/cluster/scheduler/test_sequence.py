@@ -51,7 +51,7 @@ PLAIN = {"has_drafter": False, "width": 0}
 def test_a_request_chooses_its_width(replica, fields, width, looks_up):
     prefill, first_pass, *_ = steps_of(make_request("a", [1, 2], 30, **fields), **replica)
     assert (first_pass.width, bool(first_pass.history)) == (width, looks_up)
-    assert (prefill.guessable, first_pass.guessable) == ((29, 28) if width else (0, 0))
+    assert (prefill.draftable, first_pass.draftable) == ((29, 28) if width else (0, 0))
 
 
 @pytest.mark.parametrize("prompt_tokens", [3, 40])

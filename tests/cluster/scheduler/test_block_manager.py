@@ -1,3 +1,5 @@
+"""Page allocation and the prefix cache."""
+
 import random
 from dataclasses import replace
 
@@ -14,6 +16,7 @@ from tests.support.coordinator import (
     run_requests,
 )
 from tests.support.fake_ranks import FakeRanks, plain_tokens
+from truedraft_cluster.scheduler.block_pool import PagePool, PageTable
 from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -162,7 +165,7 @@ def test_the_audit_finds_a_lost_page_and_a_wrong_count():
     coordinator.send([make_request("a", range(40), 9)])
     coordinator.run_round()
     assert coordinator.audit() == []
-    coordinator.pools["target"].take()
+    coordinator.pools["target"].allocate()
     assert coordinator.audit() == ["target: a page's count differs from its holders"]
 
 
@@ -227,3 +230,27 @@ def test_any_traffic_over_shared_prefixes_gives_solo_answers_and_loses_no_page(s
             assert output.trace == solo.trace[: output.finish.completion_tokens]
         else:
             assert output.answer == solo.answer
+
+
+def test_freed_pages_are_reused_before_untouched_ones():
+    pool = PagePool(1000)
+    first, second, third = PageTable(pool), PageTable(pool), PageTable(pool)
+    first.resize(33)
+    second.resize(1)
+    first.resize(0)
+    third.resize(64)
+    assert second.pages == (3,)
+    assert third.pages == (0, 1, 2, 4)
+
+
+def test_shrinking_a_table_shortens_its_valid_length():
+    table = PageTable(PagePool(4))
+    table.resize(40)
+    table.length = 40
+    table.resize(16)
+    assert (table.pages, table.length) == ((0,), 16)
+
+
+def test_a_pool_never_hands_out_more_than_it_has():
+    with pytest.raises(IndexError):
+        PageTable(PagePool(2)).resize(33)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.drafts import assert_choices_match, decode_questions
 from tests.support.logits import load_reference
@@ -19,16 +20,15 @@ from tests.support.tiny_chains import (
     errors,
     hidden_states_of,
 )
-from tests.workers.markets import MARKETS
 from truedraft_workers.config.drafter import MtpConfig
 from truedraft_workers.loader.checkpoint import open_checkpoint
-from truedraft_workers.protocol.cost_model import PRIORS, network_kind
+from truedraft_workers.protocol.cost_model import PRIORS, network_bucket
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 # The noise that they share makes a random drafter agree with its target now and then.
 JOB = Job(random_prompt(27, 0), 30, SamplingParams(4.0, 0))
 WIDTH = 3
-(DEEP,) = MARKETS["deep"]
+(DEEP,) = COST_MODELS["deep"]
 FULL = pytest.mark.full
 
 VARIANTS = {
@@ -88,7 +88,7 @@ def test_logits_match_at_every_depth_over_rounds_with_rejections(pair_of, varian
     assert max(errors(asked, pair.expected)) < 1e-4
 
 
-def test_first_guesses_are_those_of_transformers_own_loop(pair_of):
+def test_first_drafts_are_those_of_transformers_own_loop(pair_of):
     pair = pair_of("mtp")
 
     @torch.no_grad()
@@ -128,7 +128,7 @@ def test_an_mtp_tap_one_layer_early_fails_the_comparison(pair_of, monkeypatch):
 def test_a_state_paired_with_its_own_token_fails_the_comparison(pair_of, kind):
     pair = pair_of(kind)
 
-    def expected(committed, guesses):
+    def expected(committed, path):
         states = pair.network.states_of(hidden_states_of(pair.model, committed))[:, 1:]
         return pair.network(states, torch.tensor([committed[1:]]))[0][0, -1].detach()
 
@@ -144,13 +144,14 @@ def test_rounded_and_quantized_logits_stay_close(pair_of, kind, quantize, least)
 
 
 @pytest.mark.parametrize("kind", CHAINS)
-@pytest.mark.parametrize(("market", "tp"), [("changing", 3), pytest.param("deep", 1, marks=FULL)])
-def test_every_node_of_a_tree_has_its_own_state(pair_of, kind, market, tp):
+@pytest.mark.parametrize(("costs", "tp"), [("changing", 3), pytest.param("deep", 1, marks=FULL)])
+def test_every_node_of_a_tree_has_its_own_state(pair_of, kind, costs, tp):
     pair = pair_of(kind)
     jobs = [Job(random_prompt(9 + seed, seed), 20, SamplingParams(2.5, seed)) for seed in range(2)]
-    # Equal odds make wide trees, however sure the drafter is.
+    # Equal acceptance rates make wide trees, however sure the drafter is.
     cost_model = [
-        replace(each, odds=(*PRIORS[:2], *[0.25] * len(PRIORS))) for each in MARKETS[market]
+        replace(each, acceptance_rates=(*PRIORS[:2], *[0.25] * len(PRIORS)))
+        for each in COST_MODELS[costs]
     ]
     rounds, asked = run(pair, jobs, tp, width=12, cost_model=cost_model)
     assert max(errors(asked, pair.expected)) < 1e-4
@@ -162,28 +163,28 @@ def test_every_node_of_a_tree_has_its_own_state(pair_of, kind, market, tp):
         for node, token in zip(round_.tree.path(round_.tokens), round_.tokens[:-1], strict=False)
         if node.choices
     )
-    assert runners_up > 1, "later guesses must come from states of displaced rows"
+    assert runners_up > 1, "later drafts must come from states of displaced rows"
 
 
 @pytest.mark.parametrize("kind", CHAINS)
-def test_it_goes_on_from_lookup_s_guesses_with_its_own_confidences(pair_of, kind):
+def test_it_goes_on_from_lookup_s_drafts_with_its_own_confidences(pair_of, kind):
     pair, job = pair_of(kind), Job(random_prompt(20, 0), 16)
     with LocalRanks(pair.target, None, LIMITS, dtype="float32") as ranks:
         (plain,) = decode(ranks, [job])
     lookup = {job: (*job.prompt, *plain.tokens[:7], 0, *plain.tokens[8:])}
-    odds = list(PRIORS)
+    acceptance_rates = list(PRIORS)
     for length in range(1, 10):
-        odds[network_kind(0.0, length, lookup_agrees=True)] = 0.9
-    cost_model = [replace(DEEP, odds=tuple(odds))]
+        acceptance_rates[network_bucket(0.0, length, lookup_agrees=True)] = 0.9
+    cost_model = [replace(DEEP, acceptance_rates=tuple(acceptance_rates))]
     rounds, asked = run(pair, [job], width=8, cost_model=cost_model, lookup=lookup)
     assert len(rounds) < 8
-    assert any(each.guesses == tuple(plain.tokens[1:4]) for each in asked)
+    assert any(each.path == tuple(plain.tokens[1:4]) for each in asked)
     for each in asked:
-        assert_choices_match(each.choices, pair.expected(each.committed, each.guesses))
+        assert_choices_match(each.choices, pair.expected(each.committed, each.path))
 
 
 @pytest.mark.parametrize("kind", CHAINS)
-def test_a_round_takes_one_pass_for_each_guess_of_a_chain(pair_of, kind):
+def test_a_round_takes_one_pass_for_each_draft_of_a_chain(pair_of, kind):
     pair, rounds = pair_of(kind), []
     jobs = [replace(JOB, sampling=SamplingParams(8.0, seed)) for seed in range(3)]
     with LocalRanks(pair.target, pair.draft, LIMITS) as ranks:
