@@ -1,6 +1,6 @@
 """Reads prompts files: JSON Lines, a JSON array, or text with a prompt on each line.
 
-A file is JSON if its name says so or if it starts like JSON, and otherwise it is text. A file that
+A file is JSON if its name says so or if it looks like JSON, and otherwise it is text. A file that
 could be either is refused. `prompt_options` interprets the keys of a JSON record.
 """
 
@@ -101,10 +101,10 @@ def read_prompts(path: Path) -> list[Prompt]:
     if path.suffix.lower() in _TABLE_SUFFIXES:
         raise CommandError(f"{path} is a table: save it as JSON Lines, or as a prompt a line")
     name, text = _name_of(path), read_text(path)
-    first_line = text.lstrip().partition("\n")[0].rstrip()
-    starts_like_json = _JSON_OPENING.match(first_line) or _JSON_LINE.match(first_line)
-    is_json = path.suffix.lower() in _JSON_SUFFIXES or starts_like_json
-    prompts = _read_json(name, text) if is_json else _read_lines(name, text)
+    # Spaces at the end of a line are invisible in an editor, and would change the tokens.
+    lines = {n: line.rstrip() for n, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or _looks_like_json(list(lines.values()))
+    prompts = _read_json(name, text) if is_json else _read_lines(name, lines)
     if not prompts:
         raise CommandError(f"{name} holds no prompts")
     return prompts
@@ -132,15 +132,11 @@ def _name_of(path: Path) -> str:
     return "standard input" if path == STDIN else str(path)
 
 
-def _read_lines(name: str, text: str) -> list[Prompt]:
-    # Spaces at the end of a line are invisible in an editor, and would change the tokens.
-    lines = {n: line.rstrip() for n, line in enumerate(text.split("\n"), start=1) if line.strip()}
-    for number, line in lines.items():
-        if _JSON_LINE.match(line):
-            raise CommandError(
-                f"{name} line {number}: starts like JSON, but the lines before it are plain text; "
-                'remove those, or write each line as {"prompt": "..."}'
-            )
+def _looks_like_json(lines: list[str]) -> bool:
+    return any(map(_JSON_OPENING.match, lines[:1])) or any(map(_JSON_LINE.match, lines))
+
+
+def _read_lines(name: str, lines: dict[int, str]) -> list[Prompt]:
     if lines and all(map(_QUOTED.fullmatch, lines.values())):
         raise CommandError(
             f"{name} has every line in quotes, which may or may not be part of the prompt: "

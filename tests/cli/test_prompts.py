@@ -88,6 +88,10 @@ def test_any_text_survives_json_lines(tmp_path_factory, prompts):
     assert read(tmp_path_factory.getbasetemp(), "\n".join(lines)) == prompts
 
 
+def test_json_lines_may_start_with_a_string(tmp_path):
+    assert read(tmp_path, '"a"\n{"prompt": "b"}') == ["a", "b"]
+
+
 def test_joined_files_may_have_several_byte_order_marks(tmp_path):
     assert read(tmp_path, '\ufeff{"prompt": "a"}\n\ufeff{"prompt": "b"}\n') == ["a", "b"]
 
@@ -110,9 +114,9 @@ def test_a_later_line_of_plain_text_may_quote_json(tmp_path, line):
         ('{"prompt": "cut short', "line 1, column 12: not valid JSON"),
         ('{"prompt": "a"}\n\nplain text', "line 3, column 1: not valid JSON"),
         ('{"prompt": "a"}\n# a comment', "(Expecting value at '# a comment')"),
-        ('# a comment\n{"id": 1, "prompt": "a"}', "line 2: starts like JSON"),
-        ('// mine\n[\n"a"\n]', "line 2: starts like JSON"),
-        ('```json\n["a", "b"]\n```', "line 2: starts like JSON"),
+        ('# a comment\n{"id": 1, "prompt": "a"}', "line 1, column 1: not valid JSON"),
+        ('// mine\n[\n"a"\n]', "line 1, column 1: not valid JSON"),
+        ('```json\n["a", "b"]\n```', "line 1, column 1: not valid JSON"),
         ("{'prompt': 'a'}", "line 1, column 2: not valid JSON"),
         ("{prompt: a}", "line 1, column 2: not valid JSON"),
         ("{id: 1, prompt: a}", "line 1, column 2: not valid JSON"),

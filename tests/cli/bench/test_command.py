@@ -1,6 +1,7 @@
 import json
 import socket
 from contextlib import contextmanager
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -108,6 +109,15 @@ def test_a_run_is_saved_and_reported_again(truedraft, bench, prompts, saved, tmp
     again = truedraft("bench", *("--from", saved) * 2, "--baseline", "[b]", "--chart", png)
     assert again.stdout.count("against [b]") == 8
     assert png.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_report_of_an_earlier_release_still_opens(truedraft):
+    result = truedraft("bench", "--from", Path(__file__).parent / "stored/format-1.json")
+    rows = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert (result.status, result.errors) == (0, [])
+    assert rows[0] == "AMD EPYC, 2 cores; greedy, raw, up to 5 tokens"
+    assert any(row.startswith("peer 255.6 1.57") and row.endswith("1/1 0/1") for row in rows)
+    assert any(row.startswith("ours 2.00 4.68 7.22") for row in rows)
 
 
 def test_each_url_gets_its_own_model_body_and_key(bench, openai, saved, monkeypatch):
