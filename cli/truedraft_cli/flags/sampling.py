@@ -17,7 +17,7 @@ from truedraft._requests import encode_request
 from truedraft_cli.flags.groups import FlagGroup, check_range, field_name, flag_group, flag_name
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import Messages, Prompt, read_text
-from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingOption
 
 PromptsFile = Annotated[
     list[Path] | None,
@@ -39,6 +39,12 @@ def _flag(help_text: str, metavar: str, **settings: Any) -> Any:
     return typer.Option(help=help_text, metavar=metavar, rich_help_panel="Answer", **settings)
 
 
+def _numeric_flag(option: SamplingOption) -> Any:
+    if option.kind is int:
+        return _flag(option.help, "N", min=int(option.low))
+    return _flag(option.help, "X")
+
+
 if TYPE_CHECKING:
     _NumericFlags = FlagGroup
 else:
@@ -46,7 +52,7 @@ else:
     _NumericFlags = flag_group(
         "_NumericFlags",
         {
-            name: Annotated[each.kind | None, _flag(each.help, "N" if each.kind is int else "X")]
+            name: Annotated[each.kind | None, _numeric_flag(each)]
             for name, each in SAMPLING_OPTIONS.items()
             if name != "temperature"
         },
