@@ -57,7 +57,7 @@ def sequences(outputs, requests=REQUESTS):
     }
 
 
-@pytest.mark.parametrize("kind", [OracleDrafter, TreeOracleDrafter], ids=["chains", "trees"])
+@pytest.mark.parametrize("kind", sampled([OracleDrafter, TreeOracleDrafter], TreeOracleDrafter))
 def test_a_rejection_at_every_position_leaves_no_trace(published, plain, family, kind):
     expected, period = plain(family), 5
     oracle = kind(sequences(expected))
@@ -105,7 +105,7 @@ def test_ranks_without_shared_memory(published, plain, family):
         assert answers(run_requests(coordinator, REQUESTS[1:2])) == answers(plain(family)[1:2])
 
 
-@pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.parametrize("prefix_cache", sampled([True, False], True))
 def test_preemption(published, plain, family, prefix_cache):
     requests = [replace(REQUESTS[1], id=name, cache_salt=name) for name in "abcd"]
     sizes = {"context_length": 128, "kv_cache_tokens": 176, "prefix_cache": prefix_cache}

@@ -1,5 +1,6 @@
 """Every machine and kernel set gives the committed bytes."""
 
+import itertools
 import json
 
 import pytest
@@ -23,8 +24,16 @@ def test_the_digests_belong_to_this_numerics_version():
     assert GOLDEN["cases"].keys() == CASES.keys()
 
 
-@pytest.mark.parametrize("kernel_set", kernel_sets.available())
-@pytest.mark.parametrize("case", CASES)
+def cases_on_kernel_sets():
+    """Every case runs on the best set by default, and the slower sets take the cases in turn."""
+    sets = kernel_sets.available()
+    for case, in_turn in zip(CASES, itertools.cycle(sets)):
+        for kernel_set in sets:
+            marks = [] if kernel_set in (sets[0], in_turn) else [pytest.mark.full]
+            yield pytest.param(case, kernel_set, marks=marks)
+
+
+@pytest.mark.parametrize(("case", "kernel_set"), list(cases_on_kernel_sets()))
 def test_output_equals_the_golden_digests(checkpoints, case, kernel_set):
     assert digests(checkpoints[case], case, kernel_set) == GOLDEN["cases"][case]
 

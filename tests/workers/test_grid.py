@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, decode_alone, random_prompt
-from tests.support.grid import grid
+from tests.support.grid import grid, sampled
 from tests.support.oracle import OracleDrafter, TreeOracleDrafter, other_than
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import FAMILIES
@@ -170,7 +170,7 @@ def test_an_adaptive_cell_equals_plain(start, cell):
     ("prompts", "tokens"), [(4, 32), pytest.param(50, 256, marks=pytest.mark.full)]
 )
 @pytest.mark.parametrize("quantize", QUANTIZATIONS)
-@pytest.mark.parametrize("dtype", CROSSED["dtype"])
+@pytest.mark.parametrize("dtype", sampled(CROSSED["dtype"], "auto"))
 def test_many_long_greedy_outputs_equal_plain(model_of, dtype, quantize, prompts, tokens):
     """A rare near tie shows only over many prompts."""
     jobs = [Job(random_prompt(5 + seed, seed), tokens) for seed in range(prompts)]
@@ -185,12 +185,8 @@ def test_many_long_greedy_outputs_equal_plain(model_of, dtype, quantize, prompts
             check_drafts("model", outputs)
 
 
-@pytest.mark.parametrize(
-    "drafter", [pytest.param(d, marks=pytest.mark.full) if d in CHAINS else d for d in DRAFTERS[1:]]
-)
-@pytest.mark.parametrize(
-    "family", [FAMILIES[0], *(pytest.param(f, marks=pytest.mark.full) for f in FAMILIES[1:])]
-)
+@pytest.mark.parametrize("drafter", sampled(DRAFTERS[1:], "dflash", "tree"))
+@pytest.mark.parametrize("family", sampled(FAMILIES, FAMILIES[0]))
 def test_every_width_equals_plain(start, family, drafter):
     with start(family, drafter) as (ranks, expected):
         lookup = misquoted(expected) if drafter == "lookup" else None
@@ -201,11 +197,12 @@ def test_every_width_equals_plain(start, family, drafter):
                 check_drafts(drafter, outputs)
 
 
+@pytest.mark.parametrize("chunks", sampled([(3, 16, 17, 245), (1, 2, 15, 64)], (3, 16, 17, 245)))
 @pytest.mark.parametrize("drafter", ["model", "dflash", *CHAINS])
-def test_every_prefill_chunk_gives_the_same_output_and_acceptance(start, drafter):
+def test_every_prefill_chunk_gives_the_same_output_and_acceptance(start, drafter, chunks):
     with start("qwen3", drafter) as (ranks, expected):
         accepted = [output.accepted for output in decode(ranks, JOBS, width=4)]
-        for chunk in (1, 2, 3, 15, 16, 17, 64, 245):
+        for chunk in chunks:
             outputs = decode(ranks, JOBS, width=4, chunk=chunk)
             assert outputs == expected, chunk
             assert [output.accepted for output in outputs] == accepted, chunk

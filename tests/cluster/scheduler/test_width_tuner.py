@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.support.grid import sampled
 from tests.support.simulated import SimulatedReplica, costs_of, draft_seconds, verify_seconds
 from truedraft_cluster.scheduler.width_tuner import WidthTuner
 from truedraft_workers.protocol.plan import RoundResult, State, Step, StepResult
@@ -32,7 +33,7 @@ def test_a_poor_drafter_is_no_loss_where_a_fixed_width_is():
     )
 
 
-@pytest.mark.parametrize("concurrency", [1, 4, 16, 64])
+@pytest.mark.parametrize("concurrency", sampled([1, 4, 16, 64], 1, 16))
 def test_a_useless_drafter_costs_under_five_percent(concurrency):
     assert over_plain(0, 200, concurrency=concurrency, max_tokens=50) > 0.95
 

@@ -9,6 +9,7 @@ from dflash.model import DFlashDraftModel, extract_context_feature
 from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.drafts import assert_choices_match, decode_rounds, decode_trees, nodes_below
+from tests.support.grid import sampled
 from tests.support.logits import error_over_range, load_reference
 from tests.support.ranks import LocalRanks
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -56,7 +57,7 @@ def rounds_of(target, draft, job=JOB, tp=1, width=WIDTH, dtype="float32"):
         return decode_rounds(ranks, job, width=width, chunk=11)[1]
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("tp", sampled([1, 2], 2))
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_the_package_s_over_rounds_with_rejections(tiny, tiny_dflash, variant, tp):
     target = tiny("qwen3")
@@ -89,7 +90,7 @@ def test_by_default_logits_are_close_to_the_package_s(tiny, tiny_dflash):
     assert max(errors(target, draft, rounds_of(target, draft, dtype="auto"))) < 1e-2
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("tp", sampled([1, 2], 2))
 def test_greedy_drafts_and_confidences_come_from_those_logits(tiny, tiny_dflash, tp):
     target = tiny("qwen3")
     draft = tiny_dflash(target, **VARIANTS["softcap"])
@@ -110,7 +111,7 @@ def test_a_batch_accepts_what_its_requests_accept_alone(tiny, tiny_dflash):
     assert all(0 < output.accepted < output.proposed for output in alone)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("tp", sampled([1, 2], 2))
 def test_a_tree_has_the_block_s_choices_at_every_node(tiny, tiny_dflash, tp):
     # With so few ids, a random drafter's runners-up are often right.
     target = tiny("qwen3", vocab_size=5, seed=5)

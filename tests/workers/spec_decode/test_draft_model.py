@@ -8,6 +8,7 @@ import torch
 from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.drafts import assert_choices_match, decode_rounds, decode_trees, nodes_below
+from tests.support.grid import sampled
 from tests.support.logits import error_over_range, load_reference, reference_logits
 from tests.support.ranks import LocalRanks
 from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, Plan, State, Step
@@ -53,7 +54,7 @@ def test_a_batch_accepts_what_its_requests_accept_alone(tiny):
     assert all(0 < output.accepted < output.proposed for output in alone)
 
 
-@pytest.mark.parametrize("tp", [1, 3])
+@pytest.mark.parametrize("tp", sampled([1, 3], 3))
 @pytest.mark.parametrize(("target_ids", "draft_ids"), [(260, 256), (256, 260), (256, 400)])
 def test_differently_padded_vocabularies_equal_plain(tiny, target_ids, draft_ids, tp):
     target = tiny(vocab_size=target_ids, num_hidden_layers=1)
@@ -123,7 +124,7 @@ def moved_drafts(rounds):
     )
 
 
-@pytest.mark.parametrize("tp", [1, 3])
+@pytest.mark.parametrize("tp", sampled([1, 3], 3))
 @pytest.mark.parametrize("costs", ["deep", "changing"])
 def test_choices_at_every_node_are_the_model_s_own(pair, costs, tp):
     jobs = greedy_jobs([5, 244], 32)

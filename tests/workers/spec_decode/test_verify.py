@@ -9,6 +9,7 @@ import pytest
 from tests.support.constant import constant_model
 from tests.support.coordinator import make_coordinator, make_request, run_requests
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
+from tests.support.grid import sampled
 from tests.support.oracle import OracleDrafter, TreeOracleDrafter, other_than
 from tests.support.ranks import LocalRanks
 from truedraft_workers.protocol.plan import State, Step
@@ -32,7 +33,7 @@ def decode_plainly(ranks, prompt_tokens, max_tokens):
     return job, plain, (*job.prompt, *plain.tokens)
 
 
-@pytest.mark.parametrize("edge", [16, 32, 64, 96, 256, 512])
+@pytest.mark.parametrize("edge", sampled([16, 32, 64, 96, 256, 512], 16, 64, 256))
 def test_a_position_is_the_same_in_decode_verify_and_prefill(ranks, edge):
     job, plain, sequence = decode_plainly(ranks, edge - 9, 19)
     ranks.use_drafter(lambda: OracleDrafter([sequence]))
