@@ -12,8 +12,7 @@ from torch.nn.functional import pad
 
 from truedraft_workers import _native
 from truedraft_workers.config.model import Quantization
-from truedraft_workers.config.sharding import BLOCK_DEPTH as BLOCK_DEPTH
-from truedraft_workers.config.sharding import PANEL_COLUMNS
+from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
 from truedraft_workers.quantization.codecs import QuantizedRows
 from truedraft_workers.quantization.formats import FORMATS, WeightFormat
 from truedraft_workers.utils.arena import Arena
@@ -78,10 +77,6 @@ class PackedMatrix:
     """[panels, 32] in fp32."""
     depth: int
     format: WeightFormat
-
-    @property
-    def quantization(self) -> str | None:
-        return self.format.name if self.format.is_quantized else None
 
     @property
     def blocks(self) -> int:

@@ -102,7 +102,7 @@ def _matches_portable(ops: Ops, matrices: Iterable[PackedMatrix]) -> bool:
     generator = torch.Generator().manual_seed(0)
     count = Count(max(_ROW_COUNTS))
     repeated = torch.arange(count.capacity) % _DISTINCT_ROWS
-    kinds = {(m.depth, m.panels.dtype, m.quantization): m for m in matrices if m.padded_outputs}
+    kinds = {(m.depth, m.format): m for m in matrices if m.padded_outputs}
     for matrix in kinds.values():
         panel = matrix.outputs(range(PANEL_COLUMNS))
         x = Rows(torch.randn(_DISTINCT_ROWS, panel.depth, generator=generator)[repeated], count)

@@ -180,7 +180,7 @@ class VendorOps(CpuOps):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        if weight.quantization:
+        if weight.format.is_quantized:
             super().matmul(x, weight, out, epilogue, limit)
             return
         dense = weight.unpack().float() if self.dtype == "float32" else weight.unpack()

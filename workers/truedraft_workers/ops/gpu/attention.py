@@ -4,7 +4,7 @@ import torch
 
 from truedraft_workers.config.attention import NO_WINDOW, Window
 from truedraft_workers.config.kv_cache import KvStore
-from truedraft_workers.config.sharding import heads_read_by
+from truedraft_workers.config.sharding import BLOCK_DEPTH, heads_read_by
 from truedraft_workers.ops.gpu.discovery import ATTENTION_SPLITS, SCORED_ROWS, split_floats
 from truedraft_workers.ops.gpu.kernels import attention, latent_attention, recurrent
 from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
@@ -21,7 +21,6 @@ from truedraft_workers.ops.operands import (
     Slots,
     window_limits,
 )
-from truedraft_workers.quantization.packed import BLOCK_DEPTH
 
 _TILE_ELEMENTS = 8192
 """The size of a tile of 16-bit keys that fits in shared memory beside the values and queries."""
