@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from tests.support.decoding import LIMITS, Job, random_prompt
-from tests.support.grid import sampled
+from tests.support.grid import grid, sampled
 from tests.support.logits import decode_logits, error_over_range
 from tests.support.published import save_published
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import save_byte_tokenizer
-from tests.support.tiny_families import family_model, oracle_logits, shared_model
+from tests.support.tiny_families import HARD_FAMILIES, family_model, oracle_logits, shared_model
 from truedraft_workers.loader.checkpoint import open_checkpoint
 
 # Past the windows, the indexers' budgets, many compressor groups and an attention segment.
@@ -75,12 +75,16 @@ def test_options_are_followed(family, overrides, tmp_path):
     assert error(save_published(tmp_path, family, model, **overrides), model) < 2e-5
 
 
-@pytest.mark.parametrize("spec", [{}, {"kv_dtype": "int8"}, {"quantize": "int8"}], ids=str)
-def test_coarser_formats_stay_close(published, family, spec):
+COARSER = {"bf16": {}, "int8 kv": {"kv_dtype": "int8"}, "int8": {"quantize": "int8"}}
+
+
+@pytest.mark.parametrize("cell", grid({"family": HARD_FAMILIES, "form": COARSER}, {}))
+def test_coarser_formats_stay_close(published, cell):
     """Rounding can change a choice of experts or keys, so single rows may be further off.
 
     A mistake in a format puts the usual row off by half its range.
     """
+    family, spec = cell["family"], COARSER[cell["form"]]
     with LocalRanks(open_checkpoint(str(published(family))), None, LIMITS, **spec) as ranks:
         sequence, logits = decode_logits(ranks, SHORT)
     expected = oracle_logits(shared_model(family), sequence[:-1])

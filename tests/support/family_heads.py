@@ -3,6 +3,8 @@
 An MTP head is a model of one layer, whose input is made of a token and a state.
 """
 
+import functools
+
 import torch
 from torch import nn
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
@@ -139,10 +141,18 @@ class V4DSpark(_V4Stored):
             "dspark_target_layer_ids": [1, 3],
             "dspark_markov_rank": 24,
         }
+        # All the paths through a block share its states.
+        self._states = functools.cache(self._run_block)
 
     @torch.no_grad()
     def expected(self, committed, proposed, drafts):
         """The logits after `proposed`, and the probability that their best token is accepted."""
+        state = self._states(tuple(committed), drafts)[len(proposed)]
+        before = self.markov_head.markov_w1.weight[(committed[-1], *proposed)[-1]]
+        logits = self._head(self.body.norm(state)) + self.markov_head.markov_w2(before)
+        return logits, float(self.confidence_head.proj(torch.cat([state, before])).sigmoid())
+
+    def _run_block(self, committed, drafts):
         streams = self.streams_after(committed[:-1])
         taps = torch.cat([streams[layer].mean(dim=2) for layer in (1, 3)], dim=-1)
         context = self.main_norm(self.main_proj(taps))[0, -self.body.config.sliding_window :]
@@ -157,10 +167,7 @@ class V4DSpark(_V4Stored):
             write, mix, read = layer.ffn_hc(x)
             update = layer.mlp(layer.post_attention_layernorm(read))
             x = write[..., None] * update[:, :, None] + mix.mT @ x
-        state = self.body.hc_head(x)[0, len(proposed)]
-        before = self.markov_head.markov_w1.weight[(committed[-1], *proposed)[-1]]
-        logits = self._head(self.body.norm(state)) + self.markov_head.markov_w2(before)
-        return logits, float(self.confidence_head.proj(torch.cat([state, before])).sigmoid())
+        return self.body.hc_head(x)[0]
 
 
 def _attend(attention, x, context, turn):
