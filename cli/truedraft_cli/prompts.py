@@ -67,12 +67,16 @@ def read_text(path: Path) -> str:
         raise CommandError("cannot read standard input: it is closed")
     try:
         data = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
-        return _LINE_END.sub("\n", data.decode("utf-8-sig"))
+        text = _LINE_END.sub("\n", data.decode("utf-8-sig"))
     except OSError as error:
         raise CommandError(f"cannot read {name}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
         raise CommandError(f"{name} line {line}: not UTF-8 text; save it as UTF-8") from error
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise CommandError(f"{name} line {line}: has a NUL byte, as UTF-16 does; save it as UTF-8")
+    return text
 
 
 def typed_text(argument: str) -> str:

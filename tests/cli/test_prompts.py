@@ -138,6 +138,7 @@ def test_a_later_line_of_plain_text_may_quote_json(tmp_path, line):
         pytest.param('{"id": ' + "1" * 10**4 + "}", "a number too long", id="long"),
         ("[]", "holds no prompts"),
         (b"a\rb\r\xe9", "line 3: not UTF-8 text"),
+        (b"tea\n" + "coffee\n".encode("utf-16-le"), "line 2: has a NUL byte"),
         (b"tea\n" + "coffee\n".encode("utf-16"), "line 2: not UTF-8 text"),
         (b"\xef\xbb\xbfa\nb\n\xe9", "line 3: not UTF-8 text"),
         (
