@@ -118,8 +118,6 @@ class _ResponseFormat(_NamedSchema):
             raise missing("json_schema")
         nested = self.json_schema or self
         schema = nested.schema_ or self.schema_
-        if self.schema_ not in (None, schema):
-            raise FieldError("differs from json_schema.schema: give only one of them", "schema")
         return JsonSchema(schema, self.strict or nested.strict) if schema else JsonObject()
 
 
