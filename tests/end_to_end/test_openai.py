@@ -139,12 +139,19 @@ def test_refusals_are_the_packages_own_errors(chat, asked):
     assert (missing.value.code, bad.value.param) == ("model_not_found", "top_p")
 
 
-def test_closing_a_stream_frees_the_server(server, chat, asked):
+def test_closing_a_stream_cancels_its_request(server, chat, asked):
+    def cancellations():
+        return server.metric("truedraft_finished_requests_total", reason="cancelled")
+
+    wait_until(lambda: server.metric("truedraft_running_requests") == 0)
+    before = cancellations()
     with chat.create(**asked, stream=True, extra_body={"ignore_eos": True}) as stream:
         next(stream)
         wait_until(lambda: server.metric("truedraft_running_requests") == 1)
 
     wait_until(lambda: server.metric("truedraft_running_requests") == 0)
+    # A tiny model can reach the end of its context while we wait, which frees the server too.
+    assert cancellations() == before + 1
 
 
 def test_sglangs_route_reports_speculation(web):
