@@ -6,8 +6,8 @@ import pytest
 from openai.types import Model, completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
-from tests.support.web import CHAT, COMPLETIONS, HI, conforms, error_of
-from truedraft_workers.protocol.sampling_params import SamplingParams
+from tests.support.web import CHAT, COMPLETIONS, GENERATE, HI, conforms, error_of
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 
 PROMPTS = {CHAT: {"messages": HI}, COMPLETIONS: {"prompt": "hi"}}
 SCHEMA = {"type": "object", "properties": {"colour": {"type": "string"}}}
@@ -205,3 +205,18 @@ def test_the_one_model_is_listed_and_others_are_not_found(web):
     errors = [web.refusal(path, 404, model="gpt", **PROMPTS[path]) for path in PROMPTS]
     for error in [*errors, error_of(web.http.get("/v1/models/gpt"), 404)]:
         assert (error["code"], error["param"]) == ("model_not_found", "model")
+
+
+@pytest.mark.parametrize("name", SAMPLING_OPTIONS)
+def test_every_dialect_takes_every_sampling_option_under_each_of_its_names(web, name):
+    option = SAMPLING_OPTIONS[name]
+    value = 7 if option.kind is int else (option.low + 3 * min(option.high, 1)) / 4
+    for spelling in (name, *option.aliases):
+        given = {"temperature": 1, spelling: value}
+        web.chat(**given)
+        web.complete(**given)
+        web.answer(GENERATE, text="hi", sampling_params=given)
+        too_low = web.refusal(GENERATE, text="hi", sampling_params={spelling: option.low - 1})
+
+        assert [getattr(web.replica.next_arrival().sampling, name) for _ in range(3)] == [value] * 3
+        assert too_low["param"] == f"sampling_params.{spelling}"

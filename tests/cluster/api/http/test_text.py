@@ -17,8 +17,14 @@ from truedraft_cluster.protocol.engine import Update
 from truedraft_cluster.scheduler.sequence import Output
 from truedraft_workers.config.checkpoint import GenerationConfig
 
+# One byte-level tokenizer and one with SentencePiece's spaces stand for the others by default.
+SAMPLE = ("smollm2", "llama2")
+TOKENIZERS = [
+    pytest.param(name, marks=() if name in SAMPLE else pytest.mark.full) for name in NAMES
+]
 
-@pytest.fixture(scope="module", params=NAMES)
+
+@pytest.fixture(scope="module", params=TOKENIZERS)
 def served(request, tmp_path_factory):
     """`.complete(prompt, ids)` has the model answer with those ids."""
     folder = tokenizer_folder(request.param, tmp_path_factory.mktemp("tokenizer"))
