@@ -1,7 +1,7 @@
 """Threads that parse requests and encode answers, so that large ones never hold up small ones."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ INLINE_BYTES = 2**14
 """Parsing this much takes about a millisecond, and a thread would only add delay."""
 
 _LARGE_BYTES = 2**18
+_ITEMS_PER_TURN = 16
 # One thread each, because every busy thread takes its turn at the GIL before the event loop does,
 # and a request can take over ten times its size while it is parsed.
 _PARSER = ThreadPoolExecutor(1, "parser")
@@ -28,6 +29,14 @@ async def parse(size: int, work: Callable[[], _T]) -> _T:
 async def write(work: Callable[[], _T], large: bool) -> _T:
     """Makes the bytes of an answer."""
     return await in_thread(_WRITERS, work) if large else work()
+
+
+async def in_turns(items: Iterable[_T]) -> AsyncIterator[_T]:
+    """For work on each request of a batch that must stay on the event loop. Others run between."""
+    for count, item in enumerate(items):
+        if count and count % _ITEMS_PER_TURN == 0:
+            await asyncio.sleep(0)
+        yield item
 
 
 async def in_thread(threads: ThreadPoolExecutor, work: Callable[[], _T]) -> _T:

@@ -140,8 +140,9 @@ class Service:
         They belong to the account's tenant. Unless they `stream`, a delta may hold many rounds.
         """
         if account:
-            requests = [replace(request, tenant=account.tenant) for request in requests]
-        seeds = _check_batch(requests)
+            each = executors.in_turns(requests)
+            requests = [replace(request, tenant=account.tenant) async for request in each]
+        seeds = await _check_batch(requests)
         with ExitStack() as places:
             # Admission comes first, so that it bounds the backlog of tokenizing too.
             handles: list[RequestHandle] = []
@@ -155,7 +156,8 @@ class Service:
                 with _naming_index(index, requests):
                     process = partial(self._process, requests[index], handle, seeds[index])
                     outcomes.append(await handle.unless_ended(process))
-            yield list(map(self._start, requests, handles, seeds, outcomes))
+            ready = executors.in_turns(zip(requests, handles, seeds, outcomes, strict=True))
+            yield [self._start(*arguments) async for arguments in ready]
 
     def abort(self, request_id: str, tenant: str = "") -> bool:
         """Whether the tenant had it in flight. Its choices end with the reason `abort`."""
@@ -258,7 +260,7 @@ async def _deltas(
             yield parser.feed(index, update)
 
 
-def _check_batch(requests: Sequence[GenerationRequest]) -> list[int]:
+async def _check_batch(requests: Sequence[GenerationRequest]) -> list[int]:
     """Returns each request's seed."""
     if not requests:
         raise InvalidRequestError("the batch is empty")
@@ -267,7 +269,7 @@ def _check_batch(requests: Sequence[GenerationRequest]) -> list[int]:
             f"the batch has {len(requests)} requests, over the limit of {MAX_BATCH}"
         )
     seeds = []
-    for index, request in enumerate(requests):
+    async for index, request in executors.in_turns(enumerate(requests)):
         with _naming_index(index, requests):
             check_admissible(request)
             seeds.append(choose_seed(request.seed))

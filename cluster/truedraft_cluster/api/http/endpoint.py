@@ -65,8 +65,9 @@ _ENCODER = json.JSONEncoder(
     separators=(",", ":"), allow_nan=False, check_circular=False, default=operator.call
 )
 
-# A logprob takes about as long to write as this many token ids.
+# A logprob and an empty choice take about as long to write as this many token ids.
 _LOGPROB_SIZE = 8
+_CHOICE_SIZE = 64
 # Up to this size, writing takes about a millisecond, and a thread would only add delay.
 _SMALL_SIZE = 2**12
 _PIECES_AT_ONCE = 64
@@ -242,7 +243,7 @@ async def _whole(reply: Reply, arriving: AsyncIterator[Part]) -> bytes:
     parts, size = [], 0
     async for part in arriving:
         parts.append(part)
-        size += reply.size(part)
+        size += reply.size(part) + (_CHOICE_SIZE if part.first else 0)
     large = size > _SMALL_SIZE
     return await executors.write(lambda: encode(reply.whole(_whole_choices(parts)), large), large)
 
@@ -277,6 +278,10 @@ async def _merged(
         except Exception as error:
             inbox.put_nowait(error)
 
+    async def start() -> None:
+        async for prompt in executors.in_turns(range(len(generations))):
+            tasks.append(asyncio.create_task(forward(prompt)))
+
     async def read() -> AsyncIterator[Part]:
         unfinished = starts[-1]
         while unfinished:
@@ -288,7 +293,7 @@ async def _merged(
             unfinished -= part.delta.update.finish is not None
             yield replace(part, overtaken=True) if waiting[part.index] else part
 
-    tasks = [asyncio.create_task(forward(prompt)) for prompt in range(len(generations))]
+    tasks = [asyncio.create_task(start())]
     try:
         yield read()
     finally:

@@ -1,7 +1,9 @@
+import asyncio
 import http.client
 import json
 import socket
 import ssl
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -26,7 +28,7 @@ from tests.support.web import CHAT, COMPLETIONS, GENERATE, HI, error_of, web_cli
 from truedraft_cluster.api.http import endpoint
 from truedraft_cluster.config import ServiceOptions
 from truedraft_cluster.protocol.engine import ReplicaLostError
-from truedraft_cluster.protocol.limits import MAX_BODY_BYTES
+from truedraft_cluster.protocol.limits import MAX_BATCH, MAX_BODY_BYTES
 
 BODIES = {CHAT: {"messages": HI}, COMPLETIONS: {"prompt": "hi"}, GENERATE: {"text": "hi"}}
 
@@ -232,3 +234,37 @@ def test_chunks_are_not_held_back_to_fill_a_packet(web):
         web.chat()
 
     assert delays == [False]
+
+
+@contextmanager
+def calls_in_each_turn():
+    """Counts Python calls in each turn of the server's loop, which unlike time is repeatable."""
+    run_once, turns = asyncio.BaseEventLoop._run_once, []
+
+    def count(frame, event, _):
+        turns[-1] += event == "call"
+
+    def counted(loop):
+        turns.append(0)
+        sys.setprofile(count)
+        try:
+            run_once(loop)
+        finally:
+            sys.setprofile(None)
+
+    with mock.patch.object(asyncio.BaseEventLoop, "_run_once", counted):
+        yield turns
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_batch_takes_turns_with_other_requests(web, stream):
+    web.replica.script = saying("")
+    with calls_in_each_turn() as turns:
+        web.complete()  # The loop was waiting within a turn that is not counted.
+        response = web.post(COMPLETIONS, prompt=["a"] * MAX_BATCH, stream=stream)
+
+    assert response.text.count('"finish_reason":"stop"') == MAX_BATCH
+    # A neighbour's token takes about five turns from the replica to its socket. Only admission,
+    # which is all or nothing, does work for every prompt at once.
+    longest_pause = max(sum(turns[start : start + 5]) for start in range(len(turns)))
+    assert 0 < longest_pause < 40 * MAX_BATCH
