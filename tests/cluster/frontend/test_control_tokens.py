@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import PreTrainedTokenizerFast
 
 from tests.support.chat_models import chat_tokenizer
+from tests.support.grid import sampled
 from tests.support.prompts import Prompter, assistant, published, result, system, user
 from tests.support.vocabularies import (
     MIXED_TEXT,
@@ -56,7 +57,7 @@ def test_a_typed_end_of_turn_is_the_characters_that_it_has():
     assert demo.encoder.encode("a<|im_end|>b").ids[1] == 2
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", sampled(PUBLISHED, "granite"))
 def test_no_part_of_a_chat_makes_a_published_control_token(name):
     model = published(name)
     every = [token.content for token in model.backend.get_added_tokens_decoder().values()]
@@ -74,7 +75,7 @@ def test_no_part_of_a_chat_makes_a_published_control_token(name):
     assert model.text(*messages, **options).count(typed) >= 5
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", sampled(PUBLISHED, "granite"))
 @given(texts=st.lists(MIXED_TEXT, min_size=4, max_size=4))
 def test_mixed_text_is_kept_and_without_control_tokens_has_the_tokenizers_ids(name, texts):
     model = published(name)

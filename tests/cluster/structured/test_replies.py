@@ -11,6 +11,7 @@ from tests.support.chat_models import (
     shape_of,
     token_pieces,
 )
+from tests.support.grid import sampled
 from truedraft_cluster.protocol.request import NamedTool, Tool
 
 TOOLS = (Tool("f", parameters="{}"), Tool("g"))
@@ -185,7 +186,8 @@ def test_call_ids_repeat_only_for_the_same_call():
 
 
 @pytest.mark.parametrize("tool_format", ["qwen", "llama3"])
-def test_no_chunking_changes_a_reply_and_no_text_is_lost(tool_format):
+@pytest.mark.parametrize("texts", sampled([200, 500], 200))
+def test_no_chunking_changes_a_reply_and_no_text_is_lost(tool_format, texts):
     rng = random.Random(0)
     scraps = [
         "<think>",
@@ -198,7 +200,7 @@ def test_no_chunking_changes_a_reply_and_no_text_is_lost(tool_format):
     scraps += ["word", qwen(), llama(), qwen("h"), llama("h"), qwen()[:30], llama()[:20]]
     syntax = re.compile(r'\s|;|</?(think|tool_call)>|<\|python_tag\|>|"(parameters|arguments)"')
     calls = 0
-    for _ in range(500):
+    for _ in range(texts):
         text = "".join(rng.choices(scraps, k=rng.randrange(8)))
         shape, ids, pieces = prepare(
             text,

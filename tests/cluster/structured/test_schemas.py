@@ -14,6 +14,7 @@ import pydantic
 import pytest
 
 from tests.support.chat_models import EOS_ID, chat_tokenizer, parse_reply, shape_of, token_pieces
+from tests.support.grid import sampled
 from tests.support.tag_calls import TAG_FORMATS, turn
 from tests.support.walks import vocabulary, walk
 from truedraft_cluster.protocol.errors import InvalidRequestError
@@ -24,9 +25,10 @@ from truedraft_cluster.structured.syntax import SYNTAXES
 from truedraft_workers.utils.llguidance import new_matcher
 
 USES = ("response", "qwen", "llama3", *TAG_FORMATS)
+KINDS_OF_USE = ("response", "qwen", "qwen-xml")
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 each_use = pytest.mark.parametrize("use", USES)
-each_kind_of_use = pytest.mark.parametrize("use", ["response", "qwen", "qwen-xml"])
+each_kind_of_use = pytest.mark.parametrize("use", KINDS_OF_USE)
 
 
 class Served:
@@ -372,14 +374,14 @@ WIDE = {
 }
 
 
-@each_kind_of_use
+@pytest.mark.parametrize("use", sampled(KINDS_OF_USE, "qwen"))
 @pytest.mark.parametrize("name", WIDE)
 def test_a_wide_schema_is_served_to_its_end(name, use):
     schema, value = WIDE[name]
     assert Served(schema, use, strict=True).allows(value)
 
 
-@each_kind_of_use
+@pytest.mark.parametrize("use", sampled(KINDS_OF_USE, "qwen-xml"))
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [

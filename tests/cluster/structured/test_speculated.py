@@ -7,6 +7,7 @@ from collections import defaultdict
 import pytest
 
 from tests.support.chat_models import EOS_ID, chat_tokenizer, save_chat_model
+from tests.support.grid import sampled
 from tests.support.inprocess import inprocess_server
 from tests.support.oracle import OracleDrafter
 
@@ -22,7 +23,7 @@ class FenceDrafter(OracleDrafter):
         return [ord("`")]
 
 
-@pytest.fixture(scope="module", params=["added", "special"])
+@pytest.fixture(scope="module", params=sampled(["added", "special"], "special"))
 def served(request, tmp_path_factory):
     folder = save_chat_model(tmp_path_factory.mktemp("chat"), "qwen", request.param)
     with inprocess_server(folder, folder, width=WIDTH) as served:

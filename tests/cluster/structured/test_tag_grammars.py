@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from tests.support.chat_models import EOS_ID, chat_tokenizer, parse_reply, shape_of, token_pieces
+from tests.support.grid import sampled
 from tests.support.tag_calls import NEXT, TAG_FORMATS, block, turn
 from tests.support.walks import vocabulary, walk
 from truedraft_cluster.protocol.errors import InvalidRequestError
@@ -42,9 +43,10 @@ MODELS = [
     ("deepseek-v4", "special", True),
     ("muse", "special", None),
 ]
+ONE_OF_EACH_FORMAT = [("qwen-xml", "added", False), *MODELS[-3:]]
 
 each_format = pytest.mark.parametrize("tool_format", TAG_FORMATS)
-each_model = pytest.mark.parametrize("model", MODELS, ids=str)
+each_model = pytest.mark.parametrize("model", sampled(MODELS, *ONE_OF_EACH_FORMAT), ids=str)
 
 
 def start(tool_format, markers="added", thinking=False, constraint=None, **request):
@@ -105,7 +107,7 @@ def test_what_the_model_would_write_is_allowed(tool_format, choice):
     assert (called(reply), reply.content) == (calls, "")
 
 
-@each_format
+@pytest.mark.parametrize("tool_format", sampled(TAG_FORMATS, "qwen-xml", "deepseek-v4"))
 @pytest.mark.parametrize(
     "call",
     [

@@ -14,6 +14,7 @@ from tests.support.chat_models import (
     shape_of,
     token_pieces,
 )
+from tests.support.grid import sampled
 from tests.support.walks import vocabulary, walk
 from truedraft_cluster.protocol.request import JsonObject, JsonSchema, NamedTool, OneOf, Regex, Tool
 from truedraft_cluster.structured.grammar import build_grammar
@@ -47,6 +48,7 @@ MODELS = [
     ("qwen", "special", False),
     *(("llama3", markers, None) for markers in MARKER_KINDS),
 ]
+SAMPLE = [("qwen", "added", True), ("qwen", "bytes", None), ("llama3", "special", None)]
 # What a walk tries to write, since chance alone would never spell a marker or leave free text.
 PHRASES = [
     *(THINK_START, THINK_END, *QWEN.markers, *LLAMA3.markers),
@@ -95,14 +97,14 @@ def check_calls(reply):
         jsonschema.Draft202012Validator(schema).validate(json.loads(arguments))
 
 
-@pytest.mark.parametrize("model", MODELS, ids=str)
+@pytest.mark.parametrize("model", sampled(MODELS, *SAMPLE), ids=str)
 def test_the_content_fits_the_constraint(model):
     for constraint in CONSTRAINTS:
         for reply in replies(model, constraint):
             check_answer(constraint, reply)
 
 
-@pytest.mark.parametrize("model", MODELS, ids=str)
+@pytest.mark.parametrize("model", sampled(MODELS, *SAMPLE), ids=str)
 def test_beside_a_constraint_a_reply_is_calls_or_the_answer(model):
     kinds = set()
     for constraint in CONSTRAINTS:
@@ -116,7 +118,7 @@ def test_beside_a_constraint_a_reply_is_calls_or_the_answer(model):
     assert kinds == {True, False}
 
 
-@pytest.mark.parametrize("model", [*MODELS, ("none", "bytes", None)], ids=str)
+@pytest.mark.parametrize("model", [*sampled(MODELS, *SAMPLE), ("none", "bytes", None)], ids=str)
 def test_a_required_or_named_call_is_made(model):
     counts = set()
     for reply in replies(model, tools=STRICT, tool_choice="required"):
@@ -129,7 +131,7 @@ def test_a_required_or_named_call_is_made(model):
         assert ([name for name, _ in reply.calls], reply.content) == (["f"], "")
 
 
-@pytest.mark.parametrize("model", MODELS, ids=str)
+@pytest.mark.parametrize("model", sampled(MODELS, *SAMPLE), ids=str)
 @pytest.mark.parametrize("parallel", [True, False])
 def test_calls_among_free_text_are_strict(model, parallel):
     counts = set()
