@@ -20,13 +20,19 @@ _AUTHORITY = re.compile(r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]+?)\.?(?::[0-9]*)?")
 class AuthenticationError(RequestError):
     """The API key is missing or wrong."""
 
+    summary = None
+
 
 class ForeignHostError(RequestError):
     """The request calls the server by a name that is not its own."""
 
+    summary = None
+
 
 class ForeignOriginError(RequestError):
     """A web page that is not allowed has sent the request."""
+
+    summary = None
 
 
 class Access:

@@ -102,6 +102,7 @@ class ChatTemplate:
                 "the model has no chat template: send the prompt as raw text, "
                 "or start the server with --chat-template",
                 param="messages",
+                loggable="the model has no chat template",
             )
         tools = PROBE_TOOLS if with_tools else None
         try:
@@ -276,7 +277,9 @@ def _tool(tool: Tool, where: str) -> Json:
 
 def _failure(error: Exception) -> InvalidRequestError:
     cause = str(error).encode(errors="ignore").decode()  # It may quote marked text.
-    return InvalidRequestError(f"the model's chat template failed: {cause}")
+    return InvalidRequestError(
+        f"the model's chat template failed: {cause}", loggable="the chat template failed"
+    )
 
 
 @lru_cache

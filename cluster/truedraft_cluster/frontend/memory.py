@@ -44,8 +44,7 @@ class Pool:
         return self.total <= wanted_total
 
     def full(self) -> OverloadedError:
-        message = f"the server's {self.limit >> 20} MiB for {self.what} are in use"
-        return OverloadedError(message, loggable=message)
+        return OverloadedError(f"the server's {self.limit >> 20} MiB for {self.what} are in use")
 
 
 class Memory:
@@ -117,7 +116,7 @@ class Account:
             if is_light and waited < if_light:
                 timer = loop.call_later(seconds, check, waited + seconds)
             else:
-                self.cut(StalledError(complaint, loggable=complaint))
+                self.cut(StalledError(complaint))
 
         timer = loop.call_later(seconds, check, seconds)
         self._waiting_since = since or time.monotonic()
@@ -136,7 +135,8 @@ class Account:
         """For input, where it is the newcomer that is refused."""
         own, most = pool.held.get(self, 0) + size, pool.limit * 7 // 8
         if own > most:
-            raise InvalidRequestError(f"the request takes over {most >> 20} MiB of memory")
+            message = f"the request takes over {most >> 20} MiB of memory"
+            raise InvalidRequestError(message, loggable=message)
         if not pool.shed_stalled((most if own > _SMALL_BYTES else pool.limit) - size):
             raise pool.full()
         self._add(pool, size)
@@ -167,7 +167,8 @@ class Account:
 def answer_too_large() -> InvalidRequestError:
     return InvalidRequestError(
         f"the unsent part of the answer is over {limits.MAX_ANSWER_BYTES >> 20} MiB: "
-        "ask for less, or stream it and read it as it comes"
+        "ask for less, or stream it and read it as it comes",
+        loggable="the unsent part of the answer is too large",
     )
 
 

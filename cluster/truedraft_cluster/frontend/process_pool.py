@@ -68,6 +68,8 @@ class OverLimitError(Exception):
 class CrashError(RequestError):
     """The job crashed its worker."""
 
+    summary = None
+
 
 class _Root:
     """The root process, as the front door sees it. Threads may share it."""

@@ -235,6 +235,7 @@ class Service:
         raise InvalidRequestError(
             f"the chat template took more than {MAX_TEMPLATE_SECONDS} s over these messages",
             param="messages",
+            loggable="the chat template took too long",
         )
 
     async def _queued(self, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
@@ -285,7 +286,8 @@ def _naming_index(index: int, requests: Sequence[GenerationRequest]) -> Iterator
     except InvalidRequestError as error:
         if len(requests) == 1:
             raise
-        raise type(error)(f"requests[{index}]: {error}", param=error.param) from None
+        message = f"requests[{index}]: {error}"
+        raise type(error)(message, param=error.param, loggable=error.loggable) from None
 
 
 class FrontDoor:

@@ -40,7 +40,7 @@ def run_parser(parser: Callable[[bytes], _T], data: bytes, what: str, in_child: 
     try:
         return _run_in_child(parser, data) if in_child else parser(data)
     except ValueError as error:
-        raise InvalidRequestError(f"{what} {error}", loggable=str(error)) from None
+        raise InvalidRequestError(f"{what} {error}", loggable=f"the input {error}") from None
 
 
 def _load_json(data: bytes) -> object:

@@ -77,19 +77,27 @@ def check_range(param: str, value: float, lowest: float, highest: float, what: s
     """NaN is in no range. The message calls the value `what`, or else by its `param`."""
     if not lowest <= value <= highest:
         raise InvalidRequestError(
-            f"{what or param} must be from {lowest} to {highest}, not {value}", param=param
+            f"{what or param} must be from {lowest} to {highest}, not {value}",
+            param=param,
+            loggable=f"{param} is out of range",
         )
 
 
 def check_at_least(param: str, value: int, lowest: int) -> None:
     if not value >= lowest:
-        raise InvalidRequestError(f"{param} must be at least {lowest}, not {value}", param=param)
+        raise InvalidRequestError(
+            f"{param} must be at least {lowest}, not {value}",
+            param=param,
+            loggable=f"{param} is out of range",
+        )
 
 
 def check_size(param: str, value: Sized, limit: int, unit: str = "entries", what: str = "") -> None:
     if len(value) > limit:
         raise InvalidRequestError(
-            f"{what or param} has {len(value)} {unit}, over the limit of {limit}", param=param
+            f"{what or param} has {len(value)} {unit}, over the limit of {limit}",
+            param=param,
+            loggable=f"{param} is too long",
         )
 
 
@@ -104,4 +112,5 @@ def check_token(param: str, token: int, vocab_size: int, where: str) -> None:
         raise InvalidRequestError(
             f"token id {token}, {where}, is outside the vocabulary of {vocab_size} tokens",
             param=param,
+            loggable=f"{param} has a token id outside the vocabulary",
         )

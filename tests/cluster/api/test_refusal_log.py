@@ -34,17 +34,19 @@ def logged(caplog):
 @pytest.mark.parametrize(
     ("path", "body", "line"),
     [
-        (COMPLETIONS, {"prompt": SECRET, "n": 4821}, "400: n must be from ... to ..., not ..."),
+        (COMPLETIONS, {"prompt": SECRET, "n": 4821}, "400: n is out of range"),
         (COMPLETIONS, {"prompt": SECRET * 9}, "context length"),
         (COMPLETIONS, {"prompt": "a", "suffix": SECRET}, "400: suffix is not supported"),
         (COMPLETIONS, {"prompt": "a", "seed": SECRET}, "400: seed must be an integer"),
         (COMPLETIONS, {"prompt": "a", "logit_bias": {SECRET: 1}}, "token ids as its keys"),
-        (COMPLETIONS, {"prompt": "a", "model": SECRET}, "404: the model ... is not served"),
-        (CHAT, {"messages": [{"role": SECRET, "content": "a"}]}, "role"),
+        (COMPLETIONS, {"prompt": "a", "logit_bias": {"hunter2": "x"}}, "token ids as its keys"),
+        (COMPLETIONS, {"prompt": "a", "model": SECRET}, "404: the model is not served"),
+        (CHAT, {"messages": [{"role": SECRET, "content": "a"}]}, "messages[0].role"),
+        (CHAT, {"messages": HI, "structured_outputs": {"regex": f"({SECRET}"}}, "constraint is"),
         (CHAT, {"messages": HI, "response_format": {"type": SECRET}}, "type must be 'text'"),
-        (CHAT, {"messages": HI, "structured_outputs": {SECRET: 1}}, "... is not supported"),
-        (COMPLETIONS, {"prompt": "a", "logit_bias": {"4821": "x"}}, "400: ... must be a number"),
-        (COMPLETIONS, {"prompt": "a", "Temprature": SECRET}, "400: ... is not a known field"),
+        (CHAT, {"messages": HI, "structured_outputs": {SECRET: 1}}, "a field is not supp"),
+        (COMPLETIONS, {"prompt": "a", "logit_bias": {"4821": "x"}}, "a field must be a number"),
+        (COMPLETIONS, {"prompt": "a", "Temprature": SECRET}, "a field is not a known field"),
         (f"/{SECRET}", {}, "an HTTP request with 404: there is no route"),
     ],
 )
@@ -78,7 +80,7 @@ def test_grpc_refusals_are_logged_too_and_so_are_wrong_keys(keyed, logged):
         "refused GetServerInfo with UNAUTHENTICATED",
         "refused /v1/chat/completions with 401",
     ]
-    assert "top_p must be" in logged()[0] and "the API key is wrong" in logged()[2]
+    assert "top_p is out of range" in logged()[0] and "the API key is wrong" in logged()[2]
 
 
 def test_a_bug_behind_grpc_is_logged_without_the_prompt(keyed, logged, caplog):
@@ -97,7 +99,7 @@ def test_a_flood_of_refusals_is_counted_and_not_listed(logged, monkeypatch):
         for _ in range(errors.MAX_LOGGED_REFUSALS + 7):
             log.write("Generate", 400, errors.InvalidRequestError("it is wrong"))
         await asyncio.sleep(0.001)
-        log.write("Generate", 400, errors.InvalidRequestError("it is late"))
+        log.write("Generate", 400, errors.OverloadedError("it is late"))
 
     monkeypatch.setattr(errors, "LOG_WINDOW_SECONDS", 0)
     asyncio.run(flood())

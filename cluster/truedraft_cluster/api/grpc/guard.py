@@ -145,9 +145,8 @@ class Call:
 
 
 def _no_request() -> errors.InvalidRequestError:
-    return errors.InvalidRequestError(
-        "the request was over the size limit, or did not arrive whole"
-    )
+    message = "the request was over the size limit, or did not arrive whole"
+    return errors.InvalidRequestError(message, loggable=message)
 
 
 Method = Callable[[Call], Awaitable[None]]

@@ -105,8 +105,8 @@ def _unknown_field(message: Message) -> str | None:
 
 
 def _unknown(what: str) -> InvalidRequestError:
-    complaint = _UNKNOWN.format(what)
-    return InvalidRequestError(f"the request {complaint}", loggable=complaint)
+    message = f"the request {_UNKNOWN.format(what)}"
+    return InvalidRequestError(message, loggable=message)
 
 
 def _parts(message: Message) -> Iterator[Message]:

@@ -203,7 +203,7 @@ def _bad_request(fault: FieldError) -> HttpError:
         message if fault.got is None else f"{message}, not {reprlib.repr(fault.got)}",
         param=param,
         code=fault.code,
-        loggable=message if fault.is_own_name else fault.complaint,
+        loggable=message if fault.is_own_name else f"a field {fault.complaint}",
     )
 
 

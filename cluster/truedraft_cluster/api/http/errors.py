@@ -60,16 +60,17 @@ def as_http_error(error: Exception, paths: Mapping[str, str] | None = None) -> H
     """`paths` says where the client's body has each field of `GenerationRequest`."""
     if isinstance(error, HttpError):
         return error
-    if not isinstance(error, errors.RequestError):
-        converted = HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, str(errors.unexpected(error)))
-    else:
-        status, code = next(_STATUSES[kind] for kind in type(error).mro() if kind in _STATUSES)
-        message, paths = str(error), paths or {}
-        # Messages compare these two limits, which the dialects call by several names.
-        for name in paths.keys() & {"max_tokens", "min_tokens"}:
-            message = message.replace(name, paths[name].rpartition(".")[2])
-        # Below the top level the layouts differ, so only the message says more.
-        param = paths.get((error.param or "").partition(".")[0].partition("[")[0])
-        converted = HttpError(status, message, param=param, code=code, headers=_HEADERS.get(status))
-    converted.__context__ = error  # The log of refusals looks there for the server's own words.
+    failure = error if isinstance(error, errors.RequestError) else errors.unexpected(error)
+    status, code = next(_STATUSES[kind] for kind in type(failure).mro() if kind in _STATUSES)
+    message, paths = str(failure), paths or {}
+    # Messages compare these two limits, which the dialects call by several names.
+    for name in paths.keys() & {"max_tokens", "min_tokens"}:
+        message = message.replace(name, paths[name].rpartition(".")[2])
+    # Below the top level the layouts differ, so only the message says more.
+    param = paths.get((failure.param or "").partition(".")[0].partition("[")[0])
+    headers = _HEADERS.get(status)
+    converted = HttpError(
+        status, message, param=param, code=code, headers=headers, loggable=failure.cause
+    )
+    converted.__context__ = error  # So that the log of refusals frees its traceback too.
     return converted

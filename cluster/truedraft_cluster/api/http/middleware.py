@@ -169,4 +169,5 @@ def _check_size(body_bytes: int) -> None:
             HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
             f"the body is over the limit of {limits.MAX_BODY_BYTES // 2**20} MiB",
             code="request_too_large",
+            loggable="the body is too large",
         )

@@ -57,6 +57,7 @@ def check_model(asked: str, served: str) -> None:
             HTTPStatus.NOT_FOUND,
             f"the model {reprlib.repr(asked)} is not served here: this server has {served!r}",
             param="model",
+            loggable="the model is not served here",
             code="model_not_found",
         )
 

@@ -90,7 +90,7 @@ def _create_app(door: FrontDoor, access: Access, listener: Listener) -> FastAPI:
     async def no_route(request: Request, error: HTTPException) -> Response:
         status = HTTPStatus(error.status_code)
         message = f"there is no route for {request.method} {request.scope['path']!r}"
-        raise HttpError(status, message, headers=error.headers)
+        raise HttpError(status, message, headers=error.headers, loggable="there is no route")
 
     paths = {route.path for route in app.routes if isinstance(route, Route)}
     app.add_middleware(Guard, paths=paths, door=door, access=access, listener=listener)
