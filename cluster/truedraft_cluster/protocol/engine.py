@@ -127,7 +127,7 @@ class Update:
     """Why this request alone failed. An update with `finish` or `error` is the last."""
     replayed: bool = False
     """It holds only `EngineRequest.emitted` with its text and pieces, and comes first."""
-    first_guess_right: bool | None = None
+    first_choice_right: bool | None = None
     """Whether the first token was the drafter network's first choice, if that was asked."""
 
 

@@ -135,10 +135,10 @@ class AcceptanceMonitor:
         self._warned = False
 
     def observe(self, request: EngineRequest, update: Update) -> None:
-        if self._warned or update.first_guess_right is None or not _is_representative(request):
+        if self._warned or update.first_choice_right is None or not _is_representative(request):
             return
         self._proposed += 1
-        self._accepted += update.first_guess_right
+        self._accepted += update.first_choice_right
         if self._accepted + _ALLOWANCE < _MIN_ACCEPTANCE_RATE * self._proposed:
             self._warned = True
             logger.warning(

@@ -60,7 +60,7 @@ class OutputProcessor:
             cached_tokens=output.cached_tokens,
             finish=self._finish(output, output.reason) if output.reason else None,
             error=error,
-            first_guess_right=first_choices[0] if first_choices else None,
+            first_choice_right=first_choices[0] if first_choices else None,
         )
 
     def end(

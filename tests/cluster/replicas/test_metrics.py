@@ -92,16 +92,16 @@ def test_a_steered_request_neither_blames_nor_clears_a_drafter(caplog, steered):
     monitor = AcceptanceMonitor()
     for right in (False, True):
         for _ in range(2 * ENOUGH_ROUNDS):
-            monitor.observe(steered, Update("id", first_guess_right=right))
+            monitor.observe(steered, Update("id", first_choice_right=right))
             monitor.observe(REQUEST, Update("id"))
     assert not misfit_warnings(caplog)
     for _ in range(ENOUGH_ROUNDS):
-        monitor.observe(REQUEST, Update("id", first_guess_right=False))
+        monitor.observe(REQUEST, Update("id", first_choice_right=False))
     assert len(misfit_warnings(caplog)) == 1
 
 
 def test_a_weak_drafter_that_fits_gets_no_warning(caplog):
     monitor = AcceptanceMonitor()
     for index in range(10 * ENOUGH_ROUNDS):
-        monitor.observe(REQUEST, Update("id", first_guess_right=index % 8 == 7))
+        monitor.observe(REQUEST, Update("id", first_choice_right=index % 8 == 7))
     assert not misfit_warnings(caplog)
