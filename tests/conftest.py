@@ -4,6 +4,8 @@ import signal
 import pytest
 from hypothesis import settings
 
+from tests.support import grid
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
@@ -12,10 +14,11 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the big grids whole")
 
 
-def pytest_configure():
+def pytest_configure(config):
     """Background jobs ignore SIGINT and `nohup` ignores SIGHUP, but several tests send them."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    grid.is_full = config.getoption("--full")
 
 
 def pytest_collection_modifyitems(config, items):

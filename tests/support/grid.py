@@ -4,6 +4,10 @@ import itertools
 import random
 
 import pytest
+from hypothesis import settings
+
+is_full = False
+"""Whether pytest was given --full. It is set before any test module is imported."""
 
 
 def grid(crossed, dealt, seed=0):
@@ -33,6 +37,11 @@ def sampled(values, *by_default):
         each if each in by_default else pytest.param(each, marks=pytest.mark.full)
         for each in values
     ]
+
+
+def examples(count):
+    """Gives a Hypothesis test this many examples with --full, and a third of them without."""
+    return settings(max_examples=count if is_full else count // 3)
 
 
 def _deal(values, generator):

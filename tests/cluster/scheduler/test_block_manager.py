@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.coordinator import (
@@ -16,6 +16,7 @@ from tests.support.coordinator import (
     run_requests,
 )
 from tests.support.fake_ranks import FakeRanks, plain_tokens
+from tests.support.grid import examples
 from truedraft_cluster.scheduler.block_pool import PagePool, PageTable
 from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.protocol.rank_config import Limits
@@ -190,7 +191,7 @@ def random_requests(chance, context):
         yield request
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(
     drafter=st.sampled_from(DRAFTERS),
     pages=st.sampled_from([2, 4, 7, 12, 40]),

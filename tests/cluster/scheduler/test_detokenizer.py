@@ -1,9 +1,10 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from tests.support.coordinator import byte_tokenizer
+from tests.support.grid import examples
 from truedraft_cluster.scheduler.detokenizer import Detokenizer
 
 WORDS = ["▁", "▁▁", "▁a", "▁the", "b", "世", "\ufffd", "▁▁c"]
@@ -46,7 +47,7 @@ def pieces_of(tokenizer, ids):
 
 
 @pytest.mark.parametrize("tokenizer", [byte_level(), byte_fallback(), metaspace()])
-@settings(max_examples=400)
+@examples(400)
 @given(data=st.data())
 def test_pieces_joined_equal_decoding_all_at_once(tokenizer, data):
     # Runs of neighbouring ids spell whole characters. The last ids are beyond the tokenizer.

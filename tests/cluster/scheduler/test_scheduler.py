@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.coordinator import (
@@ -13,6 +13,7 @@ from tests.support.coordinator import (
     run_requests,
 )
 from tests.support.fake_ranks import FakeRanks, plain_tokens
+from tests.support.grid import examples
 from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.protocol.rank_config import Limits
 
@@ -33,7 +34,7 @@ def seeds_in(plan):
     return [step.sampling.seed for step in plan.steps]
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(
     pages=st.integers(1, 8),
     sequences=st.integers(1, 6),

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.coordinator import make_coordinator, make_request, metric, run_requests
 from tests.support.fake_ranks import FakeRanks
+from tests.support.grid import grid
 from tests.support.simulated import SimulatedReplica, costs_of, draft_seconds, verify_seconds
 from truedraft_cluster.scheduler.metrics import PlainDecoding
 from truedraft_workers.protocol.cost_model import Curve, PassCosts
@@ -36,12 +37,14 @@ def real_speed_up(replica, concurrency=1, prompt_tokens=40):
     return speeds[0] / speeds[1]
 
 
-@pytest.mark.parametrize("width", [3, 8, "auto"])
-@pytest.mark.parametrize("acceptance", [0.1, 0.8])
-@pytest.mark.parametrize(("concurrency", "prompt_tokens"), [(1, 8), (1, 400), (4, 40)])
-def test_it_is_what_a_plain_replica_shows(width, acceptance, concurrency, prompt_tokens):
-    replica = SimulatedReplica(acceptance, width)
-    real = real_speed_up(replica, concurrency, prompt_tokens)
+# A load is the number of requests in flight, and the tokens of each prompt.
+CASES = {"width": [3, 8, "auto"], "acceptance": [0.1, 0.8], "load": [(1, 8), (1, 400), (4, 40)]}
+
+
+@pytest.mark.parametrize("cell", grid(CASES, {}))
+def test_it_is_what_a_plain_replica_shows(cell):
+    replica = SimulatedReplica(cell["acceptance"], cell["width"])
+    real = real_speed_up(replica, *cell["load"])
     assert estimate(replica) == pytest.approx(real, rel=0.04)
     assert seconds(replica, "spent") == pytest.approx(replica.now)
 

@@ -1,11 +1,12 @@
 """Stop strings, stop tokens and `min_tokens`, wherever they fall in a block of drafts."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.coordinator import Output, make_coordinator, make_request, run_requests
 from tests.support.fake_ranks import FakeRanks, scripted_model
+from tests.support.grid import examples
 from truedraft_cluster.protocol.limits import MAX_STOP_CHARACTERS, MAX_STOPS
 from truedraft_cluster.scheduler.detokenizer import StopStrings
 from truedraft_workers.protocol.plan import NO_TOKEN
@@ -114,7 +115,7 @@ def texts(least, most):
     return st.text("ab世", min_size=least, max_size=most)
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(stops=st.lists(texts(1, 5), max_size=4), chunks=st.lists(texts(0, 4), max_size=10))
 def test_any_chunks_give_what_a_search_of_the_whole_text_gives(stops, chunks):
     whole = "".join(chunks)

@@ -69,7 +69,12 @@ def test_a_drafter_that_turns_good_is_found_again(prompt_tokens, patience):
 
 @pytest.mark.parametrize(
     ("acceptance", "concurrency", "widths"),
-    [(0.4, 1, (1, 2, 3)), (0.7, 1, (4, 5, 6)), (0.9, 1, (5, 8, 11)), (0.8, 4, (1, 2, 3))],
+    [
+        (0.7, 1, (4, 5, 6)),
+        (0.8, 4, (1, 2, 3)),
+        pytest.param(0.4, 1, (1, 2, 3), marks=pytest.mark.full),
+        pytest.param(0.9, 1, (5, 8, 11), marks=pytest.mark.full),
+    ],
 )
 def test_auto_is_close_to_the_best_fixed_width(acceptance, concurrency, widths):
     auto, *fixed = (
@@ -117,13 +122,14 @@ WRONG_STARTS = {
 }
 
 
-@pytest.mark.parametrize(("measured", "rounds", "share"), WRONG_STARTS.values(), ids=WRONG_STARTS)
-def test_wrong_start_up_times_mend(best_speed, measured, rounds, share):
+@pytest.mark.parametrize("start", sampled(WRONG_STARTS, "slow", "steep", "slow drafter", "zero"))
+def test_wrong_start_up_times_mend(best_speed, start):
+    measured, rounds, share = WRONG_STARTS[start]
     replica = SimulatedReplica(GOOD, measured=measured)
     assert settled_speed(replica, after=rounds) > share * best_speed
 
 
-@pytest.mark.parametrize("seconds", [0.0, 1e6])
+@pytest.mark.parametrize("seconds", sampled([0.0, 1e6], 1e6))
 def test_a_spell_of_absurd_times_leaves_no_mark(best_speed, seconds):
     replica = SimulatedReplica(GOOD)
     replica.verify_seconds = replica.draft_seconds = lambda rows: seconds

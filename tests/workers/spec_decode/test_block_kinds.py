@@ -83,7 +83,7 @@ def plain(target):
         return decode(ranks, [JOB])[0]
 
 
-@pytest.mark.parametrize("tp", [1, 2, full(3)])
+@pytest.mark.parametrize("tp", [full(1), 2, full(3)])
 @pytest.mark.parametrize("kind", [*KINDS, *map(full, RARER_KINDS)])
 def test_logits_match_over_rounds_with_rejections(target, kinds, plain, kind, tp):
     oracle, draft = kinds(kind)
