@@ -18,7 +18,7 @@ import torch
 
 from truedraft_workers.config.sharding import split
 from truedraft_workers.distributed.group import join
-from truedraft_workers.distributed.rendezvous import meet_at_board
+from truedraft_workers.distributed.rendezvous import connect_by_store
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu.ops import CpuOps
 from truedraft_workers.ops.operands import Count, Rows
@@ -33,7 +33,7 @@ Case = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
-class FolderBoard:
+class FolderStore:
     folder: Path
 
     def post(self, key: str, value: bytes) -> None:
@@ -73,8 +73,8 @@ def _measure_on_rank(
     cores = Cores((own[0],), shared=len(allowed) == 1)
     bare = folder / "bare"
     bare.mkdir(exist_ok=True)
-    connections = meet_at_board(FolderBoard(bare), _LOOPBACK, index, range(2))
-    spread = Spread((0, 1), (_LOOPBACK, _LOOPBACK), FolderBoard(folder))
+    connections = connect_by_store(FolderStore(bare), _LOOPBACK, index, range(2))
+    spread = Spread((0, 1), (_LOOPBACK, _LOOPBACK), FolderStore(folder))
     with (
         closing(join(Group(2, "shm", str(folder / "rendezvous")), index)) as shm,
         closing(join(Group(2, "shm", spread=spread), index)) as gloo,

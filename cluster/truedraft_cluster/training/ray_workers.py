@@ -62,17 +62,17 @@ class RayTeam:
         self.size = 0
         self._scope = scope
         self._actors: list[Any] = []
-        self._board: RayStore | None = None
+        self._store: RayStore | None = None
 
     def start(self, places: list[Place], folder: Path) -> None:
         self.size = len(places)
-        self._board = RayStore(spawn(StoreActor, num_cpus=0))
+        self._store = RayStore(spawn(StoreActor, num_cpus=0))
         starts = []
         with tempfile.NamedTemporaryFile(suffix=".partial", dir=folder) as probe:
             for index, (node, address, job) in enumerate(places):
                 actor = spawn(WorkerActor, num_cpus=0, label_selector={NODE_LABEL: node})
                 self._actors.append(actor)
-                seat = Seat(index, self.size, address, self._board)
+                seat = Seat(index, self.size, address, self._store)
                 starts.append(actor.start.remote(job, seat, Path(probe.name)).future())
             self._results(starts)
 
@@ -83,7 +83,7 @@ class RayTeam:
     def close(self) -> None:
         """Ray's objects must not outlive Ray."""
         self._actors.clear()
-        self._board = None
+        self._store = None
 
     def _results(self, calls: list[Future[Any]]) -> list[Any]:
         """A broken sum is only the echo of another worker's failure, which is the one to report."""

@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 
-from tests.support.board import spread_over
 from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.ranks import LocalRanks
+from tests.support.store import spread_over
 from truedraft_workers.protocol.rank_config import Group
 from truedraft_workers.protocol.sampling_params import SamplingParams
 

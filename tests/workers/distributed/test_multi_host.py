@@ -12,8 +12,8 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.gather_timing import FolderBoard
-from tests.support.board import MemoryBoard, spread_over
+from benchmarks.gather_timing import FolderStore
+from tests.support.store import MemoryStore, spread_over
 from tests.workers.distributed.groups import any_bits, gathered, in_group, join_and_stay, shards_of
 from tests.workers.ops.harness import blank, make_ops, same_bytes
 from truedraft_workers.distributed.communicator import GroupBrokenError
@@ -117,7 +117,7 @@ def test_a_rank_that_leaves_fails_the_next_gather_of_all_others(tmp_path, transp
 
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.full)])
 def test_a_killed_rank_fails_the_gather_of_all_others(tmp_path, victim):
-    group = group_on((2, 2), tmp_path, board=FolderBoard(tmp_path))
+    group = group_on((2, 2), tmp_path, store=FolderStore(tmp_path))
     whole, shards = any_bits(2, 32, seed=0), shards_of([8] * 4)
     process = multiprocessing.get_context("spawn").Process(
         target=join_and_stay, args=(group, victim), daemon=True
@@ -198,7 +198,7 @@ def test_a_host_without_shared_memory_fails_every_rank(tmp_path):
 @both_transports
 def test_a_store_that_gives_up_fails_the_join(tmp_path, transport):
     with pytest.raises(GroupBrokenError, match="could not meet: nobody posted"):
-        join(group_on((1, 1), tmp_path, transport, board=MemoryBoard(wait_seconds=0)), 0)
+        join(group_on((1, 1), tmp_path, transport, store=MemoryStore(wait_seconds=0)), 0)
 
 
 @pytest.mark.parametrize(

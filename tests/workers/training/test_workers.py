@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tests.support.board import MemoryBoard
 from tests.support.ranks import some_cores
+from tests.support.store import MemoryStore
 from tests.support.tiny import save_tiny
 from tests.support.trained import seeded_on_one_thread
 from truedraft_workers.loader.checkpoint import open_checkpoint
@@ -21,13 +21,13 @@ def test_workers_answer_their_own_prompts_and_take_the_same_steps(tmp_path):
     design = new_design(target, load_tokenizer(target.folder), dspark=True, width=4, layers=1)
     job = Job(target, None, design, 0, Limits(64, 4, 0, 16, 16), some_cores(1), workers=2)
     hands = [[Question(n, (n, n + 1), 20) for n in range(first, 6, 2)] for first in (0, 1)]
-    board = MemoryBoard()
+    store = MemoryStore()
     with seeded_on_one_thread(), ThreadPoolExecutor(2) as threads:
 
         def each(function):
             return list(threads.map(function, workers))
 
-        seats = [Seat(index, 2, "127.0.0.1", board) for index in (0, 1)]
+        seats = [Seat(index, 2, "127.0.0.1", store) for index in (0, 1)]
         workers = list(threads.map(lambda seat: Worker(job, seat, tmp_path), seats))
         # Threads share torch's generator, which processes do not.
         first, second = (worker._learner for worker in workers)

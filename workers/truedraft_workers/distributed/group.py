@@ -12,7 +12,7 @@ from truedraft_workers.distributed.communicator import (
 from truedraft_workers.distributed.gloo import Gloo, MultiHost
 from truedraft_workers.distributed.rendezvous import (
     connect_by_file,
-    meet_at_board,
+    connect_by_store,
     report_failure,
     store_get,
     store_set,
@@ -33,7 +33,7 @@ def join(group: Group, index: int) -> Communicator:
     hosts = _ranks_by_host(spread, group.size)
     if group.transport == "gloo":
         address = spread.addresses[spread.rank_hosts[index]]
-        return Gloo(meet_at_board(spread.board, address, index, range(group.size)))
+        return Gloo(connect_by_store(spread.store, address, index, range(group.size)))
     return _join_hosts(group.meeting_path, spread, hosts, index)
 
 
@@ -49,7 +49,7 @@ def _ranks_by_host(spread: Spread, size: int) -> list[range]:
 
 
 def _join_hosts(path: str, spread: Spread, hosts: list[range], index: int) -> Communicator:
-    store, host = spread.board, spread.rank_hosts[index]
+    store, host = spread.store, spread.rank_hosts[index]
     ranks = hosts[host]
     is_leader = index == ranks[0]
     within: Communicator = Alone()
@@ -78,9 +78,11 @@ def _connect_leaders(spread: Spread, hosts: list[range], host: int) -> Gloo:
     """Connects to the other hosts, and tells this host's other ranks how that went."""
     leaders = [ranks[0] for ranks in hosts]
     try:
-        between = Gloo(meet_at_board(spread.board, spread.addresses[host], leaders[host], leaders))
+        between = Gloo(
+            connect_by_store(spread.store, spread.addresses[host], leaders[host], leaders)
+        )
     except (SetupError, GroupBrokenError) as error:
-        store_set(spread.board, f"connected/{host}", str(error).encode())
+        store_set(spread.store, f"connected/{host}", str(error).encode())
         raise
-    store_set(spread.board, f"connected/{host}", b"")
+    store_set(spread.store, f"connected/{host}", b"")
     return between

@@ -10,7 +10,7 @@ from pathlib import Path
 from torch._C._distributed_c10d import FileStore, ProcessGroupGloo, Store
 
 from truedraft_workers.distributed.communicator import WAIT_SECONDS, GroupBrokenError
-from truedraft_workers.protocol.rank_config import Board
+from truedraft_workers.protocol.rank_config import RendezvousStore
 from truedraft_workers.utils.startup import SetupError
 
 
@@ -26,8 +26,8 @@ def connect_by_file(path: str, index: int, size: int) -> ProcessGroupGloo:
     return _connect(FileStore(path, size), index, size, _listen("127.0.0.1"))
 
 
-def meet_at_board(
-    store: Board, address: str, index: int, members: Sequence[int]
+def connect_by_store(
+    store: RendezvousStore, address: str, index: int, members: Sequence[int]
 ) -> ProcessGroupGloo:
     """Connects the ranks in `members`. Each of them must call this, or else `report_failure`."""
     try:
@@ -42,17 +42,17 @@ def meet_at_board(
     return _connect(_TorchStore(store), members.index(index), len(members), device)
 
 
-def report_failure(store: Board, index: int, cause: Exception) -> None:
+def report_failure(store: RendezvousStore, index: int, cause: Exception) -> None:
     """Tells the others not to wait for this rank."""
     store_set(store, f"listening/{index}", str(cause).encode())
 
 
-def store_set(store: Board, key: str, value: bytes) -> None:
+def store_set(store: RendezvousStore, key: str, value: bytes) -> None:
     with _rendezvous_errors():
         store.post(key, value)
 
 
-def store_get(store: Board, key: str) -> bytes:
+def store_get(store: RendezvousStore, key: str) -> bytes:
     with _rendezvous_errors():
         return store.read(key)
 
@@ -115,7 +115,7 @@ def _connect(
 class _TorchStore(Store):
     """The part of torch's `Store` that gloo uses while it connects."""
 
-    def __init__(self, store: Board) -> None:
+    def __init__(self, store: RendezvousStore) -> None:
         super().__init__()
         self._store = store
 

@@ -70,7 +70,7 @@ class Limits:
         return min(self.widest, self.round_drafts // max(1, sequences))
 
 
-class Board(Protocol):
+class RendezvousStore(Protocol):
     """A key-value store through which the ranks of a group rendezvous."""
 
     def post(self, key: str, value: bytes) -> None: ...
@@ -87,7 +87,7 @@ class Spread:
     """Each rank's index into `addresses`. They count up from 0, so a host's ranks are together."""
     addresses: tuple[str, ...]
     """Each host's IP address, the only one that its ranks listen on. Two may be equal."""
-    board: Board
+    store: RendezvousStore
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig
 from truedraft_workers.config.drafter import DFlashConfig
-from truedraft_workers.protocol.rank_config import Board, Cores, Limits
+from truedraft_workers.protocol.rank_config import Cores, Limits, RendezvousStore
 
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -44,7 +44,7 @@ class Seat:
     size: int = 1
     address: str = ""
     """Its host's, and the only one that it listens on."""
-    board: Board | None = None
+    store: RendezvousStore | None = None
 
 
 @dataclass(frozen=True)

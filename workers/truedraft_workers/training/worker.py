@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truedraft_workers.distributed.communicator import GroupBrokenError
-from truedraft_workers.distributed.rendezvous import meet_at_board
+from truedraft_workers.distributed.rendezvous import connect_by_store
 from truedraft_workers.loader.fingerprint import unchanged
 from truedraft_workers.training.data import Answer, write_answers, write_tensors
 from truedraft_workers.training.generation import Answerer
@@ -36,8 +36,8 @@ class Worker:
         if job.on_gpu and uses_gpu("cuda", job.workers):
             device = torch.device("cuda", seat.index % job.workers)
         self._others: Any = None  # torch's annotations lack `allreduce`.
-        if seat.board:
-            self._others = meet_at_board(seat.board, seat.address, seat.index, range(seat.size))
+        if seat.store:
+            self._others = connect_by_store(seat.store, seat.address, seat.index, range(seat.size))
         self._threads_before = torch.get_num_threads()
         torch.set_num_threads(len(job.cores.ids))
         self._answerer: Answerer | None = None

@@ -5,7 +5,7 @@ import threading
 from truedraft_workers.protocol.rank_config import Spread
 
 
-class MemoryBoard:
+class MemoryStore:
     """For ranks that are threads of one process."""
 
     def __init__(self, wait_seconds=60):
@@ -25,8 +25,8 @@ class MemoryBoard:
             return self._notes[key]
 
 
-def spread_over(ranks_per_host, board=None):
+def spread_over(ranks_per_host, store=None):
     """Each host has a loopback address of its own."""
     rank_hosts = tuple(host for host, ranks in enumerate(ranks_per_host) for _ in range(ranks))
     addresses = tuple(f"127.0.0.{2 + host}" for host in range(len(ranks_per_host)))
-    return Spread(rank_hosts, addresses, board or MemoryBoard())
+    return Spread(rank_hosts, addresses, store or MemoryStore())
