@@ -19,7 +19,10 @@ def assert_sound(target, compiled):
         assert not re.search(r"\btf32\b|_xf32\b", each.assembly), each.name
 
 
-@pytest.mark.parametrize("target", work.TARGETS)
+@pytest.mark.parametrize(
+    "target",
+    [t if t == "sm_80" else pytest.param(t, marks=pytest.mark.full) for t in work.TARGETS],
+)
 def test_every_kernel_compiles(compiler, target):
     names = set(compiler(work.kernel_names))
     first_of_ops = [next(n for n in work.BY_NAME if n.partition(",")[0] == op) for op in OPS]
