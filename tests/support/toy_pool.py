@@ -71,7 +71,7 @@ class ToyPool:
         """Each rebuild first takes one: an exception to raise, or an event to wait for."""
         self.news = defaultdict(list)
         self.pool = ReplicaPool(list(self.replicas), self._rebuild, options)
-        self.pool.ledger.listener = lambda key, news: self.news[key].append(news)
+        self.pool.tracker.listener = lambda key, news: self.news[key].append(news)
 
     async def _rebuild(self, index):
         self.rebuilds += 1
@@ -83,7 +83,7 @@ class ToyPool:
         return self.replicas[index]
 
     def submit(self, key, max_tokens=40, prompt=(1,), **fields):
-        self.pool.ledger.submit(
+        self.pool.tracker.submit(
             EngineRequest(key, tuple(prompt), max_tokens, SamplingParams(), **fields), key
         )
 

@@ -109,7 +109,7 @@ class Dispatcher:
     def __init__(self, replica_pool: ReplicaPool, logs_requests: bool = False) -> None:
         self._replica_pool = replica_pool
         self._logs_requests = logs_requests
-        replica_pool.ledger.listener = self._receive
+        replica_pool.tracker.listener = self._receive
         self._unfinished: dict[str, tuple[RequestHandle, int]] = {}
         self._named: dict[tuple[str, str], RequestHandle] = {}
         """By tenant and name."""
@@ -160,7 +160,7 @@ class Dispatcher:
         if not handle.ended.is_set():
             handle.submitted = True
             for request in choices:
-                self._replica_pool.ledger.submit(request, handle.name)
+                self._replica_pool.tracker.submit(request, handle.name)
 
     def abort(self, name: str, tenant: str) -> bool:
         """Whether such a request was in flight. Its choices end with the reason `abort`."""
@@ -238,7 +238,7 @@ class Dispatcher:
 
     def _cancel_in_replica(self, handle: RequestHandle) -> None:
         for choice_id in self._open_choices(handle):
-            self._replica_pool.ledger.cancel(choice_id)
+            self._replica_pool.tracker.cancel(choice_id)
 
     def _open_choices(self, handle: RequestHandle) -> list[str]:
         return [choice_id for choice_id in handle.choice_ids if choice_id in self._unfinished]

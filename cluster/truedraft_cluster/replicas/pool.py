@@ -44,7 +44,7 @@ class ReplicaPool:
         self._outage_timer: asyncio.TimerHandle | None = None
         self._without_weights: set[int] = set()
         """The replicas whose last rebuild found that a checkpoint has changed."""
-        self.ledger = RequestTracker(self._slots, self._metrics)
+        self.tracker = RequestTracker(self._slots, self._metrics)
 
     async def metrics(self) -> bytes:
         """Leaves out a replica that does not answer, so that the others can still be seen."""
@@ -81,7 +81,7 @@ class ReplicaPool:
                 )
                 self._metrics.restarts[index].inc()
                 self._metrics.up[index].set(0)
-                self.ledger.lose(slot, str(loss))
+                self.tracker.lose(slot, str(loss))
                 self._note_outage(f"recovering: {loss}")
             lost_at = time.monotonic()
             slot.client = ReplicaClient(await self._rebuild_with_retries(slot))
@@ -90,7 +90,7 @@ class ReplicaPool:
             self._metrics.up[index].set(1)
             logger.info("replica %d serves again after %.1f s", index, seconds, extra=fields)
             self._end_outage()
-            self.ledger.dispatch()
+            self.tracker.dispatch()
 
     async def _serve(self, slot: ReplicaSlot) -> None:
         client, logging_load = slot.client, None
@@ -99,7 +99,7 @@ class ReplicaPool:
             index = slot.index if self._slots[1:] else None
             logging_load = asyncio.create_task(log_load(client.replica, seconds, index))
         try:
-            await client.run(partial(self.ledger.deliver, slot, client))
+            await client.run(partial(self.tracker.deliver, slot, client))
         finally:
             if logging_load:
                 logging_load.cancel()
@@ -107,7 +107,7 @@ class ReplicaPool:
     async def _rebuild_with_retries(self, slot: ReplicaSlot) -> Replica:
         # Suspects wait for this replica, to spare the others, but not for ever.
         releasing = asyncio.get_running_loop().call_later(
-            self._options.recovery_seconds, self.ledger.release_suspects, slot
+            self._options.recovery_seconds, self.tracker.release_suspects, slot
         )
         backoff = FIRST_BACKOFF_SECONDS
         try:
@@ -121,7 +121,7 @@ class ReplicaPool:
                         extra={"replica": slot.index},
                     )
                     self._note_outage(f"recovering: {error}")
-                    self.ledger.release_suspects(slot)
+                    self.tracker.release_suspects(slot)
                     self._note_failed_rebuild(slot, error)
                 await asyncio.sleep(backoff)
                 backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
@@ -152,7 +152,7 @@ class ReplicaPool:
 
     def _refuse(self, cause: str) -> None:
         self.refusal = cause
-        self.ledger.fail_all(cause)
+        self.tracker.fail_all(cause)
 
     def _end_outage(self) -> None:
         if self._outage_timer:

@@ -183,7 +183,7 @@ async def test_a_request_can_be_cancelled_while_it_waits():
             toy.submit(key)
         await kill_after(toy, "a", 3)
         assert await toy.metric("waiting_requests") == {None: 2}
-        toy.pool.ledger.cancel("a")
+        toy.pool.tracker.cancel("a")
 
         assert await toy.endings("a") == ["abort"]
         assert toy.news["a"][-1].finish.completion_tokens == len(toy.tokens("a"))
@@ -210,7 +210,7 @@ async def test_any_mix_of_losses_and_cancellations_repeats_and_skips_nothing(see
                 await asyncio.sleep(0)
             if rng.random() < 0.3:
                 cancelled.add(victim := rng.choice(keys[:count]))
-                toy.pool.ledger.cancel(victim)
+                toy.pool.tracker.cancel(victim)
 
         for key, ending in zip(keys, await toy.endings(*keys), strict=True):
             tokens = toy.tokens(key)
@@ -218,7 +218,7 @@ async def test_any_mix_of_losses_and_cancellations_repeats_and_skips_nothing(see
             expected = {"stop": tokens == WHOLE, "abort": key in cancelled}
             assert expected.get(ending, ending == BLAMED and key in lone_crashes)
         assert await toy.metric("waiting_requests") == {None: 0}
-        assert not toy.pool.ledger._requests
+        assert not toy.pool.tracker._requests
 
 
 async def test_requests_do_not_wait_for_weights_that_have_changed(monkeypatch):
