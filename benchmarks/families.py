@@ -26,7 +26,7 @@ from truedraft_workers.loader.shapes import EMBEDDING, model_shapes
 from truedraft_workers.loader.weight_files import total_bytes
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.ops.cpu.probes import bandwidth_meter
-from truedraft_workers.protocol.plan import PAGE_TOKENS, Recurrence, State, pages_for
+from truedraft_workers.protocol.plan import PAGE_TOKENS, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Cores, Limits, RankSpec
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.quantization.formats import blocks_in
@@ -140,7 +140,7 @@ def measure(model: Checkpoint, cores: Cores, rows: list[int], context: int, repe
     pages = pages_for(context + max(rows))
     limits = Limits(pages * PAGE_TOKENS, 1, 0, max(_CHUNK, *rows), pages)
     target = Rank(RankSpec(model, None, limits, cores)).target
-    state, generator = State(tuple(range(pages)), 0, recurrence=Recurrence(0, 0)), Random(0)
+    state, generator = CacheState(tuple(range(pages)), 0, recurrence=Recurrence(0, 0)), Random(0)
 
     def run(start: int, count: int) -> None:
         feed, tokens = Feed(), generator.choices(range(model.config.vocab_size), k=count)

@@ -22,7 +22,7 @@ from truedraft_workers.distributed.rendezvous import connect_by_store
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu.ops import CpuOps
 from truedraft_workers.ops.operands import Count, Rows
-from truedraft_workers.protocol.rank_config import Cores, Group, Spread
+from truedraft_workers.protocol.rank_config import Cores, Group, Topology
 
 MANY_PEERS = 15
 _GATHERS_A_RUN = 32
@@ -74,10 +74,10 @@ def _measure_on_rank(
     bare = folder / "bare"
     bare.mkdir(exist_ok=True)
     connections = connect_by_store(FolderStore(bare), _LOOPBACK, index, range(2))
-    spread = Spread((0, 1), (_LOOPBACK, _LOOPBACK), FolderStore(folder))
+    topology = Topology((0, 1), (_LOOPBACK, _LOOPBACK), FolderStore(folder))
     with (
         closing(join(Group(2, "shm", str(folder / "rendezvous")), index)) as shm,
-        closing(join(Group(2, "shm", spread=spread), index)) as gloo,
+        closing(join(Group(2, "shm", topology=topology), index)) as gloo,
     ):
         makers: dict[str, Callable[[int, int], Callable[[], None]]] = {
             "shm": partial(_recorded, CpuOps(cores, kernel_sets.PORTABLE, "auto", shm)),

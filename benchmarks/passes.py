@@ -9,7 +9,7 @@ from benchmarks.local import MODEL, multiplied_weights, start_rank
 from truedraft_cluster.config import EngineOptions
 from truedraft_workers.layers.batch import Feed, varied_tokens
 from truedraft_workers.ops.cpu.probes import measure_bandwidth, measure_peak
-from truedraft_workers.protocol.plan import Recurrence, State, pages_for
+from truedraft_workers.protocol.plan import CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 
@@ -31,7 +31,7 @@ def main() -> None:
     for pool in target.cache.pools:
         pool[:, : len(pages)] = 0.01
 
-    state = State(tuple(pages), options.context, recurrence=Recurrence(0, 0))
+    state = CacheState(tuple(pages), options.context, recurrence=Recurrence(0, 0))
 
     def run(rows: int) -> None:
         feed = Feed()

@@ -27,7 +27,7 @@ from benchmarks.random_weights import (
 from truedraft_cluster.config import EngineOptions
 from truedraft_workers.layers.batch import Feed
 from truedraft_workers.ops.operands import Count, Rows
-from truedraft_workers.protocol.plan import Plan, State, Step, pages_for
+from truedraft_workers.protocol.plan import CacheState, Plan, Step, pages_for
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.utils.startup import SetupError
 from truedraft_workers.worker.rank import Rank
@@ -107,7 +107,10 @@ def measure(rank: Rank, context: int, chunk: int, repeats: int) -> list[Seconds]
     pages = tuple(range(pages_for(context + ROWS)))
 
     def run_step(start: int, end: int, width: int) -> None:
-        state, tokens = State(pages, start), tuple(position % 200 for position in range(start, end))
+        state, tokens = (
+            CacheState(pages, start),
+            tuple(position % 200 for position in range(start, end)),
+        )
         step = Step(
             tokens, end, state, state, samples=width > 0, width=width, sampling=SamplingParams()
         )

@@ -70,44 +70,46 @@ def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
 def verify_facts(options: EngineOptions, machine: Machine) -> Facts:
     """If a check fails, raises `CommandError` after both checks, and times nothing."""
     # The self-test needs torch and the kernels, which a plan does not.
-    from truedraft_workers.selftest.harness import stand_in
-    from truedraft_workers.selftest.run import TOLERANCE, Subject, Trial
+    from truedraft_workers.selftest.harness import dummy_checkpoint
+    from truedraft_workers.selftest.run import TOLERANCE, KernelOptions, SelfTest
 
     check_options(options)
-    (cores,) = plan_cores(Host("", "", machine, stand_in(tiny=True), None), 1, options.threads)
+    (cores,) = plan_cores(
+        Host("", "", machine, dummy_checkpoint(tiny=True), None), 1, options.threads
+    )
     gpu = 0 if options.device == "cuda" else None
     formats = options.dtype, options.kv_dtype, options.quantize
-    trial = Trial(Subject(cores, kernel_sets.asked(options.numerics), gpu, *formats))
-    yield "Verifying", f"{trial.name}, of class {trial.numerics_class}"
+    self_test = SelfTest(KernelOptions(cores, kernel_sets.asked(options.numerics), gpu, *formats))
+    yield "Verifying", f"{self_test.name}, of class {self_test.numerics_class}"
     yield "Threads", _describe_cores(cores)
 
-    results = dict(trial.check_ops())
+    results = dict(self_test.check_ops())
     failed = [name for name, passed in results.items() if not passed]
     agreement = {
         "fma": "the bytes of the portable kernels",
         "amx": f"the bytes of the portable kernels, or on bf16 tiles within {TOLERANCE:g}",
-    }.get(trial.numerics_class, f"the portable kernels' results within {TOLERANCE:g}")
+    }.get(self_test.numerics_class, f"the portable kernels' results within {TOLERANCE:g}")
     yield "Ops", f"{len(results) - len(failed)} of {len(results)} checks give {agreement}"
     for name in failed:
         yield "Failed", name
-    fault = trial.find_fault()
+    fault = self_test.find_fault()
     yield "Row independence", f"failed: {fault}" if fault else "holds"
     if failed or fault:
-        raise CommandError(f"{trial.name} failed verification, so do not serve with it")
+        raise CommandError(f"{self_test.name} failed verification, so do not serve with it")
 
-    seconds = trial.pass_seconds()
-    bandwidth, flops = trial.peaks()
+    seconds = self_test.pass_seconds()
+    bandwidth, flops = self_test.peaks()
     yield "Memory bandwidth", f"{bandwidth / 1e9:.1f} GB/s"
     units = "vector units" if gpu is None else "matrix units, in bf16"
     yield "Arithmetic peak", f"{flops / 1e9:.0f} GFLOP/s on {units}"
-    config = trial.checkpoint.config
+    config = self_test.checkpoint.config
     yield (
         "Passes",
         f"{config.num_hidden_layers} layers of width {config.hidden_size}, "
-        f"with {_format_bytes(trial.step_bytes)} of random weights",
+        f"with {_format_bytes(self_test.step_bytes)} of random weights",
     )
     for rows, each in seconds.items():
-        share = f"{trial.step_bytes / each / bandwidth:.0%} of the bandwidth"
+        share = f"{self_test.step_bytes / each / bandwidth:.0%} of the bandwidth"
         cost = share if rows == 1 else f"{each / seconds[1]:.2f} times one row"
         yield f"{rows} row{'s' * (rows > 1)}", f"{each * 1e3:.2f} ms, {cost}"
 

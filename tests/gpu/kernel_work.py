@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tests.support.ranks import some_cores
-from truedraft_workers.distributed.communicator import Alone
+from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.ops.gpu import kernels
 from truedraft_workers.ops.gpu.device import Gpu, measure_peaks, open_gpu
@@ -29,7 +29,7 @@ def _traced_gpu():
 def _ops(gpu, dtype="auto"):
     from truedraft_workers.ops.gpu.ops import GpuOps
 
-    return GpuOps(gpu, some_cores(1), dtype, Alone())
+    return GpuOps(gpu, some_cores(1), dtype, SingleRank())
 
 
 def passes(name):

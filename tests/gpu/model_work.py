@@ -12,7 +12,7 @@ from truedraft_cluster.engine import plan_engine
 from truedraft_workers.executor.model_runner import Accepted
 from truedraft_workers.layers.batch import Feed
 from truedraft_workers.ops.gpu.discovery import is_interpreted
-from truedraft_workers.protocol.plan import NO_SLOT, Recurrence, State
+from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence
 from truedraft_workers.protocol.rank_config import Group
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.worker import warmup
@@ -85,7 +85,7 @@ def logits_down_a_branch(model, **options):
 
     def run(rank, tree):
         target, feed = rank.target, Feed()
-        state = State((0, 1), 0, recurrence=Recurrence(NO_SLOT, 0))
+        state = CacheState((0, 1), 0, recurrence=Recurrence(NO_SLOT, 0))
         rows = feed.resume(state, 0, range(14) if tree else [*range(14), 30, 31])
         if tree:
             feed.add_child(13, 99)
@@ -97,7 +97,7 @@ def logits_down_a_branch(model, **options):
         if tree:
             target.keep([Accepted(state, 14, 14, [1, 2])])
         feed = Feed()
-        (row,) = feed.resume(State((0, 1), 16, recurrence=Recurrence(0, 0)), 16, [32])
+        (row,) = feed.resume(CacheState((0, 1), 16, recurrence=Recurrence(0, 0)), 16, [32])
         feed.add_output(row, SamplingParams(), 0)
         target.run(feed)
         return logits + target.logits().tobytes()

@@ -87,7 +87,7 @@ class ThreadGroup(Nccl):
     def __init__(self, _, group, index):
         self.index, self.size = index, group.size
         fresh = threading.Barrier(group.size, timeout=300), [None] * group.size
-        self._barrier, self._sent = self._groups.setdefault(group.meeting_path, fresh)
+        self._barrier, self._sent = self._groups.setdefault(group.rendezvous_path, fresh)
 
     def gather(self, received, sent):
         assert received.is_contiguous() and len(received) == self.size * len(sent)

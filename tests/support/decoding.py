@@ -4,7 +4,7 @@ import itertools
 import random
 from dataclasses import dataclass, field, replace
 
-from truedraft_workers.protocol.plan import NO_SLOT, Plan, Recurrence, State, Step, pages_for
+from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Plan, Recurrence, Step, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -50,8 +50,8 @@ def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, cost_model=(No
     states = []
     for slot, job in enumerate(jobs):
         pages = [free.pop() for _ in range(pages_for(len(job.prompt) + job.max_tokens))]
-        target = State(tuple(pages), 0, recurrence=Recurrence(NO_SLOT, slot))
-        states.append((target, State(tuple(reversed(pages)), 0)))
+        target = CacheState(tuple(pages), 0, recurrence=Recurrence(NO_SLOT, slot))
+        states.append((target, CacheState(tuple(reversed(pages)), 0)))
     outputs = [Decoded() for _ in jobs]
     while live := [i for i, job in enumerate(jobs) if len(outputs[i].tokens) < job.max_tokens]:
         steps = [_next_step(jobs[i], outputs[i], *states[i], width, chunk) for i in live]
@@ -67,8 +67,10 @@ def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, cost_model=(No
             output.proposed += result.proposed
             output.branches += result.branches
             output.accepted += max(len(result.tokens) - 1, 0)
-            target = State(step.target.pages, result.target_length, recurrence=Recurrence(i, i))
-            states[i] = target, State(step.draft.pages, result.draft_length)
+            target = CacheState(
+                step.target.pages, result.target_length, recurrence=Recurrence(i, i)
+            )
+            states[i] = target, CacheState(step.draft.pages, result.draft_length)
         if after_round:
             after_round(steps, results)
     return outputs

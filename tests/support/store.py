@@ -2,7 +2,7 @@
 
 import threading
 
-from truedraft_workers.protocol.rank_config import Spread
+from truedraft_workers.protocol.rank_config import Topology
 
 
 class MemoryStore:
@@ -25,8 +25,8 @@ class MemoryStore:
             return self._notes[key]
 
 
-def spread_over(ranks_per_host, store=None):
+def topology_of(ranks_per_host, store=None):
     """Each host has a loopback address of its own."""
     rank_hosts = tuple(host for host, ranks in enumerate(ranks_per_host) for _ in range(ranks))
     addresses = tuple(f"127.0.0.{2 + host}" for host in range(len(ranks_per_host)))
-    return Spread(rank_hosts, addresses, store or MemoryStore())
+    return Topology(rank_hosts, addresses, store or MemoryStore())

@@ -99,7 +99,7 @@ def _choose_gpus(options: EngineOptions, host: Host) -> tuple[GpuInfo, ...]:
 
 
 def choose_transport(wanted: Transport | Literal["auto"], node_ids: Iterable[str]) -> Transport:
-    """Chooses from the ranks' Ray nodes. A group on several needs a `Spread` as well."""
+    """Chooses from the ranks' Ray nodes. A group on several needs a `Topology` as well."""
     nodes = list(node_ids)
     all_apart = len(set(nodes)) == len(nodes) > 1
     if wanted == "auto":

@@ -156,7 +156,7 @@ class ReplicaSpec:
             )
         for warning in dict.fromkeys(warning for rank in ranks for warning in rank.warnings):
             logger.warning("%s", warning)
-        rank_hosts = group.spread.rank_hosts if group.spread else (0,) * group.size
+        rank_hosts = group.topology.rank_hosts if group.topology else (0,) * group.size
         return ReplicaInfo(
             drafter_kind=self.drafter_kind,
             width=self.limits.width,

@@ -62,7 +62,7 @@ class _LocalRanks:
         if len(rank_specs) == 1:
             self._rank = Rank(rank_specs[0], progress)
             return [self._rank.info]
-        self._cleanup.callback(Path(self.group.meeting_path).unlink, missing_ok=True)
+        self._cleanup.callback(Path(self.group.rendezvous_path).unlink, missing_ok=True)
         # A process that has used CUDA cannot be forked.
         context = multiprocessing.get_context("spawn")
         for rank_spec in rank_specs:

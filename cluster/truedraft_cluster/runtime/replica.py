@@ -28,7 +28,7 @@ from truedraft_cluster.runtime.host_agent import AgentClient
 from truedraft_cluster.runtime.janitor import SHARED_MEMORY
 from truedraft_cluster.runtime.waiting import START_SECONDS, CancelScope
 from truedraft_cluster.runtime.watchdog import Watchdog, WatchedActor
-from truedraft_workers.protocol.rank_config import Group, RankInfo, Spread
+from truedraft_workers.protocol.rank_config import Group, RankInfo, Topology
 from truedraft_workers.utils.startup import Progress, SetupError
 from truedraft_workers.worker.actor import ProgressByLabel, RankActor
 
@@ -194,11 +194,11 @@ class ReplicaActors:
         node_ids = [agent.node.id for agent in self._rank_agents]
         transport = choose_transport(self._spec.options.transport, node_ids)
         folder: Path = SHARED_MEMORY if transport == "shm" else self._agents[0].node.folder
-        spread = None
+        topology = None
         if len(self._agents) > 1:
             addresses = tuple(agent.node.address for agent in self._agents)
-            spread = Spread(self._spec.rank_hosts, addresses, RayStore(coordinator.actor))
-        return Group(len(node_ids), transport, str(folder / self._name), spread)
+            topology = Topology(self._spec.rank_hosts, addresses, RayStore(coordinator.actor))
+        return Group(len(node_ids), transport, str(folder / self._name), topology)
 
     def _await_coordinator(self, call: Future[None]) -> None:
         self._scope.wait([call])

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from truedraft_cluster.scheduler.block_pool import DRAFT, RECURRENT, TARGET, WINDOW, PagePool
 from truedraft_cluster.scheduler.sequence import Sequence
-from truedraft_workers.protocol.plan import PAGE_TOKENS, State, StepResult
+from truedraft_workers.protocol.plan import PAGE_TOKENS, CacheState, StepResult
 from truedraft_workers.protocol.rank_config import Limits
 
 
@@ -58,18 +58,18 @@ class BlockManager:
         """The keys that the sequence would publish by processing the positions below `end`."""
         return self._keys(sequence)[sequence.processed // PAGE_TOKENS : end // PAGE_TOKENS]
 
-    def prepare(self, sequence: Sequence, positions: int) -> tuple[State, State | None]:
+    def prepare(self, sequence: Sequence, positions: int) -> tuple[CacheState, CacheState | None]:
         """The target's and the drafter's state, for a step that writes below `positions`."""
         tables = sequence.tables
         for table in tables.by_pool.values():
             table.prepare(positions)
-        target = State(
+        target = CacheState(
             tables.target.pages,
             tables.target.length,
             tables.window.pages if tables.window else (),
             tables.recurrent.recurrence if tables.recurrent else None,
         )
-        return target, State(tables.draft.pages, tables.draft.length) if tables.draft else None
+        return target, CacheState(tables.draft.pages, tables.draft.length) if tables.draft else None
 
     def commit(self, sequence: Sequence, result: StepResult) -> None:
         """Takes a step's valid lengths, frees rejected drafts' pages and publishes full ones."""

@@ -14,9 +14,9 @@ from truedraft_workers.protocol.plan import (
     END_OF_PREDICTION,
     LEAD_IN_TOKENS,
     PAGE_TOKENS,
+    CacheState,
     Logprob,
     Scoring,
-    State,
     Step,
 )
 from truedraft_workers.protocol.rank_config import Limits
@@ -186,7 +186,7 @@ class Sequence:
             self._page_keys.append(self._prefix_hash.digest())
         return self._page_keys
 
-    def step(self, end: int, width: int, target: State, draft: State | None) -> Step:
+    def step(self, end: int, width: int, target: CacheState, draft: CacheState | None) -> Step:
         """Describes a round's work on the tokens below `end` to the ranks."""
         request = self.request
         start = min(target.length, (draft or target).length)

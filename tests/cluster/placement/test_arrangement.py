@@ -9,7 +9,7 @@ from tests.support.machines import TARGET, hosts_of, machine_of, plan_on
 from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.arrangement import choose_transport
 from truedraft_cluster.placement.planner import plan_replicas
-from truedraft_workers.protocol.rank_config import Group, RankInfo, Spread
+from truedraft_workers.protocol.rank_config import Group, RankInfo, Topology
 from truedraft_workers.utils.startup import SetupError
 
 ONE, TWO, FOUR = machine_of(8), machine_of(8, 8), machine_of(8, 8, 8, 8)
@@ -109,8 +109,8 @@ def test_a_replacement_with_too_little_memory_is_refused(node_gib):
 )
 def test_ranks_on_different_nodes_use_the_network(wanted, rank_hosts, reported):
     size, hosts = len(rank_hosts), len(set(rank_hosts))
-    spread = Spread(rank_hosts, ("192.0.2.1",) * hosts, None) if hosts > 1 else None
-    group = Group(size, choose_transport(wanted, map(str, rank_hosts)), "", spread)
+    topology = Topology(rank_hosts, ("192.0.2.1",) * hosts, None) if hosts > 1 else None
+    group = Group(size, choose_transport(wanted, map(str, rank_hosts)), "", topology)
     (spec,) = plan_on(*[ONE] * hosts, tp=size)
     info = spec.replica_info(group, [RANK] * size)
     assert info.transport == reported

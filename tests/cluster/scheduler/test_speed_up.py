@@ -8,7 +8,7 @@ from tests.support.grid import grid
 from tests.support.simulated import SimulatedReplica, costs_of, draft_seconds, verify_seconds
 from truedraft_cluster.scheduler.metrics import PlainDecoding
 from truedraft_workers.protocol.cost_model import Curve, PassCosts
-from truedraft_workers.protocol.plan import RoundResult, State, Step, StepResult
+from truedraft_workers.protocol.plan import CacheState, RoundResult, Step, StepResult
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -91,7 +91,7 @@ def test_a_plain_replica_shows_one_and_leaves_out_rounds_with_drafts():
 def plain_seconds(verified_in, *, context=1, masks=0.0, curve=(1.0, 1.0)):
     """For a pass of four rows that gave four tokens."""
     costs = PassCosts(Curve((1, 4), curve), None, key_seconds=0.001, row_key_seconds=0.001)
-    step = Step((0,), context, State((), context - 1), None, True, 3, SamplingParams())
+    step = Step((0,), context, CacheState((), context - 1), None, True, 3, SamplingParams())
     outcome = StepResult((1, 2, 3, 4), 3, context + 3, 0, grammar_seconds=masks)
     result = RoundResult((outcome,), 0.5, verified_in)
     return PlainDecoding(costs).seconds([step], result, control_seconds=0.1, gained=3)

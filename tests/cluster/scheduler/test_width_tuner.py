@@ -7,7 +7,7 @@ import pytest
 from tests.support.grid import sampled
 from tests.support.simulated import SimulatedReplica, costs_of, draft_seconds, verify_seconds
 from truedraft_cluster.scheduler.width_tuner import WidthTuner
-from truedraft_workers.protocol.plan import RoundResult, State, Step, StepResult
+from truedraft_workers.protocol.plan import CacheState, RoundResult, Step, StepResult
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 GOOD = 0.8
@@ -157,7 +157,7 @@ def test_requests_of_width_zero_do_not_lower_the_value_of_time():
 
 
 def decoding(width):
-    state = State((0,), 8)
+    state = CacheState((0,), 8)
     return Step((1,), 9, state, state, True, width, SamplingParams(), draftable=width)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from tests.workers.distributed.groups import any_bits, gathered, in_group, shards_of, wait_at_most
 from tests.workers.ops.harness import blank, make_ops, run, same_bytes
-from truedraft_workers.distributed.communicator import Alone, GroupBrokenError
+from truedraft_workers.distributed.communicator import GroupBrokenError, SingleRank
 from truedraft_workers.distributed.group import join
 from truedraft_workers.protocol.rank_config import Group
 from truedraft_workers.utils.startup import SetupError
@@ -156,5 +156,5 @@ def test_a_row_wider_than_a_slot_is_refused(tmp_path):
 def test_a_group_of_one_needs_no_rendezvous():
     comm, whole = join(Group(), 0), any_bits(2, 5, seed=0)
 
-    assert isinstance(comm, Alone)
+    assert isinstance(comm, SingleRank)
     assert same_bytes(gathered(make_ops(comm=comm), whole, [range(5)]), whole)

@@ -7,7 +7,7 @@ import pytest
 from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.ranks import LocalRanks
-from tests.support.store import spread_over
+from tests.support.store import topology_of
 from truedraft_workers.protocol.rank_config import Group
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -38,9 +38,9 @@ def test_logits_equal_one_ranks(tiny, tiny_dflash, monkeypatch, hosts, transport
         expected = decode(ranks, JOBS)
         logits = ranks.ranks[0].target.logits().tobytes()
 
-    monkeypatch.setattr("tests.support.ranks.Group", partial(Group, spread=spread_over(hosts)))
+    monkeypatch.setattr("tests.support.ranks.Group", partial(Group, topology=topology_of(hosts)))
     with LocalRanks(target, draft, LIMITS, sum(hosts), transport=transport, **spec) as ranks:
-        assert ranks.group.spread
+        assert ranks.group.topology
         assert ranks.info.warnings == ()
         drafted = decode(ranks, JOBS, width=4, chunk=13, cost_model=cost_model)
         plain = decode(ranks, JOBS)

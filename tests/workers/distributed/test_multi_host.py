@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from benchmarks.gather_timing import FolderStore
-from tests.support.store import MemoryStore, spread_over
+from tests.support.store import MemoryStore, topology_of
 from tests.workers.distributed.groups import any_bits, gathered, in_group, join_and_stay, shards_of
 from tests.workers.ops.harness import blank, make_ops, same_bytes
 from truedraft_workers.distributed.communicator import GroupBrokenError
@@ -32,8 +32,8 @@ both_transports = pytest.mark.parametrize("transport", ["shm", "gloo"])
 
 
 def group_on(hosts, folder, transport="shm", **changes):
-    spread = replace(spread_over(hosts), **changes)
-    return Group(sum(hosts), transport, str(folder / "rendezvous"), spread)
+    topology = replace(topology_of(hosts), **changes)
+    return Group(sum(hosts), transport, str(folder / "rendezvous"), topology)
 
 
 def join_errors(group):

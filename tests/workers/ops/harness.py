@@ -5,7 +5,7 @@ import math
 import torch
 
 from tests.support.ranks import some_cores
-from truedraft_workers.distributed.communicator import Alone
+from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu.ops import CpuOps
 from truedraft_workers.ops.operands import PICK_WIDTH, Count, Layout, Rows
@@ -20,7 +20,7 @@ _ARENA = Arena()
 
 
 def make_ops(kernel_set=None, threads=1, dtype="auto", comm=None, kind=CpuOps):
-    return kind(some_cores(threads), kernel_sets.choose(kernel_set), dtype, comm or Alone())
+    return kind(some_cores(threads), kernel_sets.choose(kernel_set), dtype, comm or SingleRank())
 
 
 def normal(*shape, seed):

@@ -19,7 +19,7 @@ from transformers import (
 from tests.workers.ops.harness import blank, contents, holding, make_ops, normal, run, same_bytes
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.operands import TOP_LOGITS_WIDTH, LogitsParams, LogitsTable
-from truedraft_workers.protocol.plan import MAX_TOP_LOGPROBS, State, Step
+from truedraft_workers.protocol.plan import MAX_TOP_LOGPROBS, CacheState, Step
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 from truedraft_workers.sampling.logits_processor import LogitsProcessor, RawRow
 
@@ -30,7 +30,7 @@ def process(ops, logits, sampling, prompt=(0,), output=(), drafts=(), allowed=No
     """Every row gets the same options."""
     seen = (*prompt, *output)
     fields |= {"prompt_length": len(prompt), "seen": array("i", seen).tobytes()}
-    step = Step(seen, len(seen), State((), 0), None, True, 0, sampling, **fields)
+    step = Step(seen, len(seen), CacheState((), 0), None, True, 0, sampling, **fields)
     params = LogitsProcessor(step).row(0, drafts, allowed, logits.shape[1]).params
     return apply(ops, logits, params)
 

@@ -11,7 +11,7 @@ from tests.support.coordinator import make_coordinator, make_request, run_reques
 from tests.support.cost_models import COST_MODELS
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import EOS_ID
-from truedraft_workers.protocol.plan import Plan, State, Step
+from truedraft_workers.protocol.plan import CacheState, Plan, Step
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling import grammar as store
@@ -110,7 +110,7 @@ def test_a_resumed_grammar_has_spent_what_decoding_had(target, plain):
             while not (result and result.error):
                 length = result.target_length if result else 0
                 end = min(len(sequence), length + LIMITS.prefill_tokens)
-                state, samples = State(tuple(range(16)), length), end == len(sequence)
+                state, samples = CacheState(tuple(range(16)), length), end == len(sequence)
                 step = Step(sequence[length:end], end, state, None, samples, 0, request.sampling)
                 (result,) = ranks.run(Plan((replace(step, grammar="key"),))).steps
                 sequence += result.tokens

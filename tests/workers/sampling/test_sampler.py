@@ -12,7 +12,7 @@ from tests.support.decoding import LIMITS, Job, decode
 from tests.support.drafts import decode_trees
 from tests.support.oracle import OracleDrafter
 from tests.support.ranks import LocalRanks
-from truedraft_workers.protocol.plan import NO_TOKEN, Plan, State, Step
+from truedraft_workers.protocol.plan import NO_TOKEN, CacheState, Plan, Step
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -29,7 +29,7 @@ PAIRS = {
 
 def one_round_each(ranks, samplings, width=0):
     """The tokens of a first round, for each way of sampling."""
-    states = [State((page,), 0) for page in range(BATCH)]
+    states = [CacheState((page,), 0) for page in range(BATCH)]
     tokens = []
     for first in range(0, len(samplings), BATCH):
         steps = [

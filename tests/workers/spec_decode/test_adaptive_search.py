@@ -12,7 +12,7 @@ from truedraft_workers.protocol.cost_model import (
     Curve,
     lookup_bucket,
 )
-from truedraft_workers.protocol.plan import State, Step
+from truedraft_workers.protocol.plan import CacheState, Step
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling.sampler import Pick
 from truedraft_workers.spec_decode.adaptive_search import AdaptiveSearch
@@ -26,7 +26,16 @@ REPEATING = "abcdefghijklmnopqrstuvwxyz" * 2
 
 def step(width=8, history="", end=100, **fields):
     return Step(
-        (0,), end, State((), end - 1), None, True, width, SamplingParams(), False, history, **fields
+        (0,),
+        end,
+        CacheState((), end - 1),
+        None,
+        True,
+        width,
+        SamplingParams(),
+        False,
+        history,
+        **fields,
     )
 
 
@@ -96,7 +105,7 @@ def test_rows_go_to_the_request_with_the_best_drafts():
 def test_a_prefill_that_fills_the_pass_leaves_no_rows_for_drafts():
     model = cost_model(0.0)
     model = replace(model, costs=replace(model.costs, verify=Curve((1, 16, 17), (1, 1, 3))))
-    prefill = replace(step(0), target=State((), 0), samples=False)
+    prefill = replace(step(0), target=CacheState((), 0), samples=False)
     assert len(draft_paths(AdaptiveSearch([step(history=REPEATING)], model))[0]) == 8
     assert draft_paths(AdaptiveSearch([step(history=REPEATING), prefill], model)) == [[], []]
 

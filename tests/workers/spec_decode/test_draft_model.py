@@ -11,7 +11,7 @@ from tests.support.drafts import assert_choices_match, decode_rounds, decode_tre
 from tests.support.grid import sampled
 from tests.support.logits import error_over_range, load_reference, reference_logits
 from tests.support.ranks import LocalRanks
-from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, Plan, State, Step
+from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, CacheState, Plan, Step
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 JOBS = [Job(random_prompt(9, 0), 41), Job(random_prompt(240, 1), 41, SamplingParams(1.5, 1))]
@@ -75,7 +75,13 @@ def test_differently_padded_vocabularies_equal_plain(tiny, target_ids, draft_ids
 def test_it_reads_a_prompt_along_with_a_target_that_is_not_far_ahead(tiny, head_start, read):
     tokens, pages = random_prompt(head_start + 40, 3), tuple(range(24))
     step = Step(
-        tokens, len(tokens), State(pages, head_start), State(pages, 0), True, 0, SamplingParams()
+        tokens,
+        len(tokens),
+        CacheState(pages, head_start),
+        CacheState(pages, 0),
+        True,
+        0,
+        SamplingParams(),
     )
     with LocalRanks(tiny(), tiny(), LIMITS) as ranks:
         assert ranks.run(Plan((step,))).steps[0].draft_length == read

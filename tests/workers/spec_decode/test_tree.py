@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support.coordinator import make_request
 from tests.support.decoding import as_text
 from truedraft_cluster.scheduler.sequence import prediction_text
-from truedraft_workers.protocol.plan import DraftCounts, State, Step
+from truedraft_workers.protocol.plan import CacheState, DraftCounts, Step
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling.sampler import Pick
 from truedraft_workers.spec_decode.search import FixedSearch
@@ -63,7 +63,7 @@ def test_a_fixed_width_follows_the_match_even_into_its_own_drafts(history, draft
     step = Step(
         (ord(history[-1]),),
         end,
-        State((), end - 1),
+        CacheState((), end - 1),
         None,
         True,
         5,
@@ -81,7 +81,7 @@ def drafts_with(prediction, prompt, answer, width=6):
     request = make_request(0, map(ord, prompt), 200, prediction=tuple(map(ord, prediction)))
     predicted, tokens = prediction_text(request), tuple(map(ord, prompt + answer))
     end = len(tokens)
-    step = Step(tokens[-1:], end, State((), end - 1), None, True, width, SamplingParams())
+    step = Step(tokens[-1:], end, CacheState((), end - 1), None, True, width, SamplingParams())
     history = predicted + as_text(tokens)
     step = replace(step, history=history, predicted=len(predicted), prompt_length=len(prompt))
     (draft,) = FixedSearch([step]).drafts()
@@ -115,7 +115,7 @@ def test_a_prediction_is_taken_up_near_where_the_answer_stands(prediction, answe
 def tree_after(history):
     end = len(history)
     return Tree(
-        Step((0,), end, State((), end - 1), None, True, 8, SamplingParams(), False, history)
+        Step((0,), end, CacheState((), end - 1), None, True, 8, SamplingParams(), False, history)
     )
 
 

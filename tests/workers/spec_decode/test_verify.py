@@ -12,7 +12,7 @@ from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.grid import sampled
 from tests.support.oracle import OracleDrafter, TreeOracleDrafter, other_than
 from tests.support.ranks import LocalRanks
-from truedraft_workers.protocol.plan import State, Step
+from truedraft_workers.protocol.plan import CacheState, Step
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.spec_decode.tree import ANCHOR, Draft
 from truedraft_workers.spec_decode.verify import verify
@@ -90,7 +90,7 @@ def test_a_right_token_below_a_wrong_parent_is_rejected(ranks):
 def test_a_right_token_below_a_wrong_parent_is_rejected_after_a_right_draft(ranks):
     job, _, sequence = decode_plainly(ranks, 10, 3)
     first, second, _ = sequence[10:]
-    step = Step(job.prompt, 10, State((0,), 0), None, True, 3, job.sampling)
+    step = Step(job.prompt, 10, CacheState((0,), 0), None, True, 3, job.sampling)
     draft = Draft([other_than(first), first, second], [ANCHOR, ANCHOR, 0])
     (verification,) = verify(ranks.ranks[0].target, [step], [draft], [None])
     assert verification.tokens == (first, second)

@@ -12,7 +12,7 @@ from tests.support.oracle import TreeOracleDrafter
 from tests.support.ranks import LocalRanks
 from truedraft_workers.distributed.communicator import GroupBrokenError
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.protocol.plan import Plan, State, Step, pages_for
+from truedraft_workers.protocol.plan import CacheState, Plan, Step, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.utils.startup import SetupError
@@ -91,7 +91,7 @@ def test_an_adaptive_rank_times_its_passes_whatever_its_limits(
 )
 def test_a_plan_beyond_the_limits_is_refused_and_harms_nothing(tiny, tokens, pages, cause):
     limits = Limits(context_length=80, sequences=1, width=5, prefill_tokens=32, pages=4)
-    step = Step((1,) * tokens, tokens, State(pages, 0), None, True, 0, SamplingParams())
+    step = Step((1,) * tokens, tokens, CacheState(pages, 0), None, True, 0, SamplingParams())
     with LocalRanks(tiny(), None, limits) as ranks:
         before = decode(ranks, [JOB])
         with pytest.raises(ValueError, match=cause):
@@ -100,8 +100,8 @@ def test_a_plan_beyond_the_limits_is_refused_and_harms_nothing(tiny, tokens, pag
 
 
 def test_a_step_that_asks_for_no_trace_gets_none_beside_one_that_does(tiny):
-    step = Step((1, 2), 2, State((0,), 0), None, True, 0, SamplingParams())
-    traced = replace(step, target=State((1,), 0), trace=True)
+    step = Step((1, 2), 2, CacheState((0,), 0), None, True, 0, SamplingParams())
+    traced = replace(step, target=CacheState((1,), 0), trace=True)
     with LocalRanks(tiny(), None, LIMITS, 2) as ranks:
         first, second = ranks.run(Plan((step, traced))).steps
     assert first.trace == ()
@@ -114,9 +114,9 @@ def test_an_unknown_kernel_set_is_named(tiny):
 
 
 def test_a_rank_does_not_wait_for_one_that_has_left(tiny):
-    step = Step((1,), 1, State((0,), 0), None, True, 0, SamplingParams())
+    step = Step((1,), 1, CacheState((0,), 0), None, True, 0, SamplingParams())
     with LocalRanks(tiny(), None, LIMITS, 2) as ranks:
-        assert not os.path.exists(ranks.group.meeting_path)
+        assert not os.path.exists(ranks.group.rendezvous_path)
         ranks.ranks[1].close()
         with pytest.raises(GroupBrokenError):
             ranks.ranks[0].run(Plan((step,)))

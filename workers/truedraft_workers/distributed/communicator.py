@@ -31,7 +31,7 @@ class Communicator(CpuCommunicator, Protocol):
         """Leaves the group, so that the other ranks' gathers raise `GroupBrokenError`."""
 
 
-class Alone:
+class SingleRank:
     """A group of one."""
 
     index = 0
@@ -91,7 +91,7 @@ class Nccl:
         try:
             distributed.init_process_group(
                 "nccl" if on_gpu else "gloo",
-                store=FileStore(group.meeting_path, group.size),
+                store=FileStore(group.rendezvous_path, group.size),
                 rank=index,
                 world_size=group.size,
                 timeout=timedelta(seconds=WAIT_SECONDS),

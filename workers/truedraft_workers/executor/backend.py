@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from truedraft_workers.distributed.communicator import Alone, Nccl
+from truedraft_workers.distributed.communicator import Nccl, SingleRank
 from truedraft_workers.distributed.group import join
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu.ops import CpuOps, VendorOps
@@ -44,7 +44,9 @@ class GpuBackend:
 
         self._spec, self._gpu = spec, gpu
         self.compiler = f" triton {triton.__version__}"
-        self.comm = Nccl(gpu.device, spec.group, spec.index) if spec.group.size > 1 else Alone()
+        self.comm = (
+            Nccl(gpu.device, spec.group, spec.index) if spec.group.size > 1 else SingleRank()
+        )
 
     def move(self, matrix: PackedMatrix) -> PackedMatrix:
         return to_device(self._gpu, matrix)

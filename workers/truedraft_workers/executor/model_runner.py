@@ -13,7 +13,7 @@ from truedraft_workers.layers.decoder import Decoder
 from truedraft_workers.layers.kv_cache import KvCache
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Rows
-from truedraft_workers.protocol.plan import State
+from truedraft_workers.protocol.plan import CacheState
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling.logits_processor import WholeRows
@@ -23,7 +23,7 @@ from truedraft_workers.sampling.sampler import Pick, Sampler, noise_key
 class Accepted(NamedTuple):
     """The accepted path through a sequence's drafts, which takes the positions from `start` on."""
 
-    state: State
+    state: CacheState
     start: int
     first_row: int
     drafts: Sequence[int]
@@ -147,7 +147,7 @@ class _RecurrentStates:
         feed, rows = Feed(), []
         for state, start, first_row, drafts in accepted:
             if slots := state.recurrence:
-                own = State(state.pages, start, recurrence=replace(slots, source=slots.own))
+                own = CacheState(state.pages, start, recurrence=replace(slots, source=slots.own))
                 feed.resume(own, start, [0] * len(drafts))
                 rows += [first_row + draft for draft in drafts]
         if rows:

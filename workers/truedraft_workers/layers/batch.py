@@ -13,7 +13,7 @@ import torch
 
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Count, Layout, Rows, Slots
-from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, Recurrence, State, pages_for
+from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -63,7 +63,7 @@ class Feed:
         self.pages += pages
         return rows
 
-    def resume(self, state: State, start: int, tokens: Sequence[int]) -> range:
+    def resume(self, state: CacheState, start: int, tokens: Sequence[int]) -> range:
         """Like `add_sequence`, for a model that may also have windows or recurrent state."""
         rows = self.add_sequence(state.pages, start, tokens)
         if window := state.window_pages[: len(state.pages)]:
@@ -178,7 +178,7 @@ class Batch:
 def dummy_feed(rows: int, context: int = 0, vocab_size: int = 1) -> Feed:
     """A dummy pass for timing, all on the first page. Varied tokens activate more experts."""
     feed = Feed()
-    state = State((0,) * pages_for(context + rows), context, recurrence=Recurrence(0, 0))
+    state = CacheState((0,) * pages_for(context + rows), context, recurrence=Recurrence(0, 0))
     for row in feed.resume(state, context, varied_tokens(rows, vocab_size)):
         feed.add_output(row, SamplingParams(), 0)
     return feed

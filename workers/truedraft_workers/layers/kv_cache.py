@@ -19,7 +19,7 @@ from truedraft_workers.config.kv_cache import (
 from truedraft_workers.config.model import Stack
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Entries, KvPages, RowPages
-from truedraft_workers.protocol.plan import PAGE_TOKENS, State
+from truedraft_workers.protocol.plan import PAGE_TOKENS, CacheState
 from truedraft_workers.protocol.rank_config import Limits
 
 _DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
@@ -56,7 +56,7 @@ class KvCache:
         self.bytes_per_token = footprint.page // PAGE_TOKENS
         """It leaves out sliding windows, whose size does not grow with the context."""
 
-    def keep(self, state: State, start: int, slots: Sequence[int]) -> None:
+    def keep(self, state: CacheState, start: int, slots: Sequence[int]) -> None:
         """Moves the accepted path of a draft tree from `slots` to the positions from `start` on."""
         tables = state.pages, state.window_pages or state.pages
         for position, slot in enumerate(slots, start):

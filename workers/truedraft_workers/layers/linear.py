@@ -104,9 +104,9 @@ class ReducedHead:
 
     def logits(self, ops: Ops, x: Rows) -> Rows:
         """Fills only this rank's columns."""
-        return self.spread(ops, self.stored.logits(ops, x))
+        return self.scatter(ops, self.stored.logits(ops, x))
 
-    def spread(self, ops: Ops, stored_logits: Rows) -> Rows:
+    def scatter(self, ops: Ops, stored_logits: Rows) -> Rows:
         logits = ops.allocate(stored_logits.count, self.width)
         ops.select_columns(stored_logits, self._outputs, logits.columns(self.own))
         return logits

@@ -52,7 +52,7 @@ class Recurrence:
 
 
 @dataclass(frozen=True, slots=True)
-class State:
+class CacheState:
     """A sequence's part of one model's KV cache. Positions below `length` are valid."""
 
     pages: tuple[int, ...]
@@ -85,8 +85,8 @@ class Step:
     tokens: tuple[int, ...]
     """Committed tokens up to position `end - 1`, from the shortest state's length onwards."""
     end: int
-    target: State
-    draft: State | None
+    target: CacheState
+    draft: CacheState | None
     """None when the ranks hold no drafter."""
     samples: bool
     """Whether `end` is the end of the sequence, so that the step yields new tokens."""

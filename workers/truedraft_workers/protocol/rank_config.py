@@ -80,7 +80,7 @@ class RendezvousStore(Protocol):
 
 
 @dataclass(frozen=True)
-class Spread:
+class Topology:
     """Where the ranks of a group on several hosts are."""
 
     rank_hosts: tuple[int, ...]
@@ -96,13 +96,13 @@ class Group:
 
     size: int = 1
     transport: Transport = "shm"
-    meeting_path: str = ""
+    rendezvous_path: str = ""
     """A file that does not exist yet, under /dev/shm for `shm`. Unused by a group of one.
 
     The ranks create it and remove it. Whoever kills ranks that are starting removes it too.
     On several hosts, `shm` uses this path plus `-` and the host's index, and `gloo` uses none.
     """
-    spread: Spread | None = None
+    topology: Topology | None = None
     """With it, `shm` means shared memory within each host and gloo between them."""
 
 

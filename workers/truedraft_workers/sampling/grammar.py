@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.utils.llguidance import load_vocabulary, new_matcher
 
-Guesses = tuple[int, ...]
+DraftPath = tuple[int, ...]
 """The draft tokens on one path from the last committed token."""
 _Job = Callable[[], str | None]
 
@@ -70,16 +70,16 @@ class Grammar:
                 self._draft_matcher = None
         self._forget_masks()
 
-    def mask_after(self, drafts: Guesses) -> bytes | None:
+    def mask_after(self, drafts: DraftPath) -> bytes | None:
         """None if the grammar forbids the drafts, or cannot tell."""
         return self._look_up(drafts) or None
 
-    def allows(self, drafts: Guesses, token: int) -> bool:
+    def allows(self, drafts: DraftPath, token: int) -> bool:
         """Also true if the grammar cannot tell."""
         mask = self._look_up(drafts)
         return mask is None or _has(mask, token)
 
-    def forced(self, drafts: Guesses) -> int | None:
+    def forced(self, drafts: DraftPath) -> int | None:
         """The token after the drafts, if the grammar allows only one."""
         mask = self.mask_after(drafts) or b""
         if mask.count(0) != len(mask) - 1:
@@ -101,10 +101,10 @@ class Grammar:
 
     def _forget_masks(self) -> None:
         self._copy: LLMatcher | None = None
-        self._copy_path: Guesses = ()
-        self._masks: dict[Guesses, bytes | None] = {}
+        self._copy_path: DraftPath = ()
+        self._masks: dict[DraftPath, bytes | None] = {}
 
-    def _look_up(self, drafts: Guesses) -> bytes | None:
+    def _look_up(self, drafts: DraftPath) -> bytes | None:
         """None if the draft matcher is missing or has run out of budget."""
         if drafts not in self._masks:
             if drafts and not self.allows(drafts[:-1], drafts[-1]):
@@ -117,7 +117,7 @@ class Grammar:
     def _next_mask(self) -> bytes:
         return self._compute(self._matcher) or _FORBIDDEN
 
-    def _draft_mask(self, drafts: Guesses) -> bytes | None:
+    def _draft_mask(self, drafts: DraftPath) -> bytes | None:
         if self._draft_matcher is None:
             return None
         if self._copy is None or drafts[: len(self._copy_path)] != self._copy_path:

@@ -12,11 +12,11 @@ from truedraft_workers.config.sharding import heads_read_by
 from truedraft_workers.ops.operands import DeltaInputs, Entries, HeadNorms, KvPages, RowPages
 from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.selftest import harness
-from truedraft_workers.selftest.harness import Bench, Check
+from truedraft_workers.selftest.harness import Check, OpTester
 
 
 def _attention(
-    bench: Bench,
+    tester: OpTester,
     size: int = 24,
     heads: range = range(2, 5),
     group: int = 3,
@@ -24,105 +24,107 @@ def _attention(
     window: Window = NO_WINDOW,
     first_slot: int = 0,
 ) -> None:
-    form, kv_heads = bench.ops.kv_format, len(heads_read_by(heads, group))
+    form, kv_heads = tester.ops.kv_format, len(heads_read_by(heads, group))
     half_bytes = PAGE_TOKENS * KvStore(kv_heads, size).vector_bytes(form)
-    cache = KvPages(harness.nan_pool(bench, (kv_heads, 2), half_bytes, form), size, first_slot)
+    cache = KvPages(harness.nan_pool(tester, (kv_heads, 2), half_bytes, form), size, first_slot)
     # A norm's last bit could change how a key is rounded.
-    norms = HeadNorms(bench.normal(size), bench.normal(size), 1e-6) if form == "f32" else None
+    norms = HeadNorms(tester.normal(size), tester.normal(size), 1e-6) if form == "f32" else None
     for batch, queries in (
         (harness.history(), 0),
         (harness.sequences(edge, first_slot), len(heads)),
     ):
-        q, k, v = (bench.rows(batch.rows, each * size) for each in (queries, kv_heads, kv_heads))
-        angles = bench.rows(batch.rows, 16)
-        with bench.run() as ops:
+        q, k, v = (tester.rows(batch.rows, each * size) for each in (queries, kv_heads, kv_heads))
+        angles = tester.rows(batch.rows, 16)
+        with tester.run() as ops:
             ops.rope_and_cache(q, k, v, norms, angles, batch.layout, cache)
-    out = bench.rows(batch.rows, q.width)
-    with bench.run() as ops:
+    out = tester.rows(batch.rows, q.width)
+    with tester.run() as ops:
         ops.attention(q, batch.layout, cache, heads, group, 0.5 / size**0.5, out, window)
 
 
-def _row_pages(bench: Bench, width: int, every: int = 1, form: KvFormat | None = None) -> RowPages:
-    form = form or bench.ops.kv_format
-    pool = harness.nan_pool(bench, (-(-PAGE_TOKENS // every),), row_bytes(width, form), form)
+def _row_pages(
+    tester: OpTester, width: int, every: int = 1, form: KvFormat | None = None
+) -> RowPages:
+    form = form or tester.ops.kv_format
+    pool = harness.nan_pool(tester, (-(-PAGE_TOKENS // every),), row_bytes(width, form), form)
     return RowPages(pool, width, every)
 
 
-def _fill(bench: Bench, *caches: RowPages) -> None:
+def _fill(tester: OpTester, *caches: RowPages) -> None:
     for batch in (harness.history(), harness.sequences()):
-        x = bench.rows(batch.rows, caches[0].width)
-        with bench.run() as ops:
+        x = tester.rows(batch.rows, caches[0].width)
+        with tester.run() as ops:
             for cache in caches:
                 ops.store_rows(x, batch.layout, cache)
 
 
-def _entries(bench: Bench, width: int, every: int) -> Entries:
-    entries = Entries(_row_pages(bench, width, every), _row_pages(bench, width))
-    _fill(bench, entries.in_place, entries.displaced)
+def _entries(tester: OpTester, width: int, every: int) -> Entries:
+    entries = Entries(_row_pages(tester, width, every), _row_pages(tester, width))
+    _fill(tester, entries.in_place, entries.displaced)
     return entries
 
 
 def _latent_attention(
-    bench: Bench, size: int = 40, value_dim: int = 24, heads: int = 2, every: int = 32
+    tester: OpTester, size: int = 40, value_dim: int = 24, heads: int = 2, every: int = 32
 ) -> None:
-    entries, recent = _entries(bench, size, every), _row_pages(bench, size)
+    entries, recent = _entries(tester, size, every), _row_pages(tester, size)
     batch = harness.sequences()
-    _fill(bench, recent)
-    q, out = bench.rows(batch.rows, heads * size), bench.rows(batch.rows, heads * value_dim)
-    with bench.run() as ops:
+    _fill(tester, recent)
+    q, out = tester.rows(batch.rows, heads * size), tester.rows(batch.rows, heads * value_dim)
+    with tester.run() as ops:
         ops.latent_attention(
             *(q, heads, batch.layout, size**-0.5, out),
             entries=entries,
             recent=recent,
             window=Window(33, 1, anchored=True),
-            sinks=bench.normal(heads),
+            sinks=tester.normal(heads),
         )
 
 
-def _select_entries(bench: Bench, every: int = 4, chosen: int = 8) -> None:
+def _select_entries(tester: OpTester, every: int = 4, chosen: int = 8) -> None:
     """The batch's repeated pages make ties. Attention shows which entries were chosen."""
-    keys, entries = _entries(bench, 16, every), _entries(bench, 24, every)
+    keys, entries = _entries(tester, 16, every), _entries(tester, 24, every)
     batch = harness.sequences()
-    q, weights = bench.rows(batch.rows, 18 * 16), bench.rows(batch.rows, 18)
-    with bench.run() as ops:
+    q, weights = tester.rows(batch.rows, 18 * 16), tester.rows(batch.rows, 18)
+    with tester.run() as ops:
         selection = ops.select_entries(
             q, weights, batch.layout, keys, chosen, harness.MAX_POSITIONS
         )
-        q, out = bench.rows(batch.rows, 24), bench.rows(batch.rows, 24)
+        q, out = tester.rows(batch.rows, 24), tester.rows(batch.rows, 24)
         ops.latent_attention(q, 1, batch.layout, 0.2, out, entries=entries, selection=selection)
-    bench.watch(selection[:9])
+    tester.watch(selection[:9])
 
 
-def _compress(bench: Bench) -> None:
+def _compress(tester: OpTester) -> None:
     batch = harness.sequences()
     for ratio, gates in ((4, 80), (32, 40)):
-        _fill(bench, tokens := _row_pages(bench, 2 * gates, form="f32"))
-        with bench.run() as ops:
-            bias = bench.normal(ratio, gates)
-            ops.compress(tokens, batch.layout, bias, bench.rows(batch.rows, 40))
+        _fill(tester, tokens := _row_pages(tester, 2 * gates, form="f32"))
+        with tester.run() as ops:
+            bias = tester.normal(ratio, gates)
+            ops.compress(tokens, batch.layout, bias, tester.rows(batch.rows, 40))
 
 
-def _convolve_history(bench: Bench) -> None:
-    batch, memory = harness.recurrences(), bench.ops.memory
-    x, out = bench.rows(batch.rows, 260), bench.rows(batch.rows, 260)
-    pool = bench.watch(memory.place(bench.normal(harness.STATES, 4 * 260)))
-    with bench.run() as ops:
-        ops.convolve_history(x, bench.normal(5, 260), batch.layout, batch.slots, pool, out)
+def _convolve_history(tester: OpTester) -> None:
+    batch, memory = harness.recurrences(), tester.ops.memory
+    x, out = tester.rows(batch.rows, 260), tester.rows(batch.rows, 260)
+    pool = tester.watch(memory.place(tester.normal(harness.STATES, 4 * 260)))
+    with tester.run() as ops:
+        ops.convolve_history(x, tester.normal(5, 260), batch.layout, batch.slots, pool, out)
 
 
-def _delta_rule(bench: Bench, key_dim: int = 12, value_dim: int = 40) -> None:
-    batch, heads, memory = harness.recurrences(), range(1, 3), bench.ops.memory
-    keys = bench.normal(2, batch.rows.capacity, 2 * key_dim) / key_dim**0.5
-    q, k = (bench.rows(batch.rows, 2 * key_dim, each) for each in keys)
-    v, a, b, out = (bench.rows(batch.rows, 2 * each) for each in (value_dim, 1, 1, value_dim))
+def _delta_rule(tester: OpTester, key_dim: int = 12, value_dim: int = 40) -> None:
+    batch, heads, memory = harness.recurrences(), range(1, 3), tester.ops.memory
+    keys = tester.normal(2, batch.rows.capacity, 2 * key_dim) / key_dim**0.5
+    q, k = (tester.rows(batch.rows, 2 * key_dim, each) for each in keys)
+    v, a, b, out = (tester.rows(batch.rows, 2 * each) for each in (value_dim, 1, 1, value_dim))
     floats = 2 * key_dim * -(-value_dim // 32) * 32
-    pool = bench.watch(memory.place(bench.normal(harness.STATES, floats)))
-    with bench.run() as ops:
-        head = bench.normal(2) - 1, bench.normal(2), heads, 2
+    pool = tester.watch(memory.place(tester.normal(harness.STATES, floats)))
+    with tester.run() as ops:
+        head = tester.normal(2) - 1, tester.normal(2), heads, 2
         ops.delta_rule(DeltaInputs(q, k, v, a, b), *head, batch.layout, batch.slots, pool, out)
 
 
-def _in_every_format(name: str, run: Callable[[Bench], None]) -> list[Check]:
+def _in_every_format(name: str, run: Callable[[OpTester], None]) -> list[Check]:
     return [
         Check(f"{name}, f32", run),
         Check(f"{name}, bf16", run, "auto"),

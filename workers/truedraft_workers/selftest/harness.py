@@ -19,7 +19,7 @@ from truedraft_workers.loader.shapes import model_shapes
 from truedraft_workers.loader.weight_files import total_bytes
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Count, Rows
-from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, Recurrence, State
+from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, CacheState, Recurrence
 from truedraft_workers.protocol.rank_config import Dtype, KvDtype, Limits
 
 PAGES = 9
@@ -38,7 +38,7 @@ _TINY = DecoderConfig("llama", 64, 64, 64, 1, 2, 1, 32, 4096, 1e-5, 500000.0)
 _NOISE_ELEMENTS = 1_000_003
 
 
-class Bench:
+class OpTester:
     """Gives a check the same operands on any back end, and collects all that its ops can change."""
 
     def __init__(self, ops: Ops) -> None:
@@ -82,7 +82,7 @@ class Bench:
 @dataclass(frozen=True)
 class Check:
     name: str
-    run: Callable[[Bench], None]
+    run: Callable[[OpTester], None]
     dtype: Dtype = "float32"
     kv_dtype: KvDtype = "auto"
     multiplies_bf16: bool = False
@@ -109,16 +109,16 @@ def sequences(edge: int = 128, first_slot: int = 0) -> Batch:
 def recurrences() -> Batch:
     """A tree that replaces its state, a new prompt with a snapshot, and a start from another's."""
     feed = Feed()
-    _add_tree(feed, feed.resume(State((0, 1), 9, recurrence=Recurrence(0, 0)), 9, [0, 0]))
-    feed.resume(State((2,), 0, recurrence=Recurrence(NO_SLOT, 1, 2, 2)), 0, [0] * 5)
-    feed.resume(State((3,), 4, recurrence=Recurrence(3, 4)), 4, [0])
+    _add_tree(feed, feed.resume(CacheState((0, 1), 9, recurrence=Recurrence(0, 0)), 9, [0, 0]))
+    feed.resume(CacheState((2,), 0, recurrence=Recurrence(NO_SLOT, 1, 2, 2)), 0, [0] * 5)
+    feed.resume(CacheState((3,), 4, recurrence=Recurrence(3, 4)), 4, [0])
     return _loaded(feed, STATES)
 
 
-def nan_pool(bench: Bench, shape: tuple[int, ...], size: int, form: KvFormat) -> torch.Tensor:
+def nan_pool(tester: OpTester, shape: tuple[int, ...], size: int, form: KvFormat) -> torch.Tensor:
     """A cache with items of `size` bytes. It is all NaN, so that reading an empty slot shows."""
     nans = torch.full((PAGES, *shape, size), 255, dtype=torch.uint8)
-    return bench.ops.memory.place(nans).view(_DTYPES[form])
+    return tester.ops.memory.place(nans).view(_DTYPES[form])
 
 
 def _add_tree(feed: Feed, committed: range) -> None:
@@ -132,7 +132,7 @@ def _loaded(feed: Feed, states: int = 0) -> Batch:
     return batch
 
 
-def stand_in(tiny: bool) -> Checkpoint:
+def dummy_checkpoint(tiny: bool) -> Checkpoint:
     config = _TINY if tiny else _LLAMA
     shapes = model_shapes(config)
     tensors = {name: TensorInfo(Path(), "BF16", shape) for name, shape in shapes.items()}

@@ -10,7 +10,7 @@ from truedraft_workers.config.model import Dtype, Quantization, Router
 from truedraft_workers.ops.kernel_sets import PORTABLE
 from truedraft_workers.quantization.formats import FORMATS, WeightFormat
 from truedraft_workers.quantization.packed import MatrixShard, PackedMatrix, Quantizer, pack
-from truedraft_workers.selftest.harness import Bench, Check
+from truedraft_workers.selftest.harness import Check, OpTester
 from truedraft_workers.utils.arena import Arena
 
 _DEPTH = 296
@@ -24,17 +24,17 @@ _ROUTERS = (
 )
 
 
-def _shard(bench: Bench, form: WeightFormat, depth: int, biased: bool) -> MatrixShard:
+def _shard(tester: OpTester, form: WeightFormat, depth: int, biased: bool) -> MatrixShard:
     dtype = torch.bfloat16 if form.is_quantized else form.codec.dtype
-    dense = (bench.normal(_OUTPUTS, depth) / math.sqrt(depth)).to(dtype)
-    bias = bench.normal(_OUTPUTS) if biased else None
-    rows = form.codec.example(dense, bench) if form.is_quantized and form.storage else None
+    dense = (tester.normal(_OUTPUTS, depth) / math.sqrt(depth)).to(dtype)
+    bias = tester.normal(_OUTPUTS) if biased else None
+    rows = form.codec.example(dense, tester) if form.is_quantized and form.storage else None
     quantized = (form, lambda _: rows) if rows else None
     return MatrixShard(range(_OUTPUTS), depth, dtype, lambda _: dense, bias, quantized)
 
 
 def _matrix(
-    bench: Bench,
+    tester: OpTester,
     form: WeightFormat,
     parts: int = 1,
     depth: int = _DEPTH,
@@ -42,76 +42,76 @@ def _matrix(
     alternate: bool = False,
     biased: bool = False,
 ) -> PackedMatrix:
-    shards = [_shard(bench, form, depth, biased) for _ in range(parts)]
+    shards = [_shard(tester, form, depth, biased) for _ in range(parts)]
     quantizer = None
     if not form.storage:
-        quantizer = Quantizer(cast(Quantization, form.name), bench.ops.cores, PORTABLE)
+        quantizer = Quantizer(cast(Quantization, form.name), tester.ops.cores, PORTABLE)
     return pack(shards, Arena(), alternate=alternate, quantizer=quantizer)
 
 
-def _matmul(bench: Bench, form: WeightFormat) -> None:
-    count = bench.count(17)
-    x, weight = bench.rows(count, _DEPTH), _matrix(bench, form)
-    with bench.run() as ops:
-        ops.matmul(x, weight, bench.rows(count, _OUTPUTS))
+def _matmul(tester: OpTester, form: WeightFormat) -> None:
+    count = tester.count(17)
+    x, weight = tester.rows(count, _DEPTH), _matrix(tester, form)
+    with tester.run() as ops:
+        ops.matmul(x, weight, tester.rows(count, _OUTPUTS))
 
 
-def _epilogues(bench: Bench, form: WeightFormat) -> None:
-    count = bench.count(3)
-    x, gate_up = bench.rows(count, _DEPTH), _matrix(bench, form, 2, alternate=True, biased=True)
-    with bench.run() as ops:
-        ops.matmul(x, _matrix(bench, form, biased=True), bench.rows(count, _OUTPUTS), "add")
-        ops.matmul(x, gate_up, bench.rows(count, _OUTPUTS), "swiglu", 1.5)
+def _epilogues(tester: OpTester, form: WeightFormat) -> None:
+    count = tester.count(3)
+    x, gate_up = tester.rows(count, _DEPTH), _matrix(tester, form, 2, alternate=True, biased=True)
+    with tester.run() as ops:
+        ops.matmul(x, _matrix(tester, form, biased=True), tester.rows(count, _OUTPUTS), "add")
+        ops.matmul(x, gate_up, tester.rows(count, _OUTPUTS), "swiglu", 1.5)
 
 
-def _matmul_by_group(bench: Bench, form: WeightFormat) -> None:
-    count = bench.count(3)
-    x, out = bench.rows(count, 3 * 72), bench.rows(count, 3 * _OUTPUTS)
-    with bench.run() as ops:
-        ops.matmul_by_group(x, _matrix(bench, form, 3, 72), 3, out)
+def _matmul_by_group(tester: OpTester, form: WeightFormat) -> None:
+    count = tester.count(3)
+    x, out = tester.rows(count, 3 * 72), tester.rows(count, 3 * _OUTPUTS)
+    with tester.run() as ops:
+        ops.matmul_by_group(x, _matrix(tester, form, 3, 72), 3, out)
 
 
-def _experts(bench: Bench, form: WeightFormat) -> None:
+def _experts(tester: OpTester, form: WeightFormat) -> None:
     """One expert has more rows than a tile, and one has none."""
-    count, logits = bench.count(18), bench.normal(18, 4) + torch.tensor([0, 9, -9, 0])
-    x, gate_up = bench.rows(count, 72), _matrix(bench, form, 8, 72, alternate=True)
-    with bench.run() as ops:
-        routes = ops.route(bench.rows(count, 4, logits), Router(4, 2))
-        gated, inner, placed = (bench.rows(routes.pairs, _OUTPUTS) for _ in range(3))
+    count, logits = tester.count(18), tester.normal(18, 4) + torch.tensor([0, 9, -9, 0])
+    x, gate_up = tester.rows(count, 72), _matrix(tester, form, 8, 72, alternate=True)
+    with tester.run() as ops:
+        routes = ops.route(tester.rows(count, 4, logits), Router(4, 2))
+        gated, inner, placed = (tester.rows(routes.pairs, _OUTPUTS) for _ in range(3))
         ops.expert_matmul(x, gate_up, routes, gated, "swiglu")
         # Its input is not `gated`, whose last bit could change how an activation is rounded.
-        ops.expert_matmul(inner, _matrix(bench, form, 4, _OUTPUTS), routes, placed)
-        ops.mix_experts(placed, routes, bench.rows(count, _OUTPUTS), "add")
+        ops.expert_matmul(inner, _matrix(tester, form, 4, _OUTPUTS), routes, placed)
+        ops.mix_experts(placed, routes, tester.rows(count, _OUTPUTS), "add")
 
 
-def _route(bench: Bench, router: Router) -> None:
-    count, logits = bench.count(4), bench.normal(4, router.experts)
+def _route(tester: OpTester, router: Router) -> None:
+    count, logits = tester.count(4), tester.normal(4, router.experts)
     logits[0] = 0.5
-    bias = bench.normal(router.experts) / 9 if router.choice == "with_bias" else None
+    bias = tester.normal(router.experts) / 9 if router.choice == "with_bias" else None
     by_token = None
     if router.choice == "by_token":
-        table = bench.normal(5, router.experts).argsort()[:, : router.chosen].sort().values
+        table = tester.normal(5, router.experts).argsort()[:, : router.chosen].sort().values
         by_token = table.to(torch.int32), torch.tensor([4, -1, 5, 2], dtype=torch.int32)
-    with bench.run() as ops:
-        routes = ops.route(bench.rows(count, router.experts, logits), router, bias, by_token)
+    with tester.run() as ops:
+        routes = ops.route(tester.rows(count, router.experts, logits), router, bias, by_token)
     for by_pair in (routes.experts, routes.weights, routes.places, routes.rows):
-        bench.watch(by_pair[: 4 * router.chosen])
-    bench.watch(routes.starts)
+        tester.watch(by_pair[: 4 * router.chosen])
+    tester.watch(routes.starts)
 
 
-def _embed(bench: Bench, form: WeightFormat) -> None:
+def _embed(tester: OpTester, form: WeightFormat) -> None:
     tokens = torch.tensor([64, 63, 103, 104, -1, 96, 70, 95, 80], dtype=torch.int32)
-    table, out = _matrix(bench, form), bench.rows(bench.count(9), _DEPTH)
-    with bench.run() as ops:
+    table, out = _matrix(tester, form), tester.rows(tester.count(9), _DEPTH)
+    with tester.run() as ops:
         ops.embed(tokens, table, range(64, 64 + _OUTPUTS), 7.0, out)
 
 
-def _rescore(bench: Bench, form: WeightFormat) -> None:
-    count, kept = bench.count(2), bench.normal(2, _OUTPUTS)
+def _rescore(tester: OpTester, form: WeightFormat) -> None:
+    count, kept = tester.count(2), tester.normal(2, _OUTPUTS)
     kept[kept < 0], kept[1, :32] = -math.inf, -math.inf
-    a, b, table = bench.rows(count, _DEPTH), bench.rows(count, _DEPTH), _matrix(bench, form)
-    with bench.run() as ops:
-        ops.rescore(bench.rows(count, _OUTPUTS, kept), a, b, table, bench.rows(count, _OUTPUTS))
+    a, b, table = tester.rows(count, _DEPTH), tester.rows(count, _DEPTH), _matrix(tester, form)
+    with tester.run() as ops:
+        ops.rescore(tester.rows(count, _OUTPUTS, kept), a, b, table, tester.rows(count, _OUTPUTS))
 
 
 def _activations(form: WeightFormat) -> list[tuple[str, Dtype]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from truedraft_workers.distributed.communicator import Alone
+from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.executor.backend import open_backend
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import dummy_feed
@@ -31,7 +31,7 @@ from truedraft_workers.protocol.rank_config import (
 )
 from truedraft_workers.quantization.packed import Quantizer
 from truedraft_workers.selftest import attention, elementwise, matmul, sampling
-from truedraft_workers.selftest.harness import Bench, Check, DummyReader, stand_in
+from truedraft_workers.selftest.harness import Check, DummyReader, OpTester, dummy_checkpoint
 from truedraft_workers.utils.startup import SetupError
 from truedraft_workers.worker import warmup
 
@@ -65,16 +65,16 @@ def check_kernel_set(
 def run_on_gpu(gpu: Gpu, check: Check) -> list[NDArray[Any]]:
     from truedraft_workers.ops.gpu.ops import GpuOps
 
-    return _results(GpuOps(gpu, _one_core(), check.dtype, Alone(), check.kv_dtype), check)
+    return _results(GpuOps(gpu, _one_core(), check.dtype, SingleRank(), check.kv_dtype), check)
 
 
 def _run_on_cpu(kernel_set: str, cores: Cores, check: Check) -> list[NDArray[Any]]:
-    return _results(CpuOps(cores, kernel_set, check.dtype, Alone(), check.kv_dtype), check)
+    return _results(CpuOps(cores, kernel_set, check.dtype, SingleRank(), check.kv_dtype), check)
 
 
 def _results(ops: Ops, check: Check) -> list[NDArray[Any]]:
-    check.run(bench := Bench(ops))
-    return bench.results()
+    check.run(tester := OpTester(ops))
+    return tester.results()
 
 
 def _agree(values: NDArray[Any], expected: NDArray[Any]) -> bool:
@@ -95,7 +95,7 @@ def _one_core() -> Cores:
     return Cores(allowed[:1], shared=True, roam=allowed)
 
 
-class Subject(NamedTuple):
+class KernelOptions(NamedTuple):
     """The fields of a `RankSpec` that choose its kernels."""
 
     cores: Cores
@@ -106,21 +106,21 @@ class Subject(NamedTuple):
     quantize: Quantization | None
 
 
-class Trial:
-    def __init__(self, subject: Subject) -> None:
+class SelfTest:
+    def __init__(self, options: KernelOptions) -> None:
         """Loads the dummy model. It never falls back on kernels other than those asked for."""
-        if subject.isa == kernel_sets.AMX and (obstacle := kernel_sets.amx_obstacle()):
+        if options.isa == kernel_sets.AMX and (obstacle := kernel_sets.amx_obstacle()):
             raise SetupError(f"AMX cannot be verified: {obstacle}")
-        self._subject = subject
-        self._interpreted = subject.gpu is not None and is_interpreted()
-        self.checkpoint = stand_in(tiny=self._interpreted)
+        self._options = options
+        self._interpreted = options.gpu is not None and is_interpreted()
+        self.checkpoint = dummy_checkpoint(tiny=self._interpreted)
         limits = warmup.with_room_for_probe(Limits(1, 1, 0, 1, 1), max(_ROW_COUNTS))
-        backend = open_backend(RankSpec(self.checkpoint, None, limits, **subject._asdict()))
+        backend = open_backend(RankSpec(self.checkpoint, None, limits, **options._asdict()))
         self.name, ops = next(backend.candidates())
         self.numerics_class = backend.numerics_class(ops.kernel_set)
         quantizer = None
-        if subject.quantize:
-            quantizer = Quantizer(subject.quantize, subject.cores, kernel_sets.choose(subject.isa))
+        if options.quantize:
+            quantizer = Quantizer(options.quantize, options.cores, kernel_sets.choose(options.isa))
         self._reader = DummyReader(self.checkpoint, 0, 1, quantizer=quantizer, move=backend.move)
         self._runner = ModelRunner(ops, Decoder(self._reader), limits)
 
@@ -133,16 +133,16 @@ class Trial:
         ops = self._runner.ops
         if isinstance(ops, CpuOps):
             return check_kernel_set(ops.kernel_set, ops.cores)
-        return check_ops(open_gpu(self._subject.gpu or 0))
+        return check_ops(open_gpu(self._options.gpu or 0))
 
     def find_fault(self) -> str | None:
         return warmup.find_fault(self._runner, self._reader.matrices)
 
     def peaks(self) -> tuple[float, float]:
         """Bytes, and floating-point operations, a second."""
-        if self._subject.gpu is not None:
-            return measure_peaks(open_gpu(self._subject.gpu))
-        pins = self._subject.cores.pins
+        if self._options.gpu is not None:
+            return measure_peaks(open_gpu(self._options.gpu))
+        pins = self._options.cores.pins
         return probes.measure_bandwidth(pins), probes.measure_peak(pins)
 
     def pass_seconds(self) -> dict[int, float]:

@@ -13,38 +13,38 @@ from truedraft_workers.ops.operands import (
     Rows,
 )
 from truedraft_workers.protocol.sampling_params import SamplingParams
-from truedraft_workers.selftest.harness import Bench, Check
+from truedraft_workers.selftest.harness import Check, OpTester
 
 _COLUMNS = 2100
 
 
-def _logits(bench: Bench) -> Rows:
+def _logits(tester: OpTester) -> Rows:
     """Two plain rows, one with ties, and one with only two tokens."""
-    values = bench.normal(4, _COLUMNS) * 3
+    values = tester.normal(4, _COLUMNS) * 3
     values[2] = values[2].round().clamp(max=7)
     values[3, 1:-1] = -math.inf
-    return bench.rows(bench.count(4), _COLUMNS, values)
+    return tester.rows(tester.count(4), _COLUMNS, values)
 
 
-def _pick(bench: Bench) -> None:
-    logits, broken = _logits(bench), bench.normal(3, 50)
+def _pick(tester: OpTester) -> None:
+    logits, broken = _logits(tester), tester.normal(3, 50)
     broken[0, 7], broken[1, 9], broken[2] = math.nan, math.inf, -math.inf
     temperature = torch.tensor([0.0, 0.8, 0.0, 2.0])
     keys = torch.tensor([0, 2**64 - 12345, 0, 2**33 + 7], dtype=torch.uint64)
-    with bench.run() as ops:
-        for rows in (logits, bench.rows(bench.count(3), 50, broken)):
-            ops.pick(rows, 64, temperature, keys, bench.rows(rows.count, PICK_WIDTH))
+    with tester.run() as ops:
+        for rows in (logits, tester.rows(tester.count(3), 50, broken)):
+            ops.pick(rows, 64, temperature, keys, tester.rows(rows.count, PICK_WIDTH))
 
 
-def _top_logits(bench: Bench) -> None:
-    logits = _logits(bench)
-    with bench.run() as ops:
-        ops.top_logits(logits, bench.rows(logits.count, TOP_LOGITS_WIDTH))
+def _top_logits(tester: OpTester) -> None:
+    logits = _logits(tester)
+    with tester.run() as ops:
+        ops.top_logits(logits, tester.rows(logits.count, TOP_LOGITS_WIDTH))
 
 
-def _process_logits(bench: Bench) -> None:
-    logits = _logits(bench)
-    seen = torch.cat([bench.integers(-2, 40, 90), bench.integers(0, _COLUMNS + 9, 90)])
+def _process_logits(tester: OpTester) -> None:
+    logits = _logits(tester)
+    seen = torch.cat([tester.integers(-2, 40, 90), tester.integers(0, _COLUMNS + 9, 90)])
     biases = ((0, 4.0), (_COLUMNS, 1.0), (17, -math.inf), (_COLUMNS - 1, -0.5))
     table = LogitsTable(logits.count.capacity)
     table[0] = LogitsParams(
@@ -52,13 +52,13 @@ def _process_logits(bench: Bench) -> None:
         seen=seen.numpy().tobytes(),
         prompt_count=60,
         biases=b"".join(struct.pack("if", *bias) for bias in biases),
-        allowed=bench.integers(-(2**31), 2**31 - 1, 66).numpy().tobytes(),
+        allowed=tester.integers(-(2**31), 2**31 - 1, 66).numpy().tobytes(),
     )
     table[1] = LogitsParams(SamplingParams(1.5, top_p=0.9, min_p=0.001))
     table[2] = LogitsParams(SamplingParams(0.7, top_k=50, top_p=0.6))
     table[3] = LogitsParams(SamplingParams(1.0, top_k=5, min_p=0.01))
-    with bench.run() as ops:
-        ops.process_logits(logits, table, bench.rows(logits.count, _COLUMNS))
+    with tester.run() as ops:
+        ops.process_logits(logits, table, tester.rows(logits.count, _COLUMNS))
 
 
 CHECKS = (

@@ -174,7 +174,9 @@ class DFlash:
         return logits, states
 
     def under_target_ids(self, ops: Ops, logits: Rows) -> Rows:
-        return self.lm_head.spread(ops, logits) if isinstance(self.lm_head, ReducedHead) else logits
+        return (
+            self.lm_head.scatter(ops, logits) if isinstance(self.lm_head, ReducedHead) else logits
+        )
 
     def finish_rows(
         self,

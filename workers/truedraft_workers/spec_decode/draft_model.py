@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import Feed, dummy_feed
-from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, State, Step
+from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, CacheState, Step
 from truedraft_workers.spec_decode.drafter import add_nodes, expand_nodes, state_of
 from truedraft_workers.spec_decode.search import Search
 from truedraft_workers.spec_decode.tree import Node, Tree
@@ -50,7 +50,7 @@ class ModelDrafter:
     def run_dummy_pass(self, rows: int) -> None:
         self.runner.choices(dummy_feed(rows, vocab_size=self.runner.model.config.vocab_size))
 
-    def _state(self, step: Step) -> State:
+    def _state(self, step: Step) -> CacheState:
         return state_of(step)
 
     def _follow_prefill(self, search: Search, feed: Feed, tree: Tree) -> None:
@@ -98,5 +98,5 @@ class SelfDrafter(ModelDrafter):
     def absorb(self, trees: Sequence[Tree], verifications: Sequence[Verification]) -> list[int]:
         return [0] * len(trees)
 
-    def _state(self, step: Step) -> State:
+    def _state(self, step: Step) -> CacheState:
         return step.target

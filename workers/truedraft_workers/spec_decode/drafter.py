@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from truedraft_workers.layers.batch import Feed
-from truedraft_workers.protocol.plan import State, Step
+from truedraft_workers.protocol.plan import CacheState, Step
 from truedraft_workers.sampling.logits_processor import WholeRows
 from truedraft_workers.sampling.sampler import Pick
 from truedraft_workers.spec_decode.search import Search
@@ -41,7 +41,7 @@ class NoNetwork:
         """There is no pass."""
 
 
-def state_of(step: Step) -> State:
+def state_of(step: Step) -> CacheState:
     if step.draft is None:
         raise ValueError("the plan gives the drafter no pages")
     return step.draft

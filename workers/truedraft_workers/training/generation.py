@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from truedraft_workers._native import PICK_CHOICES
 from truedraft_workers.config.checkpoint import Checkpoint
-from truedraft_workers.distributed.communicator import Alone
+from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import Feed
 from truedraft_workers.layers.decoder import Decoder
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu.ops import CpuOps
-from truedraft_workers.protocol.plan import NO_SLOT, Recurrence, State, pages_for
+from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Cores, Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling.sampler import Pick
@@ -37,9 +37,9 @@ class _Open:
     processed: int = 0
     choices: list[list[Pick]] = field(default_factory=list)
 
-    def state(self) -> State:
+    def state(self) -> CacheState:
         slots = Recurrence(self.slot if self.processed else NO_SLOT, self.slot)
-        return State(tuple(self.pages), self.processed, recurrence=slots)
+        return CacheState(tuple(self.pages), self.processed, recurrence=slots)
 
     def answer(self) -> Answer:
         padded = [[*picks, *[Pick(0, 0.0)] * PICK_CHOICES][:PICK_CHOICES] for picks in self.choices]
@@ -57,7 +57,7 @@ class Answerer:
     def __init__(
         self, target: Checkpoint, taps: Sequence[int], limits: Limits, cores: Cores, isa: str | None
     ) -> None:
-        ops = CpuOps(cores, kernel_sets.choose(isa), "auto", Alone())
+        ops = CpuOps(cores, kernel_sets.choose(isa), "auto", SingleRank())
         self._runner = ModelRunner(ops, Decoder(ShardReader(target, 0, 1)), limits, taps)
         self._target = target
         self._limits = limits

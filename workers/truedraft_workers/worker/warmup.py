@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from truedraft_workers.config.sharding import PANEL_COLUMNS, split
-from truedraft_workers.distributed.communicator import Alone
+from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import Feed, dummy_feed, varied_tokens
 from truedraft_workers.ops.cpu.ops import CpuOps
@@ -22,7 +22,7 @@ from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.protocol.cost_model import Curve, PassCosts
-from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, Recurrence, State, pages_for
+from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.quantization.packed import PackedMatrix
@@ -74,7 +74,7 @@ def _rows_are_independent(target: ModelRunner) -> bool:
 
     def logits_of(start: int, end: int, outputs: int) -> bytes:
         feed = Feed()
-        state = State(_PROBE_PAGES, 0, recurrence=Recurrence(0 if start else NO_SLOT, 0))
+        state = CacheState(_PROBE_PAGES, 0, recurrence=Recurrence(0 if start else NO_SLOT, 0))
         rows = feed.resume(state, _PROBE_START + start, tokens[start:end])
         for row in rows[-outputs:]:
             feed.add_output(row, SamplingParams(), feed.position[row] + 1)
@@ -84,7 +84,9 @@ def _rows_are_independent(target: ModelRunner) -> bool:
         return np.where(np.isnan(logits), np.float32("nan"), logits).tobytes()
 
     first_page = Feed()
-    first_page.resume(State((0,), 0, recurrence=Recurrence(NO_SLOT, 0)), 0, tokens[:PAGE_TOKENS])
+    first_page.resume(
+        CacheState((0,), 0, recurrence=Recurrence(NO_SLOT, 0)), 0, tokens[:PAGE_TOKENS]
+    )
     target.run(first_page)
     together = logits_of(0, _PROBE_TOKENS, _PROBE_OUTPUTS)
     apart, start = b"", _PROBE_TOKENS - _PROBE_OUTPUTS
@@ -98,7 +100,7 @@ def _rows_are_independent(target: ModelRunner) -> bool:
 
 def _matches_portable(ops: Ops, matrices: Iterable[PackedMatrix]) -> bool:
     """Tries every tile height on one panel of each depth, which a few whole passes cannot."""
-    reference = CpuOps(ops.cores, PORTABLE, ops.dtype, Alone())
+    reference = CpuOps(ops.cores, PORTABLE, ops.dtype, SingleRank())
     generator = torch.Generator().manual_seed(0)
     count = Count(max(_ROW_COUNTS))
     repeated = torch.arange(count.capacity) % _DISTINCT_ROWS
