@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.gpu import kernel_work as work
+from tests.support.grid import sampled
 
 # GPUs of capability 8.6 and 8.9 run the code of sm_80, and have less than its 163 KiB.
 SHARED_KIB = {"sm_80": 99, "sm_90": 227, "gfx942": 64}
@@ -19,10 +20,7 @@ def assert_sound(target, compiled):
         assert not re.search(r"\btf32\b|_xf32\b", each.assembly), each.name
 
 
-@pytest.mark.parametrize(
-    "target",
-    [t if t == "sm_80" else pytest.param(t, marks=pytest.mark.full) for t in work.TARGETS],
-)
+@pytest.mark.parametrize("target", sampled(work.TARGETS, "sm_80"))
 def test_every_kernel_compiles(compiler, target):
     names = set(compiler(work.kernel_names))
     first_of_ops = [next(n for n in work.BY_NAME if n.partition(",")[0] == op) for op in OPS]

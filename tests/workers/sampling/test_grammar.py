@@ -91,11 +91,13 @@ def plain(target):
     return answers
 
 
-@pytest.mark.parametrize(("tp", "market"), [(1, None), (2, None), (2, "deep")])
+@pytest.mark.parametrize(
+    ("tp", "costs"), [(1, None), pytest.param(2, None, marks=pytest.mark.full), (2, "deep")]
+)
 def test_neither_wrong_drafts_nor_other_requests_use_up_a_budget(
-    target, stranger, plain, tp, market
+    target, stranger, plain, tp, costs
 ):
-    cost_model = COST_MODELS[market][0] if market else None
+    cost_model = COST_MODELS[costs][0] if costs else None
     with LocalRanks(target, stranger, LIMITS, tp) as ranks:
         for _ in range(2):
             assert run(ranks, [*REQUESTS, FREE], True, cost_model) == plain

@@ -10,6 +10,7 @@ from scipy.stats import binomtest, chisquare
 from tests.support.constant import constant_model
 from tests.support.decoding import LIMITS, Job, decode
 from tests.support.drafts import decode_trees
+from tests.support.grid import sampled
 from tests.support.oracle import OracleDrafter
 from tests.support.ranks import LocalRanks
 from truedraft_workers.protocol.plan import NO_TOKEN, CacheState, Plan, Step
@@ -45,8 +46,8 @@ def fits(tokens, p):
     return chisquare(counts, p * len(tokens)).pvalue > SIGNIFICANCE
 
 
-@pytest.mark.parametrize("seeds", [20_000, pytest.param(100_000, marks=pytest.mark.full)])
-@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("seeds", sampled([20_000, 100_000], 20_000))
+@pytest.mark.parametrize("pair", sampled(PAIRS, "ten"))
 def test_drafted_tokens_follow_the_target(tmp_path, pair, seeds):
     p, q = PAIRS[pair]
     target = constant_model(tmp_path / "p", np.log(p))
@@ -102,7 +103,7 @@ def test_choices_positions_and_a_seed_s_high_bits_each_give_new_noise(tmp_path):
         assert fits(3 * first + second, np.outer(p, p).ravel())
 
 
-@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@pytest.mark.parametrize("tp", sampled([1, 2, 3, 4], 1, 4))
 @pytest.mark.parametrize("tied", [(5, 200), (159, 160), (70, 71, 256)])
 def test_a_tie_goes_to_the_lower_id_on_every_rank(tmp_path, tied, tp):
     model = constant_model(tmp_path, [float(token in tied) for token in range(257)])
@@ -113,8 +114,11 @@ def test_a_tie_goes_to_the_lower_id_on_every_rank(tmp_path, tied, tp):
     assert {(row.top_ids, row.top_logits) for row in output.trace} == {(tied[:2], (1.0, 1.0))}
 
 
-@pytest.mark.parametrize(("vocabulary", "tp"), [(257, 1), (257, 3), (257, 4), (33, 4)])
-@pytest.mark.parametrize("quantize", [None, "int8", pytest.param("int4", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("vocabulary", "tp"),
+    [(257, 1), (257, 3), pytest.param(257, 4, marks=pytest.mark.full), (33, 4)],
+)
+@pytest.mark.parametrize("quantize", sampled([None, "int8", "int4"], None, "int8"))
 def test_padding_is_never_sampled(tmp_path, vocabulary, tp, quantize):
     """A padded column's logit would be zero, far above all of these."""
     model = constant_model(tmp_path, [-100.0] * vocabulary)
@@ -137,7 +141,7 @@ def test_logits_that_are_not_finite_give_no_token_and_no_draft(tmp_path, broken,
     assert (output.tokens, output.proposed) == ([1] * 6, 0)
 
 
-@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@pytest.mark.parametrize("tp", sampled([1, 2, 3, 4], 1, 4))
 @pytest.mark.parametrize(
     ("raised", "best"),
     [
