@@ -1,4 +1,4 @@
-"""Estimates a step's time on sockets and hosts that we do not have. docs/scaling.md explains."""
+"""Estimates a step's time on more sockets and hosts than were measured. See docs/hardware.md."""
 
 import math
 from collections.abc import Mapping

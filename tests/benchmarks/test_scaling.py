@@ -110,12 +110,14 @@ def test_a_senseless_assumption_is_refused(capsys, flag):
 
 
 @pytest.mark.full
-def test_the_command_prints_the_tables_that_the_page_has(capsys, request):
-    def outline(text):
-        return re.findall(r"^(?:### .*|\| (?:Rows|Hosts) x.*|\| \d+ x [\d,]+ )", text, re.MULTILINE)
+def test_the_command_estimates_every_cluster_that_the_docs_show(capsys, request):
+    def clusters(text):
+        return set(re.findall(r"^\| (\d+ x \d) \|", text, re.MULTILINE))
 
     gathers.main(["--repeats", "1"])
 
-    printed = outline(capsys.readouterr().out)
-    assert len(printed) > 40
-    assert printed == outline((request.config.rootpath / "docs/scaling.md").read_text())
+    measured, *estimates = capsys.readouterr().out.split("### Estimates for ")
+    documented = clusters((request.config.rootpath / "docs/hardware.md").read_text())
+    assert "| 9 x 28,672 | 1,008 |" in measured
+    assert [table.split()[0] for table in estimates] == list(MODELS)
+    assert documented and all(documented <= clusters(table) for table in estimates)
