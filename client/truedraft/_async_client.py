@@ -133,14 +133,24 @@ class AsyncStream:
         return self
 
     async def __anext__(self) -> Chunk:
-        response = await self._read()
-        if not isinstance(response, pb.GenerateStreamResponse):
-            raise StopAsyncIteration
-        try:
-            return self._state.decode(response)
-        except TruedraftError:
-            await self.aclose()
-            raise
+        while self._call is not None and not self._closed.is_set():
+            try:
+                response = await _response_of(self._call.read(), self._connection.settings.address)
+            except TruedraftError as cause:
+                error = self._state.on_failure(cause, await self._call.initial_metadata())
+            else:
+                if isinstance(response, pb.GenerateStreamResponse):
+                    return self._state.decode(response)
+                break  # gRPC's EOF.
+            if error is None:
+                break
+            again = await self._connection.back_off(error, self._state.attempts, self._closed)
+            if self._closed.is_set():
+                break
+            if not again:
+                raise error
+            self._start()
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
         """Cancels the request, if it is still running, and ends iteration in any task."""
@@ -160,23 +170,6 @@ class AsyncStream:
         method, state = self._connection.stub.GenerateStream, self._state
         request = state.next_request()
         self._call = self._connection.send(method, request, state.attempts, state.stream_id)
-
-    async def _read(self) -> object:
-        """Returns the next message. At the end it returns None or gRPC's EOF."""
-        while self._call is not None and not self._closed.is_set():
-            try:
-                return await _response_of(self._call.read(), self._connection.settings.address)
-            except TruedraftError as cause:
-                error = self._state.on_failure(cause, await self._call.initial_metadata())
-            if error is None:
-                break
-            again = await self._connection.back_off(error, self._state.attempts, self._closed)
-            if self._closed.is_set():
-                break
-            if not again:
-                raise error
-            self._start()
-        return None
 
     def _cancel(self) -> None:
         if self._call is not None:

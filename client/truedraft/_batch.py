@@ -25,7 +25,7 @@ from truedraft.v1 import generation_pb2 as pb
 
 BatchRequests = Iterable[str | Mapping[str, Any]]
 
-# A server's queue holds this many.
+# A server's queue holds this many choices.
 _MAX_CHOICES = 1024
 _CONNECTION_ERRORS = (
     AuthenticationError,
@@ -38,7 +38,7 @@ _CONNECTION_ERRORS = (
 class Batch:
     def __init__(self, requests: BatchRequests, shared: Mapping[str, Any]) -> None:
         check_keywords("generate_batch", shared, Options.__annotations__)
-        # The first request would use an iterator up.
+        # Every request reads the shared options, and the first would exhaust an iterator.
         shared = {k: list(v) if isinstance(v, Iterator) else v for k, v in shared.items()}
         encode_options(shared)
         self.pending: dict[int, pb.GenerateRequest] = {}
@@ -55,12 +55,9 @@ class Batch:
             raise InvalidRequestError(f"a batch may have {_MAX_CHOICES} choices, not {choices}")
 
     def settle(self, index: int, outcome: pb.GenerateResponse | TruedraftError) -> None:
-        try:
-            if isinstance(outcome, TruedraftError):
-                raise outcome
-            self._results[index] = decode_response(outcome)
-        except TruedraftError as error:
-            self._results[index] = error
+        self._results[index] = (
+            outcome if isinstance(outcome, TruedraftError) else decode_response(outcome)
+        )
         if not isinstance(outcome, RETRYABLE):
             del self.pending[index]
 

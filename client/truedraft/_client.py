@@ -112,7 +112,7 @@ class Stream:
     def __next__(self) -> Chunk:
         while self._call is not None and not self._closed:
             try:
-                return self._deliver(next(self._call))
+                return self._state.decode(next(self._call))
             except grpc.RpcError as failure:
                 cause = from_rpc_error(failure, self._connection.settings.address)
             if (error := self._state.on_failure(cause, self._call.initial_metadata())) is None:
@@ -147,13 +147,6 @@ class Stream:
         # Another thread may have closed the stream, and cancelled only the call before this one.
         if self._closed:
             self._cancel()
-
-    def _deliver(self, response: pb.GenerateStreamResponse) -> Chunk:
-        try:
-            return self._state.decode(response)
-        except TruedraftError:
-            self.close()
-            raise
 
     def _cancel(self) -> None:
         if self._call is not None:

@@ -18,7 +18,6 @@ from truedraft.v1 import generation_pb2 as pb
 
 _Value = TypeVar("_Value")
 
-
 _TOOL_MODES = {
     "auto": pb.TOOL_MODE_AUTO,
     "none": pb.TOOL_MODE_NONE,

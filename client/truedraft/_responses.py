@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 from truedraft._results import (
     Chunk,
@@ -61,38 +62,14 @@ def decode_response(response: pb.GenerateResponse) -> Completion:
 
 
 def decode_info(info: pb.GetServerInfoResponse) -> ServerInfo:
-    return ServerInfo(
-        version=info.version,
-        model=info.model,
-        drafter=info.drafter if info.HasField("drafter") else None,
-        drafter_kind=info.drafter_kind,
-        width=info.width,
-        tp=info.tp,
-        transport=info.transport,
-        context_length=info.context_length,
-        vocab_size=info.vocab_size,
-        dtype=info.dtype,
-        kernel_set=info.kernel_set,
-        numerics_class=info.numerics_class,
-        numerics_version=info.numerics_version,
-        exact=info.exact,
-        matmul=info.matmul,
-        system_fingerprint=info.system_fingerprint,
-        rank_cores=tuple(tuple(rank.cores) for rank in info.ranks),
-        kv_cache_tokens=info.kv_cache_tokens,
-        max_running_requests=info.max_running_requests,
-        max_queued_requests=info.max_queued_requests,
-        has_chat_template=info.has_chat_template,
-        quantization=info.quantization if info.HasField("quantization") else None,
-        adaptive_width=info.adaptive_width,
-        served_model_name=info.served_model_name,
-        max_width=info.max_width,
-        prefix_cache=info.prefix_cache,
-        tool_format=info.tool_format,
-        reasoning_format=info.reasoning_format,
-        replicas=info.replicas,
-        hosts=info.hosts,
-    )
+    values: dict[str, Any] = {
+        "drafter": info.drafter if info.HasField("drafter") else None,
+        "quantization": info.quantization if info.HasField("quantization") else None,
+        "rank_cores": tuple(tuple(rank.cores) for rank in info.ranks),
+    }
+    # Every other field is the proto's field of the same name.
+    names = {field.name for field in fields(ServerInfo)} - values.keys()
+    return ServerInfo(**values, **{name: getattr(info, name) for name in names})
 
 
 def _decode_chunk(response: pb.GenerateStreamResponse, seed: int) -> Chunk:

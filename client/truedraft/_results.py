@@ -192,4 +192,4 @@ class ServerInfo:
     replicas: int = 1
     """Copies of the model, each with `tp` ranks."""
     hosts: int = 1
-    """How many the replicas' ranks were placed on at the start."""
+    """The number of hosts on which the replicas' ranks were placed at the start."""
