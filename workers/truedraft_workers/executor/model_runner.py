@@ -1,6 +1,6 @@
 """Records a model's forward pass once, and replays it for each batch. Draft models use it too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,12 +12,10 @@ from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.layers.decoder import Decoder
 from truedraft_workers.layers.kv_cache import KvCache
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Rows
-from truedraft_workers.protocol.plan import CacheState
+from truedraft_workers.protocol.plan import NO_TOKEN, CacheState
 from truedraft_workers.protocol.rank_config import Limits
-from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling.logits_processor import WholeRows
-from truedraft_workers.sampling.sampler import Pick, Sampler, noise_key
+from truedraft_workers.sampling.sampler import Pick, Sampler
 
 
 class Accepted(NamedTuple):
@@ -28,29 +26,6 @@ class Accepted(NamedTuple):
     first_row: int
     drafts: Sequence[int]
     """Their indices among the sequence's drafts, whose rows follow from `first_row`."""
-
-
-class SampledPass:
-    """A recorded pass that ends in the sampler. Construct it as the last thing that is recorded."""
-
-    def __init__(
-        self, ops: Ops, run_program: Callable[[], None], logits: Rows, own_ids: range
-    ) -> None:
-        temperature = torch.zeros(logits.count.capacity, dtype=torch.float32)
-        noise_keys = torch.zeros(logits.count.capacity, dtype=torch.uint64)
-        self._run_program = run_program
-        self._sampler = Sampler(ops, logits, own_ids, temperature, noise_keys)
-        self._temperature, self._noise_keys = temperature.numpy(), noise_keys.numpy()
-
-    def run(self, samplings: Sequence[tuple[SamplingParams, int]]) -> Sampler:
-        """Takes each output's options and position. The sampler then has the results."""
-        self._temperature[: len(samplings)] = [sampling.temperature for sampling, _ in samplings]
-        self._noise_keys[: len(samplings)] = [
-            noise_key(sampling, position) if sampling.temperature else 0
-            for sampling, position in samplings
-        ]
-        self._run_program()
-        return self._sampler
 
 
 class ModelRunner:
@@ -81,7 +56,7 @@ class ModelRunner:
         with ops.record() as program:
             embeddings = self._input.embeddings if self._input else model.embed(ops, batch)
             self._logits, self.tapped = model.forward(ops, embeddings, batch, self.cache, taps)
-            self._forward = SampledPass(ops, program.run, self._logits, own)
+            self._sampler = Sampler(ops, program, self._logits, own)
         recurs = model.stack.is_recurrent
         self._recurrence = _RecurrentStates(ops, model, limits, self.cache) if recurs else None
         self.whole_rows = WholeRows(ops, self._logits, shards)
@@ -90,11 +65,16 @@ class ModelRunner:
 
     def run(self, feed: Feed) -> list[Pick]:
         """Runs a pass, and returns the sampled token of each of the feed's outputs."""
-        return self._run(feed).picks()
+        return [best[0] if best else Pick(NO_TOKEN, 0.0) for best in self.choices(feed)]
 
     def choices(self, feed: Feed) -> list[list[Pick]]:
         """Runs a pass, and returns the best few tokens of each output."""
-        return self._run(feed).choices()
+        self._batch.load(feed)
+        if self._input:
+            self._input.fill(feed)
+        elif feed.embeddings:
+            raise ValueError("this model runner takes only token ids")
+        return self._sampler.run(feed.samplings)
 
     def keep(self, accepted: Sequence[Accepted]) -> None:
         """Commits the accepted drafts of the last pass, in every kind of state."""
@@ -108,14 +88,6 @@ class ModelRunner:
         self._gather_logits.run()
         memory = self.ops.memory
         return memory.fetch(memory.array(self._logits.used()))
-
-    def _run(self, feed: Feed) -> Sampler:
-        self._batch.load(feed)
-        if self._input:
-            self._input.fill(feed)
-        elif feed.embeddings:
-            raise ValueError("this model runner takes only token ids")
-        return self._forward.run(feed.samplings)
 
 
 class _MixedInput:

@@ -5,15 +5,15 @@ depends only on the seed, the choice, the position and the token's id.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from truedraft_workers._native import PICK_CHOICES
 from truedraft_workers.config.sharding import split
-from truedraft_workers.ops.interface import Ops
+from truedraft_workers.ops.interface import Ops, Program
 from truedraft_workers.ops.operands import PICK_WIDTH, Rows
-from truedraft_workers.protocol.plan import NO_TOKEN
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 _WORD = 2**64 - 1
@@ -37,31 +37,33 @@ def _scramble(x: int) -> int:
 
 
 class Sampler:
-    """Each rank picks among its own ids, and all ranks then take the same best of those."""
+    """The end of a recorded pass. Each rank picks among its own ids, and all take the same best."""
 
-    def __init__(
-        self,
-        ops: Ops,
-        logits: Rows,
-        own_ids: range,
-        temperature: torch.Tensor,
-        noise_keys: torch.Tensor,
-    ) -> None:
-        """Records the ops whose results `picks` and `choices` read."""
+    def __init__(self, ops: Ops, program: Program, logits: Rows, own_ids: range) -> None:
+        """Construct it as the last thing that `program` records."""
         ranks = ops.comm.size
+        temperature = torch.zeros(logits.count.capacity, dtype=torch.float32)
+        noise_keys = torch.zeros(logits.count.capacity, dtype=torch.uint64)
         best = ops.allocate(logits.count, ranks * PICK_WIDTH)
         places = split(best.width, ranks)
         own = best.columns(places[ops.comm.index])
         ops.pick(logits.columns(own_ids), own_ids.start, temperature, noise_keys, own)
         ops.all_gather(best, places)
-        self._count, self._fetch = logits.count, ops.memory.fetch
+        self._program, self._count, self._fetch = program, logits.count, ops.memory.fetch
+        self._temperature, self._noise_keys = temperature.numpy(), noise_keys.numpy()
         self._best = ops.memory.array(best.tensor).reshape(-1, ranks, PICK_WIDTH)
 
-    def picks(self) -> list[Pick]:
-        return [choices[0] if choices else Pick(NO_TOKEN, 0.0) for choices in self.choices()]
+    def run(self, samplings: Sequence[tuple[SamplingParams, int]]) -> list[list[Pick]]:
+        """Runs the whole pass, given each output's options and position.
 
-    def choices(self) -> list[list[Pick]]:
-        """Each row's best few tokens, best first. A row whose logits are not finite has none."""
+        Returns each output's best few tokens, best first, or none if its logits are not finite.
+        """
+        self._temperature[: len(samplings)] = [sampling.temperature for sampling, _ in samplings]
+        self._noise_keys[: len(samplings)] = [
+            noise_key(sampling, position) if sampling.temperature else 0
+            for sampling, position in samplings
+        ]
+        self._program.run()
         return [best_of(shards) for shards in self._fetch(self._best[: self._count.get()]).tolist()]
 
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from truedraft_workers.executor.model_runner import SampledPass
 from truedraft_workers.layers.batch import Batch, Feed, dummy_feed
 from truedraft_workers.layers.kv_cache import KvCache
 from truedraft_workers.ops.interface import Ops
@@ -19,7 +18,7 @@ from truedraft_workers.protocol.plan import NO_TOKEN
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling.logits_processor import ProcessedRow, WholeRows
-from truedraft_workers.sampling.sampler import Pick
+from truedraft_workers.sampling.sampler import Pick, Sampler
 from truedraft_workers.spec_decode.dflash_model import DFlash
 from truedraft_workers.spec_decode.drafter import apply_logits_processors, state_of
 from truedraft_workers.spec_decode.search import Search
@@ -88,7 +87,7 @@ class DFlashDrafter(_BlockDrafter):
         with ops.record() as program:
             logits, _ = model.forward(ops, batch, self.cache)
             self.logits = model.under_target_ids(ops, logits)
-            self._fill_blocks = SampledPass(ops, program.run, self.logits, head.own)
+            self._sampler = Sampler(ops, program, self.logits, head.own)
         self._whole_rows = WholeRows(ops, self.logits, head.shards)
 
     def propose(self, search: Search) -> None:
@@ -120,7 +119,7 @@ class DFlashDrafter(_BlockDrafter):
 
     def _choices(self, feed: Feed) -> list[list[Pick]]:
         self._batch.load(feed)
-        return self._fill_blocks.run(feed.samplings).choices()
+        return self._sampler.run(feed.samplings)
 
 
 class RowByRowDrafter(_BlockDrafter):
@@ -177,7 +176,7 @@ class _RowFinisher:
             self.logits, self.shards, self._acceptance = model.finish_rows(
                 ops, row, state, previous, self._candidates
             )
-            self._finish = SampledPass(ops, program.run, self.logits, self.shards[ops.comm.index])
+            self._sampler = Sampler(ops, program, self.logits, self.shards[ops.comm.index])
         self._whole_rows = WholeRows(ops, self.logits, self.shards)
         self._outputs, self._previous = outputs.numpy(), previous.numpy()
 
@@ -193,7 +192,7 @@ class _RowFinisher:
             if self._top_k:
                 self._limit_candidates(index, row_input.processed)
         self._count.set(len(inputs))
-        choices = self._finish.run([(each.sampling, each.position) for each in inputs]).choices()
+        choices = self._sampler.run([(each.sampling, each.position) for each in inputs])
         processed = [
             row_input.processed._replace(output=index)
             for index, row_input in enumerate(inputs)

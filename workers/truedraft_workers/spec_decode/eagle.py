@@ -15,7 +15,6 @@ import torch
 
 from truedraft_workers.config.drafter import Eagle3Config, MtpConfig
 from truedraft_workers.config.sharding import split
-from truedraft_workers.executor.model_runner import SampledPass
 from truedraft_workers.layers.batch import Batch, Feed, dummy_feed
 from truedraft_workers.layers.decoder import Decoder, DecoderLayer, FinalNorm
 from truedraft_workers.layers.kv_cache import KvCache
@@ -27,7 +26,7 @@ from truedraft_workers.ops.operands import Rows
 from truedraft_workers.protocol.plan import PAGE_TOKENS, Step, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.sampling.logits_processor import WholeRows
-from truedraft_workers.sampling.sampler import Pick
+from truedraft_workers.sampling.sampler import Pick, Sampler
 from truedraft_workers.spec_decode.drafter import add_nodes, expand_nodes, state_of
 from truedraft_workers.spec_decode.search import Search
 from truedraft_workers.spec_decode.tree import Node, Tree
@@ -157,7 +156,7 @@ class ChainDrafter:
             network.cache_only(ops, states, batch, self.cache)
         with ops.record() as program:
             self.logits, fed_back = network.forward(ops, states, batch, self.cache)
-            self._forward = SampledPass(ops, program.run, self.logits, network.lm_head.own)
+            self._sampler = Sampler(ops, program, self.logits, network.lm_head.own)
         self._whole_rows = WholeRows(ops, self.logits, network.lm_head.shards)
         self._memory = memory = ops.memory
         self._true_states = memory.array(true_states.tensor)
@@ -212,7 +211,7 @@ class ChainDrafter:
 
     def _choices(self, feed: Feed) -> list[list[Pick]]:
         self._batch.load(feed)
-        return self._forward.run(feed.samplings).choices()
+        return self._sampler.run(feed.samplings)
 
     def _newest(self, step: Step) -> _Floats:
         state = state_of(step)
