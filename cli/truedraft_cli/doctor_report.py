@@ -71,7 +71,7 @@ def verify_facts(options: EngineOptions, machine: Machine) -> Facts:
     """If a check fails, raises `CommandError` after both checks, and times nothing."""
     # The self-test needs torch and the kernels, which a plan does not.
     from truedraft_workers.selftest.harness import dummy_checkpoint
-    from truedraft_workers.selftest.run import TOLERANCE, KernelOptions, SelfTest
+    from truedraft_workers.selftest.run import TOLERANCE, SelfTest
 
     check_options(options)
     (cores,) = plan_cores(
@@ -79,7 +79,7 @@ def verify_facts(options: EngineOptions, machine: Machine) -> Facts:
     )
     gpu = 0 if options.device == "cuda" else None
     formats = options.dtype, options.kv_dtype, options.quantize
-    self_test = SelfTest(KernelOptions(cores, kernel_sets.asked(options.numerics), gpu, *formats))
+    self_test = SelfTest(cores, kernel_sets.asked(options.numerics), gpu, *formats)
     yield "Verifying", f"{self_test.name}, of class {self_test.numerics_class}"
     yield "Threads", _describe_cores(cores)
 

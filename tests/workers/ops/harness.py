@@ -76,7 +76,7 @@ def shard_of(weight, bias=None):
 
 def packed(*shards, alternate=False, quantize=None, kernel_set=None, threads=1):
     quantizer = quantize and Quantizer(
-        quantize, some_cores(threads), kernel_sets.choose(kernel_set)
+        quantize, some_cores(threads).pins, kernel_sets.choose(kernel_set)
     )
     return pack(shards, _ARENA, alternate=alternate, quantizer=quantizer)
 

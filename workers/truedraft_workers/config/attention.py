@@ -10,8 +10,8 @@ from typing import ClassVar, Literal
 from truedraft_workers.config.kv_cache import EntryStore, KvStore, RowStore, StateStore, Store
 from truedraft_workers.config.sharding import Shapes, heads_read_by, linear, norms, split, under
 
-_STRIP_COLUMNS = 32
-"""The kernels pad a recurrent state's columns to a multiple of this."""
+STRIP_COLUMNS = 32
+"""The kernels store a head's recurrent state in strips of this many columns, padding the last."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class GatedDeltaConfig:
     def stores(self, rank: int, ranks: int) -> dict[str, Store]:
         own = split(self.value_heads, ranks)[rank]
         keys = len(heads_read_by(own, self.group)) * self.key_dim
-        columns = -(-self.value_dim // _STRIP_COLUMNS) * _STRIP_COLUMNS
+        columns = -(-self.value_dim // STRIP_COLUMNS) * STRIP_COLUMNS
         return {
             "history": StateStore((self.taps - 1) * (2 * keys + len(own) * self.value_dim)),
             "matrices": StateStore(len(own) * self.key_dim * columns),

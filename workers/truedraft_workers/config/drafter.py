@@ -6,7 +6,7 @@ A tap is a hidden state of the target that a drafter reads. Taps are numbered as
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 LAST_STREAMS = -1
 """The tap for all residual streams after the last layer. Other taps give their mean, unnormed."""
@@ -113,6 +113,8 @@ class DFlashConfig:
 class Eagle3Config:
     """One layer, whose attention reads the normed embedding and then the normed state."""
 
+    kind: ClassVar[NetworkKind] = "eagle3"
+
     target_hidden_size: int
     taps: tuple[int, ...] | None = None
     """None stands for the usual three, which depend on the target's depth."""
@@ -129,10 +131,6 @@ class Eagle3Config:
     """A row sees this many positions before its own, or all."""
 
     @property
-    def kind(self) -> NetworkKind:
-        return "eagle3"
-
-    @property
     def tap_count(self) -> int:
         return len(self.taps) if self.taps else 3
 
@@ -147,17 +145,11 @@ class MtpConfig:
     The embedding comes first. The state that is fed back has passed `norm`.
     """
 
+    kind: ClassVar[NetworkKind] = "mtp"
+
     vocabulary: OwnVocabulary = OwnVocabulary()
     whole_streams: bool = False
     """States are all residual streams, unnormed. `h_proj` and `e_proj` stand for `eh_proj`."""
-
-    @property
-    def kind(self) -> NetworkKind:
-        return "mtp"
-
-    @property
-    def tap_count(self) -> int:
-        return 1
 
     def taps_in(self, target_layers: int) -> tuple[int, ...]:
         return (LAST_STREAMS if self.whole_streams else target_layers,)

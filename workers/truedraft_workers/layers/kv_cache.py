@@ -22,7 +22,7 @@ from truedraft_workers.ops.operands import Entries, KvPages, RowPages
 from truedraft_workers.protocol.plan import PAGE_TOKENS, CacheState
 from truedraft_workers.protocol.rank_config import Limits
 
-_DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
+KV_DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
 
 
 @dataclass
@@ -129,7 +129,7 @@ class KvCache:
         return window.pages if windowed and window else self._limits.pages
 
     def _pool(self, shape: tuple[int, ...], item_bytes: int, form: KvFormat) -> torch.Tensor:
-        dtype = _DTYPES[form]
+        dtype = KV_DTYPES[form]
         self.pools.append(self._memory.zeros((*shape, item_bytes // dtype.itemsize), dtype))
         return self.pools[-1]
 

@@ -96,15 +96,13 @@ def without_copies(draft: Checkpoint, target: Checkpoint) -> Checkpoint:
 
 
 def _published(stored: Tensors, name: str) -> str:
+    """The name under which a drafter's own files hold one of our tensors."""
     for mark, prefixes in _PREFIXES.items():
-        for ours, theirs in prefixes.items():
-            if name.startswith(ours) and any(other.startswith(mark) for other in stored):
-                return theirs + name.removeprefix(ours)
-    return (
-        name.removesuffix(".weight")
-        if name.endswith(_WITHOUT_SUFFIX) and name not in stored
-        else name
-    )
+        if name.startswith(tuple(prefixes)) and any(other.startswith(mark) for other in stored):
+            return _with_prefix(prefixes, name)
+    if name.endswith(_WITHOUT_SUFFIX) and name not in stored:
+        return name.removesuffix(".weight")
+    return name
 
 
 def _mask_embedding(file: Path, hidden_size: int) -> TensorInfo:
@@ -180,7 +178,7 @@ def _stored_drafters(
         return [other]
     for layout in family.mtp_layouts:
         first = _mtp_drafter(layout, config, 0).prefixes
-        if any(_mtp_published(first, mark) in tensors for mark in _MTP_TENSORS):
+        if any(_with_prefix(first, mark) in tensors for mark in _MTP_TENSORS):
             count = fields.integer(layout.count_key, 1, minimum=0, maximum=_MAX_MTP_HEADS)
             return [_mtp_drafter(layout, config, head) for head in range(count)]
     return []
@@ -197,17 +195,18 @@ def _mtp_drafter(layout: MtpLayout, config: DecoderConfig, head: int) -> StoredD
 def _stored_checkpoint(model: Checkpoint, stored: StoredDrafter) -> Checkpoint:
     prefixes, starts = stored.prefixes, tuple(stored.prefixes.values())
     own: Tensors = {name: info for name, info in model.tensors.items() if name.startswith(starts)}
-    embedding, head = (_mtp_published(prefixes, name) in own for name in (OWN_EMBEDDING, LM_HEAD))
+    embedding, head = (_with_prefix(prefixes, name) in own for name in (OWN_EMBEDDING, LM_HEAD))
     drafter = replace(stored.drafter, vocabulary=OwnVocabulary(embedding, head))
     shapes = drafter_shapes(stored.config, drafter)
-    tensors = check_and_rename(own, shapes, lambda name: _mtp_published(prefixes, name))
+    tensors = check_and_rename(own, shapes, partial(_with_prefix, prefixes))
     name = head_name(model.name, stored)
     return Checkpoint(
         name, model.folder, stored.config, tensors, total_bytes(tensors), drafter=drafter
     )
 
 
-def _mtp_published(prefixes: Mapping[str, str], name: str) -> str:
+def _with_prefix(prefixes: Mapping[str, str], name: str) -> str:
+    """Replaces our prefix of a tensor's name with the published one."""
     for ours, theirs in prefixes.items():
         if name.startswith(ours):
             return theirs + name.removeprefix(ours)

@@ -5,7 +5,6 @@ Packed weights have a type of their own, so that nothing can mistake them for a 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import torch
 from torch.nn.functional import pad
@@ -18,13 +17,7 @@ from truedraft_workers.quantization.formats import FORMATS, WeightFormat
 from truedraft_workers.utils.arena import Arena
 
 _FLOATS = {each.codec.dtype: each for each in FORMATS.values() if not each.is_quantized}
-FLOAT_FORMATS = {dtype: each.native for dtype, each in _FLOATS.items()}
 _ELEMENTS_PER_READ = 8 << 20
-
-
-class _Threads(Protocol):
-    @property
-    def pins(self) -> list[int]: ...
 
 
 @dataclass(frozen=True)
@@ -32,7 +25,8 @@ class Quantizer:
     """Implements `--quantize`. Every kernel set and thread count gives the same codes."""
 
     quantization: Quantization
-    cores: _Threads
+    pins: Sequence[int]
+    """The CPU of each thread, as `Cores.pins` gives them."""
     kernel_set: str
 
     def quantize(self, panels: torch.Tensor) -> torch.Tensor:
@@ -40,8 +34,8 @@ class Quantizer:
         format = FORMATS[self.quantization]
         count, blocks = len(panels), panels.shape[1] * panels.shape[3] // BLOCK_DEPTH
         out = torch.empty(count, blocks, format.packed_block_bytes, dtype=torch.uint8)
-        source = _native.Packed(panels.data_ptr(), FLOAT_FORMATS[panels.dtype], count, blocks)
-        program = _native.Program(_native.ThreadPool(self.cores.pins, False), self.kernel_set)
+        source = _native.Packed(panels.data_ptr(), _FLOATS[panels.dtype].native, count, blocks)
+        program = _native.Program(_native.ThreadPool(self.pins, False), self.kernel_set)
         program.quantize(source, format.native, out.data_ptr())
         program.run()
         return out

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig, TensorInfo
 from truedraft_workers.config.kv_cache import KvFormat
 from truedraft_workers.layers.batch import Batch, Feed
+from truedraft_workers.layers.kv_cache import KV_DTYPES
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.loader.shapes import model_shapes
 from truedraft_workers.loader.weight_files import total_bytes
@@ -28,7 +29,6 @@ MAX_POSITIONS = 2048
 
 _SPARE_ROWS = 3
 _MARGIN = 3
-_DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
 _TREE = (-1, 0, -1, 2, 3, 0, 4)
 """Each draft token's parent. All but the first two tokens are on side branches."""
 
@@ -118,7 +118,7 @@ def recurrences() -> Batch:
 def nan_pool(tester: OpTester, shape: tuple[int, ...], size: int, form: KvFormat) -> torch.Tensor:
     """A cache with items of `size` bytes. It is all NaN, so that reading an empty slot shows."""
     nans = torch.full((PAGES, *shape, size), 255, dtype=torch.uint8)
-    return tester.ops.memory.place(nans).view(_DTYPES[form])
+    return tester.ops.memory.place(nans).view(KV_DTYPES[form])
 
 
 def _add_tree(feed: Feed, committed: range) -> None:

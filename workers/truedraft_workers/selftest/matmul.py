@@ -45,7 +45,7 @@ def _matrix(
     shards = [_shard(tester, form, depth, biased) for _ in range(parts)]
     quantizer = None
     if not form.storage:
-        quantizer = Quantizer(cast(Quantization, form.name), tester.ops.cores, PORTABLE)
+        quantizer = Quantizer(cast(Quantization, form.name), tester.ops.cores.pins, PORTABLE)
     return pack(shards, Arena(), alternate=alternate, quantizer=quantizer)
 
 

@@ -4,7 +4,7 @@ import os
 import timeit
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,33 +95,30 @@ def _one_core() -> Cores:
     return Cores(allowed[:1], shared=True, roam=allowed)
 
 
-class KernelOptions(NamedTuple):
-    """The fields of a `RankSpec` that choose its kernels."""
-
-    cores: Cores
-    isa: str | None
-    gpu: int | None
-    dtype: Dtype
-    kv_dtype: KvDtype
-    quantize: Quantization | None
-
-
 class SelfTest:
-    def __init__(self, options: KernelOptions) -> None:
+    def __init__(
+        self,
+        cores: Cores,
+        isa: str | None,
+        gpu: int | None,
+        dtype: Dtype,
+        kv_dtype: KvDtype,
+        quantize: Quantization | None,
+    ) -> None:
         """Loads the dummy model. It never falls back on kernels other than those asked for."""
-        if options.isa == kernel_sets.AMX and (obstacle := kernel_sets.amx_obstacle()):
+        if isa == AMX and (obstacle := kernel_sets.amx_obstacle()):
             raise SetupError(f"AMX cannot be verified: {obstacle}")
-        self._options = options
-        self._interpreted = options.gpu is not None and is_interpreted()
-        self.checkpoint = dummy_checkpoint(tiny=self._interpreted)
+        self._gpu = gpu
+        self._interpreted = gpu is not None and is_interpreted()
+        self.checkpoint = model = dummy_checkpoint(tiny=self._interpreted)
         limits = warmup.with_room_for_probe(Limits(1, 1, 0, 1, 1), max(_ROW_COUNTS))
-        backend = open_backend(RankSpec(self.checkpoint, None, limits, **options._asdict()))
+        backend = open_backend(
+            RankSpec(model, None, limits, cores, dtype=dtype, kv_dtype=kv_dtype, isa=isa, gpu=gpu)
+        )
         self.name, ops = next(backend.candidates())
         self.numerics_class = backend.numerics_class(ops.kernel_set)
-        quantizer = None
-        if options.quantize:
-            quantizer = Quantizer(options.quantize, options.cores, kernel_sets.choose(options.isa))
-        self._reader = DummyReader(self.checkpoint, 0, 1, quantizer=quantizer, move=backend.move)
+        quantizer = Quantizer(quantize, cores.pins, kernel_sets.choose(isa)) if quantize else None
+        self._reader = DummyReader(model, 0, 1, quantizer=quantizer, move=backend.move)
         self._runner = ModelRunner(ops, Decoder(self._reader), limits)
 
     @property
@@ -133,16 +130,16 @@ class SelfTest:
         ops = self._runner.ops
         if isinstance(ops, CpuOps):
             return check_kernel_set(ops.kernel_set, ops.cores)
-        return check_ops(open_gpu(self._options.gpu or 0))
+        return check_ops(open_gpu(self._gpu or 0))
 
     def find_fault(self) -> str | None:
         return warmup.find_fault(self._runner, self._reader.matrices)
 
     def peaks(self) -> tuple[float, float]:
-        """Bytes, and floating-point operations, a second."""
-        if self._options.gpu is not None:
-            return measure_peaks(open_gpu(self._options.gpu))
-        pins = self._options.cores.pins
+        """The peak bytes per second and floating-point operations per second."""
+        if self._gpu is not None:
+            return measure_peaks(open_gpu(self._gpu))
+        pins = self._runner.ops.cores.pins
         return probes.measure_bandwidth(pins), probes.measure_peak(pins)
 
     def pass_seconds(self) -> dict[int, float]:

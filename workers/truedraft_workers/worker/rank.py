@@ -146,7 +146,7 @@ def _reader(
     progress: Progress,
 ) -> ShardReader:
     kernel_set = kernel_sets.choose(spec.isa)
-    quantizer = Quantizer(quantization, spec.cores, kernel_set) if quantization else None
+    quantizer = Quantizer(quantization, spec.cores.pins, kernel_set) if quantization else None
     return ShardReader(checkpoint, spec.index, spec.group.size, progress, quantizer, backend.move)
 
 

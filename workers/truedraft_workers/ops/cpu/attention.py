@@ -3,7 +3,7 @@
 import torch
 
 from truedraft_workers import _native
-from truedraft_workers.config.attention import NO_WINDOW, Window
+from truedraft_workers.config.attention import NO_WINDOW, STRIP_COLUMNS, Window
 from truedraft_workers.config.sharding import heads_read_by
 from truedraft_workers.ops.cpu.recorder import Recorder
 from truedraft_workers.ops.operands import (
@@ -26,8 +26,6 @@ _CACHE_FORMATS = {
     torch.float32: _native.Format.f32,
     torch.int8: _native.Format.int8,
 }
-_STRIP_COLUMNS = 32
-"""A head's recurrent state is stored in strips of this many columns."""
 
 
 class AttentionOps(Recorder):
@@ -205,11 +203,11 @@ class AttentionOps(Recorder):
     ) -> None:
         q, k, v, a, b = inputs
         key_dim = k.width // len(heads_read_by(heads, group))
-        strips = -(-v.width // len(heads) // _STRIP_COLUMNS)
+        strips = -(-v.width // len(heads) // STRIP_COLUMNS)
         require(a.width == b.width == len(a_log) == len(dt_bias) == len(heads), "delta_rule")
         require(q.width == k.width and v.width == out.width, "delta_rule")
         require(key_dim <= _native.MAX_HEAD_DIM, "delta_rule")
-        require(pool.shape[1] == len(heads) * strips * key_dim * _STRIP_COLUMNS, "delta_rule")
+        require(pool.shape[1] == len(heads) * strips * key_dim * STRIP_COLUMNS, "delta_rule")
         p = self._program
         rows = p.rows(q), p.rows(k), p.rows(v), p.rows(a), p.rows(b)
         head = p.address(a_log), p.address(dt_bias), key_dim, group, heads.start % group

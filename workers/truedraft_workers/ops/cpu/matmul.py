@@ -12,7 +12,7 @@ from truedraft_workers.ops.operands import Count, Epilogue, Placement, Routes, R
 from truedraft_workers.quantization.packed import PackedMatrix
 
 
-class ProductOps(Recorder):
+class MatmulOps(Recorder):
     def matmul(
         self,
         x: Rows,
@@ -21,7 +21,6 @@ class ProductOps(Recorder):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        """`add` adds the product to `out`; `swiglu` takes alternate panels as gate and up."""
         require(
             x.width == weight.depth and panels_for(out.width, epilogue) == len(weight.panels),
             "matmul",
@@ -32,7 +31,6 @@ class ProductOps(Recorder):
         (native.quantized_matmul if self._in_integers(weight) else native.matmul)(product)
 
     def matmul_by_group(self, x: Rows, weight: PackedMatrix, groups: int, out: Rows) -> None:
-        """A block-diagonal product: `weight` holds one matrix for each group of columns."""
         require(x.width == groups * weight.depth and out.width % groups == 0, "matmul_by_group")
         require(
             groups * panels_for(out.width // groups, "store") == len(weight.panels),
@@ -48,7 +46,6 @@ class ProductOps(Recorder):
         bias: torch.Tensor | None = None,
         by_token: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> Routes:
-        """`by_token` is a table of each token id's experts, in order, and the rows' token ids."""
         require(router.chosen <= logits.width == router.experts <= _native.MAX_EXPERTS, "route")
         pairs = Count(logits.count.capacity * router.chosen)
         experts, places, rows = torch.empty(3, pairs.capacity, dtype=torch.int32)
@@ -80,10 +77,6 @@ class ProductOps(Recorder):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        """`out` has a row for each pair of a token and an expert, sorted by expert.
-
-        `x` has either the same rows, or one for each token.
-        """
         experts = len(routes.starts) - 1
         require(x.width == weight.depth and out.count is routes.pairs, "expert_matmul")
         require(experts * panels_for(out.width, epilogue) == len(weight.panels), "expert_matmul")

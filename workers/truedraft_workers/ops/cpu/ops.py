@@ -9,7 +9,7 @@ from truedraft_workers import _native
 from truedraft_workers.config.model import Streams
 from truedraft_workers.config.sharding import PANEL_COLUMNS
 from truedraft_workers.ops.cpu.attention import AttentionOps
-from truedraft_workers.ops.cpu.matmul import ProductOps
+from truedraft_workers.ops.cpu.matmul import MatmulOps
 from truedraft_workers.ops.operands import (
     PICK_WIDTH,
     TOP_LOGITS_WIDTH,
@@ -27,7 +27,7 @@ _MAX_RESCORE_DEPTH = 1 << 18
 """A row of the table must fit in a thread's scratch memory."""
 
 
-class CpuOps(ProductOps, AttentionOps):
+class CpuOps(MatmulOps, AttentionOps):
     def rms_norm(
         self,
         x: Rows,

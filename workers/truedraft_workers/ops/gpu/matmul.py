@@ -63,7 +63,7 @@ def to_device(gpu: Gpu, matrix: PackedMatrix) -> DeviceMatrix:
     )
 
 
-class ProductOps(GpuRecorder):
+class MatmulOps(GpuRecorder):
     def matmul(
         self,
         x: Rows,

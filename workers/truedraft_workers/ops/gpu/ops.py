@@ -12,7 +12,7 @@ from truedraft_workers.config.model import Streams
 from truedraft_workers.ops.gpu.attention import AttentionOps
 from truedraft_workers.ops.gpu.kernels import elementwise
 from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
-from truedraft_workers.ops.gpu.matmul import ProductOps
+from truedraft_workers.ops.gpu.matmul import MatmulOps
 from truedraft_workers.ops.gpu.program import ceil_div, lanes_for
 from truedraft_workers.ops.gpu.sampling import SamplingOps
 from truedraft_workers.ops.operands import Layout, Placement, Rows, require
@@ -20,7 +20,7 @@ from truedraft_workers.ops.operands import Layout, Placement, Rows, require
 _NORMED_AT_ONCE = 4096
 
 
-class GpuOps(ProductOps, AttentionOps, SamplingOps):
+class GpuOps(MatmulOps, AttentionOps, SamplingOps):
     def rms_norm(
         self,
         x: Rows,
