@@ -47,10 +47,10 @@ def spelled(node):
     return spelled(node.parent) + chr(node.token) if node.parent else ""
 
 
-def ask(search, *networks, runs=True):
+def ask(search, *networks, chains=True):
     """Answers from each step's `network(path)`. Returns the paths that each pass asked about."""
     passes = []
-    while wanted := search.next_pass(runs=runs):
+    while wanted := search.next_pass(chains=chains):
         passes.append([spelled(node) for nodes in wanted.values() for node in nodes])
         for tree, nodes in wanted.items():
             for node in nodes:
@@ -178,13 +178,13 @@ def test_exploring_is_one_pass_for_the_least_lagging_request(lags, explore, trie
 
 
 @pytest.mark.parametrize(
-    ("runs", "pass_cost", "passes"),
+    ("chains", "pass_cost", "passes"),
     [(True, 0.5, [["", "a"]]), (False, 0.5, []), (False, 0.2, [[""], ["a"]])],
 )
-def test_what_lies_past_a_known_draft_must_repay_every_pass_on_the_way(runs, pass_cost, passes):
+def test_what_lies_past_a_known_draft_must_repay_every_pass_on_the_way(chains, pass_cost, passes):
     search = AdaptiveSearch([step(2)], cost_model(0.001, pass_cost))
     search.trees[0].root.child(ord("a"))
-    assert ask(search, always(SURE), runs=runs)[: len(passes) or None] == passes
+    assert ask(search, always(SURE), chains=chains)[: len(passes) or None] == passes
 
 
 def test_a_pass_that_pays_is_not_exploration():

@@ -63,7 +63,7 @@ from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 CANNOT_DRAFT = (
     "a model with recurrent layers cannot draft; use --draft mtp or lookup, or a DFlash drafter"
 )
-_OUTER = ("architectures", "model_type")
+_OUTER_KEYS = ("architectures", "model_type")
 _NO_FILE = Path()
 
 
@@ -115,7 +115,9 @@ def _read_config(folder: Path) -> Fields:
         return outer
     text = outer.section("text_config")
     tied = outer.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
-    own = {key: value for key, value in text.values.items() if key in text and key not in _OUTER}
+    own = {
+        key: value for key, value in text.values.items() if key in text and key not in _OUTER_KEYS
+    }
     return Fields(outer.filename, {**outer.values, **own, "tie_word_embeddings": tied})
 
 

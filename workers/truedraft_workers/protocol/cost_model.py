@@ -53,7 +53,7 @@ class Curve:
 
     @staticmethod
     def rising(rows: tuple[int, ...], seconds: Sequence[float], by: float = 1.0) -> "Curve":
-        """Noise only adds time, so a knot gives way until the next is `by` times as high."""
+        """Lowers each knot until the next is `by` times as high, since noise only adds time."""
         floored = (max(value, 1e-6) for value in reversed(seconds))
         falling = accumulate(floored, lambda above, own: min(own, above / by))
         return Curve(rows, tuple(falling)[::-1])

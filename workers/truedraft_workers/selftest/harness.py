@@ -136,7 +136,7 @@ def dummy_checkpoint(tiny: bool) -> Checkpoint:
     config = _TINY if tiny else _LLAMA
     shapes = model_shapes(config)
     tensors = {name: TensorInfo(Path(), "BF16", shape) for name, shape in shapes.items()}
-    return Checkpoint("a stand-in model", Path(), config, tensors, total_bytes(tensors))
+    return Checkpoint("a dummy model", Path(), config, tensors, total_bytes(tensors))
 
 
 class DummyReader(ShardReader):

@@ -65,7 +65,7 @@ class AdaptiveSearch(Search):
         cost = self._throughput * self._draft_curve().at(tokens)
         return cost < _MAX_SAVING * step.draftable or (self._cost_model.explore and step.decodes)
 
-    def next_pass(self, *, runs: bool = True) -> dict[Tree, list[Node]]:
+    def next_pass(self, *, chains: bool = True) -> dict[Tree, list[Node]]:
         ranking, row_cost = self._rank()
         roots = [_Ranked(1 - self._attention_cost(tree), tree, tree.root) for tree in self._open]
         room = {tree: tree.step.width - len(tree.fed) for tree in self._open}
@@ -73,10 +73,10 @@ class AdaptiveSearch(Search):
         for value, tree, node in roots + ranking:
             if node.choices is None and not tree.waits and room[tree] > 0:
                 room[tree] -= node is not tree.root
-                gain = self._gain(value, row_cost) * _left_by_lookup(node)
+                gain = self._gain(value, row_cost) * _chance_uncovered(node)
                 expansions.append(_Expansion(gain, 1, tree, node))
         wanted: dict[Tree, list[Node]] = {}
-        for expansion in self._worth_expanding(expansions if runs else _first_steps(expansions)):
+        for expansion in self._worth_expanding(expansions if chains else _first_steps(expansions)):
             wanted.setdefault(expansion.tree, []).append(expansion.node)
         return wanted
 
@@ -88,7 +88,7 @@ class AdaptiveSearch(Search):
             chances = (self._rates[FIRST_CHOICE] ** depth for depth in range(size))
             gain = sum(max(0, self._gain(chance, cost)) for chance in chances)
             expansions.append(
-                _Expansion(gain * _left_by_lookup(tree.root), size + 1, tree, tree.root)
+                _Expansion(gain * _chance_uncovered(tree.root), size + 1, tree, tree.root)
             )
         expansions.sort(key=lambda expansion: -expansion.gain)
         return {each.tree: each.rows - 1 for each in self._worth_expanding(expansions)}
@@ -238,20 +238,23 @@ class AdaptiveSearch(Search):
 
 
 def _first_steps(expansions: list[_Expansion]) -> list[_Expansion]:
-    """The expansions whose parents are done. Each takes the best gain per pass of its runs."""
+    """The expansions whose parents are expanded already, for a drafter that goes level by level.
+
+    Each is valued at the best gain per pass of any chain of expansions that starts with it.
+    """
     best: dict[Node, _Expansion] = {}
-    runs: dict[Node | None, tuple[Node, float]] = {}
+    chains: dict[Node | None, tuple[Node, float]] = {}
     for expansion in expansions:
         node = expansion.node
-        first, gain = runs.get(node.parent, (node, 0.0))
-        runs[node] = first, gain + expansion.gain
+        first, gain = chains.get(node.parent, (node, 0.0))
+        chains[node] = first, gain + expansion.gain
         mean = (gain + expansion.gain) / (1 + node.depth - first.depth)
         if node is first or mean > best[first].gain:
             best[first] = expansion._replace(gain=mean, node=first)
     return list(best.values())
 
 
-def _left_by_lookup(node: Node) -> float:
+def _chance_uncovered(node: Node) -> float:
     """The chance that the next token is not yet among the node's children."""
     return 1 - sum(child.acceptance_rate for child in node.children.values())
 

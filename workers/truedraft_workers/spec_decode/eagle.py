@@ -174,7 +174,7 @@ class ChainDrafter:
             given.update(zip(nodes, self._memory.copy(self._fed_back[: len(nodes)]), strict=True))
             return choices
 
-        while wanted := search.next_pass(runs=False):
+        while wanted := search.next_pass(chains=False):
             feed = Feed()
             asked = [(tree, node) for tree in wanted for node in wanted[tree]]
             nodes = [node for _, node in asked]

@@ -41,10 +41,10 @@ class Search(ABC):
         self.passes.append((rows, time.perf_counter() - started))
 
     @abstractmethod
-    def next_pass(self, *, runs: bool = True) -> dict[Tree, list[Node]]:
+    def next_pass(self, *, chains: bool = True) -> dict[Tree, list[Node]]:
         """The nodes for an autoregressive drafter's next pass, parents first. Empty means stop.
 
-        With `runs`, a node may come in the same pass as its parent.
+        With `chains`, a node may come in the same pass as its parent.
         """
 
     @abstractmethod
@@ -71,15 +71,15 @@ class Search(ABC):
 class FixedSearch(Search):
     """A fixed width: one chain of first choices for each step."""
 
-    def next_pass(self, *, runs: bool = True) -> dict[Tree, list[Node]]:
+    def next_pass(self, *, chains: bool = True) -> dict[Tree, list[Node]]:
         wanted = {}
         for tree in self.trees:
             chain = _chain(tree)
             while len(chain) <= tree.step.width and (token := _known(tree, chain[-1])) is not None:
                 chain.append(chain[-1].child(token))
             if len(chain) <= tree.step.width and chain[-1].choices is None and not tree.waits:
-                unasked = [node for node in chain if node.choices is None]
-                wanted[tree] = unasked if runs else unasked[:1]
+                unexpanded = [node for node in chain if node.choices is None]
+                wanted[tree] = unexpanded if chains else unexpanded[:1]
         return wanted
 
     def block_sizes(self, longest: int) -> dict[Tree, int]:

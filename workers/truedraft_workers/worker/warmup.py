@@ -43,7 +43,7 @@ _PROBE_OUTPUTS = sum(_PROBE_PASSES)
 
 _DISTINCT_ROWS = 7
 _ROW_COUNTS = (*range(1, 19), 25, 33, 64, 250)
-_OTHER_ORDER = 1e-4
+_TOLERANCE = 1e-4
 """How far another order of summation may move a product, as a share of the largest."""
 
 
@@ -90,7 +90,7 @@ def _rows_are_independent(target: ModelRunner) -> bool:
     target.run(first_page)
     together = logits_of(0, _PROBE_TOKENS, _PROBE_OUTPUTS)
     apart, start = b"", _PROBE_TOKENS - _PROBE_OUTPUTS
-    if target.model.stack.is_recurrent:  # Its state cannot go back.
+    if target.model.stack.is_recurrent:  # Its state cannot be rewound, so start again.
         logits_of(0, start, 1)
     for rows in _PROBE_PASSES:
         apart += logits_of(start, start + rows, rows)
@@ -127,7 +127,7 @@ def _uses_bf16_tiles(ops: Ops, matrix: PackedMatrix) -> bool:
 
 
 def _is_near(values: torch.Tensor, expected: torch.Tensor) -> bool:
-    return bool((values - expected).abs().max() <= _OTHER_ORDER * expected.abs().max())
+    return bool((values - expected).abs().max() <= _TOLERANCE * expected.abs().max())
 
 
 def _products(
@@ -146,6 +146,7 @@ def _products(
 
 
 def _on_every_rank(ops: Ops, holds: bool) -> bool:
+    """Whether `holds` is true on all ranks, each of which must call this."""
     count = Count(1)
     count.set(1)
     own = torch.full((1, ops.comm.size), float(holds), dtype=torch.float32)

@@ -18,7 +18,7 @@ _PREFETCH_BYTES = (0, 1024, 4096)
 
 
 def measure_bandwidth(cores: Sequence[int], size: int = 2 << 30, repeats: int = 2) -> float:
-    """Bytes a second, for the best of several access patterns over `size` bytes on huge pages."""
+    """Bytes per second, for the best of several access patterns over `size` bytes on huge pages."""
     return max(read() for read in _readers(cores, size) for _ in range(repeats))
 
 
@@ -46,7 +46,7 @@ def _readers(cores: Sequence[int], size: int) -> list[Callable[[], float]]:
 
 
 def measure_peak(cores: Sequence[int], steps: int = 10_000_000, repeats: int = 5) -> float:
-    """Floating-point operations a second, in registers, on the fastest kernel set."""
+    """Floating-point operations per second, in registers, on the fastest kernel set."""
     pool = _native.ThreadPool(cores, True)
     best_seconds = math.inf
     # The portable set comes last, and is far slower than any other.
