@@ -6,7 +6,6 @@ import reprlib
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from truedraft_cluster.frontend.memory import UPDATE_BYTES, Account, Memory, weigh_update
@@ -19,6 +18,7 @@ from truedraft_cluster.protocol.errors import (
     UnavailableError,
 )
 from truedraft_cluster.protocol.limits import MAX_QUEUED_REQUESTS
+from truedraft_cluster.protocol.outputs import join_updates
 from truedraft_cluster.replicas.member import aborted
 from truedraft_cluster.replicas.pool import ReplicaPool
 
@@ -53,7 +53,7 @@ class RequestHandle:
             updates.append(update)
             if update.finish is None and len(updates) < _JOINED_UPDATES:
                 return
-            update = _joined(self._unjoined.pop(choice))
+            update = join_updates(self._unjoined.pop(choice))
             self.account.hold_output(UPDATE_BYTES * (1 - len(updates)))
         self.inbox.put_nowait((choice, update))
 
@@ -93,14 +93,6 @@ class RequestHandle:
                 self.account.hold_output(-weigh_update(item[1]))
             yield item
             unfinished -= item[1].finish is not None
-
-
-def _joined(updates: list[Update]) -> Update:
-    lists: dict[str, Any] = {
-        name: tuple(item for update in updates for item in getattr(update, name))
-        for name in ("token_ids", "pieces", "trace", "logprobs", "prompt_logprobs")
-    }
-    return replace(updates[-1], text="".join(update.text for update in updates), **lists)
 
 
 class Dispatcher:

@@ -41,7 +41,7 @@ from truedraft_cluster.protocol.errors import (
     blaming,
 )
 from truedraft_cluster.protocol.limits import MAX_BATCH, MAX_TEMPLATE_SECONDS
-from truedraft_cluster.protocol.outputs import Choice, Delta, join_deltas
+from truedraft_cluster.protocol.outputs import Delta, join_deltas
 from truedraft_cluster.protocol.request import Chat, GenerationRequest, Prompt
 from truedraft_cluster.replicas.pool import ReplicaPool
 from truedraft_cluster.structured.detect import detect_formats
@@ -83,15 +83,15 @@ class Generation:
     warnings: tuple[str, ...] = ()
     """The parts of a schema that the grammar does not enforce."""
 
-    async def choices(self) -> list[Choice]:
-        """Waits for the whole answer, instead of iterating over `deltas`."""
+    async def choices(self) -> list[Delta]:
+        """Waits for the whole answer, and returns one joined delta for each choice."""
         unfinished: dict[int, list[Delta]] = {}
         choices = []
         async for delta in self.deltas:
             unfinished.setdefault(delta.choice, []).append(delta)
             if delta.update.finish:
                 choices.append(join_deltas(unfinished.pop(delta.choice)))
-        return sorted(choices, key=lambda choice: choice.index)
+        return sorted(choices, key=lambda delta: delta.choice)
 
 
 class Service:

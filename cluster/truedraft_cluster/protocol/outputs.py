@@ -1,11 +1,10 @@
 """An answer as every transport receives it: in deltas, or whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from truedraft_cluster.protocol.engine import Finish, Update
-from truedraft_cluster.protocol.request import ToolCall
-from truedraft_workers.protocol.plan import Logprob, PositionTrace
+from truedraft_cluster.protocol.engine import Update
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +19,7 @@ class ToolCallDelta:
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """What one round added to one choice."""
+    """What one round added to one choice, or several rounds joined."""
 
     choice: int
     update: Update
@@ -33,49 +32,29 @@ class Delta:
     """How many of the update's tokens were reasoning."""
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
-    """A choice's deltas, joined."""
-
-    index: int
-    text: str
-    token_ids: tuple[int, ...]
-    content: str
-    reasoning: str
-    tool_calls: tuple[ToolCall, ...]
-    reasoning_tokens: int
-    logprobs: tuple[Logprob, ...]
-    prompt_logprobs: tuple[Logprob, ...]
-    """For every prompt token but the first. Only choice 0 has them."""
-    trace: tuple[PositionTrace, ...]
-    finish: Finish
+def join_updates(updates: Sequence[Update]) -> Update:
+    """Joins the text and the per-token lists of one choice. Other fields are the last update's."""
+    lists: dict[str, Any] = {
+        name: tuple(item for update in updates for item in getattr(update, name))
+        for name in ("token_ids", "pieces", "trace", "logprobs", "prompt_logprobs")
+    }
+    return replace(updates[-1], text="".join(update.text for update in updates), **lists)
 
 
-def join_deltas(deltas: Sequence[Delta]) -> Choice:
-    """All those of one choice, in order."""
-    updates = [delta.update for delta in deltas]
-    finish = updates[-1].finish
-    assert finish is not None
-    return Choice(
-        index=deltas[0].choice,
-        text="".join(update.text for update in updates),
-        token_ids=tuple(token for update in updates for token in update.token_ids),
+def join_deltas(deltas: Sequence[Delta]) -> Delta:
+    """Joins all the deltas of one choice, so that a whole answer has the same type as its parts."""
+    calls: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        for part in delta.tool_calls:
+            calls.setdefault(part.index, []).append(part)
+    return Delta(
+        choice=deltas[0].choice,
+        update=join_updates([delta.update for delta in deltas]),
         content="".join(delta.content for delta in deltas),
         reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=_join_calls([part for delta in deltas for part in delta.tool_calls]),
+        tool_calls=tuple(
+            replace(parts[0], arguments="".join(part.arguments for part in parts))
+            for parts in calls.values()
+        ),
         reasoning_tokens=sum(delta.reasoning_tokens for delta in deltas),
-        logprobs=tuple(entry for update in updates for entry in update.logprobs),
-        prompt_logprobs=tuple(entry for update in updates for entry in update.prompt_logprobs),
-        trace=tuple(position for update in updates for position in update.trace),
-        finish=finish,
-    )
-
-
-def _join_calls(parts: Sequence[ToolCallDelta]) -> tuple[ToolCall, ...]:
-    calls: dict[int, list[ToolCallDelta]] = {}
-    for part in parts:
-        calls.setdefault(part.index, []).append(part)
-    return tuple(
-        ToolCall(call[0].id or "", call[0].name or "", "".join(part.arguments for part in call))
-        for call in calls.values()
     )

@@ -45,7 +45,7 @@ def chat(text):
 
 async def choices(service, prompt, **options):
     async with service.generate(GenerationRequest(prompt, **options)) as generation:
-        return await generation.choices()
+        return [delta.update for delta in await generation.choices()]
 
 
 def pool_of(function):

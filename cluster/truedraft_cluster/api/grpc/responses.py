@@ -12,7 +12,7 @@ from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.protocol import errors
 from truedraft_cluster.protocol.engine import Finish, Update
 from truedraft_cluster.protocol.limits import MAX_QUEUED_REQUESTS
-from truedraft_cluster.protocol.outputs import Choice, Delta
+from truedraft_cluster.protocol.outputs import Delta
 from truedraft_cluster.protocol.request import Resume
 from truedraft_workers.protocol.plan import Logprob
 
@@ -45,21 +45,21 @@ class GrpcError(errors.RequestError):
 @dataclass(frozen=True, slots=True)
 class Answer:
     generation: Generation
-    choices: Sequence[Choice]
+    choices: Sequence[Delta]
 
     @property
     def size(self) -> int:
-        return len(self.generation.prompt_ids) + sum(map(size_of, self.choices))
+        return len(self.generation.prompt_ids) + sum(size_of(each.update) for each in self.choices)
 
 
-def size_of(part: Choice | Update) -> int:
+def size_of(update: Update) -> int:
     """About how many bytes it takes on the wire."""
-    entries = len(part.trace) + sum(
+    entries = len(update.trace) + sum(
         len(logprobs) * (1 + len(logprobs[0].top))
-        for logprobs in (part.logprobs, part.prompt_logprobs)
+        for logprobs in (update.logprobs, update.prompt_logprobs)
         if logprobs
     )
-    return len(part.token_ids) + 16 * entries
+    return len(update.token_ids) + 16 * entries
 
 
 def status_of(error: errors.RequestError) -> grpc.StatusCode:
@@ -97,7 +97,7 @@ class ChunkEncoder:
             token_ids=update.token_ids,
             accepted_drafts=update.accepted_drafts,
             accepted_text_length=update.accepted_text_length,
-            finish=_finish(update.finish, reasoning_tokens) if update.finish else None,
+            finish=_finish(update.finish, reasoning_tokens),
             content=delta.content,
             reasoning=delta.reasoning,
         )
@@ -172,17 +172,18 @@ def _batch_of_one(outcome: Answer | errors.RequestError, token_bytes: _TokenByte
 def _fill(response: pb.GenerateResponse, answer: Answer, token_bytes: _TokenBytes) -> None:
     response.header.CopyFrom(_header(answer.generation))
     for choice in answer.choices:
+        update = choice.update
         message = response.choices.add(
-            index=choice.index,
-            text=choice.text,
-            token_ids=choice.token_ids,
-            finish=_finish(choice.finish, choice.reasoning_tokens),
+            index=choice.choice,
+            text=update.text,
+            token_ids=update.token_ids,
+            finish=_finish(update.finish, choice.reasoning_tokens),
             content=choice.content,
             reasoning=choice.reasoning,
         )
         for call in choice.tool_calls:
             message.tool_calls.add(id=call.id, name=call.name, arguments_json=call.arguments)
-        _add_positions(message, choice, token_bytes)
+        _add_positions(message, update, token_bytes)
 
 
 def _header(generation: Generation, resumed: bool = False) -> pb.Header:
@@ -201,19 +202,19 @@ def _header(generation: Generation, resumed: bool = False) -> pb.Header:
 
 
 def _add_positions(
-    message: pb.Choice | pb.GenerateStreamResponse, part: Choice | Update, token_bytes: _TokenBytes
+    message: pb.Choice | pb.GenerateStreamResponse, update: Update, token_bytes: _TokenBytes
 ) -> None:
     """Adds entry by entry, because one long copy would hold the GIL and stall the event loop."""
-    for token, position in zip(part.token_ids, part.trace, strict=bool(part.trace)):
+    for token, position in zip(update.token_ids, update.trace, strict=bool(update.trace)):
         message.trace.add(
             token_id=token,
             digest=position.digest.hex(),
             top_ids=position.top_ids,
             top_logits=position.top_logits,
         )
-    for logprob in part.logprobs:
+    for logprob in update.logprobs:
         _fill_logprob(message.logprobs.add(), logprob, token_bytes)
-    for logprob in part.prompt_logprobs:
+    for logprob in update.prompt_logprobs:
         _fill_logprob(message.prompt_logprobs.add(), logprob, token_bytes)
 
 
@@ -224,7 +225,9 @@ def _fill_logprob(entry: pb.TokenLogprob, logprob: Logprob, token_bytes: _TokenB
         entry.top.add(token_id=token, logprob=value, token_bytes=token_bytes(token))
 
 
-def _finish(finish: Finish, reasoning_tokens: int) -> pb.Finish:
+def _finish(finish: Finish | None, reasoning_tokens: int) -> pb.Finish | None:
+    if finish is None:
+        return None
     message = pb.Finish(
         reason=_FINISH_REASONS[finish.reason],
         completion_tokens=finish.completion_tokens,

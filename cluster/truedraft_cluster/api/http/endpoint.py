@@ -44,7 +44,7 @@ from truedraft_cluster.frontend.service import FrontDoor, Generation, Service
 from truedraft_cluster.protocol import limits
 from truedraft_cluster.protocol.errors import InvalidRequestError, log_ignored
 from truedraft_cluster.protocol.json_input import parse_json
-from truedraft_cluster.protocol.outputs import Delta, ToolCallDelta, join_deltas
+from truedraft_cluster.protocol.outputs import Delta, join_deltas
 from truedraft_cluster.protocol.request import GenerationRequest
 from truedraft_workers.protocol.plan import Logprob
 
@@ -354,28 +354,9 @@ def _whole_choices(parts: Sequence[Part]) -> list[Part]:
     for part in parts:
         choices.setdefault(part.index, []).append(part)
     return [
-        replace(own[0], delta=_join([part.delta for part in own]), overtaken=False)
+        replace(own[0], delta=join_deltas([part.delta for part in own]), overtaken=False)
         for _, own in sorted(choices.items())
     ]
-
-
-def _join(deltas: Sequence[Delta]) -> Delta:
-    choice = join_deltas(deltas)
-    update = replace(
-        deltas[-1].update,
-        token_ids=choice.token_ids,
-        text=choice.text,
-        pieces=tuple(piece for delta in deltas for piece in delta.update.pieces),
-        logprobs=choice.logprobs,
-        prompt_logprobs=choice.prompt_logprobs,
-    )
-    calls = tuple(
-        ToolCallDelta(index, call.arguments, call.id, call.name)
-        for index, call in enumerate(choice.tool_calls)
-    )
-    return Delta(
-        choice.index, update, choice.content, choice.reasoning, calls, choice.reasoning_tokens
-    )
 
 
 def encode(value: object, large: bool = False) -> bytes:

@@ -52,11 +52,12 @@ async def test_choices_are_joined_and_in_order_however_they_end():
         replica.emit([first[0], *second, *first[1:]])
         joined = await generation.choices()
 
-    assert [(c.index, c.text, c.content) for c in joined] == [(0, "aé!", "aé!"), (1, "aé!", "aé!")]
-    assert [len(choice.prompt_logprobs) for choice in joined] == [1, 0]
-    for choice in joined:
-        assert choice.token_ids == tuple(entry.token for entry in choice.logprobs)
-        assert choice.token_ids == tuple(position.top_ids[0] for position in choice.trace)
+    assert [(delta.choice, delta.content) for delta in joined] == [(0, "aé!"), (1, "aé!")]
+    assert [len(delta.update.prompt_logprobs) for delta in joined] == [1, 0]
+    for update in (delta.update for delta in joined):
+        assert update.text == "".join(update.pieces) == "aé!"
+        assert update.token_ids == tuple(entry.token for entry in update.logprobs)
+        assert update.token_ids == tuple(position.top_ids[0] for position in update.trace)
     assert replica.cancellations.empty()
 
 
@@ -70,9 +71,10 @@ async def test_reasoning_and_calls_are_split_out_of_a_chat_alone():
     async with scripted_service(replica, options, "{{ tools | length }}") as service:
         [parsed], [again], [raw] = [await choices(service, each) for each in (chat, chat, HI)]
 
-    assert (parsed.text, parsed.reasoning, parsed.content) == (text, "so.", "Hi")
+    assert (parsed.update.text, parsed.reasoning, parsed.content) == (text, "so.", "Hi")
     assert [(call.name, call.arguments) for call in parsed.tool_calls] == [("f", '{"n": 7}')] * 2
-    assert len({call.id for call in parsed.tool_calls}) == 2 and parsed == again
+    assert len({call.id for call in parsed.tool_calls}) == 2
+    assert parsed.tool_calls == again.tool_calls
     assert (raw.content, raw.reasoning, raw.tool_calls) == (text, "", ())
 
 
@@ -104,7 +106,7 @@ async def test_abort_ends_every_choice_and_keeps_what_it_had(name):
         ended = await generation.choices()
         assert not service.abort(generation.id)
 
-    assert [(choice.text, choice.finish.reason) for choice in ended] == [("a", "abort")] * 2
+    assert [(d.update.text, d.update.finish.reason) for d in ended] == [("a", "abort")] * 2
 
 
 @on_a_loop
@@ -118,7 +120,7 @@ async def test_a_name_is_taken_while_in_flight_and_its_next_use_is_another_reque
             [old] = await taken(replica.arrivals, 1)
 
         replica.script = lambda request: [*saying("stale")(old), *answer(request)]
-        assert (await choices(service, named))[0].text == "aé!"
+        assert (await choices(service, named))[0].content == "aé!"
 
 
 @pytest.mark.parametrize(
