@@ -16,7 +16,8 @@ from truedraft_cluster.api.listeners import LoopThread, resolve_endpoints
 from truedraft_cluster.config import EngineOptions, ListenOptions, ServiceOptions
 from truedraft_cluster.engine import Engine, start_engine
 from truedraft_cluster.frontend.chat_template import load_chat_tokenizer, read_chat_template
-from truedraft_cluster.frontend.service import FrontDoor, Service
+from truedraft_cluster.frontend.service import Service
+from truedraft_cluster.frontend.state import ServerState
 from truedraft_workers.utils.startup import Progress, no_progress
 
 # A signal that the kernel hands to another thread is acted on only once the main thread wakes.
@@ -65,16 +66,16 @@ def start_server(
     grpc_endpoint, http_endpoint = resolve_endpoints(listen)
     check_security(listen, grpc_endpoint.ip)
     chat_template = read_chat_template(service.chat_template) if service.chat_template else None
-    door = FrontDoor()
+    state = ServerState()
     with (
         LoopThread() as loop,
-        loop.within(serve_grpc(door, grpc_endpoint, listen)) as grpc_bound,
-        loop.within(serve_http(door, http_endpoint, listen)) as http_bound,
+        loop.within(serve_grpc(state, grpc_endpoint, listen)) as grpc_bound,
+        loop.within(serve_http(state, http_endpoint, listen)) as http_bound,
         start_engine(engine, progress) as running,
-        loop.within(door.opened(_service(running, service, chat_template))) as ended,
+        loop.within(state.serving(_service(running, service, chat_template))) as ended,
         _short_gil_pauses(),
     ):
-        yield Server(str(grpc_bound), str(http_bound), ended, lambda: loop.start(door.drain()))
+        yield Server(str(grpc_bound), str(http_bound), ended, lambda: loop.start(state.drain()))
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from unittest import mock
 import truedraft
 from tests.support.tiny import EOS_ID, save_byte_tokenizer
 from truedraft_cluster.config import EngineOptions, ListenOptions, ServiceOptions
-from truedraft_cluster.frontend.service import FrontDoor, Service
+from truedraft_cluster.frontend.service import Service
+from truedraft_cluster.frontend.state import ServerState
 from truedraft_cluster.protocol.engine import Finish, ReplicaInfo, SpecStats, Update
 from truedraft_cluster.server import start_server
 from truedraft_workers.config.checkpoint import GenerationConfig
@@ -215,7 +216,7 @@ async def scripted_service(replica, options=DEFAULT_SERVICE, template=None, **ge
         tokenizer,
         options,
     )
-    async with FrontDoor().opened(service):
+    async with ServerState().serving(service):
         yield service
 
 

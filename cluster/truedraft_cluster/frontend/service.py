@@ -1,8 +1,7 @@
 """The service that every transport calls: it admits, processes and starts requests."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,11 +22,10 @@ from truedraft_cluster.frontend.input_processor import (
     choose_seed,
     log_unread_options,
 )
-from truedraft_cluster.frontend.memory import ID_BYTES, Account, Memory
+from truedraft_cluster.frontend.memory import ID_BYTES, Account
 from truedraft_cluster.frontend.process_pool import (
     FAST_CPU_SECONDS,
     FAST_WORKERS,
-    ROOT,
     ForkServer,
     OverLimitError,
     ProcessPool,
@@ -36,8 +34,6 @@ from truedraft_cluster.frontend.resume import out_of_context
 from truedraft_cluster.frontend.tokenizer import PromptEncoder, Vocabulary
 from truedraft_cluster.protocol.errors import (
     InvalidRequestError,
-    RefusalLog,
-    UnavailableError,
     blaming,
 )
 from truedraft_cluster.protocol.limits import MAX_BATCH, MAX_TEMPLATE_SECONDS
@@ -54,7 +50,6 @@ _FAST_REQUEST_BYTES = 2**16
 _SLOW_WORKERS = 2
 _MESSAGE_BYTES = 128
 """Reading one message is about as much work as parsing this many bytes."""
-_SHUTTING_DOWN = "the server is shutting down"
 
 _T = TypeVar("_T")
 
@@ -288,82 +283,3 @@ def _naming_index(index: int, requests: Sequence[GenerationRequest]) -> Iterator
             raise
         message = f"requests[{index}]: {error}"
         raise type(error)(message, param=error.param, loggable=error.loggable) from None
-
-
-class FrontDoor:
-    """Outlives its service, so that the listeners can answer while the model loads."""
-
-    def __init__(self) -> None:
-        self._service: Service | None = None
-        self._closed_reason: str | None = "the model is still loading"
-        self._watchers: list[Callable[[bool], Awaitable[None]]] = []
-        self._changed = asyncio.Event()
-        self.draining = asyncio.Event()
-        self.memory = Memory()
-        self.refusals = RefusalLog()
-        ROOT.start()
-
-    def service(self) -> Service:
-        """Raises `UnavailableError` before and after serving, but not in a recovery or a drain."""
-        if self._service is None:
-            raise UnavailableError(str(self._closed_reason))
-        return self._service
-
-    @property
-    def trouble(self) -> str | None:
-        """Why the server is not ready for requests, or None if it is."""
-        return self._closed_reason or self.service().replica_pool.outage
-
-    async def watch(self, on_serving: Callable[[bool], Awaitable[None]]) -> None:
-        """Tells `on_serving` whether there is no trouble, now and at every change."""
-        self._watchers.append(on_serving)
-        await on_serving(self.trouble is None)
-
-    @asynccontextmanager
-    async def opened(self, service: Service) -> AsyncIterator[Future[None]]:
-        """Serves within the block. The future ends when serving does, with the cause if any."""
-        ended: Future[None] = Future()
-        self._service, self._closed_reason = service, None
-        service.replica_pool.on_change = self._changed.set
-        await self._tell_watchers()
-        tasks = [asyncio.create_task(each) for each in (self._run(service, ended), self._relay())]
-        try:
-            yield ended
-        finally:
-            await self._close(_SHUTTING_DOWN)
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-            service.close()
-            if not ended.done():
-                ended.set_result(None)
-
-    async def drain(self) -> None:
-        """Takes no more requests, and waits for those that are open."""
-        if service := self._service:
-            self._closed_reason = _SHUTTING_DOWN
-            self._changed.set()
-            self.draining.set()
-            await service.dispatcher.drain(_SHUTTING_DOWN)
-
-    async def _run(self, service: Service, ended: Future[None]) -> None:
-        try:
-            await service.replica_pool.run()
-        except Exception as error:  # Whatever it was, no request could ever end now.
-            await self._close(str(error))
-            ended.set_exception(error)
-
-    async def _close(self, reason: str) -> None:
-        if self._service is not None:
-            self._service.dispatcher.fail_all(reason)
-            self._service, self._closed_reason = None, reason
-            await self._tell_watchers()
-
-    async def _relay(self) -> None:
-        while await self._changed.wait():
-            self._changed.clear()
-            await self._tell_watchers()
-
-    async def _tell_watchers(self) -> None:
-        for on_serving in self._watchers:
-            await on_serving(self.trouble is None)

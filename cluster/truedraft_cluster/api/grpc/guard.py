@@ -19,7 +19,7 @@ from truedraft_cluster.api.auth import Access
 from truedraft_cluster.api.grpc.responses import GrpcError, status_of
 from truedraft_cluster.api.listeners import hang_up_on
 from truedraft_cluster.frontend.memory import Account
-from truedraft_cluster.frontend.service import FrontDoor
+from truedraft_cluster.frontend.state import ServerState
 from truedraft_cluster.protocol import errors, limits
 
 _READS_AT_ONCE = 8
@@ -155,9 +155,9 @@ Method = Callable[[Call], Awaitable[None]]
 class Guard(grpc.aio.ServerInterceptor):
     """Refuses a call before reading its request."""
 
-    def __init__(self, door: FrontDoor, access: Access, methods: dict[str, Method]) -> None:
+    def __init__(self, state: ServerState, access: Access, methods: dict[str, Method]) -> None:
         self.port = 0
-        self._door = door
+        self._state = state
         self._access = access
         self._methods = methods
         self._reads = _Reads(_READS_AT_ONCE)
@@ -184,13 +184,13 @@ class Guard(grpc.aio.ServerInterceptor):
         route = name.rpartition("/")[2] if method else "a gRPC call"
 
         def log(error: errors.RequestError) -> None:
-            self._door.refusals.write(route, status_of(error).name, error)
+            self._state.refusals.write(route, status_of(error).name, error)
 
         unsent_bytes = 0
         try:
             metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
             is_probe = name.startswith(f"/{health.SERVICE_NAME}/")
-            account = Account(self._door.memory, self._access.admit(metadata, is_probe))
+            account = Account(self._state.memory, self._access.admit(metadata, is_probe))
             if method is None:
                 raise GrpcError(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
             reads = self._reads if name in self._methods else self._standard_reads
@@ -209,7 +209,7 @@ class Guard(grpc.aio.ServerInterceptor):
             status, message = status_of(failure), str(failure)
         # The status goes out behind what the client has not read, which gRPC holds until then.
         with suppress(errors.RequestError):
-            async with Account(self._door.memory) as account:
+            async with Account(self._state.memory) as account:
                 account.hold_output(unsent_bytes)
                 with account.sending(limits.SLOW_READER_SECONDS):
                     await _uninterrupted(context.abort(status, message))

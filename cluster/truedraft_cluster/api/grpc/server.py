@@ -15,7 +15,7 @@ from truedraft_cluster.api.grpc.guard import Guard
 from truedraft_cluster.api.grpc.service import SERVICE_NAME, generation_methods
 from truedraft_cluster.api.listeners import Endpoint
 from truedraft_cluster.config import ListenOptions, Tls
-from truedraft_cluster.frontend.service import FrontDoor
+from truedraft_cluster.frontend.state import ServerState
 from truedraft_cluster.protocol.limits import IDLE_SECONDS, MAX_BODY_BYTES, MAX_CONNECTIONS
 from truedraft_workers.utils.startup import SetupError
 
@@ -47,12 +47,12 @@ _OPTIONS = [
 
 @asynccontextmanager
 async def serve_grpc(
-    door: FrontDoor, endpoint: Endpoint, listen: ListenOptions
+    state: ServerState, endpoint: Endpoint, listen: ListenOptions
 ) -> AsyncIterator[Endpoint]:
     """Listens within the block, and yields where."""
     _quieten_grpc()
-    checks = await _health_of(door)
-    guard = Guard(door, Access(listen, endpoint.ip), generation_methods(door))
+    checks = await _health_of(state)
+    guard = Guard(state, Access(listen, endpoint.ip), generation_methods(state))
     servers = [_new_server(guard, listen, checks)]
     guard.port = _bind(servers[0], endpoint, listen.tls)
     bound = Endpoint(endpoint.ip, guard.port)
@@ -64,7 +64,7 @@ async def serve_grpc(
         gRPC tells clients to leave only when a server stops. Its open calls go on meanwhile. A new
         server on the same port answers health checks and aborts, over short-lived connections.
         """
-        await door.draining.wait()
+        await state.draining.wait()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(servers[0].stop(_DRAIN_GRACE_SECONDS))
             successor = _new_server(guard, listen, checks, _BRIEF_CONNECTIONS)
@@ -119,7 +119,7 @@ def _bind(server: grpc.aio.Server, endpoint: Endpoint, tls: Tls | None) -> int:
         raise SetupError(f"cannot listen for gRPC on {endpoint}{cause}") from None
 
 
-async def _health_of(door: FrontDoor) -> health_pb2_grpc.HealthServicer:
+async def _health_of(state: ServerState) -> health_pb2_grpc.HealthServicer:
     servicer = health.aio.HealthServicer()
 
     async def report(serving: bool) -> None:
@@ -127,7 +127,7 @@ async def _health_of(door: FrontDoor) -> health_pb2_grpc.HealthServicer:
         for name in (health.OVERALL_HEALTH, SERVICE_NAME):
             await servicer.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
-    await door.watch(report)
+    await state.watch(report)
     return servicer
 
 

@@ -14,7 +14,8 @@ from truedraft_cluster.api.grpc.guard import Call, Method
 from truedraft_cluster.api.grpc.responses import Answer
 from truedraft_cluster.frontend import executors
 from truedraft_cluster.frontend.memory import weigh
-from truedraft_cluster.frontend.service import FrontDoor, Service
+from truedraft_cluster.frontend.service import Service
+from truedraft_cluster.frontend.state import ServerState
 from truedraft_cluster.protocol.errors import GenerationError, RequestError
 from truedraft_cluster.protocol.request import GenerationRequest
 
@@ -62,7 +63,7 @@ class _StreamAttempts:
             left.set()
 
 
-def generation_methods(door: FrontDoor) -> dict[str, Method]:
+def generation_methods(state: ServerState) -> dict[str, Method]:
     """gRPC cancels a method's task when its client cancels, disconnects or runs out of time.
 
     Methods parse their own requests: a generated servicer answers bad bytes with UNKNOWN.
@@ -70,14 +71,14 @@ def generation_methods(door: FrontDoor) -> dict[str, Method]:
     attempts = _StreamAttempts()
 
     async def unary(method: Callable[[Service, Call], Awaitable[bytes]], call: Call) -> None:
-        response = await method(door.service(), call)
+        response = await method(state.service(), call)
         call.account.release(call.account.memory.requests)
         call.account.release(call.account.memory.answers)
         await call.write(response)
 
     async def stream(call: Call) -> None:
         async with attempts.only(call.account.tenant, call.metadata.get(_STREAM_ID)):
-            await _generate_stream(door.service(), call)
+            await _generate_stream(state.service(), call)
 
     methods: dict[str, Method] = {
         "Generate": partial(unary, _generate),

@@ -40,7 +40,8 @@ from truedraft_cluster.frontend.memory import (
     weigh,
     weigh_update,
 )
-from truedraft_cluster.frontend.service import FrontDoor, Generation, Service
+from truedraft_cluster.frontend.service import Generation, Service
+from truedraft_cluster.frontend.state import ServerState
 from truedraft_cluster.protocol import limits
 from truedraft_cluster.protocol.errors import InvalidRequestError, log_ignored
 from truedraft_cluster.protocol.json_input import parse_json
@@ -136,12 +137,12 @@ class CallBody(Options):
 class GenerationRoute:
     """An ASGI application, so that one task holds a request from its admission to its end."""
 
-    def __init__(self, door: FrontDoor, body: type[CallBody]) -> None:
-        self._door = door
+    def __init__(self, state: ServerState, body: type[CallBody]) -> None:
+        self._state = state
         self._body = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, request = self._door.service(), Request(scope, receive)
+        service, request = self._state.service(), Request(scope, receive)
         call = await read_body(request, self._body, lambda body: body.to_call(service.model_name))
         try:
             await _until_disconnected(

@@ -16,7 +16,7 @@ from truedraft_cluster.api.http import endpoint
 from truedraft_cluster.api.http.errors import HttpError, as_http_error
 from truedraft_cluster.api.listeners import Connection, Listener
 from truedraft_cluster.frontend.memory import Account
-from truedraft_cluster.frontend.service import FrontDoor
+from truedraft_cluster.frontend.state import ServerState
 from truedraft_cluster.protocol import limits
 from truedraft_cluster.protocol.errors import StalledError
 
@@ -30,11 +30,11 @@ class Guard:
     """ASGI middleware. It puts the call's `Account` in the scope, where the routes find it."""
 
     def __init__(
-        self, app: ASGIApp, paths: set[str], door: FrontDoor, access: Access, listener: Listener
+        self, app: ASGIApp, paths: set[str], state: ServerState, access: Access, listener: Listener
     ) -> None:
         self._app = app
         self._paths = paths
-        self._door = door
+        self._state = state
         self._access = access
         self._listener = listener
         self._with_cors = CORSMiddleware(
@@ -63,7 +63,7 @@ class Guard:
         try:
             tenant = self._access.admit(headers, path in _PROBES, headers.get("host"))
             _check_size(int(headers.get("content-length", 0)))
-            account = scope["account"] = Account(self._door.memory, tenant)
+            account = scope["account"] = Account(self._state.memory, tenant)
             async with account:
                 exchange.account = account
                 await self._app(scope, exchange.receive, exchange.send)
@@ -73,11 +73,11 @@ class Guard:
         except Exception as error:
             failure, stalled = as_http_error(error), isinstance(error, StalledError)
             route = path if path in self._paths else "an HTTP request"
-            self._door.refusals.write(route, int(failure.status), failure)
+            self._state.refusals.write(route, int(failure.status), failure)
         # A client that has stopped reading would never get the error, so it is only hung up on.
         with suppress(StalledError):
             if not (stalled and exchange.responding):
-                async with Account(self._door.memory) as exchange.account:
+                async with Account(self._state.memory) as exchange.account:
                     if await exchange.fail(failure):
                         return
         await exchange.hang_up()

@@ -24,7 +24,7 @@ from truedraft_cluster.api.http.openai_completions import CompletionBody
 from truedraft_cluster.api.http.sglang import AbortBody, GenerateBody
 from truedraft_cluster.api.listeners import Endpoint, Listener
 from truedraft_cluster.config import ListenOptions
-from truedraft_cluster.frontend.service import FrontDoor
+from truedraft_cluster.frontend.state import ServerState
 from truedraft_cluster.protocol.errors import UnavailableError
 from truedraft_cluster.protocol.limits import IDLE_SECONDS, SLOW_READER_SECONDS
 
@@ -33,12 +33,12 @@ _STOP_GRACE_SECONDS = 1
 
 @asynccontextmanager
 async def serve_http(
-    door: FrontDoor, endpoint: Endpoint, listen: ListenOptions
+    state: ServerState, endpoint: Endpoint, listen: ListenOptions
 ) -> AsyncIterator[Endpoint]:
     """Listens within the block, and yields where."""
     with Listener(endpoint.listen("HTTP")) as listener:
         config = uvicorn.Config(
-            _create_app(door, Access(listen, endpoint.ip), listener),
+            _create_app(state, Access(listen, endpoint.ip), listener),
             # Unlike httptools, which uvicorn prefers where it is installed, h11 bounds the headers.
             http="h11",
             proxy_headers=False,
@@ -70,20 +70,20 @@ async def _stop(server: uvicorn.Server, serving: asyncio.Task[None]) -> None:
     serving.result()
 
 
-def _create_app(door: FrontDoor, access: Access, listener: Listener) -> FastAPI:
+def _create_app(state: ServerState, access: Access, listener: Listener) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    _add_probes(app, door)
-    _add_models(app, door)
+    _add_probes(app, state)
+    _add_models(app, state)
     app.router.routes += [
-        Route("/v1/chat/completions", GenerationRoute(door, ChatBody), methods=["POST"]),
-        Route("/v1/completions", GenerationRoute(door, CompletionBody), methods=["POST"]),
-        Route("/generate", GenerationRoute(door, GenerateBody), methods=["POST", "PUT"]),
+        Route("/v1/chat/completions", GenerationRoute(state, ChatBody), methods=["POST"]),
+        Route("/v1/completions", GenerationRoute(state, CompletionBody), methods=["POST"]),
+        Route("/generate", GenerationRoute(state, GenerateBody), methods=["POST", "PUT"]),
     ]
 
     @app.post("/abort_request")
     async def abort_request(request: Request) -> Response:
         request_id = await read_body(request, AbortBody, lambda body: body.rid)
-        aborted = door.service().abort(request_id, request.scope["account"].tenant)
+        aborted = state.service().abort(request_id, request.scope["account"].tenant)
         return JSONResponse({"aborted": aborted})
 
     @app.exception_handler(HTTPException)
@@ -93,11 +93,11 @@ def _create_app(door: FrontDoor, access: Access, listener: Listener) -> FastAPI:
         raise HttpError(status, message, headers=error.headers, loggable="there is no route")
 
     paths = {route.path for route in app.routes if isinstance(route, Route)}
-    app.add_middleware(Guard, paths=paths, door=door, access=access, listener=listener)
+    app.add_middleware(Guard, paths=paths, state=state, access=access, listener=listener)
     return app
 
 
-def _add_probes(app: FastAPI, door: FrontDoor) -> None:
+def _add_probes(app: FastAPI, state: ServerState) -> None:
     def unavailable(reason: object) -> Response:
         return PlainTextResponse(f"{reason}\n", HTTPStatus.SERVICE_UNAVAILABLE)
 
@@ -107,22 +107,23 @@ def _add_probes(app: FastAPI, door: FrontDoor) -> None:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return unavailable(door.trouble) if door.trouble else PlainTextResponse("ok\n")
+        reason = state.not_ready_reason
+        return unavailable(reason) if reason else PlainTextResponse("ok\n")
 
     @app.get("/metrics")
     async def metrics() -> Response:
         try:
-            replica_pool = door.service().replica_pool
+            replica_pool = state.service().replica_pool
         except UnavailableError as error:
             return unavailable(error)
         return Response(await replica_pool.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _add_models(app: FastAPI, door: FrontDoor) -> None:
+def _add_models(app: FastAPI, state: ServerState) -> None:
     created = int(time.time())
 
     def describe() -> Json:
-        service = door.service()
+        service = state.service()
         return {
             "id": service.model_name,
             "object": "model",
@@ -137,5 +138,5 @@ def _add_models(app: FastAPI, door: FrontDoor) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        check_model(name, door.service().model_name)
+        check_model(name, state.service().model_name)
         return JSONResponse(describe())
