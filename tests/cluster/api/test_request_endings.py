@@ -7,7 +7,9 @@ import pytest
 
 import truedraft
 from tests.support.scripted import FINISH, answer, start_and_stall, stay_queued
+from truedraft_cluster.frontend import admission
 from truedraft_cluster.protocol.engine import Update
+from truedraft_cluster.protocol.limits import MAX_QUEUED_REQUESTS
 
 running_or_queued = pytest.mark.parametrize("script", [start_and_stall, stay_queued])
 
@@ -104,16 +106,17 @@ def test_a_failed_request_is_internal_and_harms_no_other(served):
     assert list(other)[-1].completion.text == "a"
 
 
-def test_a_full_queue_refuses_until_a_place_is_free(served):
+@pytest.mark.parametrize("queued", [8, pytest.param(MAX_QUEUED_REQUESTS, marks=pytest.mark.full)])
+def test_a_full_queue_refuses_until_a_place_is_free(served, monkeypatch, queued):
+    monkeypatch.setattr(admission, "MAX_QUEUED_REQUESTS", queued)
     served.replica.script = stay_queued
-    info = served.client.info()
-    capacity = info.max_running_requests + info.max_queued_requests
+    capacity = served.client.info().max_running_requests + queued
 
     async def scenario():
         async with truedraft.AsyncClient(served.address) as client:
             streams = [client.stream("hi") for _ in range(capacity)]
             await asyncio.to_thread(lambda: [served.replica.next_arrival() for _ in streams])
-            with pytest.raises(truedraft.OverloadedError, match=r"runs 8 .* lets 1024 more"):
+            with pytest.raises(truedraft.OverloadedError, match=f"runs 8 .* lets {queued} more"):
                 await client.generate("hi")
 
             await streams[0].aclose()
