@@ -1,4 +1,4 @@
-"""What both ports stand on: their addresses, their sockets and the event loop that serves them.
+"""The addresses and sockets of the two ports, and the event loop that serves them.
 
 HTTP connections are bounded at the socket, so that one counts from before its TLS handshake.
 """

@@ -98,14 +98,14 @@ class RequestHandle:
 class Dispatcher:
     """Keeps the requests that are in flight. It lives on the replica pool's event loop."""
 
-    def __init__(self, replica_pool: ReplicaPool, logs_requests: bool = False) -> None:
+    def __init__(self, replica_pool: ReplicaPool, log_requests: bool = False) -> None:
         self._replica_pool = replica_pool
-        self._logs_requests = logs_requests
         replica_pool.tracker.listener = self._receive
+        self._log_requests = log_requests
         self._unfinished: dict[str, tuple[RequestHandle, int]] = {}
         self._named: dict[tuple[str, str], RequestHandle] = {}
         """By tenant and name."""
-        self._places = 0
+        self._open_requests = 0
         self._emptied = asyncio.Event()
         self._closed_reason: str | None = None
 
@@ -117,7 +117,7 @@ class Dispatcher:
         account: Account | None = None,
         stream: bool = True,
     ) -> Iterator[RequestHandle]:
-        """Holds a place in the queue for each choice. Leaving cancels those that have not ended."""
+        """Reserves a queue slot for each choice. Leaving the block cancels unfinished ones."""
         account = account or Account(Memory())
         if reason := self._closed_reason or self._replica_pool.refusal:
             raise UnavailableError(reason)
@@ -134,15 +134,15 @@ class Dispatcher:
         handle = RequestHandle(choices, name, account, stream)
         self._named[account.tenant, handle.name] = handle
         self._unfinished |= {id_: (handle, index) for index, id_ in enumerate(handle.choice_ids)}
-        self._places += 1
+        self._open_requests += 1
         self._emptied.clear()
         try:
             yield handle
         finally:
             self._end(handle)
             handle.discard()
-            self._places -= 1
-            if not self._places:
+            self._open_requests -= 1
+            if not self._open_requests:
                 self._emptied.set()
 
     def submit(self, handle: RequestHandle, choices: Sequence[EngineRequest]) -> None:
@@ -175,7 +175,7 @@ class Dispatcher:
     async def drain(self, reason: str) -> None:
         """Refuses new requests, and waits until the others have been read to their end."""
         self._closed_reason = reason
-        if self._places:
+        if self._open_requests:
             await self._emptied.wait()
 
     def _receive(self, choice_id: str, outcome: Update | ReplicaLostError) -> None:
@@ -195,7 +195,7 @@ class Dispatcher:
             _log(logging.WARNING, handle, f"failed: {update.error}")
             self._fail(handle, GenerationError(update.error))
             return
-        if self._logs_requests and (finish := update.finish):
+        if self._log_requests and (finish := update.finish):
             stats = {
                 "choice": choice,
                 "reason": finish.reason,
@@ -219,7 +219,7 @@ class Dispatcher:
         if handle.ended.is_set():
             return
         handle.ended.set()
-        if self._logs_requests and self._open_choices(handle):
+        if self._log_requests and self._open_choices(handle):
             cause = "was cancelled" if handle.submitted else "never started"
             _log(logging.INFO, handle, "was cut short" if handle.failure else cause)
         if handle.submitted:

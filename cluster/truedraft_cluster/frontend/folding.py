@@ -37,7 +37,7 @@ _TWICE = {
 
 
 class Folding:
-    """For one template."""
+    """Probes what one template supports, caches that, and rewrites conversations to fit."""
 
     def __init__(self, probe: _Render, tool_format: ToolFormat) -> None:
         self._probe = probe

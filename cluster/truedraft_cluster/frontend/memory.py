@@ -20,9 +20,9 @@ from truedraft_cluster.protocol.errors import (
 )
 
 UPDATE_BYTES = 700
-"""Of the objects around each update's contents."""
+"""The size of the Python objects around an update's contents."""
 ID_BYTES = 40
-"""Of a token id in a tuple."""
+"""The size of a token id in a tuple."""
 
 # The last eighth of a pool is kept for calls that hold no more than this.
 _SMALL_BYTES = 2**18
@@ -36,7 +36,7 @@ class Pool:
         self.total = 0
 
     def shed_stalled(self, wanted_total: int) -> bool:
-        """Ends calls that wait for their clients, the largest first. Whether that was enough."""
+        """Ends stalled calls, the largest first, and returns whether that freed enough."""
         if self.total > wanted_total:
             for account in sorted(self.held, key=self.held.__getitem__, reverse=True):
                 if self.total > wanted_total and account.is_stalled:
@@ -57,7 +57,7 @@ class Memory:
 
 
 class Account:
-    """Whose a call is, and what it holds. As a block, it ends with the error given to `cut`."""
+    """One call's tenant and memory. `cut` cancels its `async with` block with an error."""
 
     def __init__(self, memory: Memory, tenant: str = "") -> None:
         self.memory = memory
@@ -101,7 +101,7 @@ class Account:
     def waiting(
         self, seconds: float, complaint: str, since: float | None = None, if_light: float = 0
     ) -> Iterator[None]:
-        """Around a wait for the client, which ends the call if it lasts that long.
+        """Wraps a wait for the client, and ends the call if the wait lasts for `seconds`.
 
         While the call holds little output, the wait may last for `if_light` seconds instead.
         """
@@ -127,12 +127,12 @@ class Account:
             timer.cancel()
 
     def sending(self, seconds: float) -> AbstractContextManager[None]:
-        """Around a write."""
+        """Wraps a write to the client."""
         complaint = "the client stopped reading its answer"
         return self.waiting(seconds, complaint, if_light=limits.SLOW_READER_SECONDS)
 
     def take(self, pool: Pool, size: int) -> None:
-        """For input, where it is the newcomer that is refused."""
+        """Reserves memory for input. If there is no room, this call is refused."""
         own, most = pool.held.get(self, 0) + size, pool.limit * 7 // 8
         if own > most:
             message = f"the request takes over {most >> 20} MiB of memory"
@@ -145,7 +145,10 @@ class Account:
         pool.total -= pool.held.pop(self, 0)
 
     def hold_output(self, size: int) -> None:
-        """Output exists already, so the calls that hold most of it end. Negative lets go."""
+        """Counts output, or releases it if `size` is negative.
+
+        Output exists already and cannot be refused, so a full pool ends the calls that hold most.
+        """
         pool = self.memory.answers
         self._add(pool, size)
         if pool.held.get(self, 0) > limits.MAX_ANSWER_BYTES:

@@ -12,7 +12,6 @@ Each has a socket to the front door, and is killed when the front door's end of 
 
 import asyncio
 import atexit
-import ctypes
 import gc
 import importlib
 import io
@@ -30,10 +29,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from truedraft_cluster.frontend.executors import INLINE_BYTES, in_thread
 from truedraft_cluster.protocol.errors import RequestError, UnavailableError, locate_bug, log_bug
+from truedraft_cluster.protocol.json_input import PickleReader, die_with_parent
 
 FAST_WORKERS = 4
 FAST_CPU_SECONDS = 0.25
@@ -48,16 +48,15 @@ _ENVIRONMENT = {
 }
 _ATTEMPTS = 4
 """Each of the three processes can take a message while it dies, and so cost an attempt."""
-_PATIENCE_SECONDS = 120.0
+_JOB_TIMEOUT_SECONDS = 120.0
 _LENGTH_BYTES = 8
-_PR_SET_PDEATHSIG = 1
 
 # There is a thread for every worker that can be busy, so that no job waits for one.
 _PICKLERS = ThreadPoolExecutor(16, "pickler")
 
 _State = TypeVar("_State")
 _T = TypeVar("_T")
-_P = ParamSpec("_P")
+_Args = TypeVarTuple("_Args")
 _Worker = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -163,7 +162,7 @@ class ProcessPool(Generic[_State]):
         reuse: bool = False,
     ) -> None:
         self._server = server
-        self._turns = asyncio.Semaphore(size)
+        self._slots = asyncio.Semaphore(size)
         self._cpu_seconds = cpu_seconds
         self._max_bytes = max_bytes
         self._reuse = reuse
@@ -171,17 +170,15 @@ class ProcessPool(Generic[_State]):
         self.jobs = 0
         """Running and waiting."""
 
-    async def run(
-        self, function: Callable[Concatenate[_State, _P], _T], *args: _P.args, **kwargs: _P.kwargs
-    ) -> _T:
+    async def run(self, function: Callable[[_State, *_Args], _T], *args: *_Args) -> _T:
         """Calls `function` with the server's state and the arguments. Cancelling kills the worker.
 
         Raises `OverLimitError`, `CrashError`, or the function's own `RequestError`.
         """
-        job = (function, args, kwargs, self._cpu_seconds)
+        job = (function, args, self._cpu_seconds)
         self.jobs += 1
         try:
-            async with self._turns:
+            async with self._slots:
                 data = await in_thread(_PICKLERS, partial(_pickle, job, self._max_bytes))
                 for _ in range(_ATTEMPTS):
                     with suppress(OSError, EOFError):
@@ -204,10 +201,10 @@ class ProcessPool(Generic[_State]):
             reader, writer = await asyncio.open_unix_connection(sock=self._server.fork())
         kind = "died"
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_JOB_TIMEOUT_SECONDS):
                 writer.write(_framed(job))
                 size = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
-                unpickle = partial(pickle.load, _Buffer(await reader.readexactly(size)))
+                unpickle = partial(pickle.load, PickleReader(await reader.readexactly(size)))
             is_small = size <= INLINE_BYTES
             kind, value = unpickle() if is_small else await in_thread(_PICKLERS, unpickle)
         finally:
@@ -244,13 +241,10 @@ def cpu_limit(seconds: float | None) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-class _Buffer(io.BytesIO):
-    """pickle calls these for every 64 KiB, and only in Python code does it give up the GIL."""
+class _BoundedBuffer(io.BytesIO):
+    """The pickler calls `write` for each 64 KiB, which also lets other threads take the GIL."""
 
     max_bytes = math.inf
-
-    def read(self, size: int | None = -1) -> bytes:
-        return super().read(size)
 
     def write(self, data: Any) -> int:
         if self.tell() + len(data) > self.max_bytes:
@@ -269,7 +263,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _pickle(value: object, max_bytes: float) -> bytes:
-    buffer = _Buffer()
+    buffer = _BoundedBuffer()
     buffer.max_bytes = max_bytes
     _Pickler(buffer).dump(value)
     return buffer.getvalue()
@@ -325,7 +319,7 @@ def _serve_forks(control: socket.socket, child_main: Callable[..., None]) -> Non
             connection = socket.socket(fileno=files.pop(0))
             if (pid := os.fork()) == 0:
                 try:
-                    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+                    die_with_parent()
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     for inherited in (control, *children.values()):
@@ -346,10 +340,10 @@ def _run_fork_server(control: socket.socket, state_file: int) -> None:
 def _run_worker(state: object, connection: socket.socket) -> None:
     incoming = connection.makefile("rb")
     while size := int.from_bytes(incoming.read(_LENGTH_BYTES)):
-        function, args, kwargs, cpu_seconds = pickle.loads(incoming.read(size))
+        function, args, cpu_seconds = pickle.loads(incoming.read(size))
         try:
             with cpu_limit(cpu_seconds):
-                reply = "returned", function(state, *args, **kwargs)
+                reply = "returned", function(state, *args)
         except RequestError as error:
             reply = "raised", error
         except Exception as error:

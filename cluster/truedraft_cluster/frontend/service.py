@@ -90,7 +90,7 @@ class Generation:
 
 
 class Service:
-    """Puts requests to an engine. Every refusal is a `RequestError`."""
+    """Sends requests to an engine. Every refusal is a `RequestError`."""
 
     def __init__(
         self, engine: Engine, tokenizer: PreTrainedTokenizerFast, options: ServiceOptions
@@ -138,13 +138,13 @@ class Service:
             each = executors.in_turns(requests)
             requests = [replace(request, tenant=account.tenant) async for request in each]
         seeds = await _check_batch(requests)
-        with ExitStack() as places:
+        with ExitStack() as admitted:
             # Admission comes first, so that it bounds the backlog of tokenizing too.
             handles: list[RequestHandle] = []
             for index, request in enumerate(requests):
                 with _naming_index(index, requests):
-                    place = self.dispatcher.admit(request.n, request.request_id, account, stream)
-                    handles.append(places.enter_context(place))
+                    slot = self.dispatcher.admit(request.n, request.request_id, account, stream)
+                    handles.append(admitted.enter_context(slot))
             # One at a time, so that a large batch takes turns with everyone else.
             outcomes: list[ProcessedRequest | None] = []
             for index, handle in enumerate(handles):
@@ -159,7 +159,7 @@ class Service:
         return self.dispatcher.abort(request_id, tenant)
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[int, ...]:
-        await self._screen(prompt, check_chat_size)
+        await self._check_before_copying(prompt, check_chat_size)
         work = partial(self._in_worker, InputProcessor.tokenize, prompt, add_special_tokens)
         return await self._queued(work)
 
@@ -175,7 +175,9 @@ class Service:
         self._server.close()
         self._grammars.close()
 
-    async def _screen(self, prompt: Prompt, check_size: Callable[[Chat], None]) -> None:
+    async def _check_before_copying(
+        self, prompt: Prompt, check_size: Callable[[Chat], None]
+    ) -> None:
         """Refuses an oversized chat here, because sending it to a worker would copy all of it."""
         if isinstance(prompt, Chat):
             log_unread_options(prompt, self.prompts.template_variables)
@@ -185,7 +187,7 @@ class Service:
     async def _process(
         self, request: GenerationRequest, handle: RequestHandle, seed: int
     ) -> ProcessedRequest:
-        await self._screen(request.prompt, self.prompts.check_chat_fits)
+        await self._check_before_copying(request.prompt, self.prompts.check_chat_fits)
         processed = await self._in_worker(InputProcessor.process, request, handle.choice_ids, seed)
         first, account = processed.choices[0], handle.account
         ids = len(first.prompt_ids) + len(first.prediction)
@@ -205,7 +207,7 @@ class Service:
     ) -> Generation:
         rank = self.replica_pool.info.rank
         if processed is None:  # It was aborted first.
-            endings = (Delta(place, update, "") async for place, update in handle.updates())
+            endings = (Delta(index, update, "") async for index, update in handle.updates())
             return Generation(handle.name, seed, (), rank, False, endings)
         self.dispatcher.submit(handle, processed.choices)
         # The ids of tool calls come from the seed, so that a repeated request gets the same ones.
@@ -243,8 +245,8 @@ class Service:
 async def _deltas(
     handle: RequestHandle, processed: ProcessedRequest, parser: ReplyParser
 ) -> AsyncIterator[Delta]:
-    async for place, update in handle.updates():
-        request = processed.choices[place]
+    async for position, update in handle.updates():
+        request = processed.choices[position]
         index, finish = request.sampling.choice, update.finish
         # A resumed choice has run out of this server's context. Even if it ended with a stop,
         # that may only be because the limit flushed text that was being held back.

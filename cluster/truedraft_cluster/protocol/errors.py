@@ -99,9 +99,9 @@ def blaming(param: str) -> Iterator[None]:
         raise
 
 
-def unexpected(error: Exception) -> RequestError:
-    """Logs a bug, and returns the error that the client gets for it."""
-    return log_bug(*locate_bug(error))
+def as_request_error(error: Exception) -> RequestError:
+    """The error that the client gets. Anything but a `RequestError` is a bug, which is logged."""
+    return error if isinstance(error, RequestError) else log_bug(*locate_bug(error))
 
 
 def locate_bug(error: Exception) -> tuple[str, str]:

@@ -2,6 +2,8 @@
 
 Native parsers hold the GIL from start to end, and can take sixty times the input's size in memory.
 So long input is parsed by a child process that runs this module, which must stay quick to import.
+It cannot use `frontend/process_pool.py`, whose pools need an event loop: parsing is also called
+from threads, and from those pools' own workers.
 """
 
 import ctypes
@@ -81,11 +83,15 @@ def _check_shape(value: object) -> None:
     raise ValueError(_TOO_DEEP)
 
 
-class _Frames(io.BytesIO):
+class PickleReader(io.BytesIO):
     """The unpickler calls `read` for each 64 KiB, and only in Python can it give up the GIL."""
 
     def read(self, size: int | None = -1) -> bytes:
         return super().read(size)
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _run_in_child(parser: Callable[[bytes], Any], data: bytes) -> Any:
@@ -94,7 +100,7 @@ def _run_in_child(parser: Callable[[bytes], Any], data: bytes) -> Any:
         # A process group of its own keeps the child out of reach of Ctrl-C.
         child = subprocess.run(command, input=job, capture_output=True, process_group=0)
         if child.returncode == 0:
-            value, complaint = pickle.load(_Frames(child.stdout))
+            value, complaint = pickle.load(PickleReader(child.stdout))
             if complaint:
                 raise ValueError(complaint)
             return value
@@ -102,7 +108,7 @@ def _run_in_child(parser: Callable[[bytes], Any], data: bytes) -> Any:
 
 
 def _child_main() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     gc.disable()
     parser, data = pickle.load(sys.stdin.buffer)
     resource.setrlimit(resource.RLIMIT_DATA, (_CHILD_MEMORY_BYTES, _CHILD_MEMORY_BYTES))

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from truedraft_cluster.protocol import json_input
 from truedraft_cluster.protocol.errors import InvalidRequestError, OverloadedError
-from truedraft_cluster.protocol.json_input import parse_json
+from truedraft_cluster.protocol.json_input import PickleReader, parse_json
 from truedraft_cluster.protocol.limits import MAX_JSON_VALUES, MAX_NESTING
 
 texts = st.lists(st.sampled_from([*'\\"[]{},é🎉', "ud83c", "\\udc00", "[" * 70])).map("".join)
@@ -76,8 +75,8 @@ def test_long_json_is_never_parsed_where_it_would_hold_the_servers_gil(monkeypat
 
 
 def test_the_parsed_value_comes_back_in_pieces_between_which_other_threads_run(monkeypatch):
-    read, sizes = json_input._Frames.read, []
-    monkeypatch.setattr(json_input._Frames, "read", lambda f, n: sizes.append(n) or read(f, n))
+    read, sizes = PickleReader.read, []
+    monkeypatch.setattr(PickleReader, "read", lambda f, n: sizes.append(n) or read(f, n))
 
     parse_json(json.dumps(BIASES), "it")
 

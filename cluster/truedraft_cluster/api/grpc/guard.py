@@ -30,7 +30,7 @@ _STANDARD_READS_AT_ONCE = 4
 _STANDARD_REQUEST_BYTES = 2**16
 # A call takes about this much in gRPC's core, with what it has read ahead.
 _CALL_BYTES = 2**17
-# A write is one step however long it is, so a long one gets more time.
+# gRPC shows no progress within a write, so its timeout grows with its size, at this rate.
 _SLOWEST_READER_RATE = 2**17
 
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -40,7 +40,7 @@ _T = TypeVar("_T")
 class _Reads:
     """A request's size shows only once it has all come, so only a few are read at once.
 
-    The newest goes first, so that a crowd of stalled calls keeps no later one waiting.
+    The newest goes first, so that many stalled calls cannot keep a later one waiting.
     """
 
     def __init__(self, at_once: int) -> None:
@@ -51,12 +51,12 @@ class _Reads:
 
     async def read(self, account: Account, context: _Context) -> object:
         if len(self._waiting) >= _MAX_WAITING_READS:
-            _give_way(self._waiting)
+            _evict_oldest(self._waiting)
         turn = self._waiting[account] = asyncio.Event()
         try:
             self._advance()
             await turn.wait()
-            return await _uninterrupted(context.read())
+            return await _shielded(context.read())
         finally:
             self._waiting.pop(account, None)
             self._reading.pop(account, None)
@@ -71,20 +71,20 @@ class _Reads:
                 if left > 0:
                     self._timer = asyncio.get_running_loop().call_later(left, self._advance)
                     return
-                _give_way(self._reading)
+                _evict_oldest(self._reading)
             account, turn = self._waiting.popitem()
             self._reading[account] = time.monotonic()
             turn.set()
 
 
-def _give_way(calls: dict[Account, Any]) -> None:
+def _evict_oldest(calls: dict[Account, Any]) -> None:
     oldest = next(iter(calls))
     del calls[oldest]
     oldest.cut(errors.OverloadedError("too many requests are arriving at once"))
 
 
-def _uninterrupted(operation: Coroutine[Any, Any, _T]) -> Awaitable[_T]:
-    """gRPC's core goes on using an operation's buffers until it ends, at latest with the call."""
+def _shielded(operation: Coroutine[Any, Any, _T]) -> Awaitable[_T]:
+    """Never cancels the operation, because gRPC's core uses its buffers until it ends."""
     task = asyncio.create_task(operation)
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
     return asyncio.shield(task)
@@ -139,7 +139,7 @@ class Call:
         self.account.hold_output(size)
         seconds = limits.READER_SECONDS * (1 + len(wire) / (60 * _SLOWEST_READER_RATE))
         with self.account.sending(seconds):
-            await _uninterrupted(self._context.write(wire))
+            await _shielded(self._context.write(wire))
         self.account.hold_output(-size)
         self.unsent_bytes = 0
 
@@ -204,7 +204,7 @@ class Guard(grpc.aio.ServerInterceptor):
         except grpc.aio.BaseError:  # The client has left, or the server has stopped.
             raise
         except Exception as error:
-            failure = error if isinstance(error, errors.RequestError) else errors.unexpected(error)
+            failure = errors.as_request_error(error)
             log(failure)
             status, message = status_of(failure), str(failure)
         # The status goes out behind what the client has not read, which gRPC holds until then.
@@ -212,7 +212,7 @@ class Guard(grpc.aio.ServerInterceptor):
             async with Account(self._state.memory) as account:
                 account.hold_output(unsent_bytes)
                 with account.sending(limits.SLOW_READER_SECONDS):
-                    await _uninterrupted(context.abort(status, message))
+                    await _shielded(context.abort(status, message))
         await asyncio.to_thread(hang_up_on, context.peer(), self.port)
         raise asyncio.CancelledError
 

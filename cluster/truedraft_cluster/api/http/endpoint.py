@@ -1,4 +1,4 @@
-"""The course of a call that generates, whatever its dialect.
+"""Handles a request to any route that generates: OpenAI's two and SGLang's, the "dialects".
 
 A dialect supplies a `CallBody`, which turns a body into requests, and a `Reply`, which turns their
 output into JSON. This module reads the body, runs the requests, and writes that JSON out, whole or

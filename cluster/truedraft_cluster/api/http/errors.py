@@ -60,7 +60,7 @@ def as_http_error(error: Exception, paths: Mapping[str, str] | None = None) -> H
     """`paths` says where the client's body has each field of `GenerationRequest`."""
     if isinstance(error, HttpError):
         return error
-    failure = error if isinstance(error, errors.RequestError) else errors.unexpected(error)
+    failure = errors.as_request_error(error)
     status, code = next(_STATUSES[kind] for kind in type(failure).mro() if kind in _STATUSES)
     message, paths = str(failure), paths or {}
     # Messages compare these two limits, which the dialects call by several names.

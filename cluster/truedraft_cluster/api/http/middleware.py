@@ -98,7 +98,7 @@ class _Exchange:
         self._more_body = (
             "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
         )
-        self._patience = limits.UPLOAD_SECONDS
+        self._seconds_left = limits.UPLOAD_SECONDS
         self._progressed_at = time.monotonic()
         self.responding = self._streaming = False
 
@@ -106,11 +106,13 @@ class _Exchange:
         if not self._more_body:
             return await self._receive()
         started_at = time.monotonic()
-        with self.account.waiting(self._patience, "the body stopped arriving", self._progressed_at):
+        with self.account.waiting(
+            self._seconds_left, "the body stopped arriving", self._progressed_at
+        ):
             message = await self._next_message()
         size, now = len(message.get("body", b"")), time.monotonic()
         earned = size / limits.MIN_UPLOAD_RATE - (now - started_at)
-        self._patience = min(self._patience + earned, limits.UPLOAD_SECONDS)
+        self._seconds_left = min(self._seconds_left + earned, limits.UPLOAD_SECONDS)
         if self._body_bytes % _PROGRESS_BYTES + size >= _PROGRESS_BYTES:
             self._progressed_at = now
         self._body_bytes += size

@@ -5,7 +5,7 @@ import reprlib
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from http import HTTPStatus
 from typing import Annotated, ClassVar, Literal
 
@@ -142,18 +142,9 @@ class _StructuredOutputs(Fields):
         return constraint
 
 
-class _StreamOptions(Fields):
+class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-@dataclass(frozen=True)
-class ResponseOptions:
-    """What a request asks of the response, and not of the model."""
-
-    final_usage: bool
-    continuous_usage: bool
-    token_ids: bool
 
 
 class OpenAiBody(SamplingFields, CallBody):
@@ -204,7 +195,7 @@ class OpenAiBody(SamplingFields, CallBody):
     json_schema: SchemaConstraint | None = None
     regex: RegexConstraint | None = None
     stream: bool = False
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions = Field(default_factory=StreamOptions.model_construct)
     return_token_ids: bool = False
 
     def openai_request(self, model_name: str) -> GenerationRequest:
@@ -231,12 +222,6 @@ class OpenAiBody(SamplingFields, CallBody):
             request_id=self.option("request_id") or f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
         )
 
-    def response_options(self) -> ResponseOptions:
-        usage = self.stream_options or _StreamOptions.model_construct()
-        return ResponseOptions(
-            usage.include_usage, usage.continuous_usage_stats, self.return_token_ids
-        )
-
 
 class Envelope:
     """What surrounds the choices in a response or a chunk: its identity, usage and warnings."""
@@ -246,7 +231,7 @@ class Envelope:
         call_id: str | None,
         model_name: str,
         generations: Sequence[Generation],
-        options: ResponseOptions,
+        options: StreamOptions,
     ) -> None:
         seeds = {generation.seed for generation in generations}
         self._header: Json = {
@@ -280,13 +265,13 @@ class Envelope:
         return self._opening(kind) | {"choices": choices, "usage": self._usage()}
 
     def chunk(self, kind: str, choice: Json) -> Json:
-        if self._options.continuous_usage:
+        if self._options.continuous_usage_stats:
             return self.response(kind, [choice])
         chunk = self._opening(kind) | {"choices": [choice]}
-        return chunk | {"usage": None} if self._options.final_usage else chunk
+        return chunk | {"usage": None} if self._options.include_usage else chunk
 
     def last_chunks(self, kind: str) -> list[Json]:
-        return [self.response(kind, [])] if self._options.final_usage else []
+        return [self.response(kind, [])] if self._options.include_usage else []
 
     def _opening(self, kind: str) -> Json:
         """In a stream, only the first chunk has the warnings."""

@@ -20,7 +20,7 @@ from truedraft_cluster.api.http.body import (
 )
 from truedraft_cluster.api.http.endpoint import Call, Json, Part
 from truedraft_cluster.api.http.logprobs import chat_logprobs, prompt_logprobs
-from truedraft_cluster.api.http.openai import Content, Envelope, OpenAiBody, ResponseOptions
+from truedraft_cluster.api.http.openai import Content, Envelope, OpenAiBody, StreamOptions
 from truedraft_cluster.api.http.options import Media, TopLogprobs
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, MAX_TOOLS
@@ -211,7 +211,7 @@ class ChatBody(OpenAiBody):
             raise FieldError("is only for requests whose logprobs is true", "top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None
         request = replace(shared, prompt=self._chat(), logprobs=logprobs)
-        reply = partial(_Reply, request, self.response_options())
+        reply = partial(_Reply, request, self.return_token_ids, self.stream_options)
         return Call([request], self.stream, self.paths(), reply)
 
     def _chat(self) -> Chat:
@@ -236,14 +236,15 @@ class _Reply:
     def __init__(
         self,
         request: GenerationRequest,
-        options: ResponseOptions,
+        with_ids: bool,
+        options: StreamOptions,
         service: Service,
         generations: Sequence[Generation],
     ) -> None:
         [self._generation] = generations
         self._token_bytes = service.token_bytes
         self._request = request
-        self._with_ids = options.token_ids
+        self._with_ids = with_ids
         self._envelope = Envelope(request.request_id, service.model_name, generations, options)
         self._calling: dict[int, list[str]] = {}
         """For each choice that has calls, the arguments of its last, in pieces."""

@@ -14,7 +14,7 @@ from truedraft_cluster.api.http.logprobs import (
     encoded_offsets,
     prompt_logprobs,
 )
-from truedraft_cluster.api.http.openai import Envelope, OpenAiBody, ResponseOptions
+from truedraft_cluster.api.http.openai import Envelope, OpenAiBody, StreamOptions
 from truedraft_cluster.api.http.options import TokenPrompt, TopLogprobs, is_prompt_batch
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.protocol.request import GenerationRequest, Tokens
@@ -51,7 +51,8 @@ class CompletionBody(OpenAiBody):
             replace(each, prompt=prompt, request_id=f"{asked.request_id}{suffix}")
             for prompt, suffix in zip(prompts, suffixes, strict=True)
         ]
-        reply = partial(_Reply, asked, requests, self.echo, self.response_options())
+        with_ids = self.return_token_ids
+        reply = partial(_Reply, asked, requests, self.echo, with_ids, self.stream_options)
         return Call(requests, self.stream, self.paths(), reply)
 
 
@@ -61,7 +62,8 @@ class _Reply:
         asked: GenerationRequest,
         requests: Sequence[GenerationRequest],
         echo: bool,
-        options: ResponseOptions,
+        with_ids: bool,
+        options: StreamOptions,
         service: Service,
         generations: Sequence[Generation],
     ) -> None:
@@ -69,7 +71,7 @@ class _Reply:
         self._asked = asked
         self._requests = requests
         self._echo = echo
-        self._with_ids = options.token_ids
+        self._with_ids = with_ids
         self._generations = generations
         self._envelope = Envelope(asked.request_id, service.model_name, generations, options)
         self._offsets: dict[int, OutputOffsets] = {}

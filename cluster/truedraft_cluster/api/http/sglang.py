@@ -1,7 +1,7 @@
 """SGLang's `/generate` and `/abort_request`."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -176,37 +176,28 @@ class _Scores:
 
 @dataclass
 class _Output:
+    size: int = 0
     text: str = ""
     ids: list[int] = field(default_factory=list)
     input_scores: _Scores = field(default_factory=_Scores)
     output_scores: _Scores = field(default_factory=_Scores)
 
 
+@dataclass
 class _Reply:
     """Each event of a stream holds all of its choice so far."""
 
-    def __init__(
-        self,
-        requests: Sequence[GenerationRequest],
-        logprob_starts: Sequence[int],
-        is_list: bool,
-        text_in_logprobs: bool,
-        arrival: float,
-        service: Service,
-        generations: Sequence[Generation],
-    ) -> None:
-        self._token_bytes = service.token_bytes
-        self._requests = requests
-        self._logprob_starts = logprob_starts
-        self._is_list = is_list
-        self._text_in_logprobs = text_in_logprobs
-        self._arrival = arrival
-        self._generations = generations
-        self._outputs: defaultdict[int, _Output] = defaultdict(_Output)
-        self._sizes: Counter[int] = Counter()
+    _requests: Sequence[GenerationRequest]
+    _logprob_starts: Sequence[int]
+    _is_list: bool
+    _text_in_logprobs: bool
+    _arrival: float
+    _service: Service
+    _generations: Sequence[Generation]
+    _outputs: defaultdict[int, _Output] = field(default_factory=lambda: defaultdict(_Output))
 
     def size(self, part: Part) -> int:
-        return self._sizes[part.index] + part.size
+        return self._outputs[part.index].size + part.size
 
     def whole(self, choices: Sequence[Part]) -> object:
         for part in choices:
@@ -216,7 +207,7 @@ class _Reply:
 
     def events(self, part: Part) -> list[Json]:
         self._add(part)
-        if part.overtaken and self._sizes[part.index] > _ALWAYS_SENT_SIZE:
+        if part.overtaken and self._outputs[part.index].size > _ALWAYS_SENT_SIZE:
             return []
         return [self._result(part) | ({"index": part.index} if self._is_list else {})]
 
@@ -225,7 +216,7 @@ class _Reply:
 
     def _add(self, part: Part) -> None:
         output, update = self._outputs[part.index], part.delta.update
-        self._sizes[part.index] += part.size
+        output.size += part.size
         output.text += update.text
         output.ids += update.token_ids
         self._score(output.output_scores, update.logprobs)
@@ -242,7 +233,7 @@ class _Reply:
             scores.tops.append([self._entry(*top) for top in each.top])
 
     def _entry(self, token: int, logprob: float | None) -> _Entry:
-        text = token_text(self._token_bytes(token)) if self._text_in_logprobs else None
+        text = token_text(self._service.token_bytes(token)) if self._text_in_logprobs else None
         return None if logprob is None else finite(logprob), token, text
 
     def _result(self, part: Part) -> Json:
