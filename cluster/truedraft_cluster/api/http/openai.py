@@ -122,6 +122,11 @@ class _ResponseFormat(_NamedSchema):
         return JsonSchema(schema, self.strict or nested.strict) if schema else JsonObject()
 
 
+def _without_unused_schema(value: object) -> object:
+    """A client that switches the type to text may leave its schema behind, which is ignored."""
+    return {"type": "text"} if isinstance(value, dict) and value.get("type") == "text" else value
+
+
 class _StructuredOutputs(Fields):
     json_: SchemaConstraint | None = Field(None, alias="json")
     json_object: Annotated[
@@ -184,7 +189,9 @@ class OpenAiBody(SamplingFields, CallBody):
     prompt_logprobs: TopLogprobs | None = None
     prediction: _Prediction | None = None
     response_format: Annotated[
-        Constraint | None, ValidateAs(_ResponseFormat, _ResponseFormat.to_constraint)
+        Constraint | None,
+        ValidateAs(_ResponseFormat, _ResponseFormat.to_constraint),
+        BeforeValidator(_without_unused_schema),
     ] = None
     structured_outputs: Annotated[
         Constraint | None, ValidateAs(_StructuredOutputs, _StructuredOutputs.to_constraint)

@@ -26,6 +26,7 @@ def arrival(web, path=CHAT, **body):
     "extra",
     [
         {"store": True, "verbosity": "low", "cache_prompt": True, "keep_alive": "5m"},
+        {"response_format": {"type": "text", "json_schema": SCHEMA, "schema": ""}},
         {"service_tier": "flex", "priority": 3, "prompt_cache_retention": "24h"},
         {"metadata": [1], "id_slot": 2, "session_id": "s", "user_id": 7, "n_ctx": 4096},
         {"reasoning_effort": "high"},
