@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 import truedraft
+from benchmarks.local import read_metric
 from truedraft_cli.bench.servers import Child, child_server
 
 KILL_RANK, FREEZE_RANK, KILL_COORDINATOR = FAULTS = (
@@ -33,7 +33,7 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
     {"temperature": 0, "ignore_eos": True, "repetition_penalty": 1.3, "frequency_penalty": 0.4},
     {"temperature": 0.7, "top_p": 0.9, "regex": "([a-z]{2,9} ){200}"},
 )
-_PATIENCE_SECONDS = 600
+_RECOVERY_TIMEOUT_SECONDS = 600
 
 
 @dataclass
@@ -70,7 +70,7 @@ class _Load:
         return equal
 
     def wait_for(self, condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _RECOVERY_TIMEOUT_SECONDS
         while not (condition() or self.stopping.wait(0.02)):
             if time.monotonic() > deadline:
                 raise TimeoutError("the server did not recover")
@@ -129,8 +129,7 @@ def _processes(title: str) -> Iterator[psutil.Process]:
 
 def _metric(server: Child, name: str) -> float:
     time.sleep(0.1)  # Scraping without a pause would slow the recovery that it watches.
-    families = text_string_to_metric_families(server.metrics())
-    return sum(s.value for each in families for s in each.samples if s.name == f"truedraft_{name}")
+    return read_metric(server, name)
 
 
 def main() -> None:

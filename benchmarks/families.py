@@ -16,11 +16,11 @@ from random import Random
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.local import run_pass
 from benchmarks.random_weights import Config
 from truedraft_cluster.placement.machine import inspect_machine
 from truedraft_workers.config.checkpoint import Checkpoint, Scales, TensorInfo
 from truedraft_workers.config.model import MoeConfig
-from truedraft_workers.layers.batch import Feed
 from truedraft_workers.loader.checkpoint import parse_config
 from truedraft_workers.loader.shapes import EMBEDDING, model_shapes
 from truedraft_workers.loader.weight_files import total_bytes
@@ -28,7 +28,6 @@ from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.ops.cpu.probes import bandwidth_meter
 from truedraft_workers.protocol.plan import PAGE_TOKENS, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Cores, Limits, RankSpec
-from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.quantization.formats import blocks_in
 from truedraft_workers.worker.rank import Rank
 
@@ -38,7 +37,7 @@ _VOCABULARY = 2048
 """With a few layers, the real LM head would be most of what is measured."""
 _ELEMENTS = 160 << 20
 _SCALES = 1 << 20
-_UNCODED = ("embed_tokens", "lm_head", ".gate.", "_hc.", "hc_head", "weights_proj", "g_proj")
+_KEPT_BF16 = ("embed_tokens", "lm_head", ".gate.", "_hc.", "hc_head", "weights_proj", "g_proj")
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ def random_checkpoint(name: str, shape: Shape, source: Path) -> Checkpoint:
     generator, tensors = Random(0), {}
     for key, size in model_shapes(config).items():
         dtype = shape.experts if ".experts." in key else shape.matrices
-        if len(size) != 2 or not key.endswith(".weight") or any(mark in key for mark in _UNCODED):
+        if len(size) != 2 or not key.endswith(".weight") or any(mark in key for mark in _KEPT_BF16):
             dtype = "BF16"
         offset = 64 * generator.randrange((_ELEMENTS - math.prod(size)) // 64)
         tensor = TensorInfo(source, dtype, size, dtype, offset)
@@ -124,7 +123,7 @@ def _with_scales(codes: TensorInfo) -> TensorInfo:
 
 
 def bytes_to_read(model: Checkpoint, context: int) -> float:
-    """For one row: stored weights but for the embedding and idle experts, and the state."""
+    """A decode step reads its state, and all weights but the embedding and the idle experts."""
     mixtures = [each.mlp for each in model.stack.layers if isinstance(each.mlp, MoeConfig)]
     share = mixtures[0].router.chosen / mixtures[0].router.experts if mixtures else 0
     weights = sum(
@@ -139,14 +138,11 @@ def bytes_to_read(model: Checkpoint, context: int) -> float:
 def measure(model: Checkpoint, cores: Cores, rows: list[int], context: int, repeats: int) -> str:
     pages = pages_for(context + max(rows))
     limits = Limits(pages * PAGE_TOKENS, 1, 0, max(_CHUNK, *rows), pages)
-    target = Rank(RankSpec(model, None, limits, cores)).target
+    rank = Rank(RankSpec(model, None, limits, cores))
     state, generator = CacheState(tuple(range(pages)), 0, recurrence=Recurrence(0, 0)), Random(0)
 
     def run(start: int, count: int) -> None:
-        feed, tokens = Feed(), generator.choices(range(model.config.vocab_size), k=count)
-        for row in feed.resume(state, start, tokens):
-            feed.add_output(row, SamplingParams(), 0)
-        target.run(feed)
+        run_pass(rank, state, start, generator.choices(range(model.config.vocab_size), k=count))
 
     for start in range(0, context, _CHUNK):
         run(start, min(_CHUNK, context - start))
@@ -157,7 +153,7 @@ def measure(model: Checkpoint, cores: Cores, rows: list[int], context: int, repe
         bandwidths.append(probe())
         for count in rows:
             seconds[count].append(timeit.timeit(partial(run, context, count), number=1))
-            active[count] += target.model.count_active_experts()
+            active[count] += rank.target.model.count_active_experts()
     size, step = bytes_to_read(model, context), statistics.median(seconds[rows[0]])
     shares = [size / each / limit for each, limit in zip(seconds[rows[0]], bandwidths, strict=True)]
     low, share, high = statistics.quantiles(shares)

@@ -25,7 +25,7 @@ from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.protocol.rank_config import Cores, Group, Topology
 
 MANY_PEERS = 15
-_GATHERS_A_RUN = 32
+_GATHERS_PER_RUN = 32
 _LOOPBACK = "127.0.0.1"
 
 Case = tuple[str, int, int]
@@ -92,7 +92,7 @@ def _measure_on_rank(
             for case, run in runs.items():
                 started = time.perf_counter()
                 run()
-                seconds[case].append((time.perf_counter() - started) / _GATHERS_A_RUN)
+                seconds[case].append((time.perf_counter() - started) / _GATHERS_PER_RUN)
     return {case: statistics.median(times[1:]) for case, times in seconds.items()}
 
 
@@ -100,7 +100,7 @@ def _recorded(ops: CpuOps, rows: int, width: int) -> Callable[[], None]:
     x = Rows(torch.ones(rows, width), Count(rows))
     x.count.set(rows)
     with ops.record() as program:
-        for _ in range(_GATHERS_A_RUN):
+        for _ in range(_GATHERS_PER_RUN):
             ops.all_gather(x, split(width, 2))
     return program.run
 
@@ -110,7 +110,7 @@ def _ring(connections: Any, rows: int, width: int) -> Callable[[], None]:
     sent, *received = torch.ones(3, rows, width // 2)
 
     def run() -> None:
-        for _ in range(_GATHERS_A_RUN):
+        for _ in range(_GATHERS_PER_RUN):
             connections.allgather([received], [sent]).wait()
 
     return run
@@ -122,7 +122,7 @@ def _peers(connections: Any, peers: int, width: int) -> Callable[[], None]:
     sent, *received = ([block] for block in torch.ones(1 + peers, width))
 
     def run() -> None:
-        for _ in range(_GATHERS_A_RUN):
+        for _ in range(_GATHERS_PER_RUN):
             transfers = [connections.recv(block, other, tag) for tag, block in enumerate(received)]
             transfers += [connections.send(sent, other, tag) for tag in range(peers)]
             for transfer in transfers:

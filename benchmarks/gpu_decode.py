@@ -13,14 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.families import bytes_to_read
-from benchmarks.local import start_rank
+from benchmarks.local import run_pass, start_rank
 from benchmarks.random_weights import LLAMA_8B, Config, save_random
 from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.checks import check_options
-from truedraft_workers.layers.batch import Feed, varied_tokens
+from truedraft_workers.layers.batch import varied_tokens
 from truedraft_workers.ops.gpu.device import measure_peaks, open_gpu
-from truedraft_workers.protocol.plan import pages_for
-from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.protocol.plan import CacheState, pages_for
 from truedraft_workers.utils.startup import SetupError
 
 LEAST_SHARE = 0.7
@@ -53,13 +52,11 @@ def measure(config: Config = LLAMA_8B, context: int = 200, repeats: int = 50) ->
         rank, spec = start_rank(
             EngineOptions(model, context_length=tokens, max_running_requests=1, device="cuda")
         )
-    pages, vocab_size = range(pages_for(tokens)), spec.target.config.vocab_size
+    state = CacheState(tuple(range(pages_for(tokens))), 0)
+    vocab_size = spec.target.config.vocab_size
 
     def run(start: int, count: int) -> None:
-        feed = Feed()
-        for row in feed.add_sequence(pages, start, varied_tokens(count, vocab_size)):
-            feed.add_output(row, SamplingParams(), 0)
-        rank.target.run(feed)
+        run_pass(rank, state, start, varied_tokens(count, vocab_size))
 
     for start in range(0, context, ROWS):
         run(start, ROWS)

@@ -5,12 +5,11 @@ import statistics
 import timeit
 from functools import partial
 
-from benchmarks.local import MODEL, multiplied_weights, start_rank
+from benchmarks.local import MODEL, multiplied_weights, run_pass, start_rank
 from truedraft_cluster.config import EngineOptions
-from truedraft_workers.layers.batch import Feed, varied_tokens
+from truedraft_workers.layers.batch import varied_tokens
 from truedraft_workers.ops.cpu.probes import measure_bandwidth, measure_peak
 from truedraft_workers.protocol.plan import CacheState, Recurrence, pages_for
-from truedraft_workers.protocol.sampling_params import SamplingParams
 
 
 def main() -> None:
@@ -34,10 +33,7 @@ def main() -> None:
     state = CacheState(tuple(pages), options.context, recurrence=Recurrence(0, 0))
 
     def run(rows: int) -> None:
-        feed = Feed()
-        for row in feed.resume(state, options.context, varied_tokens(rows, config.vocab_size)):
-            feed.add_output(row, SamplingParams(), 0)
-        target.run(feed)
+        run_pass(rank, state, options.context, varied_tokens(rows, config.vocab_size))
 
     seconds: dict[int, list[float]] = {rows: [] for rows in options.rows}
     bandwidth = peak = 0.0

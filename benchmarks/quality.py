@@ -9,11 +9,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.local import MODEL, start_rank
+from benchmarks.local import MODEL, run_pass, start_rank
 from truedraft_cluster.config import EngineOptions
-from truedraft_workers.layers.batch import Feed
-from truedraft_workers.protocol.plan import pages_for
-from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.protocol.plan import CacheState, pages_for
 from truedraft_workers.worker.rank import Rank
 
 _CHUNK = 64
@@ -22,13 +20,9 @@ _CHUNK = 64
 def log_probabilities(rank: Rank, prompt: list[int], answer: list[int]) -> torch.Tensor:
     """Over the vocabulary, for each position of the answer."""
     tokens = prompt + answer[:-1]
-    chunks = []
+    state, chunks = CacheState(tuple(range(pages_for(len(tokens)))), 0), []
     for start in range(0, len(tokens), _CHUNK):
-        feed = Feed()
-        pages = range(pages_for(len(tokens)))
-        for row in feed.add_sequence(pages, start, tokens[start : start + _CHUNK]):
-            feed.add_output(row, SamplingParams(), 0)
-        rank.target.run(feed)
+        run_pass(rank, state, start, tokens[start : start + _CHUNK])
         chunks.append(torch.from_numpy(rank.target.logits()).double().log_softmax(1))
     return torch.cat(chunks)[-len(answer) :]
 

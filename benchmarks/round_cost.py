@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.local import start_rank
+from benchmarks.local import run_pass, start_rank
 from benchmarks.random_weights import (
     LLAMA_8B,
     LLAMA_8B_DFLASH,
@@ -25,7 +25,6 @@ from benchmarks.random_weights import (
     with_layers,
 )
 from truedraft_cluster.config import EngineOptions
-from truedraft_workers.layers.batch import Feed
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.protocol.plan import CacheState, Plan, Step, pages_for
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -40,15 +39,15 @@ class Seconds(NamedTuple):
     step: float
     """The target's pass of one row."""
     rows: float
-    """And of nine."""
+    """The target's pass of nine rows."""
     round: float
-    """Drafting, that pass, accepting, and the drafter's taking in what was kept."""
+    """Drafting, the pass of nine rows, acceptance, and the update of the drafter's cache."""
     step_head: float
     """The LM head's part of `step`."""
     rows_head: float
 
     def scaled(self, factor: float) -> "Seconds":
-        """With so many times the target's layers. Its head and the drafter stay as they are."""
+        """The times with `factor` times as many layers, and the same LM head and drafter."""
         step = self.step_head + factor * (self.step - self.step_head)
         rows = self.rows_head + factor * (self.rows - self.rows_head)
         return self._replace(step=step, rows=rows, round=self.round + rows - self.rows)
@@ -118,17 +117,12 @@ def measure(rank: Rank, context: int, chunk: int, repeats: int) -> list[Seconds]
         if result.proposed != width or result.error:
             raise RuntimeError(f"a round had {result.proposed} of {width} drafts: {result.error}")
 
-    def run_pass(rows: int) -> None:
-        feed = Feed()
-        for row in feed.add_sequence(pages, context, [1] * rows):
-            feed.add_output(row, SamplingParams(), 0)
-        rank.target.run(feed)
-
     for start in range(0, context, chunk):
         run_step(start, min(start + chunk, context), 0)
+    target_pass = partial(run_pass, rank, CacheState(pages, context), context)
     works = (
-        partial(run_pass, 1),
-        partial(run_pass, ROWS),
+        partial(target_pass, [1]),
+        partial(target_pass, [1] * ROWS),
         partial(run_step, context, context + 1, WIDTH),
         _head_pass(rank, 1),
         _head_pass(rank, ROWS),

@@ -10,9 +10,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from benchmarks.local import MODEL, read_texts
+from benchmarks.local import MODEL, read_metric, read_texts
 from truedraft_cli.bench.servers import Child, child_server
 
 _WAVES = 4
@@ -63,12 +61,7 @@ def _answer(server: Child, texts: list[str], concurrency: int, max_tokens: int) 
 
 
 def _totals(server: Child) -> dict[str, float]:
-    text = server.metrics()
-    samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
-    return {
-        side: sum(s.value for s in samples if s.name == f"truedraft_spec_{side}_seconds_total")
-        for side in ("plain", "spent")
-    }
+    return {side: read_metric(server, f"spec_{side}_seconds_total") for side in ("plain", "spent")}
 
 
 if __name__ == "__main__":

@@ -67,35 +67,25 @@ class Server:
 
 @contextmanager
 def started(name: str, command: Command, log: Path, key: str) -> Iterator[Server]:
+    """Runs the server in a process group of its own, all of which ends with the block."""
     port = _free_port()
     arguments = [*command.arguments, "--host", HOST, "--port", str(port)]
     variables = [f"{each}={value}" for each, value in command.environment.items()]
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_text(shlex.join(["env", *variables, *arguments]) + "\n")
     environment = command.environment | dict.fromkeys(_KEY_VARIABLES, key)  # Kept out of the log.
-    with (
-        log.open("ab") as output,
-        supervised(arguments, environment, output.fileno()) as process,
-    ):
-        yield Server(name, port, process, log)
-
-
-@contextmanager
-def supervised(
-    arguments: list[str], environment: dict[str, str], output: int
-) -> Iterator[subprocess.Popen[bytes]]:
-    """A process in a group of its own, all of which ends with the block."""
-    process = subprocess.Popen(
-        arguments,
-        env=os.environ | environment,
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
-        process_group=0,
-        preexec_fn=end_with_parent,
-    )
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            arguments,
+            env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            process_group=0,
+            preexec_fn=end_with_parent,
+        )
     try:
-        yield process
+        yield Server(name, port, process, log)
     finally:
         try:
             process.terminate()
