@@ -24,8 +24,8 @@ def raised() -> Iterator[None]:
 
     def raise_unless_unwinding(number: int, frame: FrameType | None) -> None:
         # A handler sees the exception that the code under it is handling. If that one already ends
-        # the command, the code is cleaning up. A flag would do too, until some `__del__` swallowed
-        # the first signal and left the process deaf.
+        # the command, the code is cleaning up. A flag would not do: if some `__del__` swallowed the
+        # first signal, all later ones would be ignored.
         if not any(isinstance(each, Interrupted | SetupError) for each in _chain(sys.exception())):
             received.append(number)
             raise Interrupted(number)

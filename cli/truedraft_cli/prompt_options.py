@@ -139,7 +139,11 @@ def _flattened(
 
 
 def _name_of(folded: str, value: object, in_options: bool) -> str | None:
-    """Data sets use some of these words too, for a database's schema or a quiz's choices."""
+    """The option that a key names, if any.
+
+    Some keys count only with a value of the right type, since data sets use them too, as for a
+    database's schema.
+    """
     is_object = isinstance(value, dict) or (isinstance(value, str) and value.startswith("{"))
     if folded in ("schema", "format") and is_object:
         return "json_schema"

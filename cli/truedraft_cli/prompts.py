@@ -95,7 +95,7 @@ def typed_text(argument: str) -> str:
 
 
 def only_file(paths: list[Path]) -> Path:
-    """Typer would otherwise keep the last of several, and say nothing."""
+    """Refuses a repeated --prompts, of which Typer would silently keep the last."""
     if len(paths) > 1:
         raise CommandError("--prompts is given twice: join the files, or run once for each")
     return paths[0]
@@ -207,7 +207,7 @@ def _decode(name: str, text: str, start: int) -> tuple[object, int]:
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """`json` would otherwise keep a repeated key's last value, and say nothing."""
+    """Refuses a key with two values, of which `json` would silently keep the last."""
     values: dict[str, object] = {}
     for key, value in pairs:
         if values.setdefault(key, value) is not value and values[key] != value:

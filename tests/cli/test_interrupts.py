@@ -52,7 +52,7 @@ def test_an_error_caused_by_a_signal_counts_as_the_signal():
             raise ImportError from interrupt
 
 
-def test_so_does_one_that_has_lost_its_cause():
+def test_an_error_after_a_signal_counts_as_the_signal_even_without_a_cause():
     with pytest.raises(Interrupted) as ending, interrupts.raised():
         with suppress(Interrupted):
             signal.raise_signal(signal.SIGTERM)

@@ -47,7 +47,7 @@ def test_ctrl_c_leaves_the_answers_on_the_exception(served, two_answered):
     served.replica.next_cancellation()
 
 
-def test_so_does_cancelling_the_task(served, two_answered):
+def test_cancelling_the_task_leaves_the_answers_on_the_exception(served, two_answered):
     async def ask():
         async with truedraft.AsyncClient(served.address) as client:
             try:

@@ -41,7 +41,7 @@ def test_a_key_goes_to_loopback_and_never_through_a_proxy(host, channel):
 
 
 @pytest.mark.parametrize("kind", [truedraft.Client, truedraft.AsyncClient])
-def test_tls_or_the_callers_word_lets_it_go(kind, channel, monkeypatch):
+def test_a_key_leaves_the_machine_with_tls_or_when_allowed(kind, channel, monkeypatch):
     def sends_key(**settings):
         return bool(kind("llm.invalid:1", **settings)._connection.settings.metadata)
 

@@ -64,7 +64,7 @@ def text_of(stream):
     return "".join(chunk.text for chunk in stream)
 
 
-def test_it_waits_through_any_number_of_refusals_and_breaks(connect):
+def test_a_stream_waits_through_any_number_of_refusals_and_breaks(connect):
     more = pb.GenerateStreamResponse(header=RESUMED, text="m", token_ids=[109])
     with playing([FIRST, GONE], [GONE], [FULL], [STOPPING], [more, GONE], [LAST]) as server:
         assert text_of(connect(server.address, max_retries=0).stream("hi")) == "hmi"
@@ -303,7 +303,9 @@ def relay_to(address):
 
 
 @pytest.mark.parametrize("script", [start_and_stall, flood])
-def test_it_takes_over_from_its_own_call_that_the_server_still_has_open(served, connect, script):
+def test_a_resumed_stream_replaces_its_own_call_that_the_server_still_has_open(
+    served, connect, script
+):
     served.replica.script = script
     with relay_to(served.address) as (address, cut):
         stream = connect(address).stream("hi", request_id="mine")
@@ -314,7 +316,7 @@ def test_it_takes_over_from_its_own_call_that_the_server_still_has_open(served, 
     assert served.replica.next_cancellation() == served.replica.next_arrival().id
 
 
-def test_it_leaves_another_request_of_the_same_name_alone(broken, listen):
+def test_a_resumed_stream_spares_another_request_of_the_same_name_alone(broken, listen):
     stream, _ = broken(request_id="mine")
     with scripted_server(ScriptedReplica(start_and_stall), listen) as second:
         other = second.client.stream("hi", request_id="mine")

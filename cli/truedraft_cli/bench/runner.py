@@ -33,7 +33,7 @@ from truedraft_cli.prompts import Prompt, read_prompts, refuse_options, refuse_o
 from truedraft_cluster.placement.machine import inspect_machine
 
 _WARMUP_TOKENS = 16
-# A prompt of the workload would be in a prefix cache by the time that it is timed.
+# Warming up with a prompt of the workload would put it in the prefix cache before it is timed.
 WARMUP_PROMPT = Prompt("Count: 1, 2, 3, 1, 2, 3, 1,", "warm-up")
 
 

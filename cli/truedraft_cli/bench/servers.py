@@ -169,7 +169,7 @@ def engines(engine: EngineFlags, variants: list[str]) -> list[Engine]:
     """Plain decoding, the drafter if there is one, and each variant of the ENGINE flags."""
     if not (engine.given or variants):
         return []
-    engine.options()
+    engine.options()  # This refuses bad flags before any server starts.
     planned = [("plain", _override(engine, _parse("--draft none")))]
     if engine.draft != "none":
         planned.append(("speculative", engine))
@@ -268,10 +268,7 @@ def _arguments(engine: EngineFlags) -> list[str]:
     arguments = []
     for flag in engine.given:
         value = getattr(engine, field_name(flag))
-        if isinstance(value, bool):
-            arguments.append(flag if value else f"--no-{flag.removeprefix('--')}")
-        else:
-            arguments += [flag, str(value)]
+        arguments += [flag] if value is True else [flag, str(value)]
     return arguments
 
 

@@ -154,7 +154,7 @@ def _describe_rounds(runs: Sequence[Run], baseline: Sequence[Run]) -> Rounds | N
 
     counters = [run.counters for run in runs if run.counters]
     phases = accepted_of_proposed = None
-    # A different count means no metrics, or metrics that other clients have added to.
+    # The counts differ if the server has no metrics, or if other clients have added to them.
     if sum(each.rounds for each in counters) == count:
         draft = sum(each.draft_seconds for each in counters) / count
         verify = sum(each.verify_seconds for each in counters) / count

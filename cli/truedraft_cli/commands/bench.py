@@ -1,8 +1,6 @@
 """`truedraft bench`: its flags. The work is done in `truedraft_cli.bench`."""
 
-import functools
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,23 +34,9 @@ def _file(flag: str, help_text: str) -> Any:
     return typer.Option(flag, help=help_text, metavar="FILE")
 
 
-def _refusing_unused_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Refuses flags that --from would ignore. Only Typer's context knows which were typed."""
-
-    @functools.wraps(command)
-    def wrapper(context: typer.Context, **values: Any) -> None:
-        for parameter in context.command.params if values["saved"] else ():
-            flag = parameter.opts[0]
-            if was_typed(context, parameter.name or "") and flag not in _REPORTING_FLAGS:
-                raise CommandError(f"{flag} cannot go with --from, which measures nothing")
-        command(context, **values)
-
-    return wrapper
-
-
-@_refusing_unused_options
 @with_flag_groups
 def bench(
+    context: typer.Context,
     access: AccessFlags,
     engine: EngineFlags,
     variant: Annotated[Texts, _named("ENGINE with other options.", "NAME=FLAGS")] = None,
@@ -84,6 +68,8 @@ def bench(
     saved: Annotated[list[Path] | None, _file("--from", "Report saved results again.")] = None,
 ) -> None:
     """Time plain and speculative decoding, or any servers, against each other."""
+    if saved:
+        _refuse_measuring_flags(context)
     inputs = [*(prompts or []), *(saved or [])]
     if chart:
         report.check_chart_path(chart)
@@ -117,6 +103,13 @@ def bench(
         reports = [benchmark.run(json_path)]
     if chart:
         report.draw_chart(reports, chart)
+
+
+def _refuse_measuring_flags(context: typer.Context) -> None:
+    for parameter in context.command.params:
+        flag = parameter.opts[0]
+        if was_typed(context, parameter.name or "") and flag not in _REPORTING_FLAGS:
+            raise CommandError(f"{flag} cannot go with --from, which measures nothing")
 
 
 def _concurrencies(text: str | None, request_rate: float | None) -> list[int | None]:

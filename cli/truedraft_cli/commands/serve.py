@@ -48,7 +48,7 @@ def serve(
         except Interrupted as interrupt:
             if interrupt.number != signal.SIGTERM:
                 raise
-        # Draining inside the `except` block would make it deaf to a second signal.
+        # Draining inside the `except` block would ignore a second signal.
         if not server.drain(serving.drain_timeout):
             output.warning(
                 f"requests were still open after --drain-timeout {serving.drain_timeout:g}"

@@ -40,11 +40,12 @@ def field_name(flag: str) -> str:
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Spreads each `FlagGroup` parameter of a command into flags: Typer reads only signatures.
 
-    A parameter of the command replaces the flag of the same name.
+    A parameter of the command replaces the flag of the same name. One that is named `context`
+    gets Typer's context.
     """
     declared = inspect.signature(command).parameters
     groups = {name: each.annotation for name, each in declared.items() if _is_group(each)}
-    own = {name: each for name, each in declared.items() if name not in groups}
+    own = {name: each for name, each in declared.items() if name not in (*groups, "context")}
     spread = {name: [f for f in _flags(groups[name]) if f.name not in own] for name in groups}
 
     @functools.wraps(command)
@@ -52,6 +53,8 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
         for name, flags in spread.items():
             given = tuple(flag_name(flag.name) for flag in flags if was_typed(context, flag.name))
             values[name] = groups[name](given=given, **{f.name: values.pop(f.name) for f in flags})
+        if "context" in declared:
+            values["context"] = context
         command(**values)
 
     parameters = [

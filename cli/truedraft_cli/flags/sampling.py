@@ -117,7 +117,7 @@ class Settings:
     options: dict[str, Any] = field(default_factory=dict)
     """More of the SDK's keywords."""
     uncached: bool = False
-    """Every prompt is computed whole, as a timing or a comparison needs."""
+    """Bypasses the prefix cache, as a timing or a comparison must."""
 
     def __post_init__(self) -> None:
         _check_ranges({"temperature": self.temperature})
