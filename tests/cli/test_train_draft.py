@@ -26,7 +26,7 @@ from tests.support.trained import (
     trained_target,
     training_command,
 )
-from truedraft_cluster.training import session
+from truedraft_cluster.training import loop
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.run import prepare
 from truedraft_workers.loader.checkpoint import open_checkpoint
@@ -147,11 +147,11 @@ def test_the_reported_tokens_a_round_are_the_servers(truedraft, out, kind):
     assert truedraft(*training_command(out, *flags)).status == 0
     target = trained_target()
     options = TrainingOptions(str(target.folder), out, raw=True)
-    _, questions = prepare(
+    _, prompt_set = prepare(
         options, [("", line) for line in target.prompts_file.read_text().split()]
     )
-    asked = map(questions.get, range(len(questions)))
-    held_out = [bytes(question.tokens).decode() for question in asked if question.held_out]
+    encoded = map(prompt_set.get, range(len(prompt_set)))
+    held_out = [bytes(prompt.tokens).decode() for prompt in encoded if prompt.held_out]
     reported = max(float(point["tokens_per_round"]) for point in curve_of(out))
     assert 1.2 < reported < WIDTH
     assert served_tokens_per_round(out, held_out) == pytest.approx(reported, rel=0.03)
@@ -206,8 +206,8 @@ def test_speculators_loads_the_dspark_drafter(monkeypatch):
 @pytest.mark.full
 def test_a_kill_at_any_moment_changes_nothing(run, out, tmp_path, monkeypatch):
     """A kill leaves what the folder held just before or after some file was put in place."""
-    monkeypatch.setattr(session, "_SAVE_SECONDS", 0)
-    monkeypatch.setattr(session, "_WORK_FOR_A_CHORE", 0)
+    monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(loop, "_TRAINING_PER_OVERHEAD", 0)
     moments, replace = [], Path.replace
 
     def watched_replace(source, place):

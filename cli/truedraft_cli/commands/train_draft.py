@@ -95,9 +95,9 @@ def train_draft(
     from truedraft_cluster.training.run import prepare, train
 
     with show_progress() as progress:
-        job, questions = prepare(options, located, progress)
+        job, prompt_set = prepare(options, located, progress)
     output.show_server_log()
-    best = train(options, job, questions, output.note, started_at)
+    best = train(options, job, prompt_set, output.note, started_at)
     output.write(
         f"{out} holds the drafter of step {best.step:,}, "
         f"with {best.tokens_per_round:.2f} held-out tokens a round. To use it:\n"

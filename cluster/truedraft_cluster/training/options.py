@@ -44,4 +44,4 @@ FREE_TO_CHANGE = (
     "ray_address",
     "hosts",
 )
-"""In a resumed run. The weights are compared in place of the revision."""
+"""The options that a resumed run may change. Weights are compared instead of the revision."""

@@ -1,4 +1,4 @@
-"""Workers as Ray actors: of a private cluster, or on each host of a shared one."""
+"""Runs training workers as Ray actors, on a private cluster or on each host of a shared one."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -25,13 +25,13 @@ from truedraft_cluster.runtime.waiting import CancelScope
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.plan import plan_job
 from truedraft_workers.distributed.communicator import GroupBrokenError
-from truedraft_workers.training.job import Job, Seat
+from truedraft_workers.training.job import Job, WorkerContext
 from truedraft_workers.training.worker import Worker
 from truedraft_workers.utils.startup import SetupError, no_progress
 
 T = TypeVar("T")
 
-Place = tuple[str, str, Job]
+Placement = tuple[str, str, Job]
 """A worker's node, the node's address, and its job."""
 
 _CAUSE_SECONDS = 10
@@ -40,12 +40,12 @@ _CAUSE_SECONDS = 10
 class WorkerActor:
     """Errors are returned, because Ray would bury the message of a raised one."""
 
-    def start(self, job: Job, seat: Seat, probe: Path) -> Exception | None:
+    def start(self, job: Job, context: WorkerContext, probe: Path) -> Exception | None:
         """The probe is a new file in the folder that all workers must share."""
         if not probe.exists():
-            return SetupError(f"host {seat.address} does not see --out; all hosts must share it")
+            return SetupError(f"host {context.address} does not see --out; all hosts must share it")
         try:
-            self._worker = Worker(job, seat, probe.parent)
+            self._worker = Worker(job, context, probe.parent)
         except (SetupError, GroupBrokenError) as error:
             return error
         return None
@@ -57,26 +57,26 @@ class WorkerActor:
             return error
 
 
-class RayTeam:
+class RayWorkerGroup:
     def __init__(self, scope: CancelScope) -> None:
         self.size = 0
         self._scope = scope
         self._actors: list[Any] = []
         self._store: RayStore | None = None
 
-    def start(self, places: list[Place], folder: Path) -> None:
-        self.size = len(places)
+    def start(self, placements: list[Placement], folder: Path) -> None:
+        self.size = len(placements)
         self._store = RayStore(spawn(StoreActor, num_cpus=0))
         starts = []
         with tempfile.NamedTemporaryFile(suffix=".partial", dir=folder) as probe:
-            for index, (node, address, job) in enumerate(places):
+            for index, (node, address, job) in enumerate(placements):
                 actor = spawn(WorkerActor, num_cpus=0, label_selector={NODE_LABEL: node})
                 self._actors.append(actor)
-                seat = Seat(index, self.size, address, self._store)
-                starts.append(actor.start.remote(job, seat, Path(probe.name)).future())
+                context = WorkerContext(index, self.size, address, self._store)
+                starts.append(actor.start.remote(job, context, Path(probe.name)).future())
             self._results(starts)
 
-    def __call__(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+    def execute(self, method: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         name = method.__name__
         return self._results([a.call.remote(name, args, kwargs).future() for a in self._actors])
 
@@ -86,7 +86,7 @@ class RayTeam:
         self._store = None
 
     def _results(self, calls: list[Future[Any]]) -> list[Any]:
-        """A broken sum is only the echo of another worker's failure, which is the one to report."""
+        """A broken all-reduce follows from another worker's failure, which is the one to report."""
         pending, broken = set(calls), None
         while pending:
             done = self._scope.wait(pending, _CAUSE_SECONDS)
@@ -108,22 +108,22 @@ class RayTeam:
 
 
 @contextmanager
-def ray_team(options: TrainingOptions, job: Job, folder: Path) -> Iterator[RayTeam]:
+def ray_worker_group(options: TrainingOptions, job: Job, folder: Path) -> Iterator[RayWorkerGroup]:
     address = parse_address("--ray-address", options.ray_address) if options.ray_address else None
     with (
         joined_cluster(address) if address else own_cluster(None) as cluster,
-        closing(RayTeam(cluster.scope)) as team,
+        closing(RayWorkerGroup(cluster.scope)) as workers,
     ):
         own = (cluster.node.id, cluster.node.address, job)
-        hosts = _muster(cluster, options, job) if address else [own]
-        team.start([host for host in hosts for _ in range(options.workers)], folder)
-        yield team
+        hosts = _wait_for_hosts(cluster, options, job) if address else [own]
+        workers.start([host for host in hosts for _ in range(options.workers)], folder)
+        yield workers
 
 
-def _muster(cluster: Cluster, options: TrainingOptions, job: Job) -> list[Place]:
+def _wait_for_hosts(cluster: Cluster, options: TrainingOptions, job: Job) -> list[Placement]:
     """Each host opens the checkpoints itself, and they must be the same on all."""
     wanted = ClusterOptions(ray_address=options.ray_address, hosts=options.hosts)
     engine = EngineOptions(options.model, options.revision, options.init, cluster=wanted)
     hosts = HostPool(cluster, engine).wait_for_hosts(no_progress)
     check_same_checkpoints(hosts[0], replace(hosts[0], target=job.target, draft=job.init))
-    return [(h.id, h.address, plan_job(options, h, job.design, job.on_gpu)) for h in hosts]
+    return [(h.id, h.address, plan_job(options, h, job.drafter, job.on_gpu)) for h in hosts]

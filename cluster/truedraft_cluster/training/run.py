@@ -1,4 +1,4 @@
-"""Trains a drafter, or goes on with the run that its folder holds."""
+"""Trains a drafter, or resumes the run that its folder holds."""
 
 import logging
 import shutil
@@ -12,19 +12,20 @@ from truedraft_cluster.frontend.tokenizer import PromptEncoder
 from truedraft_cluster.placement.machine import Host, inspect_machine
 from truedraft_cluster.runtime import environment
 from truedraft_cluster.training import version_1
+from truedraft_cluster.training.dataset import Dataset, PromptSet, RawPrompts
+from truedraft_cluster.training.loop import TrainingLoop
 from truedraft_cluster.training.options import FREE_TO_CHANGE, TrainingOptions
 from truedraft_cluster.training.plan import plan_job
-from truedraft_cluster.training.session import Prompts, Questions, Session, Supply
-from truedraft_cluster.training.state import VERSION, Folder, Point, Settings, State
-from truedraft_cluster.training.worker_group import start_team
+from truedraft_cluster.training.state import VERSION, Evaluation, OutputDir, Settings, TrainerState
+from truedraft_cluster.training.worker_group import start_worker_group
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.checkpoint import check_pair, open_checkpoint
 from truedraft_workers.loader.drafter_tensors import without_copies
 from truedraft_workers.loader.fingerprint import digest_of, with_digests
 from truedraft_workers.loader.hub import CONFIG_FILE, TOKENIZER_FILE
-from truedraft_workers.training.drafter_config import continued_design, new_design
+from truedraft_workers.training.drafter_config import drafter_config_from, new_drafter_config
 from truedraft_workers.training.job import Job
-from truedraft_workers.training.worker import uses_gpu
+from truedraft_workers.training.trainer import uses_gpu
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
 _DISK_BYTES = 32 << 30
@@ -33,10 +34,10 @@ logger = logging.getLogger(__name__)
 
 
 def prepare(
-    options: TrainingOptions, prompts: Prompts, progress: Progress = no_progress
-) -> tuple[Job, Questions]:
-    """Downloads and checks, and writes nothing to the folder. Raises `SetupError`."""
-    Folder(options.out).read()
+    options: TrainingOptions, raw_prompts: RawPrompts, progress: Progress = no_progress
+) -> tuple[Job, PromptSet]:
+    """Downloads and checks the inputs, and writes nothing to the folder. Raises `SetupError`."""
+    OutputDir(options.out).read()
     if options.ray_address is not None:
         environment.parse_address("--ray-address", options.ray_address)
         environment.read_token()
@@ -48,61 +49,63 @@ def prepare(
     check_pair(target, init)
     tokenizer = load_chat_tokenizer(target)
     if init:
-        design = continued_design(target, init, options.kind)
+        drafter = drafter_config_from(target, init, options.kind)
     else:
         dspark = options.kind == "dspark"
-        design = new_design(target, tokenizer, dspark, options.width, options.layers)
-    job = plan_job(options, Host("", "", inspect_machine(), target, init), design, on_gpu)
+        drafter = new_drafter_config(target, tokenizer, dspark, options.width, options.layers)
+    job = plan_job(options, Host("", "", inspect_machine(), target, init), drafter, on_gpu)
     context = job.limits.context_length
     encoder = PromptEncoder(tokenizer, target.config.vocab_size, context)
-    questions = Questions(prompts, encoder, options.raw, options.max_tokens, context, options.seed)
+    prompts = PromptSet(
+        raw_prompts, encoder, options.raw, options.max_tokens, context, options.seed
+    )
     target, init = with_digests(target, progress), init and with_digests(init, progress)
-    return replace(job, target=target, init=init), questions
+    return replace(job, target=target, init=init), prompts
 
 
 def train(
     options: TrainingOptions,
     job: Job,
-    questions: Questions,
-    say: Callable[[str], None],
+    prompts: PromptSet,
+    report: Callable[[str], None],
     started_at: float,
     clock: Callable[[], float] = time.monotonic,
-) -> Point:
-    """Gives the point of the drafter that the folder then holds. Raises `SetupError`."""
-    folder = Folder(options.out.absolute())
-    settings = _settings(options, job, questions)
-    with folder.claimed(settings, job.design, partial(_migrate, job)) as state:
-        job = replace(job, design=state.design)
+) -> Evaluation:
+    """Returns the evaluation of the drafter that the folder then holds. Raises `SetupError`."""
+    folder = OutputDir(options.out.absolute())
+    settings = _settings(options, job, prompts)
+    with folder.locked(settings, job.drafter, partial(_migrate, job)) as state:
+        job = replace(job, drafter=state.design)
         disk_bytes = 0 if state.finished else _disk_bytes(options, folder, state)
         spent = state.seconds
         folder.commit(state)
         if state.finished:
-            say(f"The run in {options.out} has already ended")
+            report(f"The run in {options.out} has already ended")
         else:
             if spent:
-                say(f"Resuming at step {state.saved_step or 0:,}, after {spent / 60:.1f} min")
+                report(f"Resuming at step {state.saved_step or 0:,}, after {spent / 60:.1f} min")
 
             def seconds() -> float:
                 return spent + clock() - started_at
 
-            with start_team(options, job, folder.work) as team:
-                say(_describe(job, team.size))
+            with start_worker_group(options, job, folder.work) as workers:
+                report(_describe(job, workers.size))
                 state.loading_seconds += seconds() - spent
                 budget = 60 * options.minutes
-                supply = Supply(team, job, questions, folder, state, budget, disk_bytes)
-                Session(options, job, team, supply, folder, state, seconds, say).run()
-        if questions.skipped:
-            logger.warning("%d of the prompts were skipped", questions.skipped)
+                dataset = Dataset(workers, job, prompts, folder, state, budget, disk_bytes)
+                TrainingLoop(options, job, workers, dataset, folder, state, seconds, report).run()
+        if prompts.skipped:
+            logger.warning("%d of the prompts were skipped", prompts.skipped)
         assert state.best is not None
         return state.best
 
 
-def _settings(options: TrainingOptions, job: Job, questions: Questions) -> Settings:
+def _settings(options: TrainingOptions, job: Job, prompts: PromptSet) -> Settings:
     values = asdict(options) | {
         "model": _identity(job.target),
         "init": _identity(job.init) if job.init else None,
-        "kind": job.design.dflash.kind,
-        "prompts": questions.digest,
+        "kind": job.drafter.dflash.kind,
+        "prompts": prompts.digest,
     }
     return {
         f"--{name.replace('_', '-')}": value
@@ -112,13 +115,13 @@ def _settings(options: TrainingOptions, job: Job, questions: Questions) -> Setti
 
 
 def _identity(checkpoint: Checkpoint) -> str:
-    """Stored answers stay true under other end tokens or another chat template."""
+    """Leaves out the end tokens and the chat template, which do not outdate stored samples."""
     parts = (CONFIG_FILE, TOKENIZER_FILE, *checkpoint.tensors)
     return digest_of({part: checkpoint.digests.get(part) for part in parts})
 
 
-def _migrate(job: Job, state: State) -> None:
-    """An identity that is not that of the job's checkpoint stays, and is then refused."""
+def _migrate(job: Job, state: TrainerState) -> None:
+    """Updates the stored identities that match the job. Any other stays, and is then refused."""
     if state.version == 1:
         for flag, checkpoint in (("--model", job.target), ("--init", job.init)):
             if checkpoint and state.settings.get(flag) == version_1.identity(checkpoint):
@@ -126,7 +129,7 @@ def _migrate(job: Job, state: State) -> None:
     state.version = VERSION
 
 
-def _disk_bytes(options: TrainingOptions, folder: Folder, state: State) -> int:
+def _disk_bytes(options: TrainingOptions, folder: OutputDir, state: TrainerState) -> int:
     room = shutil.disk_usage(folder.work).free + sum(shard.size_bytes for shard in state.shards)
     if options.disk_gib is None:
         return min(_DISK_BYTES, room // 2)
@@ -139,7 +142,7 @@ def _disk_bytes(options: TrainingOptions, folder: Folder, state: State) -> int:
 
 
 def _describe(job: Job, workers: int) -> str:
-    config, dflash = job.design.config, job.design.dflash
+    config, dflash = job.drafter.config, job.drafter.dflash
     name = "DSpark" if dflash.kind == "dspark" else "DFlash"
     device = "cuda" if job.on_gpu else "cpu"
     return (

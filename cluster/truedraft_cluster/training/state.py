@@ -1,4 +1,4 @@
-"""The output folder, and the state in it from which a killed run goes on.
+"""The output folder, and the state in it from which a killed run resumes.
 
 `state.json` is replaced only after the files that it names are whole, and a file is removed only
 after the state has stopped naming it.
@@ -10,13 +10,12 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, fields
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
-from truedraft_workers.training.files import replacing
-from truedraft_workers.training.job import Design, Shard, shard_path
+from truedraft_workers.training.job import DrafterConfig, Shard, atomic_write, shard_path
 from truedraft_workers.utils.startup import SetupError
 
 VERSION = 2
@@ -24,10 +23,10 @@ VERSION = 2
 
 WORK_FOLDER = "train-draft"
 CURVE_FILE = "learning_curve.csv"
+WEIGHTS_FILE = "model.safetensors"
 
 _STATE_FILE = "state.json"
-_COLUMNS = ("minutes", "step", "answer_tokens", "loss", "tokens_per_round")
-_OURS = re.compile(
+_WORK_FILES = re.compile(
     r"(answers|weights)-\d+\.safetensors|.*\.partial|\.tmp\w+"  # The last is safetensors' own.
 )
 
@@ -35,8 +34,8 @@ Settings = dict[str, str | int | float | bool | None]
 
 
 @dataclass(frozen=True)
-class Point:
-    """Of the learning curve."""
+class Evaluation:
+    """A row of the learning curve. The fields are its columns."""
 
     minutes: float
     step: int
@@ -46,19 +45,21 @@ class Point:
 
 
 @dataclass
-class State:
+class TrainerState:
+    """The content of `state.json`, so its field names cannot change without a new `VERSION`."""
+
     settings: Settings
     """What the run was started with, by flag."""
-    design: Design
-    """It outlives a change of the defaults."""
+    design: DrafterConfig
+    """It is stored so that a resumed run keeps its shape when the defaults change."""
     version: int = VERSION
     seconds: float = 0.0
     loading_seconds: float = 0.0
-    """Of all the run's processes."""
+    """Like `seconds` and `answering_seconds`, it adds up all the processes of the run."""
     answering_seconds: float = 0.0
     evaluation_seconds: float = 0.0
     save_seconds: float = 0.0
-    """These two are of the latest one."""
+    """These two are the times of the latest evaluation and checkpoint."""
     asked: int = 0
     """How many of the shuffled prompts have been handed out."""
     unanswered: list[int] = field(default_factory=list)
@@ -70,7 +71,7 @@ class State:
     training_from: float | None = None
     """The `seconds` at the first step."""
     saved_step: int | None = None
-    curve: list[Point] = field(default_factory=list)
+    curve: list[Evaluation] = field(default_factory=list)
     finished: bool = False
 
     @property
@@ -78,24 +79,26 @@ class State:
         return bool(self.shards or self.curve)
 
     @property
-    def best(self) -> Point | None:
-        """The drafter in the folder is the one of this point."""
-        return max(reversed(self.curve), key=lambda point: point.tokens_per_round, default=None)
+    def best(self) -> Evaluation | None:
+        """The evaluation of the drafter that is in the folder."""
+        return max(
+            reversed(self.curve), key=lambda evaluation: evaluation.tokens_per_round, default=None
+        )
 
 
-_STATE = TypeAdapter(State)
+_STATE = TypeAdapter(TrainerState)
 
 
-class Folder:
+class OutputDir:
     def __init__(self, out: Path) -> None:
         self.out = out
         self.work = out / WORK_FOLDER
 
-    def weights_path(self, step: int) -> Path:
+    def checkpoint_path(self, step: int) -> Path:
         return self.work / f"weights-{step}.safetensors"
 
-    def read(self) -> State | None:
-        """None if a run may start here. It changes nothing."""
+    def read(self) -> TrainerState | None:
+        """Returns None if a new run may start here. It writes nothing."""
         path = self.work / _STATE_FILE
         if path.exists():
             return _parse(path)
@@ -113,10 +116,10 @@ class Folder:
         return None
 
     @contextmanager
-    def claimed(
-        self, settings: Settings, design: Design, migrate: Callable[[State], None]
-    ) -> Iterator[State]:
-        """Keeps other runs out. The kernel lets go when this process dies."""
+    def locked(
+        self, settings: Settings, design: DrafterConfig, migrate: Callable[[TrainerState], None]
+    ) -> Iterator[TrainerState]:
+        """Keeps other runs out. The kernel releases the lock when this process dies."""
         self.read()
         try:
             self.work.mkdir(parents=True, exist_ok=True)
@@ -128,14 +131,14 @@ class Folder:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise SetupError(f"another train-draft is using --out {self.out}") from None
-            # The answers hold the prompts. Some shared file systems have no modes to set.
+            # The samples hold the user's prompts. Some shared file systems have no modes to set.
             with suppress(OSError):
                 os.fchmod(descriptor, os.fstat(descriptor).st_mode & ~0o077)
             if state := self.read():
                 migrate(state)
-            # One that has nothing to go on from must not stand in the way of a better command.
+            # A run that has produced nothing must not block a corrected command.
             if state is None or (state.settings != settings and not state.has_work):
-                state = State(settings, design)
+                state = TrainerState(settings, design)
             if state.training_from is None:
                 state.settings["--minutes"] = settings["--minutes"]
             self._check_settings(state.settings, settings)
@@ -143,23 +146,23 @@ class Folder:
         finally:
             os.close(descriptor)
 
-    def commit(self, state: State) -> None:
+    def commit(self, state: TrainerState) -> None:
         self.write(self.work / _STATE_FILE, _STATE.dump_json(state).decode())
         needed = {shard_path(self.work, shard.number) for shard in state.shards}
         if state.saved_step is not None:
-            needed.add(self.weights_path(state.saved_step))
+            needed.add(self.checkpoint_path(state.saved_step))
         for path in self.work.iterdir():
-            if path not in needed and _OURS.fullmatch(path.name):
+            if path not in needed and _WORK_FILES.fullmatch(path.name):
                 path.unlink()
 
-    def write_curve(self, curve: list[Point]) -> None:
-        rows = [_COLUMNS, *([getattr(point, name) for name in _COLUMNS] for point in curve)]
+    def write_curve(self, curve: list[Evaluation]) -> None:
+        rows = [tuple(column.name for column in fields(Evaluation)), *map(astuple, curve)]
         lines = (",".join("" if cell is None else str(cell) for cell in row) for row in rows)
         self.write(self.out / CURVE_FILE, "\n".join(lines))
 
     def write(self, path: Path, text: str) -> None:
         try:
-            with replacing(path, self.work) as partial:
+            with atomic_write(path, self.work) as partial:
                 partial.write_text(f"{text}\n", encoding="utf-8")
         except OSError as error:
             raise SetupError(f"cannot write {path}: {error.strerror}") from error
@@ -184,7 +187,7 @@ def _change(flag: str, before: object, now: object) -> str:
     return f"{flag} {before} (now {now})"
 
 
-def _parse(path: Path) -> State:
+def _parse(path: Path) -> TrainerState:
     try:
         content = json.loads(path.read_bytes())
         version = content.get("version") if isinstance(content, dict) else None
@@ -194,6 +197,6 @@ def _parse(path: Path) -> State:
             )
         if version is not None:
             return _STATE.validate_python(content)
-    except (ValueError, ValidationError):
+    except ValueError:
         pass
     raise SetupError(f"{path} is damaged, or not from train-draft; give a new --out")

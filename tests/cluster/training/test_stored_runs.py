@@ -18,7 +18,7 @@ from tests.support.tiny_families import SETTINGS, settings_of
 from truedraft_cluster.training import version_1
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.run import prepare, train
-from truedraft_cluster.training.state import VERSION, Folder
+from truedraft_cluster.training.state import VERSION, OutputDir
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.checkpoint import check_pair, open_checkpoint, parse_config
 from truedraft_workers.loader.fingerprint import digest_of
@@ -57,7 +57,7 @@ def resume(target, run):
     options = TrainingOptions(str(target), out, threads=1, device="cpu", **OPTIONS | RUNS[run])
     said = []
     train(options, *prepare(options, PROMPTS), said.append, 0, lambda: 0)
-    return Folder(out), said
+    return OutputDir(out), said
 
 
 @pytest.mark.parametrize("run", RUNS)

@@ -1,1 +1,1 @@
-"""Trains a block drafter on what the target answers. Torch does this arithmetic, not our ops."""
+"""Trains a block drafter on the target's answers, in plain torch instead of our own ops."""

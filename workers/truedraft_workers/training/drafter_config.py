@@ -1,6 +1,6 @@
-"""The shape of a new drafter, or of one to go on from.
+"""Chooses the shape of the drafter to train, and writes its `config.json`.
 
-A drafter's `config.json`: z-lab's for DFlash, and that of speculators for the rest.
+The layout of that file is z-lab's for DFlash where it fits, and otherwise that of speculators.
 """
 
 import os
@@ -12,22 +12,27 @@ from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig
 from truedraft_workers.config.drafter import BlockMask, DFlashConfig, OwnVocabulary
 from truedraft_workers.loader.hub import CONFIG_FILE
 from truedraft_workers.models.hf_config import Fields
-from truedraft_workers.training.job import Design
+from truedraft_workers.training.job import DrafterConfig
 from truedraft_workers.utils.startup import SetupError
 
+DEFAULT_WIDTH = 8
 
-def needs_speculators_layout(dflash: DFlashConfig) -> bool:
-    """z-lab's has no id for the embedding."""
+_LARGE_HIDDEN_SIZE = 2048
+"""From this size on, a drafter has the published shape. Smaller ones often train on a CPU."""
+
+
+def _needs_speculators_layout(dflash: DFlashConfig) -> bool:
+    """z-lab's layout has no layer id for the embedding."""
     return dflash.kind == "dspark" or dflash.sample_from_anchor or 0 in dflash.taps
 
 
-def config_of(design: Design, target: Checkpoint) -> dict[str, object]:
-    dflash = design.dflash
-    if needs_speculators_layout(dflash):
-        return _speculators(design, target)
+def to_hf_config(drafter: DrafterConfig, target: Checkpoint) -> dict[str, object]:
+    dflash = drafter.dflash
+    if _needs_speculators_layout(dflash):
+        return _speculators(drafter, target)
     return {
         "architectures": ["DFlashDraftModel"],
-        **_layers(design.config),
+        **_layers(drafter.config),
         "block_size": dflash.block_size,
         "num_target_layers": dflash.num_target_layers,
         "dflash_config": {
@@ -38,8 +43,8 @@ def config_of(design: Design, target: Checkpoint) -> dict[str, object]:
     }
 
 
-def _speculators(design: Design, target: Checkpoint) -> dict[str, object]:
-    dflash = design.dflash
+def _speculators(drafter: DrafterConfig, target: Checkpoint) -> dict[str, object]:
+    dflash = drafter.dflash
     is_dspark = dflash.kind == "dspark"
     heads = {
         "markov_rank": dflash.markov_rank,
@@ -62,12 +67,12 @@ def _speculators(design: Design, target: Checkpoint) -> dict[str, object]:
             ],
             "verifier": {"name_or_path": name, "architectures": list(architectures)},
         },
-        "transformer_layer_config": _layers(design.config),
+        "transformer_layer_config": _layers(drafter.config),
         "dtype": "bfloat16",
         "block_size": dflash.block_size,
         "mask_token_id": dflash.mask_token_id,
         "aux_hidden_state_layer_ids": list(dflash.taps),
-        "draft_vocab_size": design.config.vocab_size,
+        "draft_vocab_size": drafter.config.vocab_size,
         # Readers disagree on the default.
         "sample_from_anchor": dflash.sample_from_anchor,
         **(heads if is_dspark else {}),
@@ -97,19 +102,13 @@ def _layers(config: DecoderConfig) -> dict[str, object]:
     }
 
 
-DEFAULT_WIDTH = 8
-
-_LARGE_HIDDEN_SIZE = 2048
-"""From here on, a drafter has the published shape. Smaller ones are likely to train on a CPU."""
-
-
-def new_design(
+def new_drafter_config(
     target: Checkpoint,
     tokenizer: PreTrainedTokenizerFast,
     dspark: bool,
     width: int | None,
     layers: int | None,
-) -> Design:
+) -> DrafterConfig:
     own = target.config
     is_large = own.hidden_size >= _LARGE_HIDDEN_SIZE
     config = DecoderConfig(
@@ -136,11 +135,11 @@ def new_design(
         num_target_layers=own.num_hidden_layers,
         sample_from_anchor=dspark,
     )
-    return Design(config, _with_heads(dflash, config) if dspark else dflash)
+    return DrafterConfig(config, _with_heads(dflash, config) if dspark else dflash)
 
 
-def continued_design(target: Checkpoint, init: Checkpoint, kind: str | None) -> Design:
-    """`dspark` adds its heads to a DFlash drafter."""
+def drafter_config_from(target: Checkpoint, init: Checkpoint, kind: str | None) -> DrafterConfig:
+    """Takes the shape of `init`. The kind `dspark` adds its heads to a DFlash drafter."""
     dflash = init.dflash
     if dflash is None or init.kind not in ("dflash", "dspark"):
         raise SetupError(f"--init needs a DFlash or DSpark drafter, and {init.name} is neither")
@@ -163,12 +162,12 @@ def continued_design(target: Checkpoint, init: Checkpoint, kind: str | None) -> 
     dflash = replace(dflash, num_target_layers=target.config.num_hidden_layers)
     if kind == "dspark" and init.kind == "dflash":
         dflash = _with_heads(dflash, config)
-    if needs_speculators_layout(dflash) and dflash.num_target_layers in dflash.taps:
+    if _needs_speculators_layout(dflash) and dflash.num_target_layers in dflash.taps:
         raise SetupError(
             f"--init {init.name} taps the last layer after the final norm, "
             "which the result's layout (that of speculators) cannot express"
         )
-    return Design(config, dflash)
+    return DrafterConfig(config, dflash)
 
 
 def _with_heads(dflash: DFlashConfig, config: DecoderConfig) -> DFlashConfig:
@@ -177,14 +176,14 @@ def _with_heads(dflash: DFlashConfig, config: DecoderConfig) -> DFlashConfig:
 
 
 def _taps(layers: int, count: int) -> tuple[int, ...]:
-    """Never the last state: engines disagree on whether that has passed the final norm."""
+    """Leaves out the last state, since engines disagree on whether it is after the final norm."""
     last = max(1, layers - 1)
     first = min(2, max(1, layers - 2))
     return tuple(sorted({round(first + i * (last - first) / (count - 1)) for i in range(count)}))
 
 
 def _mask_token(target: Checkpoint, tokenizer: PreTrainedTokenizerFast) -> int:
-    """One that text is unlikely to hold. A clash would cost a little acceptance, and no more."""
+    """Picks a token that text is unlikely to hold. A clash only costs a little acceptance."""
     size, template = target.config.vocab_size, str(tokenizer.chat_template)
     spare = [
         token_id

@@ -1,4 +1,4 @@
-"""The target answers prompts in a continuous batch, and its tapped states are kept."""
+"""Generates samples: the target answers prompts in a continuous batch, and its states are kept."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -21,19 +21,19 @@ from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence, pag
 from truedraft_workers.protocol.rank_config import Cores, Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.sampling.sampler import Pick
-from truedraft_workers.training.data import Answer
-from truedraft_workers.training.job import Question
+from truedraft_workers.training.data import Sample
+from truedraft_workers.training.job import Prompt
 from truedraft_workers.utils.startup import SetupError
 
 
 @dataclass(eq=False)
-class _Open:
-    question: Question
+class _Sequence:
+    prompt: Prompt
     pages: list[int]
     slot: int
     tokens: list[int]
     states: NDArray[np.uint16]
-    """The bits of bf16, in numpy, which wakes no threads to copy them."""
+    """The bits of bf16 values. Unlike torch, numpy wakes no threads to copy them."""
     processed: int = 0
     choices: list[list[Pick]] = field(default_factory=list)
 
@@ -41,9 +41,9 @@ class _Open:
         slots = Recurrence(self.slot if self.processed else NO_SLOT, self.slot)
         return CacheState(tuple(self.pages), self.processed, recurrence=slots)
 
-    def answer(self) -> Answer:
+    def sample(self) -> Sample:
         padded = [[*picks, *[Pick(0, 0.0)] * PICK_CHOICES][:PICK_CHOICES] for picks in self.choices]
-        return Answer(
+        return Sample(
             tokens=torch.tensor(self.tokens),
             states=torch.from_numpy(self.states[: self.processed]).view(torch.bfloat16),
             choices=torch.tensor([[pick.token for pick in picks] for picks in padded]),
@@ -51,8 +51,8 @@ class _Open:
         )
 
 
-class Answerer:
-    """Greedy. A question holds the pages for its longest answer, so none is ever preempted."""
+class SampleGenerator:
+    """Decodes greedily. A sequence holds the pages for its full length, so none is preempted."""
 
     def __init__(
         self, target: Checkpoint, taps: Sequence[int], limits: Limits, cores: Cores, isa: str | None
@@ -62,54 +62,54 @@ class Answerer:
         self._target = target
         self._limits = limits
         self._free_pages = list(range(limits.pages))
-        self._waiting: deque[Question] = deque()
-        self._open: list[_Open] = []
+        self._waiting: deque[Prompt] = deque()
+        self._running: list[_Sequence] = []
 
-    def ask(self, questions: Iterable[Question]) -> None:
-        self._waiting += questions
+    def add_prompts(self, prompts: Iterable[Prompt]) -> None:
+        self._waiting += prompts
 
-    def work(self, is_over: Callable[[], bool], most_bytes: int) -> dict[Question, Answer]:
-        """Returns early with that many bytes of answers, or when the batch needs more questions."""
-        done: dict[Question, Answer] = {}
+    def generate(self, should_stop: Callable[[], bool], max_bytes: int) -> dict[Prompt, Sample]:
+        """Returns early with that many bytes of samples, or when the batch needs more prompts."""
+        done: dict[Prompt, Sample] = {}
         more_may_come = bool(self._waiting)
-        while self._waiting or self._open:
+        while self._waiting or self._running:
             self._admit()
             for each in self._run_pass():
-                done[each.question] = answer = self._close(each)
-                most_bytes -= answer.nbytes
-            starves = more_may_come and not self._waiting
-            if starves or most_bytes <= 0 or is_over():
+                done[each.prompt] = sample = self._finish(each)
+                max_bytes -= sample.nbytes
+            needs_prompts = more_may_come and not self._waiting
+            if needs_prompts or max_bytes <= 0 or should_stop():
                 break
         return done
 
-    def cut_short(self) -> dict[Question, Answer]:
-        """Ends the answers that have begun. What they have so far is as good as any."""
-        begun = [each for each in self._open if len(each.choices) > 1]
-        return {each.question: self._close(each) for each in begun}
+    def truncate(self) -> dict[Prompt, Sample]:
+        """Ends the answers that have begun, since part of an answer is still a good sample."""
+        begun = [each for each in self._running if len(each.choices) > 1]
+        return {each.prompt: self._finish(each) for each in begun}
 
     def _admit(self) -> None:
-        while self._waiting and len(self._open) < self._limits.sequences:
-            question = self._waiting[0]
-            count = pages_for(question.longest)
+        while self._waiting and len(self._running) < self._limits.sequences:
+            prompt = self._waiting[0]
+            count = pages_for(prompt.max_length)
             if count > len(self._free_pages):
                 return
             pages, self._free_pages = self._free_pages[:count], self._free_pages[count:]
-            states = np.empty((question.longest, self._runner.tapped.width), np.uint16)
-            slot = min({*range(self._limits.sequences)} - {each.slot for each in self._open})
-            self._open.append(
-                _Open(self._waiting.popleft(), pages, slot, [*question.tokens], states)
+            states = np.empty((prompt.max_length, self._runner.tapped.width), np.uint16)
+            slot = min({*range(self._limits.sequences)} - {each.slot for each in self._running})
+            self._running.append(
+                _Sequence(self._waiting.popleft(), pages, slot, [*prompt.tokens], states)
             )
 
-    def _close(self, each: _Open) -> Answer:
-        self._open.remove(each)
+    def _finish(self, each: _Sequence) -> Sample:
+        self._running.remove(each)
         self._free_pages[:0] = each.pages
-        return each.answer()
+        return each.sample()
 
-    def _run_pass(self) -> list[_Open]:
-        """Returns those that have ended."""
+    def _run_pass(self) -> list[_Sequence]:
+        """Returns the sequences that have finished."""
         feed, rows, sampled = Feed(), {}, []
         prefill_left = self._limits.prefill_tokens
-        for each in self._open:
+        for each in self._running:
             new = each.tokens[each.processed :]
             if not each.choices:
                 new = new[:prefill_left]
@@ -130,7 +130,7 @@ class Answerer:
             each.tokens.append(picks[0].token)
             each.choices.append(picks)
         eos = self._target.generation.eos_token_ids
-        return [e for e in sampled if e.tokens[-1] in eos or len(e.tokens) == e.question.longest]
+        return [e for e in sampled if e.tokens[-1] in eos or len(e.tokens) == e.prompt.max_length]
 
 
 def _bf16_bits(values: NDArray[np.float32]) -> NDArray[np.uint16]:

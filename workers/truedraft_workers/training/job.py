@@ -1,5 +1,11 @@
-"""What a training worker is told, and what it reports. Importing this does not import torch."""
+"""The messages and files that pass between `train-draft` and its workers.
 
+Every command imports this module, so it must not import torch.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,8 +18,8 @@ Device = Literal["auto", "cpu", "cuda"]
 
 
 @dataclass(frozen=True)
-class Design:
-    """The drafter to train."""
+class DrafterConfig:
+    """The shape of the drafter to train. Its field names are stored in `state.json`."""
 
     config: DecoderConfig
     dflash: DFlashConfig
@@ -21,64 +27,85 @@ class Design:
 
 @dataclass(frozen=True)
 class Job:
-    """For the workers of one host, where its paths hold."""
+    """What the workers of one host are to do. Its paths are those of that host."""
 
     target: Checkpoint
     init: Checkpoint | None
-    design: Design
+    drafter: DrafterConfig
     seed: int
     limits: Limits
-    """Of the batch that answers."""
+    """The limits of the batch in which the target generates samples."""
     cores: Cores
     on_gpu: bool = False
     isa: str | None = None
     workers: int = 1
-    """On each host."""
+    """The number of workers on each host."""
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A worker's place among the others."""
+class WorkerContext:
+    """A worker's place in its group."""
 
-    index: int = 0
-    size: int = 1
+    rank: int = 0
+    world_size: int = 1
     address: str = ""
-    """Its host's, and the only one that it listens on."""
+    """The address of the worker's host, and the only one that the worker listens on."""
     store: RendezvousStore | None = None
 
 
 @dataclass(frozen=True)
-class Question:
+class Prompt:
     index: int
     tokens: tuple[int, ...]
-    longest: int
+    max_length: int
     """The most tokens of prompt plus answer."""
     held_out: bool = False
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A file of answers."""
+    """A file of samples. Its field names are stored in `state.json`."""
 
     number: int
     held_out: bool
     answers: int
     tokens: int
-    """Those of the answers, without their prompts."""
+    """The number of generated tokens, without the prompts."""
     size_bytes: int
 
 
 @dataclass(frozen=True)
-class Harvest:
-    ended: tuple[int, ...]
-    """The indices of questions. An answer of one token teaches nothing, and is in no shard."""
+class GenerationResult:
+    finished: tuple[int, ...]
+    """The indices of the prompts. An answer of one token has no labels, and is in no shard."""
     shards: tuple[Shard, ...]
 
 
 def stop_path(folder: Path) -> Path:
-    """While it exists, workers hand in the answers that have ended, and do not go on."""
+    """While it exists, workers stop generating and return the samples that are finished."""
     return folder / "stop.partial"
 
 
 def shard_path(folder: Path, number: int) -> Path:
     return folder / f"answers-{number}.safetensors"
+
+
+@contextmanager
+def atomic_write(path: Path, scratch: Path) -> Iterator[Path]:
+    """Yields a file in `scratch` that then replaces `path`, so a kill never leaves half a file."""
+    partial = scratch / f"{path.name}.partial"
+    try:
+        yield partial
+        _fsync(partial)
+        partial.replace(path)
+        _fsync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

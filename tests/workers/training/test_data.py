@@ -4,13 +4,13 @@ import random
 import pytest
 import torch
 
-from truedraft_workers.training.data import Answer, pick_anchors
+from truedraft_workers.training.data import Sample, pick_anchors
 
 
 def picked_from(prompt_tokens, answer_tokens, rows):
     nothing, choices = torch.empty(0), torch.zeros(answer_tokens, 4)
-    answer = Answer(torch.zeros(prompt_tokens + answer_tokens), nothing, choices, nothing)
-    return pick_anchors(itertools.repeat(answer), rows, 7, random.Random(0))
+    sample = Sample(torch.zeros(prompt_tokens + answer_tokens), nothing, choices, nothing)
+    return pick_anchors(itertools.repeat(sample), rows, 7, random.Random(0))
 
 
 def test_ordinary_answers_fill_a_pass():

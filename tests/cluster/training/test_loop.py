@@ -9,9 +9,9 @@ import pytest
 from tests.support.tiny import save_tiny
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.run import prepare, train
-from truedraft_cluster.training.state import Folder
+from truedraft_cluster.training.state import OutputDir
 from truedraft_workers.loader.checkpoint import open_checkpoint
-from truedraft_workers.training.generation import Answerer
+from truedraft_workers.training.generation import SampleGenerator
 from truedraft_workers.training.worker import Worker
 from truedraft_workers.utils.startup import SetupError
 
@@ -36,21 +36,21 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now, self.kill_at, self.rates, self.stored = 0.0, None, [], []
         self.load_seconds = 0
-        step, answer = Worker.step, Worker.answer
+        step, generate = Worker.step, Worker.generate
 
         def timed_step(worker, number, rate, shards):
             self.rates.append(rate)
             self.advance(1)
             return step(worker, number, rate, shards) if number < 3 else 1.0
 
-        def timed_answer(worker, questions, seconds, *others):
-            harvest = answer(worker, questions, 1e6, *others)
+        def timed_generate(worker, prompts, seconds, *others):
+            result = generate(worker, prompts, 1e6, *others)
             self.stored.append(sum(f.stat().st_size for f in self.out.glob("*/answers-*")))
             self.advance(10)
-            return harvest
+            return result
 
         monkeypatch.setattr(Worker, "step", timed_step)
-        monkeypatch.setattr(Worker, "answer", timed_answer)
+        monkeypatch.setattr(Worker, "generate", timed_generate)
 
     def advance(self, seconds):
         self.now += seconds
@@ -62,10 +62,10 @@ class Clock:
         options = TrainingOptions(
             str(target), out, max_tokens=4, threads=1, device="cpu", **options
         )
-        job, questions = prepare(options, [("", f"Question {n}") for n in range(count)])
+        job, prompts = prepare(options, [("", f"Question {n}") for n in range(count)])
         started_at = self.now
         self.advance(self.load_seconds)
-        return train(options, job, questions, lambda _: None, started_at, lambda: self.now)
+        return train(options, job, prompts, lambda _: None, started_at, lambda: self.now)
 
     def train_until_killed(self, seconds, *arguments, **options):
         self.kill_at = seconds
@@ -80,15 +80,15 @@ def test_the_budget_counts_answering_and_earlier_processes(target, out, monkeypa
     clock.train(target, out, 12, minutes=2)
     # The last few seconds before a kill are not on record.
     assert 119 <= clock.now <= 125
-    assert 119 <= Folder(out).read().seconds <= 120
+    assert 119 <= OutputDir(out).read().seconds <= 120
     assert clock.rates[-1] < max(clock.rates) / 10
 
 
 def test_new_answers_replace_old_ones_within_the_disk_limit(target, out, monkeypatch):
     clock, limit = Clock(monkeypatch), 4 << 20
-    monkeypatch.setattr("truedraft_cluster.training.session.HELD_OUT", 2)
+    monkeypatch.setattr("truedraft_cluster.training.dataset._MAX_HELD_OUT", 2)
     clock.train(target, out, 3000, minutes=10, disk_gib=limit / 2**30)
-    state = Folder(out).read()
+    state = OutputDir(out).read()
     sizes = [after - before for before, after in itertools.pairwise(clock.stored)]
     assert len(sizes) * max(sizes) > 2 * limit
     assert max(clock.stored) < 1.15 * limit
@@ -100,11 +100,11 @@ def test_answering_takes_its_share_of_what_loading_has_left(target, out, monkeyp
     clock = Clock(monkeypatch)
     clock.load_seconds = 200
     clock.train(target, out, 3000, minutes=5)
-    assert Folder(out).read().answering_seconds == 30
+    assert OutputDir(out).read().answering_seconds == 30
     assert len(clock.rates) >= 68
 
 
-def test_a_run_without_time_to_learn_keeps_its_answers(target, out, monkeypatch):
+def test_a_run_without_time_to_train_keeps_its_answers(target, out, monkeypatch):
     clock = Clock(monkeypatch)
     clock.load_seconds = 45
     with pytest.raises(SetupError, match="--minutes 1 ran out before the first step"):
@@ -122,22 +122,22 @@ def test_a_run_that_ends_in_its_warm_up_says_so(target, out, monkeypatch, caplog
     assert ("learnt next to nothing" in caplog.text) == warns
 
 
-def test_every_point_is_measured_on_the_same_answers(target, out, monkeypatch):
-    clock, judged, evaluate = Clock(monkeypatch), [], Worker.evaluate
+def test_every_evaluation_uses_the_same_samples(target, out, monkeypatch):
+    clock, evaluated, evaluate = Clock(monkeypatch), [], Worker.evaluate
 
     def watched(worker, shards):
-        judged.append(shards)
+        evaluated.append(shards)
         return evaluate(worker, shards)
 
     monkeypatch.setattr(Worker, "evaluate", watched)
-    monkeypatch.setattr("truedraft_cluster.training.session._HELD_OUT_EVERY", 64)
+    monkeypatch.setattr("truedraft_cluster.training.dataset._HELD_OUT_EVERY", 64)
     clock.train(target, out, 3000, minutes=10, disk_gib=1 / 1024)
-    curve = Folder(out).read().curve
+    curve = OutputDir(out).read().curve
     assert curve[0].answer_tokens < curve[-1].answer_tokens
-    assert len(judged) > 2 and all(shards == judged[0] for shards in judged)
+    assert len(evaluated) > 2 and all(shards == evaluated[0] for shards in evaluated)
 
 
-def test_a_run_keeps_its_design_when_the_defaults_change(target, out, monkeypatch):
+def test_a_run_keeps_its_shape_when_the_defaults_change(target, out, monkeypatch):
     clock = Clock(monkeypatch)
     clock.train_until_killed(30, target, out, 12, minutes=1)
     monkeypatch.setattr("truedraft_workers.training.drafter_config.DEFAULT_WIDTH", 3)
@@ -146,24 +146,24 @@ def test_a_run_keeps_its_design_when_the_defaults_change(target, out, monkeypatc
 
 
 def test_ctrl_c_keeps_the_answers_that_have_ended(target, out, monkeypatch):
-    ended, run_pass = [], Answerer._run_pass
+    ended, run_pass = [], SampleGenerator._run_pass
 
-    def interrupted(answerer):
+    def interrupted(generator):
         if ended:
             os.kill(os.getpid(), signal.SIGINT)
-        ended.extend(news := run_pass(answerer))
+        ended.extend(news := run_pass(generator))
         return news
 
-    monkeypatch.setattr(Answerer, "_run_pass", interrupted)
+    monkeypatch.setattr(SampleGenerator, "_run_pass", interrupted)
     with pytest.raises(KeyboardInterrupt):
         Clock(monkeypatch).train(target, out, 200, minutes=2)
-    state = Folder(out).read()
+    state = OutputDir(out).read()
     assert 0 < state.answers == len(ended) < 64
     assert sum(shard.answers for shard in state.shards) == len(ended)
 
-    monkeypatch.setattr(Answerer, "_run_pass", run_pass)
+    monkeypatch.setattr(SampleGenerator, "_run_pass", run_pass)
     options = TrainingOptions(str(target), out, max_tokens=4, threads=1, device="cpu", minutes=2)
     prompts = [("", f"Question {n}") for n in range(200)]
     clock = itertools.count().__next__
     train(options, *prepare(options, prompts), lambda _: None, 0, clock)
-    assert Folder(out).read().answers == 200
+    assert OutputDir(out).read().answers == 200

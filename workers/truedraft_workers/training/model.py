@@ -1,9 +1,4 @@
-"""DFlash and DSpark in plain torch. Attributes are named after a checkpoint's tensors.
-
-The weights that training starts from.
-"""
-
-from collections.abc import Iterable
+"""DFlash and DSpark in plain torch. Attributes are named after a checkpoint's tensors."""
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +7,16 @@ from torch.nn import functional
 from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig
 from truedraft_workers.config.drafter import DFlashConfig
 from truedraft_workers.loader.reader import ShardReader
-from truedraft_workers.training.data import Answer, Blocks
+from truedraft_workers.training.data import Batch
 
-Turn = tuple[Tensor, Tensor]
+_OUTPUT_GAIN = 0.3
+_NORM_GAIN = 0.2
+
+Rope = tuple[Tensor, Tensor]
 """Rope's factors for each row, [rows, 1, head size]: of a head, and of its halves swapped."""
 
 
-class Network(nn.Module):
+class DraftModel(nn.Module):
     tap_scale: Tensor
     """Evens out the states, some of whose channels are huge. Saving folds it into `fc`."""
 
@@ -35,22 +33,22 @@ class Network(nn.Module):
         inputs = hidden + rank if dflash.confidence_reads_markov else hidden
         self.confidence_head = _ConfidenceHead(inputs) if dflash.confidence_head else None
 
-    def forward(self, blocks: Blocks, embedding: Tensor) -> Tensor:
+    def forward(self, batch: Batch, embedding: Tensor) -> Tensor:
         """The normed state of each draft's row, as [blocks, drafts, hidden]."""
-        fused = functional.linear(blocks.states.to(embedding.dtype), self._fc_weight())
+        fused = functional.linear(batch.states.to(embedding.dtype), self._fc_weight())
         context = self.hidden_norm(fused).to(embedding.dtype)
-        turns = self._turn(blocks.state_positions), self._turn(blocks.positions.flatten())
-        x = embedding[blocks.tokens.flatten()].float()
+        ropes = self._rope(batch.state_positions), self._rope(batch.positions.flatten())
+        x = embedding[batch.tokens.flatten()].float()
         for layer in self.layers:
-            x = layer(x, context, turns, blocks)
-        rows = x.unflatten(0, blocks.tokens.shape)
+            x = layer(x, context, ropes, batch)
+        rows = x.unflatten(0, batch.tokens.shape)
         normed: Tensor = self.norm(rows if self.dflash.sample_from_anchor else rows[:, 1:])
         return normed
 
     def logits(
         self, states: Tensor, previous: Tensor, head: Tensor, ids: Tensor | None = None
     ) -> Tensor:
-        """Of these token ids, or of all."""
+        """Returns the logits of these token ids, or of the whole vocabulary."""
         columns = slice(None) if ids is None else ids
         logits = functional.linear(states, head[columns])
         if markov := self.markov_head:
@@ -60,7 +58,7 @@ class Network(nn.Module):
         return logits
 
     def confidence(self, states: Tensor, previous: Tensor) -> Tensor | None:
-        """The logit of being accepted. Learning it changes nothing but its own head."""
+        """The logit of being accepted. Its gradient reaches only its own head."""
         if self.confidence_head is None:
             return None
         if self.markov_head and self.dflash.confidence_reads_markov:
@@ -68,14 +66,14 @@ class Network(nn.Module):
         logit: Tensor = self.confidence_head.proj(states.detach())
         return logit.squeeze(-1).float()
 
-    def published(self) -> dict[str, Tensor]:
+    def export_weights(self) -> dict[str, Tensor]:
         tensors = dict(self.named_parameters()) | {"fc.weight": self._fc_weight()}
         return {name: tensor.detach().bfloat16() for name, tensor in tensors.items()}
 
     def _fc_weight(self) -> Tensor:
         return self.fc.weight * self.tap_scale
 
-    def _turn(self, positions: Tensor) -> Turn:
+    def _rope(self, positions: Tensor) -> Rope:
         size = self.config.head_dim
         exponents = torch.arange(0, size, 2, device=positions.device) / size
         angles = positions[:, None, None] * self.config.rope_theta**-exponents
@@ -91,10 +89,8 @@ class _Layer(nn.Module):
         self.post_attention_layernorm = _Norm(config.hidden_size, config)
         self.mlp = _Mlp(config)
 
-    def forward(
-        self, x: Tensor, context: Tensor, turns: tuple[Turn, Turn], blocks: Blocks
-    ) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x).to(context.dtype), context, turns, blocks)
+    def forward(self, x: Tensor, context: Tensor, ropes: tuple[Rope, Rope], batch: Batch) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x).to(context.dtype), context, ropes, batch)
         out: Tensor = x + self.mlp(self.post_attention_layernorm(x).to(context.dtype))
         return out
 
@@ -110,28 +106,26 @@ class _Attention(nn.Module):
         self.q_norm = _Norm(self._size, config)
         self.k_norm = _Norm(self._size, config)
 
-    def forward(
-        self, x: Tensor, context: Tensor, turns: tuple[Turn, Turn], blocks: Blocks
-    ) -> Tensor:
-        context_turn, turn = turns
-        sizes = [group.rows for group in blocks.groups]
-        queries = _rotate(self.q_norm(self._heads(self.q_proj(x))), turn).to(x.dtype).split(sizes)
-        before = [each.split(blocks.lengths) for each in self._keys_values(context, context_turn)]
-        own = [each.split(sizes) for each in self._keys_values(x, turn)]
+    def forward(self, x: Tensor, context: Tensor, ropes: tuple[Rope, Rope], batch: Batch) -> Tensor:
+        context_rope, rope = ropes
+        sizes = [group.rows for group in batch.groups]
+        queries = _rotate(self.q_norm(self._heads(self.q_proj(x))), rope).to(x.dtype).split(sizes)
+        before = [each.split(batch.lengths) for each in self._keys_values(context, context_rope)]
+        own = [each.split(sizes) for each in self._keys_values(x, rope)]
         mixed = []
-        for index, group in enumerate(blocks.groups):
-            rows, columns = group.sees.shape
+        for index, group in enumerate(batch.groups):
+            rows, columns = group.mask.shape
             keys, values = (
-                _padded(columns, old[group.answer][: group.context], new[index])
+                _padded(columns, old[group.sample][: group.context], new[index])
                 for old, new in zip(before, own, strict=True)
             )
-            padded = _attend(_padded(rows, queries[index]), keys, values, group.sees)
+            padded = _attend(_padded(rows, queries[index]), keys, values, group.mask)
             mixed.append(padded[: group.rows])
         out: Tensor = self.o_proj(torch.cat(mixed).flatten(1))
         return out
 
-    def _keys_values(self, x: Tensor, turn: Turn) -> tuple[Tensor, Tensor]:
-        keys = _rotate(self.k_norm(self._heads(self.k_proj(x))), turn)
+    def _keys_values(self, x: Tensor, rope: Rope) -> tuple[Tensor, Tensor]:
+        keys = _rotate(self.k_norm(self._heads(self.k_proj(x))), rope)
         return keys.to(x.dtype), self._heads(self.v_proj(x))
 
     def _heads(self, x: Tensor) -> Tensor:
@@ -143,22 +137,22 @@ def _padded(rows: int, *parts: Tensor) -> Tensor:
     return torch.cat([*parts, zeros])
 
 
-def _rotate(x: Tensor, turn: Turn) -> Tensor:
-    return torch.addcmul(x * turn[0], x.roll(x.shape[-1] // 2, dims=-1), turn[1])
+def _rotate(x: Tensor, rope: Rope) -> Tensor:
+    return torch.addcmul(x * rope[0], x.roll(x.shape[-1] // 2, dims=-1), rope[1])
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, sees: Tensor) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """All are [rows, heads, head size]."""
     q, k, v = (each.transpose(0, 1) for each in (queries, keys, values))
     if q.device.type != "cpu" or q.dtype != torch.bfloat16:
         mixed = functional.scaled_dot_product_attention(
-            q[None], k[None], v[None], sees, enable_gqa=True
+            q[None], k[None], v[None], mask, enable_gqa=True
         )
         return mixed[0].transpose(0, 1)
-    # There, the fused kernel takes over twice as long.
+    # In bf16 on a CPU, the fused kernel takes over twice as long.
     heads, rows, size = q.shape
     scores = q.mul(size**-0.5).reshape(len(k), -1, size) @ k.mT
-    hidden = torch.zeros_like(sees, dtype=q.dtype).masked_fill_(~sees, -torch.inf)
+    hidden = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
     weights = (scores.view(heads, rows, -1) + hidden).softmax(dim=-1)
     return (weights.view_as(scores) @ v).view_as(q).transpose(0, 1)
 
@@ -205,43 +199,28 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 
 
-_OUTPUT_GAIN = 0.3
-_NORM_GAIN = 0.2
-
-
-def survey(answers: Iterable[Answer], vocab_size: int) -> tuple[Tensor, Tensor]:
-    """How often each token occurs, and the scale that gives each channel of the taps size 1."""
-    counts, squares = torch.zeros(vocab_size), []
-    for answer in answers:
-        counts += torch.bincount(answer.tokens, minlength=vocab_size)
-        # The first position's state is far larger than any other's.
-        squares.append(answer.states[1:].float().square().mean(dim=0))
-    mean = torch.stack(squares).mean(dim=0)
-    return counts, (mean + 1e-4 * mean.median() + 1e-12).rsqrt()
-
-
 @torch.no_grad()
-def start_afresh(network: Network, tap_scale: Tensor, target: Checkpoint) -> None:
-    network.tap_scale.copy_(tap_scale)
+def init_weights(model: DraftModel, tap_scale: Tensor, target: Checkpoint) -> None:
+    model.tap_scale.copy_(tap_scale)
     # The head expects these proportions. At full size, random states give it huge logits.
     offset = 0.0 if target.stack.plain_final_norm else target.stack.norm_offset
-    network.norm.weight.copy_((read_weight(target, "model.norm.weight") + offset) * _NORM_GAIN)
-    for name, parameter in network.named_parameters():
+    model.norm.weight.copy_((read_weight(target, "model.norm.weight") + offset) * _NORM_GAIN)
+    for name, parameter in model.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             parameter.mul_(_OUTPUT_GAIN)
 
 
 @torch.no_grad()
-def start_from(network: Network, tap_scale: Tensor, init: Checkpoint) -> None:
-    """It then computes what `init` does. A Markov head that `init` lacks adds zero."""
-    for name, parameter in network.named_parameters():
+def load_weights(model: DraftModel, tap_scale: Tensor, init: Checkpoint) -> None:
+    """The model then computes what `init` does. A Markov head that `init` lacks adds zero."""
+    for name, parameter in model.named_parameters():
         if name in init.tensors:
             parameter.copy_(read_weight(init, name))
-    fc = network.fc.weight
-    # Steps have one size for all matrices, so this one must stay about as large as a new one.
+    fc = model.fc.weight
+    # Muon's updates have one size for all matrices, so `fc` must be about as large as a new one.
     size = (fc / tap_scale).square().sum(dim=1).mean().sqrt()
-    network.tap_scale.copy_(tap_scale * (size if size > 0 else 1))
-    fc.div_(network.tap_scale)
+    model.tap_scale.copy_(tap_scale * (size if size > 0 else 1))
+    fc.div_(model.tap_scale)
 
 
 def read_weight(checkpoint: Checkpoint, name: str) -> Tensor:
