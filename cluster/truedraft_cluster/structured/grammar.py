@@ -28,7 +28,7 @@ from truedraft_cluster.structured.syntax import (
     THINK_START,
     TO_SELF,
     TO_USER,
-    CallSyntax,
+    JsonSyntax,
     TagSyntax,
 )
 from truedraft_cluster.structured.tag_grammar import (
@@ -39,6 +39,10 @@ from truedraft_cluster.structured.tag_grammar import (
     literal,
 )
 from truedraft_cluster.structured.tools import Calls, arguments_schema, describe_parameters
+
+_WHITESPACE = r"/[ \t\r\n]*/"
+_GAP = rf"/[ \n]{{0,{len(ANSWER_GAP)}}}/"
+_ANY_OBJECT = read_schema({"type": "object"}, "an object", 0)
 
 
 class _MessageRules:
@@ -75,11 +79,6 @@ class _MessageRules:
         return f"{literal(f' {RECIPIENT}{recipient}')} {self._rules.marker(MESSAGE_BODY)} {body}"
 
 
-_WHITESPACE = r"/[ \t\r\n]*/"
-_GAP = rf"/[ \n]{{0,{len(ANSWER_GAP)}}}/"
-_ANY_OBJECT = read_schema({"type": "object"}, "an object", 0)
-
-
 @dataclass(frozen=True, slots=True)
 class Grammar:
     lark: str
@@ -88,7 +87,7 @@ class Grammar:
 
 
 def build_grammar(constraint: Constraint | None, shape: ReplyShape) -> Grammar | None:
-    """A comment above a rule says which part of the request it is, for error messages."""
+    """Returns None if the reply needs no grammar."""
     if constraint is None and not shape.guided:
         return None
     rules = Rules(shape.marker_ids)
@@ -147,11 +146,11 @@ class _Builder:
                 root = parse_json(text, what)
                 if not isinstance(root, dict) and root is not True:
                     raise InvalidRequestError(f"{what} must be a JSON object")
-                return (
-                    self._rules.json("answer", read_schema(root, what, len(text)), what, strict),
-                ) * 2
+                rule = self._rules.json("answer", read_schema(root, what, len(text)), what, strict)
+                return rule, rule
             case JsonObject():
-                return (self._rules.json("answer", _ANY_OBJECT, "JSON mode"),) * 2
+                rule = self._rules.json("answer", _ANY_OBJECT, "JSON mode")
+                return rule, rule
             case Regex(pattern):
                 answer = self._rules.add("ANSWER", _regex(pattern), "the regex")
                 self._rules.may_force &= not regex_forces_much(pattern)
@@ -190,11 +189,11 @@ class _Builder:
         syntax = calls.syntax
         call = self._call(calls)
         not_text = self._think_start()
-        if isinstance(syntax, CallSyntax) and not syntax.end:
+        if isinstance(syntax, JsonSyntax) and not syntax.end:
             not_text += [literal(syntax.name_head(tool.name)) for tool in calls.tools]
         text = self._rules.add("TEXT", _not_starting(ANY_TEXT, not_text, after=_WHITESPACE))
         marked = f"{self._rules.text_until('preface', text, syntax.start)} {call}"
-        if isinstance(syntax, CallSyntax) and not syntax.end:
+        if isinstance(syntax, JsonSyntax) and not syntax.end:
             bare = self._objects("bare", calls, syntax, lead=_GAP)
             return self._rules.add("reply", f"{text} | ({marked} | {bare}) {_more(calls, call)}")
         if calls.parallel:
@@ -210,7 +209,7 @@ class _Builder:
             repeat = "+" if calls.parallel and syntax.shares_markers else ""
             return f"{call}{repeat} {self._block_end(syntax)}"
         for index, tool in enumerate(calls.tools):
-            schema = arguments_schema(tool) if calls.holds(tool) else _ANY_OBJECT
+            schema = arguments_schema(tool) if calls.enforces_schema(tool) else _ANY_OBJECT
             self._rules.json(f"arguments_{index}", schema, describe_parameters(tool), tool.strict)
         call = self._objects("call", calls, syntax, lead=literal(syntax.padding))
         if syntax.end:
@@ -223,7 +222,7 @@ class _Builder:
             return literal("\n" + syntax.end)
         return rf'"\n" {self._rules.marker(syntax.end)}'
 
-    def _objects(self, name: str, calls: Calls, syntax: CallSyntax, lead: str) -> str:
+    def _objects(self, name: str, calls: Calls, syntax: JsonSyntax, lead: str) -> str:
         alternatives = []
         for index, tool in enumerate(calls.tools):
             head = f"{lead} {literal(syntax.head(tool.name))}"

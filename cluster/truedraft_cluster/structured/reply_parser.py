@@ -22,12 +22,14 @@ from truedraft_cluster.structured.syntax import (
     Marker,
     MarkerFinder,
 )
-from truedraft_cluster.structured.tool_parser import CallSplitter
+from truedraft_cluster.structured.tool_parser import ToolCallParser
 from truedraft_cluster.structured.tools import Calls, allowed_calls
 
 
 @dataclass(frozen=True, slots=True)
 class ReplyShape:
+    """What a reply may hold besides plain text. Its grammar and its parser both follow this."""
+
     reasoning: Reasoning = "none"
     calls: Calls | None = None
     constrained: bool = False
@@ -108,7 +110,7 @@ class _ChoiceParser:
         syntax = shape.reasoning_syntax
         self._finder = MarkerFinder(syntax.spelled_markers, syntax.marker_tokens)
         self._reasoning = splitter_for(syntax)
-        self._calls = shape.calls and CallSplitter(shape.calls, shape.constrained, call_id)
+        self._calls = shape.calls and ToolCallParser(shape.calls, shape.constrained, call_id)
         hidden = {
             id_: marker
             for marker, id_ in shape.marker_ids.items()

@@ -33,7 +33,7 @@ PARAMETER_NAME = r'[^<>"\n]{1,256}'
 
 
 @dataclass(frozen=True, slots=True)
-class CallSyntax:
+class JsonSyntax:
     """A call is a JSON object with a name and arguments."""
 
     start: str
@@ -106,8 +106,8 @@ def _invoking(prefix: str, block: str) -> TagSyntax:
 
 DSML = "\uff5cDSML\uff5c"
 
-QWEN = CallSyntax("<tool_call>", "</tool_call>", "arguments", separator="\n", padding="\n")
-LLAMA3 = CallSyntax("<|python_tag|>", None, "parameters", separator="; ")
+QWEN = JsonSyntax("<tool_call>", "</tool_call>", "arguments", separator="\n", padding="\n")
+LLAMA3 = JsonSyntax("<|python_tag|>", None, "parameters", separator="; ")
 QWEN_XML = TagSyntax(
     "<tool_call>",
     "</tool_call>",
@@ -121,7 +121,7 @@ DEEPSEEK_V4 = replace(_invoking(DSML, "tool_calls"), marks_strings=True, shares_
 DOTS = replace(_invoking("", "dots_function_call"), padding="\n")
 MUSE = replace(_invoking("atem:", "function_calls"), addressed=True)
 
-SYNTAXES: dict[ToolFormat, CallSyntax | TagSyntax] = {
+SYNTAXES: dict[ToolFormat, JsonSyntax | TagSyntax] = {
     "qwen": QWEN,
     "llama3": LLAMA3,
     "qwen-xml": QWEN_XML,

@@ -34,12 +34,14 @@ from truedraft_cluster.structured.tools import (
 ANY_TEXT = "/(?s:.*)/"
 NO_TEXT = '"a" & "b"'
 MAX_WARNINGS = 16
-# llguidance tokenizes forced text. If that gives a special token, it forces and then refuses it.
 _ANY_NAME = f"/{PARAMETER_NAME}/"
+# llguidance tokenizes forced text. If that gives a special token, it forces and then refuses it.
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^\s<>]{1,64}>|\[/?[A-Z_]{3,64}\]")
 
 
 class Rules:
+    """The rules of one Lark grammar, and warnings about what they do not enforce."""
+
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self.may_force = True
         self.size = 0
@@ -67,10 +69,10 @@ class Rules:
         return name
 
     def json(self, name: str, schema: Schema, what: str, strict: bool = False) -> str:
-        self.admit(schema, what, strict)
+        self.check_schema(schema, what, strict)
         return self.add(name, f"%json {for_llguidance(schema, schema.values[schema.root])}", what)
 
-    def admit(self, schema: Schema, what: str, strict: bool) -> None:
+    def check_schema(self, schema: Schema, what: str, strict: bool) -> None:
         self.report(schema.findings, what, strict)
         if not schema.values[schema.root]:
             raise InvalidRequestError(f"{what} cannot be used: no text fits it")
@@ -98,6 +100,7 @@ class Rules:
         return literal(marker) if token_id is None else f"<[{token_id}]>"
 
     def if_spelled(self, marker: str) -> list[str]:
+        """The marker as a literal, unless the model has a token for it."""
         return [] if marker in self._marker_ids else [literal(marker)]
 
 
@@ -107,11 +110,11 @@ def literal(text: str) -> str:
 
 def function_rules(rules: Rules, calls: Calls, syntax: TagSyntax) -> list[str]:
     """For each tool, a call from the newline before its function tag to that tag's end."""
-    writer = _Writer(rules, syntax)
+    writer = _ArgumentRules(rules, syntax)
     functions = []
     for index, tool in enumerate(calls.tools):
         arguments = writer.any_arguments
-        if calls.holds(tool):
+        if calls.enforces_schema(tool):
             arguments = writer.arguments(f"arguments_{index}", tool, calls.parameters[tool.name])
         head = literal("\n" + tool.name.join(syntax.function))
         end = literal("\n" + syntax.function_end)
@@ -119,8 +122,11 @@ def function_rules(rules: Rules, calls: Calls, syntax: TagSyntax) -> list[str]:
     return functions
 
 
-class _Writer:
-    """A bare string and its end tag are one lexeme, since the lexer never backs up."""
+class _ArgumentRules:
+    """Writes the rules for arguments in tags.
+
+    A string without quotes and its end tag are one lexeme, since the lexer never backs up.
+    """
 
     def __init__(self, rules: Rules, syntax: TagSyntax) -> None:
         self._rules = rules
@@ -135,7 +141,7 @@ class _Writer:
 
     def arguments(self, name: str, tool: Tool, parameters: Parameters) -> str:
         schema, what = arguments_schema(tool), describe_parameters(tool)
-        self._rules.admit(schema, what, tool.strict)
+        self._rules.check_schema(schema, what, tool.strict)
         written: dict[tuple[str, int], str] = {}
 
         def parameter(key: str, index: int, value: Value) -> str:

@@ -18,22 +18,22 @@ SCALARS = {
 """Text that is not a string where the schema allows its type. Python and Rust read these alike."""
 BRACKETS = {"array": "[", "object": "{"}
 
-# Qwen3.5's template writes scalars as Python does.
 _LONGEST_TAG = 1024
+# Qwen3.5's template writes scalars as Python does.
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
-class TagValue:
-    """A string streams. Anything else is given at its end tag, as a string if it is not JSON."""
+class _ValueParser:
+    """Streams a string. Other values come at their end tag, as a string if they are not JSON."""
 
-    def __init__(self, syntax: TagSyntax, types: Collection[str], is_held: bool) -> None:
-        """Without "string" in `types`, the value is JSON. `is_held`: by a grammar, to its type."""
+    def __init__(self, syntax: TagSyntax, types: Collection[str], is_enforced: bool) -> None:
+        """Without "string" in `types`, the value is JSON. A grammar may enforce its type."""
         self.is_closed = False
         self._ends = (syntax.padding + syntax.parameter_end, syntax.parameter_end)
         self._padding = syntax.padding
         self._types = types
         self._is_string = set(types) == {"string"}
-        self._is_held = is_held
+        self._is_enforced = is_enforced
         self._pending = ""
         self._characters: list[str] = []
         self._in_quotes = self._escaped = False
@@ -43,7 +43,7 @@ class TagValue:
         return '"' if self._is_string else ""
 
     def take(self, character: str) -> str:
-        """Gives the JSON that this character settles."""
+        """Returns the JSON that this character makes certain."""
         padding, self._padding = self._padding, ""
         if character == padding:
             return ""
@@ -66,8 +66,8 @@ class TagValue:
 
     def _keep(self, character: str) -> None:
         self._characters.append(character)
-        # Only a grammar vouches that a quote will close, so that an end tag inside it is text.
-        if self._is_held and ("string" not in self._types or self._opens(self._characters[0])):
+        # Only a grammar guarantees that a quote will close, so that an end tag inside it is text.
+        if self._is_enforced and ("string" not in self._types or self._opens(self._characters[0])):
             self._in_quotes ^= character == '"' and not self._escaped
             self._escaped = character == "\\" and not self._escaped
 
@@ -79,7 +79,7 @@ class TagValue:
             return quoted(text)
         value = text.strip(WHITESPACE)
         value = _PYTHON.get(value, value)
-        if self._is_held or re.fullmatch(SCALARS["number"], value):
+        if self._is_enforced or re.fullmatch(SCALARS["number"], value):
             return value
         try:
             parse_json(value, "an argument")
@@ -99,7 +99,9 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-class CallTags:
+class TagCallParser:
+    """Reads one call that is written in tags. Its interface is that of `JsonCallParser`."""
+
     def __init__(self, calls: Calls, syntax: TagSyntax) -> None:
         self.is_closed = False
         self.just_named: str | None = None
@@ -109,8 +111,8 @@ class CallTags:
         self._characters: list[str] = []
         self._tag = ""
         self._name: str | None = None
-        self._is_held = False
-        self._value: TagValue | None = None
+        self._is_enforced = False
+        self._value: _ValueParser | None = None
         self._separator = ""
         self._arguments: list[str] = []
 
@@ -159,7 +161,7 @@ class CallTags:
         for tool in self._calls.tools:
             # Muse's template lists a tool as a namespace, and the model may then say it twice.
             if name == tool.name or (self._syntax.addressed and name == f"{tool.name}.{tool.name}"):
-                self._name, self._is_held = tool.name, self._calls.holds(tool)
+                self._name, self._is_enforced = tool.name, self._calls.enforces_schema(tool)
         if self._name is None:
             return None
         self.just_named = self._name if self._calls.guided else None
@@ -173,7 +175,9 @@ class CallTags:
         for is_string in (True, False):
             key = _between(tag, *syntax.parameter_tag(is_string))
             if re.fullmatch(PARAMETER_NAME, key):
-                self._value = TagValue(syntax, self._types(name, key, is_string), self._is_held)
+                self._value = _ValueParser(
+                    syntax, self._types(name, key, is_string), self._is_enforced
+                )
                 separator, self._separator = self._separator, ", "
                 return f"{separator}{quoted(key)}: {self._value.opening}"
         return None
@@ -183,7 +187,7 @@ class CallTags:
             return ("string",) if is_string else ()
         parameters = self._calls.parameters[name]
         value = parameters.listed.get(key, parameters.other)
-        return () if self._is_held and not value.is_bare else value.types
+        return () if self._is_enforced and not value.is_bare else value.types
 
 
 def _between(tag: str, before: str, after: str) -> str:

@@ -1,30 +1,36 @@
 """Splits the tool calls of an answer from its content, as the text arrives."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Literal, Protocol
+from typing import Literal
 
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.outputs import ToolCallDelta
 from truedraft_cluster.structured.syntax import (
     WHITESPACE,
-    CallSyntax,
+    JsonSyntax,
     TagSyntax,
     Trimmer,
     is_marker,
 )
-from truedraft_cluster.structured.tag_parser import CallTags
+from truedraft_cluster.structured.tag_parser import TagCallParser
 from truedraft_cluster.structured.tools import Calls
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _KEYS = ("name", "type", *_ARGUMENTS_KEYS)
 _OUTSIDE_STRINGS = frozenset(WHITESPACE + '{}[],:"+-.0123456789E' + "true" + "false" + "null")
 
+_State = Literal["text", "before", "object", "after", "verbatim"]
 
-class CallObject:
-    """Follows only strings and brackets, which is enough to find where the object ends."""
+
+class JsonCallParser:
+    """Reads one call that is a JSON object, without its markers, a character at a time.
+
+    It follows only strings and brackets, which is enough to find where the object ends.
+    """
 
     takes_markers = True
+    """Whether a marker at this point is only text."""
 
     def __init__(self, names: Collection[str], heads: Mapping[str, str]) -> None:
         """`heads` has the name for each start of a call that a grammar writes."""
@@ -48,11 +54,13 @@ class CallObject:
 
     @property
     def just_named(self) -> str | None:
+        """The tool, if the last character began the arguments of a call under a grammar."""
         just_opened_arguments = self._arguments_start == len(self._characters) - 1
         return self._heads.get(self.text) if just_opened_arguments else None
 
     @property
     def new_arguments(self) -> str:
+        """What the last character added to the JSON of the arguments."""
         opened = self._arguments_start is not None
         inside = opened and self._arguments_end in (None, len(self._characters))
         return self._characters[-1] if inside else ""
@@ -66,7 +74,7 @@ class CallObject:
         return True
 
     def read(self, needs_arguments: bool) -> tuple[str, str] | None:
-        """The arguments are as they were written."""
+        """Returns the name and the arguments as written, if the closed object calls a tool."""
         text = self.text
         try:
             call = parse_json(text, "a tool call")
@@ -113,41 +121,10 @@ class CallObject:
         return character in _OUTSIDE_STRINGS
 
 
-_State = Literal["text", "before", "object", "after", "verbatim"]
-
-
-class _Object(Protocol):
-    """Reads one call, without its markers."""
-
-    @property
-    def text(self) -> str: ...
-
-    @property
-    def is_closed(self) -> bool: ...
-
-    @property
-    def takes_markers(self) -> bool:
-        """Whether a marker here is only text."""
-
-    @property
-    def just_named(self) -> str | None:
-        """The tool, if the last character began the arguments of a call under a grammar."""
-
-    @property
-    def new_arguments(self) -> str:
-        """What the last character added to their JSON."""
-
-    def take(self, character: str) -> bool:
-        """Declines a character that no call can have here."""
-
-    def read(self, needs_arguments: bool) -> tuple[str, str] | None:
-        """Once closed: the name and the arguments, if it is a call to one of the tools."""
-
-
-class CallSplitter:
+class ToolCallParser:
     """Holds back what may be a call, and releases it as content if it proves not to be.
 
-    A delta cannot be taken back, so a call streams only where a grammar vouches for the rest of it.
+    A delta cannot be taken back, so a call streams only if a grammar guarantees the rest of it.
     """
 
     def __init__(self, calls: Calls, constrained: bool, call_id: Callable[[int], str]) -> None:
@@ -156,7 +133,7 @@ class CallSplitter:
         self._call_id = call_id
         self._names = {tool.name for tool in calls.tools}
         self._heads: dict[str, str] = {}
-        if calls.guided and isinstance(self._syntax, CallSyntax):
+        if calls.guided and isinstance(self._syntax, JsonSyntax):
             self._heads = {self._syntax.head(name) + "{": name for name in self._names}
         self._opener = "<" if isinstance(self._syntax, TagSyntax) else "{"
         self._undecided = constrained and not calls.required
@@ -216,10 +193,10 @@ class CallSplitter:
     def _object_takes_markers(self) -> bool:
         return self._state == "object" and self._object.takes_markers
 
-    def _new_object(self) -> _Object:
+    def _new_object(self) -> JsonCallParser | TagCallParser:
         if isinstance(self._syntax, TagSyntax):
-            return CallTags(self._calls, self._syntax)
-        return CallObject(self._names, self._heads)
+            return TagCallParser(self._calls, self._syntax)
+        return JsonCallParser(self._names, self._heads)
 
     def _feed_text(self, part: str) -> None:
         taken = 0

@@ -14,12 +14,12 @@ from truedraft_cluster.protocol.request import Chat, NamedTool, Tool
 from truedraft_cluster.structured.json_schema.document import KINDS
 from truedraft_cluster.structured.json_schema.forms import Form, Schema
 from truedraft_cluster.structured.json_schema.merge import read_schema
-from truedraft_cluster.structured.syntax import SYNTAXES, TO_SELF, TO_USER, CallSyntax, TagSyntax
+from truedraft_cluster.structured.syntax import SYNTAXES, TO_SELF, TO_USER, JsonSyntax, TagSyntax
 
 TOOL_SCHEMA = "the parameter schema of tool"
 _NAME = re.compile(r"[\w.:/-]+")
 _LONGEST_BOUND = 64
-"""Of a bare string. Counting far while looking for an end tag exhausts llguidance's lexer."""
+"""For a string without quotes. Counting far towards an end tag exhausts llguidance's lexer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,14 +37,16 @@ class Parameters:
     other: Value = Value()
 
 
-def read_parameters(schema: Schema) -> Parameters:
+def _read_parameters(schema: Schema) -> Parameters:
     """A name is read in one way, whichever of the schema's alternatives a call follows."""
     by_name: defaultdict[str | None, set[int]] = defaultdict(set)
     for form in schema.values[schema.root]:
         by_name[None].update(form.unlisted)
         for name, index in form.properties.items():
             by_name[name].add(index)
-    known = {index: _own(schema.values[index]) for index in set[int]().union(*by_name.values())}
+    known = {
+        index: _value_of(schema.values[index]) for index in set[int]().union(*by_name.values())
+    }
 
     def joined(indices: set[int]) -> Value:
         types = frozenset[str]().union(*(known[index].types for index in indices))
@@ -54,7 +56,7 @@ def read_parameters(schema: Schema) -> Parameters:
     return Parameters(listed, joined(by_name[None]))
 
 
-def _own(forms: Sequence[Form]) -> Value:
+def _value_of(forms: Sequence[Form]) -> Value:
     is_bare = all(_may_be_bare(form) for form in forms if form.kind == "string")
     return Value(frozenset(form.kind for form in forms), is_bare)
 
@@ -69,7 +71,9 @@ def _may_be_bare(form: Form) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Calls:
-    syntax: CallSyntax | TagSyntax
+    """The tool calls that a reply may make."""
+
+    syntax: JsonSyntax | TagSyntax
     tools: tuple[Tool, ...]
     """Those that may be called."""
     required: bool
@@ -81,8 +85,8 @@ class Calls:
     parameters: Mapping[str, Parameters] = field(default_factory=dict)
     """By tool, for a `TagSyntax`."""
 
-    def holds(self, tool: Tool) -> bool:
-        """Whether a grammar holds the tool's arguments to its schema."""
+    def enforces_schema(self, tool: Tool) -> bool:
+        """Whether a grammar makes the tool's arguments fit its schema."""
         return self.required or tool.strict
 
 
@@ -112,7 +116,7 @@ def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Cal
         )
     guided = required or constrained or not parallel or any(tool.strict for tool in tools)
     syntax = SYNTAXES[tool_format]
-    if isinstance(syntax, CallSyntax):
+    if isinstance(syntax, JsonSyntax):
         return Calls(syntax, tools, required, parallel, guided, tagged=tool_format != "none")
     parameters = {tool.name: _parameters(tool) for tool in tools}
     for name in (TO_SELF, TO_USER):
@@ -164,7 +168,7 @@ def arguments_schema(tool: Tool) -> Schema:
 
 def _parameters(tool: Tool) -> Parameters:
     try:
-        return read_parameters(arguments_schema(tool))
+        return _read_parameters(arguments_schema(tool))
     except InvalidRequestError:
         # Only a grammar must refuse the schema.
         return Parameters()

@@ -104,6 +104,8 @@ class Branch:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """Something in a schema that is invalid or cannot be enforced."""
+
     text: str
     """It follows the schema's name in a sentence."""
     is_malformed: bool = False
@@ -112,6 +114,8 @@ class Finding:
 
 
 class Document:
+    """A schema with its references. `steps` is the work that reading it may still take."""
+
     def __init__(self, root: Node, what: str, steps: int) -> None:
         self.steps = steps
         self.findings: dict[Finding, None] = {}
@@ -145,11 +149,11 @@ class Document:
         self.note(f"the keyword {keyword!r}, which cannot be enforced", node)
 
     def branches(self, nodes: Iterable[Node]) -> list[Branch]:
-        """Of a value that must fit all the nodes."""
+        """The branches of a value that must fit all the nodes."""
         return self._product([self._of(node) for node in nodes])
 
     def choices(self, node: dict[str, Any]) -> list[Branch]:
-        """Of the node's `oneOf` alone."""
+        """The branches of the node's `oneOf` alone."""
         return [
             Branch(b.rules + self._tag(b, node), (*b.exclusions, Exclusion(node, index)))
             for index, each in enumerate(node["oneOf"])

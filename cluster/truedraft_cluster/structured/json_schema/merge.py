@@ -37,10 +37,10 @@ def read_schema(root: Node, what: str, characters: int, of_arguments: bool = Fal
     document = Document(root, what, _STEPS + characters)
     # A tool that declares no arguments takes none: it is not a dictionary.
     arguments = {"type": "object", "properties": {}}
-    return _Reader(document).read([root, arguments] if of_arguments else [root])
+    return _Merger(document).read([root, arguments] if of_arguments else [root])
 
 
-class _Reader:
+class _Merger:
     def __init__(self, document: Document) -> None:
         self._document = document
         self._spare_steps = document.steps // 2
@@ -78,8 +78,7 @@ class _Reader:
                 return False
             return ending.issuperset(needed)
 
-        waiting = range(len(values) - 1, -1, -1)
-        left, count = list(waiting), -1
+        left, count = list(reversed(range(len(values)))), -1
         while count < len(ending):
             count = len(ending)
             self._document.spend(len(left) // 4)
@@ -116,7 +115,7 @@ class _Reader:
             return [self._array(rules, least, most)]
         if kind == "object":
             return self._counted(self._object(rules), rules, least, most)
-        keywords, dropped = scalars.merge(rules)
+        keywords, dropped = scalars.merge_numbers(rules)
         self._drop(rules, *dropped)
         return [Form(kind, keywords=keywords)]
 
@@ -154,7 +153,8 @@ class _Reader:
             for pattern in _all(rules, "pattern"):
                 values = [value for value in values if self._strings.matches(pattern, value)]
         elif kind in ("integer", "number"):
-            values = [int(v) if kind == "integer" else v for v in values if scalars.fits(v, rules)]
+            fitting = (value for value in values if scalars.number_fits(value, rules))
+            values = [int(value) if kind == "integer" else value for value in fitting]
         return values
 
     def _array(self, rules: Rules, least: int, most: int | None) -> Form:
@@ -172,8 +172,8 @@ class _Reader:
         return Form("array", least=least, most=most, prefix=prefix, rest=rest)
 
     def _object(self, rules: Rules) -> Form:
-        required = [name for names in _all(rules, "required") for name in names]
-        names = [name for found in _all(rules, "properties") for name in found]
+        required = _names(rules, "required")
+        names = _names(rules, "properties")
         names = [*dict.fromkeys(names + required + self._document.names_under_conditions(rules))]
         others = _all(rules, "additionalProperties")
         declares = any("properties" in rule or rule.get("patternProperties") for rule in rules)
@@ -266,7 +266,7 @@ class _Reader:
         return listed, "|".join(patterns)
 
     def _by_pattern(self, rules: Rules) -> dict[str, int]:
-        sources = [*dict.fromkeys(p for found in _all(rules, "patternProperties") for p in found)]
+        sources = [*dict.fromkeys(_names(rules, "patternProperties"))]
         patterns = [self._strings.pattern(source) for source in sources]
         keys = [pattern.parts[0] or "^" for pattern in patterns]
         nodes = [
@@ -340,7 +340,7 @@ class _Reader:
     def _minus(self, form: Form, rules: Rules, rival: Branch) -> list[Form] | None:
         """What of the form does not fit the rival. None if forms cannot say that."""
         self._document.spend(1 + len(form.properties) // 16)
-        needed = [name for names in _all(rival.rules, "required") for name in names]
+        needed = _names(rival.rules, "required")
         unlisted = ANY if form.unlisted else NOTHING
         is_object = form.kind == "object"
         if is_object and any(form.properties.get(name, unlisted) == NOTHING for name in needed):
@@ -382,7 +382,7 @@ class _Reader:
                 for branch in self._document.branches(self._nodes_of(rules, name))
                 for inner in _kinds(branch.rules)
             )
-            for name in dict.fromkeys(name for names in _all(rules, "required") for name in names)
+            for name in dict.fromkeys(_names(rules, "required"))
             if self._document.steps >= self._spare_steps
         )
 
@@ -413,9 +413,7 @@ class _Reader:
         if kind != "object":
             return apart(choices)
         counts = Counter(
-            name
-            for _, rules in choices
-            for name in dict.fromkeys(name for names in _all(rules, "required") for name in names)
+            name for _, rules in choices for name in dict.fromkeys(_names(rules, "required"))
         )
         return any(
             apart(
@@ -430,6 +428,10 @@ class _Reader:
 
 def _all(rules: Rules, keyword: str) -> list[Any]:
     return [rule[keyword] for rule in rules if keyword in rule]
+
+
+def _names(rules: Rules, keyword: str) -> list[str]:
+    return [name for names in _all(rules, keyword) for name in names]
 
 
 def _kinds(rules: Rules) -> list[str]:
@@ -458,7 +460,7 @@ def _counts(rules: Rules, kind: str) -> tuple[int, int | None]:
 
 def _contradicts(rules: Rules, kind: str) -> bool:
     if kind in ("integer", "number"):
-        return scalars.leave_no_range(rules, kind == "integer")
+        return scalars.is_empty_range(rules, kind == "integer")
     least, most = _counts(rules, kind)
     return most is not None and least > most
 

@@ -60,7 +60,7 @@ class Pattern:
             self.parts[0] = self._choices(choices, True, True)
 
     def _take_lookaheads(self, items: list[_Item]) -> None:
-        """Those at the very start are patterns of their own."""
+        """Lookaheads at the very start become patterns of their own."""
         if not items or items[0].text not in _STARTS:
             return
         taken = 1
@@ -147,7 +147,7 @@ def ignores_case(pattern: str) -> bool:
 
 
 def compiling_cost(pattern: str) -> float:
-    """In a `Document`'s steps. Rust spells out every count."""
+    """The cost in a `Document`'s steps. Rust expands every counted repetition."""
 
     def length(choices: list[list[_Item]]) -> float:
         return sum(
@@ -196,7 +196,7 @@ def _spell(items: list[_Item]) -> str:
 
 
 def _opposite(items: list[_Item]) -> str | None:
-    """Of the few negative lookaheads that pydantic's decimals and zod's addresses have."""
+    """Negates the few kinds of lookahead that pydantic's decimals and zod's addresses have."""
     items = items[1:] if items and items[0].text == "^" else items
     anywhere = bool(items) and items[0] == _Item(".", "*")
     items = items[anywhere:]

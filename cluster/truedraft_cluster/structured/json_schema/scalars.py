@@ -6,10 +6,9 @@ that does not survive that.
 
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 from pydantic_core import SchemaError, SchemaValidator, core_schema
@@ -45,8 +44,24 @@ _LONGEST_STRING = 2**17
 _LONGEST_PROBED = 2048
 _STEPS_PER_PROBE = 256
 
+_WHOLE = 2**53 - 1
+"""Doubles hold every integer up to here."""
+_COARSE_STEP = 10**11
+"""And its multiples up to `_LARGEST`, which they also print exactly."""
+_LARGEST = 9 * 10**18
+_LONGEST_OPEN = 10**18
+"""From here on, llguidance needs a range's other end."""
+_SIDES = {1: ("minimum", "exclusiveMinimum"), -1: ("maximum", "exclusiveMaximum")}
+"""By the direction in which a bound narrows its range."""
+_FINER_DIGITS = 6
+# Beyond these, its remainders overflow 32 bits.
+_MOST_DECIMALS = 8
+_LARGEST_DIGITS = 3 * 10**8
+
 
 class Strings:
+    """Merges the string keywords of one schema, and caches its compiled patterns."""
+
     def __init__(self, document: Document) -> None:
         self._document = document
         self._patterns: dict[str, Pattern] = {}
@@ -60,7 +75,7 @@ class Strings:
         return self._patterns[source]
 
     def parts(self, rules: Sequence[Rule]) -> list[str]:
-        """Of all the rules' patterns, with a note for each that is not exact."""
+        """Returns the parts of all the rules' patterns, and notes each that is not exact."""
         parts = []
         for rule in rules:
             if "pattern" in rule:
@@ -72,7 +87,7 @@ class Strings:
         return parts
 
     def matches(self, source: str, text: str) -> bool:
-        """With Rust's engine, which unlike Python's takes linear time."""
+        """Uses Rust's engine, which unlike Python's takes linear time."""
         for part in self.pattern(source).parts:
             if part not in self._matchers:
                 self._document.spend(compiling_cost(part))
@@ -132,7 +147,7 @@ class Strings:
         return [form]
 
     def _error(self, form: Form) -> str:
-        """Only a few short patterns are compiled in this process. The trial judges the rest."""
+        """Only a few short patterns are compiled in this process. The trial checks the rest."""
         regexes = len(form.patterns) + len(form.keywords)
         has_length = form.least > 0 or form.most is not None
         if regexes + has_length < 2 or sum(map(len, form.patterns)) > _LONGEST_PROBED:
@@ -148,24 +163,7 @@ class Strings:
         self._document.note(what, rule.node, is_annotation=rule["format"] in _ANY_TEXT_FORMATS)
 
 
-Rules = Sequence[Mapping[str, Any]]
-
-_WHOLE = 2**53 - 1
-"""Doubles hold every integer up to here."""
-_COARSE_STEP = 10**11
-"""And its multiples up to `_LARGEST`, which they also print exactly."""
-_LARGEST = 9 * 10**18
-_LONGEST_OPEN = 10**18
-"""From here on, llguidance needs a range's other end."""
-_SIDES = {1: ("minimum", "exclusiveMinimum"), -1: ("maximum", "exclusiveMaximum")}
-"""By the direction in which a bound narrows its range."""
-_FINER_DIGITS = 6
-# Beyond these, its remainders overflow 32 bits.
-_MOST_DECIMALS = 8
-_LARGEST_DIGITS = 3 * 10**8
-
-
-def merge(rules: Rules) -> tuple[dict[str, float], list[str]]:
+def merge_numbers(rules: Sequence[Rule]) -> tuple[dict[str, float], list[str]]:
     """The keywords to enforce, and those that cannot be. Large bounds move inwards."""
     keywords: dict[str, float] = {}
     dropped: list[str] = []
@@ -196,14 +194,14 @@ def merge(rules: Rules) -> tuple[dict[str, float], list[str]]:
     return keywords, dropped
 
 
-def fits(value: float, rules: Rules) -> bool:
+def number_fits(value: float, rules: Sequence[Rule]) -> bool:
     return all(
         sign * value > end if exclusive else sign * value >= end
         for sign, (end, exclusive) in _ends(rules).items()
     ) and not any(Fraction(repr(value)) % step for step in _steps(rules))
 
 
-def leave_no_range(rules: Rules, whole: bool) -> bool:
+def is_empty_range(rules: Sequence[Rule], whole: bool) -> bool:
     ends = list(_ends(rules).values())
     if whole:
         ends = [(math.floor(end) + 1 if open_ else math.ceil(end), False) for end, open_ in ends]
@@ -213,7 +211,7 @@ def leave_no_range(rules: Rules, whole: bool) -> bool:
     return low > -high or (low == -high and (low_is_open or high_is_open))
 
 
-def _ends(rules: Rules) -> dict[int, tuple[float, bool]]:
+def _ends(rules: Sequence[Rule]) -> dict[int, tuple[float, bool]]:
     """The narrowest bound on each side, times its sign, and whether it is exclusive."""
     found = {
         sign: [(sign * r[name], name == names[1]) for r in rules for name in names if name in r]
@@ -222,7 +220,7 @@ def _ends(rules: Rules) -> dict[int, tuple[float, bool]]:
     return {sign: max(bounds) for sign, bounds in found.items() if bounds}
 
 
-def _steps(rules: Rules) -> list[Fraction]:
+def _steps(rules: Sequence[Rule]) -> list[Fraction]:
     return [Fraction(repr(rule["multipleOf"])) for rule in rules if "multipleOf" in rule]
 
 
