@@ -26,7 +26,7 @@ class ToyReplica:
         self.death = None
         self._crashes = crashes
         self._open = {}
-        self._news = []
+        self._pending = []
 
     async def send(self, arrivals, cancelled):
         self._raise_if_dead()
@@ -34,10 +34,10 @@ class ToyReplica:
         for request in arrivals:
             self._open[request.id] = (request, len(request.emitted))
             if request.emitted:
-                self._news.append(Update(request.id, request.emitted, replayed=True))
+                self._pending.append(Update(request.id, request.emitted, replayed=True))
         for request_id in cancelled:
             if self._open.pop(request_id, None):
-                self._news.append(Update(request_id, text="held back", finish=ABORTED))
+                self._pending.append(Update(request_id, text="held back", finish=ABORTED))
 
     async def receive(self):
         await asyncio.sleep(0)
@@ -45,7 +45,7 @@ class ToyReplica:
         if running and self._crashes({key: done for key, (_, done) in running.items()}):
             self.death = "rank 0 died"
         self._raise_if_dead()
-        updates, self._news = self._news, []
+        updates, self._pending = self._pending, []
         for key, (request, done) in running.items():
             self._open[key] = (request, done + 1)
             if is_last := done + 1 == request.max_tokens:
@@ -69,9 +69,9 @@ class ToyPool:
         self.rebuilds = 0
         self.obstacles = []
         """Each rebuild first takes one: an exception to raise, or an event to wait for."""
-        self.news = defaultdict(list)
+        self.updates = defaultdict(list)
         self.pool = ReplicaPool(list(self.replicas), self._rebuild, options)
-        self.pool.tracker.listener = lambda key, news: self.news[key].append(news)
+        self.pool.tracker.listener = lambda key, update: self.updates[key].append(update)
 
     async def _rebuild(self, index):
         self.rebuilds += 1
@@ -88,11 +88,16 @@ class ToyPool:
         )
 
     def tokens(self, key):
-        return [t for news in self.news[key] if isinstance(news, Update) for t in news.token_ids]
+        return [
+            t
+            for update in self.updates[key]
+            if isinstance(update, Update)
+            for t in update.token_ids
+        ]
 
     def ending(self, key):
         """A finish reason or an error, if the request has ended. Nothing may follow it."""
-        endings = [_ending(news) for news in self.news[key]]
+        endings = [_ending(update) for update in self.updates[key]]
         assert not any(endings[:-1])
         return endings[-1] if endings else None
 
@@ -102,7 +107,9 @@ class ToyPool:
                 await asyncio.sleep(0)
 
     async def endings(self, *keys):
-        await self.until(lambda: all(self.news[k] and _ending(self.news[k][-1]) for k in keys))
+        await self.until(
+            lambda: all(self.updates[k] and _ending(self.updates[k][-1]) for k in keys)
+        )
         return [self.ending(key) for key in keys]
 
     async def metric(self, name):
@@ -114,10 +121,10 @@ class ToyPool:
         return {sample.labels.get("replica"): sample.value for sample in samples}
 
 
-def _ending(news):
-    if isinstance(news, ReplicaLostError):
-        return f"unavailable: {news}"
-    return news.error or (news.finish and news.finish.reason)
+def _ending(update):
+    if isinstance(update, ReplicaLostError):
+        return f"unavailable: {update}"
+    return update.error or (update.finish and update.finish.reason)
 
 
 @asynccontextmanager

@@ -19,7 +19,7 @@ from truedraft_cluster.protocol.errors import (
 )
 from truedraft_cluster.protocol.limits import MAX_QUEUED_REQUESTS
 from truedraft_cluster.protocol.outputs import join_updates
-from truedraft_cluster.replicas.member import aborted
+from truedraft_cluster.replicas.client import aborted
 from truedraft_cluster.replicas.pool import ReplicaPool
 
 _JOINED_UPDATES = 32

@@ -9,7 +9,7 @@ from functools import partial
 
 from truedraft_cluster.config import ServiceOptions
 from truedraft_cluster.protocol.engine import Rebuild, Replica, ReplicaLostError
-from truedraft_cluster.replicas.member import ReplicaClient
+from truedraft_cluster.replicas.client import ReplicaClient
 from truedraft_cluster.replicas.metrics import PoolMetrics, log_load
 from truedraft_cluster.replicas.request_tracker import ReplicaSlot, RequestTracker
 from truedraft_workers.utils.startup import SetupError, WeightsChangedError
@@ -55,7 +55,7 @@ class ReplicaPool:
                 async with asyncio.timeout(_SCRAPE_SECONDS):
                     pages[index] = await client.replica.metrics()
 
-        await asyncio.gather(*(scrape(m.index, m.client) for m in self._slots if m.client))
+        await asyncio.gather(*(scrape(s.index, s.client) for s in self._slots if s.client))
         return self._metrics.render(dict(sorted(pages.items())))
 
     async def run(self) -> None:

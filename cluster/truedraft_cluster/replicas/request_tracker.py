@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from truedraft_cluster.protocol.engine import EngineRequest, ReplicaLostError, Update
-from truedraft_cluster.replicas.member import ReplicaClient, TrackedRequest, aborted
+from truedraft_cluster.replicas.client import ReplicaClient, TrackedRequest, aborted
 from truedraft_cluster.replicas.metrics import AcceptanceMonitor, PoolMetrics
 from truedraft_cluster.replicas.router import Router
 

@@ -6,7 +6,7 @@ from itertools import accumulate, takewhile
 from weakref import WeakKeyDictionary
 
 from truedraft_cluster.protocol.engine import EngineRequest
-from truedraft_cluster.replicas.member import ReplicaClient
+from truedraft_cluster.replicas.client import ReplicaClient
 from truedraft_workers.protocol.plan import PAGE_TOKENS
 
 TOKENS_PER_REQUEST = 256

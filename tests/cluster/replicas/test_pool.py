@@ -16,7 +16,7 @@ from tests.support.toy_pool import ROOM, toy_pool
 from tests.support.web import web_client
 from truedraft_cluster.protocol.engine import ReplicaLostError
 from truedraft_cluster.replicas import pool
-from truedraft_cluster.replicas.member import CLEARING_ROUNDS
+from truedraft_cluster.replicas.client import CLEARING_ROUNDS
 from truedraft_workers.utils.startup import SetupError, WeightsChangedError
 
 WHOLE = list(range(40))
@@ -117,7 +117,7 @@ async def test_requests_that_crash_only_together_both_finish():
 
         assert await toy.endings("a", "b") == ["stop", "stop"]
         assert toy.tokens("a") == toy.tokens("b") == WHOLE
-        assert not any(update.text for key in "ab" for update in toy.news[key])
+        assert not any(update.text for key in "ab" for update in toy.updates[key])
 
 
 async def test_replicas_that_are_lost_together_blame_nobody():
@@ -186,7 +186,7 @@ async def test_a_request_can_be_cancelled_while_it_waits():
         toy.pool.tracker.cancel("a")
 
         assert await toy.endings("a") == ["abort"]
-        assert toy.news["a"][-1].finish.completion_tokens == len(toy.tokens("a"))
+        assert toy.updates["a"][-1].finish.completion_tokens == len(toy.tokens("a"))
         gate.set()
         assert await toy.endings("b") == ["stop"]
         assert [request.id for request in toy.replicas[0].arrivals] == ["b"]

@@ -14,7 +14,7 @@ def home_of(toy, key):
 async def one_by_one(toy, prompts, **fields):
     homes = []
     for each in prompts:
-        toy.submit(key := str(len(toy.news)), 1, each, **fields)
+        toy.submit(key := str(len(toy.updates)), 1, each, **fields)
         await toy.endings(key)
         homes.append(home_of(toy, key))
     return homes
