@@ -68,7 +68,7 @@ def cluster(target, tmp_path_factory):
 
 
 def actors(cluster):
-    titles = ("ray::Rank", "ray::Coord", "ray::Scout")
+    titles = ("ray::Rank", "ray::Coord", "ray::HostAgent")
     return [p for node in (cluster.head, cluster.worker) for t in titles for p in node.children(t)]
 
 

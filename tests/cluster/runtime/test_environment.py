@@ -3,6 +3,8 @@
 import json
 import math
 import socket
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -48,6 +50,15 @@ def token(monkeypatch):
 )
 def test_bad_options_are_refused(settings, message):
     assert message in refusal(**settings)
+
+
+def test_ray_is_not_imported_before_its_environment_is_set():
+    code = (
+        "import sys, truedraft_cli.commands.serve\n"
+        "import truedraft_cluster.server, truedraft_cluster.training.run\n"
+        "assert 'ray' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_addresses_are_names_or_numbers_with_a_default_port():

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from truedraft_cluster.runtime import janitor
 from truedraft_cluster.runtime.waiting import deferred_signals
 
 DRIVER = """
@@ -109,6 +110,16 @@ def test_a_driver_that_is_killed_outright_leaves_nothing_behind(driver, stage):
         time.sleep(0.1)
     assert driver.session() == []
     assert not folder.exists()
+
+
+def test_the_janitor_removes_its_paths_and_imports_neither_ray_nor_torch(tmp_path):
+    for name in ("node", "node-0", "other"):
+        (tmp_path / name).touch()
+    command = [sys.executable, "-P", "-X", "importtime", janitor.__file__, tmp_path / "node"]
+    log = subprocess.run(command, input="", capture_output=True, text=True, check=True).stderr
+    imported = {line.split()[-1] for line in log.splitlines()}
+    assert "psutil" in imported and imported.isdisjoint({"ray", "torch"})
+    assert [path.name for path in tmp_path.iterdir()] == ["other"]
 
 
 def test_a_deferred_signal_arrives_after_the_block():
