@@ -89,21 +89,6 @@ def _root_cause(calls: Mapping[str, Any]) -> ReplicaLostError:
     return loss_of(name, errors[name])
 
 
-class _CountingCoordinator(Coordinator):
-    """Numbers its rounds, so that the watchdog can tell one that never ends."""
-
-    rounds_begun = 0
-    in_round = False
-
-    def run_round(self) -> list[Update]:
-        self.rounds_begun += 1
-        self.in_round = True
-        try:
-            return super().run_round()
-        finally:
-            self.in_round = False
-
-
 class CoordinatorActor(StoreActor):
     """It is also the replica's rendezvous store, so that old addresses end with their group.
 
@@ -112,8 +97,6 @@ class CoordinatorActor(StoreActor):
 
     THREADS: ClassVar = {**StoreActor.THREADS, "updates": 1, "liveness": 2}
     """Ray concurrency groups, for calls that block or must not wait. The others run in order."""
-
-    _coordinator: _CountingCoordinator
 
     def __init__(self) -> None:
         super().__init__()
@@ -134,14 +117,12 @@ class CoordinatorActor(StoreActor):
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         ranks = RayRanks(rank_actors)
         tokenizer = Tokenizer.from_str(tokenizer_json)
-        self._coordinator = _CountingCoordinator(ranks, limits, tokenizer, eos_token_ids, **flags)
+        self._coordinator = Coordinator(ranks, limits, tokenizer, eos_token_ids, **flags)
         self._loop = RoundLoop(self._coordinator)
         self._serving = True
 
     def describe(self, info: ReplicaInfo) -> None:
-        self._coordinator.metrics.describe(info)
-        if info.rank.costs:
-            self._coordinator.adapt(info.rank.costs)
+        self._coordinator.describe(info)
 
     def send(self, arrivals: list[EngineRequest], cancelled: list[str]) -> ReplicaLostError | None:
         self._coordinator.send(arrivals, cancelled)
@@ -157,8 +138,7 @@ class CoordinatorActor(StoreActor):
     @ray.method(concurrency_group="liveness")
     def beat(self) -> int | None:
         """The heartbeat. Returns the number of the round that is under way, if any."""
-        busy = self._serving and self._coordinator.in_round
-        return self._coordinator.rounds_begun if busy else None
+        return self._loop.round if self._serving else None
 
     @ray.method(concurrency_group="liveness")
     def live(self) -> None:

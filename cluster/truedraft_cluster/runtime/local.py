@@ -146,9 +146,7 @@ class LocalReplica:
         self.coordinator = Coordinator(
             ranks, spec.limits, tokenizer, eos_ids, **spec.coordinator_flags
         )
-        self.coordinator.metrics.describe(info)
-        if info.rank.costs:
-            self.coordinator.adapt(info.rank.costs)
+        self.coordinator.describe(info)
         self._loop = RoundLoop(self.coordinator)
         self._threads = ThreadPoolExecutor(2)
 

@@ -16,7 +16,13 @@ from typing import Protocol
 
 from tokenizers import Tokenizer
 
-from truedraft_cluster.protocol.engine import EngineRequest, FinishReason, ReplicaLostError, Update
+from truedraft_cluster.protocol.engine import (
+    EngineRequest,
+    FinishReason,
+    ReplicaInfo,
+    ReplicaLostError,
+    Update,
+)
 from truedraft_cluster.scheduler.block_manager import BlockManager
 from truedraft_cluster.scheduler.block_pool import RECURRENT, BlockTables
 from truedraft_cluster.scheduler.grammar_throttle import charge_round
@@ -97,6 +103,12 @@ class Coordinator:
     @property
     def idle(self) -> bool:
         return not (self._sequences or self._has_work())
+
+    def describe(self, info: ReplicaInfo) -> None:
+        """Takes what the ranks reported when they had loaded."""
+        self.metrics.describe(info)
+        if info.rank.costs:
+            self.adapt(info.rank.costs)
 
     def adapt(self, costs: PassCosts) -> None:
         """Turns on `--width auto`: the width becomes a ceiling, and a cost model picks drafts."""
@@ -319,6 +331,8 @@ class RoundLoop:
         self._updates: list[Update] = []
         self._changed = threading.Condition()
         self.lost: ReplicaLostError | None = None
+        self.round: int | None = None
+        """The number of the round under way, by which the watchdog tells one that never ends."""
         self._rounds = threading.Thread(target=self._run, name="rounds", daemon=True)
         self._rounds.start()
 
@@ -331,12 +345,9 @@ class RoundLoop:
             updates, self._updates = self._updates, []
             return updates
 
-    def lose(self, cause: str) -> None:
-        self._record_loss(ReplicaLostError(cause))
-
     def stop(self, cause: str) -> None:
         """Returns once no round is under way, and none will start."""
-        self.lose(cause)
+        self._record_loss(ReplicaLostError(cause))
         self._coordinator.retire()
         self._rounds.join()
 
@@ -347,10 +358,16 @@ class RoundLoop:
             self._changed.notify_all()
 
     def _run(self) -> None:
+        numbers = count(1)
         try:
             while not self.lost:
                 self._coordinator.wait_for_work()
-                if updates := self._coordinator.run_round():
+                self.round = next(numbers)
+                try:
+                    updates = self._coordinator.run_round()
+                finally:
+                    self.round = None
+                if updates:
                     with self._changed:
                         self._updates += updates
                         self._changed.notify_all()

@@ -60,10 +60,22 @@ def test_a_failed_round_is_reported_after_the_updates_before_it(ranks, coordinat
     assert len(updates) == 2
     assert isinstance(answer, ReplicaLostError)
     assert str(answer) == cause
+    assert loop.round is None
+
+
+def test_only_a_round_that_is_under_way_has_a_number(ranks, coordinator):
+    loop, numbers = RoundLoop(coordinator), []
+    ranks.during_round = lambda: numbers.append(loop.round)
+    assert loop.round is None
+    coordinator.send([make_request("a", [1], 3)])
+    while not loop.receive()[-1].finish:
+        pass
+    assert (numbers, loop.round) == ([1, 2, 3], None)
+    loop.stop("the test is over")
 
 
 def test_the_first_cause_of_a_loss_is_kept(coordinator):
     loop = RoundLoop(coordinator)
-    loop.lose("rank 1 died")
-    loop.lose("rank 0 failed")
+    loop.stop("rank 1 died")
+    loop.stop("rank 0 failed")
     assert str(loop.receive()) == "rank 1 died"
