@@ -86,12 +86,9 @@ def own_cluster(address: Address | None) -> Iterator[Cluster]:
             with _patched_for_start(local_node):
                 bound = _init(
                     address="local",
-                    num_cpus=len(os.sched_getaffinity(0)),
-                    num_gpus=0,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    include_dashboard=False,
                     _node_ip_address=address and address.host,
                     _temp_dir=str(local_node.ray_folder),
+                    **_node_settings(),
                 )
             cluster = Cluster(Head(bound), local_node.folder.name, local_node.loss)
         with cluster.watched():
@@ -129,6 +126,15 @@ def _prepare() -> None:
         raise SetupError("this process already uses Ray, and an engine needs a cluster of its own")
     # Ray keeps the first token that it reads, and this process may have had another cluster.
     AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _node_settings() -> dict[str, Any]:
+    return {
+        "num_cpus": len(os.sched_getaffinity(0)),
+        "num_gpus": 0,
+        "object_store_memory": _OBJECT_STORE_BYTES,
+        "include_dashboard": False,
+    }
 
 
 def _init(**settings: Any) -> Address:
@@ -215,13 +221,7 @@ def _start_node(ip: str, head: bool, **settings: Any) -> Iterator[tuple[LocalNod
         with deferred_signals():
             local_node = LocalNode()
         parameters = RayParams(
-            node_ip_address=ip,
-            num_cpus=len(os.sched_getaffinity(0)),
-            num_gpus=0,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            temp_dir=str(local_node.ray_folder),
-            **settings,
+            node_ip_address=ip, temp_dir=str(local_node.ray_folder), **_node_settings(), **settings
         )
         try:
             with _patched_for_start(local_node):

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from truedraft_cluster.config import EngineOptions
@@ -67,9 +67,9 @@ class HostPool:
     def assign(self, specs: tuple[ReplicaSpec, ...]) -> tuple[ReplicaSpec, ...]:
         """Records which hosts the replicas use. The others are spares."""
         for spec in specs:
-            for host, cores in _cores_by_host(spec):
+            for index, host in enumerate(spec.hosts):
                 new = _Assignment(self._agents[host.id])
-                self._assignments.setdefault(host.id, new).cores |= cores
+                self._assignments.setdefault(host.id, new).cores |= _cores_on(spec, index)
         pins = Counter(
             (each.agent.boot_id, core) for each in self._assignments.values() for core in each.cores
         )
@@ -168,7 +168,7 @@ class HostPool:
         check_same_checkpoints(agent.host, self._own_host)
         hosts = list(spec.hosts)
         hosts[index] = agent.host
-        _, cores = _cores_by_host(_moved(spec, hosts))[index]
+        cores = _cores_on(_moved(spec, hosts), index)
         # An earlier agent that froze would still hold its locks.
         agent.clean_up(scope)
         agent.call(scope, "lock_cores", cores)
@@ -184,11 +184,10 @@ class HostPool:
         return self._agents[node.id]
 
 
-def _cores_by_host(spec: ReplicaSpec) -> list[tuple[Host, set[int]]]:
-    cores: dict[int, set[int]] = defaultdict(set)
-    for host, rank in zip(spec.rank_hosts, spec.rank_cores, strict=True):
-        cores[host].update(rank.ids)
-    return [(host, cores[index]) for index, host in enumerate(spec.hosts)]
+def _cores_on(spec: ReplicaSpec, index: int) -> set[int]:
+    """The cores of the replica's ranks on `spec.hosts[index]`."""
+    ranks = zip(spec.rank_hosts, spec.rank_cores, strict=True)
+    return {core for host, cores in ranks if host == index for core in cores.ids}
 
 
 def _moved(spec: ReplicaSpec, hosts: list[Host]) -> ReplicaSpec:
