@@ -82,7 +82,7 @@ def fill(options: EngineOptions, context: int) -> Outcome:
             if update.error:
                 sys.exit(update.error)
             finish = update.finish
-    predicted = replica_spec.needs.cache([0], replica_spec.limits)
+    predicted = replica_spec.memory.cache([0], replica_spec.limits)
     return Outcome(finish, predicted, _anonymous_bytes() - before, time.perf_counter() - started)
 
 

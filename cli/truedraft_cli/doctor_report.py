@@ -14,9 +14,9 @@ from truedraft_cluster.placement.arrangement import (
     choose_transport,
     describe_transport,
 )
+from truedraft_cluster.placement.checkpoints import open_drafter
 from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.placement.cores import plan_cores
-from truedraft_cluster.placement.drafters import open_drafter
 from truedraft_cluster.placement.machine import Host, Machine, format_ranges
 from truedraft_cluster.placement.planner import ReplicaSpec, plan_arranged
 from truedraft_cluster.runtime.environment import check_cluster
@@ -135,7 +135,7 @@ def _placement(arrangement: Arrangement, replica_specs: tuple[ReplicaSpec, ...])
         transport = choose_transport(options.transport, map(str, rank_hosts))
         transports.append(describe_transport(transport, rank_hosts))
         for rank, (host, slot) in enumerate(places):
-            parts = [f"host {host}"] if len(arrangement.tenants) > 1 else []
+            parts = [f"host {host}"] if len(arrangement.host_ranks) > 1 else []
             parts.append(_describe_cores(arrangement.cores[host][slot]))
             if arrangement.gpus:
                 gpu = arrangement.gpus[slot]
@@ -154,34 +154,34 @@ def _describe_cores(cores: Cores) -> str:
 
 
 def _sizes(arrangement: Arrangement) -> Facts:
-    needs = arrangement.needs
-    yield "Weights", f"{_format_bytes(needs.weight_bytes)} a replica"
-    yield "KV cache for a token", _format_bytes(sum(needs.token_bytes))
+    memory = arrangement.memory
+    yield "Weights", f"{_format_bytes(memory.weight_bytes)} a replica"
+    yield "KV cache for a token", _format_bytes(sum(memory.token_bytes))
 
 
 def _capacity(arrangement: Arrangement, replica_spec: ReplicaSpec) -> Facts:
-    needs, limits = arrangement.needs, replica_spec.limits
-    ranks = range(len(needs.token_bytes))
-    pool = _format_bytes(needs.cache(ranks, limits))
+    memory, limits = arrangement.memory, replica_spec.limits
+    ranks = range(len(memory.token_bytes))
+    pool = _format_bytes(memory.cache(ranks, limits))
     yield "KV cache", f"{pool} a replica, for {limits.pages * PAGE_TOKENS} tokens"
-    if side := needs.side_pools.size(ranks, limits):
+    if side := memory.side_pools.size(ranks, limits):
         yield "Of that, windows and states", _format_bytes(side)
-    yield "Buffers", f"up to {_format_bytes(needs.buffers(ranks, limits))} a replica"
+    yield "Buffers", f"up to {_format_bytes(memory.buffers(ranks, limits))} a replica"
     yield "Context length", f"{limits.context_length} tokens"
     yield "Running requests", f"up to {limits.sequences} a replica"
     for slot, gpu in enumerate(arrangement.gpus):
         rank = [slot % len(ranks)]
         yield (
             f"Memory of GPU {gpu.index}",
-            f"{_format_bytes(needs.runtime(rank) + needs.full(rank, limits))}, "
+            f"{_format_bytes(memory.runtime(rank) + memory.full(rank, limits))}, "
             f"of {_format_bytes(gpu.free_bytes)} free",
         )
-    for index, (host, own) in enumerate(() if arrangement.gpus else arrangement.tenants):
-        runtime = needs.runtime(own)
+    for index, (host, own) in enumerate(() if arrangement.gpus else arrangement.host_ranks):
+        runtime = memory.runtime(own)
         yield (
-            f"Memory of host {index}" if len(arrangement.tenants) > 1 else "Memory needed",
-            f"{_format_bytes(runtime + needs.loaded(own))} at the start and up to "
-            f"{_format_bytes(runtime + needs.full(own, limits))}, "
+            f"Memory of host {index}" if len(arrangement.host_ranks) > 1 else "Memory needed",
+            f"{_format_bytes(runtime + memory.loaded(own))} at the start and up to "
+            f"{_format_bytes(runtime + memory.full(own, limits))}, "
             f"of {_format_bytes(host.machine.memory_available_bytes)} available",
         )
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
 from truedraft_cluster.config import ClusterOptions, EngineOptions
+from truedraft_cluster.placement.checkpoints import hash_checkpoints, open_checkpoints
 from truedraft_cluster.placement.checks import check_options
-from truedraft_cluster.placement.drafters import hash_checkpoints, open_checkpoints
 from truedraft_cluster.placement.machine import Host, inspect_machine
 from truedraft_cluster.placement.planner import ReplicaSpec, plan_replicas
 from truedraft_cluster.protocol.engine import Rebuild, Replica

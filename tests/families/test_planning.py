@@ -36,7 +36,7 @@ def test_the_plan_counts_the_pools_that_the_ranks_make(published, family, kv_dty
     with ranks_of(replica_spec) as ranks:
         made = [sum(pool.nbytes for pool in rank.target.cache.pools) for rank in ranks.ranks]
     assert [
-        replica_spec.needs.cache([rank], replica_spec.limits) for rank in range(3)
+        replica_spec.memory.cache([rank], replica_spec.limits) for rank in range(3)
     ] == pytest.approx(made, rel=0.01)
 
 
@@ -46,14 +46,14 @@ def test_only_glimmer_s_full_layers_grow_with_the_context():
         machine_of(8, node_gib=128), target=glimmer, kv_dtype="int8", max_running_requests=1
     )
     assert replica_spec.limits.context_length == 262144
-    assert replica_spec.needs.token_bytes == (13 * 2 * 2 * (128 + 4),)
-    assert replica_spec.needs.cache([0], replica_spec.limits) < 1.06 * 262144 * 13 * 2 * 2 * 132
+    assert replica_spec.memory.token_bytes == (13 * 2 * 2 * (128 + 4),)
+    assert replica_spec.memory.cache([0], replica_spec.limits) < 1.06 * 262144 * 13 * 2 * 2 * 132
 
 
 def test_recurrent_states_share_the_cache_s_budget_and_limit_the_batch(caplog):
     qwen, machine = full_size("qwen3_5_moe"), machine_of(8, node_gib=128)
     (replica_spec,) = plan_on(machine, target=qwen, kv_cache_gib=4)
-    assert 3.99 * GIB < replica_spec.needs.cache([0], replica_spec.limits) <= 4 * GIB
+    assert 3.99 * GIB < replica_spec.memory.cache([0], replica_spec.limits) <= 4 * GIB
     assert replica_spec.limits.sequences == 15
     assert "--max-running-requests is lowered from 64 to 15" in caplog.text
     with pytest.raises(SetupError, match="one request's windows and recurrent state need"):
@@ -103,7 +103,7 @@ def test_a_context_that_is_asked_for_goes_before_the_number_of_requests():
     machine, glimmer = machine_of(8, node_gib=128), full_size("muse_glimmer")
     (replica_spec,) = plan_on(machine, target=glimmer, kv_cache_gib=3, context_length=131072)
     assert 4 < replica_spec.limits.sequences < 64
-    assert 2.99 * GIB < replica_spec.needs.cache([0], replica_spec.limits) <= 3 * GIB
+    assert 2.99 * GIB < replica_spec.memory.cache([0], replica_spec.limits) <= 3 * GIB
 
 
 @pytest.mark.parametrize("size", [{}, {"kv_cache_gib": 0.3}, {"kv_cache_gib": 4}], ids=str)

@@ -109,8 +109,8 @@ def logits_down_a_branch(model, **options):
 def planned_and_allocated(model, **options):
     """The bytes of one rank, without the plan's allowance for the runtime."""
     with _ranks(model, **options) as (replica_spec, ranks):
-        needs, limits = replica_spec.needs, replica_spec.limits
-        planned = 2 * needs.weights([0]) + needs.cache([0], limits) + needs.buffers([0], limits)
+        memory, limits = replica_spec.memory, replica_spec.limits
+        planned = 2 * memory.weights([0]) + memory.cache([0], limits) + memory.buffers([0], limits)
         return planned, ranks.ranks[0].target.ops.memory.allocated_bytes
 
 

@@ -39,13 +39,13 @@ def test_the_fullest_gpu_sizes_the_cache_and_the_host_s_memory_does_not(plan):
     big = checkpoint("big", SMALL, 30 * GB)
     (roomy,), (tight,) = (plan(80, free, tp=2, target=big) for free in (80, 21))
     assert tight.limits.pages < roomy.limits.pages
-    assert 17 * GB < tight.needs.full([1], tight.limits) < 20 * GB
+    assert 17 * GB < tight.memory.full([1], tight.limits) < 20 * GB
 
 
 def test_a_memory_fraction_is_of_the_gpu(plan):
     (replica_spec,) = plan(80, memory_fraction=0.5)
-    needs = replica_spec.needs
-    assert needs.weights([0]) + needs.cache([0], replica_spec.limits) == pytest.approx(
+    memory = replica_spec.memory
+    assert memory.weights([0]) + memory.cache([0], replica_spec.limits) == pytest.approx(
         40 * GB, 1e-4
     )
 

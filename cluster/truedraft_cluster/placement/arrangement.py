@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from truedraft_cluster.config import EngineOptions
+from truedraft_cluster.placement.checkpoints import with_drafter_chosen
 from truedraft_cluster.placement.checks import check_draft_kind, check_drafter
 from truedraft_cluster.placement.cores import assign_hosts, bind_cores, parse_cpu_bind, plan_cores
-from truedraft_cluster.placement.drafters import with_drafter_chosen
 from truedraft_cluster.placement.machine import Host
 from truedraft_cluster.placement.memory_model import MemoryModel, build_memory_model
 from truedraft_workers.ops.gpu.discovery import INTERPRETER, GpuInfo, find_gpus, is_interpreted
@@ -25,8 +25,8 @@ logger = logging.getLogger(__name__)
 class Arrangement:
     options: EngineOptions
     """The options with `--tp auto` and `--draft auto` resolved."""
-    needs: MemoryModel
-    tenants: tuple[tuple[Host, tuple[int, ...]], ...]
+    memory: MemoryModel
+    host_ranks: tuple[tuple[Host, tuple[int, ...]], ...]
     """Each host in use, with the indices of the ranks on it, replica after replica."""
     cores: tuple[tuple[Cores, ...], ...]
     """The cores of each of those ranks, by host."""
@@ -51,12 +51,12 @@ def arrange(options: EngineOptions, hosts: Sequence[Host]) -> Arrangement:
     # The hosts that stay unused are the last ones.
     ranks: list[list[int]] = [[] for _ in range(layout[-1][-1] + 1)]
     slots = tuple(_take_slots(rank_hosts, ranks) for rank_hosts in layout)
-    tenants = tuple(zip(hosts, map(tuple, ranks), strict=False))
+    host_ranks = tuple(zip(hosts, map(tuple, ranks), strict=False))
     return Arrangement(
         replace(options, tp=tp),
         build_memory_model(options, target, draft, tp),
-        tenants,
-        tuple(cores_on(options, host, len(own)) for host, own in tenants),
+        host_ranks,
+        tuple(cores_on(options, host, len(own)) for host, own in host_ranks),
         slots,
         gpus,
     )

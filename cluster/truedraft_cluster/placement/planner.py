@@ -53,7 +53,7 @@ class ReplicaSpec:
     """The options with `--tp auto` and `--draft auto` resolved."""
     isa: str | None
     limits: Limits
-    needs: MemoryModel
+    memory: MemoryModel
     hosts: tuple[Host, ...]
     host_shares: tuple[HostShare, ...]
     rank_cores: tuple[Cores, ...]
@@ -128,7 +128,7 @@ class ReplicaSpec:
                 rank_cores += self.rank_cores[first : first + len(share.own)]
                 continue
             self._check_room(host, share)
-            sizes = [self.needs.full([rank], self.limits) for rank in share.ranks]
+            sizes = [self.memory.full([rank], self.limits) for rank in share.ranks]
             cores = with_memory_nodes(host, cores_on(self.options, host, len(sizes)), sizes)
             rank_cores += (cores[slot] for slot in share.own)
         return replace(self, hosts=tuple(hosts), rank_cores=tuple(rank_cores))
@@ -140,7 +140,7 @@ class ReplicaSpec:
             (own, host.machine.memory_available_bytes),
             (share.ranks, host.machine.memory_total_bytes),
         ):
-            if (needed_bytes := self.needs.full(ranks, self.limits)) > room_bytes:
+            if (needed_bytes := self.memory.full(ranks, self.limits)) > room_bytes:
                 raise SetupError(
                     f"the ranks for {host.name} need {gigabytes(needed_bytes)} of memory, and it "
                     f"has {gigabytes(room_bytes)}, {shortfall(needed_bytes, room_bytes)}"
@@ -181,38 +181,38 @@ def plan_replicas(
 
 
 def plan_arranged(arrangement: Arrangement, isa: str | None) -> tuple[ReplicaSpec, ...]:
-    options, needs, tenants = arrangement.options, arrangement.needs, arrangement.tenants
-    if options.draft == SELF and tenants[0][0].target.stack.is_recurrent:
+    options, memory, host_ranks = arrangement.options, arrangement.memory, arrangement.host_ranks
+    gpus, (own, _) = arrangement.gpus, host_ranks[0]
+    if options.draft == SELF and own.target.stack.is_recurrent:
         raise SetupError(f"--draft self does not fit {options.model}: {CANNOT_DRAFT}")
-    gpus, (own, _) = arrangement.gpus, tenants[0]
     widest = max(options.width or 0, AUTO_WIDTH)
     plan = plan_memory(
-        options, needs, gpus_as_hosts(options, needs, own, gpus, widest) if gpus else tenants
+        options, memory, gpus_as_hosts(options, memory, own, gpus, widest) if gpus else host_ranks
     )
     limits = Limits(
         context_length=plan.context_length,
         sequences=min(plan.sequences, plan.pages),
-        width=_choose_width(options, tenants[0][0].draft),
+        width=_choose_width(options, own.draft),
         # Ranks size buffers by this, and no round can prefill more than the pool holds.
         prefill_tokens=min(options.prefill_chunk, plan.pages * PAGE_TOKENS),
         pages=plan.pages,
         request_width=AUTO_WIDTH,
     )
-    limits, cores = needs.side_pools.added_to(limits), arrangement.cores
+    limits, cores = memory.side_pools.added_to(limits), arrangement.cores
     if not gpus:
-        limits = fit_buffers(limits, needs, tenants)
+        limits = fit_buffers(limits, memory, host_ranks)
         cores = tuple(
-            with_memory_nodes(host, unbound, [needs.full([rank], limits) for rank in ranks])
-            for (host, ranks), unbound in zip(tenants, cores, strict=True)
+            with_memory_nodes(host, unbound, [memory.full([rank], limits) for rank in ranks])
+            for (host, ranks), unbound in zip(host_ranks, cores, strict=True)
         )
     return tuple(
         ReplicaSpec(
             options,
             isa,
             limits,
-            needs,
-            hosts=tuple(tenants[at][0] for at in slots),
-            host_shares=tuple(HostShare(tenants[at][1], own) for at, own in slots.items()),
+            memory,
+            hosts=tuple(host_ranks[at][0] for at in slots),
+            host_shares=tuple(HostShare(host_ranks[at][1], own) for at, own in slots.items()),
             rank_cores=tuple(cores[at][slot] for at, own in slots.items() for slot in own),
             rank_gpus=tuple(gpus[slot].index for slot in slots[0]) if gpus else (),
         )

@@ -21,7 +21,7 @@ import psutil
 import ray
 
 from truedraft_cluster.config import EngineOptions
-from truedraft_cluster.placement.drafters import Checkpoints, hash_checkpoints, open_checkpoints
+from truedraft_cluster.placement.checkpoints import Checkpoints, hash_checkpoints, open_checkpoints
 from truedraft_cluster.placement.machine import Host, Machine, inspect_machine
 from truedraft_cluster.runtime.actors import NODE_LABEL, result_of, spawn
 from truedraft_cluster.runtime.head import RayNode

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from truedraft_cluster.config import EngineOptions
-from truedraft_cluster.placement.drafters import (
+from truedraft_cluster.placement.checkpoints import (
     check_same_checkpoints,
     hash_checkpoints,
     open_checkpoints,

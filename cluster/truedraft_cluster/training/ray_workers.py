@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from truedraft_cluster.config import ClusterOptions, EngineOptions
-from truedraft_cluster.placement.drafters import check_same_checkpoints
+from truedraft_cluster.placement.checkpoints import check_same_checkpoints
 from truedraft_cluster.runtime.actors import (
     NODE_LABEL,
     RayStore,

@@ -41,7 +41,7 @@ def test_everything_fits_a_pod_of_2_gib_on_a_host_of_512(tmp_path):
     pools = 2 * spec.limits.pages * 16 * TOKEN_BYTES
     ray_and_ranks = 1.4 * GB
     assert GB // 10 < pools < 2 * GIB - target.weight_bytes - draft.weight_bytes - ray_and_ranks
-    assert spec.needs.runtime([0, 1]) + spec.needs.full([0, 1], spec.limits) <= 2 * GIB
+    assert spec.memory.runtime([0, 1]) + spec.memory.full([0, 1], spec.limits) <= 2 * GIB
 
 
 def test_replicas_on_a_host_share_its_memory():
@@ -80,16 +80,16 @@ def test_gib_are_for_one_replica_and_a_fraction_is_for_the_host():
 def test_buffers_that_fit_limit_nothing(caplog):
     (spec,) = plan_on(machine_of(8, node_gib=16), target=WORDY)
     assert spec.limits.round_drafts is None
-    assert spec.needs.buffers([0], spec.limits) > spec.limits.rows * 10**6
+    assert spec.memory.buffers([0], spec.limits) > spec.limits.rows * 10**6
     assert caplog.messages == []
 
 
 def test_a_small_machine_drafts_less_in_a_round_and_keeps_its_other_limits(caplog):
     (spec,) = plan_on(machine_of(8, node_gib=5 * GB / GIB), target=WORDY)
-    limits, needs = spec.limits, spec.needs
+    limits, memory = spec.limits, spec.memory
     assert (limits.sequences, limits.widest, limits.context_length) == (64, 31, 8192)
     assert (limits.widest_among(1), limits.widest_among(64)) == (31, 10)
-    assert 0 <= 5 * GB - needs.runtime([0]) - needs.full([0], limits) < needs.row_bytes
+    assert 0 <= 5 * GB - memory.runtime([0]) - memory.full([0], limits) < memory.row_bytes
     assert f"a round holds {limits.round_drafts} drafts in place of 1984" in caplog.text
 
 
@@ -130,4 +130,4 @@ def test_the_estimate_covers_the_buffers_of_a_real_rank(tmp_path, monkeypatch, d
 
     monkeypatch.setattr(Rows, "allocate", counted)
     LocalRanks(target, draft, spec.limits).close()
-    assert sum(sizes) <= spec.needs.buffers([0], spec.limits) < 2 * sum(sizes)
+    assert sum(sizes) <= spec.memory.buffers([0], spec.limits) < 2 * sum(sizes)

@@ -46,17 +46,17 @@ def check_cores(machine, ranks, threads):
 
 
 def check_memory(machine, ranks, spec):
-    needs, limits, bound = spec.needs, spec.limits, Counter()
+    memory, limits, bound = spec.memory, spec.limits, Counter()
     for index, cores in ranks:
         near = {node.id for node in machine.numa_nodes if set(node.cores) & set(cores.affinity)}
         assert set(cores.memory_nodes) in (set(), near)
         for node in cores.memory_nodes:
-            bound[node] += needs.full([index], limits) // len(near)
+            bound[node] += memory.full([index], limits) // len(near)
     assert all(bound[node.id] <= node.available_bytes for node in machine.numa_nodes)
     indices = [index for index, _ in ranks]
-    total = needs.runtime(indices) + needs.full(indices, limits)
+    total = memory.runtime(indices) + memory.full(indices, limits)
     if limits.round_drafts == limits.widest:
-        total -= needs.buffers(indices, limits)
+        total -= memory.buffers(indices, limits)
     assert total <= machine.memory_available_bytes
 
 

@@ -47,9 +47,9 @@ def test_a_model_s_own_head_is_the_default_drafter(models, model, draft, kind, l
 
 
 def test_a_head_takes_memory_only_if_it_drafts(models):
-    bare = plan(models, "bare", None).needs
-    assert plan(models, "headed", None).needs == bare
-    assert plan(models, "headed", "auto").needs.weight_bytes > bare.weight_bytes
+    bare = plan(models, "bare", None).memory
+    assert plan(models, "headed", None).memory == bare
+    assert plan(models, "headed", "auto").memory.weight_bytes > bare.weight_bytes
 
 
 @pytest.mark.parametrize(
