@@ -22,7 +22,7 @@ from tests.support.scripted import (
 )
 from tests.support.web import CHAT, COMPLETIONS, HI, error_of, web_client
 from truedraft.v1 import generation_pb2 as pb
-from truedraft_cluster.frontend import service
+from truedraft_cluster.frontend import state
 from truedraft_cluster.protocol import limits
 from truedraft_cluster.protocol.engine import Update
 
@@ -35,8 +35,8 @@ REQUEST = pb.GenerateRequest(prompt=pb.Prompt(text="hi")).SerializeToString()
 def serve(monkeypatch, caplog):
     """Takes the limits to change. Gives a server with `.web`, and `.enter` for other contexts."""
     caplog.set_level(logging.INFO, "truedraft_cluster")
-    memories, new_memory = [], service.Memory
-    monkeypatch.setattr(service, "Memory", lambda: memories.append(new_memory()) or memories[-1])
+    memories, new_memory = [], state.Memory
+    monkeypatch.setattr(state, "Memory", lambda: memories.append(new_memory()) or memories[-1])
     with ExitStack() as stack:
 
         def start(script=answer, **changed):
