@@ -15,8 +15,11 @@ import truedraft
 from tests.cli.fakes import SERVER
 from truedraft._requests import _ENCODED_APART, encode_options
 from truedraft.v1 import generation_pb2
+from truedraft_cli import prompt_options
 from truedraft_cli.app import app
 from truedraft_cli.flags.groups import flag_name
+from truedraft_cluster.api.http import options as http_options
+from truedraft_workers.loader import generation_config
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 
 OPTIONS_PAGE = Path(__file__).parents[2] / "docs/options.md"
@@ -55,6 +58,16 @@ def test_the_proto_and_the_sdk_have_the_same_options():
     assert not steps, "\n".join(["The options disagree.", *steps])
     sent = encode_options(dict.fromkeys(SAMPLING_OPTIONS, 1)).ListFields()
     assert {field.name: value for field, value in sent} == dict.fromkeys(SAMPLING_OPTIONS, 1)
+
+
+@pytest.mark.parametrize("module", [http_options, prompt_options, generation_config])
+def test_no_option_is_also_listed_as_unsupported(module):
+    listed = module._UNSUPPORTED | getattr(module, "_UNSUPPORTED_FILTERS", {})
+    both = {name: listed[name] for name in listed.keys() & SAMPLING_OPTIONS.keys()}
+    assert not both, (
+        f"Remove {both} from {module.__file__}. Clients send those values to turn the option off, "
+        "so keep them in its range."
+    )
 
 
 @pytest.mark.parametrize("command", ["generate", "chat", "parity"])

@@ -10,10 +10,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import typer
 
 from tests.support.server import PATIENCE_SECONDS, serve
 from tests.support.tiny import save_tiny
 from tests.support.tools import find_tool
+from truedraft_cli.app import app
 from truedraft_cli.prompts import read_prompts
 
 ROOT = Path(__file__).parents[2]
@@ -163,6 +165,22 @@ def test_every_relative_link_resolves():
         if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(f"{page.relative_to(ROOT)}: {link}")
     assert broken == []
+
+
+def test_commands_that_are_only_shown_have_the_flags_that_they_are_given():
+    commands = typer.main.get_command(app).commands
+    shown = [
+        found
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+        for found in re.findall(
+            r"^\$ .*\btruedraft(?:_cli)? ([a-z-]+) (.*)", page.read_text().replace("\\\n", ""), re.M
+        )
+        if found[0] in commands
+    ]
+    assert shown
+    for name, arguments in shown:
+        known = {flag for each in commands[name].params for flag in each.opts + each.secondary_opts}
+        assert set(re.findall(r"(?<!\S)--[a-z-]+", arguments)) <= known, (name, arguments)
 
 
 @pytest.mark.timeout(1800)

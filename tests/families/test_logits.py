@@ -9,7 +9,7 @@ from tests.support.logits import decode_logits, error_over_range
 from tests.support.published import save_published
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import save_byte_tokenizer
-from tests.support.tiny_families import HARD_FAMILIES, family_model, oracle_logits, shared_model
+from tests.support.tiny_families import STACKED_FAMILIES, family_model, oracle_logits, shared_model
 from truedraft_workers.loader.checkpoint import open_checkpoint
 
 # Past the windows, the indexers' budgets, many compressor groups and an attention segment.
@@ -78,7 +78,7 @@ def test_options_are_followed(family, overrides, tmp_path):
 COARSER = {"bf16": {}, "int8 kv": {"kv_dtype": "int8"}, "int8": {"quantize": "int8"}}
 
 
-@pytest.mark.parametrize("cell", grid({"family": HARD_FAMILIES, "form": COARSER}, {}))
+@pytest.mark.parametrize("cell", grid({"family": STACKED_FAMILIES, "form": COARSER}, {}))
 def test_coarser_formats_stay_close(published, cell):
     """Rounding can change a choice of experts or keys, so single rows may be further off.
 

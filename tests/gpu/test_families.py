@@ -1,10 +1,12 @@
-"""Every family with each of its drafters, through the Triton back end."""
+"""Every family, alone and with each of its drafters, through the Triton back end."""
 
 import pytest
 
 from tests.gpu import model_work as work
 from tests.support.coordinator import make_request
 from tests.support.decoding import random_prompt
+from tests.support.published import save_published
+from tests.support.tiny_families import STACKED_FAMILIES, shared_model
 
 pairs = pytest.importorskip("tests.families.pairs", reason="it needs the drafters' own packages")
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
@@ -17,6 +19,18 @@ REQUEST = make_request("sampled", random_prompt(29, 0), 7, temperature=12.0, see
 def family(request, tmp_path_factory):
     pair = pairs.make_pair(request.param, tmp_path_factory.mktemp("pair"))
     return str(pair.target.folder), {"draft": pair.flag, "width": 3}
+
+
+@pytest.mark.parametrize("name", STACKED_FAMILIES)
+def test_a_prompt_has_the_cpu_s_logits(device, name, tmp_path):
+    """A family that has no drafter of its own is checked only here."""
+    target = str(save_published(tmp_path, name, shared_model(name)))
+    request = make_request("short", random_prompt(5, 0), 1)
+    (ours,), (theirs,) = (
+        device(work.generate, target, [request], dtype="float32", **options).traces[0]
+        for options in ({}, {"device": "cpu"})
+    )
+    assert ours.top_logits == pytest.approx(theirs.top_logits, abs=1e-3)
 
 
 def test_it_has_the_cpu_s_logits_and_drafts_and_the_bytes_of_its_plain_decoding(device, family):

@@ -1,6 +1,7 @@
 """Models and prompts made from a hash, so that every machine builds the same bytes.
 
-After raising NUMERICS_VERSION, run `python -m tests.support.golden` to record the new digests.
+`python -m tests.support.golden` records the digests of new cases, or of all of them after
+NUMERICS_VERSION has been raised.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from safetensors.torch import save_file
 from tests.support.decoding import LIMITS, Job, decode
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import save_byte_tokenizer
-from tests.support.tiny_families import HARD_FAMILIES, settings_of
+from tests.support.tiny_families import STACKED_FAMILIES, settings_of
 from truedraft_workers.loader.checkpoint import open_checkpoint, parse_config
 from truedraft_workers.loader.shapes import model_shapes
 from truedraft_workers.models.hf_config import Fields
@@ -55,7 +56,7 @@ _QWEN3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "tie_wor
 _CODED = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
 
 
-def _hard(family):
+def _stacked(family):
     return {"model_type": family, **settings_of(family)}
 
 
@@ -71,9 +72,9 @@ CASES = {
     "qwen2-fp16-int8-float32": (_QWEN2, torch.float16, {"quantize": "int8", "dtype": "float32"}),
     "qwen3-fp32-int4": (_QWEN3, torch.float32, {"quantize": "int4"}),
     "llama-bf16-kv-int8": (_LLAMA, torch.bfloat16, {"kv_dtype": "int8"}),
-    **{f"{family}-bf16": (_hard(family), torch.bfloat16, {}) for family in HARD_FAMILIES},
-    "qwen3_moe-fp8": (_hard("qwen3_moe") | _CODED, "fp8", {}),
-    "deepseek_v4-mxfp4-kv-int8": (_hard("deepseek_v4") | _CODED, "mxfp4", {"kv_dtype": "int8"}),
+    **{f"{family}-bf16": (_stacked(family), torch.bfloat16, {}) for family in STACKED_FAMILIES},
+    "qwen3_moe-fp8": (_stacked("qwen3_moe") | _CODED, "fp8", {}),
+    "deepseek_v4-mxfp4-kv-int8": (_stacked("deepseek_v4") | _CODED, "mxfp4", {"kv_dtype": "int8"}),
 }
 
 
@@ -151,14 +152,13 @@ def digests(checkpoint, case, kernel_set):
 
 
 def _record():
-    cases = {}
-    for case in CASES:
+    old = json.loads(GOLDEN_FILE.read_text())
+    kept = old["cases"] if old["numerics_version"] >= NUMERICS_VERSION else {}
+    cases = {case: kept.get(case) for case in CASES}
+    for case in (case for case in CASES if case not in kept):
+        print(f"recording {case}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as folder:
             cases[case] = digests(save_golden(Path(folder), case), case, PORTABLE)
-    old = json.loads(GOLDEN_FILE.read_text())
-    changed = [case for case, value in old["cases"].items() if cases.get(case, value) != value]
-    if changed and old["numerics_version"] >= NUMERICS_VERSION:
-        sys.exit(f"the output of {', '.join(changed)} changed; raise NUMERICS_VERSION first")
     golden = {"numerics_version": NUMERICS_VERSION, "cases": cases}
     GOLDEN_FILE.write_text(json.dumps(golden, indent=2) + "\n")
 

@@ -49,7 +49,7 @@ _FAMILIES = {
     "qwen2": {"rope_parameters": {"rope_type": "default", "rope_theta": 50000.0}},
     "qwen3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0}},
 }
-FAMILIES = tuple(_FAMILIES)
+LLAMA_FAMILIES = tuple(_FAMILIES)
 
 
 def save_tiny(

@@ -1,4 +1,4 @@
-"""Tiny random models of every family that is not a plain decoder, with transformers as oracle."""
+"""Tiny random models of the families that define a `Stack`. `tiny.py` has Llama and its kin."""
 
 import copy
 import functools
@@ -95,7 +95,7 @@ SETTINGS = {
         },
     },
 }
-HARD_FAMILIES = tuple(SETTINGS)
+STACKED_FAMILIES = tuple(SETTINGS)
 _VISION = {"hidden_size": 32, "intermediate_size": 32}
 
 

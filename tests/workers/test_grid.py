@@ -10,7 +10,7 @@ from tests.support.decoding import LIMITS, Job, decode, decode_alone, random_pro
 from tests.support.grid import grid, sampled
 from tests.support.oracle import OracleDrafter, TreeOracleDrafter, other_than
 from tests.support.ranks import LocalRanks
-from tests.support.tiny import FAMILIES
+from tests.support.tiny import LLAMA_FAMILIES
 from tests.support.tiny_chains import CHAINS, tiny_chain
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.protocol.rank_config import Limits
@@ -30,7 +30,7 @@ CROSSED = {
     "dtype": ("auto", "float32"),
 }
 DEALT = {
-    "family": FAMILIES,
+    "family": LLAMA_FAMILIES,
     "width": WIDTHS,
     "threads": (1, 2, 3, 5),
     "chunk": (13, 16, 33, 100, 256),
@@ -186,7 +186,7 @@ def test_many_long_greedy_outputs_equal_plain(model_of, dtype, quantize, prompts
 
 
 @pytest.mark.parametrize("drafter", sampled(DRAFTERS[1:], "dflash", "tree"))
-@pytest.mark.parametrize("family", sampled(FAMILIES, FAMILIES[0]))
+@pytest.mark.parametrize("family", sampled(LLAMA_FAMILIES, LLAMA_FAMILIES[0]))
 def test_every_width_equals_plain(start, family, drafter):
     with start(family, drafter) as (ranks, expected):
         lookup = misquoted(expected) if drafter == "lookup" else None

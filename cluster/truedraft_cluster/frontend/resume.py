@@ -12,6 +12,7 @@ from truedraft_cluster.protocol.errors import InvalidRequestError, ResumeError
 from truedraft_cluster.protocol.limits import check_size, check_tokens
 from truedraft_cluster.protocol.request import Progress, Resume
 from truedraft_cluster.structured.reply_parser import ReplyShape
+from truedraft_workers.protocol.sampling_params import SamplingParams
 
 _DIGEST = re.compile(r"(?:[0-9a-f]{2}){1,64}")
 
@@ -57,9 +58,12 @@ def resume_key(
 ) -> str:
     """A hash of all that decides an answer or how it is split, apart from the weights.
 
-    A stream may resume on a later release, so the keys are the API's names, in sorted order.
+    A stream may resume on a later release, so the keys are the API's names, in sorted order, and
+    an option at its default is left out.
     """
-    settings = asdict(request.sampling) | {
+    defaults = asdict(SamplingParams())
+    sampling = {k: v for k, v in asdict(request.sampling).items() if v != defaults[k]}
+    settings = sampling | {
         "prompt_ids": request.prompt_ids,
         "chat_template": dated_template,
         "grammar": request.grammar,

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.support.tiny import FAMILIES, edit_json, save_tiny
+from tests.support.tiny import LLAMA_FAMILIES, edit_json, save_tiny
 from truedraft_workers.config.checkpoint import TensorInfo
 from truedraft_workers.loader import weight_files
 from truedraft_workers.loader.checkpoint import open_checkpoint
@@ -37,7 +37,7 @@ def assert_indexes_every_tensor(folder):
     return checkpoint
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LLAMA_FAMILIES)
 @pytest.mark.parametrize(
     "options",
     [{}, {"tie_word_embeddings": True}, {"attention_bias": True}, {"mlp_bias": True}],

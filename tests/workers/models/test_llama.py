@@ -7,7 +7,7 @@ from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.grid import grid
 from tests.support.logits import decode_logits, error_over_range, load_reference, reference_logits
 from tests.support.ranks import LocalRanks
-from tests.support.tiny import FAMILIES
+from tests.support.tiny import LLAMA_FAMILIES
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 # Past the first attention segment, and the context that llama3 scaling starts from.
@@ -32,7 +32,7 @@ def error_of(checkpoint, job=JOB, reference=None, **options):
     return error_over_range(logits, reference_logits(model, sequence, job.max_tokens))
 
 
-@pytest.mark.parametrize("cell", grid({"family": FAMILIES, "variant": VARIANTS}, {}))
+@pytest.mark.parametrize("cell", grid({"family": LLAMA_FAMILIES, "variant": VARIANTS}, {}))
 def test_float32_matches_transformers(tiny, cell):
     assert error_of(tiny(cell["family"], **VARIANTS[cell["variant"]]), dtype="float32") < 1e-4
 
@@ -62,7 +62,7 @@ def test_the_tolerance_is_tight_enough_to_show_a_slightly_wrong_norm(tiny):
     assert error_of(tiny(rms_norm_eps=1e-3), reference=tiny(), dtype="float32") > 1e-4
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LLAMA_FAMILIES)
 def test_by_default_logits_are_as_close_as_transformers_own_bf16(tiny, family):
     checkpoint = tiny(family)
     with LocalRanks(checkpoint, None, LIMITS) as ranks:

@@ -103,11 +103,18 @@ def test_ties_at_a_cut_go_to_the_lower_ids(ops):
 @pytest.mark.parametrize("name", sorted(SAMPLING_OPTIONS.keys() - {"temperature"}))
 def test_any_option_calls_for_processing_but_greedy_decoding_skips_filters(name):
     option = SAMPLING_OPTIONS[name]
-    value = 2 if option.kind is int else (option.low + 3 * option.high) / 4
-    greedy, sampled = (SamplingParams(temperature, **{name: value}) for temperature in (0.0, 1.0))
+    greedy, sampled = (SamplingParams(each, **{name: option.example}) for each in (0.0, 1.0))
     assert sampled.changes_logits and not SamplingParams(1.0).changes_logits
     assert greedy.changes_logits == (option.role != "filter")
     assert sampled.penalizes == (option.role == "penalty")
+
+
+@pytest.mark.parametrize("name", sorted(SAMPLING_OPTIONS.keys() - {"temperature"}))
+def test_any_option_alone_changes_the_logits(ops, name):
+    """The self-test then holds the GPU kernel to the same result."""
+    logits = normal(1, 257, seed=1) * 3
+    sampling = SamplingParams(1.0, **{name: SAMPLING_OPTIONS[name].example})
+    assert not torch.equal(process(ops, logits, sampling, output=(5, 5, 9)), logits)
 
 
 def test_a_drafter_s_top_k_replaces_the_filters_and_keeps_the_penalties(ops):

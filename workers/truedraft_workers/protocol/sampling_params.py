@@ -14,64 +14,63 @@ from typing import Annotated, Literal, get_args
 
 @dataclass(frozen=True, slots=True)
 class SamplingOption:
+    role: Literal["penalty", "filter", "noise", "other"]
+    """A penalty reads the tokens so far. A filter only removes tokens, and never the best one, so
+    greedy decoding skips it. The sampler applies noise itself, without the logits processor."""
     low: float
     high: float
+    example: float
+    """A value that changes the logits. The self-test runs every back end with it."""
     help: str
     aliases: tuple[str, ...] = ()
     """Other engines' names for it, which HTTP bodies may use."""
     kind: type[int] | type[float] = float
-    role: Literal["penalty", "filter", "noise", "other"] = "other"
-    """A penalty reads the tokens so far. A filter only removes tokens, and never the best one, so
-    greedy decoding skips it. The sampler applies noise itself, without the logits processor."""
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
     """At its default, an option does nothing."""
 
-    temperature: Annotated[float, SamplingOption(0, 100, "0 is greedy.", role="noise")] = 0.0
+    temperature: Annotated[float, SamplingOption("noise", 0, 100, 0.8, "0 is greedy.")] = 0.0
     seed: int = 0
     """Unsigned, 64 bits. The noise at a position depends on it, `choice` and that position."""
     choice: int = 0
     top_k: Annotated[
         int,
         SamplingOption(
-            -1,
-            math.inf,
-            "Keep this many of the likeliest tokens; 0 is all.",
-            kind=int,
-            role="filter",
+            "filter", -1, math.inf, 5, "Keep this many of the likeliest tokens; 0 is all.", kind=int
         ),
     ] = 0
     top_p: Annotated[
         float,
         SamplingOption(
-            0, 1, "Keep the likeliest tokens that hold this much probability.", role="filter"
+            "filter", 0, 1, 0.9, "Keep the likeliest tokens that hold this much probability."
         ),
     ] = 1.0
     min_p: Annotated[
         float,
-        SamplingOption(0, 1, "Drop tokens below this fraction of the likeliest.", role="filter"),
+        SamplingOption("filter", 0, 1, 0.05, "Drop tokens below this fraction of the likeliest."),
     ] = 0.0
     presence_penalty: Annotated[
         float,
-        SamplingOption(-2, 2, "Subtracted from a token that has been generated.", role="penalty"),
+        SamplingOption("penalty", -2, 2, 0.5, "Subtracted from a token that has been generated."),
     ] = 0.0
     frequency_penalty: Annotated[
         float,
         SamplingOption(
-            -2, 2, "Subtracted for each time that a token has been generated.", role="penalty"
+            "penalty", -2, 2, 0.25, "Subtracted for each time that a token has been generated."
         ),
     ] = 0.0
     # Logits are divided by it and then by the temperature, so a lower value could overflow.
     repetition_penalty: Annotated[
         float,
         SamplingOption(
+            "penalty",
             0.01,
             10,
+            1.5,
             "Scales tokens of the prompt or answer; 1 is off.",
-            ("repeat_penalty",),
-            role="penalty",
+            aliases=("repeat_penalty",),
         ),
     ] = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()

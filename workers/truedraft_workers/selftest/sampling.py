@@ -2,6 +2,7 @@
 
 import math
 import struct
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from truedraft_workers.ops.operands import (
     LogitsTable,
     Rows,
 )
-from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 from truedraft_workers.selftest.harness import Check, OpTester
 
 _COLUMNS = 2100
@@ -59,6 +60,18 @@ def _process_logits(tester: OpTester) -> None:
     table[3] = LogitsParams(SamplingParams(1.0, top_k=5, min_p=0.01))
     with tester.run() as ops:
         ops.process_logits(logits, table, tester.rows(logits.count, _COLUMNS))
+    _process_each_option_alone(tester, seen.numpy().tobytes())
+
+
+def _process_each_option_alone(tester: OpTester, seen: bytes) -> None:
+    count = tester.count(len(SAMPLING_OPTIONS))
+    logits = tester.rows(count, _COLUMNS, tester.normal(len(SAMPLING_OPTIONS), _COLUMNS) * 3)
+    table = LogitsTable(count.capacity)
+    for row, (name, option) in enumerate(SAMPLING_OPTIONS.items()):
+        options: dict[str, Any] = {"temperature": 1.0, name: option.example}
+        table[row] = LogitsParams(SamplingParams(**options), seen=seen, prompt_count=60)
+    with tester.run() as ops:
+        ops.process_logits(logits, table, tester.rows(count, _COLUMNS))
 
 
 CHECKS = (
