@@ -27,6 +27,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 # `str.splitlines` would also split at U+2028 and others, which a prompt may hold. Files that were
 # joined with `cat` keep a byte order mark at each seam.
 _LINE_END = re.compile(r"(?:\r\n|\r|\n)\ufeff?")
+# Control codes that not even a terminal's log has.
+_NOT_TEXT = re.compile(r"[\x00-\x06\x10-\x1a\x1c-\x1f]|\x1b\$")
 # Broken JSON matches these too, so that it gets an error and never reaches the model as a prompt.
 _JSON_OPENING = re.compile(r"""\s*(\[[-\d\s,.\[\]]*]$|[\[{][\s\[{]*(["'“]|$))""")
 _JSON_LINE = re.compile(
@@ -73,9 +75,12 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
         raise CommandError(f"{name} line {line}: not UTF-8 text; save it as UTF-8") from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise CommandError(f"{name} line {line}: has a NUL byte, as UTF-16 does; save it as UTF-8")
+    if found := _NOT_TEXT.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise CommandError(
+            f"{name} line {line}: has the control code U+{ord(found[0][0]):04X}; "
+            "remove it, or save the file as UTF-8 text"
+        )
     return text
 
 

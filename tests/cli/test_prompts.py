@@ -138,7 +138,9 @@ def test_a_later_line_of_plain_text_may_quote_json(tmp_path, line):
         pytest.param('{"id": ' + "1" * 10**4 + "}", "a number too long", id="long"),
         ("[]", "holds no prompts"),
         (b"a\rb\r\xe9", "line 3: not UTF-8 text"),
-        (b"tea\n" + "coffee\n".encode("utf-16-le"), "line 2: has a NUL byte"),
+        (b"tea\n" + "coffee\n".encode("utf-16-le"), "line 2: has the control code U+0000"),
+        ("a\nこんにちは".encode("iso-2022-jp"), "line 2: has the control code U+001B"),
+        ("a\r\n\x1a", "line 2: has the control code U+001A"),
         (b"tea\n" + "coffee\n".encode("utf-16"), "line 2: not UTF-8 text"),
         (b"\xef\xbb\xbfa\nb\n\xe9", "line 3: not UTF-8 text"),
         (
