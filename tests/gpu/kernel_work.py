@@ -38,10 +38,10 @@ def passes(name):
 
 
 def passes_with_a_gain(gain):
-    def scale(bench):
-        with bench.run() as ops:
+    def scale(tester):
+        with tester.run() as ops:
             on_gpu = ops.kernel_set == "triton"
-            ops.soft_cap(bench.rows(bench.count(2), 9), gain if on_gpu else 1.0, None)
+            ops.soft_cap(tester.rows(tester.count(2), 9), gain if on_gpu else 1.0, None)
 
     return dict(check_ops(open_gpu(), [Check("scale", scale)]))["scale"]
 
