@@ -95,7 +95,7 @@ def test_chat_keeps_its_history_past_a_message_that_is_too_long(server, client):
     first = client.generate(messages=[user("one")], max_tokens=10).text
     history = [user("one"), {"role": "assistant", "content": first}, user("two")]
     second = client.generate(messages=history, max_tokens=10).text
-    assert (result.returncode, result.stdout) == (0, printed(f"{first}\n{second}\n"))
+    assert (result.returncode, result.stdout) == (1, printed(f"{first}\n{second}\n"))
     assert result.stderr.count("error: the prompt is too long") == 1
 
 
