@@ -6,7 +6,8 @@ ARGS =
 
 BIN := .venv/bin
 # A file's tests share their servers, so each file stays in one process.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Bytecode is cached, since every process of every server would otherwise compile the sources.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALLED := .venv/.installed
 # Folders too, so that removing a file rebuilds the extension.
 NATIVE_SOURCES := $(shell find workers/csrc)
@@ -59,7 +60,7 @@ lint: install lint-proto lint-chart
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
 lint-proto:

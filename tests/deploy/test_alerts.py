@@ -152,7 +152,7 @@ def test_no_alert_fires(case, tmp_path):
 
 
 def test_every_alert_is_tested_and_explained():
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/metrics.md").read_text()
     assert {f"Truedraft{name}" for name, _ in FIRING.values()} == set(alerts())
     for name, rule in alerts().items():
         assert f"`{name}`" in manual

@@ -120,7 +120,7 @@ def test_grafana_is_provisioned_with_files_that_exist(services):
 
 
 def test_the_manuals_docker_run_line_starts_a_server(options_of):
-    manual = (ROOT / "docs/containers.md").read_text().replace("\\\n", "")
+    manual = (ROOT / "docs/deployment.md").read_text().replace("\\\n", "")
     (line,) = re.findall(
         r"^\$ docker run .* -e TRUEDRAFT_API_KEY .* truedraft:cpu +(serve .*)", manual, re.M
     )

@@ -100,5 +100,5 @@ def test_the_file_is_what_its_script_prints():
 
 
 def test_the_manual_explains_every_panel():
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/metrics.md").read_text()
     assert [panel["title"] for panel in panels() if panel["title"] not in manual] == []

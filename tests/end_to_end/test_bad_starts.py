@@ -9,6 +9,7 @@ import struct
 import psutil
 import pytest
 
+from tests.support.grid import sampled
 from tests.support.hub import MockHub
 from tests.support.server import run_truedraft
 from tests.support.tiny import edit_json, save_tiny, save_tiny_dflash
@@ -39,7 +40,9 @@ def test_an_unknown_model(tmp_path):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        pytest.param(
+            {"quantization_config": {"quant_method": "gptq"}}, "gptq", marks=pytest.mark.full
+        ),
     ],
 )
 def test_an_unsupported_checkpoint(model, changes, cause):
@@ -52,11 +55,13 @@ def test_gguf_weights(tmp_path):
     assert "GGUF" in refusal("--model", tmp_path)
 
 
+@pytest.mark.full
 def test_missing_weights(model):
     (model / "model.safetensors").unlink()
     assert "no model.safetensors" in refusal("--model", model)
 
 
+@pytest.mark.full
 def test_weights_cut_short(model):
     weights = model / "model.safetensors"
     os.truncate(weights, weights.stat().st_size // 2)
@@ -68,6 +73,7 @@ def test_a_drafter_for_another_target(model, tmp_path):
     assert "does not fit" in refusal("--model", model, "--draft", drafter)
 
 
+@pytest.mark.full
 def test_an_algorithm_that_the_drafter_contradicts(model):
     line = refusal("--model", model, "--draft", model, "--speculative-algorithm", "DFLASH")
     assert "an ordinary model; give STANDALONE" in line
@@ -110,7 +116,7 @@ def test_a_port_in_use(target, flag):
     assert str(port) in line and "in use" in line
 
 
-@pytest.mark.parametrize("flag", ["--width", "--draft-revision"])
+@pytest.mark.parametrize("flag", sampled(["--width", "--draft-revision"], "--width"))
 def test_a_drafters_option_without_a_drafter(target, flag):
     assert f"{flag} needs a drafter" in refusal("--model", target, "--draft", "none", flag, 4)
 

@@ -19,6 +19,7 @@ def printed(text):
     return re.sub(r"\r\n?", "\n", text)
 
 
+@pytest.mark.full
 def test_generate_with_a_private_server_equals_a_running_one(client, target, tmp_path):
     contents = ["first", "x" * 300, "third"]
     prompts, trace = tmp_path / "prompts.txt", tmp_path / "trace.jsonl"

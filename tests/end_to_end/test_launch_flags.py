@@ -21,6 +21,7 @@ SGLANG_LINE = (
 REQUEST = {"prompt": "Two words", "max_tokens": 32, "ignore_eos": True, "trace": True}
 
 
+@pytest.mark.full
 def test_sglangs_line_serves_what_plain_decoding_gives(target, tmp_path):
     line = SGLANG_LINE.format(target=target, dflash=save_tiny_dflash(tmp_path, target))
     with started(*line.split(), "--port", 0, "--grpc-port", 0) as process:

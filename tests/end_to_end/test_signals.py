@@ -131,7 +131,7 @@ def test_ctrl_c_stops_a_chats_answer_and_spares_its_private_server(tmp_path, env
         os.killpg(process.pid, signal.SIGINT)
         # Only a server that is still there can say that this is too long.
         _, errors = process.communicate("x" * 2**16 + "\n")
-        assert process.returncode == 0 and "too long" in errors.splitlines()[-1]
+        assert process.returncode == 1 and "too long" in errors.splitlines()[-1]
         assert session_of(process) == []
 
 

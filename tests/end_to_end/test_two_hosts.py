@@ -1,4 +1,4 @@
-"""Two hosts, which are network namespaces, run the commands of docs/hosts.md."""
+"""Two hosts, which are network namespaces, run the commands of docs/deployment.md."""
 
 import re
 import shlex
@@ -15,7 +15,7 @@ from tests.support.network import two_hosts
 from tests.support.nodes import descendants, running, spawned
 from tests.support.server import ServerProcess, wait_until
 
-PAGE = Path(__file__).parents[2] / "docs/hosts.md"
+PAGE = Path(__file__).parents[2] / "docs/deployment.md"
 LONG = {"max_tokens": 400, "ignore_eos": True, "temperature": 1, "seed": 1, "trace": True}
 GREEDY = {"max_tokens": 24, "ignore_eos": True, "temperature": 0, "trace": True}
 STATUS = health_pb2.HealthCheckResponse

@@ -3,11 +3,11 @@
 import pytest
 
 from tests.families.pairs import PAIRS
-from tests.support.grid import sampled
 from tests.support.server import run_truedraft
 
 
-@pytest.mark.parametrize("name", sampled(PAIRS, "qwen3_5_moe mtp"))
+@pytest.mark.full
+@pytest.mark.parametrize("name", PAIRS)
 def test_parity_holds_on_two_ranks(pair_of, name):
     pair = pair_of(name)
     engine = "--model", pair.target.folder, "--draft", pair.flag, "--width", 4, "--tp", 2

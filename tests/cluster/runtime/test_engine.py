@@ -80,6 +80,7 @@ def assert_closed_to_other_users():
         assert os.environ["RAY_AUTH_TOKEN"] not in " ".join(process.cmdline())
 
 
+@pytest.mark.full
 def test_two_speculating_ranks_equal_one_plain_rank(model, monkeypatch, capfd):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     with start_engine(EngineOptions(model, prefix_cache=False)) as engine:
