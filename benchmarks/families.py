@@ -20,13 +20,14 @@ from benchmarks.local import run_pass
 from benchmarks.random_weights import Config
 from truedraft_cluster.placement.machine import inspect_machine
 from truedraft_workers.config.checkpoint import Checkpoint, Scales, TensorInfo
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.config.model import MoeConfig
 from truedraft_workers.loader.checkpoint import parse_config
 from truedraft_workers.loader.shapes import EMBEDDING, model_shapes
 from truedraft_workers.loader.weight_files import total_bytes
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.ops.cpu.probes import bandwidth_meter
-from truedraft_workers.protocol.plan import PAGE_TOKENS, CacheState, Recurrence, pages_for
+from truedraft_workers.protocol.plan import CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Cores, Limits, RankSpec
 from truedraft_workers.quantization.formats import blocks_in
 from truedraft_workers.worker.rank import Rank

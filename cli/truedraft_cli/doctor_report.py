@@ -22,9 +22,9 @@ from truedraft_cluster.placement.planner import ReplicaSpec, plan_arranged
 from truedraft_cluster.runtime.environment import check_cluster
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import KIND_NAMES
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.loader.checkpoint import check_pair, is_outline, outline_checkpoint
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.protocol.rank_config import Cores
 from truedraft_workers.utils.startup import SetupError
 

@@ -5,15 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from truedraft_workers.config.drafter import NetworkKind
-from truedraft_workers.protocol.rank_config import (
-    Device,
-    Dtype,
-    KvDtype,
-    Matmul,
-    Numerics,
-    Quantization,
-    Transport,
-)
+from truedraft_workers.config.kv_cache import KvDtype
+from truedraft_workers.config.model import Dtype, Quantization
+from truedraft_workers.protocol.rank_config import Device, Matmul, Numerics, Transport
 
 AUTO = "auto"
 """The target's MTP head if it has one, and otherwise prompt lookup."""

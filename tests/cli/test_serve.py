@@ -100,7 +100,7 @@ def test_an_origin_or_host_that_could_never_match_is_refused(serve, launches, fl
 
 def test_only_serve_shows_the_servers_log(truedraft, serve):
     def shown():
-        names = ("truedraft_cluster.frontdoor", "uvicorn.access")
+        names = ("truedraft_cluster.frontend", "uvicorn.access")
         return [logging.getLogger(name).isEnabledFor(logging.INFO) for name in names]
 
     serve("--model M")

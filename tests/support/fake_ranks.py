@@ -5,9 +5,9 @@ from array import array
 from collections import Counter
 from concurrent.futures import Future
 
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.plan import (
     NO_TOKEN,
-    PAGE_TOKENS,
     Logprob,
     PositionTrace,
     RoundResult,

@@ -9,7 +9,9 @@ import typer
 from truedraft_cli.flags.groups import FlagGroup
 from truedraft_cli.output import CommandError
 from truedraft_cluster.config import AUTO, ClusterOptions, EngineOptions
-from truedraft_workers.protocol.rank_config import KvDtype, Matmul, Numerics, Quantization
+from truedraft_workers.config.kv_cache import KvDtype
+from truedraft_workers.config.model import Quantization
+from truedraft_workers.protocol.rank_config import Matmul, Numerics
 
 
 def _flag(help_text: str, *names: str, **settings: Any) -> Any:

@@ -9,8 +9,9 @@ from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.machine import Host
 from truedraft_cluster.placement.memory_model import CacheBudget, MemoryModel
 from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.ops.gpu.discovery import GpuInfo
-from truedraft_workers.protocol.plan import PAGE_TOKENS, pages_for
+from truedraft_workers.protocol.plan import pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.utils.startup import SetupError
 

@@ -13,10 +13,12 @@ from dataclasses import dataclass, replace
 from truedraft_cluster.config import SELF, EngineOptions
 from truedraft_cluster.placement.checks import MAX_WIDTH
 from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
+from truedraft_workers.config.model import Quantization, kv_format
 from truedraft_workers.loader.weight_files import total_bytes
 from truedraft_workers.ops.gpu.discovery import extra_row_floats
-from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, PAGE_TOKENS, pages_for
-from truedraft_workers.protocol.rank_config import Limits, Quantization, WindowPool, kv_format
+from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, pages_for
+from truedraft_workers.protocol.rank_config import Limits, WindowPool
 from truedraft_workers.quantization.formats import quantized_bits
 
 _CACHE_FACTOR = 2

@@ -24,8 +24,8 @@ from truedraft_cluster.placement.memory import (
 from truedraft_cluster.placement.memory_model import MemoryModel
 from truedraft_cluster.protocol.engine import DrafterKind, ReplicaInfo
 from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.loader.checkpoint import CANNOT_DRAFT
-from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.protocol.rank_config import Cores, Group, Limits, RankInfo, RankSpec
 from truedraft_workers.utils.startup import SetupError
 

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from truedraft_cluster.protocol.engine import EngineRequest
 from truedraft_cluster.replicas.client import ReplicaClient
-from truedraft_workers.protocol.plan import PAGE_TOKENS
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 
 TOKENS_PER_REQUEST = 256
 """Each request already on a replica is taken to cost as much as prefilling this many tokens."""

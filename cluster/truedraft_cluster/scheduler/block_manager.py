@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from truedraft_cluster.scheduler.block_pool import DRAFT, RECURRENT, TARGET, WINDOW, PagePool
 from truedraft_cluster.scheduler.sequence import Sequence
-from truedraft_workers.protocol.plan import PAGE_TOKENS, CacheState, StepResult
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
+from truedraft_workers.protocol.plan import CacheState, StepResult
 from truedraft_workers.protocol.rank_config import Limits
 
 

@@ -9,7 +9,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, Recurrence, pages_for
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
+from truedraft_workers.protocol.plan import NO_SLOT, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 
 TARGET, DRAFT, WINDOW, RECURRENT = "target", "draft", "window", "recurrent"

@@ -9,8 +9,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 
 from truedraft_cluster.protocol.engine import FinishReason, ReplicaInfo
 from truedraft_cluster.scheduler.block_pool import PagePool
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.cost_model import Curve, PassCosts
-from truedraft_workers.protocol.plan import PAGE_TOKENS, DraftCounts, RoundResult, Source, Step
+from truedraft_workers.protocol.plan import DraftCounts, RoundResult, Source, Step
 
 Ending = FinishReason | Literal["error"]
 

@@ -5,7 +5,8 @@ from collections import deque
 from truedraft_cluster.scheduler.block_manager import BlockManager
 from truedraft_cluster.scheduler.metrics import Metrics
 from truedraft_cluster.scheduler.sequence import Sequence
-from truedraft_workers.protocol.plan import PAGE_TOKENS, Step
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
+from truedraft_workers.protocol.plan import Step
 from truedraft_workers.protocol.rank_config import Limits
 
 

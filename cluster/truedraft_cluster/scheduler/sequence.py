@@ -10,10 +10,10 @@ from truedraft_cluster.protocol.engine import EngineRequest, Finish, FinishReaso
 from truedraft_cluster.scheduler.block_pool import BlockTables
 from truedraft_cluster.scheduler.detokenizer import AnswerStops, Detokenizer, StopStrings
 from truedraft_cluster.scheduler.grammar_throttle import GrammarThrottle
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.plan import (
     END_OF_PREDICTION,
     LEAD_IN_TOKENS,
-    PAGE_TOKENS,
     CacheState,
     Logprob,
     Scoring,

@@ -5,9 +5,10 @@ import math
 from truedraft_cluster.placement.machine import Host
 from truedraft_cluster.placement.memory import gigabytes
 from truedraft_cluster.training.options import TrainingOptions
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.loader.shapes import drafter_shapes
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.protocol.plan import PAGE_TOKENS, pages_for
+from truedraft_workers.protocol.plan import pages_for
 from truedraft_workers.protocol.rank_config import Cores, Limits
 from truedraft_workers.training.job import DrafterConfig, Job
 from truedraft_workers.utils.startup import SetupError

@@ -14,7 +14,7 @@ from tests.support.coordinator import (
 )
 from tests.support.fake_ranks import FakeRanks, plain_tokens
 from tests.support.grid import examples
-from truedraft_workers.protocol.plan import PAGE_TOKENS
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.rank_config import Limits
 
 

@@ -8,9 +8,10 @@ import torch
 
 from tests.workers.ops.harness import blank, contents, holding, integers, normal, run
 from truedraft_workers.config.attention import NO_WINDOW
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.layers.batch import Feed
 from truedraft_workers.ops.operands import KvPages, Layout
-from truedraft_workers.protocol.plan import PAGE_TOKENS, pages_for
+from truedraft_workers.protocol.plan import pages_for
 
 
 @dataclass(frozen=True)

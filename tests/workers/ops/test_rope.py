@@ -13,9 +13,9 @@ from tests.workers.ops.harness import (
     run,
 )
 from tests.workers.ops.paged import layout_of, nan_pool
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.layers.batch import Feed
 from truedraft_workers.ops.operands import HeadNorms
-from truedraft_workers.protocol.plan import PAGE_TOKENS
 
 EPS = 1e-2
 

@@ -22,7 +22,7 @@ Dtype = Literal["auto", "float32"]
 """The choices of `--dtype`. With "auto", activations are rounded to bf16 for bf16 weights."""
 Quantization = Literal["int8", "int4"]
 """The weight formats that `--quantize` can make while the model loads."""
-Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
+ScoringFunction = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 BY_TOKEN = "gate.tid2eid"
 """The tensor that lists each token id's experts, in a layer that routes by token."""
@@ -58,7 +58,7 @@ class Router:
     experts: int
     chosen: int
     """`num_experts_per_tok`."""
-    scoring: Scoring = "softmax"
+    scoring: ScoringFunction = "softmax"
     normalized: bool = True
     """The chosen experts' weights sum to `scale`. Otherwise they are just multiplied by it."""
     scale: float = 1.0

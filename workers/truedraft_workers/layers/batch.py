@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Count, Layout, Rows, Slots
-from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, CacheState, Recurrence, pages_for
+from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from truedraft_workers.config.kv_cache import (
+    PAGE_TOKENS,
     EntryStore,
     KvFormat,
     KvStore,
@@ -19,7 +20,7 @@ from truedraft_workers.config.kv_cache import (
 from truedraft_workers.config.model import Stack
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Entries, KvPages, RowPages
-from truedraft_workers.protocol.plan import PAGE_TOKENS, CacheState
+from truedraft_workers.protocol.plan import CacheState
 from truedraft_workers.protocol.rank_config import Limits
 
 KV_DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}

@@ -16,7 +16,14 @@ from truedraft_workers.config.attention import (
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.drafter import BlockMask, DFlashConfig
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
-from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Scoring, Stack, Streams
+from truedraft_workers.config.model import (
+    Layer,
+    MlpConfig,
+    MoeConfig,
+    ScoringFunction,
+    Stack,
+    Streams,
+)
 from truedraft_workers.models.base import (
     Family,
     MtpLayout,
@@ -48,7 +55,7 @@ _SLIDING = "sliding_attention"
 _SPARSE = "compressed_sparse_attention"
 _HEAVY = "heavily_compressed_attention"
 _BY_RATIO = {0: _SLIDING, 4: _SPARSE, 128: _HEAVY}
-_SCORINGS: dict[str, Scoring] = {
+_SCORINGS: dict[str, ScoringFunction] = {
     "sqrtsoftplus": "sqrt_softplus",
     "sigmoid": "sigmoid",
     "softmax": "softmax",

@@ -7,7 +7,7 @@ grammar. The coordinator owns the page tables and valid lengths, and sends them 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from truedraft_workers.config.kv_cache import PAGE_TOKENS as PAGE_TOKENS
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.cost_model import CostModel
 from truedraft_workers.protocol.sampling_params import SamplingParams
 

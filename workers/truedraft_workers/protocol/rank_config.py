@@ -4,10 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from truedraft_workers.config.checkpoint import Checkpoint
-from truedraft_workers.config.kv_cache import KvDtype as KvDtype
-from truedraft_workers.config.model import Dtype as Dtype
-from truedraft_workers.config.model import Quantization as Quantization
-from truedraft_workers.config.model import kv_format as kv_format
+from truedraft_workers.config.kv_cache import KvDtype
+from truedraft_workers.config.model import Dtype, Quantization
 from truedraft_workers.protocol.cost_model import PassCosts
 
 Device = Literal["cpu", "cuda"]

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from functools import partial
 
 from truedraft_workers.config.attention import NO_WINDOW, Window
-from truedraft_workers.config.kv_cache import KvFormat, KvStore, row_bytes
+from truedraft_workers.config.kv_cache import PAGE_TOKENS, KvFormat, KvStore, row_bytes
 from truedraft_workers.config.sharding import heads_read_by
 from truedraft_workers.ops.operands import DeltaInputs, Entries, HeadNorms, KvPages, RowPages
-from truedraft_workers.protocol.plan import PAGE_TOKENS
 from truedraft_workers.selftest import harness
 from truedraft_workers.selftest.harness import Check, OpTester
 

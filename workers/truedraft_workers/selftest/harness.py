@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig, TensorInfo
-from truedraft_workers.config.kv_cache import KvFormat
+from truedraft_workers.config.kv_cache import PAGE_TOKENS, KvDtype, KvFormat
+from truedraft_workers.config.model import Dtype
 from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.layers.kv_cache import KV_DTYPES
 from truedraft_workers.loader.reader import ShardReader
@@ -20,8 +21,8 @@ from truedraft_workers.loader.shapes import model_shapes
 from truedraft_workers.loader.weight_files import total_bytes
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Count, Rows
-from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, CacheState, Recurrence
-from truedraft_workers.protocol.rank_config import Dtype, KvDtype, Limits
+from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence
+from truedraft_workers.protocol.rank_config import Limits
 
 PAGES = 9
 STATES = 5

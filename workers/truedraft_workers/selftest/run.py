@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truedraft_workers.config.kv_cache import KvDtype
+from truedraft_workers.config.model import Dtype, Quantization
 from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.executor.backend import open_backend
 from truedraft_workers.executor.model_runner import ModelRunner
@@ -21,14 +23,7 @@ from truedraft_workers.ops.gpu.device import Gpu, measure_peaks, open_gpu
 from truedraft_workers.ops.gpu.discovery import is_interpreted
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
-from truedraft_workers.protocol.rank_config import (
-    Cores,
-    Dtype,
-    KvDtype,
-    Limits,
-    Quantization,
-    RankSpec,
-)
+from truedraft_workers.protocol.rank_config import Cores, Limits, RankSpec
 from truedraft_workers.quantization.packed import Quantizer
 from truedraft_workers.selftest import attention, elementwise, matmul, sampling
 from truedraft_workers.selftest.harness import Check, DummyReader, OpTester, dummy_checkpoint

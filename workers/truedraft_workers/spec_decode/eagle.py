@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import torch
 
 from truedraft_workers.config.drafter import Eagle3Config, MtpConfig
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.config.sharding import split
 from truedraft_workers.layers.batch import Batch, Feed, dummy_feed
 from truedraft_workers.layers.decoder import Decoder, DecoderLayer, FinalNorm
@@ -23,7 +24,7 @@ from truedraft_workers.layers.norm import RmsNorm, in_every_stream
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Rows
-from truedraft_workers.protocol.plan import PAGE_TOKENS, Step, pages_for
+from truedraft_workers.protocol.plan import Step, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.sampling.logits_processor import WholeRows
 from truedraft_workers.sampling.sampler import Pick, Sampler

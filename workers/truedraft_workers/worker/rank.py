@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import Eagle3Config, MtpConfig
+from truedraft_workers.config.model import Quantization
 from truedraft_workers.executor.backend import Backend, open_backend
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.decoder import Decoder
@@ -15,7 +16,7 @@ from truedraft_workers.loader.fingerprint import digest_of, unchanged
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, Plan, RoundResult, StepResult
-from truedraft_workers.protocol.rank_config import Quantization, RankInfo, RankSpec
+from truedraft_workers.protocol.rank_config import RankInfo, RankSpec
 from truedraft_workers.quantization.packed import Quantizer
 from truedraft_workers.sampling.grammar import GrammarStore
 from truedraft_workers.spec_decode.adaptive_search import AdaptiveSearch

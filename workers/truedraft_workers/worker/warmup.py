@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.config.sharding import PANEL_COLUMNS, split
 from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.executor.model_runner import ModelRunner
@@ -22,7 +23,7 @@ from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
 from truedraft_workers.ops.operands import Count, Rows
 from truedraft_workers.protocol.cost_model import Curve, PassCosts
-from truedraft_workers.protocol.plan import NO_SLOT, PAGE_TOKENS, CacheState, Recurrence, pages_for
+from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.quantization.packed import PackedMatrix
