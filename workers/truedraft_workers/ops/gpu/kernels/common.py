@@ -13,7 +13,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from truedraft_workers.protocol import plan
+from truedraft_workers.config import kv_cache
 
 INFINITY = tl.constexpr(float("inf"))
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -27,7 +27,7 @@ COLUMNS = tl.constexpr(256)
 FIELDS = ("position", "slot", "parent", "visible", "table")
 """A kernel gets a `Layout` as one array of [rows, these fields]."""
 POSITION, SLOT, PARENT, VISIBLE, TABLE, _STRIDE = map(tl.constexpr, range(len(FIELDS) + 1))
-PAGE_TOKENS = tl.constexpr(plan.PAGE_TOKENS)
+PAGE_TOKENS = tl.constexpr(kv_cache.PAGE_TOKENS)
 _ROWS_AT_ONCE = tl.constexpr(256)
 
 
