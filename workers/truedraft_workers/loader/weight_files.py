@@ -16,6 +16,7 @@ from typing import Protocol
 
 from truedraft_workers.config.checkpoint import OpenFile, Stamp, TensorInfo, Tensors
 from truedraft_workers.loader import safetensors_files, torch_files
+from truedraft_workers.loader.gguf import header as gguf_header
 from truedraft_workers.loader.hub import adapter_refusal
 from truedraft_workers.quantization.formats import FLOAT_DTYPES, size_in_file
 from truedraft_workers.utils.startup import SetupError, WeightsChangedError
@@ -43,7 +44,11 @@ class TensorSource(Protocol):
         """The position of the tensor's first row in its file, which can be opened at `path`."""
 
 
-_SOURCES: dict[str, TensorSource] = {"torch": torch_files, "safetensors": safetensors_files}
+_SOURCES: dict[str, TensorSource] = {
+    gguf_header.SOURCE: gguf_header,
+    "torch": torch_files,
+    "safetensors": safetensors_files,
+}
 """By `TensorInfo.source`. The first that recognises a file reads it."""
 
 

@@ -1,0 +1,1 @@
+"""GGUF files: their header, their names, their tokenizer and the model that they describe."""
