@@ -33,11 +33,23 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class StoredScaling:
+    """The tensor `ROPE_DIVISORS` has a divisor for each frequency."""
+
+    divisors: tuple[float, ...] = ()
+    """Empty until a layer has read them."""
+
+
+ROPE_DIVISORS = "rope_freqs.weight"
+RopeScaling = Llama3Scaling | YarnScaling | StoredScaling
+
+
+@dataclass(frozen=True)
 class Rotary:
     size: int
     """The columns of a head that are rotated, which may be none."""
     theta: float
-    scaling: Llama3Scaling | YarnScaling | None = None
+    scaling: RopeScaling | None = None
 
 
 NO_ROTARY = Rotary(0, 1.0)
@@ -186,6 +198,8 @@ class LatentAttentionConfig:
     rotary: Rotary
     window: Window = NO_WINDOW
     indexer: IndexerConfig | None = None
+    split_kv_b: bool = False
+    """`kv_b_proj` is stored as `v_b_proj`, and as `k_b_proj` with each head transposed."""
 
     @property
     def query_dim(self) -> int:
@@ -213,6 +227,10 @@ class LatentAttentionConfig:
             **linear("g_proj", self.heads, hidden),
             **linear("o_proj", hidden, self.heads * self.value_dim),
         }
+        if self.split_kv_b:
+            del shapes["kv_b_proj.weight"]
+            shapes |= linear("k_b_proj", self.heads * self.kv_rank, self.nope_dim)
+            shapes |= linear("v_b_proj", self.heads * self.value_dim, self.kv_rank)
         if indexer := self.indexer:
             shapes |= {
                 **linear("indexer.wq_b", indexer.heads * indexer.head_dim, self.q_rank),

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from truedraft_workers.config.attention import (
     AttentionConfig,
-    Llama3Scaling,
+    RopeScaling,
     Rotary,
     Window,
-    YarnScaling,
 )
 from truedraft_workers.config.drafter import DFlashConfig, DrafterConfig, Eagle3Config, NetworkKind
 from truedraft_workers.config.model import Layer, MlpConfig, Stack
@@ -31,7 +30,7 @@ class DecoderConfig:
     max_position_embeddings: int
     rms_norm_eps: float
     rope_theta: float
-    rope_scaling: Llama3Scaling | YarnScaling | None = None
+    rope_scaling: RopeScaling | None = None
     tie_word_embeddings: bool = False
     qkv_bias: bool = False
     o_bias: bool = False
@@ -110,6 +109,27 @@ class OpenFile:
 
 
 @dataclass(frozen=True)
+class Reordering:
+    """From `start` on, each [outer, inner] table of runs of `unit` indices is stored transposed."""
+
+    outer: int
+    inner: int
+    unit: int = 1
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How a file holds a tensor, where that differs from transformers."""
+
+    rows: Reordering | None = None
+    inputs: Reordering | None = None
+    values: Literal["gains", "negated_exp", "ids", "widened"] | None = None
+    """A norm's "gains" include its offset and scale. "ids" are `d2t` plus each index. A "widened"
+    matrix is F32 whatever it came from."""
+
+
+@dataclass(frozen=True)
 class TensorInfo:
     file: Path
     dtype: str
@@ -123,6 +143,11 @@ class TensorInfo:
     source: str = "safetensors"
     """The kind of its file."""
     opened: OpenFile | None = field(default=None, compare=False)
+    conversion: Conversion | None = None
+
+    @property
+    def converted_values(self) -> str | None:
+        return self.conversion.values if self.conversion else None
 
 
 Tensors = dict[str, TensorInfo]

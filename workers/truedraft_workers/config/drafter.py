@@ -90,6 +90,8 @@ class DFlashConfig:
     """The confidence head has no bias, and reads the state before its norm."""
     unnormed_taps: bool = False
     """It was trained without the target's final norm, so it cannot use the last state."""
+    spread_taps: int = 0
+    """In place of `taps`, this many are spread over the target's layers, as z-lab spreads them."""
 
     @property
     def kind(self) -> NetworkKind:
@@ -103,10 +105,16 @@ class DFlashConfig:
 
     @property
     def tap_count(self) -> int:
-        return len(self.taps)
+        return len(self.taps) or self.spread_taps
 
     def taps_in(self, target_layers: int) -> tuple[int, ...]:
-        return self.taps
+        return self.taps or evenly_spread_taps(target_layers, self.spread_taps)
+
+
+def evenly_spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
+    if count == 1:
+        return (target_layers // 2 + 1,)
+    return tuple(round(1 + tap * (target_layers - 4) / (count - 1)) + 1 for tap in range(count))
 
 
 @dataclass(frozen=True)
@@ -150,6 +158,8 @@ class MtpConfig:
     vocabulary: OwnVocabulary = OwnVocabulary()
     whole_streams: bool = False
     """States are all residual streams, unnormed. `h_proj` and `e_proj` stand for `eh_proj`."""
+    joined_projections: bool = False
+    """Those two are stored side by side as `eh_proj`, which then runs for each stream."""
 
     def taps_in(self, target_layers: int) -> tuple[int, ...]:
         return (LAST_STREAMS if self.whole_streams else target_layers,)

@@ -2,12 +2,20 @@
 
 import decimal
 import math
+from dataclasses import replace
 from functools import cache
 
 import torch
 
 from truedraft_workers._native import MAX_HEAD_DIM
-from truedraft_workers.config.attention import AttentionConfig, Llama3Scaling, Rotary, YarnScaling
+from truedraft_workers.config.attention import (
+    ROPE_DIVISORS,
+    AttentionConfig,
+    Llama3Scaling,
+    Rotary,
+    StoredScaling,
+    YarnScaling,
+)
 from truedraft_workers.config.sharding import columns_of, heads_read_by, side_by_side, split
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.kv_cache import LayerState
@@ -26,7 +34,7 @@ class Attention:
         size = config.head_dim
         if size > MAX_HEAD_DIM:
             raise SetupError(f"head_dim {size} is above the largest supported, {MAX_HEAD_DIM}")
-        self.config = config
+        self.config, self._rotary = config, _with_divisors(reader, config.rotary)
         head_shards = split(config.heads, reader.ranks)
         self._heads = heads = head_shards[reader.index]
         self._shards = [columns_of(each, size) for each in head_shards]
@@ -68,7 +76,7 @@ class Attention:
 
     def _cache(self, ops: Ops, q: Rows, qkv: Rows, batch: Batch, state: LayerState) -> None:
         k, v = qkv.columns(self._k), qkv.columns(self._v)
-        angles = angles_of(ops, batch, self.config.rotary)
+        angles = angles_of(ops, batch, self._rotary)
         ops.rope_and_cache(q, k, v, self._norms, angles, batch.layout, state.kv["kv"])
 
     def _queries_and_gates(self, ops: Ops, x: Rows, q: Rows) -> tuple[Rows, Rows | None]:
@@ -91,6 +99,15 @@ def _head_norms(reader: ShardReader, name: str, config: AttentionConfig) -> Head
     return HeadNorms(q.weight, k.weight, eps)
 
 
+def _with_divisors(reader: ShardReader, rotary: Rotary) -> Rotary:
+    if not isinstance(rotary.scaling, StoredScaling):
+        return rotary
+    divisors = tuple(reader.tensor(ROPE_DIVISORS).tolist())
+    if not all(each > 0 for each in divisors):
+        raise SetupError(f"{ROPE_DIVISORS} must hold positive numbers")
+    return replace(rotary, scaling=StoredScaling(divisors))
+
+
 def angles_of(ops: Ops, batch: Batch, rotary: Rotary, back: int = 0) -> Rows:
     """The rotary angles at each row's position less `back`, computed once for all layers."""
     key = (rotary, back, batch)
@@ -111,6 +128,8 @@ def _frequencies(rotary: Rotary) -> torch.Tensor:
             frequencies = _yarn(frequencies, log_theta, scaling)
     if isinstance(scaling, Llama3Scaling):
         frequencies = [_stretch(frequency, scaling) for frequency in frequencies]
+    if isinstance(scaling, StoredScaling):
+        frequencies = [a / b for a, b in zip(frequencies, scaling.divisors, strict=True)]
     return torch.tensor(frequencies, dtype=torch.float32)
 
 

@@ -24,6 +24,7 @@ from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import MAX_INDEXER_COLUMNS, Entries, Placement, RowPages, Rows
+from truedraft_workers.quantization.packed import PackedMatrix
 from truedraft_workers.utils.startup import SetupError
 
 _INDEX_NORM_EPS = 1e-6
@@ -101,7 +102,10 @@ class LatentAttention:
         self.kv_a_proj = Linear(reader, f"{name}.kv_a_proj_with_mqa")
         self.kv_a_layernorm = RmsNorm.read(reader, f"{name}.kv_a_layernorm", scale=kv_scale)
         self.k_rope_norm = RmsNorm.read(reader, f"{name}.k_rope_only_layernorm")
-        if heads:
+        if heads and config.split_kv_b:
+            self._to_latent = _by_group(reader, f"{name}.k_b_proj", heads, config.kv_rank)
+            self._from_latent = _by_group(reader, f"{name}.v_b_proj", heads, config.value_dim)
+        elif heads:
             kv_b = f"{name}.kv_b_proj"
             both = split(reader.outputs_of(kv_b), config.heads)[heads.start : heads.stop]
             self._to_latent = reader.transposed([(kv_b, rows[: config.nope_dim]) for rows in both])
@@ -283,8 +287,7 @@ class _GroupedOutput:
         self._inputs = columns_of(groups, config.heads * config.head_dim // config.output_groups)
         self._shards = [columns_of(each, config.output_rank) for each in group_shards]
         if groups:
-            rows = (columns_of(range(group, group + 1), config.output_rank) for group in groups)
-            self.o_a_proj = reader.matrix([(f"{name}.o_a_proj", each) for each in rows])
+            self.o_a_proj = _by_group(reader, f"{name}.o_a_proj", groups, config.output_rank)
         self.o_b_proj = Linear(reader, f"{name}.o_b_proj")
 
     def forward(self, ops: Ops, mixed: Rows, out: Rows, epilogue: Placement) -> None:
@@ -294,6 +297,11 @@ class _GroupedOutput:
             ops.matmul_by_group(mixed.columns(self._inputs), self.o_a_proj, len(self._groups), own)
         ops.all_gather(low, self._shards)
         self.o_b_proj.forward(ops, low, out, epilogue)
+
+
+def _by_group(reader: ShardReader, name: str, groups: range, outputs: int) -> PackedMatrix:
+    """Each group's outputs start on a new panel, as `matmul_by_group` needs."""
+    return reader.matrix([(name, columns_of(range(each, each + 1), outputs)) for each in groups])
 
 
 def _rotate_end(ops: Ops, x: Rows, angles: Rows) -> None:

@@ -31,6 +31,8 @@ class RmsNorm:
     ) -> "RmsNorm":
         """It scales by `offset` plus the stored weight. The defaults are the checkpoint's."""
         config, weight = reader.checkpoint.config, reader.floats(name)
+        if reader.checkpoint.tensors[f"{name}.weight"].converted_values == "gains":
+            offset, scale = 0.0, 1.0
         offset = config.stack.norm_offset if offset is None else offset
         return RmsNorm((weight + offset if offset else weight) * scale, eps or config.rms_norm_eps)
 

@@ -16,10 +16,16 @@ from truedraft_workers.config.drafter import (
     Eagle3Config,
     OwnVocabulary,
     Selector,
+    evenly_spread_taps,
 )
+from truedraft_workers.models.base import family_name
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.llama import VARIANTS, parse_decoder, sliding_layers
+from truedraft_workers.models.registry import FAMILIES
 from truedraft_workers.utils.startup import SetupError
+
+WITHOUT_MODEL = "without_model"
+"""Marks a model's config whose files hold only its own drafter, as some GGUF files do."""
 
 _DFlash = tuple[DecoderConfig, DFlashConfig]
 _Eagle3 = tuple[DecoderConfig, Eagle3Config]
@@ -94,6 +100,8 @@ def parse_drafter(
     config: Fields, tensors: Collection[str]
 ) -> tuple[DecoderConfig, DrafterConfig] | None:
     """Returns None for an ordinary model, whose `model_type` most drafters share."""
+    if config.flag(WITHOUT_MODEL):
+        return _own_drafter(config)
     names = " ".join((*config.texts("architectures"), config.text("model_type", ""))).lower()
     if "speculators_model_type" in config or "speculator" in names:
         return _parse_speculators(config)
@@ -111,6 +119,16 @@ def parse_drafter(
     if "eagle" in names or "fc.weight" in tensors:
         raise SetupError("EAGLE and EAGLE-2 drafters are not supported; use an EAGLE-3 drafter")
     return None
+
+
+def _own_drafter(config: Fields) -> tuple[DecoderConfig, DrafterConfig]:
+    family = FAMILIES[family_name(config)]
+    model = family.parse(config)
+    stored = family.other_drafter(config, model, ()) if family.other_drafter else None
+    if not stored and not family.mtp_layouts:
+        raise SetupError(f"MTP heads of {model.model_type} models are not supported")
+    stored = stored or family.mtp_layouts[0].drafter(config, model)
+    return stored.config, stored.drafter
 
 
 def _parse_speculators(config: Fields) -> tuple[DecoderConfig, DrafterConfig]:
@@ -145,12 +163,12 @@ def _z_lab_dflash(config: Fields, architecture: str, tensors: Collection[str]) -
         settings = settings.over(_DSPARK | {"markov_rank": 0, "enable_confidence_head": confident})
     layers = _dflash_layers(config, "qwen3")
     depth = settings.integer("num_target_layers") if "num_target_layers" in settings else None
-    tapped = settings.ids("target_layer_ids") or _default_target_layers(
-        settings.integer("num_target_layers"), layers.num_hidden_layers
-    )
-    taps = tuple(layer + 1 for layer in tapped)
+    taps = tuple(layer + 1 for layer in settings.ids("target_layer_ids"))
+    spread = settings.integer("tap_count", 0, minimum=0)
+    if not taps and not spread:
+        taps = evenly_spread_taps(settings.integer("num_target_layers"), layers.num_hidden_layers)
     dflash = _parse_dflash(settings, layers, taps, _z_lab_masks(settings, layers))
-    return layers, replace(dflash, num_target_layers=depth)
+    return layers, replace(dflash, num_target_layers=depth, spread_taps=spread)
 
 
 def _glimmer_dflash(config: Fields) -> _DFlash:
@@ -253,14 +271,6 @@ def _z_lab_masks(settings: Fields, layers: DecoderConfig) -> tuple[BlockMask, ..
             reach=settings.integer(window_key) - 1 if slides or everywhere else None,
         )
         for slides in typed
-    )
-
-
-def _default_target_layers(target_layers: int, draft_layers: int) -> tuple[int, ...]:
-    if draft_layers == 1:
-        return (target_layers // 2,)
-    return tuple(
-        round(1 + layer * (target_layers - 4) / (draft_layers - 1)) for layer in range(draft_layers)
     )
 
 

@@ -1,6 +1,6 @@
 """Checks a drafter's tensors and renames them, in its own files or among those of its target."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,6 @@ from truedraft_workers.config.drafter import (
     KIND_NAMES,
     DFlashConfig,
     DrafterConfig,
-    MtpConfig,
     OwnVocabulary,
 )
 from truedraft_workers.loader.shapes import (
@@ -33,7 +32,7 @@ from truedraft_workers.loader.weight_files import (
     same_values,
     total_bytes,
 )
-from truedraft_workers.models.base import MtpLayout, StoredDrafter
+from truedraft_workers.models.base import StoredDrafter, with_prefix
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.registry import FAMILIES
 from truedraft_workers.utils.startup import SetupError
@@ -99,7 +98,7 @@ def _published(stored: Tensors, name: str) -> str:
     """The name under which a drafter's own files hold one of our tensors."""
     for mark, prefixes in _PREFIXES.items():
         if name.startswith(tuple(prefixes)) and any(other.startswith(mark) for other in stored):
-            return _with_prefix(prefixes, name)
+            return with_prefix(prefixes, name)
     if name.endswith(_WITHOUT_SUFFIX) and name not in stored:
         return name.removesuffix(".weight")
     return name
@@ -125,7 +124,9 @@ def _check_maps(maps: Tensors, outputs: int, vocab_size: int) -> None:
     check_tensors(maps, {name: shapes[name] for name in maps})
     if not maps:
         return
-    ids = np.arange(outputs) + (_integers(maps[D2T]) if D2T in maps else 0)
+    ids = np.arange(outputs)
+    if D2T in maps:
+        ids = _integers(maps[D2T]) + (0 if maps[D2T].converted_values == "ids" else ids)
     if len(outside := np.flatnonzero((ids < 0) | (ids >= vocab_size))):
         raise SetupError(
             f"{D2T} maps output {outside[0]} to id {ids[outside[0]]}, outside the vocabulary of "
@@ -163,7 +164,7 @@ def declared_drafter(fields: Fields, config: DecoderConfig) -> StoredDrafter | N
         for each in family.mtp_layouts
         if fields.integer(each.count_key, each.default_count, minimum=0)
     )
-    return next((_mtp_drafter(layout, config, 0) for layout in layouts), None)
+    return next((layout.drafter(fields, config) for layout in layouts), None)
 
 
 def head_name(model_name: str, stored: StoredDrafter) -> str:
@@ -177,37 +178,21 @@ def _stored_drafters(
     if family.other_drafter and (other := family.other_drafter(fields, config, tensors)):
         return [other]
     for layout in family.mtp_layouts:
-        first = _mtp_drafter(layout, config, 0).prefixes
-        if any(_with_prefix(first, mark) in tensors for mark in _MTP_TENSORS):
+        first = layout.drafter(fields, config).prefixes
+        if any(with_prefix(first, mark) in tensors for mark in _MTP_TENSORS):
             count = fields.integer(layout.count_key, 1, minimum=0, maximum=_MAX_MTP_HEADS)
-            return [_mtp_drafter(layout, config, head) for head in range(count)]
+            return [layout.drafter(fields, config, head) for head in range(count)]
     return []
-
-
-def _mtp_drafter(layout: MtpLayout, config: DecoderConfig, head: int) -> StoredDrafter:
-    layer = config.num_hidden_layers + head
-    prefixes = {ours: each.format(head=head, layer=layer) for ours, each in layout.prefixes.items()}
-    return StoredDrafter(
-        config.as_head(), MtpConfig(whole_streams=bool(config.stack.streams)), prefixes
-    )
 
 
 def _stored_checkpoint(model: Checkpoint, stored: StoredDrafter) -> Checkpoint:
     prefixes, starts = stored.prefixes, tuple(stored.prefixes.values())
     own: Tensors = {name: info for name, info in model.tensors.items() if name.startswith(starts)}
-    embedding, head = (_with_prefix(prefixes, name) in own for name in (OWN_EMBEDDING, LM_HEAD))
+    embedding, head = (with_prefix(prefixes, name) in own for name in (OWN_EMBEDDING, LM_HEAD))
     drafter = replace(stored.drafter, vocabulary=OwnVocabulary(embedding, head))
     shapes = drafter_shapes(stored.config, drafter)
-    tensors = check_and_rename(own, shapes, partial(_with_prefix, prefixes))
+    tensors = check_and_rename(own, shapes, partial(with_prefix, prefixes))
     name = head_name(model.name, stored)
     return Checkpoint(
         name, model.folder, stored.config, tensors, total_bytes(tensors), drafter=drafter
     )
-
-
-def _with_prefix(prefixes: Mapping[str, str], name: str) -> str:
-    """Replaces our prefix of a tensor's name with the published one."""
-    for ours, theirs in prefixes.items():
-        if name.startswith(ours):
-            return theirs + name.removeprefix(ours)
-    return name

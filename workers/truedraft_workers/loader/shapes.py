@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from truedraft_workers.config.attention import ROPE_DIVISORS, StoredScaling
 from truedraft_workers.config.checkpoint import DecoderConfig, TensorInfo, Tensors
 from truedraft_workers.config.drafter import (
     DFlashConfig,
@@ -17,9 +18,8 @@ from truedraft_workers.config.drafter import (
 )
 from truedraft_workers.config.model import BY_TOKEN
 from truedraft_workers.config.sharding import Shapes, linear, norms
-from truedraft_workers.loader.weight_files import stored_bytes
 from truedraft_workers.models.base import Family
-from truedraft_workers.quantization.formats import FLOAT_DTYPES
+from truedraft_workers.quantization.formats import FLOAT_DTYPES, STORAGES, size_in_file
 from truedraft_workers.utils.startup import SetupError
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -43,19 +43,19 @@ def model_shapes(config: DecoderConfig) -> Shapes:
     shapes = {EMBEDDING: (vocab, hidden), **config.stack.shapes("model.", hidden, vocab)}
     if not config.tie_word_embeddings:
         shapes[LM_HEAD] = shapes[EMBEDDING]
-    return shapes
+    return shapes | _rope(config)
 
 
 def drafter_shapes(config: DecoderConfig, drafter: DrafterConfig) -> Shapes:
     hidden = config.hidden_size
     shapes = config.stack.shapes("", hidden, config.vocab_size)
-    shapes |= _vocabulary(config, drafter.vocabulary)
+    shapes |= _vocabulary(config, drafter.vocabulary) | _rope(config)
     if isinstance(drafter, DFlashConfig):
         return shapes | _dflash(config, drafter) | _dflash2(config, drafter)
     if isinstance(drafter, Eagle3Config):
         return shapes | _eagle3(config, drafter, shapes)
     shapes |= norms(hidden, "enorm", "hnorm")
-    if drafter.whole_streams:
+    if drafter.whole_streams and not drafter.joined_projections:
         return shapes | linear("e_proj", hidden, hidden) | linear("h_proj", hidden, hidden)
     return shapes | linear("eh_proj", hidden, 2 * hidden)
 
@@ -78,14 +78,14 @@ def rename_model_tensors(stored: Tensors, family: Family) -> Tensors:
 
 def check_tensors(tensors: Tensors, expected: Shapes) -> None:
     if missing := [name for name in expected if name not in tensors]:
-        raise SetupError(f"the weights lack {_first_of(missing)}")
+        raise SetupError(f"the weights lack {first_of(missing)}")
     if extra := [name for name in tensors if name not in expected]:
         stored = [tensors[name].stored_as or name for name in extra]
-        raise SetupError(f"config.json does not account for {_first_of(stored)} in the weights")
+        raise SetupError(f"config.json does not account for {first_of(stored)} in the weights")
     for name, shape in expected.items():
         tensor = tensors[name]
         dtypes = _INDICES if name.endswith(BY_TOKEN) else _MAP_DTYPES.get(name, FLOAT_DTYPES)
-        if tensor.dtype not in dtypes and not tensor.scales:
+        if tensor.dtype not in dtypes and not (dtypes is FLOAT_DTYPES and _is_quantized(tensor)):
             supported = ", ".join(dtypes)
             raise SetupError(f"{name} has dtype {tensor.dtype}; only {supported} are supported")
         if tensor.shape != shape:
@@ -100,6 +100,17 @@ def check_and_rename(
     """Checks the tensors under their published names, so that errors use those names."""
     check_tensors(tensors, {published(name): shape for name, shape in expected.items()})
     return {name: tensors[published(name)] for name in expected}
+
+
+def _is_quantized(tensor: TensorInfo) -> bool:
+    """Whether it is a matrix whose scales are in its blocks, or have been joined with it."""
+    storage = STORAGES.get(tensor.dtype)
+    return bool(storage and len(tensor.shape) == 2 and (tensor.scales or not storage.code_dtypes))
+
+
+def _rope(config: DecoderConfig) -> Shapes:
+    is_stored = isinstance(config.rope_scaling, StoredScaling)
+    return {ROPE_DIVISORS: (config.head_dim // 2,)} if is_stored else {}
 
 
 def _vocabulary(config: DecoderConfig, own: OwnVocabulary) -> Shapes:
@@ -172,10 +183,10 @@ def _split_experts(name: str, tensor: TensorInfo) -> Tensors:
         f"{module}.{index}.{kind}.weight{suffix}" for index in range(experts) for kind in kinds
     ]
     return {
-        own: replace(piece, offset=tensor.offset + place * stored_bytes(piece))
+        own: replace(piece, offset=tensor.offset + place * size_in_file(piece.dtype, piece.shape))
         for place, own in enumerate(names)
     }
 
 
-def _first_of(names: list[str]) -> str:
+def first_of(names: list[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from truedraft_workers._native import MAX_EXPERTS
 from truedraft_workers.config.attention import AttentionConfig, Llama3Scaling, Rotary, YarnScaling
 from truedraft_workers.config.checkpoint import DecoderConfig, StackedConfig
-from truedraft_workers.config.drafter import DrafterConfig
+from truedraft_workers.config.drafter import DrafterConfig, MtpConfig
 from truedraft_workers.config.model import Router, Stack
+from truedraft_workers.models.gguf import Gguf
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 
-_MAX_LAYERS = 4096
+MAX_LAYERS = 4096
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -31,6 +32,17 @@ class MtpLayout:
     index, and `{layer}` is that index plus the number of the model's layers."""
     default_count: int = 0
     """How many heads the published checkpoints hold, if their config does not say."""
+
+    def drafter(self, fields: Fields, config: DecoderConfig, head: int = 0) -> "StoredDrafter":
+        layer = config.num_hidden_layers + head
+        prefixes = {
+            ours: each.format(head=head, layer=layer) for ours, each in self.prefixes.items()
+        }
+        mtp = MtpConfig(
+            whole_streams=bool(config.stack.streams),
+            joined_projections=fields.flag("joined_mtp_projections"),
+        )
+        return StoredDrafter(config.as_head(), mtp, prefixes)
 
 
 AFTER_THE_LAYERS = MtpLayout(
@@ -80,6 +92,15 @@ class Family:
         Callable[[Fields, DecoderConfig, Collection[str]], StoredDrafter | None] | None
     ) = None
     """Finds a drafter that is stored in place of an MTP head, given any known tensor names."""
+    gguf: Gguf | None = None
+
+
+def with_prefix(prefixes: Mapping[str, str], name: str) -> str:
+    """Replaces our prefix of a tensor's name with the published one."""
+    for ours, theirs in prefixes.items():
+        if name.startswith(ours):
+            return theirs + name.removeprefix(ours)
+    return name
 
 
 def family_name(config: Fields) -> str:
@@ -149,7 +170,7 @@ def with_expert_groups(config: Fields, router: Router) -> Router:
 
 
 def layer_count(config: Fields) -> int:
-    return config.integer("num_hidden_layers", maximum=_MAX_LAYERS)
+    return config.integer("num_hidden_layers", maximum=MAX_LAYERS)
 
 
 def layer_kinds(

@@ -37,6 +37,14 @@ from truedraft_workers.models.base import (
     rope_section,
     rotated_columns,
 )
+from truedraft_workers.models.gguf import (
+    EXPERT_KEYS,
+    INDEXER_KEYS,
+    WINDOW,
+    Gguf,
+    Metadata,
+    Settings,
+)
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 
@@ -90,7 +98,7 @@ _RENAMES = (
 )
 
 _BESIDE_THE_LAYER = (
-    "enorm", "hnorm", "e_proj", "h_proj", "hc_head", "norm", "embed_tokens", "lm_head",
+    "enorm", "hnorm", "e_proj", "h_proj", "eh_proj", "hc_head", "norm", "embed_tokens", "lm_head",
 )  # fmt: skip
 _MTP_LAYOUT = MtpLayout(
     "num_nextn_predict_layers",
@@ -203,7 +211,7 @@ def _find_dspark(
     if not taps:
         raise SetupError(f"{config.filename} gives no dspark_target_layer_ids")
     stored = next(i for i in count() if f"mtp.{i}.input_layernorm.weight" not in tensors)
-    stages, layer = stored or len(taps), model.stack.head_layer
+    stages, layer = stored or config.integer("dspark_stages", len(taps)), model.stack.head_layer
     assert layer and isinstance(layer.mixer, CompressedAttentionConfig)
     window = BlockMask(reach=(layer.mixer.window.behind or 0) + 1, from_anchor=True)
     dspark = DFlashConfig(
@@ -227,4 +235,82 @@ def _find_dspark(
     return StoredDrafter(model.as_head(stages), dspark, prefixes)
 
 
-FAMILY = Family(("DeepseekV4ForCausalLM",), _parse, _RENAMES, (_MTP_LAYOUT,), _find_dspark)
+def _gguf_settings(file: Metadata) -> Settings:
+    scorings = {1: "softmax", 2: "sigmoid", 4: "sqrtsoftplus"}
+    if (scoring := file.integer("expert_gating_func", 4)) not in scorings:
+        raise file.refusal("expert_gating_func")
+    shared_limit = "swiglu_clamp_shexp"
+    if shared_limit in file and file.uniform(shared_limit) != file.uniform("swiglu_clamp_exp"):
+        raise file.refusal(shared_limit)
+    file.used.add("embedding_length_out")  # The width of all streams.
+    settings: Settings = {
+        "scoring_func": scorings[scoring],
+        "compress_ratios": list(file.ids("attention.compress_ratios")) or [-1],
+        "joined_mtp_projections": True,
+    }
+    if file.values.get("rope.scaling.type") == "yarn":
+        settings["rope_scaling"] = {
+            "rope_type": file.text("rope.scaling.type"),
+            "factor": file.number("rope.scaling.factor"),
+            "original_max_position_embeddings": file.integer(
+                "rope.scaling.original_context_length"
+            ),
+            "beta_fast": file.number("rope.scaling.yarn_beta_fast", 32.0),
+            "beta_slow": file.number("rope.scaling.yarn_beta_slow", 1.0),
+        }
+    return settings
+
+
+GGUF = Gguf(
+    "deepseek4",
+    {
+        **EXPERT_KEYS,
+        **INDEXER_KEYS,
+        "sliding_window": WINDOW,
+        "q_lora_rank": "attention.q_lora_rank",
+        "o_groups": "attention.output_group_count",
+        "o_lora_rank": "attention.output_lora_rank",
+        "compress_ratios": "attention.compress_ratios",
+        "compress_rope_theta": "attention.compress_rope_freq_base",
+        "n_shared_experts": "expert_shared_count",
+        "norm_topk_prob": "expert_weights_norm",
+        "routed_scaling_factor": "expert_weights_scale",
+        "swiglu_limit": "swiglu_clamp_exp",
+        "num_hash_layers": "hash_layer_count",
+        "hc_mult": "hyper_connection.count",
+        "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
+        "hc_eps": "hyper_connection.epsilon",
+    },
+    _gguf_settings,
+    {
+        "self_attn.q_a_norm": "attn_q_a_norm",
+        "self_attn.kv_proj": "attn_kv",
+        "self_attn.kv_norm": "attn_kv_a_norm",
+        "self_attn.sinks": "attn_sinks.weight",
+        "self_attn.o_a_proj": "attn_output_a",
+        "self_attn.o_b_proj": "attn_output_b",
+        "self_attn.compressor.indexer.q_b_proj": "indexer.attn_q_b",
+        "self_attn.compressor.indexer.scorer.weights_proj": "indexer.proj",
+        "mlp.gate.tid2eid": "ffn_gate_tid2eid.weight",
+        **{
+            f"self_attn.{module}.{ours}": f"{owner}_compressor_{theirs}.weight"
+            for module, owner in (("compressor", "attn"), ("compressor.indexer", "indexer"))
+            for ours, theirs in (
+                ("kv_proj.weight", "kv"),
+                ("gate_proj.weight", "gate"),
+                ("position_bias", "ape"),
+                ("kv_norm.weight", "norm"),
+            )
+        },
+        **{
+            f"{ours}.{part}": f"{theirs}_{part.removesuffix('.weight')}.weight"
+            for ours, theirs in (
+                ("attn_hc", "hc_attn"),
+                ("ffn_hc", "hc_ffn"),
+                ("hc_head", "output_hc"),
+            )
+            for part in ("fn.weight", "base", "scale")
+        },
+    },
+)
+FAMILY = Family(("DeepseekV4ForCausalLM",), _parse, _RENAMES, (_MTP_LAYOUT,), _find_dspark, GGUF)

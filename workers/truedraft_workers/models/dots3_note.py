@@ -19,7 +19,19 @@ from truedraft_workers.models.base import (
     rope_section,
     with_expert_groups,
 )
+from truedraft_workers.models.gguf import (
+    DENSE_KEYS,
+    EXPERT_KEYS,
+    INDEXER_KEYS,
+    WINDOW,
+    WINDOW_PATTERN,
+    Gguf,
+    Metadata,
+    Settings,
+    attention_types,
+)
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.utils.startup import SetupError
 
 _DEFAULTS = {
     "vocab_size": 152064,
@@ -97,6 +109,7 @@ def _attention(config: Fields, kind: str, index: int) -> LatentAttentionConfig:
         nope_dim=shape.integer("qk_nope_head_dim", 128),
         value_dim=shape.integer("v_head_dim", 128),
         rotary=parse_rotary(config, rope.over({"rope_theta": theta}), rotated),
+        split_kv_b=config.flag("split_kv_b_proj"),
     )
     if kind == _SLIDING:
         size = config.integer("sliding_window", config.integer("sliding_window_size", 512))
@@ -133,9 +146,68 @@ def _moe(config: Fields) -> MoeConfig:
     )
 
 
+def _gguf_settings(file: Metadata) -> Settings:
+    sliding, heads = file.flags(WINDOW_PATTERN), file.ids("attention.head_count")
+    if file.flags("attention.indexer.types") != [not each for each in sliding]:
+        raise file.refusal("attention.indexer.types")
+    if file.integer("expert_gating_func") != 2:  # sigmoid
+        raise file.refusal("expert_gating_func")
+    settings: Settings = {
+        "layer_types": attention_types(sliding),
+        "norm_topk_prob": file.flag("expert_weights_norm"),
+        "routed_scaling_factor": file.number("expert_weights_scale", 1.0),
+        "split_kv_b_proj": True,
+    }
+    rotated = file.integer("rope.dimension_count")
+    for ours, theirs, slides in (("", "", False), ("swa_", "_swa", True)):
+        # MTP blocks slide.
+        own = {n for i, n in enumerate(heads) if all(sliding[i : i + 1]) == slides} or set(heads)
+        if len(own) != 1:
+            raise SetupError(f"{file.prefix}attention.head_count must agree for layers of a kind")
+        size = file.integer(f"attention.key_length_mla{theirs}", minimum=rotated + 1)
+        settings[f"{ours}num_attention_heads"] = own.pop()
+        settings[f"{ours}qk_nope_head_dim"] = size - rotated
+    return settings
+
+
+_GGUF = Gguf(
+    "dots3note",
+    {
+        **DENSE_KEYS,
+        **EXPERT_KEYS,
+        **INDEXER_KEYS,
+        "first_k_dense_replace": "leading_dense_block_count",
+        "n_shared_experts": "expert_shared_count",
+        "shared_experts_intermediate_size": "expert_feed_forward_length",
+        "sliding_window": WINDOW,
+        **dict.fromkeys(("q_lora_rank", "swa_q_lora_rank"), "attention.q_lora_rank"),
+        **dict.fromkeys(("qk_rope_head_dim", "swa_qk_rope_head_dim"), "rope.dimension_count"),
+        "kv_lora_rank": "attention.kv_lora_rank",
+        "v_head_dim": "attention.value_length_mla",
+        "swa_num_attention_heads": "attention.head_count",
+        "swa_kv_lora_rank": "attention.kv_lora_rank_swa",
+        "swa_v_head_dim": "attention.value_length_mla_swa",
+        "swa_rope_theta": "rope.freq_base_swa",
+    },
+    _gguf_settings,
+    {
+        "self_attn.q_a_layernorm": "attn_q_a_norm",
+        "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+        "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+        "self_attn.k_rope_only_layernorm": "attn_k_norm",
+        "self_attn.k_b_proj": "attn_k_b",
+        "self_attn.v_b_proj": "attn_v_b",
+        "self_attn.g_proj": "attn_gate",
+        "self_attn.indexer.wq_b": "indexer.attn_q_b",
+        "self_attn.indexer.wk": "indexer.attn_k",
+        "self_attn.indexer.weights_proj": "indexer.proj",
+        "self_attn.indexer.k_norm": "indexer.k_norm",
+    },
+)
 _PREFIXES = {**AFTER_THE_LAYERS.prefixes, "embed_tokens.": "model.mtp.embed_tokens."}
 FAMILY = Family(
     ("Dots3NoteForCausalLM", "Dots3NoteForConditionalGeneration"),
     _parse,
     mtp_layouts=(replace(AFTER_THE_LAYERS, prefixes=_PREFIXES, default_count=1),),
+    gguf=_GGUF,
 )

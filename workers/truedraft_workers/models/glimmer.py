@@ -15,6 +15,16 @@ from truedraft_workers.models.base import (
     parse_attention,
     require_silu,
 )
+from truedraft_workers.models.gguf import (
+    DENSE_KEYS,
+    WINDOW,
+    WINDOW_PATTERN,
+    Gguf,
+    Metadata,
+    Settings,
+    attention_types,
+    interleaved_rope,
+)
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 
@@ -41,6 +51,8 @@ def _parse(config: Fields) -> DecoderConfig:
         query_scale=config.number("qk_scale_factor", 3.87),
         gate="gate_proj",
     )
+    if config.flag("weighted_qk_norm"):
+        attention = replace(attention, qk_norm="weighted", query_scale=1.0)
     mlp, count = MlpConfig(config.integer("intermediate_size")), layer_count(config)
     windows = {
         "sliding_attention": Window(config.integer("sliding_window", 2048) - 1),
@@ -74,4 +86,37 @@ def _parse(config: Fields) -> DecoderConfig:
     return model_config(config, stack)
 
 
-FAMILY = Family(("MuseGlimmerForConditionalGeneration",), _parse, mtp_layouts=())
+def _gguf_settings(file: Metadata) -> Settings:
+    """Only sliding layers have rope. The weights of the queries' norm hold `qk_scale_factor`."""
+    if type(file.values.get(WINDOW_PATTERN)) is list:
+        sliding = file.flags(WINDOW_PATTERN)
+    else:
+        period = file.integer(WINDOW_PATTERN, 4)
+        sliding = [(index + 1) % period > 0 for index in range(file.layers)]
+    theta = file.number("rope.freq_base_swa", file.number("rope.freq_base", 10000.0))
+    return {
+        "layer_types": attention_types(sliding),
+        "rope_theta": theta,
+        "layer_rope_theta": [theta * each for each in sliding],
+        "weighted_qk_norm": True,
+    }
+
+
+_GGUF = Gguf(
+    "muse-glimmer",
+    {
+        **DENSE_KEYS,
+        "sliding_window": WINDOW,
+        "output_multiplier": "logit_scale",
+        "final_logit_softcapping": "final_logit_softcapping",
+    },
+    _gguf_settings,
+    {
+        "self_attn.gate_proj": "attn_gate",
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    },
+    interleaved_rope,
+)
+FAMILY = Family(("MuseGlimmerForConditionalGeneration",), _parse, mtp_layouts=(), gguf=_GGUF)

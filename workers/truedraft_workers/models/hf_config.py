@@ -19,6 +19,8 @@ class Fields:
 
     filename: str
     values: Mapping[str, Any]
+    prefix: str = ""
+    """What the file has before each key."""
 
     @classmethod
     def read(cls, path: Path) -> "Fields":
@@ -90,8 +92,10 @@ class Fields:
     def _get(self, key: str, default: Any, expected: str, valid: Callable[[Any], bool]) -> Any:
         value = self.values[key] if key in self else default
         if value is None:
-            raise SetupError(f"{self.filename} gives no {key}")
+            raise SetupError(f"{self.filename} gives no {self.prefix}{key}")
         if not valid(value):
             found = reprlib.repr(value)
-            raise SetupError(f"{key} in {self.filename} must be {expected}, not {found}")
+            raise SetupError(
+                f"{self.prefix}{key} in {self.filename} must be {expected}, not {found}"
+            )
         return value

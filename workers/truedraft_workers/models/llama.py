@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from truedraft_workers.config.attention import ROPE_DIVISORS, StoredScaling
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.models.base import (
     Family,
@@ -18,6 +19,7 @@ from truedraft_workers.models.base import (
     require_multiple,
     require_silu,
 )
+from truedraft_workers.models.gguf import DENSE_KEYS, Gguf, Metadata, Settings, interleaved_rope
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 
@@ -90,7 +92,7 @@ def parse_decoder(config: Fields, model_type: str) -> DecoderConfig:
         max_position_embeddings=config.integer("max_position_embeddings", minimum=2),
         rms_norm_eps=config.number("rms_norm_eps"),
         rope_theta=rotary.theta,
-        rope_scaling=rotary.scaling,
+        rope_scaling=StoredScaling() if config.flag("stored_rope_scaling") else rotary.scaling,
         tie_word_embeddings=config.flag("tie_word_embeddings"),
         **variant.switches(config),
     )
@@ -132,6 +134,15 @@ def _parse(config: Fields) -> DecoderConfig:
     return decoder
 
 
-LLAMA = Family(("LlamaForCausalLM",), _parse)
-QWEN2 = Family(("Qwen2ForCausalLM",), _parse)
-QWEN3 = Family(("Qwen3ForCausalLM",), _parse)
+def gguf_settings(file: Metadata) -> Settings:
+    return {
+        "attention_bias": file.has_tensor(".attn_output.bias"),
+        "mlp_bias": file.has_tensor(".ffn_down.bias"),
+        "stored_rope_scaling": ROPE_DIVISORS in file.tensors,
+    }
+
+
+_LLAMA_GGUF = Gguf("llama", DENSE_KEYS, gguf_settings, conversions=interleaved_rope)
+LLAMA = Family(("LlamaForCausalLM",), _parse, gguf=_LLAMA_GGUF)
+QWEN2 = Family(("Qwen2ForCausalLM",), _parse, gguf=Gguf("qwen2", DENSE_KEYS, gguf_settings))
+QWEN3 = Family(("Qwen3ForCausalLM",), _parse, gguf=Gguf("qwen3", DENSE_KEYS, gguf_settings))

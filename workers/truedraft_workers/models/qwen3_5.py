@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from truedraft_workers._native import MAX_HEAD_DIM, MAX_TAPS
 from truedraft_workers.config.attention import GatedDeltaConfig
-from truedraft_workers.config.checkpoint import DecoderConfig
+from truedraft_workers.config.checkpoint import Conversion, DecoderConfig, Reordering
 from truedraft_workers.config.model import Layer, MixerConfig, MlpConfig, MoeConfig, Stack
 from truedraft_workers.models.base import (
     UNDER_MTP,
@@ -17,6 +17,7 @@ from truedraft_workers.models.base import (
     require_silu,
     require_values,
 )
+from truedraft_workers.models.gguf import DENSE_KEYS, EXPERT_KEYS, Gguf, Metadata, Settings
 from truedraft_workers.models.hf_config import Fields
 
 _COMMON = {
@@ -84,13 +85,77 @@ def _parse(config: Fields, mlp: MlpConfig | MoeConfig) -> DecoderConfig:
     return model_config(config, Stack(layers, head_layer=Layer(attention, mlp), norm_offset=1.0))
 
 
+def _gguf_settings(file: Metadata) -> Settings:
+    size, heads = file.integer("ssm.inner_size"), file.integer("ssm.time_step_rank")
+    if size % heads:
+        raise file.refusal("ssm.inner_size")
+    interval, kv_heads = file.integer("full_attention_interval", 4), "attention.head_count_kv"
+    recurrent = [(index + 1) % interval > 0 for index in range(file.layers)]
+    if "attention.recurrent_layers" in file:
+        recurrent = file.flags("attention.recurrent_layers")
+    elif len(counts := file.ids(kv_heads)) >= file.layers and 0 in counts:
+        recurrent = [count == 0 for count in counts]
+    kinds = ["linear_attention" if each else "full_attention" for each in recurrent]
+    return {"linear_value_head_dim": size // heads, "layer_types": kinds}
+
+
+def _gguf_conversions(file: Metadata, mixer: MixerConfig) -> dict[str, Conversion]:
+    """The file has the first value head of every key head, then the second, and so on."""
+    is_reordered = file.flag("ssm.v_head_reordered", default=True)
+    if not isinstance(mixer, GatedDeltaConfig):
+        return {}
+    if not is_reordered or mixer.group == 1:
+        return {"A_log": Conversion(values="negated_exp")}
+    heads = Reordering(mixer.key_heads, mixer.group)
+    values = replace(heads, unit=mixer.value_dim)
+    after_keys = replace(values, start=2 * mixer.key_heads * mixer.key_dim)
+    return {
+        **dict.fromkeys(("in_proj_qkv", "conv1d"), Conversion(after_keys)),
+        **dict.fromkeys(("in_proj_a", "in_proj_b", "dt_bias"), Conversion(heads)),
+        "A_log": Conversion(heads, values="negated_exp"),
+        "in_proj_z": Conversion(values),
+        "out_proj": Conversion(inputs=values),
+    }
+
+
+_GGUF_KEYS = {
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_value_head_dim": "ssm.inner_size",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+}
+_GGUF = Gguf(
+    "qwen35",
+    _GGUF_KEYS | DENSE_KEYS,
+    _gguf_settings,
+    {
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+    },
+    _gguf_conversions,
+    # These are Ollama's.
+    renames=((r"\.ssm_dt$", ".ssm_dt.bias"), (r"^mtp\.layers\.0\.(?!mlp\.)", "blk.{layers}.")),
+)
+_SHARED_EXPERT = {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
+
 DENSE = Family(
     ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
     _parse_dense,
     mtp_layouts=(UNDER_MTP,),
+    gguf=_GGUF,
 )
 MOE = Family(
     ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
     _parse_moe,
     mtp_layouts=(UNDER_MTP,),
+    gguf=replace(_GGUF, architecture="qwen35moe", keys=_GGUF_KEYS | EXPERT_KEYS | _SHARED_EXPERT),
 )

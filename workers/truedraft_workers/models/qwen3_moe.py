@@ -12,6 +12,7 @@ from truedraft_workers.models.base import (
     parse_router,
     require_values,
 )
+from truedraft_workers.models.gguf import EXPERT_KEYS, Gguf
 from truedraft_workers.models.hf_config import Fields
 
 # What transformers assumes for keys that `config.json` leaves out.
@@ -46,4 +47,5 @@ def _parse(config: Fields) -> DecoderConfig:
     return model_config(config, Stack(layers))
 
 
-FAMILY = Family(("Qwen3MoeForCausalLM",), _parse)
+_GGUF = Gguf("qwen3moe", EXPERT_KEYS, lambda _: {"norm_topk_prob": True})
+FAMILY = Family(("Qwen3MoeForCausalLM",), _parse, gguf=_GGUF)

@@ -102,7 +102,8 @@ class Mtp:
         self.embed_tokens = load_embedding(reader, mtp.vocabulary, target.embed_tokens)
         self.enorm = RmsNorm.read(reader, "enorm")
         self.hnorm = RmsNorm.read(reader, "hnorm")
-        if mtp.whole_streams:
+        self._apart = mtp.whole_streams and not mtp.joined_projections
+        if self._apart:
             self.e_proj, self.h_proj = Linear(reader, "e_proj"), Linear(reader, "h_proj")
         else:
             self.eh_proj = Linear(reader, "eh_proj")
@@ -125,18 +126,21 @@ class Mtp:
 
     def _combine(self, ops: Ops, states: Rows, batch: Batch) -> Rows:
         embedded = self.embed_tokens.embed(ops, batch.tokens, batch.rows)
-        if self._whole_streams:
+        if self._apart:
             projected = self.e_proj.into(ops, self.enorm.forward(ops, embedded), "pair")
             x = in_every_stream(ops, projected, self.stack.stream_count)
             normed = self.hnorm.forward(ops, states)
             for stream in split(x.width, self.stack.stream_count):
                 self.h_proj.forward(ops, normed.columns(stream), x.columns(stream), "add")
             return x
-        pair = ops.scratch("pair", batch.rows, 2 * states.width)
+        pair = ops.scratch("pair", batch.rows, 2 * embedded.width)
         first, second = map(pair.columns, split(pair.width, 2))
         self.enorm.forward(ops, embedded, first)
-        self.hnorm.forward(ops, states, second)
-        return self.eh_proj.into(ops, pair, "residual")
+        x = ops.scratch("streams" if self._whole_streams else "residual", batch.rows, states.width)
+        for stream in split(x.width, self.stack.stream_count):
+            self.hnorm.forward(ops, states.columns(stream), second)
+            self.eh_proj.forward(ops, pair, x.columns(stream))
+        return x
 
 
 class ChainDrafter:

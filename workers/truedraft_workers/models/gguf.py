@@ -1,0 +1,99 @@
+"""How a family declares its GGUF files: their metadata, and what llama.cpp's converter changed.
+
+`loader/gguf/model.py` has the keys that all families share, and `loader/gguf/tensors.py` the names.
+"""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from truedraft_workers.config.attention import AttentionConfig
+from truedraft_workers.config.checkpoint import Conversion, Reordering, Tensors
+from truedraft_workers.config.model import MixerConfig
+from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.utils.startup import SetupError
+
+Settings = dict[str, Any]
+"""Keys of `config.json`, with their values."""
+
+EXPERT_KEYS = {
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+}
+INDEXER_KEYS = {
+    "index_n_heads": "attention.indexer.head_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_topk": "attention.indexer.top_k",
+}
+DENSE_KEYS = {"intermediate_size": "feed_forward_length"}
+WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata(Fields):
+    """The keys under a file's architecture, without that prefix. Those left unread are refused."""
+
+    tensors: Tensors
+    """By their names in the file."""
+    general: Fields
+    """All keys, by their full names."""
+    layers: int
+    """Without the MTP blocks."""
+    used: set[str] = field(default_factory=set)
+
+    def uniform(self, key: str) -> Any:
+        """A value that may be listed for each layer, with zeros for those that lack such a part."""
+        value = self._get(key, None, "", lambda _: True)
+        distinct = set(value) - {0} if type(value) is list else {value}
+        if len(distinct) != 1:
+            raise self.refusal(key)
+        return distinct.pop()
+
+    def flags(self, key: str) -> list[bool]:
+        """One for each layer."""
+
+        def valid(value: Any) -> bool:
+            return type(value) is list and len(value) >= self.layers and set(value) <= {0, 1}
+
+        flags = self._get(key, None, f"a list of {self.layers} flags", valid)
+        return [bool(each) for each in flags[: self.layers]]
+
+    def has_tensor(self, suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in self.tensors)
+
+    def refusal(self, key: str) -> SetupError:
+        return SetupError(f"{self.prefix}{key} {reprlib.repr(self.values[key])} is not supported")
+
+    def _get(self, key: str, default: Any, expected: str, valid: Callable[[Any], bool]) -> Any:
+        self.used.add(key)
+        return super()._get(key, default, expected, valid)
+
+
+@dataclass(frozen=True)
+class Gguf:
+    architecture: str
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """The GGUF key for each key of `config.json`. It is required, unless `settings` gives that."""
+    settings: Callable[[Metadata], Settings] = lambda _: {}
+    """What is not a plain copy of a required key."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The GGUF names of modules and tensors, where they are not the usual ones."""
+    conversions: Callable[[Metadata, MixerConfig], Mapping[str, Conversion]] = lambda *_: {}
+    """What the converter did to a mixer's modules and tensors."""
+    renames: tuple[tuple[str, str], ...] = ()
+    """Regex substitutions that turn other tools' tensor names into llama.cpp's. `{layers}` is the
+    number of layers, which is also the index of the MTP block."""
+
+
+def interleaved_rope(_: Metadata, mixer: MixerConfig) -> dict[str, Conversion]:
+    """llama.cpp rotates neighbouring rows of q and k, where we pair the two halves of a head."""
+    assert isinstance(mixer, AttentionConfig)
+    paired = Conversion(rows=Reordering(2, mixer.head_dim // 2))
+    return {"q_proj": paired, "k_proj": paired}
+
+
+def attention_types(sliding: list[bool]) -> list[str]:
+    """As `layer_types` spells them."""
+    return ["sliding_attention" if each else "full_attention" for each in sliding]
