@@ -18,6 +18,7 @@ from truedraft_cluster.runtime.waiting import deferred_signals
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.checkpoint import check_pair
 from truedraft_workers.loader.fingerprint import check_tokenizer
+from truedraft_workers.loader.sources import is_from_gguf
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
@@ -110,8 +111,13 @@ def _plan(options: EngineOptions, hosts: list[Host], isa: str | None) -> tuple[R
     target = hosts[0].target
     check_pair(target, hosts[0].draft)
     if settings := ", ".join(target.generation.unapplied):
+        copy = (
+            "a copy that leaves that out, which gguf-new-metadata --remove-metadata makes"
+            if is_from_gguf(target)
+            else "a folder with a copy whose generation_config.json leaves that out"
+        )
         raise SetupError(
             f"{target.name} sets {settings}, which this server cannot apply; to serve it without, "
-            "give a folder with a copy whose generation_config.json leaves that out"
+            f"give {copy}"
         )
     return plan_replicas(options, hosts, isa)

@@ -8,11 +8,11 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# Required. A hub id, or a folder that every pod has.
+# Required. A hub id, which may end in a GGUF tag such as :Q4_K_M, or a path that every pod has.
 model: ""
 # A commit, branch or tag. Unless it is a commit, the release keeps the one that it first finds.
 revision: ""
-# A hub id, a folder, mtp, lookup, self or none. auto is mtp if the model has a head, else lookup.
+# A hub id, a path, mtp, lookup, self or none. auto is mtp if the model has a head, else lookup.
 draft: auto
 draftRevision: ""
 # cpu, or cuda for a rank on each GPU of one pod. See presets/gpu.yaml.

@@ -50,9 +50,9 @@ def test_an_unsupported_checkpoint(model, changes, cause):
     assert f" {cause}" in refusal("--model", model).lower()
 
 
-def test_gguf_weights(tmp_path):
+def test_a_truncated_gguf(tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    assert "GGUF" in refusal("--model", tmp_path)
+    assert "model.gguf is truncated" in refusal("--model", tmp_path)
 
 
 @pytest.mark.full

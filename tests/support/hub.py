@@ -1,10 +1,14 @@
 """A model hub on loopback, with the headers and error codes of the real one."""
 
 import hashlib
+import json
+import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 
 @dataclass
@@ -21,7 +25,9 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories: dict[str, Repository] = {}
         self.requests: list[tuple[str, str]] = []
-        """Each request's method and file name."""
+        """Each request's method and file name. A request for some bytes has the method RANGE."""
+        self.range_bytes = 0
+        self.can_list = self.has_ranges = True
         self.error_codes = True
         """False for a mirror, which answers with a bare status."""
         self.failures: dict[tuple[str, str], int] = {}
@@ -45,10 +51,14 @@ class MockHub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path.startswith("/api/models/"):
+            return self._list(*self.path.removeprefix("/api/models/").split("/revision/"))
         repo_id, _, rest = self.path[1:].partition("/resolve/")
-        revision, _, filename = rest.partition("/")
-        self.server.requests.append((self.command, filename))
-        if status := self.server.failures.get((self.command, filename)):
+        revision, filename = map(unquote, rest.partition("/")[::2])
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        request = ("RANGE" if wanted else self.command, filename)
+        self.server.requests.append(request)
+        if status := self.server.failures.get(request):
             return self._answer(status, {})
         repository = self.server.repositories.get(repo_id)
         if repository is None:
@@ -62,6 +72,10 @@ class _Handler(BaseHTTPRequestHandler):
         if not path.is_file():
             return self._refuse(404, "EntryNotFound")
         body = path.read_bytes()
+        if wanted and self.server.has_ranges:
+            body = body[int(wanted[1]) : int(wanted[2]) + 1]
+            self.server.range_bytes += len(body)
+            return self._answer(206, {}, body)
         etag = hashlib.sha256(body).hexdigest()
         return self._answer(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, body)
 
@@ -69,6 +83,24 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         """Keeps the test's own output clean."""
+
+    def _list(self, repo_id, revision="main"):
+        """As on the real hub, anyone may list a gated repository."""
+        if status := self.server.failures.get(("LIST", repo_id)):
+            return self._answer(status, {})
+        if not self.server.can_list:
+            return self._answer(404, {})
+        repository = self.server.repositories.get(repo_id)
+        if repository is None:
+            return self._refuse(404, "RepoNotFound")
+        commit = repository.branches.get(unquote(revision), revision)
+        if (folder := repository.commits.get(commit)) is None:
+            return self._refuse(404, "RevisionNotFound")
+        files = [
+            {"rfilename": str(f.relative_to(folder))} for f in folder.rglob("*") if f.is_file()
+        ]
+        info = {"id": repo_id, "sha": commit, "siblings": files}
+        return self._answer(200, {}, json.dumps(info).encode())
 
     def _refuse(self, status, code):
         self._answer(status, {"X-Error-Code": code} if self.server.error_codes else {})
@@ -79,4 +111,5 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # A client may want only the start of a file.
+                self.wfile.write(body)

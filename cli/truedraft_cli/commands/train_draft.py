@@ -32,7 +32,7 @@ def _count(help_text: str, least: int = 1, most: int | None = None) -> Any:
 
 
 def train_draft(
-    model: Annotated[str, _flag("The target: a hub id or a folder.", "ID_OR_DIR")],
+    model: Annotated[str, _flag("The target: a hub id, a folder or a GGUF file.", "ID_OR_PATH")],
     prompts: Annotated[list[Path], _flag("JSON, or text with a prompt a line.", "FILE")],
     out: Annotated[str, _flag("A new or empty folder, or that of a run to resume.", "DIR")],
     revision: Annotated[str | None, _flag("The target's branch, tag or commit.")] = None,

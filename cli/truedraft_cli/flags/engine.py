@@ -22,13 +22,19 @@ def _count(help_text: str) -> Any:
     return _flag(help_text, min=1, metavar="N")
 
 
-Model = Annotated[str | None, _flag("The target: a hub id or a folder.", metavar="ID_OR_DIR")]
+Model = Annotated[
+    str | None,
+    _flag(
+        "The target: a hub id, a folder, a GGUF file, or ID:TAG as in ID:Q4_K_M.",
+        metavar="ID_OR_PATH",
+    ),
+]
 Draft = Annotated[
     str,
     _flag(
         "A drafter or a smaller model; mtp, the target's own head; lookup in the text so far; "
         "self, an int4 copy of the target; or none. auto: mtp if there is a head, else lookup.",
-        metavar="ID_OR_DIR|NAME",
+        metavar="ID_OR_PATH|NAME",
     ),
 ]
 
@@ -102,12 +108,12 @@ class EngineFlags(FlagGroup):
 
     def options(self) -> EngineOptions:
         if not self.model:
-            raise CommandError("--model is required: give a hub id or a folder")
+            raise CommandError("--model is required: give a hub id, a folder or a GGUF file")
         width = _auto_or_number("--width", self.width)
         draft = None if self.draft == "none" else self.draft
         if draft == "":
             raise CommandError(
-                "--draft is empty: give a hub id, a folder, auto, mtp, lookup, self or none"
+                "--draft is empty: give a hub id, a path, auto, mtp, lookup, self or none"
             )
         return EngineOptions(
             model=self.model,

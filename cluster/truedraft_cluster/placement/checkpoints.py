@@ -1,8 +1,8 @@
 """Opens the target and the drafter that the options name, and compares hosts' copies of them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 from truedraft_cluster.config import AUTO, LOOKUP, MTP, EngineOptions
 from truedraft_cluster.placement.machine import Host
@@ -10,18 +10,22 @@ from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.loader.drafter_tensors import without_copies
 from truedraft_workers.loader.fingerprint import difference, with_digests
+from truedraft_workers.loader.sources import exact_name
 from truedraft_workers.utils.startup import Progress, SetupError
 
 Checkpoints = tuple[Checkpoint, Checkpoint | None]
 """The target and the drafter."""
 
 
-def open_drafter(
-    options: EngineOptions, target: Checkpoint, opener: Callable[[str, str | None], Checkpoint]
-) -> Checkpoint | None:
-    """Returns None for a drafter without weights of its own. `opener` takes a name and revision."""
+class Opener(Protocol):
+    def __call__(self, name: str, revision: str | None, *, as_drafter: bool) -> Checkpoint: ...
+
+
+def open_drafter(options: EngineOptions, target: Checkpoint, opener: Opener) -> Checkpoint | None:
+    """Returns None for a drafter without weights of its own."""
     if options.draft_checkpoint is not None:
-        return without_copies(opener(options.draft_checkpoint, options.draft_revision), target)
+        draft = opener(options.draft_checkpoint, options.draft_revision, as_drafter=True)
+        return without_copies(draft, target)
     if options.draft == MTP and target.mtp_head is None:
         raise SetupError(
             f"--draft mtp needs an MTP head, and the weights of {target.name} hold none "
@@ -46,20 +50,17 @@ def hash_checkpoints(checkpoints: Checkpoints, progress: Progress) -> Checkpoint
 
 
 def pin_revisions(options: EngineOptions, own: Checkpoints) -> EngineOptions:
-    """Pins the commits that the server holds, since a branch may move before a host joins.
+    """Pins the commits and GGUF files that the server holds: a branch may move before a host joins.
 
     It pins the choice of drafter too, since only some hosts' copies may have an MTP head.
     """
     target, draft = own
     options = with_drafter_chosen(options, draft)
-    draft_revision = _commit(draft) if draft else None
-    return replace(options, revision=_commit(target), draft_revision=draft_revision)
-
-
-def _commit(checkpoint: Checkpoint) -> str | None:
-    """The commit of a checkpoint in the hub's cache, where that is the name of its folder."""
-    cached = f"models--{checkpoint.name.replace('/', '--')}"
-    return checkpoint.folder.name if checkpoint.folder.parts[-3:-2] == (cached,) else None
+    if draft and options.draft_checkpoint is not None:
+        name, commit = exact_name(draft)
+        options = replace(options, draft=name, draft_revision=commit)
+    name, commit = exact_name(target)
+    return replace(options, model=name, revision=commit)
 
 
 def check_same_checkpoints(host: Host, own: Host) -> None:

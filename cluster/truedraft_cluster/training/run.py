@@ -45,7 +45,9 @@ def prepare(
     target = open_checkpoint(options.model, options.revision, progress)
     init = None
     if options.init is not None:
-        init = without_copies(open_checkpoint(options.init, None, progress), target)
+        init = without_copies(
+            open_checkpoint(options.init, None, progress, as_drafter=True), target
+        )
     check_pair(target, init)
     tokenizer = load_chat_tokenizer(target)
     if init:

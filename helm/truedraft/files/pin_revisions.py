@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from truedraft_workers.loader.hub import HubSource
+from truedraft_workers.loader.sources import resolve_commit
 from truedraft_workers.utils.startup import SetupError
 
 account, config_map, pins = Path(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
@@ -45,7 +45,7 @@ def call(method: str, body: object = None) -> Any:
 for pin in pins.values():
     while pin["key"] not in (stored := call("GET")).get("data", {}):
         try:
-            commit = HubSource(pin["model"], pin["revision"] or None).folder.name
+            commit = resolve_commit(pin["model"], pin["revision"] or None)
         except SetupError as error:
             sys.exit(f"{pin['model']}: {error}")
         as_read = {"resourceVersion": stored["metadata"]["resourceVersion"]}

@@ -7,6 +7,11 @@ from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.utils.startup import SetupError
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+
+
 @pytest.fixture
 def llama(tmp_path):
     return save_tiny(tmp_path / "llama")

@@ -44,14 +44,6 @@ def test_a_missing_file_is_named(llama, refusal, filename):
     assert f"has no {filename}" in refusal(llama)
 
 
-def test_gguf_is_refused_as_a_file_and_in_a_folder(llama, refusal):
-    file = (llama / "model.safetensors").rename(llama / "model-q4.gguf")
-    assert "GGUF" in refusal(file)
-    assert "GGUF" in refusal(llama)
-    (llama / "config.json").unlink()
-    assert "GGUF" in refusal(llama)
-
-
 def test_a_name_that_is_no_folder_is_explained(llama, refusal):
     assert "no such folder" in refusal(llama / "absent")
     assert "give the folder" in refusal(llama / "model.safetensors")

@@ -74,14 +74,6 @@ def test_what_the_hub_lacks_is_named(hub, llama, refusal, error_codes):
     assert "has no model.safetensors" in refusal(REPO)
 
 
-def test_gguf_repositories_are_refused(hub, llama, refusal):
-    (llama / "model.safetensors").rename(llama / "tiny.gguf")
-    hub.publish("acme/tiny-GGUF", llama)
-    hub.publish("acme/bare-GGUF", llama / "no-config")
-    for name in ("tiny-GGUF", "bare-GGUF", "tiny-GGUF:Q4_K_M", "tiny-GGUF/tiny.gguf"):
-        assert "GGUF weights" in refusal(f"acme/{name}")
-
-
 def test_a_bad_config_is_refused_before_any_other_download(hub, llama, refusal):
     edit_json(llama / "config.json", quantization_config={"quant_method": "awq"})
     hub.publish(REPO, llama)

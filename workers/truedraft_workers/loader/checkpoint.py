@@ -1,4 +1,4 @@
-"""Opens a hub id or a folder as a `Checkpoint`, and checks that a drafter fits its target.
+"""Opens a hub id, folder or GGUF file as a `Checkpoint`, and checks that a drafter fits its target.
 
 Whatever would change the model's mathematics and is not implemented is refused by name.
 """
@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+
+from tokenizers import Tokenizer
 
 from truedraft_workers.config.checkpoint import (
     Checkpoint,
@@ -31,13 +33,16 @@ from truedraft_workers.loader.drafter_tensors import (
     take_drafter,
 )
 from truedraft_workers.loader.generation_config import GENERATION_FILE, read_generation
+from truedraft_workers.loader.gguf.header import Header
+from truedraft_workers.loader.gguf.model import translate
+from truedraft_workers.loader.gguf.tokenizer import PADDING, read_text_settings
+from truedraft_workers.loader.gguf_parts import GgufFiles
 from truedraft_workers.loader.hub import (
     CONFIG_FILE,
     OPTIONAL_TOKENIZER_FILES,
     TOKENIZER_FILE,
     FolderSource,
     Source,
-    find_source,
     find_weight_files,
 )
 from truedraft_workers.loader.quantization_config import (
@@ -53,6 +58,7 @@ from truedraft_workers.loader.shapes import (
     model_shapes,
     rename_model_tensors,
 )
+from truedraft_workers.loader.sources import find_source
 from truedraft_workers.loader.tokenizer import read_tokenizer
 from truedraft_workers.loader.weight_files import index_tensors, same_values, total_bytes
 from truedraft_workers.models.base import family_name
@@ -91,13 +97,24 @@ def parse_config(
 
 
 def open_checkpoint(
-    name: str, revision: str | None = None, progress: Progress = no_progress
+    name: str,
+    revision: str | None = None,
+    progress: Progress = no_progress,
+    as_drafter: bool = False,
 ) -> Checkpoint:
-    """Downloads what is not on disk yet. Raises `SetupError` for what cannot be served."""
+    """Downloads what is not on disk yet. Raises `SetupError` for what cannot be served.
+
+    `as_drafter` prefers a drafter's file, where a name stands for several GGUF files.
+    """
     if not name.strip():
-        raise SetupError("the model's name is empty; give a hub id or a folder")
+        raise SetupError("the model's name is empty; give a hub id, a folder or a GGUF file")
     with _errors_naming(name):
-        return _open(name, find_source(name, revision), progress)
+        source = find_source(name, revision, as_drafter)
+        if not isinstance(source, GgufFiles):
+            return _open(name, source, progress)
+        if source.needs_download:
+            _outline_gguf(name, source)  # What cannot be served fails before the long download.
+        return _from_gguf(name, source, source.open(progress))
 
 
 @contextmanager
@@ -137,14 +154,44 @@ def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
 
     config, drafter = parse_config(fields, tensors)
     if drafter:
-        drafter, tensors = take_drafter(config, drafter, tensors, mask_file)
-        return Checkpoint(
-            name, source.folder, config, tensors, total_bytes(tensors), drafter=drafter
-        )
+        return _drafter(name, source.folder, config, drafter, tensors, mask_file)
     generation = generation or _fetch_text_files(source, fields, config)
-    tensors = join_scales(rename_model_tensors(tensors, FAMILIES[config.model_type]), fields)
-    config, tensors = _without_copied_head(config, tensors)
-    model = split_off_mtp(Checkpoint(name, source.folder, config, tensors, 0, generation), fields)
+    return _model(Checkpoint(name, source.folder, config, tensors, 0, generation), fields)
+
+
+def _from_gguf(name: str, files: GgufFiles, header: Header, in_files: bool = True) -> Checkpoint:
+    """A model's `folder` is one in the cache, with the tokenizer's files."""
+    fields, tensors = translate(header.metadata, header.tensors)
+    if not in_files:
+        tensors = {key: replace(t, file=_NO_FILE, stored_as="") for key, t in tensors.items()}
+    config, drafter = parse_config(fields, tensors)
+    if drafter:
+        return _drafter(name, files.folder, config, drafter, tensors, None)
+    folder, generation = read_text_settings(fields.filename, header.metadata, config.vocab_size)
+    return _model(Checkpoint(name, folder, config, tensors, 0, generation), fields)
+
+
+def _outline_gguf(name: str, files: GgufFiles) -> Checkpoint:
+    return _from_gguf(name, files, files.preview(), in_files=False)
+
+
+def _drafter(
+    name: str,
+    folder: Path,
+    config: DecoderConfig,
+    drafter: DrafterConfig,
+    tensors: Tensors,
+    mask_file: Path | None,
+) -> Checkpoint:
+    drafter, tensors = take_drafter(config, drafter, tensors, mask_file)
+    return Checkpoint(name, folder, config, tensors, total_bytes(tensors), drafter=drafter)
+
+
+def _model(stored: Checkpoint, fields: Fields) -> Checkpoint:
+    """Renames and checks the tensors, and splits off any MTP head."""
+    tensors = rename_model_tensors(stored.tensors, FAMILIES[stored.config.model_type])
+    config, tensors = _without_copied_head(stored.config, join_scales(tensors, fields))
+    model = split_off_mtp(replace(stored, config=config, tensors=tensors), fields)
     check_tensors(model.tensors, model_shapes(config))
     return replace(model, weight_bytes=total_bytes(model.tensors))
 
@@ -172,22 +219,24 @@ def _without_copied_head(config: DecoderConfig, tensors: Tensors) -> tuple[Decod
     return replace(config, tie_word_embeddings=False), tensors
 
 
-def outline_checkpoint(name: str, revision: str | None) -> Checkpoint:
+def outline_checkpoint(name: str, revision: str | None, as_drafter: bool = False) -> Checkpoint:
     """A checkpoint as far as planning needs it, without downloading its weights.
 
-    If they are on disk, it is opened in full. Otherwise its tensors are inferred from its config.
+    If they are on disk, it is opened in full. Otherwise its tensors are inferred from its config,
+    or listed by its GGUF header.
     """
     with _errors_naming(name):
-        outline = _outline(name, revision) if name.strip() else None
-    return outline or open_checkpoint(name, revision)
+        outline = _outline(name, find_source(name, revision, as_drafter)) if name.strip() else None
+    return outline or open_checkpoint(name, revision, as_drafter=as_drafter)
 
 
 def is_outline(checkpoint: Checkpoint) -> bool:
     return any(tensor.file == _NO_FILE for tensor in checkpoint.tensors.values())
 
 
-def _outline(name: str, revision: str | None) -> Checkpoint | None:
-    source = find_source(name, revision)
+def _outline(name: str, source: Source | GgufFiles) -> Checkpoint | None:
+    if isinstance(source, GgufFiles):
+        return _outline_gguf(name, source) if source.needs_download else None
     if isinstance(source, FolderSource):
         return None
     fields = _read_config(source.folder)
@@ -287,9 +336,11 @@ def _tap_mismatch(target: DecoderConfig, drafter: DrafterConfig) -> str | None:
 
 def _tokenizer_mismatch(target: Checkpoint, draft: Checkpoint) -> str | None:
     """An id that only one tokenizer has is padding in the other model, and no conflict."""
-    target_tokens, draft_tokens = _tokens_by_id(target), _tokens_by_id(draft)
+    tokenizers = read_tokenizer(target.folder), read_tokenizer(draft.folder)
+    target_tokens, draft_tokens = map(_tokens_by_id, (target, draft), tokenizers)
     for token_id in sorted(target_tokens.keys() & draft_tokens.keys()):
-        if target_tokens[token_id] != draft_tokens[token_id]:
+        differs = target_tokens[token_id] != draft_tokens[token_id]
+        if differs and not _is_respelled(token_id, *tokenizers):
             return (
                 f"their tokenizers differ (id {token_id} is {draft_tokens[token_id]!r} "
                 f"to the drafter and {target_tokens[token_id]!r} to the target)"
@@ -297,10 +348,16 @@ def _tokenizer_mismatch(target: Checkpoint, draft: Checkpoint) -> str | None:
     return None
 
 
-def _tokens_by_id(checkpoint: Checkpoint) -> dict[int, str]:
-    vocabulary = read_tokenizer(checkpoint.folder).get_vocab()
+def _tokens_by_id(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[int, str]:
     return {
         token_id: token
-        for token, token_id in vocabulary.items()
-        if token_id < checkpoint.config.vocab_size
+        for token, token_id in tokenizer.get_vocab().items()
+        if token_id < checkpoint.config.vocab_size and not PADDING.fullmatch(token)
     }
+
+
+def _is_respelled(token_id: int, *tokenizers: Tokenizer) -> bool:
+    """A GGUF file has an added token as the text that it decodes to, with plain spaces."""
+    texts = {each.decode([token_id], skip_special_tokens=False) for each in tokenizers}
+    is_added = any(token_id in each.get_added_tokens_decoder() for each in tokenizers)
+    return is_added and len({text.replace("\u2581", " ").strip(" ") for text in texts}) == 1

@@ -26,10 +26,11 @@ from truedraft_workers.loader.weight_files import (
     stored_bytes,
     tensor_digest,
 )
+from truedraft_workers.utils.files import user_cache
 from truedraft_workers.utils.startup import Progress, SetupError, WeightsChangedError, no_progress
 
 _TOKENIZER_FILES = (TOKENIZER_FILE, *OPTIONAL_TOKENIZER_FILES)
-_CACHE_FOLDER = "truedraft/digests-v1"
+_CACHE_FOLDER = "digests-v1"
 _LARGE_BYTES = 8 << 20
 """A smaller file is hashed so quickly that it needs neither the cache nor a progress bar."""
 _MAX_THREADS = 16
@@ -143,6 +144,7 @@ def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str
         name: digest_of(
             [[each.dtype, each.shape, found[each]] for each in codes_and_scales(tensor)]
             + ([tensor.scales.block] if tensor.scales else [])
+            + ([tensor.conversion] if tensor.conversion else [])
         )
         for name, tensor in sorted(checkpoint.tensors.items())
     }
@@ -250,7 +252,7 @@ def _checksum(key: bytes, content: bytes) -> bytes:
 
 
 def _cache_file(name: Path) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", _CACHE_FOLDER)
+    folder = user_cache() / _CACHE_FOLDER
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder / hashlib.sha256(os.fsencode(os.path.realpath(name))).hexdigest()
 

@@ -53,6 +53,10 @@ def read_generation(folder: Path, config: Fields, vocab_size: int) -> Generation
     # A multimodal checkpoint's text settings hide those of the outer config.
     configs = (settings, config, Fields.read(folder / CONFIG_FILE))
     eos_ids = end_token_ids(folder).union(*(each.ids("eos_token_id") for each in configs))
+    return parse_generation(settings, eos_ids, vocab_size)
+
+
+def parse_generation(settings: Fields, eos_ids: set[int], vocab_size: int) -> GenerationConfig:
     defaults = {key: _usable(key, settings.values[key]) for key in _DEFAULTS if key in settings}
     biases = {
         key: _biases(key, settings.values[key], eos_ids)

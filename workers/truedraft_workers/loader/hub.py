@@ -1,21 +1,35 @@
 """Finds a checkpoint's files, in a local folder or on the Hugging Face hub.
 
-Files are fetched from the hub by name, since a mirror may not be able to list them.
+Files are fetched from the hub by name where possible, since a mirror may not be able to list them.
 """
 
 import logging
-import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.utils import httpx, validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub import (
+    HfApi,
+    HfFileMetadata,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+)
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+    httpx,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.utils.files import write_atomically
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
 CONFIG_FILE = "config.json"
@@ -32,9 +46,10 @@ OPTIONAL_TOKENIZER_FILES = (
     "additional_chat_templates/tool_use.jinja",
 )
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-_GGUF_REFUSAL = "GGUF weights are not supported; use the model's safetensors checkpoint"
+_COMMIT = re.compile("[0-9a-f]{40}")
+_NAMED_WEIGHTS = "transformers_weights"
 _INDEX = ".index.json"
-_WEIGHTS_FILES = (
+WEIGHTS_FILES = (
     "model.safetensors",
     f"model.safetensors{_INDEX}",
     "pytorch_model.bin",
@@ -42,6 +57,11 @@ _WEIGHTS_FILES = (
 )
 # The client lets its HTTP library's errors through, and those of its Xet downloader.
 _FAILURES = (OSError, RuntimeError, ValueError, httpx.HTTPError)
+_NAMED_REFUSALS = (
+    errors.RepositoryNotFoundError,
+    errors.RevisionNotFoundError,
+    errors.RemoteEntryNotFoundError,
+)
 
 
 def adapter_refusal(sign: str) -> SetupError:
@@ -53,7 +73,7 @@ def adapter_refusal(sign: str) -> SetupError:
 
 class Source(ABC):
     folder: Path
-    """Holds every file that has been fetched, `config.json` first of all."""
+    """Holds every file that has been fetched."""
 
     @abstractmethod
     def has(self, filename: str) -> bool:
@@ -93,35 +113,16 @@ class FolderSource(Source):
         return self.folder / filename if self.has(filename) else None
 
     def missing(self, what: str) -> SetupError:
-        if any(self.folder.glob("*.gguf")) and not any(self.folder.glob("*.safetensors")):
-            return SetupError(_GGUF_REFUSAL)
         return SetupError(f"the folder has no {what}")
 
 
-class HubSource(Source):
+class _Repository(Source):
     """One commit of a repository. If the hub cannot be reached, only the cache is used."""
 
     def __init__(self, repo_id: str, revision: str | None) -> None:
         self._repo_id = repo_id
         self._revision = revision
         self._hub_failure: Exception | None = None
-        # Without a hub, the client retries at length for each uncached file, so ask only once.
-        try:
-            self._fetch_metadata(CONFIG_FILE)
-        except _FAILURES as error:
-            self._hub_failure = error
-        if _status(self._hub_failure) == 404:
-            # An adapter alone comes without a config.
-            for filename in _ADAPTER_FILES:
-                with suppress(*_FAILURES):
-                    self._fetch_metadata(filename)
-                    raise adapter_refusal(filename)
-        self.folder = self.require(CONFIG_FILE).parent
-        # The cache names the folder after the commit, and a branch could move between two files.
-        self._revision = self.folder.name
-        # Once it is in the cache, an adapter is refused even when the hub is out of reach.
-        self.fetch(_ADAPTER_FILES[0])
-        self.refuse_adapter()
 
     def has(self, filename: str) -> bool:
         if (self.folder / filename).is_file():
@@ -152,15 +153,14 @@ class HubSource(Source):
         return Path(path)
 
     def missing(self, what: str) -> SetupError:
-        if "gguf" in self._repo_id.lower():
-            return SetupError(_GGUF_REFUSAL)
         if self._hub_failure:
             return SetupError(self._explain(self._hub_failure, what))
         return SetupError(f"the repository has no {what}")
 
-    def _fetch_metadata(self, filename: str) -> None:
+    def _fetch_metadata(self, filename: str) -> HfFileMetadata:
+        url = hf_hub_url(self._repo_id, filename, revision=self._revision)
         with _quiet_client():
-            get_hf_file_metadata(hf_hub_url(self._repo_id, filename, revision=self._revision))
+            return get_hf_file_metadata(url)
 
     def _raise_unless_absent(self, error: Exception, filename: str) -> None:
         # A mirror's plain 404 arrives as the cause of a failure to find the file in the cache.
@@ -181,35 +181,153 @@ class HubSource(Source):
         if status in (401, 403, 404):
             model = f"such model at revision {self._revision}" if self._revision else "such model"
             return (
-                f"no such folder, and the hub offers no {model} (HTTP {status}); "
+                f"no such folder or file, and the hub offers no {model} (HTTP {status}); "
                 "a private one needs a valid HF_TOKEN"
             )
         cause = f"HTTP {status}" if status else str(error) or type(error).__name__
         return f"cannot download {what} from the hub ({cause})"
 
 
-def find_source(name: str, revision: str | None) -> Source:
-    path = Path(os.path.expanduser(name))
-    if path.is_dir():
-        if revision is not None:
-            raise SetupError(f"this is a folder, and a revision ({revision}) needs a hub id")
-        return FolderSource(path)
-    if name.lower().endswith(".gguf") or "gguf:" in name.lower():
-        raise SetupError(_GGUF_REFUSAL)
-    if path.exists():
-        raise SetupError(f"this is a file; give the folder that holds {CONFIG_FILE}")
-    try:
-        validate_repo_id(name)
-    except errors.HFValidationError as error:
-        raise SetupError("no such folder, and not a hub id of the form owner/name") from error
-    return HubSource(name, revision)
+class HubSource(_Repository):
+    """A repository with a `config.json`."""
+
+    def __init__(self, repo_id: str, revision: str | None) -> None:
+        super().__init__(repo_id, revision)
+        # Without a hub, the client retries at length for each uncached file, so ask only once.
+        try:
+            self._fetch_metadata(CONFIG_FILE)
+        except _FAILURES as error:
+            self._hub_failure = error
+        if _status(self._hub_failure) == 404:
+            # An adapter alone comes without a config.
+            for filename in _ADAPTER_FILES:
+                with suppress(*_FAILURES):
+                    self._fetch_metadata(filename)
+                    raise adapter_refusal(filename)
+        self.folder = self.require(CONFIG_FILE).parent
+        # The cache names the folder after the commit, and a branch could move between two files.
+        self._revision = self.folder.name
+        # Once it is in the cache, an adapter is refused even when the hub is out of reach.
+        self.fetch(_ADAPTER_FILES[0])
+        self.refuse_adapter()
+
+
+class HubListing(_Repository):
+    """A repository whose files must be listed, since their names follow no rule."""
+
+    def __init__(self, repo_id: str, revision: str | None, wanted: str | None = None) -> None:
+        """`wanted` is a file to ask for by name, if the hub cannot list them."""
+        super().__init__(repo_id, revision)
+        at = revision or constants.DEFAULT_REVISION
+        self._ref = cache_folder(repo_id) / "refs" / at
+        commit, self.filenames = "", []
+        try:
+            commit, self.filenames = self._list(wanted)
+        except _FAILURES as error:
+            self._hub_failure = error
+            with suppress(OSError, ValueError):
+                commit = at if _COMMIT.fullmatch(at) else self._ref.read_text().strip()
+        self.folder = cache_folder(repo_id) / "snapshots" / commit
+        if self._hub_failure and commit:
+            files = filter(Path.is_file, self.folder.rglob("*"))
+            self.filenames = [str(file.relative_to(self.folder)) for file in files]
+        if self.filenames:
+            self._revision = commit
+
+    @property
+    def is_cache_only(self) -> bool:
+        return self._hub_failure is not None
+
+    def missing(self, what: str) -> SetupError:
+        failure = self._hub_failure
+        if _status(failure) in (403, 404, 405, 501) and not isinstance(failure, _NAMED_REFUSALS):
+            hint = f"if it is a mirror that lists no files, give {self._repo_id}:FILE.gguf"
+            return SetupError(f"{super().missing(what)}; {hint}")
+        return super().missing(what)
+
+    def fetch(self, filename: str, progress: Progress = no_progress) -> Path | None:
+        path = super().fetch(filename, progress)
+        # The client is given the commit, so it does not note which branch led there.
+        if path and not self._hub_failure and self._ref.name != self.folder.name:
+            with suppress(OSError):
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(self._ref, self.folder.name.encode())
+        return path
+
+    def size_of(self, filename: str) -> int:
+        with self._asking_for(filename):
+            if (size := self._fetch_metadata(filename).size) is None:
+                raise ValueError("it gives no size")
+            return size
+
+    def read_at(self, filename: str, start: int, count: int) -> bytes:
+        """Downloads a part of a file, and keeps nothing."""
+        url = hf_hub_url(self._repo_id, filename, revision=self._revision)
+        wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+        with (
+            self._asking_for(filename),
+            http_stream_backoff(
+                "GET",
+                url,
+                headers=build_hf_headers(headers=wanted),
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                max_retries=2,
+            ) as response,
+        ):
+            hf_raise_for_status(response)
+            # A server that knows no ranges sends the file from its start.
+            skipped = 0 if response.status_code == 206 else start
+            data = bytearray()
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) >= skipped + count:
+                    break
+        return bytes(data[skipped : skipped + count])
+
+    def _list(self, wanted: str | None) -> tuple[str, list[str]]:
+        try:
+            with _quiet_client():
+                info = HfApi().model_info(
+                    self._repo_id, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+                )
+            commit, filenames = info.sha, [each.rfilename for each in info.siblings or ()]
+        except errors.HfHubHTTPError:
+            if wanted is None:
+                raise
+            commit, filenames = self._fetch_metadata(wanted).commit_hash, [wanted]
+        if not commit or not _COMMIT.fullmatch(commit):
+            raise ValueError("it names no commit")
+        return commit, [_inside(filename, "the hub") for filename in filenames]
+
+    @contextmanager
+    def _asking_for(self, filename: str) -> Iterator[None]:
+        if self._hub_failure:
+            raise self.missing(filename)
+        try:
+            with _quiet_client():
+                yield
+        except _FAILURES as error:
+            self._raise_unless_absent(error, filename)
+            raise self.missing(filename) from error
+
+
+def cache_folder(repo_id: str) -> Path:
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    return cache / f"models--{repo_id.replace('/', '--')}"
+
+
+def has_weights(folder: Path, has: Callable[[str], bool]) -> bool:
+    """Whether there is a config with weights that transformers would load."""
+    if not (folder / CONFIG_FILE).is_file():
+        return False
+    return any(map(has, WEIGHTS_FILES)) or _NAMED_WEIGHTS in Fields.read(folder / CONFIG_FILE)
 
 
 def find_weight_files(source: Source, config: Fields) -> list[str]:
     """Looks for the same files as transformers, in the same order."""
-    if named := config.text("transformers_weights", ""):
+    if named := config.text(_NAMED_WEIGHTS, ""):
         return _files_of(source, _inside(named, CONFIG_FILE))
-    for filename in filter(source.has, _WEIGHTS_FILES):
+    for filename in filter(source.has, WEIGHTS_FILES):
         if isinstance(source, FolderSource):
             _refuse_if_stale(source, filename)
         return _files_of(source, filename)

@@ -9,7 +9,7 @@ import os
 import re
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -66,6 +66,14 @@ def index_tensors(files: Iterable[Path]) -> Tensors:
             if not _UNUSED.search(name):
                 tensors[name] = tensor
     return tensors
+
+
+def index_gguf(file: Path) -> gguf_header.Header:
+    """Leaves the tensors under their names in the file."""
+    with _opening(file) as opened:
+        header = gguf_header.read_header(file)
+    tensors = {name: replace(each, opened=opened) for name, each in header.tensors.items()}
+    return replace(header, tensors=tensors)
 
 
 def map_rows(tensor: TensorInfo, rows: range) -> memoryview:
@@ -154,12 +162,18 @@ def _keep_open(file: Path) -> OpenFile:
 
 
 def _index_file(file: Path) -> Tensors:
+    with _opening(file) as opened:
+        source = next(name for name, each in _SOURCES.items() if each.recognises(file))
+        tensors = _SOURCES[source].index(file)
+    return {name: replace(each, source=source, opened=opened) for name, each in tensors.items()}
+
+
+@contextmanager
+def _opening(file: Path) -> Iterator[OpenFile]:
     opened = _keep_open(file)
     with file.open("rb") as stream:
         if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise SetupError(f"{file.name} is a Git LFS pointer, not weights; run `git lfs pull`")
-    source = next(name for name, each in _SOURCES.items() if each.recognises(file))
-    tensors = _SOURCES[source].index(file)
+    yield opened
     if Stamp.of(file) != opened.stamp:
         raise WeightsChangedError(f"{file.name} changed while it was opened; try again")
-    return {name: replace(each, source=source, opened=opened) for name, each in tensors.items()}

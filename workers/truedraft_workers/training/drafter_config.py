@@ -11,7 +11,9 @@ from transformers import PreTrainedTokenizerFast
 from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig
 from truedraft_workers.config.drafter import BlockMask, DFlashConfig, OwnVocabulary
 from truedraft_workers.loader.hub import CONFIG_FILE
+from truedraft_workers.loader.sources import is_from_gguf
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.models.registry import FAMILIES
 from truedraft_workers.training.job import DrafterConfig
 from truedraft_workers.utils.startup import SetupError
 
@@ -52,10 +54,13 @@ def _speculators(drafter: DrafterConfig, target: Checkpoint) -> dict[str, object
         "enable_confidence_head": dflash.confidence_head,
         "confidence_head_with_markov": dflash.confidence_reads_markov,
     }
-    architectures = Fields.read(target.folder / CONFIG_FILE).texts("architectures")
+    if is_from_gguf(target):
+        architectures = FAMILIES[target.config.model_type].architectures[:1]
+    else:
+        architectures = Fields.read(target.folder / CONFIG_FILE).texts("architectures")
     # speculators opens this name, from any working directory.
-    is_folder = os.path.isdir(os.path.expanduser(target.name))
-    name = str(target.folder.absolute()) if is_folder else target.name
+    path = os.path.expanduser(target.name)
+    name = os.path.realpath(path) if os.path.exists(path) else target.name
     return {
         "architectures": ["DSparkDraftModel" if is_dspark else "DFlashDraftModel"],
         "speculators_model_type": dflash.kind,
