@@ -73,16 +73,39 @@ void bind_op(nb::class_<Program>& program, const char* name, Kernel<Op> KernelSe
   });
 }
 
-void bind_operands(nb::module_& module) {
-  using A = Address;
-  nb::enum_<Format>(module, "Format")
-      .value("bf16", Format::bf16)
+void bind_formats(nb::module_& module) {
+  nb::enum_<Format> formats(module, "Format");
+  formats.value("bf16", Format::bf16)
       .value("f16", Format::f16)
       .value("f32", Format::f32)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4)
-      .value("fp8", Format::fp8)
-      .value("mxfp4", Format::mxfp4);
+      .value("fp8", Format::fp8);
+  for (int i = 0; i < kCodingCount; ++i) formats.value(kCodings[i].name, coded_format(i));
+  auto named = [](auto member, std::vector<std::string> names) {
+    return [=](const Coding& self) { return names[self.*member]; };
+  };
+  nb::class_<Coding>(module, "Coding")
+      .def_ro("bits", &Coding::bits)
+      .def_ro("zero", &Coding::zero)
+      .def_ro("group", &Coding::group)
+      .def_ro("parts", &Coding::parts)
+      .def_ro("unit", &Coding::unit)
+      .def_prop_ro("scale", named(&Coding::scale, {"f16", "bf16", "f32", "e8m0"}))
+      .def_prop_ro("subscale", named(&Coding::subscale, {"none", "byte", "nibble", "odd", "e4m3"}))
+      .def_prop_ro("offset", named(&Coding::offset, {"symmetric", "minimum", "zero_point"}))
+      .def_prop_ro("levels", named(&Coding::levels, {"linear", "table", "grid", "floating"}))
+      .def_prop_ro(
+          "values",
+          [](const Coding& self) { return std::vector<int>(self.values, self.values + 16); })
+      .def_prop_ro("header_bytes", header_bytes)
+      .def("panel_bytes", panel_bytes);
+  module.def("coding", [](Format format) -> std::optional<Coding> {
+    if (!is_coded(format)) return std::nullopt;
+    return kCodings[coding_index(format)].coding;
+  });
+}
+
+void bind_operands(nb::module_& module) {
+  using A = Address;
   nb::enum_<Scoring>(module, "Scoring")
       .value("softmax", Scoring::softmax)
       .value("sigmoid", Scoring::sigmoid)
@@ -90,9 +113,10 @@ void bind_operands(nb::module_& module) {
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
-      .value("swiglu", Epilogue::swiglu);
+      .value("swiglu", Epilogue::swiglu)
+      .value("up", Epilogue::up);
   bind_operand<Rows, A, int64_t, int, A>(module, "Rows");
-  bind_operand<Packed, A, Format, int, int>(module, "Packed");
+  bind_operand<Packed, A, Format, int, int, A, A>(module, "Packed");
   bind_operand<Layout, A, A, A, A, A, A>(module, "Layout");
   bind_operand<Window, int, int, bool>(module, "Window");
   bind_operand<KvPages, A, Format, int, int, int>(module, "KvPages");
@@ -227,6 +251,7 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.def("amx_obstacle", amx_obstacle);
+  bind_formats(module);
   bind_operands(module);
   bind_logits_params(module);
   bind_runtime(module);

@@ -9,6 +9,7 @@ namespace truedraft {
 extern const KernelSet portable;
 #if defined(__x86_64__)
 extern const KernelSet avx2, avx512, avx512bf16;
+KernelSet with_avxvnni(KernelSet base), with_avx512bw(KernelSet base);
 #elif defined(__aarch64__)
 extern const KernelSet neon;
 #endif
@@ -22,15 +23,20 @@ std::vector<const KernelSet*> supported_kernel_sets() {
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
-  // Only the quantized products use VNNI, which the first AVX-512 CPUs lack.
-  static const KernelSet without_vnni = [] {
-    KernelSet set = avx512;
-    set.quantized_matmul = avx2.quantized_matmul;
-    set.quantized_grouped_matmul = avx2.quantized_grouped_matmul;
-    return set;
-  }();
   if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back(&avx512bf16);
-  if (has_avx512) sets.push_back(has_vnni ? &avx512 : &without_vnni);
+  if (has_avx512) {
+    // Only the quantized products use VNNI, which the first AVX-512 CPUs lack.
+    static const KernelSet set = has_vnni ? avx512 : with_avx512bw(avx512);
+    sets.push_back(&set);
+  }
+  if (has_avx2 && __builtin_cpu_supports("avxvnni")) {
+    static const KernelSet set = [] {
+      KernelSet renamed = with_avxvnni(avx2);
+      renamed.name = "avxvnni";
+      return renamed;
+    }();
+    sets.push_back(&set);
+  }
   if (has_avx2) sets.push_back(&avx2);
 #elif defined(__aarch64__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&neon);

@@ -4,7 +4,6 @@ The full-attention pools grow with the tokens held. The side pools, for sliding 
 recurrent states, grow with the number of running requests.
 """
 
-import math
 import sys
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -15,11 +14,10 @@ from truedraft_cluster.placement.checks import MAX_WIDTH
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.config.model import Quantization, kv_format
-from truedraft_workers.loader.weight_files import total_bytes
 from truedraft_workers.ops.gpu.discovery import extra_row_floats
 from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, pages_for
 from truedraft_workers.protocol.rank_config import Limits, WindowPool
-from truedraft_workers.quantization.formats import quantized_bits
+from truedraft_workers.quantization.formats import FLOAT_DTYPES, size_in_memory
 
 _CACHE_FACTOR = 2
 """A side pool has as much again for the prefix cache."""
@@ -238,29 +236,29 @@ def _weight_bytes(options: EngineOptions, target: Checkpoint, draft: Checkpoint 
         held.append((drafter, options.draft_quantization))
     dense_copies = 0 if options.matmul == "exact" else 2 if options.dtype == "float32" else 1
     return sum(
-        _quantized_bytes(model, quantization)
-        if quantization
-        else model.weight_bytes + dense_copies * _copied_bytes(model)
+        _packed_bytes(model, quantization) + (0 if quantization else dense_copies * _copied(model))
         for model, quantization in held
     )
 
 
-def _copied_bytes(model: Checkpoint) -> int:
+def _copied(model: Checkpoint) -> int:
     """torch's matmul needs a dense copy beside the packed one, but gets no codes or experts."""
-    ours = {
-        name: each for name, each in model.tensors.items() if each.scales or ".experts." in name
-    }
-    return model.weight_bytes - total_bytes(ours)
+    return sum(
+        size_in_memory(each)
+        for name, each in model.tensors.items()
+        if each.dtype in FLOAT_DTYPES and ".experts." not in name
+    )
 
 
-def _quantized_bytes(model: Checkpoint, quantization: Quantization) -> int:
-    """A 16-bit scale for every 32 weights, and a vocabulary that stays in int8."""
-    bits = 0.0
+def _packed_bytes(model: Checkpoint, quantization: Quantization | None) -> int:
+    """Under `--quantize`, a vocabulary stays in int8."""
     vocabularies = (
         model.config.vocab_size,
         model.drafter and model.drafter.vocabulary.reduced_size,
     )
-    for tensor in model.tensors.values():
-        wanted = "int8" if tensor.shape[0] in vocabularies else quantization
-        bits += math.prod(tensor.shape) * quantized_bits(tensor, wanted)
-    return int(bits / 8)
+    return sum(
+        size_in_memory(
+            tensor, "int8" if quantization and tensor.shape[0] in vocabularies else quantization
+        )
+        for tensor in model.tensors.values()
+    )

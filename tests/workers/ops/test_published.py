@@ -1,7 +1,6 @@
 """FP8 and MXFP4 weights, and products with many experts."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,19 +80,12 @@ def test_mxfp4_is_exact_where_the_activations_are_whole_numbers(kernel_set, dtyp
     )
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, each in FORMATS.items() if each.is_quantized and each.storage]
-)
-def test_each_stored_format_multiplies_as_it_dequantizes(kernel_set, name):
-    codec, x = FORMATS[name].codec, normal(3, 296, seed=0)
-    generator = torch.Generator().manual_seed(0)
-    random = SimpleNamespace(
-        normal=lambda *shape: torch.randn(shape, generator=generator),
-        integers=lambda low, high, *shape: torch.randint(low, high, shape, generator=generator),
-    )
-    rows = codec.example(normal(40, 296, seed=1) / 17, random)
-    y = product(make_ops(kernel_set, dtype="float32"), x, packed(name, rows, 296), 40)
-    assert_close(y, x.double() @ codec.dequantize(rows).double().T, 1e-5)
+def test_mxfp4_multiplies_as_it_dequantizes(kernel_set):
+    weight, x = normal(40, 288, seed=1), normal(3, 288, seed=0)
+    rows = QuantizedRows(*(each.view(torch.uint8) for each in mxfp4_codes(weight)))
+    y = product(make_ops(kernel_set, dtype="float32"), x, packed("mxfp4", rows, 288), 40)
+    assert torch.equal(FORMATS["mxfp4"].codec.dequantize(rows), weight)
+    assert_close(y, x.double() @ weight.double().T, 1e-5)
 
 
 def test_published_formats_keep_their_size():

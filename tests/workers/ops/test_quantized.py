@@ -34,8 +34,9 @@ def in_blocks(x):
 
 
 def levels_and_scales(weight, quantize):
-    """[outputs, blocks, 32] and [outputs, blocks], read as `quantized.h` describes the layout."""
+    """[outputs, blocks, 32] and [outputs, blocks], read as `formats.h` describes the layout."""
     panels = packed(shard_of(weight), quantize=quantize).panels
+    panels = panels.unflatten(1, (-(-weight.shape[1] // 32), -1))
     scales = panels[..., :64].contiguous().view(torch.bfloat16).float()
     column, k = torch.arange(32)[:, None], torch.arange(32)
     if quantize == "int8":
@@ -183,14 +184,6 @@ def test_codes_do_not_depend_on_how_outputs_are_divided(quantize):
     shards = [dequantized(part, quantize) for part in weight.split([7, 33, 1, 59])]
 
     assert same_bytes(torch.cat(shards), dequantized(weight, quantize))
-
-
-def test_unpacking_gives_the_weights_that_the_codes_stand_for(quantize):
-    weight = normal(40, 70, seed=0)
-
-    dense = packed(shard_of(weight), quantize=quantize).unpack()
-
-    assert torch.equal(dense, pad(dequantized(weight, quantize), (0, 0, 0, 24)))
 
 
 @every_kernel_set

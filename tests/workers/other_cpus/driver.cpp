@@ -20,14 +20,17 @@ struct AnyWeights {
   Format format;
   int panels;
   int blocks;
-  Weights floats{is_quantized(format) ? Format::bf16 : format, panels, blocks};
-  std::vector<float> codes = is_quantized(format) ? quantize(floats, format) : std::vector<float>{};
+  Weights floats{format, is_coded(format) ? 0 : panels, blocks};
+  std::vector<uint8_t> codes =
+      is_coded(format) ? random_codes(format, panels, blocks) : std::vector<uint8_t>{};
 
   Packed packed() {
-    return is_quantized(format) ? Packed{bytes_of(codes), format, panels, blocks} : floats.packed();
+    if (!is_coded(format)) return floats.packed();
+    return {bytes_of(codes), format, panels, blocks, random_grid()};
   }
 };
 
+// With `round_to_bf16`, coded weights take their activations as integers.
 void multiply(Format format, bool round_to_bf16, Epilogue epilogue, int rows) {
   // The depth takes two pieces, and neither it nor the width fills its last block or panel.
   constexpr int kBlocks = 17, kDepth = kBlocks * kBlockDepth - 5, kColumns = 59;
@@ -37,10 +40,10 @@ void multiply(Format format, bool round_to_bf16, Epilogue epilogue, int rows) {
   for (int k = 0; rows > 1 && k < kDepth; ++k) x.values[kDepth + k] = random_float(-119);
   const auto bias = random_floats(weights.panels * kPanelColumns);
   std::vector<float> staging(rows * kBlocks * kBlockDepth);
-  run(is_quantized(format) ? under_test.quantized_matmul : under_test.matmul,
+  run(is_coded(format) && round_to_bf16 ? under_test.quantized_matmul : under_test.matmul,
       {x.rows(), weights.packed(), rows % 2 ? bias.data() : nullptr, epilogue, round_to_bf16,
        bytes_of(staging), out.rows()});
-  print_hash(std::string("matmul/") + kFormatNames[int(format)] +
+  print_hash(std::string("matmul/") + name_of(format) +
                  (round_to_bf16 ? "/rounded/" : "/unrounded/") + kEpilogueNames[int(epilogue)] +
                  "/" + std::to_string(rows),
              out.values);
@@ -75,7 +78,7 @@ void embed(Format format) {
   const int32_t tokens[] = {100, 117, 158, 159, 3};
   Matrix out{5, 91};
   run(under_test.embed, {tokens, table.packed(), 100, 59, 1.7f, out.rows()});
-  print_hash(std::string("embed/") + kFormatNames[int(format)], out.values);
+  print_hash(std::string("embed/") + name_of(format), out.values);
 }
 
 void rescore(Format format) {
@@ -84,9 +87,9 @@ void rescore(Format format) {
   int32_t indices[59];
   for (int32_t& index : indices) index = int(random_bits() % 80) - 40;
   run(under_test.select_columns, {scores.rows(), indices, kept.rows()});
-  print_hash(std::string("select_columns/") + kFormatNames[int(format)], kept.values);
+  print_hash(std::string("select_columns/") + name_of(format), kept.values);
   run(under_test.rescore, {kept.rows(), a.rows(), b.rows(), table.packed(), logits.rows()});
-  print_hash(std::string("rescore/") + kFormatNames[int(format)], logits.values);
+  print_hash(std::string("rescore/") + name_of(format), logits.values);
 }
 
 void convolve(Epilogue epilogue) {
@@ -118,8 +121,7 @@ void attend(Format format, int head_dim) {
   const Layout layout = sequence.layout();
   std::vector<float> pool(kPages * kKvHeads * 2 * kPageTokens * ((head_dim + 15) / 16 * 16));
   const KvPages cache{bytes_of(pool), format, kKvHeads, head_dim};
-  const std::string suffix =
-      std::string("/") + kFormatNames[int(format)] + "/" + std::to_string(head_dim);
+  const std::string suffix = std::string("/") + name_of(format) + "/" + std::to_string(head_dim);
 
   Matrix angles{kRows, head_dim};
   auto frequencies = random_floats(head_dim / 2);
@@ -191,24 +193,31 @@ void cap_and_pick() {
 
 int main() {
   using namespace truedraft;
-  for (Epilogue epilogue : {Epilogue::store, Epilogue::add, Epilogue::swiglu}) {
+  for (Epilogue epilogue : {Epilogue::store, Epilogue::add, Epilogue::swiglu, Epilogue::up}) {
     for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 64, 250}) {
       multiply(Format::bf16, true, epilogue, rows);
-      for (Format format : kQuantizedFormats) multiply(format, false, epilogue, rows);
+      for (Format format : kQuantizedFormats) multiply(format, true, epilogue, rows);
     }
     for (Format format : kFormats) {
       for (int rows : {1, 4, 13, 40}) multiply(format, false, epilogue, rows);
     }
   }
+  for (int index = 0; index < kCodingCount; ++index) {
+    const Format format = coded_format(index);
+    for (int rows : {1, 7, 53}) {
+      if (kCodings[index].coding.levels == Coding::floating) break;
+      multiply(format, true, Epilogue::store, rows);
+    }
+    multiply(format, false, Epilogue::store, 14);
+    embed(format);
+  }
   multiply_in_any_order();
   for (Format format : kFormats) embed(format);
   for (Format format : kQuantizedFormats) {
-    embed(format);
     for (Format from : kFormats) {
       Weights source{from, 3, 7};
-      print_hash(
-          std::string("quantize/") + kFormatNames[int(from)] + "/" + kFormatNames[int(format)],
-          quantize(source, format));
+      print_hash(std::string("quantize/") + name_of(from) + "/" + name_of(format),
+                 quantize(source, format));
     }
   }
   for (Format format : kFormats) rescore(format);
@@ -220,8 +229,8 @@ int main() {
     attend_to_latents(format);
   }
   for (int rows : {1, 2, 7, 40}) {
-    for (Format format : {Format::fp8, Format::mxfp4}) mix_experts(format, false, rows);
-    mix_experts(Format::mxfp4, true, rows);
+    mix_experts(Format::fp8, false, rows);
+    for (bool in_integers : {false, true}) mix_experts(Format::int4, in_integers, rows);
   }
   recur();
   blend_streams();

@@ -9,17 +9,16 @@ namespace truedraft {
 namespace {
 
 // Every code, under scales that keep the products finite.
-std::vector<uint8_t> published_blocks(Format format, int count) {
-  const int header = format == Format::fp8 ? 16 : 32, codes = format == Format::fp8 ? 1024 : 512;
-  std::vector<uint8_t> bytes(count * (header + codes));
+std::vector<uint8_t> fp8_blocks(int count) {
+  constexpr int kBlockBytes = 16 + kBlockDepth * kPanelColumns;
+  std::vector<uint8_t> bytes(count * kBlockBytes);
   for (uint8_t& byte : bytes) byte = random_bits();
-  for (uint8_t* block = bytes.data(); count-- > 0; block += header + codes) {
-    for (int i = 0; i < header; ++i) block[i] = 120 + block[i] % 6;
+  for (uint8_t* block = bytes.data(); count-- > 0; block += kBlockBytes) {
     const struct {
       float low, high;
       int32_t split;
     } scales{random_float(-8), random_float(-8), int32_t(random_bits() % 40)};
-    if (format == Format::fp8) std::memcpy(block, &scales, sizeof scales);
+    std::memcpy(block, &scales, sizeof scales);
   }
   return bytes;
 }
@@ -36,15 +35,16 @@ void mix_experts(Format format, bool in_integers, int rows) {
   const auto bias = random_floats(kExperts, -1);
   run(under_test.route, {logits.rows(), Scoring(rows % 3), bias.data(), 4, 2, nullptr, 0, nullptr,
                          true, 1.5f, routes});
-  auto blocks = published_blocks(format, kExperts * kPanels * kBlocks);
+  auto blocks = is_coded(format) ? random_codes(format, kExperts * kPanels, kBlocks)
+                                 : fp8_blocks(kExperts * kPanels * kBlocks);
   const Packed packed{bytes_of(blocks), format, kExperts * kPanels, kBlocks};
   const Matmul all{x.rows(),          packed,        nullptr, Epilogue::swiglu, false,
                    bytes_of(staging), placed.rows(), 2.f};
   run(in_integers ? under_test.quantized_grouped_matmul : under_test.grouped_matmul,
       {all, kExperts, starts.data(), sources.data()});
   run(under_test.mix_experts, {placed.rows(), routes, Epilogue::add, out.rows()});
-  print_hash(std::string("experts/") + kFormatNames[int(format)] +
-                 (in_integers ? "/integers/" : "/") + std::to_string(rows),
+  print_hash(std::string("experts/") + name_of(format) + (in_integers ? "/integers/" : "/") +
+                 std::to_string(rows),
              out.values);
 }
 
@@ -62,7 +62,7 @@ void attend_to_latents(Format format) {
   constexpr int kRows = Sequence::kRows, kWidth = 42, kHeads = 37, kChosen = 66;
   const Sequence sequence;
   const Layout layout = sequence.layout();
-  const std::string suffix = std::string("/") + kFormatNames[int(format)];
+  const std::string suffix = std::string("/") + name_of(format);
   CachedRows tokens{sequence, Format::f32, 4 * kWidth}, recent{sequence, format, kWidth};
   CachedRows in_place{sequence, format, kWidth, 4}, displaced{sequence, format, kWidth};
   Matrix projected{kRows, 4 * kWidth}, entry{kRows, kWidth}, key{kRows, kWidth}, angles{kRows, 18};

@@ -22,10 +22,14 @@ const KernelSet under_test = request_tiles().empty() ? with_tiles(compiled) : Ke
 const KernelSet& under_test = compiled;
 #endif
 
-constexpr const char* kFormatNames[] = {"bf16", "f16", "f32", "int8", "int4", "fp8", "mxfp4"};
-constexpr const char* kEpilogueNames[] = {"store", "add", "swiglu"};
+constexpr const char* kFloatNames[] = {"bf16", "f16", "f32", "fp8"};
+constexpr const char* kEpilogueNames[] = {"store", "add", "swiglu", "up"};
 constexpr Format kFormats[] = {Format::bf16, Format::f16, Format::f32};
 constexpr Format kQuantizedFormats[] = {Format::int8, Format::int4};
+
+std::string name_of(Format format) {
+  return is_coded(format) ? kCodings[coding_index(format)].name : kFloatNames[int(format)];
+}
 
 uint32_t random_bits() {
   static uint64_t state = 1;
@@ -79,6 +83,38 @@ struct Weights {
     return result;
   }
 };
+
+// Every code and subscale, under scales that keep the products finite.
+std::vector<uint8_t> random_codes(Format format, int panels, int blocks) {
+  const Coding& coding = kCodings[coding_index(format)].coding;
+  const int64_t bytes = panel_bytes(coding, blocks);
+  const int width = scale_bytes(coding) / kPanelColumns;
+  const int scales = (coding.offset == Coding::minimum ? 2 : 1) * kPanelColumns;
+  std::vector<uint8_t> result(panels * bytes);
+  for (uint8_t& byte : result) byte = random_bits();
+  for (int panel = 0; panel < panels; ++panel) {
+    for (int block = 0; block < blocks; block += coding.group) {
+      uint8_t* header = result.data() + panel * bytes + panel_bytes(coding, block);
+      for (int i = 1; i <= scales; ++i) {
+        uint8_t& top = header[i * width - 1];
+        top = width == 1 ? 120 + top % 6 : (top & 0x83) | 0x38;
+      }
+      for (int i = subscales_start(coding); i < header_bytes(coding); ++i) {
+        if (coding.subscale == Coding::e4m3) header[i] &= 0x7F;
+      }
+    }
+  }
+  return result;
+}
+
+const uint32_t* random_grid() {
+  static const auto grid = [] {
+    std::vector<uint32_t> words(256);
+    for (uint32_t& word : words) word = random_bits() & 0x33333333u;
+    return words;
+  }();
+  return grid.data();
+}
 
 template <class Op>
 void run(Kernel<Op> kernel, const Op& op) {

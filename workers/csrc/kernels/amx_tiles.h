@@ -59,16 +59,6 @@ class TileScope {
   static inline thread_local int shaped_rows_;
 };
 
-template <int BlockBytes>
-INLINED void fetch_block(Lookahead& ahead) {
-  const std::byte* line = ahead.advance();
-  UNROLLED for (int along = 0; along < BlockBytes / Lookahead::kRuns; along += kLineBytes) {
-    UNROLLED for (int run = 0; run < Lookahead::kRuns; ++run) {
-      prefetch(line + run * ahead.run_bytes + along);
-    }
-  }
-}
-
 // `tdpbf16ps` sums a block's even and odd products apart and then adds them to the chain, so these
 // bits are not those of class `fma`.
 struct Bf16Tiles {
@@ -103,7 +93,7 @@ struct Bf16Tiles {
       _tile_loadd(3, lower_sums + kPanelColumns / 2, kSumsStride);
     }
     for (int block = 0; block < blocks; ++block, x += rows, weights += kBlockBytes) {
-      fetch_block<kBlockBytes>(ahead);
+      ahead.fetch<kBlockBytes>();
       _tile_loadd(4, x, sizeof(Staged));
       _tile_loadd(6, weights, kPairBytes);
       _tile_dpbf16ps(0, 4, 6);
@@ -124,76 +114,74 @@ struct Bf16Tiles {
   }
 };
 
-// Tiles form each block's integer sums, which are exact, so the bits are those of class `fma`.
-template <class Coded>
-struct IntegerTiles : IntegerProduct<Coded> {
-  using Staged = QuantizedBlock;
+// Tiles form each part's integer sums, which are exact, so the bits are those of class `fma`.
+template <class Block>
+class IntegerTiles {
+ public:
+  static constexpr int kSweeps = 1;
 
-  static constexpr int kTileRows = kTileHeight;
-
-  static constexpr int tile_vectors(int) { return kPanelColumns / kLanes; }
-
-  static void multiply(const Staged* x, int rows, const std::byte* weights, int blocks, bool fresh,
-                       float* sums, Lookahead& ahead) {
-    TileScope::shape(rows, kBlockDepth);
-    if (fresh) __builtin_memset(sums, 0, rows * kSumsStride);
-    for (int first = 0; first < blocks; first += kBatch) {
+  static void multiply(const QuantizedBlock* x, int rows, const std::byte* piece, int blocks,
+                       const uint32_t* grid, float* sums, Lookahead& ahead) {
+    TileScope::shape(rows, kPartDepth);
+    for (int first = 0; first < blocks; first += kBatch, x += kBatch * rows) {
       const int count = min(kBatch, blocks - first);
+      alignas(64) Codes codes[kBatch];
       alignas(64) Dots dots[kBatch];
-      sum_blocks(x, rows, weights, count, dots, ahead);
-      for (int block = 0; block < count; ++block, x += rows, weights += Coded::kBlockBytes) {
-        scale_block(x, rows, weights, dots[block], sums);
+      for (int i = 0; i < count; ++i) {
+        ahead.fetch<panel_bytes(C, C.group) / C.group>();
+        unpack(Block(piece, first + i, grid), codes[i]);
+      }
+      finish_stores(codes);
+      for (int i = 0; i < count; ++i) sum_block(x + i * rows, codes[i], dots[i]);
+      for (int i = 0; i < count; ++i) {
+        scale_block(x + i * rows, rows, Block(piece, first + i, grid), dots[i], sums);
       }
     }
   }
 
  private:
+  static constexpr Coding C = Block::kCoding;
+  static constexpr int kPartDepth = kBlockDepth / C.parts;
   // A tile's store is slow to reach a vector's load, so several blocks are stored before any load.
   static constexpr int kBatch = 4;
 
-  using Dots = int32_t[kTileHeight][kPanelColumns];
+  using Codes = uint32_t[kQuads][kPanelColumns];
+  using Dots = int32_t[C.parts][kTileHeight][kPanelColumns];
 
-  static INLINED void sum_blocks(const Staged* x, int rows, const std::byte* weights, int count,
-                                 Dots* dots, Lookahead& ahead) {
-    alignas(64) std::byte widened[kBatch][kQuads * kQuadBytes];
-    const std::byte* codes[kBatch];
-    for (int block = 0; block < count; ++block) {
-      fetch_block<Coded::kBlockBytes>(ahead);
-      codes[block] = code_bytes(weights + block * Coded::kBlockBytes, widened[block]);
+  static INLINED void unpack(const Block& block, Codes& codes) {
+    for (int column = 0; column < kPanelColumns; column += kLanes) {
+      Bits quads[kQuads];
+      block.read_quads(column, quads);
+      UNROLLED for (int quad = 0; quad < kQuads; ++quad) store(codes[quad] + column, quads[quad]);
     }
-    finish_stores(widened);
-    for (int block = 0; block < count; ++block) {
+  }
+
+  static INLINED void sum_block(const QuantizedBlock* x, const Codes& codes, Dots& dots) {
+    UNROLLED for (int part = 0; part < C.parts; ++part) {
+      const uint32_t* quads = codes[part * kQuads / C.parts];
       _tile_zero(0);
       _tile_zero(1);
-      _tile_loadd(4, x[block * rows].values, sizeof(Staged));
-      _tile_loadd(6, codes[block], kQuadBytes);
+      _tile_loadd(4, x->values + part * kPartDepth, sizeof *x);
+      _tile_loadd(6, quads, kWordRowBytes);
       _tile_dpbsud(0, 4, 6);
-      _tile_loadd(7, codes[block] + kTileBytes, kQuadBytes);
+      _tile_loadd(7, quads + kPanelColumns / 2, kWordRowBytes);
       _tile_dpbsud(1, 4, 7);
-      _tile_stored(0, dots[block][0], kSumsStride);
-      _tile_stored(1, dots[block][0] + kPanelColumns / 2, kSumsStride);
+      _tile_stored(0, dots[part][0], kSumsStride);
+      _tile_stored(1, dots[part][0] + kPanelColumns / 2, kSumsStride);
     }
   }
 
-  // The block's codes as [quad][column][4], a byte each.
-  static INLINED const std::byte* code_bytes(const std::byte* block, std::byte* room) {
-    if constexpr (Coded::kBits == 8) return block + kScalesBytes;
-    UNROLLED for (int quad = 0; quad < kQuads; ++quad) {
-      UNROLLED for (int column = 0; column < kPanelColumns; column += kLanes) {
-        store(room + quad * kQuadBytes + 4 * column, Coded::quad_at(block, quad, column));
-      }
-    }
-    return room;
-  }
-
-  static INLINED void scale_block(const Staged* x, int rows, const std::byte* block,
+  static INLINED void scale_block(const QuantizedBlock* x, int rows, const Block& block,
                                   const Dots& dots, float* sums) {
-    UNROLLED for (int column = 0; column < kPanelColumns; column += kLanes) {
-      const Vec scales = Coded::scales_at(block, column);
+    for (int column = 0; column < kPanelColumns; column += kLanes) {
+      BlockScales<Block> factors;
+      factors.read(block, column);
       for (int row = 0; row < rows; ++row) {
-        const Vec dot = __builtin_convertvector(load<Ints>(dots[row] + column) + x[row].start, Vec);
-        float* sum = sums + row * kPanelColumns + column;
-        store(sum, fma(dot, scales * x[row].scale, load(sum)));
+        Ints own[C.parts];
+        UNROLLED for (int part = 0; part < C.parts; ++part) {
+          own[part] = load<Ints>(dots[part][row] + column) + x[row].starts[part];
+        }
+        factors.add_block(own, x[row], sums + row * kPanelColumns + column);
       }
     }
   }

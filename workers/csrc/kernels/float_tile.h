@@ -56,8 +56,57 @@ struct PairedBf16 : Reader<Format::bf16> {
 };
 #endif
 
+// A few rows times a piece of one panel. `x` is [blocks][R] and `sums` is [R][32].
+template <class Loop, int R>
+__attribute__((noinline)) void multiply_tile(const typename Loop::Staged* x, const std::byte* piece,
+                                             int blocks, bool fresh, float* sums,
+                                             Lookahead& lookahead) {
+  constexpr int V = Loop::tile_vectors(R);
+  Lookahead ahead = lookahead;
+  for (int column = 0; column < kPanelColumns; column += V * kLanes) {
+    Vec tile[R][V];
+    UNROLLED for (int r = 0; r < R; ++r) {
+      UNROLLED for (int v = 0; v < V; ++v) {
+        tile[r][v] = fresh ? Vec{} : load(sums + r * kPanelColumns + column + v * kLanes);
+      }
+    }
+    for (int block = 0; block < blocks; ++block) {
+      Loop::accumulate(x + block * R, piece + block * Loop::kBlockBytes, column, tile, ahead);
+    }
+    UNROLLED for (int r = 0; r < R; ++r) {
+      UNROLLED for (int v = 0; v < V; ++v) {
+        store(sums + r * kPanelColumns + column + v * kLanes, tile[r][v]);
+      }
+    }
+  }
+  lookahead.cursor = ahead.cursor;
+}
+
+// A product whose blocks all have one size. Unless `Loop` has its own `multiply`, a tile's sums
+// stay in registers over a whole piece.
+template <class Loop>
+struct UniformProduct : Loop {
+  static constexpr int group_blocks() { return 1; }
+  static constexpr int piece_blocks() { return Loop::kPieceBlocks; }
+  static constexpr int64_t bytes_of(int blocks) { return int64_t{blocks} * Loop::kBlockBytes; }
+  static constexpr int sweeps(int rows) {
+    return kPanelColumns / kLanes / Loop::tile_vectors(rows);
+  }
+
+  static INLINED void multiply(const typename Loop::Staged* x, int rows, const std::byte* piece,
+                               int blocks, bool fresh, float* sums, Lookahead& ahead) {
+    if constexpr (requires { &Loop::multiply; }) {
+      Loop::multiply(x, rows, piece, blocks, fresh, sums, ahead);
+    } else {
+      with_constant<Loop::kTileRows>(rows, [&](auto height) {
+        multiply_tile<Loop, height.value>(x, piece, blocks, fresh, sums, ahead);
+      });
+    }
+  }
+};
+
 template <class Pairs>
-struct FloatProduct {
+struct FloatLoop {
   struct Staged {
     typename Pairs::Element values[kBlockDepth];
   };

@@ -10,7 +10,8 @@ namespace {
 template <class Product>
 class GroupedMultiplication {
  public:
-  GroupedMultiplication(const GroupedMatmul& op, const Worker& worker) : op_(op), worker_(worker) {}
+  GroupedMultiplication(const Product& product, const GroupedMatmul& op, const Worker& worker)
+      : product_(product), op_(op), worker_(worker) {}
 
   void run() const {
     const int units = op_.all.weight.panels / op_.groups / panels_per_unit(op_.all);
@@ -50,8 +51,7 @@ class GroupedMultiplication {
       Matmul one = op_.all;
       one.x.count = &count;
       one.weight.panels /= op_.groups;
-      one.weight.data +=
-          int64_t{group} * one.weight.panels * one.weight.blocks * Product::kBlockBytes;
+      one.weight.data += group * (one.weight.panels * product_.bytes_of(one.weight.blocks));
       one.staging += staged_rows * one.weight.blocks * sizeof(typename Product::Staged);
       if (op_.starts) {
         if (!op_.picks) one.x.data = row_of(one.x, rows.begin);
@@ -60,14 +60,34 @@ class GroupedMultiplication {
         one.x.data += group * (one.x.columns /= op_.groups);
         one.out.data += group * (one.out.columns /= op_.groups);
       }
-      visit(Multiplication<Product>(one, worker_), rows);
+      if (one.weight.inputs) one.weight.inputs += group * one.x.columns;
+      visit(Multiplication<Product>(product_, one, worker_), rows);
       staged_rows += count;
     }
   }
 
+  const Product& product_;
   const GroupedMatmul& op_;
   const Worker& worker_;
 };
+
+template <class Product>
+void multiply(const Product& product, const Matmul& op, const Worker& worker) {
+  if (*op.x.count && op.weight.panels) Multiplication<Product>(product, op, worker).run();
+}
+
+template <class Product>
+void multiply(const Product& product, const GroupedMatmul& op, const Worker& worker) {
+  if (op.all.weight.panels) GroupedMultiplication<Product>(product, op, worker).run();
+}
+
+constexpr const Matmul& matmul_of(const Matmul& op) { return op; }
+constexpr const Matmul& matmul_of(const GroupedMatmul& op) { return op.all; }
+
+template <class Product, class Op>
+void multiply_integers(const Op& op, const Worker& worker) {
+  multiply(Product(matmul_of(op).weight), op, worker);
+}
 
 }  // namespace
 }  // namespace truedraft

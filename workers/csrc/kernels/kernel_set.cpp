@@ -28,10 +28,10 @@ namespace truedraft {
 
 extern const KernelSet KERNEL_SET = {
     .name = NAME_OF(KERNEL_SET),
-    .matmul = matmul,
-    .quantized_matmul = quantized_matmul,
-    .grouped_matmul = grouped_matmul,
-    .quantized_grouped_matmul = quantized_grouped_matmul,
+    .matmul = multiply_floats,
+    .quantized_matmul = multiply_integers<IntegerProduct<>>,
+    .grouped_matmul = multiply_floats,
+    .quantized_grouped_matmul = multiply_integers<IntegerProduct<>>,
     .route = route,
     .mix_experts = mix_experts,
     .quantize = quantize,

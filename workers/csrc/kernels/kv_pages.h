@@ -1,7 +1,7 @@
 // Finding and writing a sequence's keys and values.
 #pragma once
 
-#include "kernels/quantized.h"
+#include "kernels/simd.h"
 #include "kernels/weights.h"
 
 namespace truedraft {

@@ -29,6 +29,15 @@ struct Lookahead {
     return line;
   }
 
+  // Goes on by a block, of which this call is to fetch about `Bytes`.
+  template <int Bytes>
+  INLINED void fetch() {
+    const std::byte* line = advance();
+    UNROLLED for (int along = 0; along < Bytes / kRuns; along += kLineBytes) {
+      UNROLLED for (int run = 0; run < kRuns; ++run) prefetch(line + run * run_bytes + along);
+    }
+  }
+
   // For floating-point weights, whose runs are a power of two long. Ice Lake reads them faster
   // when they are a line further apart than that, and go all the way to L1.
   INLINED void fetch_floats(const std::byte* line, int nth) const {

@@ -3,52 +3,29 @@
 
 #include "kernels/lookahead.h"
 #include "kernels/math.h"
-#include "kernels/published.h"
-#include "kernels/quantized.h"
 
 namespace truedraft {
 namespace {
 
-// A few rows times a piece of one panel. `x` is [blocks][R] and `sums` is [R][32].
-template <class Product, int R>
-__attribute__((noinline)) void multiply_tile(const typename Product::Staged* x,
-                                             const std::byte* piece, int blocks, bool fresh,
-                                             float* sums, Lookahead& lookahead) {
-  constexpr int V = Product::tile_vectors(R);
-  Lookahead ahead = lookahead;
-  for (int column = 0; column < kPanelColumns; column += V * kLanes) {
-    Vec tile[R][V];
-    UNROLLED for (int r = 0; r < R; ++r) {
-      UNROLLED for (int v = 0; v < V; ++v) {
-        tile[r][v] = fresh ? Vec{} : load(sums + r * kPanelColumns + column + v * kLanes);
-      }
-    }
-    for (int block = 0; block < blocks; ++block) {
-      Product::accumulate(x + block * R, piece + block * Product::kBlockBytes, column, tile, ahead);
-    }
-    UNROLLED for (int r = 0; r < R; ++r) {
-      UNROLLED for (int v = 0; v < V; ++v) {
-        store(sums + r * kPanelColumns + column + v * kLanes, tile[r][v]);
-      }
-    }
-  }
-  lookahead.cursor = ahead.cursor;
-}
-
 constexpr int panels_per_unit(const Matmul& op) { return op.epilogue == Epilogue::swiglu ? 2 : 1; }
 
+// A `Product` stages a row's block of activations, and multiplies a tile of rows by a piece of a
+// panel. A piece is whole groups of blocks.
 template <class Product>
 class Multiplication {
  public:
   using Staged = typename Product::Staged;
 
-  Multiplication(const Matmul& op, const Worker& worker)
-      : op_(op),
+  Multiplication(const Product& product, const Matmul& op, const Worker& worker)
+      : product_(product),
+        op_(op),
         worker_(worker),
         rows_(*op.x.count),
         blocks_(op.weight.blocks),
         tiles_(ceil_div(rows_, kTileRows)),
-        pieces_(ceil_div(blocks_, Product::kPieceBlocks)),
+        groups_(ceil_div(blocks_, product.group_blocks())),
+        pieces_(ceil_div(blocks_, product.piece_blocks())),
+        panel_bytes_(product.bytes_of(blocks_)),
         staged_bytes_(int64_t{rows_} * blocks_ * sizeof(Staged)),
         sums_(reinterpret_cast<float*>(worker.scratch)),
         staged_(reinterpret_cast<Staged*>(op.staging)) {}
@@ -70,9 +47,13 @@ class Multiplication {
       Staged* to = staged_at(tile, blocks.begin);
       for (int block = blocks.begin; block < blocks.end; ++block) {
         for (int row = rows.begin; row < rows.end; ++row) {
-          const int k = block * kBlockDepth;
-          const float* from = row_of(op_.x, picks ? picks[row] : row) + k;
-          Product::stage(*to++, from, op_.x.columns - k, op_.round_to_bf16);
+          const int k = block * kBlockDepth, count = min(op_.x.columns - k, kBlockDepth);
+          const float* from = row_of(op_.x, picks ? picks[row] : row);
+          float gathered[kBlockDepth];
+          if (const int32_t* inputs = op_.weight.inputs) {
+            for (int i = 0; i < count; ++i) gathered[i] = from[inputs[k + i]];
+          }
+          product_.stage(*to++, op_.weight.inputs ? gathered : from + k, count, op_.round_to_bf16);
         }
       }
     }
@@ -104,7 +85,9 @@ class Multiplication {
   static_assert(kSumsBytes + kPrivateStagingBytes <= kScratchBytes);
 
   int first_row(int tile) const { return tile * rows_ / tiles_; }
-  int first_block(int piece) const { return piece * blocks_ / pieces_; }
+  int first_block(int piece) const {
+    return min(piece * groups_ / pieces_ * product_.group_blocks(), blocks_);
+  }
 
   Staged* staged_at(int tile, int block) const {
     const int rows = first_row(tile + 1) - first_row(tile);
@@ -112,7 +95,7 @@ class Multiplication {
   }
 
   const std::byte* weights_at(int panel, int block) const {
-    return op_.weight.data + (int64_t{panel} * blocks_ + block) * Product::kBlockBytes;
+    return op_.weight.data + panel * panel_bytes_ + product_.bytes_of(block);
   }
 
   float* sums_at(Span band, int panel_in_group, int row) const {
@@ -144,9 +127,8 @@ class Multiplication {
 
   Lookahead lookahead(Span band, int piece, int next_panel, int next_piece) const {
     const int next_blocks = first_block(next_piece + 1) - first_block(next_piece);
-    const int64_t run_bytes = next_blocks * Product::kBlockBytes / Lookahead::kRuns;
-    const int sweeps =
-        (band.end - band.begin) * kPanelColumns / kLanes / Product::tile_vectors(rows_ / tiles_);
+    const int64_t run_bytes = product_.bytes_of(next_blocks) / Lookahead::kRuns;
+    const int sweeps = (band.end - band.begin) * Product::sweeps(rows_ / tiles_);
     const int steps = sweeps * (first_block(piece + 1) - first_block(piece));
     return {weights_at(next_panel, first_block(next_piece)), run_bytes, 0,
             (run_bytes << Lookahead::kFractionBits) / steps};
@@ -157,16 +139,8 @@ class Multiplication {
     const int block = first_block(piece), blocks = first_block(piece + 1) - block;
     for (int tile = band.begin; tile < band.end; ++tile) {
       const int row = first_row(tile), rows = first_row(tile + 1) - row;
-      const Staged* x = staged_at(tile, block);
-      float* sums = sums_at(band, panel_in_group, row);
-      // A product whose sums are not in vector registers has its own loop over the piece.
-      if constexpr (requires { &Product::multiply; }) {
-        Product::multiply(x, rows, weights, blocks, piece == 0, sums, ahead);
-      } else {
-        with_constant<kTileRows>(rows, [&](auto height) {
-          multiply_tile<Product, height.value>(x, weights, blocks, piece == 0, sums, ahead);
-        });
-      }
+      product_.multiply(staged_at(tile, block), rows, weights, blocks, piece == 0,
+                        sums_at(band, panel_in_group, row), ahead);
     }
   }
 
@@ -185,29 +159,27 @@ class Multiplication {
           float* out = row_of(op_.out, row) + column;
           Vec value = product(0);
           if (op_.epilogue == Epilogue::add) value += load_up_to(out, left);
-          if (op_.epilogue == Epilogue::swiglu) {
-            const Vec limit = splat(op_.limit);
-            value = silu(min(value, limit)) * max(min(product(1), limit), -limit);
-          }
+          if (op_.epilogue == Epilogue::swiglu) value = swiglu(value, product(1));
+          if (op_.epilogue == Epilogue::up) value = swiglu(load_up_to(out, left), value);
           store_up_to(out, value, left);
         }
       }
     }
   }
 
+  INLINED Vec swiglu(Vec gate, Vec up) const {
+    const Vec limit = splat(op_.limit);
+    return silu(min(gate, limit)) * max(min(up, limit), -limit);
+  }
+
+  const Product& product_;
   const Matmul& op_;
   const Worker& worker_;
-  const int rows_, blocks_, tiles_, pieces_;
-  const int64_t staged_bytes_;
+  const int rows_, blocks_, tiles_, groups_, pieces_;
+  const int64_t panel_bytes_, staged_bytes_;
   float* const sums_;
   Staged* staged_;
 };
-
-template <class Body>
-INLINED void with_integer_codes(const Matmul& op, Body body) {
-  if (op.weight.format == Format::mxfp4) return body(Fp4Codes{});
-  with_codes(op.weight.format, body);
-}
 
 }  // namespace
 }  // namespace truedraft

@@ -1,15 +1,19 @@
 // Quantizing packed weights. A lane is a column, so no code depends on how columns are divided.
 #pragma once
 
-#include "kernels/quantized.h"
+#include "kernels/codes.h"
 #include "kernels/weights.h"
 
 namespace truedraft {
 namespace {
 
-template <class Coded>
+// Writes int8 or int4.
+template <int CodeBits>
 class BlockQuantizer {
  public:
+  static constexpr int kZero = 1 << (CodeBits - 1), kHeaderBytes = 2 * kPanelColumns;
+  static constexpr int kBlockBytes = kHeaderBytes + CodeBits * kWordRowBytes;
+
   template <class Weights>
   BlockQuantizer(Weights, const std::byte* block, int column) : column_(column) {
     constexpr int kPairBytes = 2 * kPanelColumns * Weights::kElementBytes;
@@ -21,20 +25,19 @@ class BlockQuantizer {
   }
 
   void write(std::byte* block) const {
-    const Vec scale = round_to_bf16(Coded::kBits == 8 ? extreme_ / 127.f : fitted_scale());
+    const Vec scale = round_to_bf16(CodeBits == 8 ? extreme_ / 127.f : fitted_scale());
     // A weight that is not finite must still spoil its outputs.
     const Ints finite = magnitude(extreme_) < 0x7F800000;
     store(block + 2 * column_, to_bf16(finite ? scale : splat(__builtin_nanf(""))));
     const Vec inverse = inverse_of(scale);
-    constexpr int kPerWord = 32 / Coded::kBits;
+    constexpr int kPerWord = 32 / CodeBits;
     for (int first = 0; first < kBlockDepth; first += kPerWord) {
       Bits word = {};
       UNROLLED for (int i = 0; i < kPerWord; ++i) {
         const Vec level = finite ? level_of(weights_[first + i] * inverse) : Vec{};
-        word |= (Bits)(__builtin_convertvector(level, Ints) + Coded::kZero)
-                << (i % 4 * 8 + i / 4 * 4);
+        word |= (Bits)(__builtin_convertvector(level, Ints) + kZero) << (i % 4 * 8 + i / 4 * 4);
       }
-      store(block + Coded::offset_of(first / 4, column_), word);
+      store(block + kHeaderBytes + first / kPerWord * kWordRowBytes + 4 * column_, word);
     }
   }
 
@@ -45,10 +48,9 @@ class BlockQuantizer {
     return (Vec)magnitude(scale) > kSmallestPeak ? 1.f / scale : Vec{};
   }
 
-  // int8 leaves out -128, which AVX2 could not negate.
   static INLINED Vec level_of(Vec x) {
-    constexpr float kLowest = Coded::kBits == 8 ? -127 : -8;
-    const Vec clamped = min(max(x, splat(kLowest)), splat(Coded::kZero - 1));
+    constexpr float kLowest = CodeBits == 8 ? -127 : -8;
+    const Vec clamped = min(max(x, splat(kLowest)), splat(kZero - 1));
     return clamped + kIntegerRounder - kIntegerRounder;
   }
 
@@ -79,15 +81,17 @@ class BlockQuantizer {
 void quantize(const Quantize& op, const Worker& worker) {
   const Span blocks = worker.share(op.source.panels * op.source.blocks);
   with_reader(op.source.format, [&]<class Weights>(Weights weights) {
-    with_codes(op.format, [&]<class Coded>(Coded) {
+    auto write = [&]<class Quantizer>() {
       constexpr int kSourceBytes = kBlockDepth * kPanelColumns * Weights::kElementBytes;
       for (int64_t block = blocks.begin; block < blocks.end; ++block) {
         for (int column = 0; column < kPanelColumns; column += kLanes) {
-          BlockQuantizer<Coded>(weights, op.source.data + block * kSourceBytes, column)
-              .write(op.out + block * Coded::kBlockBytes);
+          Quantizer(weights, op.source.data + block * kSourceBytes, column)
+              .write(op.out + block * Quantizer::kBlockBytes);
         }
       }
-    });
+    };
+    if (op.format == Format::int8) return write.template operator()<BlockQuantizer<8>>();
+    write.template operator()<BlockQuantizer<4>>();
   });
 }
 

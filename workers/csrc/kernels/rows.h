@@ -1,7 +1,7 @@
 // Ops that move rows.
 #pragma once
 
-#include "kernels/quantized.h"
+#include "kernels/codes.h"
 #include "kernels/weights.h"
 
 namespace truedraft {
@@ -20,22 +20,24 @@ void read_column(const Packed& table, int column, int depth, float scale, float*
   }
 }
 
-template <class Coded>
 void decode_column(const Packed& table, int column, int depth, float scale, float* out) {
-  const int lane = column % kLanes, first = column % kPanelColumns - lane;
-  const int64_t first_block = int64_t{column / kPanelColumns} * table.blocks;
+  const Dequantizer dequantize = dequantizer_of(table.format);
+  const int64_t bytes = panel_bytes(kCodings[coding_index(table.format)].coding, table.blocks);
+  const std::byte* panel = table.data + column / kPanelColumns * bytes;
+  const int own = column % kPanelColumns, first = own - own % kLanes;
+  float weights[kBlockDepth][kPanelColumns];
   for (int k = 0; k < depth; ++k) {
-    const std::byte* block = table.data + (first_block + k / kBlockDepth) * Coded::kBlockBytes;
-    const int code = Coded::quad_at(block, k % kBlockDepth / 4, first)[lane] >> k % 4 * 8 & 0xFF;
-    out[k] = (code - Coded::kZero) * Coded::scales_at(block, first)[lane] * scale;
+    if (k % kBlockDepth == 0) {
+      dequantize(panel, k / kBlockDepth, table.grid, {first, first + kLanes}, weights[0]);
+    }
+    out[k] = weights[k % kBlockDepth][own] * scale;
   }
 }
 
 // The weights of one output, in any format.
 void read_output(const Packed& table, int column, int depth, float scale, float* out) {
-  if (is_quantized(table.format)) {
-    with_codes(table.format,
-               [&]<class Coded>(Coded) { decode_column<Coded>(table, column, depth, scale, out); });
+  if (is_coded(table.format)) {
+    decode_column(table, column, depth, scale, out);
   } else {
     with_reader(table.format, [&]<class Weights>(Weights) {
       read_column<Weights>(table, column, depth, scale, out);

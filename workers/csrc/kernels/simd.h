@@ -34,6 +34,12 @@ constexpr int kAccumulators = 8;
 constexpr int kLineBytes = 64;
 constexpr float kInfinity = __builtin_inff();
 
+// To nearest, ties to even, for magnitudes below 2^22.
+constexpr float kIntegerRounder = 0x1.8p23f;
+
+// Smaller numbers are quantized to zeros, since the inverse of their scale could overflow.
+constexpr float kSmallestPeak = 0x1p-100f;
+
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -182,6 +188,40 @@ INLINED Vec from_int8(const void* from) {
   const Ints wide = __builtin_convertvector(load<Bytes>(from), Ints);
 #endif
   return __builtin_convertvector(wide, Vec);
+}
+
+INLINED Bits from_uint8(const void* from) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return __builtin_convertvector(load<Bytes>(from), Bits) & 0xFFu;
+#endif
+}
+
+INLINED Halves halves_from_int8(const void* from) {
+#if defined(__AVX512F__)
+  return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return (Halves)widen_four(from);
+#else
+  return __builtin_convertvector(load<Bytes>(from), Halves);
+#endif
+}
+
+// The low byte of each lane.
+INLINED Bytes to_int8(Ints x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i low = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
+  const __m128i both =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  return (Bytes)_mm_cvtsi128_si64(both);
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
 }
 
 INLINED Vec from_f16(Halves x) {

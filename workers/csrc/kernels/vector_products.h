@@ -3,45 +3,23 @@
 
 #include "kernels/float_tile.h"
 #include "kernels/grouped_matmul.h"
-#include "kernels/quantized_tile.h"
 #include "kernels/scaled_tile.h"
 
 namespace truedraft {
 namespace {
 
-template <class Body>
-INLINED void with_float_product(const Matmul& op, Body body) {
+template <class Op>
+void multiply_floats(const Op& op, const Worker& worker) {
+  const Packed& weight = matmul_of(op).weight;
 #if defined(__AVX512BF16__)
-  if (op.weight.format == Format::bf16 && op.round_to_bf16) return body(FloatProduct<PairedBf16>{});
+  if (weight.format == Format::bf16 && matmul_of(op).round_to_bf16) {
+    return multiply(UniformProduct<FloatLoop<PairedBf16>>{}, op, worker);
+  }
 #endif
-  if (op.weight.format == Format::fp8) return body(ScaledProduct<Fp8Codes>{});
-  if (op.weight.format == Format::mxfp4) return body(ScaledProduct<Fp4Codes>{});
-  with_reader(op.weight.format,
-              [&]<class Weights>(Weights) { body(FloatProduct<Widening<Weights>>{}); });
-}
-
-void matmul(const Matmul& op, const Worker& worker) {
-  if (*op.x.count == 0 || op.weight.panels == 0) return;
-  with_float_product(op,
-                     [&]<class Product>(Product) { Multiplication<Product>(op, worker).run(); });
-}
-
-void quantized_matmul(const Matmul& op, const Worker& worker) {
-  if (*op.x.count == 0 || op.weight.panels == 0) return;
-  with_integer_codes(
-      op, [&]<class Coded>(Coded) { Multiplication<IntegerProduct<Coded>>(op, worker).run(); });
-}
-
-void grouped_matmul(const GroupedMatmul& op, const Worker& worker) {
-  if (op.all.weight.panels == 0) return;
-  with_float_product(
-      op.all, [&]<class Product>(Product) { GroupedMultiplication<Product>(op, worker).run(); });
-}
-
-void quantized_grouped_matmul(const GroupedMatmul& op, const Worker& worker) {
-  if (op.all.weight.panels == 0) return;
-  with_integer_codes(op.all, [&]<class Coded>(Coded) {
-    GroupedMultiplication<IntegerProduct<Coded>>(op, worker).run();
+  if (is_coded(weight.format)) return multiply(DequantizedProduct(weight), op, worker);
+  if (weight.format == Format::fp8) return multiply(UniformProduct<Fp8Loop>{}, op, worker);
+  with_reader(weight.format, [&]<class Weights>(Weights) {
+    multiply(UniformProduct<FloatLoop<Widening<Weights>>>{}, op, worker);
   });
 }
 

@@ -4,20 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "ops/formats.h"
+
 namespace truedraft {
 
-constexpr int kPanelColumns = 32;
-constexpr int kBlockDepth = 32;
 constexpr int kPageTokens = 16;
 constexpr int kMaxHeadDim = 512;
 constexpr int kPickChoices = 4;
 constexpr int kTopLogprobs = 20;
-
-enum class Format { bf16, f16, f32, int8, int4, fp8, mxfp4 };
-
-static constexpr bool is_quantized(Format format) {
-  return format == Format::int8 || format == Format::int4;
-}
 
 // Activations, always fp32.
 struct Rows {
@@ -29,12 +23,14 @@ struct Rows {
 
 // Weights [columns, depth], zero-padded to whole panels and blocks. A panel is
 // [depth / 2][32][2] in bf16, [depth][32] in f16 and f32, and otherwise as in
-// `kernels/quantized.h` and `kernels/published.h`.
+// `ops/formats.h` and `kernels/scaled_tile.h`.
 struct Packed {
   const std::byte* data;
   Format format;
   int panels;
   int blocks;
+  const uint32_t* grid = nullptr;   // The low bits of two quads' codes, for each index.
+  const int32_t* inputs = nullptr;  // Optional: the column of `x` for each depth, for each group.
 };
 
 // Where each row of a pass sits. A sequence's rows are adjacent, parents before children. A draft
@@ -63,6 +59,7 @@ enum class Epilogue {
   store,
   add,     // Adds to what `out` holds.
   swiglu,  // Panels alternate between gate and up.
+  up,      // The same for the up projection alone, where `out` holds the gate's product.
 };
 
 // A sliding window, which narrows what the layout lets a row see. Pages outside it are never read.

@@ -45,8 +45,10 @@ class Moe:
         gate_up = [(f"{each}.{kind}_proj", inner) for each in experts for kind in ("gate", "up")]
         down = [(f"{each}.down_proj", outer) for each in experts]
         share = router.chosen / router.experts
-        self.gate_up_proj = reader.matrix(gate_up, alternate=True, share=share)
-        self.down_proj = reader.matrix(down, share=share)
+        self.gate_up_proj = reader.matrix(
+            gate_up, alternate=True, experts=len(experts), share=share
+        )
+        self.down_proj = reader.matrix(down, experts=len(experts), share=share)
         shared = f"{name}.{config.shared_name}"
         self.shared = SwiGluMlp(reader, shared, config.shared) if config.shared else None
         self.shared_gate = (

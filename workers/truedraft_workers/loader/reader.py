@@ -91,6 +91,7 @@ class ShardReader:
         alternate: bool = False,
         precise: bool = False,
         unquantized: bool = False,
+        experts: int = 1,
         share: float = 1.0,
     ) -> PackedMatrix:
         """Packs some outputs of one or more linear layers, with their biases, as one matrix.
@@ -101,7 +102,7 @@ class ShardReader:
         if quantizer and precise:
             quantizer = replace(quantizer, quantization="int8")
         shards = [self._shard(*each) for each in slices]
-        return self._pack(slices, shards, alternate, quantizer, share)
+        return self._pack(slices, shards, alternate, quantizer, experts, share)
 
     def transposed(self, slices: Sequence[_Slice]) -> PackedMatrix:
         """Packs the transpose of each slice. Quantized weights are widened to fp32 for that."""
@@ -123,12 +124,13 @@ class ShardReader:
         shards: Sequence[MatrixShard],
         alternate: bool,
         quantizer: Quantizer | None,
+        experts: int = 1,
         share: float = 1.0,
     ) -> PackedMatrix:
-        packed = pack(shards, self._arena, alternate=alternate, quantizer=quantizer)
-        self.packed_bytes += round(share * packed.panels.nbytes)
+        packed = pack(shards, self._arena, alternate=alternate, groups=experts, quantizer=quantizer)
+        self.packed_bytes += round(share * sum(part.panels.nbytes for part in packed.parts))
         packed = self._move(packed) if self._move else packed
-        self.matrices.append(packed)
+        self.matrices += packed.parts
         for name, _ in slices:
             self._report_progress(f"{name}.weight")
         return packed
@@ -150,7 +152,8 @@ class ShardReader:
         return self._read_stored(info, rows)
 
     def _read_quantized(self, info: TensorInfo, rows: range) -> QuantizedRows:
-        assert info.scales
+        if not info.scales:
+            return QuantizedRows(self._read_stored(info, rows))
         outputs, _ = block = info.scales.block
         scale_rows = range(rows.start // outputs, -(-rows.stop // outputs))
         scales = self._read_stored(info.scales.tensor, scale_rows)

@@ -12,8 +12,9 @@ from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, Samplin
 
 Placement = Literal["store", "add"]
 """Whether a result replaces what its buffer holds, or is added to it."""
-Epilogue = Literal["store", "add", "swiglu"]
-"""For a matrix product. `swiglu` takes alternate panels of the weight as gate and up."""
+Epilogue = Literal["store", "add", "swiglu", "up"]
+"""For a matrix product. `swiglu` takes alternate panels of the weight as gate and up. With `up`,
+the weight is the up projection alone, and the buffer holds the gate's product."""
 
 PICK_WIDTH = 1 + 2 * _native.PICK_CHOICES
 TOP_LOGITS_WIDTH = 1 + 2 * _native.TOP_LOGPROBS

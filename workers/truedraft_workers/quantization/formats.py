@@ -1,9 +1,10 @@
-"""The table of weight formats. A new format is one row here, its codec and its kernels.
+"""The table of weight formats. A new format is one row here, its codec, and its layout.
 
 The loader, the ops and memory planning look a format up, and never branch on its name. The front
 door reads this table too, so it must not import torch.
 
-In memory, a matrix is cut into panels of 32 outputs, and a panel into blocks of 32 inputs.
+In memory, a matrix is cut into panels of 32 outputs, and a panel into blocks of 32 inputs. The
+layouts of quantized panels are the rows of `workers/csrc/ops/formats.h`.
 """
 
 import math
@@ -41,59 +42,99 @@ class Storage:
 @dataclass(frozen=True)
 class WeightFormat:
     name: str
-    """Also the member of `_native.Format` that selects the CPU kernel."""
-    code_bits: int
-    scale_bytes: int
-    """The bytes of scales at the start of each packed block."""
     codec_path: str
     """The `Codec` class that packs and dequantizes it, as `module:Class` in this package."""
-    gpu_kernel: str
-    """The `FORMAT` constant of the Triton kernels."""
     storage: Storage | None = None
     """None for a format that only `--quantize` makes."""
-    int8_activations: tuple[Dtype, ...] = ()
-    """The values of `--dtype` under which a product quantizes its activations to int8."""
-    requantized: bool = True
-    """Whether `--quantize` converts such weights, or leaves them as they are."""
-    has_row_decoder: bool = True
-    """Whether the kernels can read single rows, as an embedding needs."""
+    layout: str = ""
+    """The member of `_native.Format` that selects the kernels, if it is not called `name`."""
+    block_bytes: int = 0
+    """The size of a packed block, for a layout without a `coding`."""
 
     @cached_property
     def codec(self) -> "Codec":
         """Imports torch."""
-        codec: Codec = pkgutil.resolve_name(f"{__package__}.{self.codec_path}")()
-        return codec
+        kind: type[Codec] = pkgutil.resolve_name(f"{__package__}.{self.codec_path}")
+        return kind(self.name, self.native)
 
     @property
     def native(self) -> _native.Format:
-        return _native.Format[self.name]
+        return _native.Format[self.layout or self.name]
+
+    @cached_property
+    def coding(self) -> _native.Coding | None:
+        """The layout of codes and scales. Floats and block-scaled FP8 have none."""
+        return _native.coding(self.native)
 
     @property
     def is_quantized(self) -> bool:
-        return self.scale_bytes > 0
+        return bool(self.coding or (self.storage and self.storage.scale_dtypes))
 
     @property
-    def packed_block_bytes(self) -> int:
-        return self.scale_bytes + PANEL_COLUMNS * BLOCK_DEPTH * self.code_bits // 8
+    def has_row_decoder(self) -> bool:
+        """Whether the kernels can read single rows, as an embedding needs."""
+        return bool(self.coding) or not self.is_quantized
+
+    @property
+    def int8_activations(self) -> tuple[Dtype, ...]:
+        """The values of `--dtype` under which a product quantizes its activations to int8."""
+        if not self.coding or self.coding.levels == "floating":
+            return ()
+        return ("auto",) if self.storage else get_args(Dtype)
+
+    def under(self, quantization: Quantization | None) -> "WeightFormat":
+        """What `--quantize` makes of it. Integer codes that are as short already are kept."""
+        wanted = FORMATS[quantization] if quantization else self
+        if self.int8_activations and self.coding and wanted.coding:
+            return wanted if wanted.coding.bits < self.coding.bits else self
+        return wanted
+
+    def panel_bytes(self, depth: int) -> int:
+        blocks = -(-depth // BLOCK_DEPTH)
+        return self.coding.panel_bytes(blocks) if self.coding else blocks * self.block_bytes
 
 
-_ALWAYS = get_args(Dtype)
+def _ggml(name: str, block_size: int, block_bytes: int, layout: str = "") -> WeightFormat:
+    return WeightFormat(name, "ggml:Ggml", Storage(name.upper(), block_size, block_bytes), layout)
+
+
+_BLOCK_WEIGHTS = PANEL_COLUMNS * BLOCK_DEPTH
 _TABLE = (
-    WeightFormat("bf16", 16, 0, "codecs:Bf16", "float", Storage("BF16", 1, 2)),
-    WeightFormat("f16", 16, 0, "codecs:F16", "float", Storage("F16", 1, 2)),
-    WeightFormat("f32", 32, 0, "codecs:F32", "float", Storage("F32", 1, 4)),
-    WeightFormat("int8", 8, 64, "codecs:Int8", "int8", int8_activations=_ALWAYS),
-    WeightFormat("int4", 4, 64, "codecs:Int4", "int4", int8_activations=_ALWAYS),
+    WeightFormat("bf16", "codecs:Bf16", Storage("BF16", 1, 2), block_bytes=2 * _BLOCK_WEIGHTS),
+    WeightFormat("f16", "codecs:F16", Storage("F16", 1, 2), block_bytes=2 * _BLOCK_WEIGHTS),
+    WeightFormat("f32", "codecs:F32", Storage("F32", 1, 4), block_bytes=4 * _BLOCK_WEIGHTS),
+    WeightFormat("int8", "coded:Coded"),
+    WeightFormat("int4", "coded:Coded"),
     WeightFormat(
-        "fp8", 8, 16, "codecs:Fp8", "fp8",
+        "fp8", "codecs:Fp8",
         Storage("F8_E4M3", 1, 1, "fp8", ("F8_E4M3",), ("F32", "BF16", "F16", "F8_E8M0", "U8")),
-        has_row_decoder=False,
+        block_bytes=16 + _BLOCK_WEIGHTS,
     ),
     WeightFormat(
-        "mxfp4", 4, 32, "codecs:Mxfp4", "mxfp4",
+        "mxfp4", "coded:Mxfp4",
         Storage("MXFP4", 2, 1, "fp4", ("I8", "U8", "F4"), ("F8_E8M0", "U8"), (1, 32)),
-        int8_activations=("auto",), requantized=False, has_row_decoder=False,
     ),
+    _ggml("q4_0", 32, 18),
+    _ggml("q4_1", 32, 20),
+    _ggml("q5_0", 32, 22),
+    _ggml("q5_1", 32, 24),
+    _ggml("q8_0", 32, 34),
+    _ggml("q2_k", 256, 84),
+    _ggml("q3_k", 256, 110),
+    _ggml("q4_k", 256, 144),
+    _ggml("q5_k", 256, 176),
+    _ggml("q6_k", 256, 210),
+    _ggml("iq4_nl", 32, 18),
+    _ggml("iq4_xs", 256, 136),
+    _ggml("ggml_mxfp4", 32, 17, "mxfp4"),
+    _ggml("ggml_nvfp4", 64, 36, "nvfp4"),
+    _ggml("iq1_s", 256, 50, "iq1"),
+    _ggml("iq1_m", 256, 56, "iq1"),
+    _ggml("iq2_xxs", 256, 66),
+    _ggml("iq2_xs", 256, 74, "iq2"),
+    _ggml("iq2_s", 256, 82, "iq2"),
+    _ggml("iq3_xxs", 256, 98),
+    _ggml("iq3_s", 256, 110),
 )  # fmt: skip
 
 FORMATS = {each.name: each for each in _TABLE}
@@ -116,9 +157,10 @@ def blocks_in(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]
     return tuple(-(-size // unit) for size, unit in zip(shape, block, strict=True))
 
 
-def quantized_bits(tensor: TensorInfo, quantization: Quantization) -> float:
-    """The bits to plan for each weight of a tensor under `--quantize`: no fewer than int4 takes."""
+def size_in_memory(tensor: TensorInfo, quantization: Quantization | None = None) -> int:
+    """The bytes of a packed tensor with its scales, under `--quantize` if that is given."""
     stored = FORMAT_OF_DTYPE.get(tensor.dtype)
-    packed = stored if stored and not stored.requantized else FORMATS[quantization]
-    block_bytes = max(packed.packed_block_bytes, FORMATS["int4"].packed_block_bytes)
-    return 8 * block_bytes / (PANEL_COLUMNS * BLOCK_DEPTH)
+    packed = stored.under(quantization) if stored and len(tensor.shape) == 2 else None
+    if not packed or not packed.is_quantized:
+        return size_in_file(tensor.dtype, tensor.shape)
+    return tensor.shape[0] * packed.panel_bytes(tensor.shape[1]) // PANEL_COLUMNS

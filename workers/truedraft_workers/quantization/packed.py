@@ -5,6 +5,8 @@ Packed weights have a type of their own, so that nothing can mistake them for a 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self, cast
 
 import torch
 from torch.nn.functional import pad
@@ -15,9 +17,12 @@ from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
 from truedraft_workers.quantization.codecs import QuantizedRows
 from truedraft_workers.quantization.formats import FORMATS, WeightFormat
 from truedraft_workers.utils.arena import Arena
+from truedraft_workers.utils.startup import SetupError
 
 _FLOATS = {each.codec.dtype: each for each in FORMATS.values() if not each.is_quantized}
 _ELEMENTS_PER_READ = 8 << 20
+_CODES_PER_READ = 1 << 20
+"""Repacking takes several passes, so it is fastest on what fits in the cache."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,13 @@ class Quantizer:
     kernel_set: str
 
     def quantize(self, panels: torch.Tensor) -> torch.Tensor:
-        """Turns packed panels of floats into [panels, blocks, bytes]."""
+        """Turns packed panels of floats into [panels, bytes]."""
         format = FORMATS[self.quantization]
         count, blocks = len(panels), panels.shape[1] * panels.shape[3] // BLOCK_DEPTH
-        out = torch.empty(count, blocks, format.packed_block_bytes, dtype=torch.uint8)
-        source = _native.Packed(panels.data_ptr(), _FLOATS[panels.dtype].native, count, blocks)
+        out = torch.empty(count, format.panel_bytes(blocks * BLOCK_DEPTH), dtype=torch.uint8)
+        source = _native.Packed(
+            panels.data_ptr(), _FLOATS[panels.dtype].native, count, blocks, 0, 0
+        )
         program = _native.Program(_native.ThreadPool(self.pins, False), self.kernel_set)
         program.quantize(source, format.native, out.data_ptr())
         program.run()
@@ -53,6 +60,8 @@ class MatrixShard:
     bias: torch.Tensor | None = None
     quantized: tuple[WeightFormat, Callable[[range], QuantizedRows]] | None = None
     """If the checkpoint is quantized, its format and a function that reads the codes."""
+    input_order: torch.Tensor | None = None
+    """If what is read has its inputs in another order, the layer's input for each of them."""
 
     @property
     def format(self) -> WeightFormat:
@@ -66,30 +75,42 @@ class MatrixShard:
 @dataclass(frozen=True)
 class PackedMatrix:
     panels: torch.Tensor
-    """[panels, blocks, bytes] if quantized, or else [panels, depth / run, 32, run]. Zero-padded."""
+    """[panels, bytes] if quantized, or else [panels, depth / run, 32, run]. Zero-padded."""
     bias: torch.Tensor | None
     """[panels, 32] in fp32."""
     depth: int
     format: WeightFormat
+    input_order: torch.Tensor | None = None
+    """[1 or groups, depth] in int32: the column of the activations that each depth multiplies."""
+    rest: "PackedMatrix | None" = None
+    """What could not be joined to it: the outputs that follow, or a gate's up projection."""
 
     @property
     def blocks(self) -> int:
         return -(-self.depth // BLOCK_DEPTH)
 
     @property
-    def padded_outputs(self) -> int:
-        return len(self.panels) * PANEL_COLUMNS
+    def parts(self) -> list[Self]:
+        """Itself and the rest, each on its own."""
+        return [replace(self, rest=None), *cast(Self, self.rest).parts] if self.rest else [self]
 
-    def outputs(self, span: range) -> "PackedMatrix":
+    @property
+    def padded_outputs(self) -> int:
+        return sum(len(part.panels) for part in self.parts) * PANEL_COLUMNS
+
+    def outputs(self, span: range) -> Self:
         """A view of the panels that hold `span`, which must start on a panel's edge."""
+        own = len(self.panels) * PANEL_COLUMNS
+        rest = None
+        if self.rest and span.stop > own:
+            rest = self.rest.outputs(range(max(0, span.start - own), span.stop - own))
         panels = slice(span.start // PANEL_COLUMNS, -(-span.stop // PANEL_COLUMNS))
         bias = None if self.bias is None else self.bias[panels]
-        return replace(self, panels=self.panels[panels], bias=bias)
+        return replace(self, panels=self.panels[panels], bias=bias, rest=rest)
 
     def unpack(self) -> torch.Tensor:
-        """A dense copy, [padded outputs, depth]."""
-        dense = self.format.codec.unpack(self.panels)
-        dense = dense.reshape(self.padded_outputs, self.blocks * BLOCK_DEPTH)
+        """A dense copy of a matrix of floats, [padded outputs, depth]."""
+        dense = self.panels.transpose(1, 2).reshape(self.padded_outputs, self.blocks * BLOCK_DEPTH)
         return dense[:, : self.depth].contiguous()
 
 
@@ -98,44 +119,74 @@ def pack(
     arena: Arena,
     *,
     alternate: bool = False,
+    groups: int = 1,
     quantizer: Quantizer | None = None,
 ) -> PackedMatrix:
     """Joins shards into one matrix, in which each starts on a new panel.
 
     With `alternate`, each pair of shards is interleaved by panel, as SwiGLU needs its gate and up
-    projections. Shards of different formats are widened to fp32, which holds them all exactly.
+    projections. The shards are those of `groups` matrices, such as experts, one after another.
+    Shards that differ in their codes or their order of inputs become parts of their own. Floats of
+    different formats are widened to fp32, which holds them all exactly.
     """
-    formats = {shard.format for shard in shards}
-    format = formats.pop() if len(formats) == 1 else _FLOATS[torch.float32]
-    if quantizer and format.requantized:
-        format = FORMATS[quantizer.quantization]
+    join = partial(pack, arena=arena, groups=groups, quantizer=quantizer)
+    formats = [shard.format.under(quantizer and quantizer.quantization) for shard in shards]
+    each, has_codes = len(shards) // groups, any(format.coding for format in formats)
+    for index, shard in enumerate(shards):
+        is_other = has_codes and formats[index] is not formats[0]
+        if is_other and each == 1:
+            raise SetupError(
+                f"the experts of one layer are in both {formats[0].name} and "
+                f"{formats[index].name}, and they need one format"
+            )
+        if is_other or not _same_order(shard, shards[index - index % each]):
+            if alternate:
+                return replace(join(shards[0::2]), rest=join(shards[1::2]))
+            return replace(join(shards[:index]), rest=join(shards[index:]))
+
+    format = formats[0] if len(set(formats)) == 1 else _FLOATS[torch.float32]
     depth, count = shards[0].depth, sum(shard.panels for shard in shards)
     panels = arena.zeros((count, *_panel_shape(format, depth)), format.codec.dtype)
     bias = torch.zeros(count, PANEL_COLUMNS, dtype=torch.float32)
-    first, together = 0, min(2, len(shards)) if alternate else 1
+    start, together = 0, min(2, len(shards)) if alternate else 1
     for index, shard in enumerate(shards):
-        end = first + together * shard.panels
-        own = slice(first + index % together, end, together)
-        first = end if (index + 1) % together == 0 else first
+        end = start + together * shard.panels
+        own = slice(start + index % together, end, together)
+        start = end if (index + 1) % together == 0 else start
         _fill(panels[own], format, shard, quantizer)
         if shard.bias is not None:
             bias[own] = pad(shard.bias, (0, -len(shard.bias) % PANEL_COLUMNS)).view_as(bias[own])
     has_bias = any(shard.bias is not None for shard in shards)
-    return PackedMatrix(panels, bias if has_bias else None, depth, format)
+    return PackedMatrix(panels, bias if has_bias else None, depth, format, _orders(shards[::each]))
+
+
+def _same_order(first: MatrixShard, second: MatrixShard) -> bool:
+    if first.input_order is None or second.input_order is None:
+        return first.input_order is second.input_order
+    return torch.equal(first.input_order, second.input_order)
+
+
+def _orders(groups: Sequence[MatrixShard]) -> torch.Tensor | None:
+    if all(shard.input_order is None for shard in groups):
+        return None
+    plain = torch.arange(groups[0].depth)
+    orders = [plain if shard.input_order is None else shard.input_order for shard in groups]
+    return torch.stack([order.to(torch.int32) for order in orders])
 
 
 def _panel_shape(format: WeightFormat, depth: int) -> tuple[int, ...]:
-    blocks, run = -(-depth // BLOCK_DEPTH), format.codec.run
     if format.is_quantized:
-        return blocks, format.packed_block_bytes
-    return blocks * BLOCK_DEPTH // run, PANEL_COLUMNS, run
+        return (format.panel_bytes(depth),)
+    run = format.codec.run
+    return -(-depth // BLOCK_DEPTH) * BLOCK_DEPTH // run, PANEL_COLUMNS, run
 
 
 def _fill(
     panels: torch.Tensor, format: WeightFormat, shard: MatrixShard, quantizer: Quantizer | None
 ) -> None:
     """Reads a few panels at a time, so that no dense copy of a large matrix is ever held."""
-    at_once = max(1, _ELEMENTS_PER_READ // (PANEL_COLUMNS * shard.depth))
+    elements = _CODES_PER_READ if shard.quantized else _ELEMENTS_PER_READ
+    at_once = max(1, elements // (PANEL_COLUMNS * shard.depth))
     for first in range(0, len(panels), at_once):
         outputs = shard.outputs[first * PANEL_COLUMNS : (first + at_once) * PANEL_COLUMNS]
         into = panels[first : first + at_once]

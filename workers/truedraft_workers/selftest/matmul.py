@@ -1,15 +1,15 @@
 """Self-test checks of the ops that read weights, in every format, and of expert routing."""
 
 import math
+from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import torch
 
-from truedraft_workers.config.model import Dtype, Quantization, Router
-from truedraft_workers.ops.kernel_sets import PORTABLE
+from truedraft_workers.config.model import Dtype, Router
+from truedraft_workers.config.sharding import PANEL_COLUMNS
 from truedraft_workers.quantization.formats import FORMATS, WeightFormat
-from truedraft_workers.quantization.packed import MatrixShard, PackedMatrix, Quantizer, pack
+from truedraft_workers.quantization.packed import MatrixShard, PackedMatrix, pack
 from truedraft_workers.selftest.harness import Check, OpTester
 from truedraft_workers.utils.arena import Arena
 
@@ -24,29 +24,24 @@ _ROUTERS = (
 )
 
 
-def _shard(tester: OpTester, form: WeightFormat, depth: int, biased: bool) -> MatrixShard:
-    dtype = torch.bfloat16 if form.is_quantized else form.codec.dtype
-    dense = (tester.normal(_OUTPUTS, depth) / math.sqrt(depth)).to(dtype)
-    bias = tester.normal(_OUTPUTS) if biased else None
-    rows = form.codec.example(dense, tester) if form.is_quantized and form.storage else None
-    quantized = (form, lambda _: rows) if rows else None
-    return MatrixShard(range(_OUTPUTS), depth, dtype, lambda _: dense, bias, quantized)
-
-
 def _matrix(
     tester: OpTester,
     form: WeightFormat,
     parts: int = 1,
     depth: int = _DEPTH,
     *,
-    alternate: bool = False,
     biased: bool = False,
 ) -> PackedMatrix:
-    shards = [_shard(tester, form, depth, biased) for _ in range(parts)]
-    quantizer = None
-    if not form.storage:
-        quantizer = Quantizer(cast(Quantization, form.name), tester.ops.cores.pins, PORTABLE)
-    return pack(shards, Arena(), alternate=alternate, quantizer=quantizer)
+    """As many random panels as `parts` shards would have."""
+    outputs = parts * -(-_OUTPUTS // PANEL_COLUMNS) * PANEL_COLUMNS
+    bias = tester.normal(outputs).view(-1, PANEL_COLUMNS) if biased else None
+    if form.is_quantized:
+        panels = form.codec.example(outputs, depth, tester).contiguous()
+    else:
+        dense = (tester.normal(outputs, depth) / math.sqrt(depth)).to(form.codec.dtype)
+        shard = MatrixShard(range(outputs), depth, dense.dtype, lambda _: dense)
+        panels = pack([shard], Arena()).panels
+    return PackedMatrix(panels, bias, depth, form)
 
 
 def _matmul(tester: OpTester, form: WeightFormat) -> None:
@@ -58,7 +53,7 @@ def _matmul(tester: OpTester, form: WeightFormat) -> None:
 
 def _epilogues(tester: OpTester, form: WeightFormat) -> None:
     count = tester.count(3)
-    x, gate_up = tester.rows(count, _DEPTH), _matrix(tester, form, 2, alternate=True, biased=True)
+    x, gate_up = tester.rows(count, _DEPTH), _matrix(tester, form, 2, biased=True)
     with tester.run() as ops:
         ops.matmul(x, _matrix(tester, form, biased=True), tester.rows(count, _OUTPUTS), "add")
         ops.matmul(x, gate_up, tester.rows(count, _OUTPUTS), "swiglu", 1.5)
@@ -74,7 +69,7 @@ def _matmul_by_group(tester: OpTester, form: WeightFormat) -> None:
 def _experts(tester: OpTester, form: WeightFormat) -> None:
     """One expert has more rows than a tile, and one has none."""
     count, logits = tester.count(18), tester.normal(18, 4) + torch.tensor([0, 9, -9, 0])
-    x, gate_up = tester.rows(count, 72), _matrix(tester, form, 8, 72, alternate=True)
+    x, gate_up = tester.rows(count, 72), _matrix(tester, form, 8, 72)
     with tester.run() as ops:
         routes = ops.route(tester.rows(count, 4, logits), Router(4, 2))
         gated, inner, placed = (tester.rows(routes.pairs, _OUTPUTS) for _ in range(3))
@@ -82,6 +77,16 @@ def _experts(tester: OpTester, form: WeightFormat) -> None:
         # Its input is not `gated`, whose last bit could change how an activation is rounded.
         ops.expert_matmul(inner, _matrix(tester, form, 4, _OUTPUTS), routes, placed)
         ops.mix_experts(placed, routes, tester.rows(count, _OUTPUTS), "add")
+
+
+def _mixed(tester: OpTester) -> None:
+    """Matrices in two parts, of which one takes its inputs in another order."""
+    count, order = tester.count(3), tester.normal(1, _DEPTH).argsort().to(torch.int32)
+    second = replace(_matrix(tester, FORMATS["q6_k"], biased=True), input_order=order)
+    x, both = tester.rows(count, _DEPTH), replace(_matrix(tester, FORMATS["q4_k"]), rest=second)
+    with tester.run() as ops:
+        ops.matmul(x, both, tester.rows(count, 2 * PANEL_COLUMNS + _OUTPUTS), "add")
+        ops.matmul(x, both, tester.rows(count, _OUTPUTS), "swiglu", 1.5)
 
 
 def _route(tester: OpTester, router: Router) -> None:
@@ -124,20 +129,28 @@ def _activations(form: WeightFormat) -> list[tuple[str, Dtype]]:
     return ways
 
 
-_EMBEDDINGS = [form for form in FORMATS.values() if form.has_row_decoder]
+_LAYOUTS = list({form.native: form for form in reversed(FORMATS.values())}.values())[::-1]
+_KINDS = [form for form in _LAYOUTS if not form.coding or form.name in ("int8", "int4", "q4_k")]
+"""What surrounds the inner loop is the same for all layouts with a coding."""
+
 CHECKS = (
     *(
         Check(f"{op}, {name}", partial(run, form=form), dtype, multiplies_bf16=name == _IN_BF16)
-        for op, run in (
-            ("matmul", _matmul),
-            ("matmul with add and swiglu", _epilogues),
-            ("matmul_by_group", _matmul_by_group),
-            ("expert_matmul and mix_experts", _experts),
+        for op, run, forms in (
+            ("matmul", _matmul, _LAYOUTS),
+            ("matmul with add and swiglu", _epilogues, _KINDS),
+            ("matmul_by_group", _matmul_by_group, _KINDS),
+            ("expert_matmul and mix_experts", _experts, _KINDS),
         )
-        for form in FORMATS.values()
+        for form in forms
         for name, dtype in _activations(form)
     ),
+    Check("matmul, mixed formats", _mixed, "auto"),
     *(Check(f"route, {each.choice}", partial(_route, router=each)) for each in _ROUTERS),
-    *(Check(f"embed, {form.name}", partial(_embed, form=form)) for form in _EMBEDDINGS),
-    *(Check(f"rescore, {form.name}", partial(_rescore, form=form)) for form in _EMBEDDINGS),
+    *(
+        Check(f"{op}, {form.name}", partial(run, form=form))
+        for op, run, forms in (("embed", _embed, _LAYOUTS), ("rescore", _rescore, _KINDS))
+        for form in forms
+        if form.has_row_decoder
+    ),
 )

@@ -1,6 +1,8 @@
 """Records matrix products for the CPU, and the routing of tokens to experts."""
 
 import math
+from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 
@@ -10,6 +12,8 @@ from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
 from truedraft_workers.ops.cpu.recorder import Recorder
 from truedraft_workers.ops.operands import Count, Epilogue, Placement, Routes, Rows, require
 from truedraft_workers.quantization.packed import PackedMatrix
+
+_Matrix = TypeVar("_Matrix", bound=PackedMatrix)
 
 
 class MatmulOps(Recorder):
@@ -21,14 +25,15 @@ class MatmulOps(Recorder):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        require(
-            x.width == weight.depth and panels_for(out.width, epilogue) == len(weight.panels),
-            "matmul",
-        )
         require(x.count.capacity == out.count.capacity and x is not out, "matmul")
         native = self._program.native
-        product = self._product(x, weight, out, epilogue, limit)
-        (native.quantized_matmul if self._in_integers(weight) else native.matmul)(product)
+        for part, own, ending in products(weight, out, epilogue):
+            require(
+                x.width == part.depth and panels_for(own.width, ending) == len(part.panels),
+                "matmul",
+            )
+            product = self._product(x, part, own, ending, limit)
+            (native.quantized_matmul if self._in_integers(part) else native.matmul)(product)
 
     def matmul_by_group(self, x: Rows, weight: PackedMatrix, groups: int, out: Rows) -> None:
         require(x.width == groups * weight.depth and out.width % groups == 0, "matmul_by_group")
@@ -79,11 +84,11 @@ class MatmulOps(Recorder):
     ) -> None:
         experts = len(routes.starts) - 1
         require(x.width == weight.depth and out.count is routes.pairs, "expert_matmul")
-        require(experts * panels_for(out.width, epilogue) == len(weight.panels), "expert_matmul")
         picks = None if x.count is routes.pairs else routes.rows
-        self._grouped(
-            weight, self._product(x, weight, out, epilogue, limit), experts, routes.starts, picks
-        )
+        for part, own, ending in products(weight, out, epilogue):
+            require(experts * panels_for(own.width, ending) == len(part.panels), "expert_matmul")
+            product = self._product(x, part, own, ending, limit)
+            self._grouped(part, product, experts, routes.starts, picks)
 
     def mix_experts(self, placed: Rows, routes: Routes, out: Rows, epilogue: Placement) -> None:
         require(placed.width == out.width and placed.count is routes.pairs, "mix_experts")
@@ -103,7 +108,10 @@ class MatmulOps(Recorder):
         starts: torch.Tensor | None = None,
         picks: torch.Tensor | None = None,
     ) -> None:
-        require(weight.bias is None, "a grouped product")
+        order = weight.input_order
+        require(
+            weight.bias is None and (order is None or len(order) == groups), "a grouped product"
+        )
         p = self._program
         record = (
             p.native.quantized_grouped_matmul
@@ -135,13 +143,33 @@ class MatmulOps(Recorder):
         )
 
     def _packed(self, weight: PackedMatrix) -> _native.Packed:
-        address = self._program.address(weight.panels)
-        return _native.Packed(address, weight.format.native, len(weight.panels), weight.blocks)
+        data, grid, order = map(
+            self._program.address, (weight.panels, weight.format.codec.grid, weight.input_order)
+        )
+        shape = len(weight.panels), weight.blocks
+        return _native.Packed(data, weight.format.native, *shape, grid, order)
 
     def _routes(self, routes: Routes) -> _native.Routes:
         by_pair = routes.experts, routes.weights, routes.places
         tensors = *by_pair, routes.rows, routes.starts, routes.pairs.tensor
         return _native.Routes(routes.chosen, *map(self._program.address, tensors))
+
+
+def products(
+    weight: _Matrix, out: Rows, epilogue: Epilogue
+) -> Iterator[tuple[_Matrix, Rows, Epilogue]]:
+    """A product for each part of a matrix, with the columns that it fills."""
+    if not weight.rest:
+        yield weight, out, epilogue
+    elif epilogue == "swiglu":
+        gate, up = weight.parts
+        yield from ((gate, out, "store"), (up, out, "up"))
+    else:
+        start = 0
+        for part in weight.parts:
+            stop = min(start + part.padded_outputs, out.width)
+            yield part, out.columns(range(start, stop)), epilogue
+            start = stop
 
 
 def panels_for(outputs: int, epilogue: Epilogue) -> int:

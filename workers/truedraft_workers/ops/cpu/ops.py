@@ -180,7 +180,7 @@ class VendorOps(CpuOps):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        if weight.format.is_quantized:
+        if weight.format.is_quantized or weight.rest or weight.input_order is not None:
             super().matmul(x, weight, out, epilogue, limit)
             return
         dense = weight.unpack().float() if self.dtype == "float32" else weight.unpack()
