@@ -7,7 +7,7 @@ from truedraft_workers.distributed.group import join
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu.ops import CpuOps, VendorOps
 from truedraft_workers.ops.gpu.device import Gpu, Interpreter, open_gpu
-from truedraft_workers.ops.gpu.matmul import to_device
+from truedraft_workers.ops.gpu.weights import to_device
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.protocol.rank_config import RankSpec
 from truedraft_workers.quantization.packed import PackedMatrix

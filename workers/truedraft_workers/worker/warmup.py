@@ -18,7 +18,7 @@ from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import Feed, dummy_feed, varied_tokens
 from truedraft_workers.ops.cpu.ops import CpuOps
-from truedraft_workers.ops.gpu.matmul import DeviceMatrix
+from truedraft_workers.ops.gpu.weights import DeviceMatrix
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
 from truedraft_workers.ops.operands import Count, Rows
@@ -105,7 +105,7 @@ def _matches_portable(ops: Ops, matrices: Iterable[PackedMatrix]) -> bool:
     generator = torch.Generator().manual_seed(0)
     count = Count(max(_ROW_COUNTS))
     repeated = torch.arange(count.capacity) % _DISTINCT_ROWS
-    kinds = {(m.depth, m.format): m for m in matrices if m.padded_outputs}
+    kinds = {(m.depth, m.format, m.input_order is None): m for m in matrices if m.padded_outputs}
     for matrix in kinds.values():
         panel = matrix.outputs(range(PANEL_COLUMNS))
         x = Rows(torch.randn(_DISTINCT_ROWS, panel.depth, generator=generator)[repeated], count)

@@ -1,1 +1,1 @@
-"""The ops on Triton kernels. `discovery.py` and `device.py` can be imported without Triton."""
+"""The ops on Triton kernels. `discovery.py`, `device.py` and `weights.py` do not need Triton."""

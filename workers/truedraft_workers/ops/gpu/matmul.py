@@ -1,66 +1,18 @@
-"""Records the GPU ops that read weights, and moves packed weights into the layout they need."""
+"""Records the GPU ops that read weights, and the routing of tokens to experts."""
 
 import math
-from dataclasses import dataclass, replace
 
 import torch
 
 from truedraft_workers.config.model import Router
 from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
-from truedraft_workers.ops.cpu.matmul import panels_for
-from truedraft_workers.ops.gpu.device import Gpu
+from truedraft_workers.ops.cpu.matmul import panels_for, products
 from truedraft_workers.ops.gpu.kernels import matmul, moe
 from truedraft_workers.ops.gpu.kernels.common import ROWS
 from truedraft_workers.ops.gpu.program import GpuRecorder, Multiple, ceil_div, lanes_for
+from truedraft_workers.ops.gpu.weights import DeviceMatrix, coding_of, to_device
 from truedraft_workers.ops.operands import Epilogue, Placement, Routes, Rows, require
 from truedraft_workers.quantization.packed import PackedMatrix
-
-_BYTES_AT_ONCE = 16 << 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeviceMatrix(PackedMatrix):
-    """`panels` is [panels, blocks, 32 outputs, 32 inputs]. Two 4-bit codes share a byte."""
-
-    scales: torch.Tensor | None
-    """[panels, blocks, the scales with which a block starts on the CPU]."""
-    sample: PackedMatrix
-    """The first panel as the CPU reads it, for the start-up check."""
-
-    def outputs(self, span: range) -> "DeviceMatrix":
-        panels = slice(span.start // PANEL_COLUMNS, -(-span.stop // PANEL_COLUMNS))
-        bias, scales = (None if x is None else x[panels] for x in (self.bias, self.scales))
-        return replace(self, panels=self.panels[panels], bias=bias, scales=scales)
-
-    def unpack(self) -> torch.Tensor:
-        raise ValueError("a matrix on a GPU cannot be unpacked")
-
-
-def to_device(gpu: Gpu, matrix: PackedMatrix) -> DeviceMatrix:
-    if isinstance(matrix, DeviceMatrix):
-        return matrix
-    source, format, codec = matrix.panels, matrix.format, matrix.format.codec
-    dtype, scale_bytes = codec.gpu_code_dtype, format.scale_bytes
-    elements = BLOCK_DEPTH * format.code_bits // (8 * dtype.itemsize)
-    panels = gpu.empty((len(source), matrix.blocks, PANEL_COLUMNS, elements), dtype)
-    scales = gpu.empty((len(source), matrix.blocks, scale_bytes), torch.uint8)
-    at_once = max(1, _BYTES_AT_ONCE // max(1, source[:1].nbytes))
-    for first in range(0, len(source), at_once):
-        some = slice(first, first + at_once)
-        blocks = gpu.place(source[some])
-        blocks = blocks.view(len(blocks), matrix.blocks, -1)
-        if format.is_quantized:
-            scales[some] = blocks[..., :scale_bytes]
-        panels[some] = codec.for_gpu(blocks[..., scale_bytes:]).view(dtype)
-    sample = matrix.outputs(range(PANEL_COLUMNS))
-    return DeviceMatrix(
-        panels,
-        None if matrix.bias is None else gpu.place(matrix.bias),
-        matrix.depth,
-        format,
-        scales=scales.view(codec.gpu_scale_dtype) if format.is_quantized else None,
-        sample=replace(sample, panels=sample.panels.clone()),
-    )
 
 
 class MatmulOps(GpuRecorder):
@@ -72,10 +24,11 @@ class MatmulOps(GpuRecorder):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        self._multiply(x, weight, out, epilogue, limit)
+        for part, own, ending in products(to_device(self.memory, weight), out, epilogue):
+            self._multiply(x, part, own, ending, limit)
 
     def matmul_by_group(self, x: Rows, weight: PackedMatrix, groups: int, out: Rows) -> None:
-        self._multiply(x, weight, out, "store", math.inf, shares=groups)
+        self._multiply(x, to_device(self.memory, weight), out, "store", math.inf, shares=groups)
 
     def expert_matmul(
         self,
@@ -86,7 +39,8 @@ class MatmulOps(GpuRecorder):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        self._multiply(x, weight, out, epilogue, limit, routes=routes)
+        for part, own, ending in products(to_device(self.memory, weight), out, epilogue):
+            self._multiply(x, part, own, ending, limit, routes=routes)
 
     def route(
         self,
@@ -133,7 +87,7 @@ class MatmulOps(GpuRecorder):
             (ROWS.value, ceil_div(table.blocks, matmul.BLOCKS_AT_ONCE.value), 1),
             *(self._mirror(tokens), *_operands(to_device(self.memory, table))),
             *(ids.start, len(ids), float(scale), out, out.width),
-            FORMAT=table.format.gpu_kernel,
+            C=coding_of(table.format),
         )
 
     def rescore(self, kept: Rows, a: Rows, b: Rows, table: PackedMatrix, logits: Rows) -> None:
@@ -143,44 +97,44 @@ class MatmulOps(GpuRecorder):
             (1, ceil_div(logits.width, PANEL_COLUMNS), 1),
             *(kept, a, b, table.depth, *_operands(to_device(self.memory, table))),
             *(logits, logits.width),
-            FORMAT=table.format.gpu_kernel,
+            C=coding_of(table.format),
         )
 
     def _multiply(
         self,
         x: Rows,
-        weight: PackedMatrix,
+        matrix: DeviceMatrix,
         out: Rows,
         epilogue: Epilogue,
         limit: float,
         shares: int = 1,
         routes: Routes | None = None,
     ) -> None:
-        matrix, width = to_device(self.memory, weight), out.width // shares
+        width, orders = out.width // shares, matrix.input_order
         groups = len(routes.starts) - 1 if routes else shares
         require(x.width == shares * matrix.depth, "a product")
         require(groups * panels_for(width, epilogue) == len(matrix.panels), "a product")
+        require(orders is None or groups in (1, len(orders)), "a product")
         if not width:
             return
-        picks = routes.rows if routes and x.count is not routes.pairs else None
-        staged, staged_scales = self._stage(x, picks, matrix, shares, out)
+        staged, staged_scales, staged_totals = self._stage(x, routes, matrix, shares, out)
         self._launch(
             matmul.matmul,
             out.count,
             (matmul.TILE_ROWS.value, ceil_div(width, PANEL_COLUMNS), groups),
-            *(staged, staged_scales, *_operands(matrix), matrix.bias),
+            *(staged, staged_scales, staged_totals, *_operands(matrix), matrix.bias),
             *(routes and routes.starts, float(limit), out, width),
             most=1 if routes else None,
-            FORMAT=matrix.format.gpu_kernel,
+            C=coding_of(matrix.format),
             # Wider elements need more shared memory for each block.
             SPLITS=4 if staged.dtype == torch.float32 else 8,
             EPILOGUE=epilogue,
         )
 
     def _stage(
-        self, x: Rows, picks: torch.Tensor | None, matrix: DeviceMatrix, shares: int, out: Rows
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Rounds the activations as the CPU does for this matrix."""
+        self, x: Rows, routes: Routes | None, matrix: DeviceMatrix, shares: int, out: Rows
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """Orders and rounds the activations as the CPU does for this matrix."""
         shape, scales = (out.count.capacity, shares * matrix.blocks), None
         if self.dtype in matrix.format.int8_activations:
             dtype, scales = torch.int8, self._shared("staged scales", shape, torch.float32)
@@ -189,11 +143,22 @@ class MatmulOps(GpuRecorder):
         else:
             dtype = torch.float32
         staged = self._shared("staged", (*shape, BLOCK_DEPTH), dtype)
-        grid = ROWS.value, ceil_div(matrix.blocks, matmul.BLOCKS_AT_ONCE.value), shares
-        operands = x, picks, matrix.depth, matrix.blocks, staged, scales
-        self._launch(matmul.stage, out.count, grid, *operands)
-        return staged, scales
+        coding, parts, totals = matrix.format.coding, 1, None
+        if coding and coding.offset != "symmetric":
+            parts = coding.parts
+            totals = self._shared("staged totals", (*shape, parts), torch.float32)
+        picks = routes.rows if routes and x.count is not routes.pairs else None
+        starts = routes.starts if routes and matrix.input_order is not None else None
+        self._launch(
+            matmul.stage,
+            out.count,
+            (ROWS.value, ceil_div(matrix.blocks, matmul.BLOCKS_AT_ONCE.value), shares),
+            *(x, picks, matrix.input_order, starts, 0 if starts is None else len(starts) - 1),
+            *(matrix.depth, matrix.blocks, staged, scales, totals),
+            PARTS=parts,
+        )
+        return staged, scales, totals
 
 
 def _operands(matrix: DeviceMatrix) -> tuple[object, ...]:
-    return matrix.panels, matrix.scales, matrix.blocks
+    return matrix.panels, matrix.scales, matrix.grid, matrix.blocks

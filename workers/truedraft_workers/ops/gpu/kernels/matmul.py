@@ -1,4 +1,4 @@
-"""The Triton kernels that read weights. `FORMAT` is the `gpu_kernel` of a weight format.
+"""The Triton kernels that read weights. `C` is their `Coding`, if they have one.
 
 A product works in tiles of 16 rows by one panel at every batch size, which makes it batch
 invariant. Block b of the depth goes to partial sum b % SPLITS, each partial sum takes its blocks
@@ -7,7 +7,18 @@ in order, and one fixed tree adds them. Programs divide the outputs, never the d
 
 import triton.language as tl
 
-from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
+from truedraft_workers.ops.gpu.kernels.codes import (
+    DEPTH,
+    PANEL,
+    coded_levels,
+    coded_offsets,
+    coded_scales,
+    fp8_scales,
+    header_of,
+    part_of_inputs,
+    plain_levels,
+    weights_at,
+)
 from truedraft_workers.ops.gpu.kernels.common import (
     INFINITY,
     ROWS,
@@ -18,69 +29,11 @@ from truedraft_workers.ops.gpu.kernels.common import (
     silu,
     to_bf16,
     to_int8,
-    upper_half,
 )
 
-PANEL = tl.constexpr(PANEL_COLUMNS)
-DEPTH = tl.constexpr(BLOCK_DEPTH)
 BLOCKS_AT_ONCE = tl.constexpr(8)
 TILE_ROWS = tl.constexpr(16)
-
-
-@helper
-def _block_levels(
-    codes: tl.tensor, blocks: tl.tensor, lanes: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tensor:
-    """Unscaled weights, as [blocks, outputs, 32 inputs]. `blocks` count over all panels."""
-    outputs = blocks * PANEL + lanes
-    if FORMAT == "int4" or FORMAT == "mxfp4":
-        places = codes + outputs * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, None, :]
-        pairs = tl.load(places, mask, other=0).to(tl.int32)
-        nibbles = tl.join(pairs & 15, pairs >> 4).reshape(pairs.shape[0], pairs.shape[1], DEPTH)
-        if FORMAT == "int4":
-            levels = (nibbles - 8).to(tl.int8)
-        else:  # Twice an e2m1 number is an integer.
-            size = nibbles & 7
-            twice = tl.where(size < 2, size, (2 + (size & 1)) << (size >> 1) >> 1)
-            levels = tl.where(nibbles < 8, twice, -twice).to(tl.int8)
-    else:
-        places = codes + outputs * DEPTH + tl.arange(0, DEPTH)[None, None, :]
-        levels = tl.load(places, mask, other=0.0)
-        if FORMAT == "fp8":  # A code's bits, moved into an fp16, are 1/256 of its value.
-            moved = (levels.to(tl.int32) << 7 & 0xBF80).to(tl.int16).to(tl.float16, bitcast=True)
-            levels = upper_half(moved.to(tl.float32) * 256.0)
-    return levels
-
-
-@helper
-def _block_scales(
-    scales: tl.tensor, blocks: tl.tensor, lanes: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tensor:
-    if FORMAT == "fp8":
-        split = tl.load(scales + blocks * 4 + 2, mask, other=0.0).to(tl.int32, bitcast=True)
-        low = tl.load(scales + blocks * 4, mask, other=0.0)
-        factors = tl.where(lanes < split, low, tl.load(scales + blocks * 4 + 1, mask, other=0.0))
-    elif FORMAT == "mxfp4":
-        powers = tl.load(scales + blocks * PANEL + lanes, mask, other=0).to(tl.int32)
-        factors = (powers << 23).to(tl.float32, bitcast=True) * 0.5
-    else:
-        factors = tl.load(scales + blocks * PANEL + lanes, mask, other=0.0).to(tl.float32)
-    return factors
-
-
-@helper
-def _weights_at(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    blocks: tl.tensor,
-    lanes: tl.tensor,
-    mask: tl.tensor,
-    FORMAT: tl.constexpr,
-) -> tl.tensor:
-    weights = _block_levels(codes, blocks, lanes, mask, FORMAT).to(tl.float32)
-    if scales is not None:
-        weights *= _block_scales(scales, blocks, lanes, mask, FORMAT)
-    return weights
+_EXPERTS_AT_ONCE = tl.constexpr(64)
 
 
 @kernel()
@@ -89,6 +42,7 @@ def embed(
     tokens: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    grid: tl.tensor,
     panel_blocks: tl.tensor,
     first_id: tl.tensor,
     ids: tl.tensor,
@@ -96,15 +50,15 @@ def embed(
     out: tl.tensor,
     out_stride: tl.tensor,
     width: tl.tensor,
-    FORMAT: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :, None]
     used = rows < tl.load(count)
     outputs = tl.load(tokens + rows, used, other=-1).to(tl.int64) - first_id
     blocks = (tl.program_id(1) * BLOCKS_AT_ONCE + tl.arange(0, BLOCKS_AT_ONCE))[:, None, None]
     held = used & (outputs >= 0) & (outputs < ids) & (blocks < panel_blocks)
-    own_blocks = outputs // PANEL * panel_blocks + blocks
-    weights = _weights_at(codes, scales, own_blocks, outputs % PANEL, held, FORMAT)
+    panels, lanes = outputs // PANEL, outputs % PANEL
+    weights = weights_at(codes, scales, grid, panels, panel_blocks, blocks, lanes, held, C)
     columns = blocks * DEPTH + tl.arange(0, DEPTH)[None, None, :]
     places = out + rows * out_stride + columns
     tl.store(places, tl.where(held, weights * scale, 0.0), used & (columns < width))
@@ -122,11 +76,12 @@ def rescore(
     depth: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    grid: tl.tensor,
     panel_blocks: tl.tensor,
     logits: tl.tensor,
     logits_stride: tl.tensor,
     width: tl.tensor,
-    FORMAT: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
     row, panel = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     if row >= tl.load(count):
@@ -141,12 +96,23 @@ def rescore(
         depths = blocks * DEPTH + tl.arange(0, DEPTH)[None, None, :]
         factors = tl.load(a + row * a_stride + depths, depths < depth, other=0.0)
         factors *= tl.load(b + row * b_stride + depths, depths < depth, other=0.0)
-        own_blocks, held = panel * panel_blocks + blocks, blocks < panel_blocks
-        weights = _weights_at(codes, scales, own_blocks, lanes[None, :, None], held, FORMAT)
+        own, held = lanes[None, :, None], blocks < panel_blocks
+        weights = weights_at(codes, scales, grid, panel, panel_blocks, blocks, own, held, C)
         sums += tl.sum(tl.sum(factors * weights, 2), 0)
     places = logits + row * logits_stride + columns
     scores = tl.load(places, wanted, other=0.0) + sums
     put(places, tl.where(wanted, scores, -INFINITY), columns < width, False)
+
+
+@helper
+def _experts_of(rows: tl.tensor, starts: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    """Rows are sorted by expert, so a row's is the number of experts that end before it."""
+    found = tl.zeros_like(rows)
+    for first in range(0, experts, _EXPERTS_AT_ONCE):
+        some = (first + tl.arange(0, _EXPERTS_AT_ONCE))[None, None, :]
+        ends = tl.load(starts + 1 + some, some < experts, other=0)
+        found += tl.sum(((some < experts) & (ends <= rows)).to(tl.int32), 2, keep_dims=True)
+    return found
 
 
 @kernel("staged")
@@ -155,12 +121,21 @@ def stage(
     x: tl.tensor,
     x_stride: tl.tensor,
     picks: tl.tensor,
+    orders: tl.tensor,
+    starts: tl.tensor,
+    experts: tl.tensor,
     depth: tl.tensor,
     panel_blocks: tl.tensor,
     staged: tl.tensor,
     staged_scales: tl.tensor,
+    staged_totals: tl.tensor,
+    PARTS: tl.constexpr,
 ) -> None:
-    """Rounds the activations, and lays them out as [rows, groups, blocks, 32]."""
+    """Rounds the activations, and lays them out as [rows, groups, blocks, 32].
+
+    `orders` has the order of the inputs for each group, or with `starts` for each expert.
+    `staged_totals` gets the sum of each part of a block, which the weights' offsets multiply.
+    """
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
     blocks = (tl.program_id(1) * BLOCKS_AT_ONCE + tl.arange(0, BLOCKS_AT_ONCE))[None, :, None]
     group, within = tl.program_id(2), tl.arange(0, DEPTH)[None, None, :]
@@ -169,8 +144,13 @@ def stage(
     if picks is not None:
         sources = tl.load(picks + rows, used, other=0).to(tl.int64)
     depths = blocks * DEPTH + within
-    inputs = x + sources * x_stride + group * depth + depths
-    values = tl.load(inputs, used & (depths < depth), other=0.0)
+    present = used & (depths < depth)
+    if orders is not None:
+        order = tl.zeros_like(rows) + group
+        if starts is not None:
+            order = _experts_of(rows, starts, experts)
+        depths = tl.load(orders + order * depth + depths, present, other=0)
+    values = tl.load(x + sources * x_stride + group * depth + depths, present, other=0.0)
     places = (rows * tl.num_programs(2) + group) * panel_blocks + blocks
     mask = used & (blocks < panel_blocks)
     if staged_scales is not None:
@@ -179,23 +159,58 @@ def stage(
     elif staged.dtype.element_ty == tl.bfloat16:
         values = to_bf16(values)
     tl.store(staged + places * DEPTH + within, values, mask)
+    if staged_totals is not None:
+        for part in tl.static_range(PARTS):
+            totals = tl.sum(_only(values, part, PARTS).to(tl.float32), 2, keep_dims=True)
+            if staged_scales is not None:
+                totals *= scales
+            tl.store(staged_totals + places * PARTS + part, totals, mask)
+
+
+@helper
+def _only(x: tl.tensor, PART: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """Zeroes the other part of each block, since an int8 dot cannot be less than 32 deep."""
+    if PARTS > 1:
+        x = tl.where(part_of_inputs(PARTS) == PART, x, tl.zeros_like(x))
+    return x
+
+
+@helper
+def _scaled_dot(
+    x: tl.tensor,
+    levels: tl.tensor,
+    factors: tl.tensor,
+    staged_scales: tl.tensor,
+    places: tl.tensor,
+    present: tl.tensor,
+) -> tl.tensor:
+    if staged_scales is None:
+        zeros = tl.zeros((x.shape[0], TILE_ROWS, PANEL), tl.float32)
+        terms = dot(x, levels, zeros) * factors
+    else:
+        exact = tl.dot(x, levels, out_dtype=tl.int32).to(tl.float32)
+        terms = exact * (factors * tl.load(staged_scales + places, present, other=0.0))
+    return terms
 
 
 @helper
 def _product(
     staged: tl.tensor,
     staged_scales: tl.tensor,
+    staged_totals: tl.tensor,
     row_starts: tl.tensor,
     used: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    grid: tl.tensor,
     bias: tl.tensor,
     panel: tl.tensor,
     panel_blocks: tl.tensor,
-    FORMAT: tl.constexpr,
+    C: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
     lanes = tl.arange(0, PANEL)
+    down, across = lanes[None, :, None], lanes[None, None, :]
     sums = tl.zeros((SPLITS, TILE_ROWS, PANEL), tl.float32)
     for first in range(0, panel_blocks, SPLITS):
         blocks = (first + tl.arange(0, SPLITS))[:, None, None]
@@ -203,21 +218,35 @@ def _product(
         places, present = row_starts[None, :, :] + blocks, held & used[None, :, :]
         inputs = staged + places * DEPTH + tl.arange(0, DEPTH)[None, None, :]
         x = tl.load(inputs, present, other=0.0)
-        own = panel * panel_blocks + blocks
-        levels = _block_levels(codes, own, lanes[None, :, None], held, FORMAT).permute(0, 2, 1)
-        if scales is None:
-            sums = dot(x, levels, sums)
-        else:
-            factors = _block_scales(scales, own, lanes[None, None, :], held, FORMAT)
-            if staged_scales is None:
-                sums += dot(x, levels, tl.zeros_like(sums)) * factors
+        if C is None:
+            own = panel * panel_blocks + blocks
+            levels = plain_levels(codes, own, down, held).permute(0, 2, 1)
+            if scales is None:
+                sums = dot(x, levels, sums)
             else:
-                exact = tl.dot(x, levels, out_dtype=tl.int32).to(tl.float32)
-                sums += exact * (factors * tl.load(staged_scales + places, present, other=0.0))
+                factors = fp8_scales(scales, own, across, held)
+                sums += _scaled_dot(x, levels, factors, staged_scales, places, present)
+        else:
+            header = header_of(codes, panel, panel_blocks, blocks, C)
+            levels = coded_levels(header, grid, blocks, down, held, C).permute(0, 2, 1)
+            for part in tl.static_range(tl.constexpr(C.parts)):
+                factors = coded_scales(header, blocks, part, across, held, C)
+                some = _only(x, part, C.parts)
+                sums += _scaled_dot(some, levels, factors, staged_scales, places, present)
+                if C.offset != "symmetric":
+                    totals = tl.load(staged_totals + places * C.parts + part, present, other=0.0)
+                    sums += totals * coded_offsets(header, blocks, part, across, held, factors, C)
     product = tl.sum(sums, 0)
     if bias is not None:
         product += tl.load(bias + panel * PANEL + lanes)[None, :]
     return product
+
+
+@helper
+def _swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    # A minimum would turn NaN into the limit.
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    return silu(tl.where(gate > limit, limit, gate)) * up
 
 
 @kernel("staged", "codes", "scales", pipelined=True)
@@ -225,8 +254,10 @@ def matmul(
     count: tl.tensor,
     staged: tl.tensor,
     staged_scales: tl.tensor,
+    staged_totals: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    grid: tl.tensor,
     panel_blocks: tl.tensor,
     bias: tl.tensor,
     starts: tl.tensor,
@@ -234,7 +265,7 @@ def matmul(
     out: tl.tensor,
     out_stride: tl.tensor,
     width: tl.tensor,
-    FORMAT: tl.constexpr,
+    C: tl.constexpr,
     SPLITS: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
@@ -251,16 +282,16 @@ def matmul(
         used, row_starts = rows < end, (rows * shares + share) * panel_blocks
         panel = 2 * unit if EPILOGUE == "swiglu" else unit
         values = _product(
-            staged, staged_scales, row_starts, used,
-            codes, scales, bias, panel, panel_blocks, FORMAT, SPLITS,
+            staged, staged_scales, staged_totals, row_starts, used,
+            codes, scales, grid, bias, panel, panel_blocks, C, SPLITS,
         )  # fmt: skip
         if EPILOGUE == "swiglu":
             up = _product(
-                staged, staged_scales, row_starts, used,
-                codes, scales, bias, panel + 1, panel_blocks, FORMAT, SPLITS,
+                staged, staged_scales, staged_totals, row_starts, used,
+                codes, scales, grid, bias, panel + 1, panel_blocks, C, SPLITS,
             )  # fmt: skip
-            # A minimum would turn NaN into the limit.
-            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-            values = silu(tl.where(values > limit, limit, values)) * up
-        places = out + rows * out_stride + share * width + columns
-        put(places, values, used & (columns < width), EPILOGUE == "add")
+            values = _swiglu(values, up, limit)
+        places, mask = out + rows * out_stride + share * width + columns, used & (columns < width)
+        if EPILOGUE == "up":
+            values = _swiglu(tl.load(places, mask, other=0.0), values, limit)
+        put(places, values, mask, EPILOGUE == "add")
