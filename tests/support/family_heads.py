@@ -49,11 +49,13 @@ class _Stored(nn.Module):
 class Mtp(_Stored):
     """Of Qwen3.5, or of dots3note, whose head has an embedding of its own and a window."""
 
-    def __init__(self, family, target):
+    def __init__(self, family, target, **overrides):
         super().__init__()
         dots = family == "dots3_note"
         kinds = ["sliding_attention" if dots else "full_attention"]
-        self.body = text_model(family_model(family, num_hidden_layers=1, layer_types=kinds))
+        self.body = text_model(
+            family_model(family, num_hidden_layers=1, layer_types=kinds, **overrides)
+        )
         self.enorm, self.hnorm = self._norm(), self._norm()
         self.eh_proj = nn.Linear(2 * _HIDDEN, _HIDDEN, bias=False)
         randomised(self, 1)
@@ -92,7 +94,7 @@ class _V4Stored(_Stored):
 
 
 class V4Mtp(_V4Stored):
-    def __init__(self, family, target):
+    def __init__(self, family, target, **_):
         super().__init__(target, 1)
         self.enorm, self.hnorm = self._norm(), self._norm()
         self.e_proj, self.h_proj = (nn.Linear(_HIDDEN, _HIDDEN, bias=False) for _ in range(2))
@@ -118,7 +120,7 @@ class V4Mtp(_V4Stored):
 class V4DSpark(_V4Stored):
     """Three stages. Each row sees the whole block, and a window of context before the block."""
 
-    def __init__(self, family, target):
+    def __init__(self, family, target, **_):
         super().__init__(target, 3)
         self.main_proj, self.main_norm = nn.Linear(2 * _HIDDEN, _HIDDEN, bias=False), self._norm()
         self.markov_head = nn.ModuleDict(

@@ -18,7 +18,21 @@ def stored_places(order: Reordering, indices: range) -> torch.Tensor:
     return torch.where(own < order.start, own, own + (moved - within) * order.unit)
 
 
+def input_places(info: TensorInfo) -> torch.Tensor | None:
+    order = info.conversion.inputs if info.conversion else None
+    return stored_places(order, range(info.shape[1])) if order else None
+
+
+def original_dtype(values: torch.Tensor) -> torch.Tensor:
+    """The values in bf16, if that holds them all exactly."""
+    narrow = values.bfloat16()
+    return narrow if torch.equal(narrow.to(values.dtype), values) else values
+
+
 def original_values(info: TensorInfo, rows: range, values: torch.Tensor) -> torch.Tensor:
+    """Takes rows that are already in the model's order. A norm's gains stay as they are."""
+    if (places := input_places(info)) is not None:
+        return values.index_select(1, places)
     match info.converted_values:
         case "ids":
             return values - torch.arange(rows.start, rows.stop)

@@ -164,7 +164,11 @@ def _z_lab_dflash(config: Fields, architecture: str, tensors: Collection[str]) -
     layers = _dflash_layers(config, "qwen3")
     depth = settings.integer("num_target_layers") if "num_target_layers" in settings else None
     taps = tuple(layer + 1 for layer in settings.ids("target_layer_ids"))
-    spread = settings.integer("tap_count", 0, minimum=0)
+    # A GGUF file may list hidden states instead, or only count them.
+    taps, spread = (
+        taps or settings.ids("tapped_states"),
+        settings.integer("tap_count", 0, minimum=0),
+    )
     if not taps and not spread:
         taps = evenly_spread_taps(settings.integer("num_target_layers"), layers.num_hidden_layers)
     dflash = _parse_dflash(settings, layers, taps, _z_lab_masks(settings, layers))

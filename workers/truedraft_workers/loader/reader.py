@@ -7,6 +7,12 @@ from functools import partial
 import torch
 
 from truedraft_workers.config.checkpoint import Checkpoint, TensorInfo
+from truedraft_workers.loader.conversions import (
+    input_places,
+    original_dtype,
+    original_values,
+    stored_places,
+)
 from truedraft_workers.loader.shapes import D2T
 from truedraft_workers.loader.weight_files import map_rows, total_bytes
 from truedraft_workers.quantization.codecs import QuantizedRows
@@ -140,13 +146,35 @@ class ShardReader:
         info = tensors[weight]
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in tensors else None
         format, read = FORMAT_OF_DTYPE[info.dtype], partial(self._read, weight)
+        if info.converted_values == "widened":
+            # The products of a bf16 matrix round their activations, so its first dtype matters.
+            whole = original_dtype(read(range(info.shape[0])))
+            return MatrixShard(
+                outputs,
+                info.shape[1],
+                whole.dtype,
+                lambda rows: whole[rows.start : rows.stop],
+                bias,
+            )
         if not format.is_quantized:
             return MatrixShard(outputs, info.shape[1], format.codec.dtype, read, bias)
-        quantized = format, partial(self._read_quantized, info)
-        return MatrixShard(outputs, info.shape[1], torch.float32, read, bias, quantized)
+        # Inputs cannot leave their blocks, so the kernels reorder the activations instead.
+        places = input_places(info)
+        return MatrixShard(
+            outputs,
+            info.shape[1],
+            torch.float32,
+            partial(self._read_values, info),
+            bias,
+            (format, partial(self._read_quantized, info)),
+            None if places is None else places.argsort(),
+        )
 
     def _read(self, tensor: str, rows: range) -> torch.Tensor:
         info = self.checkpoint.tensors[tensor]
+        return original_values(info, rows, self._read_values(info, rows))
+
+    def _read_values(self, info: TensorInfo, rows: range) -> torch.Tensor:
         if (format := FORMAT_OF_DTYPE.get(info.dtype)) and format.is_quantized:
             return format.codec.dequantize(self._read_quantized(info, rows))
         return self._read_stored(info, rows)
@@ -160,7 +188,13 @@ class ShardReader:
         return QuantizedRows(self._read_stored(info, rows), scales, block, rows.start % outputs)
 
     def _read_stored(self, info: TensorInfo, rows: range) -> torch.Tensor:
-        values = read_rows(info, rows)
+        if info.conversion and info.conversion.rows and rows:
+            # The rows between the wanted ones are mapped, but never touched.
+            places = stored_places(info.conversion.rows, rows)
+            span = range(int(places.min()), int(places.max()) + 1)
+            values = read_rows(info, span).index_select(0, places - span.start)
+        else:
+            values = read_rows(info, rows)
         self.bytes_read += values.nbytes
         return values
 

@@ -242,7 +242,6 @@ def _gguf_settings(file: Metadata) -> Settings:
     shared_limit = "swiglu_clamp_shexp"
     if shared_limit in file and file.uniform(shared_limit) != file.uniform("swiglu_clamp_exp"):
         raise file.refusal(shared_limit)
-    file.used.add("embedding_length_out")  # The width of all streams.
     settings: Settings = {
         "scoring_func": scorings[scoring],
         "compress_ratios": list(file.ids("attention.compress_ratios")) or [-1],

@@ -80,14 +80,14 @@ class Gguf:
     """What is not a plain copy of a required key."""
     names: Mapping[str, str] = field(default_factory=dict)
     """The GGUF names of modules and tensors, where they are not the usual ones."""
-    conversions: Callable[[Metadata, MixerConfig], Mapping[str, Conversion]] = lambda *_: {}
+    conversions: Callable[[MixerConfig], Mapping[str, Conversion]] = lambda _: {}
     """What the converter did to a mixer's modules and tensors."""
     renames: tuple[tuple[str, str], ...] = ()
     """Regex substitutions that turn other tools' tensor names into llama.cpp's. `{layers}` is the
     number of layers, which is also the index of the MTP block."""
 
 
-def interleaved_rope(_: Metadata, mixer: MixerConfig) -> dict[str, Conversion]:
+def interleaved_rope(mixer: MixerConfig) -> dict[str, Conversion]:
     """llama.cpp rotates neighbouring rows of q and k, where we pair the two halves of a head."""
     assert isinstance(mixer, AttentionConfig)
     paired = Conversion(rows=Reordering(2, mixer.head_dim // 2))

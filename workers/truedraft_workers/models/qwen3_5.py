@@ -99,12 +99,11 @@ def _gguf_settings(file: Metadata) -> Settings:
     return {"linear_value_head_dim": size // heads, "layer_types": kinds}
 
 
-def _gguf_conversions(file: Metadata, mixer: MixerConfig) -> dict[str, Conversion]:
+def _gguf_conversions(mixer: MixerConfig) -> dict[str, Conversion]:
     """The file has the first value head of every key head, then the second, and so on."""
-    is_reordered = file.flag("ssm.v_head_reordered", default=True)
     if not isinstance(mixer, GatedDeltaConfig):
         return {}
-    if not is_reordered or mixer.group == 1:
+    if mixer.group == 1:
         return {"A_log": Conversion(values="negated_exp")}
     heads = Reordering(mixer.key_heads, mixer.group)
     values = replace(heads, unit=mixer.value_dim)

@@ -164,7 +164,8 @@ def drafter_config_from(target: Checkpoint, init: Checkpoint, kind: str | None) 
     }.items():
         if has_it:
             raise SetupError(f"--init {init.name} has {feature}, which cannot be trained yet")
-    dflash = replace(dflash, num_target_layers=target.config.num_hidden_layers)
+    depth = target.config.num_hidden_layers
+    dflash = replace(dflash, num_target_layers=depth, taps=dflash.taps_in(depth), spread_taps=0)
     if kind == "dspark" and init.kind == "dflash":
         dflash = _with_heads(dflash, config)
     if _needs_speculators_layout(dflash) and dflash.num_target_layers in dflash.taps:

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig
 from truedraft_workers.config.drafter import DFlashConfig
+from truedraft_workers.layers.decoder import FinalNorm
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.training.data import Batch
 
@@ -203,8 +204,8 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 def init_weights(model: DraftModel, tap_scale: Tensor, target: Checkpoint) -> None:
     model.tap_scale.copy_(tap_scale)
     # The head expects these proportions. At full size, random states give it huge logits.
-    offset = 0.0 if target.stack.plain_final_norm else target.stack.norm_offset
-    model.norm.weight.copy_((read_weight(target, "model.norm.weight") + offset) * _NORM_GAIN)
+    gains = FinalNorm(ShardReader(target, 0, 1), "model.").norm.weight
+    model.norm.weight.copy_(gains * _NORM_GAIN)
     for name, parameter in model.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             parameter.mul_(_OUTPUT_GAIN)

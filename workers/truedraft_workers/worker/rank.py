@@ -12,7 +12,6 @@ from truedraft_workers.config.model import Quantization
 from truedraft_workers.executor.backend import Backend, open_backend
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.decoder import Decoder
-from truedraft_workers.loader.converting_reader import ConvertingReader
 from truedraft_workers.loader.fingerprint import digest_of, unchanged
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops import kernel_sets
@@ -149,9 +148,7 @@ def _reader(
 ) -> ShardReader:
     kernel_set = kernel_sets.choose(spec.isa)
     quantizer = Quantizer(quantization, spec.cores.pins, kernel_set) if quantization else None
-    return ConvertingReader(
-        checkpoint, spec.index, spec.group.size, progress, quantizer, backend.move
-    )
+    return ShardReader(checkpoint, spec.index, spec.group.size, progress, quantizer, backend.move)
 
 
 def _checked_target(

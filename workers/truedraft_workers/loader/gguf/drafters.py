@@ -55,11 +55,9 @@ def _columns(file: Metadata, name: str) -> int:
     return sum(file.tensors[name].shape[-1:]) if name in file.tensors else 0
 
 
-def _taps(file: Metadata, key: str = _TAPS, minimum: int = 0) -> list[int]:
+def _taps(file: Metadata, key: str = _TAPS) -> list[int]:
     if not (taps := file.ids(key)):
         raise SetupError(f"{file.filename} gives no {file.prefix}{key}")
-    if min(taps) < minimum:
-        raise file.refusal(key)
     return list(taps)
 
 
@@ -99,7 +97,7 @@ def _block_drafter(file: Metadata, dflash2_prefix: str = "") -> Settings:
 
 def _dflash(file: Metadata) -> Settings:
     return _block_drafter(file) | {
-        "target_layer_ids": [tap - 1 for tap in _taps(file, minimum=1)],
+        "tapped_states": _taps(file),
         "mask_token_id": file.general.integer(_MASK, minimum=0),
     }
 
@@ -113,10 +111,12 @@ def _lucebox(file: Metadata) -> Settings:
 
 
 def _v4_dspark(model: Gguf, file: Metadata) -> Settings:
+    if 0 in _taps(file):
+        raise file.refusal(_TAPS)
     return model.settings(file) | {
         WITHOUT_MODEL: True,
         "dspark_stages": file.layers,
-        "dspark_target_layer_ids": [tap - 1 for tap in _taps(file, minimum=1)],
+        "dspark_target_layer_ids": [tap - 1 for tap in _taps(file)],
         "dspark_noise_token_id": file.general.integer(_MASK, minimum=0),
         "dspark_markov_rank": _columns(file, "markov_w1.weight") or 1,
     }

@@ -14,7 +14,13 @@ from typing import Any
 from truedraft_workers.config.checkpoint import Tensors
 from truedraft_workers.loader.drafter_config import WITHOUT_MODEL, parse_drafter
 from truedraft_workers.loader.gguf.drafters import DRAFTERS, drafter_layout
-from truedraft_workers.loader.gguf.tensors import EMBEDDING, LM_HEAD, drafter_tensors, model_tensors
+from truedraft_workers.loader.gguf.tensors import (
+    EMBEDDING,
+    LM_HEAD,
+    drafter_tensors,
+    has_mtp_block,
+    model_tensors,
+)
 from truedraft_workers.models.base import MAX_LAYERS
 from truedraft_workers.models.gguf import Gguf, Metadata, Settings
 from truedraft_workers.models.hf_config import Fields
@@ -41,20 +47,20 @@ _MTP_BLOCKS = "nextn_predict_layers"
 
 # The shapes of tensors repeat these keys, or they concern images, or they only describe a scaling.
 _IGNORED = re.compile(
-    r"vocab_size|feed_forward_length|attention\.value_length|attention\.(key|value)_length_swa"
+    r"vocab_size|embedding_length_out|(expert_(shared_)?)?feed_forward_length"
+    r"|attention\.value_length|attention\.(key|value)_length_swa"
     r"|tensor_data_layout|split\..*|(vision|audio)\..*|\w+_token_id"
     r"|rope\.dimension_sections|(rope\.)?mrope_\w+"
     r"|rope\.scaling\.(finetuned|original_context_length)"
 )
 _WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
-    "attention.causal": (True,),
+    **dict.fromkeys(("attention.causal", "norm_top_k_prob", "ssm.v_head_reordered"), (True,)),
     "hidden_activation": ("silu",),
-    "norm_top_k_prob": (True,),
     "rope.scaling.type": ("none", "linear"),
     **dict.fromkeys(("rope.scaling.factor", "rope.scale_linear"), (0, 1)),
     **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
     **dict.fromkeys(("expert_gating_func", "expert_weights_scale"), (0, 1)),
-    "rope.scaling.attn_factor": (1,),
+    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"), (1,)),
 }
 """Any other key must be zero or false."""
 _ROTATED_WEIGHTS = "prism.hadamard.version"
@@ -70,22 +76,20 @@ def translate(metadata: Mapping[str, Any], tensors: Tensors) -> tuple[Fields, Te
     keys = {**_KEYS, **layout.keys}
     settings = {"model_type": model_type} | _settings(file, layout, keys)
     # A file of MTP blocks alone has the metadata of its model.
-    if not any(name.startswith("blk.0.") for name in tensors) and _has_mtp(tensors, file.layers):
+    if not any(name.startswith("blk.0.") for name in tensors) and has_mtp_block(
+        tensors, file.layers
+    ):
         settings[WITHOUT_MODEL] = True
     fields = Fields(_HEADER, settings)
     with _errors_naming({ours: file.prefix + theirs for ours, theirs in keys.items()}):
         config, drafter = parse_drafter(fields, ()) or (FAMILIES[model_type].parse(fields), None)
-    if drafter:
-        named = drafter_tensors(file, layout, config, drafter)
-    else:
-        named = model_tensors(file, layout, config, fields)
     _refuse_unread(file)
-    return fields, named
+    if drafter:
+        return fields, drafter_tensors(file, layout, config, drafter)
+    return fields, model_tensors(file, layout, config, fields)
 
 
 def _architecture(general: Fields) -> str:
-    if (kind := general.text("general.type", "model")) in ("adapter", "imatrix", "mmproj"):
-        raise SetupError(f"this GGUF is not a language model: its general.type is {kind}")
     architecture = general.text("general.architecture")
     if architecture not in _MODELS and architecture not in DRAFTERS:
         raise SetupError(
@@ -104,17 +108,13 @@ def _metadata(general: Fields, architecture: str, tensors: Tensors) -> Metadata:
     blocks = file.integer("block_count", maximum=MAX_LAYERS)
     layers = blocks - file.integer(_MTP_BLOCKS, 0, minimum=0, maximum=blocks - 1)
     # Some writers copy the number of MTP blocks from the config, but neither store nor count them.
-    if f"blk.{layers}.attn_norm.weight" in tensors and not _has_mtp(tensors, layers):
+    if f"blk.{layers}.attn_norm.weight" in tensors and not has_mtp_block(tensors, layers):
         layers = blocks
-    if f"blk.{layers - 1}.attn_norm.weight" not in tensors and not _has_mtp(tensors, layers):
+    if f"blk.{layers - 1}.attn_norm.weight" not in tensors and not has_mtp_block(tensors, layers):
         raise SetupError(
             f"{prefix}block_count is {blocks}, and the file lacks blk.{layers - 1}.attn_norm.weight"
         )
     return replace(file, layers=layers)
-
-
-def _has_mtp(tensors: Tensors, layers: int) -> bool:
-    return f"blk.{layers}.nextn.eh_proj.weight" in tensors
 
 
 def _renamed(tensors: Tensors, layout: Gguf, layers: int) -> Tensors:

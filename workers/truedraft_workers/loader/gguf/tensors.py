@@ -82,12 +82,16 @@ class _Part:
     conversion: Conversion | None = None
 
 
+def has_mtp_block(tensors: Tensors, index: int) -> bool:
+    return f"blk.{index}.nextn.eh_proj.weight" in tensors
+
+
 def model_tensors(file: Metadata, layout: Gguf, config: DecoderConfig, fields: Fields) -> Tensors:
     """The first MTP block gets the names that the family's safetensors have for it."""
     _check_experts(file, config.stack)
     parts = list(_parts(file, layout, config.stack, model_shapes(config)))
     layouts = FAMILIES[config.model_type].mtp_layouts
-    if layouts and f"blk.{file.layers}.attn_norm.weight" in file.tensors:
+    if layouts and (has_mtp_block(file.tensors, file.layers) or "mtp.fc.weight" in file.tensors):
         head = layouts[0].drafter(fields, config)
         for part in _mtp_parts(file, layout, head.config, head.drafter):
             name = with_prefix(head.prefixes, part.name)
@@ -105,8 +109,8 @@ def drafter_tensors(
         _check_experts(file, config.stack, file.layers)
         # The file has copies of these from the model, whose own are then used.
         copies = (EMBEDDING, LM_HEAD, "output.scale", "output_norm.weight")
-        file = replace(file, tensors={k: v for k, v in file.tensors.items() if k not in copies})
-        return _take(file, list(_mtp_parts(file, layout, config, drafter)))
+        rest = {name: each for name, each in file.tensors.items() if name not in copies}
+        return _take(replace(file, tensors=rest), list(_mtp_parts(file, layout, config, drafter)))
     _check_experts(file, config.stack)
     own = replace(drafter.vocabulary, embedding=EMBEDDING in file.tensors)
     own = replace(own, head=own.head or LM_HEAD in file.tensors)
@@ -147,7 +151,7 @@ def _parts(
 ) -> Iterator[_Part]:
     names = _NAMES | dict(layout.names)
     conversions = [
-        {f"{mixer.name}.{name}": each for name, each in layout.conversions(file, mixer).items()}
+        {f"{mixer.name}.{name}": each for name, each in layout.conversions(mixer).items()}
         for mixer in (layer.mixer for layer in stack.layers)
     ]
     for name, shape in shapes.items():
@@ -176,9 +180,9 @@ def _usual_conversion(file: Metadata, name: str, source: str) -> Conversion | No
         return Conversion(values="gains")
     if name == D2T:
         return Conversion(values="ids")
-    embedding = file.tensors.get(EMBEDDING)
-    if _ALWAYS_F32.search(source) and embedding and embedding.dtype == "BF16":
-        return Conversion(values="widened")
+    if _ALWAYS_F32.search(source) and {EMBEDDING, source} <= file.tensors.keys():
+        dtypes = file.tensors[EMBEDDING].dtype, file.tensors[source].dtype
+        return Conversion(values="widened") if dtypes == ("BF16", "F32") else None
     return None
 
 
@@ -198,12 +202,14 @@ def _take(file: Metadata, parts: list[_Part]) -> Tensors:
             whole, group, rest.pop(scales, None) if whole.dtype == "GGML_NVFP4" else None
         )
     # Only the first MTP block is run.
-    blocks = range(file.layers + 1, file.integer("block_count"))
-    later = tuple(f"blk.{index}." for index in blocks)
-    unknown = [name for name in rest if not (_UNUSED.search(name) or name.startswith(later))]
+    later = {("blk", str(index)) for index in range(file.layers + 1, file.integer("block_count"))}
+    unknown = [
+        tensor.stored_as
+        for name, tensor in rest.items()
+        if not _UNUSED.search(name) and tuple(name.split(".")[:2]) not in later
+    ]
     if unknown:
-        stored = [rest[name].stored_as for name in unknown]
-        raise SetupError(f"the architecture {file.prefix[:-1]} has no place for {first_of(stored)}")
+        raise SetupError(f"the file's metadata does not account for {first_of(unknown)}")
     return {part.name: tensors[part.name] for part in parts}
 
 
@@ -229,7 +235,7 @@ def _cut(whole: TensorInfo, parts: list[_Part], scales: TensorInfo | None) -> Te
             shape=part.shape,
             offset=offsets[part.place],
             conversion=part.conversion,
-            scales=scales and _own_scale(scales, part),
+            scales=_own_scale(scales, part) if scales else None,
         )
         for part in parts
     }
