@@ -26,6 +26,7 @@ from tests.support.trained import (
     trained_target,
     training_command,
 )
+from tests.support.written_gguf import write_llama
 from truedraft_cluster.training import loop
 from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.run import prepare
@@ -363,3 +364,10 @@ def test_a_drafter_is_trained_for_a_model_with_other_kinds_of_state(run, out, tm
     with inprocess_server(model, out, width=3, context_length=64) as served:
         answer = served.client.generate("Question", max_tokens=9, ignore_eos=True)
     assert answer.spec_num_proposed_drafts > 0
+
+
+def test_a_gguf_target_is_named_by_its_path(run, out, tmp_path):
+    file = write_llama(tmp_path / "target.gguf")
+    run("--model", file, "--kind", "dspark")
+    verifier = json.loads((out / "config.json").read_text())["speculators_config"]["verifier"]
+    assert verifier == {"name_or_path": str(file), "architectures": ["LlamaForCausalLM"]}

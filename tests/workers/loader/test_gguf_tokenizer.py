@@ -110,7 +110,7 @@ def test_byte_level_ids_are_those_of_transformers(tmp_path, pre, original):
         ("smollm2", {"pre": "smollm"}),
         ("llama2", {}),
         ("metaspace", {"metaspace.prepend_scheme": "first"}),
-        pytest.param("granite", {"pre": "refact"}, marks=pytest.mark.full),
+        pytest.param("granite", {"pre": "gpt-2"}, marks=pytest.mark.full),
         pytest.param(
             "smollm3", {"pre": "llama-bpe", "add_bos_token": False}, marks=pytest.mark.full
         ),
@@ -291,13 +291,14 @@ def vocabulary_file(peers, name):
     return next(peers.llama.glob(f"*/vendor/llama.cpp/models/ggml-vocab-{name}.gguf"))
 
 
-def assert_same_as_llama_cpp(peers, file):
+def assert_same_as_llama_cpp(peers, file, without=""):
     search = f"{peers.llama_program('llama-tokenize').parent}{os.pathsep}{os.environ['PATH']}"
     if not (program := shutil.which("llama-tokenize", path=search)):
         pytest.skip("llama-tokenize has not been built")
     folder, _ = read_text_settings(file.name, read_header(file).metadata, 10**6)
     # llama.cpp leaves out the NFC that Qwen's own tokenizer applies.
     text = unicodedata.normalize("NFC", "".join(mixed_texts(1500)) + Path(__file__).read_text())
+    text = text.replace(without, "")
     command = [program, "-m", file, "--stdin", "--ids", "--no-escape", "--log-disable"]
     theirs = json.loads(subprocess.check_output(command, input=text.encode()))
     tokenizer = read_tokenizer(folder)
@@ -327,7 +328,9 @@ def assert_same_as_llama_cpp(peers, file):
     ],
 )
 def test_real_vocabularies_give_the_ids_of_llama_tokenize(peers, name):
-    assert_same_as_llama_cpp(peers, vocabulary_file(peers, name))
+    # Unlike the originals, llama.cpp strips only ASCII spaces, and makes `</s>` a control token.
+    without = {"phi-3": "\xa0", "qwen35": "/s>"}.get(name, "")
+    assert_same_as_llama_cpp(peers, vocabulary_file(peers, name), without)
 
 
 @pytest.mark.full

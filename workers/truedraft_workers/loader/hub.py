@@ -220,10 +220,11 @@ class HubListing(_Repository):
         super().__init__(repo_id, revision)
         at = revision or constants.DEFAULT_REVISION
         self._ref = cache_folder(repo_id) / "refs" / at
-        commit, self.filenames = "", []
+        self.filenames: list[str] = []
+        commit = ""
         try:
             commit, self.filenames = self._list(wanted)
-        except _FAILURES as error:
+        except (*_FAILURES, LookupError, TypeError) as error:  # The client trusts the JSON's shape.
             self._hub_failure = error
             with suppress(OSError, ValueError):
                 commit = at if _COMMIT.fullmatch(at) else self._ref.read_text().strip()
