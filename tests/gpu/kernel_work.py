@@ -20,20 +20,20 @@ from truedraft_workers.selftest.run import CHECKS, check_ops, run_on_gpu
 BY_NAME = {check.name: check for check in CHECKS}
 
 
-def _traced_gpu():
+def traced_gpu():
     gpu = open_gpu()
     gpu.traces = True
     return gpu
 
 
-def _ops(gpu, dtype="auto"):
+def gpu_ops(gpu, dtype="auto"):
     from truedraft_workers.ops.gpu.ops import GpuOps
 
     return GpuOps(gpu, some_cores(1), dtype, SingleRank())
 
 
 def passes(name):
-    ((_, passed),) = check_ops(_traced_gpu(), [BY_NAME[name]])
+    ((_, passed),) = check_ops(traced_gpu(), [BY_NAME[name]])
     return passed
 
 
@@ -48,8 +48,8 @@ def passes_with_a_gain(gain):
 
 def misuse(kind):
     """Each is something that the plain interpreter would let pass."""
-    gpu, count = _traced_gpu(), Count(20)
-    ops = _ops(gpu)
+    gpu, count = traced_gpu(), Count(20)
+    ops = gpu_ops(gpu)
     x, rows = ops.allocate(count, 4), torch.arange(20, dtype=torch.int32)
     count.set(9)
     with ops.record() as program:
@@ -71,7 +71,7 @@ def misuse(kind):
 def copies_of_counts(counts):
     """How many rows each run of one program copies."""
     gpu, count = open_gpu(), Count(40)
-    ops = _ops(gpu)
+    ops = gpu_ops(gpu)
     x, out = Rows(gpu.place(torch.ones(40, 1)), count), ops.allocate(count, 1)
     with ops.record() as program:
         ops.select_rows(x, None, out)
@@ -87,7 +87,7 @@ def copies_of_counts(counts):
 def attends_alike_far_into_memory():
     """Rows and pages more than 2^31 elements from their starts. The rest is never touched."""
     gpu, outputs = open_gpu(), []
-    ops, inputs = _ops(gpu), torch.randn(3, 50, generator=torch.Generator().manual_seed(0))
+    ops, inputs = gpu_ops(gpu), torch.randn(3, 50, generator=torch.Generator().manual_seed(0))
     for stride, page in ((64, 1), (2**30 + 64, 2**22 + 1)):
         batch, feed = Batch(Limits(16, 1, 0, 2, page + 1)), Feed()
         feed.add_sequence([page], 0, [0] * 3)
@@ -200,7 +200,7 @@ def compile_checks(target, names, only=None):
     gpu = _Compiler(target, wanted)
     for name in names:
         run_on_gpu(gpu, BY_NAME[name])
-    ops, count = _ops(gpu), Count(1)
+    ops, count = gpu_ops(gpu), Count(1)
     ops.comm = _TwoRanks()
     count.set(1)
     with ops.record() as program:
@@ -212,7 +212,7 @@ def compile_checks(target, names, only=None):
 def binaries_of_norms(places):
     """For each offset and stride of the rows."""
     gpu, count = _Compiler("sm_80", bool), Count(1)
-    ops = _ops(gpu)
+    ops = gpu_ops(gpu)
     count.set(1)
     with ops.record() as program:
         for offset, stride in places:

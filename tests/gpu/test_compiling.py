@@ -31,6 +31,14 @@ def test_every_kernel_compiles(compiler, target):
     assert re.search("v_mfma" if target == "gfx942" else r"cp\.async.*mma\.sync", product, re.S)
 
 
+@pytest.mark.parametrize("target", sampled(work.TARGETS, "sm_80"))
+def test_half_blocks_of_codes_are_multiplied_as_integers_by_the_matrix_units(compiler, target):
+    (product,) = compiler(work.compile_checks, target, ["matmul, q2_k by int8"], ["matmul"])
+    assert_sound(target, [product])
+    integer_dot = r"v_mfma_i32\w+_i8" if target == "gfx942" else r"mma\.sync\S+\.s32\.s8\.s8"
+    assert re.search(integer_dot, product.assembly)
+
+
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("target", work.TARGETS)

@@ -4,9 +4,12 @@ import pytest
 
 from tests.gpu import kernel_work as work
 
-# Every kernel, and every format of weights and of caches.
+# Every kernel, every format of caches, and every kind of code, scale and offset of weights.
 SAMPLE = {
-    *(name for name in work.BY_NAME if "," not in name or name.startswith(("route", "matmul,"))),
+    *(name for name in work.BY_NAME if "," not in name or name.startswith("route")),
+    *(f"matmul, {name}" for name in ("bf16", "bf16 by bf16", "f16", "f32", "fp8", "int4", "q2_k")),
+    *(f"matmul, {name} by int8" for name in ("q5_1", "mxfp4", "ggml_nvfp4")),
+    "matmul, mixed formats",
     "matmul with add and swiglu, bf16 by bf16",
     "matmul_by_group, fp8",
     "expert_matmul and mix_experts, int8",
