@@ -2,22 +2,55 @@
 
 import importlib
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from tests.support.ranks import some_cores
+from truedraft_workers.config.model import Router
 from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.ops.gpu import kernels
 from truedraft_workers.ops.gpu.device import Gpu, measure_peaks, open_gpu
 from truedraft_workers.ops.operands import Count, KvPages, Rows
 from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.quantization.formats import FORMATS
+from truedraft_workers.quantization.packed import PackedMatrix
 from truedraft_workers.selftest.harness import Check
 from truedraft_workers.selftest.run import CHECKS, check_ops, run_on_gpu
 
-BY_NAME = {check.name: check for check in CHECKS}
+
+def _reordered(tester, name, groups, depth):
+    """A panel and an order of inputs for each group."""
+    panels = FORMATS[name].codec.example(32 * groups, depth, tester).contiguous()
+    orders = tester.normal(groups, depth).argsort().to(torch.int32)
+    return PackedMatrix(panels, None, depth, FORMATS[name], orders)
+
+
+def _groups(tester):
+    count, weight = tester.count(3), _reordered(tester, "q5_1", 3, 40)
+    with tester.run() as ops:
+        ops.matmul_by_group(tester.rows(count, 3 * 40), weight, 3, tester.rows(count, 3 * 20))
+
+
+def _experts(tester, experts=67):
+    """There are more than the staging kernel looks through at once, and most have no rows."""
+    count, logits = tester.count(5), tester.normal(5, experts)
+    logits[:2, -1], logits[2, 0] = 9, 9
+    gate, up, down = (_reordered(tester, name, experts, 40) for name in ("q4_1", "q6_k", "q8_0"))
+    with tester.run() as ops:
+        routes = ops.route(tester.rows(count, experts, logits), Router(experts, 2))
+        gated, inner, placed = (tester.rows(routes.pairs, width) for width in (20, 40, 20))
+        ops.expert_matmul(tester.rows(count, 40), replace(gate, rest=up), routes, gated, "swiglu")
+        ops.expert_matmul(inner, down, routes, placed)
+
+
+_IN_OWN_ORDERS = (
+    Check("matmul_by_group, each with its order of inputs", _groups, "auto"),
+    Check("expert_matmul and mix_experts, each with its order of inputs", _experts, "auto"),
+)
+BY_NAME = {check.name: check for check in (*CHECKS, *_IN_OWN_ORDERS)}
 
 
 def traced_gpu():

@@ -12,6 +12,7 @@ SAMPLE = {
     "matmul, mixed formats",
     "matmul with add and swiglu, bf16 by bf16",
     "matmul_by_group, fp8",
+    "matmul_by_group, each with its order of inputs",
     "expert_matmul and mix_experts, int8",
     "embed, int4",
     "rescore, int8",

@@ -1,14 +1,17 @@
-"""GGML's types against the `gguf` package, matrices in parts, and inputs in another order."""
+"""GGML's types against the `gguf` package, and matrices and a model that mix them."""
 
 import pytest
 import torch
 
 pytest.importorskip("gguf")
 
+from tests.gpu import model_work
 from tests.gpu import weight_work as work
 from tests.gpu.weight_work import DEPTH, OUTPUTS
-from tests.support.ggml import GGML_FORMATS, random_blocks
+from tests.support.coordinator import make_request
+from tests.support.ggml import GGML_FORMATS, ggml_type, random_blocks
 from tests.support.grid import sampled
+from tests.support.written_gguf import llama_tensors, write_llama
 from tests.workers.ops.harness import assert_close, normal, same_bytes
 from truedraft_workers.quantization.formats import FORMATS
 
@@ -42,12 +45,58 @@ def test_some_outputs_of_a_matrix_in_parts_are_those_of_each_part(device):
         assert same_bytes(some, alone[:, span.start : span.stop])
 
 
-@pytest.mark.parametrize("kind", sampled(["groups", "experts"], "groups"))
-def test_each_takes_its_inputs_in_its_own_order_as_on_the_cpu(device, kind):
-    assert device(work.follows_the_orders_of, kind)
-
-
 def test_weights_take_the_memory_that_they_take_on_the_cpu(interpreter):
     names = "q3_k", "q5_0", "iq2_xxs"
     panels = sum(2 * FORMATS[name].panel_bytes(DEPTH) for name in names)
     assert interpreter(work.device_bytes, names) == panels + FORMATS["iq2_xxs"].codec.grid.nbytes
+
+
+@pytest.fixture(scope="module")
+def mixed_model(tmp_path_factory):
+    """Its attention's input projections are in two parts, and so are its gate and up."""
+    hidden, head, inner = 256, 64, 96
+    matrices = {
+        "token_embd": ("q5_k", len(llama_tensors()["token_embd.weight"]), hidden),
+        "blk.0.attn_q": ("q4_k", hidden, hidden),
+        "blk.0.attn_k": ("q4_k", 2 * head, hidden),
+        "blk.0.attn_v": ("q6_k", 2 * head, hidden),
+        "blk.0.attn_output": ("iq2_xxs", hidden, hidden),
+        "blk.0.ffn_gate": ("q2_k", inner, hidden),
+        "blk.0.ffn_up": ("iq4_xs", inner, hidden),
+        "blk.0.ffn_down": ("q5_0", hidden, inner),
+    }
+    tensors = {name: torch.ones(hidden).numpy() for name in llama_tensors()}
+    for seed, (name, (kind, *shape)) in enumerate(matrices.items()):
+        rows, _ = random_blocks(kind, *shape, seed, peak=0.5)
+        tensors[f"{name}.weight"] = rows.numpy(), ggml_type(kind)
+    sizes = {
+        "llama.embedding_length": hidden,
+        "llama.feed_forward_length": inner,
+        "llama.attention.head_count": hidden // head,
+    }
+    return str(write_llama(tmp_path_factory.mktemp("gguf") / "a.gguf", sizes, tensors=tensors))
+
+
+REQUEST = make_request("sampled", (7, 8, 7, 8, 7), 4, temperature=5.0, seed=1)
+
+
+@pytest.mark.full
+def test_a_model_of_mixed_types_has_the_cpu_s_logits(device, mixed_model):
+    ours, cpu = (
+        device(model_work.generate, mixed_model, [REQUEST], dtype="float32", **options)
+        for options in ({}, {"device": "cpu"})
+    )
+    assert ours.tokens == cpu.tokens
+    for own, theirs in zip(ours.traces[0], cpu.traces[0], strict=True):
+        assert own.top_logits == pytest.approx(theirs.top_logits, abs=1e-3)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_a_drafter_and_two_ranks_change_no_byte_of_it(interpreter, mixed_model):
+    plain = interpreter(model_work.generate, mixed_model, [REQUEST], checked=True)
+    options = {"draft": mixed_model, "width": 2, "tp": 2}
+    drafted = interpreter(model_work.generate, mixed_model, [REQUEST], **options)
+    assert drafted.answers == plain.answers and drafted.accepted > 0
+    planned, allocated = interpreter(model_work.planned_and_allocated, mixed_model)
+    assert allocated <= planned
