@@ -41,8 +41,17 @@ def coding_of(format: WeightFormat) -> Coding | None:
         return None
     low_values, high_values = np.array(row.values, np.int8).view(np.int64).tolist()
     return Coding(
-        *(row.bits, row.zero, row.group, row.parts),
-        *(row.scale, row.unit, row.subscale, row.offset, row.levels, low_values, high_values),
+        bits=row.bits,
+        zero=row.zero,
+        group=row.group,
+        parts=row.parts,
+        scale=row.scale,
+        unit=row.unit,
+        subscale=row.subscale,
+        offset=row.offset,
+        levels=row.levels,
+        low_values=low_values,
+        high_values=high_values,
         header_bytes=row.header_bytes,
         code_bytes=row.panel_bytes(1) - row.header_bytes,
     )
