@@ -7,7 +7,7 @@ from tests.gpu import kernel_work as work
 # Every kernel, every format of caches, and every kind of code, scale and offset of weights.
 SAMPLE = {
     *(name for name in work.BY_NAME if "," not in name or name.startswith("route")),
-    *(f"matmul, {name}" for name in ("bf16", "bf16 by bf16", "f16", "f32", "fp8", "int4", "q2_k")),
+    *(f"matmul, {name}" for name in ("bf16", "bf16 by bf16", "f16", "fp8", "int4", "q2_k")),
     *(f"matmul, {name} by int8" for name in ("q5_1", "mxfp4", "ggml_nvfp4")),
     "matmul, mixed formats",
     "matmul with add and swiglu, bf16 by bf16",

@@ -27,7 +27,8 @@ def test_a_type_has_the_values_of_the_gguf_package(device, name):
         assert_close(product, X.double() @ weight.double().T, within)
 
 
-@pytest.mark.parametrize("dtype", sampled(["auto", "float32"], "auto"))
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
 def test_a_row_has_the_same_bytes_in_any_batch(device, dtype):
     x = normal(19, DEPTH, seed=1)
     together, apart = (

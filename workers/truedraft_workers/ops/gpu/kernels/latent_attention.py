@@ -8,6 +8,7 @@ as on the CPU.
 import triton.language as tl
 
 from truedraft_workers.ops.gpu.kernels.attention import TILE_HEADS
+from truedraft_workers.ops.gpu.kernels.codes import DEPTH
 from truedraft_workers.ops.gpu.kernels.common import (
     INFINITY,
     PAGE_TOKENS,
@@ -29,7 +30,7 @@ from truedraft_workers.ops.gpu.kernels.common import (
     weigh,
     window_of,
 )
-from truedraft_workers.ops.gpu.kernels.matmul import BLOCKS_AT_ONCE, DEPTH
+from truedraft_workers.ops.gpu.kernels.matmul import BLOCKS_AT_ONCE
 from truedraft_workers.ops.gpu.kernels.sampling import SCORES_AT_ONCE, find_cutoff, survivors
 
 COMPRESSED_AT_ONCE = tl.constexpr(32)
