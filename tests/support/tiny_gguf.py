@@ -67,7 +67,10 @@ class TinyGguf:
     def write(self, file):
         writer = gguf.GGUFWriter(file, self.architecture)
         for key, value in self.metadata.items():
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            if type(value) is int:
+                writer.add_uint32(key, value)
+            else:
+                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, tensor in self.tensors.items():
             values, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=kind)

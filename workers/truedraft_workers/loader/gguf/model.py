@@ -54,7 +54,8 @@ _IGNORED = re.compile(
     r"|rope\.scaling\.(finetuned|original_context_length)"
 )
 _WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("attention.causal", "norm_top_k_prob", "ssm.v_head_reordered"), (True,)),
+    **dict.fromkeys(("attention.causal", "ssm.v_head_reordered"), (True,)),
+    **dict.fromkeys(("expert_weights_norm", "norm_top_k_prob"), (True,)),
     "hidden_activation": ("silu",),
     "rope.scaling.type": ("none", "linear"),
     **dict.fromkeys(("rope.scaling.factor", "rope.scale_linear"), (0, 1)),
@@ -76,9 +77,8 @@ def translate(metadata: Mapping[str, Any], tensors: Tensors) -> tuple[Fields, Te
     keys = {**_KEYS, **layout.keys}
     settings = {"model_type": model_type} | _settings(file, layout, keys)
     # A file of MTP blocks alone has the metadata of its model.
-    if not any(name.startswith("blk.0.") for name in tensors) and has_mtp_block(
-        tensors, file.layers
-    ):
+    has_layers = any(name.startswith("blk.0.") for name in tensors)
+    if not has_layers and has_mtp_block(tensors, file.layers):
         settings[WITHOUT_MODEL] = True
     fields = Fields(_HEADER, settings)
     with _errors_naming({ours: file.prefix + theirs for ours, theirs in keys.items()}):
@@ -132,9 +132,8 @@ def _settings(file: Metadata, layout: Gguf, keys: Mapping[str, str]) -> Settings
     """Keys that may be absent take llama.cpp's defaults, which are not those of transformers."""
     settings = layout.settings(file)
     for ours in ("hidden_size", "num_attention_heads"):
-        if ours not in settings:
-            settings[ours] = file.uniform(keys[ours])
-        Fields(_HEADER, {keys[ours]: settings[ours]}, file.prefix).integer(keys[ours])
+        value = settings[ours] if ours in settings else file.uniform(keys[ours])
+        settings[ours] = replace(file, values={keys[ours]: value}).integer(keys[ours])
     heads, kv_heads = settings["num_attention_heads"], keys["num_key_value_heads"]
     head_dim = file.integer(keys["head_dim"], settings["hidden_size"] // heads)
     rotated = file.integer(keys["partial_rotary_factor"], head_dim)
@@ -147,9 +146,8 @@ def _settings(file: Metadata, layout: Gguf, keys: Mapping[str, str]) -> Settings
         "vocab_size": _vocab_size(file),
         "tie_word_embeddings": LM_HEAD not in file.tensors,
     } | settings
-    return {
-        ours: file.uniform(key) for ours, key in keys.items() if ours not in settings
-    } | settings
+    copied = {ours: file.uniform(key) for ours, key in keys.items() if ours not in settings}
+    return settings | copied
 
 
 def _vocab_size(file: Metadata) -> int:
