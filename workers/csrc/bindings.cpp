@@ -97,6 +97,7 @@ void bind_formats(nb::module_& module) {
           "values",
           [](const Coding& self) { return std::vector<int>(self.values, self.values + 16); })
       .def_prop_ro("header_bytes", header_bytes)
+      .def_prop_ro("sums_by_group", sums_by_group)
       .def("panel_bytes", panel_bytes);
   module.def("coding", [](Format format) -> std::optional<Coding> {
     if (!is_coded(format)) return std::nullopt;

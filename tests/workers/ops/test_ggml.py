@@ -85,7 +85,6 @@ def test_a_product_is_right_and_has_the_same_bytes_on_any_kernel_set_and_in_any_
 
 @pytest.mark.parametrize("name", [name for name in GGML_FORMATS if name != "ggml_nvfp4"])
 def test_the_largest_codes_do_not_overflow(name):
-    """Each row repeats its most extreme block, with every code set to the extreme one."""
     shard, _, rows = matrix_of(name, 256)
     codec = FORMATS[name].codec
     fields = codec.fields(QuantizedRows(rows))

@@ -20,7 +20,7 @@ void multiply_floats(const Op& op, const Worker& worker) {
 template <class Op>
 void multiply_codes(const Op& op, const Worker& worker) {
   const TileScope scope;
-  multiply_integers<IntegerProduct<IntegerTiles, kTileHeight>>(op, worker);
+  multiply_integers<IntegerTiles>(op, worker);
 }
 
 }  // namespace

@@ -8,8 +8,7 @@
 
 #include <immintrin.h>
 
-#include "kernels/float_tile.h"
-#include "kernels/quantized_tile.h"
+#include "kernels/coded_products.h"
 
 namespace truedraft {
 namespace {
@@ -115,53 +114,42 @@ struct Bf16Tiles {
 };
 
 // Tiles form each part's integer sums, which are exact, so the bits are those of class `fma`.
-template <class Block>
-class IntegerTiles {
+class IntegerTiles : public IntegerActivations {
  public:
-  static constexpr int kSweeps = 1;
+  static constexpr int kTileRows = kTileHeight;
 
-  static void multiply(const QuantizedBlock* x, int rows, const std::byte* piece, int blocks,
-                       const uint32_t* grid, float* sums, Lookahead& ahead) {
-    TileScope::shape(rows, kPartDepth);
-    for (int first = 0; first < blocks; first += kBatch, x += kBatch * rows) {
-      const int count = min(kBatch, blocks - first);
-      alignas(64) Codes codes[kBatch];
-      alignas(64) Dots dots[kBatch];
+  explicit IntegerTiles(const Packed& weight)
+      : IntegerActivations(weight),
+        scale_(for_coding(weight.format, []<Coding C>() -> Scale { return scale<dot_kind(C)>; })) {}
+
+  static constexpr int sweeps(int) { return 1; }
+
+  void multiply(const Staged* x, int rows, const std::byte* piece, int blocks, bool fresh,
+                float* sums, Lookahead& ahead) const {
+    TileScope::shape(rows, kBlockDepth / coding_.parts);
+    if (fresh) __builtin_memset(sums, 0, rows * kSumsStride);
+    // A tile's store is slow to reach a vector's load, so a group is stored before any load.
+    for_unpacked(piece, blocks, [&](int first, const Unpacked* unpacked, int count) {
+      alignas(64) Dots dots[kGroupBlocks];
+      finish_stores(unpacked);
       for (int i = 0; i < count; ++i) {
-        ahead.fetch<panel_bytes(C, C.group) / C.group>();
-        unpack(Block(piece, first + i, grid), codes[i]);
+        ahead.fetch<kBlockDepth * kPanelColumns>();
+        sum_block(x + (first + i) * rows, unpacked[i], dots[i]);
       }
-      finish_stores(codes);
-      for (int i = 0; i < count; ++i) sum_block(x + i * rows, codes[i], dots[i]);
-      for (int i = 0; i < count; ++i) {
-        scale_block(x + i * rows, rows, Block(piece, first + i, grid), dots[i], sums);
-      }
-    }
+      scale_(x + first * rows, rows, unpacked, count, dots, sums);
+    });
   }
 
  private:
-  static constexpr Coding C = Block::kCoding;
-  static constexpr int kPartDepth = kBlockDepth / C.parts;
-  // A tile's store is slow to reach a vector's load, so several blocks are stored before any load.
-  static constexpr int kBatch = 4;
+  using Dots = int32_t[2][kTileHeight][kPanelColumns];
+  using Scale = void (*)(const Staged*, int, const Unpacked*, int, const Dots*, float*);
 
-  using Codes = uint32_t[kQuads][kPanelColumns];
-  using Dots = int32_t[C.parts][kTileHeight][kPanelColumns];
-
-  static INLINED void unpack(const Block& block, Codes& codes) {
-    for (int column = 0; column < kPanelColumns; column += kLanes) {
-      Bits quads[kQuads];
-      block.read_quads(column, quads);
-      UNROLLED for (int quad = 0; quad < kQuads; ++quad) store(codes[quad] + column, quads[quad]);
-    }
-  }
-
-  static INLINED void sum_block(const QuantizedBlock* x, const Codes& codes, Dots& dots) {
-    UNROLLED for (int part = 0; part < C.parts; ++part) {
-      const uint32_t* quads = codes[part * kQuads / C.parts];
+  INLINED void sum_block(const Staged* x, const Unpacked& block, Dots& dots) const {
+    for (int part = 0; part < coding_.parts; ++part) {
+      const uint32_t* quads = block.quads[part * kQuads / 2];
       _tile_zero(0);
       _tile_zero(1);
-      _tile_loadd(4, x->values + part * kPartDepth, sizeof *x);
+      _tile_loadd(4, x->values + part * kBlockDepth / 2, sizeof(Staged));
       _tile_loadd(6, quads, kWordRowBytes);
       _tile_dpbsud(0, 4, 6);
       _tile_loadd(7, quads + kPanelColumns / 2, kWordRowBytes);
@@ -171,20 +159,37 @@ class IntegerTiles {
     }
   }
 
-  static INLINED void scale_block(const QuantizedBlock* x, int rows, const Block& block,
-                                  const Dots& dots, float* sums) {
-    for (int column = 0; column < kPanelColumns; column += kLanes) {
-      BlockScales<Block> factors;
-      factors.read(block, column);
-      for (int row = 0; row < rows; ++row) {
-        Ints own[C.parts];
-        UNROLLED for (int part = 0; part < C.parts; ++part) {
-          own[part] = load<Ints>(dots[part][row] + column) + x[row].starts[part];
+  template <DotKind K>
+  static void scale(const Staged* x, int rows, const Unpacked* blocks, int count, const Dots* dots,
+                    float* sums) {
+    for (int row = 0; row < rows; ++row, ++x, sums += kPanelColumns) {
+      for (int column = 0; column < kPanelColumns; column += kLanes) {
+        auto dot = [&](int i, int part) {
+          return load<Ints>(dots[i][part][row] + column) + x[i * rows].starts[part];
+        };
+        Vec sum = load(sums + column);
+        if constexpr (K.by_group) {
+          Ints total = {};
+          for (int i = 0; i < count; ++i) {
+            UNROLLED for (int part = 0; part < K.parts; ++part) {
+              total += dot(i, part) * blocks[i].multiplier(part, column);
+            }
+          }
+          sum = add_group(sum, total, blocks[0], column, x[0]);
         }
-        factors.add_block(own, x[row], sums + row * kPanelColumns + column);
+        for (int i = 0; i < count; ++i) {
+          if constexpr (!K.by_group) {
+            sum = add_block<K>(sum, dot(i, 0), dot(i, K.parts - 1), blocks[i], column, x[i * rows]);
+          } else if constexpr (K.has_offsets) {
+            sum = add_offsets<K>(sum, blocks[i], column, x[i * rows]);
+          }
+        }
+        store(sums + column, sum);
       }
     }
   }
+
+  const Scale scale_;
 };
 
 }  // namespace

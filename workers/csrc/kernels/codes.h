@@ -34,68 +34,40 @@ INLINED Vec from_e4m3(Bits bytes) {
 template <Coding C>
 class CodedBlock {
  public:
-  static constexpr Coding kCoding = C;
-  static constexpr bool kHasTable = C.levels == Coding::table || C.levels == Coding::grid;
-  static constexpr int kHighestCode = kHasTable ? min(2 * C.zero, 255) : (1 << C.bits) - 1;
-
-  // `group` is where a group starts, and `block` counts from there.
-  INLINED CodedBlock(const std::byte* group, int block, const uint32_t* grid)
-      : header_(group + block / C.group * panel_bytes(C, C.group)),
-        codes_(header_ + header_bytes(C) + block % C.group * code_bytes(C)),
-        first_part_(block % C.group * C.parts),
+  INLINED CodedBlock(const std::byte* group, unsigned block_in_group, const uint32_t* grid)
+      : header_(group),
+        codes_(header_ + header_bytes(C) + block_in_group * code_bytes(C)),
+        first_part_(block_in_group * C.parts),
         grid_(grid) {}
 
   // Each lane has four levels plus the zero, a byte each.
-  INLINED void read_quads(int column, Bits (&quads)[kQuads]) const {
+  INLINED Bits quad(int quad, int column) const {
     const std::byte* words = codes_ + 4 * column;
-    UNROLLED for (int quad = 0; quad < kQuads; quad += 2) {
-      if constexpr (C.bits == 8) {
-        quads[quad] = load<Bits>(words + quad * kWordRowBytes);
-        quads[quad + 1] = load<Bits>(words + (quad + 1) * kWordRowBytes);
-      } else {
-        const Bits nibbles = nibbles_at(column, quad / 2);
-        UNROLLED for (int odd = 0; odd < 2; ++odd) {
-          Bits codes = nibbles >> 4 * odd & 0x0F0F0F0Fu;
-          if constexpr (C.bits > 4) {
-            codes |= field<C.bits - 4, 0x01010101u>(words + 4 * kWordRowBytes, quad + odd, 4);
-          }
-          quads[quad + odd] = kHasTable ? look_up(kTable.codes, codes) : codes;
-        }
-      }
+    if constexpr (C.bits == 8) return load<Bits>(words + quad * kWordRowBytes);
+    Bits codes = nibbles_at(column, quad / 2) >> quad % 2 * 4 & 0x0F0F0F0Fu;
+    if constexpr (C.bits == 5 || C.bits == 6) {
+      codes |= field<C.bits - 4, 0x01010101u>(words + 4 * kWordRowBytes, quad, 4);
     }
+    return C.levels == Coding::linear ? codes : look_up(kTable.codes, codes);
   }
 
+  // A subscale that is a whole number is left to `multiplier`.
   INLINED Vec scale(int part, int column) const {
     const Vec scale = C.unit == 1 ? factor(0, column) : factor(0, column) * C.unit;
-    return C.subscale == Coding::none ? scale : scale * subscale(part, 0, column);
+    if constexpr (C.subscale != Coding::e4m3) return scale;
+    const std::byte* row = header_ + subscales_start(C) + (first_part_ + part) * kPanelColumns;
+    return scale * from_f16(halves_from_int8(row + column) << 7);
   }
+
+  INLINED Ints multiplier(int part, int column) const { return subscale(part, 0, column); }
 
   INLINED Vec offset(int part, int column) const {
     if constexpr (C.offset == Coding::zero_point) {
       return -scale(part, column) * from_int8(header_ + scale_bytes(C) + column);
     }
     const Vec minimum = factor(1, column);
-    return C.subscale == Coding::none ? minimum : minimum * subscale(part, 1, column);
-  }
-
-  // Writes the weights of these columns into [depth][32] floats.
-  void dequantize(int column, float* weights) const {
-    Bits quads[kQuads];
-    read_quads(column, quads);
-    for (int part = 0, quad = 0; part < C.parts; ++part) {
-      const Vec scales = scale(part, column);
-      const Vec offsets = C.offset == Coding::symmetric ? Vec{} : offset(part, column);
-      for (; quad < (part + 1) * kQuads / C.parts; ++quad) {
-        UNROLLED for (int i = 0; i < 4; ++i) {
-          const Bits code = quads[quad] >> 8 * i & 0xFFu;
-          const Vec level = C.levels == Coding::floating
-                                ? from_e4m3(code)
-                                : __builtin_convertvector((Ints)code - C.zero, Vec);
-          store(weights + (4 * quad + i) * kPanelColumns + column,
-                C.offset == Coding::symmetric ? level * scales : level * scales + offsets);
-        }
-      }
-    }
+    if constexpr (C.subscale == Coding::none) return minimum;
+    return minimum * __builtin_convertvector(subscale(part, 1, column), Vec);
   }
 
  private:
@@ -134,14 +106,11 @@ class CodedBlock {
     return low | field<1, kNibbles>(words + code_bytes(C) - kWordRowBytes, 2 * pair, 2);
   }
 
+  // On Zen 3 this takes half as long as `vpgatherdd`.
   static INLINED Bits gather(const uint32_t* grid, const uint8_t* indices) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    return (Bits)_mm256_i32gather_epi32((const int*)grid, (__m256i)from_uint8(indices), 4);
-#else
     Bits words;
     UNROLLED for (int lane = 0; lane < kLanes; ++lane) words[lane] = grid[indices[lane]];
     return words;
-#endif
   }
 
   INLINED Vec factor(int nth, int column) const {
@@ -152,16 +121,12 @@ class CodedBlock {
     return (Vec)(from_uint8(at) << 23);
   }
 
-  INLINED Vec subscale(int part, int nth, int column) const {
+  INLINED Ints subscale(int part, int nth, int column) const {
     const int row = (first_part_ + part) * subscales_per_part(C) + nth;
     const std::byte* rows = header_ + subscales_start(C) + column;
-    if constexpr (C.subscale == Coding::byte) return from_int8(rows + row * kPanelColumns);
-    if constexpr (C.subscale == Coding::e4m3) {
-      return from_f16(halves_from_int8(rows + row * kPanelColumns) << 7);
-    }
+    if constexpr (!has_nibbles(C)) return ints_from_int8(rows + row * kPanelColumns);
     const Bits nibbles = from_uint8(rows + row / 2 * kPanelColumns) >> row % 2 * 4 & 15u;
-    return __builtin_convertvector((Ints)(C.subscale == Coding::odd ? 2 * nibbles + 1 : nibbles),
-                                   Vec);
+    return (Ints)(C.subscale == Coding::odd ? 2 * nibbles + 1 : nibbles);
   }
 
   const std::byte* const header_;
@@ -170,28 +135,110 @@ class CodedBlock {
   const uint32_t* const grid_;
 };
 
-// Returns `choose.operator()<CodedBlock<...>>()` for a coded format.
+// The blocks from the start of a group on. `near` is for those within that group.
+template <Coding C>
+struct CodedBlocks {
+  static constexpr int kBytes = panel_bytes(C, C.group) / C.group;
+
+  const std::byte* start;
+  const uint32_t* grid;
+
+  INLINED CodedBlocks from(unsigned first) const {
+    return {start + first / C.group * panel_bytes(C, C.group), grid};
+  }
+  INLINED CodedBlock<C> near(unsigned index) const { return {start, index, grid}; }
+  INLINED CodedBlock<C> operator()(unsigned index) const {
+    return from(index).near(index % C.group);
+  }
+};
+
+// A block in the one layout to which every coding unpacks.
+struct alignas(kLineBytes) Unpacked {
+  uint32_t quads[kQuads][kPanelColumns];
+  float scales[2][kPanelColumns];
+  int32_t multipliers[2][kPanelColumns];
+  float offsets[2][kPanelColumns];
+
+  INLINED Bits quad(int quad, int column) const { return load<Bits>(quads[quad] + column); }
+  INLINED Vec scale(int part, int column) const { return load(scales[part] + column); }
+  INLINED Ints multiplier(int part, int column) const {
+    return load<Ints>(multipliers[part] + column);
+  }
+  INLINED Vec offset(int part, int column) const { return load(offsets[part] + column); }
+
+  // Writes the weights of a vector of columns into [depth][32] floats.
+  void dequantize(const Coding& coding, int column, float* weights) const {
+    for (int index = 0; index < kQuads; ++index) {
+      const int part = index * coding.parts / kQuads;
+      const Vec factor =
+          sums_by_group(coding)
+              ? scale(0, column) * __builtin_convertvector(multiplier(part, column), Vec)
+              : scale(part, column);
+      UNROLLED for (int i = 0; i < 4; ++i) {
+        const Bits code = quad(index, column) >> 8 * i & 0xFFu;
+        Vec weight = coding.levels == Coding::floating
+                         ? from_e4m3(code)
+                         : __builtin_convertvector((Ints)code - coding.zero, Vec);
+        weight *= factor;
+        if (coding.offset != Coding::symmetric) weight += offset(part, column);
+        store(weights + (4 * index + i) * kPanelColumns + column, weight);
+      }
+    }
+  }
+};
+
+struct UnpackedBlocks {
+  // At least two tiles share the fetching of blocks that are any larger.
+  static constexpr int kBytes = 512;
+
+  const Unpacked* start;
+
+  INLINED UnpackedBlocks from(int first) const { return {start + first}; }
+  INLINED const Unpacked& near(int index) const { return start[index]; }
+  INLINED const Unpacked& operator()(int index) const { return start[index]; }
+};
+
+// `blocks` count from `group`, where a group starts. `columns` are whole vectors.
+template <Coding C>
+void unpack(const std::byte* group, Span blocks, Span columns, const uint32_t* grid,
+            Unpacked* __restrict out) {
+  for (int index = blocks.begin; index < blocks.end; ++index, ++out) {
+    const CodedBlock<C> block = CodedBlocks<C>{group, grid}(index);
+    _Pragma("GCC unroll 1") for (int column = columns.begin; column < columns.end;
+                                 column += kLanes) {
+      UNROLLED for (int quad = 0; quad < kQuads; ++quad) {
+        store(out->quads[quad] + column, block.quad(quad, column));
+      }
+      UNROLLED for (int part = 0; part < C.parts; ++part) {
+        if (part == 0 || !sums_by_group(C)) {
+          store(out->scales[part] + column, block.scale(part, column));
+        }
+        if constexpr (sums_by_group(C)) {
+          store(out->multipliers[part] + column, block.multiplier(part, column));
+        }
+        if constexpr (C.offset != Coding::symmetric) {
+          store(out->offsets[part] + column, block.offset(part, column));
+        }
+      }
+    }
+  }
+}
+
+constexpr const Coding& coding_of(Format format) { return kCodings[coding_index(format)].coding; }
+
+// Returns `choose.operator()<C>()` for the coding of a format.
 template <int Index = 0, class Choose>
 INLINED auto for_coding(Format format, Choose choose) {
   if constexpr (Index + 1 < kCodingCount) {
     if (coding_index(format) != Index) return for_coding<Index + 1>(format, choose);
   }
-  return choose.template operator()<CodedBlock<kCodings[Index].coding>>();
+  return choose.template operator()<kCodings[Index].coding>();
 }
 
-// Writes some columns of a block into [depth][32] floats. `block` counts from `group`.
-using Dequantizer = void (*)(const std::byte* group, int block, const uint32_t* grid, Span columns,
-                             float* weights);
+using Unpacker = void (*)(const std::byte*, Span, Span, const uint32_t*, Unpacked*);
 
-inline Dequantizer dequantizer_of(Format format) {
-  return for_coding(format, []<class Block>() -> Dequantizer {
-    return [](const std::byte* group, int block, const uint32_t* grid, Span columns, float* out) {
-      const Block coded(group, block, grid);
-      for (int column = columns.begin; column < columns.end; column += kLanes) {
-        coded.dequantize(column, out);
-      }
-    };
-  });
+inline Unpacker unpacker_of(Format format) {
+  return for_coding(format, []<Coding C>() -> Unpacker { return unpack<C>; });
 }
 
 }  // namespace

@@ -93,6 +93,11 @@ struct UniformProduct : Loop {
     return kPanelColumns / kLanes / Loop::tile_vectors(rows);
   }
 
+  static INLINED void stage(typename Loop::Staged* to, int, const float* x, int count, int,
+                            bool rounded) {
+    Loop::stage(*to, x, count, rounded);
+  }
+
   static INLINED void multiply(const typename Loop::Staged* x, int rows, const std::byte* piece,
                                int blocks, bool fresh, float* sums, Lookahead& ahead) {
     if constexpr (requires { &Loop::multiply; }) {
@@ -152,6 +157,8 @@ struct FloatLoop {
     }
   }
 };
+
+using F32Loop = FloatLoop<Widening<Reader<Format::f32>>>;
 
 }  // namespace
 }  // namespace truedraft

@@ -17,8 +17,7 @@ class GroupedMultiplication {
     const int units = op_.all.weight.panels / op_.groups / panels_per_unit(op_.all);
     int64_t total = 0;
     for_groups([&](const Multiplication<Product>& product, Span rows) {
-      product.stage(worker_.share(op_.all.weight.blocks),
-                    op_.picks ? op_.picks + rows.begin : nullptr);
+      product.stage(true, op_.picks ? op_.picks + rows.begin : nullptr);
       total += units * unit_cost(rows);
     });
     worker_.sync();

@@ -29,9 +29,9 @@ namespace truedraft {
 extern const KernelSet KERNEL_SET = {
     .name = NAME_OF(KERNEL_SET),
     .matmul = multiply_floats,
-    .quantized_matmul = multiply_integers<IntegerProduct<>>,
+    .quantized_matmul = multiply_integers<IntegerProduct>,
     .grouped_matmul = multiply_floats,
-    .quantized_grouped_matmul = multiply_integers<IntegerProduct<>>,
+    .quantized_grouped_matmul = multiply_integers<IntegerProduct>,
     .route = route,
     .mix_experts = mix_experts,
     .quantize = quantize,

@@ -29,7 +29,7 @@ struct Lookahead {
     return line;
   }
 
-  // Goes on by a block, of which this call is to fetch about `Bytes`.
+  // Goes on by a step, which is at most about `Bytes` over all runs.
   template <int Bytes>
   INLINED void fetch() {
     const std::byte* line = advance();

@@ -9,8 +9,8 @@ namespace {
 
 constexpr int panels_per_unit(const Matmul& op) { return op.epilogue == Epilogue::swiglu ? 2 : 1; }
 
-// A `Product` stages a row's block of activations, and multiplies a tile of rows by a piece of a
-// panel. A piece is whole groups of blocks.
+// A `Product` stages a row's activations for a group of blocks, and multiplies a tile of rows by a
+// piece of a panel. A piece is whole groups of blocks.
 template <class Product>
 class Multiplication {
  public:
@@ -34,26 +34,30 @@ class Multiplication {
     // A few rows are cheaper for each thread to stage for itself than to share.
     const bool shared = staged_bytes_ > kPrivateStagingBytes;
     if (!shared) staged_ = reinterpret_cast<Staged*>(worker_.scratch + kSumsBytes);
-    stage(shared ? worker_.share(blocks_) : Span{0, blocks_}, nullptr);
+    stage(shared, nullptr);
     if (shared) worker_.sync();
     produce(worker_.share(op_.weight.panels / panels_per_unit(op_)));
   }
 
   // Rounds the activations, or the rows of them that `picks` names, and lays them out as
-  // [tile][block][row].
-  void stage(Span blocks, const int32_t* picks) const {
+  // [tile][block][row]. If they are `shared`, this thread does its share.
+  void stage(bool shared, const int32_t* picks) const {
+    const Span groups = shared ? worker_.share(groups_) : Span{0, groups_};
     for (int tile = 0; tile < tiles_; ++tile) {
-      const Span rows{first_row(tile), first_row(tile + 1)};
-      Staged* to = staged_at(tile, blocks.begin);
-      for (int block = blocks.begin; block < blocks.end; ++block) {
-        for (int row = rows.begin; row < rows.end; ++row) {
-          const int k = block * kBlockDepth, count = min(op_.x.columns - k, kBlockDepth);
+      const int first = first_row(tile), rows = first_row(tile + 1) - first;
+      for (int group = groups.begin; group < groups.end; ++group) {
+        const int block = group * product_.group_blocks(), k = block * kBlockDepth;
+        const int blocks = min(product_.group_blocks(), blocks_ - block);
+        const int count = min(op_.x.columns - k, blocks * kBlockDepth);
+        Staged* to = staged_at(tile, block);
+        for (int row = first; row < first + rows; ++row) {
           const float* from = row_of(op_.x, picks ? picks[row] : row);
-          float gathered[kBlockDepth];
+          float gathered[kGroupBlocks * kBlockDepth];
           if (const int32_t* inputs = op_.weight.inputs) {
             for (int i = 0; i < count; ++i) gathered[i] = from[inputs[k + i]];
           }
-          product_.stage(*to++, op_.weight.inputs ? gathered : from + k, count, op_.round_to_bf16);
+          from = op_.weight.inputs ? gathered : from + k;
+          product_.stage(to++, rows, from, count, blocks, op_.round_to_bf16);
         }
       }
     }
@@ -128,7 +132,7 @@ class Multiplication {
   Lookahead lookahead(Span band, int piece, int next_panel, int next_piece) const {
     const int next_blocks = first_block(next_piece + 1) - first_block(next_piece);
     const int64_t run_bytes = product_.bytes_of(next_blocks) / Lookahead::kRuns;
-    const int sweeps = (band.end - band.begin) * Product::sweeps(rows_ / tiles_);
+    const int sweeps = (band.end - band.begin) * product_.sweeps(rows_ / tiles_);
     const int steps = sweeps * (first_block(piece + 1) - first_block(piece));
     return {weights_at(next_panel, first_block(next_piece)), run_bytes, 0,
             (run_bytes << Lookahead::kFractionBits) / steps};

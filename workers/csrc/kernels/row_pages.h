@@ -1,7 +1,7 @@
 // Finding, writing and reading the vectors that a sequence has cached.
 #pragma once
 
-#include "kernels/quantized_tile.h"
+#include "kernels/integer_dot.h"
 
 namespace truedraft {
 namespace {
@@ -22,7 +22,7 @@ inline void write_entry(const RowPages& cache, const float* x, std::byte* to) {
   if (cache.format == Format::int8) {
     for (int i = 0; i < width; i += kBlockDepth) {
       QuantizedBlock block;
-      block.set(x + i, cache.width - i, 0, 1);
+      block.set(x + i, cache.width - i, peak_of(x + i, min(cache.width - i, kBlockDepth)));
       __builtin_memcpy(to + i, block.values, kBlockDepth);
       store(to + width + i / kBlockDepth * 4, block.scale);
     }

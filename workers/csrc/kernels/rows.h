@@ -21,14 +21,18 @@ void read_column(const Packed& table, int column, int depth, float scale, float*
 }
 
 void decode_column(const Packed& table, int column, int depth, float scale, float* out) {
-  const Dequantizer dequantize = dequantizer_of(table.format);
-  const int64_t bytes = panel_bytes(kCodings[coding_index(table.format)].coding, table.blocks);
+  const Coding& coding = coding_of(table.format);
+  const Unpacker unpack = unpacker_of(table.format);
+  const int64_t bytes = panel_bytes(coding, table.blocks);
   const std::byte* panel = table.data + column / kPanelColumns * bytes;
   const int own = column % kPanelColumns, first = own - own % kLanes;
   float weights[kBlockDepth][kPanelColumns];
   for (int k = 0; k < depth; ++k) {
     if (k % kBlockDepth == 0) {
-      dequantize(panel, k / kBlockDepth, table.grid, {first, first + kLanes}, weights[0]);
+      const int block = k / kBlockDepth;
+      Unpacked unpacked;
+      unpack(panel, {block, block + 1}, {first, first + kLanes}, table.grid, &unpacked);
+      unpacked.dequantize(coding, first, weights[0]);
     }
     out[k] = weights[k % kBlockDepth][own] * scale;
   }

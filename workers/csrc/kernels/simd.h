@@ -177,7 +177,7 @@ INLINED int16x4_t widen_four(const void* bytes) {
 }
 #endif
 
-INLINED Vec from_int8(const void* from) {
+INLINED Ints ints_from_int8(const void* from) {
 #if defined(__AVX512F__)
   const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, load<__m128i>(from));
 #elif defined(__AVX2__)
@@ -187,7 +187,11 @@ INLINED Vec from_int8(const void* from) {
 #else
   const Ints wide = __builtin_convertvector(load<Bytes>(from), Ints);
 #endif
-  return __builtin_convertvector(wide, Vec);
+  return wide;
+}
+
+INLINED Vec from_int8(const void* from) {
+  return __builtin_convertvector(ints_from_int8(from), Vec);
 }
 
 INLINED Bits from_uint8(const void* from) {

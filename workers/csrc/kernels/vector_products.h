@@ -1,9 +1,9 @@
 // Which inner loop multiplies which format, in the kernel sets of class `fma`.
 #pragma once
 
-#include "kernels/float_tile.h"
+#include "kernels/coded_products.h"
+#include "kernels/fp8_tile.h"
 #include "kernels/grouped_matmul.h"
-#include "kernels/scaled_tile.h"
 
 namespace truedraft {
 namespace {

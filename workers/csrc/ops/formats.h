@@ -18,6 +18,7 @@ namespace truedraft {
 
 constexpr int kPanelColumns = 32;
 constexpr int kBlockDepth = 32;
+constexpr int kGroupBlocks = 8;  // The most, and what every coding with subscales has.
 
 // The rest of `kCodings` follow on from these.
 enum class Format { bf16, f16, f32, fp8, int8, int4 };
@@ -127,6 +128,12 @@ static constexpr int subscales_start(const Coding& c) {
 
 static constexpr int subscales_per_part(const Coding& c) {
   return c.subscale == Coding::none ? 0 : c.offset == Coding::minimum ? 2 : 1;
+}
+
+// With whole numbers for subscales, a group is summed as integers, and its activations share one
+// scale. Otherwise each block's do.
+static constexpr bool sums_by_group(const Coding& c) {
+  return c.subscale != Coding::none && c.subscale != Coding::e4m3;
 }
 
 static constexpr bool has_nibbles(const Coding& c) {

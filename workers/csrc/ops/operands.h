@@ -23,7 +23,7 @@ struct Rows {
 
 // Weights [columns, depth], zero-padded to whole panels and blocks. A panel is
 // [depth / 2][32][2] in bf16, [depth][32] in f16 and f32, and otherwise as in
-// `ops/formats.h` and `kernels/scaled_tile.h`.
+// `ops/formats.h` and `kernels/fp8_tile.h`.
 struct Packed {
   const std::byte* data;
   Format format;

@@ -1,14 +1,11 @@
-// The inner loops for quantized weights and fp32 activations. A weight is dequantized to fp32, and
+// The inner loop for block-scaled FP8 and fp32 activations. A weight is dequantized to fp32, and
 // the chain is that of any other floating-point product.
 #pragma once
 
 #include "kernels/float_tile.h"
-#include "kernels/quantized_tile.h"
 
 namespace truedraft {
 namespace {
-
-using F32Loop = FloatLoop<Widening<Reader<Format::f32>>>;
 
 // A block of a panel is a header, then e4m3 codes as [depth][32]. A scale covers at least 32
 // outputs, so a panel meets at most two.
@@ -60,42 +57,6 @@ struct Fp8Loop : F32Loop {
       line += kTurnBytes;
     }
   }
-};
-
-// Dequantizes each block once for all the rows of a tile.
-class DequantizedProduct : public CodedProduct {
- public:
-  using Staged = F32Loop::Staged;
-
-  static constexpr int kTileRows = 48;
-
-  explicit DequantizedProduct(const Packed& weight)
-      : CodedProduct(weight), dequantize_(dequantizer_of(weight.format)) {}
-
-  static constexpr int sweeps(int) { return 1; }
-
-  static INLINED void stage(Staged& to, const float* x, int count, bool) {
-    F32Loop::stage(to, x, count, false);
-  }
-
-  void multiply(const Staged* x, int rows, const std::byte* piece, int blocks, bool fresh,
-                float* sums, Lookahead& ahead) const {
-    alignas(kLineBytes) float weights[kBlockDepth * kPanelColumns];
-    const auto* block_of_floats = reinterpret_cast<const std::byte*>(weights);
-    Lookahead idle{block_of_floats, 0, 0, 0};
-    for (int block = 0; block < blocks; ++block, x += rows) {
-      ahead.fetch<kBlockDepth * kPanelColumns>();
-      dequantize_(piece, block, grid_, {0, kPanelColumns}, weights);
-      for (int row = 0; row < rows; row += F32Loop::kTileRows) {
-        UniformProduct<F32Loop>::multiply(x + row, min(rows - row, F32Loop::kTileRows),
-                                          block_of_floats, 1, fresh && block == 0,
-                                          sums + row * kPanelColumns, idle);
-      }
-    }
-  }
-
- private:
-  const Dequantizer dequantize_;
 };
 
 }  // namespace
