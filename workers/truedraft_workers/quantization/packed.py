@@ -130,7 +130,8 @@ def pack(
     different formats are widened to fp32, which holds them all exactly.
     """
     join = partial(pack, arena=arena, groups=groups, quantizer=quantizer)
-    formats = [shard.format.under(quantizer and quantizer.quantization) for shard in shards]
+    quantization = quantizer.quantization if quantizer else None
+    formats = [shard.format.under(quantization) for shard in shards]
     each, has_codes = len(shards) // groups, any(format.coding for format in formats)
     for index, shard in enumerate(shards):
         is_other = has_codes and formats[index] is not formats[0]

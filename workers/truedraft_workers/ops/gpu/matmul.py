@@ -156,6 +156,7 @@ class MatmulOps(GpuRecorder):
             *(x, picks, matrix.input_order, starts, 0 if starts is None else len(starts) - 1),
             *(matrix.depth, matrix.blocks, staged, scales, totals),
             PARTS=parts,
+            BY_GROUP=bool(coding and coding.sums_by_group),
         )
         return staged, scales, totals
 

@@ -130,11 +130,13 @@ def stage(
     staged_scales: tl.tensor,
     staged_totals: tl.tensor,
     PARTS: tl.constexpr,
+    BY_GROUP: tl.constexpr,
 ) -> None:
     """Rounds the activations, and lays them out as [rows, groups, blocks, 32].
 
     `orders` has the order of the inputs for each group, or with `starts` for each expert.
-    `staged_totals` gets the sum of each part of a block, which the weights' offsets multiply.
+    `staged_totals` gets the sum of each part of a block, which the weights' offsets multiply. With
+    `BY_GROUP`, the eight blocks of a program share one scale.
     """
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
     blocks = (tl.program_id(1) * BLOCKS_AT_ONCE + tl.arange(0, BLOCKS_AT_ONCE))[None, :, None]
@@ -154,7 +156,12 @@ def stage(
     places = (rows * tl.num_programs(2) + group) * panel_blocks + blocks
     mask = used & (blocks < panel_blocks)
     if staged_scales is not None:
-        values, scales = to_int8(values, 2)
+        if BY_GROUP:
+            codes, shared = to_int8(values.reshape(ROWS, 1, BLOCKS_AT_ONCE * DEPTH), 2)
+            values = codes.reshape(ROWS, BLOCKS_AT_ONCE, DEPTH)
+            scales = shared.broadcast_to(ROWS, BLOCKS_AT_ONCE, 1)
+        else:
+            values, scales = to_int8(values, 2)
         tl.store(staged_scales + places, scales, mask)
     elif staged.dtype.element_ty == tl.bfloat16:
         values = to_bf16(values)
