@@ -16,7 +16,6 @@ from tests.support.vocabularies import tokenizer_folder
 from tests.support.written_gguf import (
     byte_vocabulary,
     vocabulary_of,
-    write_gguf,
     write_llama,
 )
 from truedraft_cluster.frontend.chat_template import load_chat_tokenizer
@@ -292,13 +291,14 @@ def vocabulary_file(peers, name):
 
 
 def assert_same_as_llama_cpp(peers, file, without=""):
+    """`without` has characters to leave out of the text."""
     search = f"{peers.llama_program('llama-tokenize').parent}{os.pathsep}{os.environ['PATH']}"
     if not (program := shutil.which("llama-tokenize", path=search)):
         pytest.skip("llama-tokenize has not been built")
     folder, _ = read_text_settings(file.name, read_header(file).metadata, 10**6)
     # llama.cpp leaves out the NFC that Qwen's own tokenizer applies.
     text = unicodedata.normalize("NFC", "".join(mixed_texts(1500)) + Path(__file__).read_text())
-    text = text.replace(without, "")
+    text = text.translate(dict.fromkeys(map(ord, without)))
     command = [program, "-m", file, "--stdin", "--ids", "--no-escape", "--log-disable"]
     theirs = json.loads(subprocess.check_output(command, input=text.encode()))
     tokenizer = read_tokenizer(folder)
@@ -329,7 +329,7 @@ def assert_same_as_llama_cpp(peers, file, without=""):
 )
 def test_real_vocabularies_give_the_ids_of_llama_tokenize(peers, name):
     # Unlike the originals, llama.cpp strips only ASCII spaces, and makes `</s>` a control token.
-    without = {"phi-3": "\xa0", "qwen35": "/s>"}.get(name, "")
+    without = {"phi-3": "\xa0", "qwen35": "/"}.get(name, "")
     assert_same_as_llama_cpp(peers, vocabulary_file(peers, name), without)
 
 
@@ -344,6 +344,10 @@ def test_a_converted_model_gives_the_ids_of_llama_tokenize(peers):
 @pytest.mark.full
 @pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_every_split_gives_the_ids_of_llama_tokenize(peers, tmp_path, pre):
-    metadata = read_header(vocabulary_file(peers, "llama-bpe")).metadata
-    file = write_gguf(tmp_path / "a.gguf", metadata | {"tokenizer.ggml.pre": pre}, {})
-    assert_same_as_llama_cpp(peers, file)
+    old, new = (len(name).to_bytes(8, "little") + name.encode() for name in ("llama-bpe", pre))
+    before, key, after = vocabulary_file(peers, "llama-bpe").read_bytes().partition(b"ggml.pre")
+    (tmp_path / "a.gguf").write_bytes(before + key + after.replace(old, new, 1))
+    assert read_header(tmp_path / "a.gguf").metadata["tokenizer.ggml.pre"] == pre
+    # Where a capital starts a word, llama.cpp knows only those of ASCII.
+    by_case = r"\p{Lu}" in PRE_TOKENIZERS[pre].patterns[-1]
+    assert_same_as_llama_cpp(peers, tmp_path / "a.gguf", "\xc9\u041f" if by_case else "")
