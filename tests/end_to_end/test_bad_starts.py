@@ -39,9 +39,11 @@ def test_an_unknown_model(tmp_path):
     ("changes", "cause"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "awq"),
         pytest.param(
-            {"quantization_config": {"quant_method": "gptq"}}, "gptq", marks=pytest.mark.full
+            {"quantization_config": {"quant_method": "gptq", "bits": 3}},
+            "gptq",
+            marks=pytest.mark.full,
         ),
     ],
 )

@@ -23,8 +23,8 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     [
         ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen3_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
-        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
-        ("qwen3_moe", {"quantization_config": FP8 | {"activation_scheme": "static"}}, "static"),
+        ("qwen3_moe", {"quantization_config": FP8 | {"weight_block_size": [8, 8]}}, "block_size"),
+        ("qwen3_moe", {"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt e5m2"),
         ("qwen3_5", {"linear_num_value_heads": 3}, "not a multiple of linear_num_key_heads"),
         ("qwen3_5", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention layers"),
         ("qwen3_5", {"layer_types": ["full_attention"]}, "1 entries, for 4 layers"),

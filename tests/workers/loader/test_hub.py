@@ -75,7 +75,7 @@ def test_what_the_hub_lacks_is_named(hub, llama, refusal, error_codes):
 
 
 def test_a_bad_config_is_refused_before_any_other_download(hub, llama, refusal):
-    edit_json(llama / "config.json", quantization_config={"quant_method": "awq"})
+    edit_json(llama / "config.json", quantization_config={"quant_method": "awq", "bits": 3})
     hub.publish(REPO, llama)
     assert "AWQ" in refusal(REPO)
     assert hub.downloads() == ["config.json"]

@@ -152,6 +152,18 @@ class TensorInfo:
 
 Tensors = dict[str, TensorInfo]
 
+Packing = Literal["signed", "divided", "awq", "gptq", "gptq_words", "gptq_v2", "gptq_symmetric"]
+"""How a matrix differs from rows of unsigned codes with their scales.
+
+- "signed": the codes are int8.
+- "divided": the weights are divided by the factor.
+- "awq": all is transposed, and a word holds eight outputs.
+- "gptq": all is transposed, a word of codes holds inputs, and each zero point is stored minus one.
+- "gptq_words": the ones were taken from a whole word, so a zero point of 0 borrowed from the next.
+- "gptq_v2": zero points are stored as they are.
+- "gptq_symmetric": each zero point is the middle code.
+"""
+
 
 @dataclass(frozen=True)
 class Scales:
@@ -159,6 +171,12 @@ class Scales:
 
     tensor: TensorInfo
     block: tuple[int, int]
+    packing: Packing | None = None
+    zeros: TensorInfo | None = None
+    groups: TensorInfo | None = None
+    """The group of each input, which need not be that of its neighbours."""
+    factor: TensorInfo | None = None
+    """One more scale, for the whole matrix."""
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,8 @@ class LatentAttention:
             kv_b = f"{name}.kv_b_proj"
             both = split(reader.outputs_of(kv_b), config.heads)[heads.start : heads.stop]
             self._to_latent = reader.transposed([(kv_b, rows[: config.nope_dim]) for rows in both])
-            self._from_latent = reader.matrix([(kv_b, rows[config.nope_dim :]) for rows in both])
+            values = [(kv_b, rows[config.nope_dim :]) for rows in both]
+            self._from_latent = reader.matrix(values, experts=len(values))
         self.g_proj = LocalLinear(reader, f"{name}.g_proj", heads, small=True)
         self.o_proj = Linear(reader, f"{name}.o_proj")
         self.indexer = (
@@ -301,7 +302,8 @@ class _GroupedOutput:
 
 def _by_group(reader: ShardReader, name: str, groups: range, outputs: int) -> PackedMatrix:
     """Each group's outputs start on a new panel, as `matmul_by_group` needs."""
-    return reader.matrix([(name, columns_of(range(each, each + 1), outputs)) for each in groups])
+    slices = [(name, columns_of(range(each, each + 1), outputs)) for each in groups]
+    return reader.matrix(slices, experts=len(slices))
 
 
 def _rotate_end(ops: Ops, x: Rows, angles: Rows) -> None:

@@ -45,10 +45,11 @@ from truedraft_workers.loader.hub import (
     Source,
     find_weight_files,
 )
-from truedraft_workers.loader.quantization_config import (
+from truedraft_workers.loader.quantization_config import parse_quantization
+from truedraft_workers.loader.quantized_tensors import (
     as_quantized,
     join_scales,
-    parse_quantization,
+    without_zero_biases,
 )
 from truedraft_workers.loader.shapes import (
     EMBEDDING,
@@ -79,7 +80,7 @@ def parse_config(
     """Takes the names of the tensors too, since some drafters have an ordinary model's config."""
     if drafter := parse_drafter(config, tensors):
         if quantization := parse_quantization(config):
-            method = quantization[0].config_name.upper()
+            method = quantization.method.upper()
             raise SetupError(f"{method} quantized drafters (quantization_config) are not supported")
         return drafter
 
@@ -192,8 +193,10 @@ def _model(stored: Checkpoint, fields: Fields) -> Checkpoint:
     tensors = rename_model_tensors(stored.tensors, FAMILIES[stored.config.model_type])
     config, tensors = _without_copied_head(stored.config, join_scales(tensors, fields))
     model = split_off_mtp(replace(stored, config=config, tensors=tensors), fields)
-    check_tensors(model.tensors, model_shapes(config))
-    return replace(model, weight_bytes=total_bytes(model.tensors))
+    shapes = model_shapes(config)
+    tensors = without_zero_biases(model.tensors, shapes)
+    check_tensors(tensors, shapes)
+    return replace(model, tensors=tensors, weight_bytes=total_bytes(tensors))
 
 
 def _may_be_a_drafter(source: Source, config: DecoderConfig) -> bool:
@@ -269,10 +272,8 @@ def _outline_from_config(
     shapes = drafter_shapes(config, drafter) if drafter else model_shapes(config)
     stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
     dtype = "F32" if stored == "float32" else "BF16"
-    tensors = {
-        key: as_quantized(key, TensorInfo(_NO_FILE, dtype, shape), fields)
-        for key, shape in shapes.items()
-    }
+    floats = {key: TensorInfo(_NO_FILE, dtype, shape) for key, shape in shapes.items()}
+    tensors = as_quantized(floats, fields)
     return Checkpoint(name, folder, config, tensors, total_bytes(tensors), drafter=drafter)
 
 

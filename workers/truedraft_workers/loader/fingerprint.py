@@ -144,6 +144,7 @@ def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str
         name: digest_of(
             [[each.dtype, each.shape, found[each]] for each in codes_and_scales(tensor)]
             + ([tensor.scales.block] if tensor.scales else [])
+            + ([tensor.scales.packing] if tensor.scales and tensor.scales.packing else [])
             + ([tensor.conversion] if tensor.conversion else [])
         )
         for name, tensor in sorted(checkpoint.tensors.items())

@@ -18,8 +18,9 @@ from truedraft_workers.loader.weight_files import map_rows, total_bytes
 from truedraft_workers.quantization.codecs import QuantizedRows
 from truedraft_workers.quantization.formats import FORMAT_OF_DTYPE, size_in_file
 from truedraft_workers.quantization.packed import MatrixShard, PackedMatrix, Quantizer, pack
+from truedraft_workers.quantization.scaled import IntegerMatrix, Integers, order_of
 from truedraft_workers.utils.arena import Arena
-from truedraft_workers.utils.startup import Progress, no_progress
+from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
 _TORCH_DTYPES = {dtype: each.codec.dtype for dtype, each in FORMAT_OF_DTYPE.items()}
 _TORCH_DTYPES |= {"I64": torch.int64, "I32": torch.int32}
@@ -39,6 +40,15 @@ def read_rows(info: TensorInfo, rows: range) -> torch.Tensor:
     # Packing moves whole words, which a file need not have aligned.
     is_aligned = values.data_ptr() % max(dtype.itemsize, 4) == 0
     return (values if is_aligned else values.clone()).view(dtype).view(shape)
+
+
+def _whole(info: TensorInfo) -> torch.Tensor:
+    return read_rows(info, range(info.shape[0]))
+
+
+def _group_order(info: TensorInfo) -> torch.Tensor | None:
+    groups = info.scales.groups if info.scales else None
+    return order_of(info, _whole(groups)) if groups else None
 
 
 class ShardReader:
@@ -67,6 +77,7 @@ class ShardReader:
         self._reported: set[str] = set()
         self._bytes_reported = 0
         self._arena = Arena()
+        self._mapped: IntegerMatrix | None = None
 
     def outputs_of(self, name: str) -> int:
         return self.checkpoint.tensors[f"{name}.weight"].shape[0]
@@ -82,6 +93,7 @@ class ShardReader:
         """A tensor by its full name, in fp32 or, if it holds integers, in int64."""
         shape = self.checkpoint.tensors[name].shape
         values = self._read(name, range(shape[0]) if rows is None else rows)
+        self._mapped = None
         self._report_progress(name)
         return values.to(torch.float32 if values.is_floating_point() else torch.int64, copy=True)
 
@@ -114,12 +126,13 @@ class ShardReader:
         """Packs the transpose of each slice. Quantized weights are widened to fp32 for that."""
 
         def transpose(name: str, outputs: range) -> MatrixShard:
-            shard = self._shard(name, outputs)
+            shard, read = self._shard(name, outputs), partial(self._read, f"{name}.weight")
+            read = read if shard.input_order is not None else shard.read
             return MatrixShard(
                 range(shard.depth),
                 len(shard.outputs),
                 shard.dtype,
-                lambda span: shard.read(shard.outputs).T[span.start : span.stop].contiguous(),
+                lambda span: read(shard.outputs).T[span.start : span.stop].contiguous(),
             )
 
         return self._pack(slices, [transpose(*each) for each in slices], False, self._quantizer)
@@ -134,6 +147,7 @@ class ShardReader:
         share: float = 1.0,
     ) -> PackedMatrix:
         packed = pack(shards, self._arena, alternate=alternate, groups=experts, quantizer=quantizer)
+        self._mapped = None
         self.packed_bytes += round(share * sum(part.panels.nbytes for part in packed.parts))
         packed = self._move(packed) if self._move else packed
         self.matrices += packed.parts
@@ -159,7 +173,11 @@ class ShardReader:
         if not format.is_quantized:
             return MatrixShard(outputs, info.shape[1], format.codec.dtype, read, bias)
         # Inputs cannot leave their blocks, so the kernels reorder the activations instead.
-        places = input_places(info)
+        order = _group_order(info) if (places := input_places(info)) is None else places.argsort()
+        if order is not None and name.endswith("embed_tokens"):
+            raise SetupError(
+                f"{info.stored_as} is an embedding in act-order, which is not supported"
+            )
         return MatrixShard(
             outputs,
             info.shape[1],
@@ -167,12 +185,15 @@ class ShardReader:
             partial(self._read_values, info),
             bias,
             (format, partial(self._read_quantized, info)),
-            None if places is None else places.argsort(),
+            order,
         )
 
     def _read(self, tensor: str, rows: range) -> torch.Tensor:
         info = self.checkpoint.tensors[tensor]
-        return original_values(info, rows, self._read_values(info, rows))
+        values = self._read_values(info, rows)
+        if (order := _group_order(info)) is not None:
+            return values.index_select(1, order.argsort())
+        return original_values(info, rows, values)
 
     def _read_values(self, info: TensorInfo, rows: range) -> torch.Tensor:
         if (format := FORMAT_OF_DTYPE.get(info.dtype)) and format.is_quantized:
@@ -182,10 +203,27 @@ class ShardReader:
     def _read_quantized(self, info: TensorInfo, rows: range) -> QuantizedRows:
         if not info.scales:
             return QuantizedRows(self._read_stored(info, rows))
+        if isinstance(codec := FORMAT_OF_DTYPE[info.dtype].codec, Integers):
+            self.bytes_read += total_bytes({"": info}) * len(rows) // info.shape[0]
+            return self._integers(info, codec.coding.bits).rows(rows)
         outputs, _ = block = info.scales.block
         scale_rows = range(rows.start // outputs, -(-rows.stop // outputs))
         scales = self._read_stored(info.scales.tensor, scale_rows)
-        return QuantizedRows(self._read_stored(info, rows), scales, block, rows.start % outputs)
+        factor = _whole(info.scales.factor).float() if info.scales.factor else None
+        if factor is not None and info.scales.packing == "divided":
+            factor = 1 / factor
+        codes = self._read_stored(info, rows)
+        return QuantizedRows(codes, scales, block, rows.start % outputs, factor=factor)
+
+    def _integers(self, info: TensorInfo, bits: int) -> IntegerMatrix:
+        """A transposed matrix has each output on every page, so it stays mapped between reads."""
+        scales = info.scales
+        assert scales
+        if self._mapped is None or self._mapped.info is not info:
+            zeros = _whole(scales.zeros) if scales.zeros else None
+            stored = _whole(info), _whole(scales.tensor), zeros
+            self._mapped = IntegerMatrix(info, bits, *stored, _group_order(info))
+        return self._mapped
 
     def _read_stored(self, info: TensorInfo, rows: range) -> torch.Tensor:
         if info.conversion and info.conversion.rows and rows:

@@ -105,7 +105,7 @@ def check_and_rename(
 def _is_quantized(tensor: TensorInfo) -> bool:
     """Whether it is a matrix whose scales are in its blocks, or have been joined with it."""
     storage = STORAGES.get(tensor.dtype)
-    return bool(storage and len(tensor.shape) == 2 and (tensor.scales or not storage.code_dtypes))
+    return bool(storage and len(tensor.shape) == 2 and (tensor.scales or not storage.scale_dtypes))
 
 
 def _rope(config: DecoderConfig) -> Shapes:

@@ -130,7 +130,10 @@ def total_bytes(tensors: Tensors) -> int:
 
 
 def codes_and_scales(tensor: TensorInfo) -> tuple[TensorInfo, ...]:
-    return (tensor, tensor.scales.tensor) if tensor.scales else (tensor,)
+    """With any zero points and group indices."""
+    if not (scales := tensor.scales):
+        return (tensor,)
+    return tensor, scales.tensor, *filter(None, (scales.zeros, scales.groups, scales.factor))
 
 
 def stored_bytes(tensor: TensorInfo) -> int:

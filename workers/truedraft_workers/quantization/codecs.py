@@ -25,6 +25,10 @@ class QuantizedRows:
     """The outputs and inputs that share a scale."""
     skipped: int = 0
     """How many earlier rows of the matrix share the first row of scales."""
+    zeros: torch.Tensor | None = None
+    """The code that stands for zero, beside each scale."""
+    factor: torch.Tensor | None = None
+    """One more scale, for the whole matrix."""
 
 
 class Random(Protocol):

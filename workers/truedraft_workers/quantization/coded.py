@@ -133,12 +133,15 @@ class Coded(Codec):
 
 
 class Mxfp4(Coded):
-    """A checkpoint holds two e2m1 codes in each byte, with the earlier one in the low nibble."""
-
     def fields(self, rows: QuantizedRows) -> Fields:
         assert rows.scales is not None
-        wide = rows.codes.to(torch.int16)
-        return Fields(((wide | wide << 4) & 0x0F0F).view(torch.uint8), rows.scales)
+        return Fields(nibbles(rows.codes), rows.scales)
+
+
+def nibbles(pairs: torch.Tensor) -> torch.Tensor:
+    """Gives a byte to each 4-bit code. The earlier of a pair is in the low nibble."""
+    wide = pairs.to(torch.int16)
+    return ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
 
 
 def _plane(quads: torch.Tensor, low: int, width: int) -> torch.Tensor:

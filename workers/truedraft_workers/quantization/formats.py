@@ -30,13 +30,8 @@ class Storage:
     """The `TensorInfo.dtype` of such a matrix. Fingerprints include it."""
     block_size: int
     block_bytes: int
-    config_name: str = ""
-    """What `config.json` calls the format, as its `quant_method` or `expert_dtype`."""
-    code_dtypes: tuple[str, ...] = ()
-    """If the scales are a tensor of their own, the dtypes that the file may give the codes."""
     scale_dtypes: tuple[str, ...] = ()
-    scale_block: tuple[int, int] | None = None
-    """The outputs and inputs that share a scale. With None, `weight_block_size` gives them."""
+    """If the scales are a tensor of their own, the dtypes that the file may give them."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +93,15 @@ def _ggml(name: str, block_size: int, block_bytes: int, layout: str = "") -> Wei
     return WeightFormat(name, "ggml:Ggml", Storage(name.upper(), block_size, block_bytes), layout)
 
 
+def _integers(bits: int, kind: str, layout: str = "") -> WeightFormat:
+    """A kind is the size of a group with a zero point, or the dtype of a scale for 32 without."""
+    name = f"int{bits}_{kind}"
+    storage = Storage(name.upper(), 8 // bits, 1, _FLOAT_SCALES)
+    return WeightFormat(name, "scaled:Integers", storage, layout)
+
+
+_FLOAT_SCALES = ("F32", "BF16", "F16")
+_POWER_SCALES = ("F8_E8M0", "U8")
 _BLOCK_WEIGHTS = PANEL_COLUMNS * BLOCK_DEPTH
 _TABLE = (
     WeightFormat("bf16", "codecs:Bf16", Storage("BF16", 1, 2), block_bytes=2 * _BLOCK_WEIGHTS),
@@ -107,13 +111,10 @@ _TABLE = (
     WeightFormat("int4", "coded:Coded"),
     WeightFormat(
         "fp8", "codecs:Fp8",
-        Storage("F8_E4M3", 1, 1, "fp8", ("F8_E4M3",), ("F32", "BF16", "F16", "F8_E8M0", "U8")),
+        Storage("F8_E4M3", 1, 1, (*_FLOAT_SCALES, *_POWER_SCALES)),
         block_bytes=16 + _BLOCK_WEIGHTS,
     ),
-    WeightFormat(
-        "mxfp4", "coded:Mxfp4",
-        Storage("MXFP4", 2, 1, "fp4", ("I8", "U8", "F4"), ("F8_E8M0", "U8"), (1, 32)),
-    ),
+    WeightFormat("mxfp4", "coded:Mxfp4", Storage("MXFP4", 2, 1, _POWER_SCALES)),
     _ggml("q4_0", 32, 18),
     _ggml("q4_1", 32, 20),
     _ggml("q5_0", 32, 22),
@@ -135,6 +136,16 @@ _TABLE = (
     _ggml("iq2_s", 256, 82, "iq2"),
     _ggml("iq3_xxs", 256, 98),
     _ggml("iq3_s", 256, 110),
+    WeightFormat("fp8_channel", "scaled:Fp8Channel", Storage("F8_CHANNEL", 1, 1, _FLOAT_SCALES)),
+    WeightFormat("nvfp4", "scaled:Nvfp4", Storage("NVFP4", 2, 1, ("F8_E4M3",))),
+    _integers(4, "g128"),
+    _integers(4, "g32"),
+    _integers(4, "bf16", "int4"),
+    _integers(4, "f16", "q4_0"),
+    _integers(8, "g128"),
+    _integers(8, "g32"),
+    _integers(8, "bf16", "int8"),
+    _integers(8, "f16", "q8_0"),
 )  # fmt: skip
 
 FORMATS = {each.name: each for each in _TABLE}

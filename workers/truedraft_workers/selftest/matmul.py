@@ -129,7 +129,9 @@ def _activations(form: WeightFormat) -> list[tuple[str, Dtype]]:
     return ways
 
 
-_LAYOUTS = list({form.native: form for form in reversed(FORMATS.values())}.values())[::-1]
+_LAYOUTS = list(
+    {(form.native, form.int8_activations): form for form in reversed(FORMATS.values())}.values()
+)[::-1]
 _KINDS = [form for form in _LAYOUTS if not form.coding or form.name in ("int8", "int4", "q4_k")]
 """What surrounds the inner loop is the same for all layouts with a coding."""
 

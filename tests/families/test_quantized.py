@@ -1,0 +1,32 @@
+"""Every family in AWQ, GPTQ, compressed-tensors and FP8."""
+
+import pytest
+import torch
+
+from tests.support.decoding import LIMITS, Job, random_prompt
+from tests.support.grid import sampled
+from tests.support.logits import decode_logits, error_over_range
+from tests.support.quantized import save_quantized
+from tests.support.ranks import LocalRanks
+from tests.support.tiny_families import STACKED_FAMILIES
+from truedraft_workers.loader.checkpoint import open_checkpoint
+
+CASES = [
+    f"{family}, {kind}"
+    for family in STACKED_FAMILIES
+    for kind in ("awq 32", "gptq act-order", "w4a16 asymmetric", "fp8")
+]
+
+
+def logits_of(folder, tp=1, **spec):
+    with LocalRanks(open_checkpoint(str(folder)), None, LIMITS, tp, **spec) as ranks:
+        return decode_logits(ranks, Job(random_prompt(40, 0), 2))[1]
+
+
+@pytest.mark.parametrize("case", sampled(CASES, "dots3_note, gptq act-order"))
+def test_logits_are_those_of_the_weights_in_floats_at_any_tp(published, tmp_path, case):
+    family, kind = case.split(", ")
+    folder, floats = save_quantized(published(family), tmp_path, kind)
+    exact = logits_of(floats, dtype="float32")
+    assert error_over_range(logits_of(folder, dtype="float32"), exact) < 2e-5
+    assert torch.equal(logits_of(folder), logits_of(folder, tp=3))
