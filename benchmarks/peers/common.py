@@ -12,7 +12,9 @@ import psutil
 from truedraft_cli import interrupts
 from truedraft_workers.utils.startup import SetupError
 
-GGUF_TYPES = ("bf16", "f16", "q8_0", "q4_0")
+GGUF_TYPES = ("bf16", "f16", "q8_0", "q5_k_m", "q4_k_m", "q4_0", "iq2_xxs")
+CALIBRATED_TYPES = ("iq2_xxs",)
+"""`llama-quantize` makes these only with an importance matrix."""
 DRAFT_GGUF_TYPE = "q8_0"
 _PROJECT = Path(__file__).resolve().parents[2]
 
@@ -43,13 +45,13 @@ class Folder:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=_folder, help="where the peers live, outside the project")
+    parser.add_argument("folder", type=folder_named, help="where the peers live, outside the project")
     for flag, size in (("--model", "1.7B"), ("--draft", "135M")):
         default = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         parser.add_argument(flag, default=default, help=f"hub id or folder (default: {default})")
 
 
-def _folder(text: str) -> Folder:
+def folder_named(text: str) -> Folder:
     root = Path(text).expanduser().resolve()
     if root.is_relative_to(_PROJECT):
         raise argparse.ArgumentTypeError(f"{root} is inside the project; name a folder outside it")

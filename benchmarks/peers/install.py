@@ -9,7 +9,7 @@ import tarfile
 from pathlib import Path
 
 from benchmarks.peers import common
-from benchmarks.peers.common import DRAFT_GGUF_TYPE, GGUF_TYPES, Folder
+from benchmarks.peers.common import CALIBRATED_TYPES, DRAFT_GGUF_TYPE, GGUF_TYPES, Folder
 from truedraft_workers.utils.startup import SetupError
 
 _LLAMA_CPP_PYTHON = "0.3.38"
@@ -25,14 +25,17 @@ _CMAKE_OPTIONS = (
 )
 
 
-def install_llama(folder: Folder, model: str, draft: str) -> None:
+def install_llama(folder: Folder, model: str, draft: str, calibration: Path | None) -> None:
     source = _llama_source(folder)
     build = folder.llama / "build"
     _run("cmake", "-S", source, "-B", build, *_CMAKE_OPTIONS)
-    targets = ("llama-server", "llama-quantize")
+    targets = [f"llama-{name}" for name in ("server", "quantize", "imatrix", "perplexity", "tokenize")]
     _run("cmake", "--build", build, f"-j{common.cores()}", "--target", *targets)
     for weights in GGUF_TYPES:
-        _make_gguf(folder, model, weights)
+        if weights not in CALIBRATED_TYPES:
+            _make_gguf(folder, model, weights)
+        elif calibration:
+            _make_gguf(folder, model, weights, "--imatrix", _imatrix(folder, model, calibration))
     _make_gguf(folder, draft, DRAFT_GGUF_TYPE)
 
 
@@ -51,7 +54,7 @@ def _llama_source(folder: Folder) -> Path:
     return unpacked / "vendor" / "llama.cpp"
 
 
-def _make_gguf(folder: Folder, model: str, weights: str) -> Path:
+def _make_gguf(folder: Folder, model: str, weights: str, *flags: str | Path) -> Path:
     path = folder.gguf(model, weights)
     if path.exists():
         return path
@@ -61,8 +64,17 @@ def _make_gguf(folder: Folder, model: str, weights: str) -> Path:
         _convert(folder, model, partial)
     else:
         original = _make_gguf(folder, model, "bf16")
-        _run(folder.llama_program("llama-quantize"), original, partial, weights.upper())
+        _run(folder.llama_program("llama-quantize"), *flags, original, partial, weights.upper())
     return partial.rename(path)
+
+
+def _imatrix(folder: Folder, model: str, text: Path) -> Path:
+    path = folder.gguf(model, "imatrix")
+    if not path.exists():
+        weights, partial = _make_gguf(folder, model, "q8_0"), path.with_suffix(".partial.gguf")
+        _run(folder.llama_program("llama-imatrix"), "-m", weights, "-f", text, "-o", partial)
+        partial.rename(path)
+    return path
 
 
 def _convert(folder: Folder, model: str, output: Path) -> None:
@@ -103,9 +115,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers.install", description=__doc__)
     common.add_options(parser)
     parser.add_argument("--only", choices=("llama", "vllm"), help="install one of the two")
+    parser.add_argument(
+        "--calibration", type=Path, help="a text for an importance matrix, which IQ2_XXS needs"
+    )
     options = parser.parse_args()
     if options.only != "vllm":
-        install_llama(options.folder, options.model, options.draft)
+        install_llama(options.folder, options.model, options.draft, options.calibration)
     if options.only != "llama":
         install_vllm(options.folder)
     return 0
