@@ -45,7 +45,9 @@ class Folder:
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=folder_named, help="where the peers live, outside the project")
+    parser.add_argument(
+        "folder", type=folder_named, help="where the peers live, outside the project"
+    )
     for flag, size in (("--model", "1.7B"), ("--draft", "135M")):
         default = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         parser.add_argument(flag, default=default, help=f"hub id or folder (default: {default})")

@@ -29,7 +29,9 @@ def install_llama(folder: Folder, model: str, draft: str, calibration: Path | No
     source = _llama_source(folder)
     build = folder.llama / "build"
     _run("cmake", "-S", source, "-B", build, *_CMAKE_OPTIONS)
-    targets = [f"llama-{name}" for name in ("server", "quantize", "imatrix", "perplexity", "tokenize")]
+    targets = [
+        f"llama-{name}" for name in ("server", "quantize", "imatrix", "perplexity", "tokenize")
+    ]
     _run("cmake", "--build", build, f"-j{common.cores()}", "--target", *targets)
     for weights in GGUF_TYPES:
         if weights not in CALIBRATED_TYPES:

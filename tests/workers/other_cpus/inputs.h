@@ -13,11 +13,14 @@
 namespace truedraft {
 
 extern const KernelSet compiled;
+KernelSet with_integers(KernelSet base);
 
 namespace {
 
 #if defined(ON_TILES)
 const KernelSet under_test = request_tiles().empty() ? with_tiles(compiled) : KernelSet{};
+#elif defined(WITH_INTEGERS)
+const KernelSet under_test = with_integers(compiled);
 #else
 const KernelSet& under_test = compiled;
 #endif

@@ -85,6 +85,46 @@ def test_avx512bf16_on_a_model_of_its_instruction(portable, tmp_path):
     assert changed_from(portable, reordered) == in_bf16(portable)
 
 
+def without_vnni(instruction):
+    """`vpdpbusd` in AVX2, with a scratch register that is saved below the red zone."""
+    x, codes, total = instruction.groups()
+    scratch = next(name for n in range(4) if (name := f"%ymm{n}") not in instruction.groups())
+    steps = [
+        f"vpand {mask}(%rip), {codes}, {scratch}; vpmaddubsw {x}, {scratch}, {scratch}; "
+        f"vpmaddwd ones(%rip), {scratch}, {scratch}"
+        for mask in ("even", "odd")
+    ]
+    return (
+        f"vmovdqu {scratch}, -160(%rsp); {steps[0]}; vmovdqu {scratch}, -192(%rsp); {steps[1]}; "
+        f"vpaddd {scratch}, {total}, {total}; vpaddd -192(%rsp), {total}, {total}; "
+        f"vmovdqu -160(%rsp), {scratch}"
+    )
+
+
+@pytest.mark.parametrize("flags", ["AVXVNNI_FLAGS", "AVX512BW_FLAGS"])
+def test_other_integer_products(portable, portable_driver, tmp_path, flags):
+    """Where the CPU lacks AVX-VNNI, its one instruction is replaced in the compiler's output."""
+    needed = "avx512" if flags == "AVX512BW_FLAGS" else "avx2"
+    if needed not in kernel_sets.available():
+        pytest.skip(f"this needs a CPU with {needed}")
+    assembly, driver = tmp_path / "integers.s", tmp_path / "driver"
+    source = CSRC / "kernels" / "integer_set.cpp"
+    compile_with(
+        "g++", *cmake_flags(flags), "-DKERNEL_SET=with_integers", "-S", source, "-o", assembly
+    )
+    text = assembly.read_text()
+    assert ("vpdpbusd" in text) == (flags == "AVXVNNI_FLAGS")
+    if "avxvnni" not in kernel_sets.available():
+        text = re.sub(r"\{vex\} vpdpbusd (\S+), (\S+), (\S+)", without_vnni, text)
+        words = {"even": 0x00FF, "odd": 0xFF00, "ones": 1}
+        data = "".join(f"{name}: .fill 16, 2, {word}\n" for name, word in words.items())
+        assembly.write_text(f"{text}.section .rodata\n{data}")
+    kernels = portable_driver.with_name("kernels.o")
+    compile_with("g++", "-DWITH_INTEGERS", "-pthread", *SOURCES, assembly, kernels, "-o", driver)
+
+    assert hashes_from(driver) == portable
+
+
 def test_amx_on_a_model_of_its_tiles_without_avx512(
     portable, portable_driver, tile_model, tmp_path
 ):
