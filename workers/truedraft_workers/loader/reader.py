@@ -126,8 +126,8 @@ class ShardReader:
         """Packs the transpose of each slice. Quantized weights are widened to fp32 for that."""
 
         def transpose(name: str, outputs: range) -> MatrixShard:
-            shard, read = self._shard(name, outputs), partial(self._read, f"{name}.weight")
-            read = read if shard.input_order is not None else shard.read
+            shard, in_order = self._shard(name, outputs), partial(self._read, f"{name}.weight")
+            read = shard.read if shard.input_order is None else in_order
             return MatrixShard(
                 range(shard.depth),
                 len(shard.outputs),
