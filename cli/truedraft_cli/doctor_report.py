@@ -23,7 +23,12 @@ from truedraft_cluster.runtime.environment import check_cluster
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import KIND_NAMES
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
-from truedraft_workers.loader.checkpoint import check_pair, is_outline, outline_checkpoint
+from truedraft_workers.loader.checkpoint import (
+    check_pair,
+    is_outline,
+    open_adapter,
+    outline_checkpoint,
+)
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.protocol.rank_config import Cores
 from truedraft_workers.utils.startup import SetupError
@@ -37,11 +42,14 @@ def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
     """If the model does not fit, this yields its placement and sizes before it raises."""
     check_options(options)
     check_cluster(replace(options.cluster, hosts=None))  # Here --hosts needs no cluster.
-    target = outline_checkpoint(options.model, options.revision)
+    lora = open_adapter(options.lora, options.lora_revision)
+    target = outline_checkpoint(options.model, options.revision, lora=lora)
     draft = open_drafter(options, target, outline_checkpoint)
     for role, model in (("Model", target), ("Drafter", draft)):
         if model:
             yield role, model.name + (" (sized from its config)" if is_outline(model) else "")
+    if lora:
+        yield "Adapter", f"{lora.name}, which fits"
     if draft:
         yield "Kind of drafter", ", ".join(_describe_drafter(draft, target))
     check_pair(target, draft)

@@ -45,6 +45,9 @@ class EngineOptions:
     draft: str | None = None
     """A hub id, a folder, `AUTO`, `LOOKUP`, `MTP` or `SELF`, or None for plain decoding."""
     draft_revision: str | None = None
+    lora: str | None = None
+    """The hub id or folder of a PEFT adapter, which is merged into the target as it loads."""
+    lora_revision: str | None = None
     width: int | None = None
     """Draft tokens per request in a round, or None for `auto`."""
     tp: int | None = 1

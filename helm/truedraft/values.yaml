@@ -12,6 +12,9 @@ image:
 model: ""
 # A commit, branch or tag. Unless it is a commit, the release keeps the one that it first finds.
 revision: ""
+# A LoRA adapter from PEFT to merge into the model: a hub id, or a folder that every pod has.
+lora: ""
+loraRevision: ""
 # A hub id, a path, mtp, lookup, self or none. auto is mtp if the model has a head, else lookup.
 draft: auto
 draftRevision: ""

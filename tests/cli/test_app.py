@@ -34,6 +34,8 @@ def test_every_engine_option_has_a_flag(truedraft, launches):
         allow_inexact=True,
         quantize="int8",
         draft_quantize="int4",
+        lora="adapter",
+        lora_revision="v3",
         kv_cache_gib=1.5,
         memory_fraction=0.25,
         prefix_cache=False,

@@ -237,6 +237,19 @@ def test_a_changed_option_is_refused_by_name(run, out):
         assert contents(out) == before
 
 
+def test_a_run_resumes_only_with_its_adapter(run, truedraft, target, tmp_path):
+    (lora := tmp_path / "lora").mkdir()
+    (lora / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1}')
+    factors = {"A": torch.full((1, 96), 0.1), "B": torch.full((257, 1), 0.1)}
+    save_file(
+        {f"base_model.model.lm_head.lora_{name}.weight": t for name, t in factors.items()},
+        lora / "adapter_model.safetensors",
+    )
+    assert f"{lora}, which fits" in truedraft("doctor", "--model", target, "--lora", lora).stdout
+    assert f"--lora {lora} --draft" in run("--lora", lora).stdout
+    assert "a different --model or --lora" in refusal(run())
+
+
 def test_changed_prompts_or_weights_are_refused_by_name(run, prompts, tmp_path):
     run()
     other = save_tiny(tmp_path / "other", seed=1, num_hidden_layers=2)

@@ -6,6 +6,8 @@ model: example/target
 revision: main
 draft: example/drafter
 draftRevision: main
+lora: example/adapter
+loraRevision: v2
 extraArgs: [--kv-cache-tokens, 2000000]
 servers: 2
 hostsPerServer: 3

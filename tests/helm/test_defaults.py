@@ -70,6 +70,16 @@ def test_a_server_has_keys_unless_the_values_opt_out(values, secret, made):
     assert ("--allow-unauthenticated" in arguments) == (secret is None)
 
 
+def test_an_adapter_is_pinned_as_the_model_is():
+    def text(**values):
+        return json.dumps(render(revision=COMMIT, **values))
+
+    assert '"--lora-revision=$(LORA_COMMIT)"' in text(lora="example/adapter")
+    assert f'"--lora-revision={COMMIT}"' in text(lora="example/adapter", loraRevision=COMMIT)
+    folder = text(lora="/models/adapter")
+    assert '"--lora=/models/adapter"' in folder and "revisions" not in folder
+
+
 @pytest.mark.parametrize("values", [{"revision": COMMIT}, {"model": "/models/target"}])
 def test_a_commit_or_a_folder_needs_no_access_to_the_api(values):
     manifests = render(**values)

@@ -27,6 +27,7 @@ REFUSED = [
     ({"release": "7b"}, "choose a release name"),
     ({"hostsPerServer": 3, "tp": 2}, "each host needs a rank"),
     ({"hostsPerServer": 3, "replicasPerServer": 2}, "a host would be idle"),
+    ({"loraRevision": "main"}, "loraRevision needs an adapter"),
     ({"draftRevision": "main"}, "draftRevision needs a drafter from the hub"),
     ({"extraArgs": ["--tp", 2]}, "set the value tp instead"),
     ({"extraArgs": ["--api-key=secret"]}, "set the value secrets.apiKey instead"),

@@ -36,6 +36,8 @@ def train_draft(
     prompts: Annotated[list[Path], _flag("JSON, or text with a prompt a line.", "FILE")],
     out: Annotated[str, _flag("A new or empty folder, or that of a run to resume.", "DIR")],
     revision: Annotated[str | None, _flag("The target's branch, tag or commit.")] = None,
+    lora: Annotated[str | None, _flag("A LoRA adapter to merge into it.", "ID_OR_FOLDER")] = None,
+    lora_revision: Annotated[str | None, _flag("The adapter's branch, tag or commit.")] = None,
     kind: Annotated[Kind | None, _flag("Default: dflash, or the kind of --init.")] = None,
     init: Annotated[str | None, _flag("A drafter to go on from.", "ID_OR_DIR")] = None,
     minutes: Annotated[
@@ -67,6 +69,8 @@ def train_draft(
         model=model,
         out=Path(out).expanduser(),
         revision=revision,
+        lora=lora,
+        lora_revision=lora_revision,
         kind=kind,
         init=init,
         minutes=minutes,
@@ -98,11 +102,12 @@ def train_draft(
         job, prompt_set = prepare(options, located, progress)
     output.show_server_log()
     best = train(options, job, prompt_set, output.note, started_at)
+    given = {"--revision": revision, "--lora": lora, "--lora-revision": lora_revision}
     output.write(
         f"{out} holds the drafter of step {best.step:,}, "
         f"with {best.tokens_per_round:.2f} held-out tokens a round. To use it:\n"
         f"truedraft serve --model {shlex.quote(model)} "
-        + (f"--revision {shlex.quote(revision)} " if revision else "")
+        + "".join(f"{flag} {shlex.quote(value)} " for flag, value in given.items() if value)
         + f"--draft {shlex.quote(str(options.out.absolute()))}\n"
     )
 

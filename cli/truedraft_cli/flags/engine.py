@@ -43,6 +43,10 @@ Draft = Annotated[
 class EngineFlags(FlagGroup):
     model: Model = None
     revision: Annotated[str | None, _flag("The target's branch, tag or commit.")] = None
+    lora: Annotated[
+        str | None, _flag("A PEFT LoRA adapter to merge into the target.", metavar="ID_OR_FOLDER")
+    ] = None
+    lora_revision: Annotated[str | None, _flag("The adapter's branch, tag or commit.")] = None
     draft: Draft = AUTO
     draft_revision: Annotated[str | None, _flag("The drafter's branch, tag or commit.")] = None
     width: Annotated[str, _flag("Drafted tokens in a round.", metavar="auto|N")] = "auto"
@@ -118,6 +122,8 @@ class EngineFlags(FlagGroup):
         return EngineOptions(
             model=self.model,
             revision=self.revision,
+            lora=self.lora,
+            lora_revision=self.lora_revision,
             draft=draft,
             draft_revision=self.draft_revision,
             width=width,

@@ -7,10 +7,10 @@ from typing import Protocol
 from truedraft_cluster.config import AUTO, LOOKUP, MTP, EngineOptions
 from truedraft_cluster.placement.machine import Host
 from truedraft_workers.config.checkpoint import Checkpoint
-from truedraft_workers.loader.checkpoint import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_adapter, open_checkpoint
 from truedraft_workers.loader.drafter_tensors import without_copies
 from truedraft_workers.loader.fingerprint import difference, with_digests
-from truedraft_workers.loader.sources import exact_name
+from truedraft_workers.loader.sources import commit_of, exact_name
 from truedraft_workers.utils.startup import Progress, SetupError
 
 Checkpoints = tuple[Checkpoint, Checkpoint | None]
@@ -40,7 +40,8 @@ def with_drafter_chosen(options: EngineOptions, draft: Checkpoint | None) -> Eng
 
 
 def open_checkpoints(options: EngineOptions, progress: Progress) -> Checkpoints:
-    target = open_checkpoint(options.model, options.revision, progress)
+    lora = open_adapter(options.lora, options.lora_revision, progress)
+    target = open_checkpoint(options.model, options.revision, progress, lora=lora)
     return target, open_drafter(options, target, partial(open_checkpoint, progress=progress))
 
 
@@ -59,6 +60,8 @@ def pin_revisions(options: EngineOptions, own: Checkpoints) -> EngineOptions:
     if draft and options.draft_checkpoint is not None:
         name, commit = exact_name(draft)
         options = replace(options, draft=name, draft_revision=commit)
+    if adapter := target.adapter:
+        options = replace(options, lora_revision=commit_of(adapter.name, adapter.folder))
     name, commit = exact_name(target)
     return replace(options, model=name, revision=commit)
 
@@ -71,7 +74,7 @@ def check_same_checkpoints(host: Host, own: Host) -> None:
         )
     for theirs, ours in ((host.target, own.target), (host.draft, own.draft)):
         if theirs and ours and (how := difference(theirs.digests, ours.digests)):
+            name = f"{theirs.name} or {theirs.adapter.name}" if theirs.adapter else theirs.name
             raise SetupError(
-                f"host {host.address} holds another {theirs.name} than the server started with: "
-                + how
+                f"host {host.address} holds another {name} than the server started with: " + how
             )

@@ -244,7 +244,7 @@ def _weight_bytes(options: EngineOptions, target: Checkpoint, draft: Checkpoint 
 def _copied(model: Checkpoint) -> int:
     """torch's matmul needs a dense copy beside the packed one, but gets no codes or experts."""
     return sum(
-        size_in_memory(each)
+        size_in_memory(each.as_loaded)
         for name, each in model.tensors.items()
         if each.dtype in FLOAT_DTYPES and ".experts." not in name
     )
@@ -258,7 +258,8 @@ def _packed_bytes(model: Checkpoint, quantization: Quantization | None) -> int:
     )
     return sum(
         size_in_memory(
-            tensor, "int8" if quantization and tensor.shape[0] in vocabularies else quantization
+            tensor.as_loaded,
+            "int8" if quantization and tensor.shape[0] in vocabularies else quantization,
         )
         for tensor in model.tensors.values()
     )

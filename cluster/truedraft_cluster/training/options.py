@@ -16,6 +16,8 @@ class TrainingOptions:
     model: str
     out: Path
     revision: str | None = None
+    lora: str | None = None
+    lora_revision: str | None = None
     kind: Kind | None = None
     init: str | None = None
     minutes: float = 60.0
@@ -37,6 +39,8 @@ class TrainingOptions:
 FREE_TO_CHANGE = (
     "out",
     "revision",
+    "lora",
+    "lora_revision",
     "disk_gib",
     "device",
     "workers",
@@ -44,4 +48,4 @@ FREE_TO_CHANGE = (
     "ray_address",
     "hosts",
 )
-"""The options that a resumed run may change. Weights are compared instead of the revision."""
+"""The options that a resumed run may change. The merged weights are compared, not their names."""

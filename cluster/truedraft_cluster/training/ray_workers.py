@@ -123,7 +123,14 @@ def ray_worker_group(options: TrainingOptions, job: Job, folder: Path) -> Iterat
 def _wait_for_hosts(cluster: Cluster, options: TrainingOptions, job: Job) -> list[Placement]:
     """Each host opens the checkpoints itself, and they must be the same on all."""
     wanted = ClusterOptions(ray_address=options.ray_address, hosts=options.hosts)
-    engine = EngineOptions(options.model, options.revision, options.init, cluster=wanted)
+    engine = EngineOptions(
+        options.model,
+        options.revision,
+        options.init,
+        lora=options.lora,
+        lora_revision=options.lora_revision,
+        cluster=wanted,
+    )
     hosts = HostPool(cluster, engine).wait_for_hosts(no_progress)
     check_same_checkpoints(hosts[0], replace(hosts[0], target=job.target, draft=job.init))
     return [(h.id, h.address, plan_job(options, h, job.drafter, job.on_gpu)) for h in hosts]

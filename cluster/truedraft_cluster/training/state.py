@@ -182,7 +182,7 @@ class OutputDir:
 
 def _change(flag: str, before: object, now: object) -> str:
     if flag in ("--model", "--init", "--prompts"):  # These are digests.
-        return f"a different {flag}"
+        return f"a different {flag}" + (" or --lora" if flag == "--model" else "")
     before, now = ("unset" if value is None else value for value in (before, now))
     return f"{flag} {before} (now {now})"
 

@@ -7,7 +7,7 @@ import torch
 
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.reader import read_rows
-from truedraft_workers.loader.weight_files import codes_and_scales
+from truedraft_workers.loader.weight_files import stored_parts
 
 _DECODER = (
     "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
@@ -43,7 +43,7 @@ def identity(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256(_text(checkpoint.config).encode())
     for name, info in sorted(checkpoint.tensors.items()):
         digest.update(f"{name} {info.dtype} {info.shape}".encode())
-        for stored in codes_and_scales(info):
+        for stored in stored_parts(info):
             rows = range(stored.shape[0])
             for sample in (rows,) if len(stored.shape) == 1 else (rows[:1], rows[-1:]):
                 digest.update(read_rows(stored, sample).view(torch.uint8).numpy().tobytes())

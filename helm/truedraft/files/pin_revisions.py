@@ -37,7 +37,7 @@ def call(method: str, body: object = None) -> Any:
     except OSError as error:
         sys.exit(
             f"cannot keep the model's commit in {config_map}: {error}; let this pod reach the "
-            "Kubernetes API, or give commits as revision and draftRevision"
+            "Kubernetes API, or give commits as revision, loraRevision and draftRevision"
         )
     return json.load(response) if response.status == 200 else None
 

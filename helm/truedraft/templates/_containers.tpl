@@ -95,6 +95,12 @@ args:
   {{- with hasKey $pins "MODEL_COMMIT" | ternary "$(MODEL_COMMIT)" .Values.revision }}
   - {{ printf "--revision=%s" . | quote }}
   {{- end }}
+  {{- with .Values.lora }}
+  - {{ printf "--lora=%s" . | quote }}
+  {{- end }}
+  {{- with hasKey $pins "LORA_COMMIT" | ternary "$(LORA_COMMIT)" .Values.loraRevision }}
+  - {{ printf "--lora-revision=%s" . | quote }}
+  {{- end }}
   - {{ printf "--draft=%s" .Values.draft | quote }}
   {{- with hasKey $pins "DRAFT_COMMIT" | ternary "$(DRAFT_COMMIT)" .Values.draftRevision }}
   - {{ printf "--draft-revision=%s" . | quote }}

@@ -47,6 +47,9 @@ the server. Each has the key under which the ConfigMap keeps it.
 {{- if not (has .Values.draft (list "auto" "mtp" "lookup" "self" "none")) }}
 {{- $_ := set $wanted "DRAFT_COMMIT" (dict "model" .Values.draft "revision" .Values.draftRevision) }}
 {{- end }}
+{{- with .Values.lora }}
+{{- $_ := set $wanted "LORA_COMMIT" (dict "model" . "revision" ($.Values.loraRevision | default "")) }}
+{{- end }}
 {{- $pins := dict }}
 {{- range $variable, $pin := $wanted }}
 {{- if not (or (regexMatch "^[/.~]" $pin.model) (regexMatch "^[0-9a-f]{40}$" $pin.revision)) }}

@@ -30,8 +30,13 @@
   {{- fail (printf "draftRevision needs a drafter from the hub, and draft is %s" .Values.draft) }}
 {{- end }}
 
+{{- if and .Values.loraRevision (not .Values.lora) }}
+  {{- fail "loraRevision needs an adapter, and lora is empty" }}
+{{- end }}
+
 {{- $owners := dict
   "--model" "model" "--revision" "revision" "--draft" "draft" "--draft-revision" "draftRevision"
+  "--lora" "lora" "--lora-revision" "loraRevision"
   "--device" "device" "--log-format" "logFormat" "--tp" "tp" "--replicas" "replicasPerServer"
   "--hosts" "hostsPerServer" "--ray-head" "hostsPerServer" "--ray-address" "kuberay.enabled"
   "--api-key" "secrets.apiKey" "--tls-cert" "secrets.tls" "--tls-key" "secrets.tls"

@@ -81,7 +81,7 @@ def test_it_refuses_another_target(target, run, change):
             # Version 1 knows only the first and last row.
             stream.seek(start_of(tensor) + (0 if "version-1" in run else stored_bytes(tensor) // 2))
             stream.write(b"\1\2")
-    with pytest.raises(SetupError, match="holds a run with a different --model;"):
+    with pytest.raises(SetupError, match="holds a run with a different --model or --lora;"):
         resume(target, run)
     state = "train-draft/state.json"
     assert (target.with_name("out") / state).read_text() == (STORED / run / state).read_text()

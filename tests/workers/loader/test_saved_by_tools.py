@@ -161,11 +161,16 @@ def test_an_adapter_is_refused_before_any_weights_are_fetched(
     folder = request.getfixturevalue(beside) if beside else tmp_path / "adapter"
     folder.mkdir(exist_ok=True)
     (folder / file).write_text('{"peft_type": "LORA"}')
+    if not beside and file != "adapter_config.json":
+        hub.publish("acme/tuned", folder)
+        assert f"{file} without its adapter_config.json" in refusal("acme/tuned")
+        (folder / (file := "adapter_config.json")).write_text("{}")
     hub.publish("acme/tuned", folder)
     for name in (folder, "acme/tuned"):
-        assert file in refusal(name) and "merge_and_unload" in refusal(name)
+        base = name if beside else "ITS_BASE_MODEL"
+        assert file in refusal(name) and f"--model {base} --lora {name}" in refusal(name)
     with pytest.raises(SetupError, match="merge_and_unload"):
-        outline_checkpoint("acme/tuned", None)
+        outline_checkpoint("acme/tuned", None, as_drafter=True)
     assert not [name for name in hub.downloads() if name.endswith(".safetensors")]
 
 

@@ -144,6 +144,12 @@ class TensorInfo:
     """The kind of its file."""
     opened: OpenFile | None = field(default=None, compare=False)
     conversion: Conversion | None = None
+    merge: "Merge | None" = None
+
+    @property
+    def as_loaded(self) -> "TensorInfo":
+        """For sizing: it has the dtype that the tensor has after any merge."""
+        return replace(self, dtype=self.merge.dtype) if self.merge else self
 
     @property
     def converted_values(self) -> str | None:
@@ -180,6 +186,39 @@ class Scales:
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """`scale * b @ a`, which a LoRA adapter adds to a matrix."""
+
+    a: TensorInfo
+    b: TensorInfo
+    scale: float
+    transposed: bool = False
+    """As for an embedding."""
+    experts: int = 1
+    """Of fused experts, `a` has each one's rows together, and `b` has their columns in turns."""
+    expert: int = 0
+    first_row: int = 0
+    """Where this matrix starts in the product, if that covers a gate and an up projection."""
+
+
+@dataclass(frozen=True)
+class Merge:
+    """What an adapter does to a matrix as it is read."""
+
+    dtype: str
+    """The model's own, to which the result is rounded."""
+    low_rank: LowRank | None = None
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    folder: Path
+    base_folder: Path
+    """The model's own, since the checkpoint's `folder` is the adapter's if that has a tokenizer."""
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     name: str
     """The hub id or folder, as the user gave it."""
@@ -195,6 +234,11 @@ class Checkpoint:
     """The drafter that is stored in this model's files. Its tensors are not among `tensors`."""
     digests: dict[str, str] = field(default_factory=dict, compare=False)
     """The hash of each tensor, config and tokenizer file, once `with_digests` has read them."""
+    adapter: Adapter | None = None
+
+    @property
+    def base_folder(self) -> Path:
+        return self.adapter.base_folder if self.adapter else self.folder
 
     @property
     def dflash(self) -> DFlashConfig | None:

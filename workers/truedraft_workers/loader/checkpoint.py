@@ -38,13 +38,16 @@ from truedraft_workers.loader.gguf.model import translate
 from truedraft_workers.loader.gguf.tokenizer import PADDING, read_text_settings
 from truedraft_workers.loader.gguf_parts import GgufFiles
 from truedraft_workers.loader.hub import (
+    ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
     OPTIONAL_TOKENIZER_FILES,
     TOKENIZER_FILE,
     FolderSource,
     Source,
     find_weight_files,
+    has_weights,
 )
+from truedraft_workers.loader.lora import Lora, open_lora, with_lora
 from truedraft_workers.loader.quantization_config import parse_quantization
 from truedraft_workers.loader.quantized_tensors import (
     as_quantized,
@@ -59,7 +62,7 @@ from truedraft_workers.loader.shapes import (
     model_shapes,
     rename_model_tensors,
 )
-from truedraft_workers.loader.sources import find_source
+from truedraft_workers.loader.sources import find_adapter, find_source
 from truedraft_workers.loader.tokenizer import read_tokenizer
 from truedraft_workers.loader.weight_files import index_tensors, same_values, total_bytes
 from truedraft_workers.models.base import family_name
@@ -102,6 +105,7 @@ def open_checkpoint(
     revision: str | None = None,
     progress: Progress = no_progress,
     as_drafter: bool = False,
+    lora: Lora | None = None,
 ) -> Checkpoint:
     """Downloads what is not on disk yet. Raises `SetupError` for what cannot be served.
 
@@ -110,12 +114,62 @@ def open_checkpoint(
     if not name.strip():
         raise SetupError("the model's name is empty; give a hub id, a folder or a GGUF file")
     with _errors_naming(name):
-        source = find_source(name, revision, as_drafter)
-        if not isinstance(source, GgufFiles):
-            return _open(name, source, progress)
-        if source.needs_download:
-            _outline_gguf(name, source)  # What cannot be served fails before the long download.
-        return _from_gguf(name, source, source.open(progress))
+        source = _find(name, revision, as_drafter, lora)
+        is_gguf = isinstance(source, GgufFiles)
+        # What cannot be served fails before the long download.
+        outline = _outline(name, source) if is_gguf or lora else None
+    if outline:
+        _adapted(outline, lora)
+    with _errors_naming(name):
+        if isinstance(source, GgufFiles):
+            base = _from_gguf(name, source, source.open(progress))
+        else:
+            base = _open(name, source, progress)
+    return _adapted(base, lora)
+
+
+def open_adapter(
+    name: str | None, revision: str | None = None, progress: Progress = no_progress
+) -> Lora | None:
+    """Opens what `--lora` and `--lora-revision` name, if anything."""
+    if name is None:
+        if revision is not None:
+            raise SetupError("--lora-revision needs an adapter; name one with --lora")
+        return None
+    if not name.strip():
+        raise SetupError("--lora is empty; give a hub id or a folder")
+    with _errors_naming(f"--lora {name}"):
+        return open_lora(name, find_adapter(name, revision), progress)
+
+
+def _adapted(base: Checkpoint, lora: Lora | None) -> Checkpoint:
+    if lora is None:
+        return base
+    check_pair(base, None)
+    with _errors_naming(f"--lora {lora.name} does not fit {base.name}"):
+        return with_lora(base, lora)
+
+
+def _find(
+    name: str, revision: str | None, as_drafter: bool, lora: Lora | None
+) -> Source | GgufFiles:
+    """transformers would apply an adapter that lies there, so the weights alone are wrong."""
+    source = find_source(name, revision, as_drafter)
+    if isinstance(source, GgufFiles) or not (filename := source.adapter_file()):
+        return source
+    base, remedy = name, ", or remove its files to serve the weights beside it alone"
+    if not has_weights(source.folder, source.has):
+        path = source.fetch(ADAPTER_CONFIG_FILE)
+        named = path and Fields.read(path).text("base_model_name_or_path", "")
+        base, remedy = named or "ITS_BASE_MODEL", ""
+    elif lora and lora.folder == source.folder:
+        return source
+    advice = f"give --model {base} --lora {name}{remedy}"
+    if as_drafter:
+        advice = (
+            "a drafter takes none, so merge it with PEFT's merge_and_unload() into a new folder"
+        )
+    raise SetupError(f"it holds a LoRA or other PEFT adapter ({filename}); {advice}")
 
 
 @contextmanager
@@ -222,15 +276,19 @@ def _without_copied_head(config: DecoderConfig, tensors: Tensors) -> tuple[Decod
     return replace(config, tie_word_embeddings=False), tensors
 
 
-def outline_checkpoint(name: str, revision: str | None, as_drafter: bool = False) -> Checkpoint:
+def outline_checkpoint(
+    name: str, revision: str | None, as_drafter: bool = False, lora: Lora | None = None
+) -> Checkpoint:
     """A checkpoint as far as planning needs it, without downloading its weights.
 
     If they are on disk, it is opened in full. Otherwise its tensors are inferred from its config,
     or listed by its GGUF header.
     """
     with _errors_naming(name):
-        outline = _outline(name, find_source(name, revision, as_drafter)) if name.strip() else None
-    return outline or open_checkpoint(name, revision, as_drafter=as_drafter)
+        outline = _outline(name, _find(name, revision, as_drafter, lora)) if name.strip() else None
+    if outline:
+        return _adapted(outline, lora)
+    return open_checkpoint(name, revision, as_drafter=as_drafter, lora=lora)
 
 
 def is_outline(checkpoint: Checkpoint) -> bool:

@@ -17,13 +17,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
-from truedraft_workers.config.checkpoint import Checkpoint, GenerationConfig, Stamp, TensorInfo
+from truedraft_workers.config.checkpoint import (
+    Checkpoint,
+    GenerationConfig,
+    Merge,
+    Stamp,
+    TensorInfo,
+)
 from truedraft_workers.loader.generation_config import GENERATION_FILE
 from truedraft_workers.loader.hub import CONFIG_FILE, OPTIONAL_TOKENIZER_FILES, TOKENIZER_FILE
 from truedraft_workers.loader.weight_files import (
-    codes_and_scales,
     path_of,
     stored_bytes,
+    stored_parts,
     tensor_digest,
 )
 from truedraft_workers.utils.files import user_cache
@@ -130,7 +136,7 @@ def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str
 
     def report(size: int) -> None:
         nonlocal done
-        done += size
+        done = min(done + size, total)  # An adapter's factors are not in the total.
         progress(f"Hashing {checkpoint.name}", done, total)
 
     for file, tensors in _by_file(checkpoint).items():
@@ -142,13 +148,19 @@ def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str
         report(total - done)
     return {
         name: digest_of(
-            [[each.dtype, each.shape, found[each]] for each in codes_and_scales(tensor)]
+            [[each.dtype, each.shape, found[each]] for each in stored_parts(tensor)]
             + ([tensor.scales.block] if tensor.scales else [])
             + ([tensor.scales.packing] if tensor.scales and tensor.scales.packing else [])
             + ([tensor.conversion] if tensor.conversion else [])
+            + (_merge_settings(tensor.merge) if tensor.merge else [])
         )
         for name, tensor in sorted(checkpoint.tensors.items())
     }
+
+
+def _merge_settings(merge: Merge) -> list[object]:
+    settings = _changed_fields(merge.low_rank) if merge.low_rank else {}
+    return [merge.dtype, {key: each for key, each in settings.items() if key not in ("a", "b")}]
 
 
 def _refuse_if_written(checkpoint: Checkpoint, before: Mapping[Path, Stamp]) -> None:
@@ -173,13 +185,14 @@ def _stamps_at_opening(checkpoint: Checkpoint) -> dict[Path, Stamp]:
 def _by_file(checkpoint: Checkpoint) -> dict[Path, list[TensorInfo]]:
     files = defaultdict(list)
     for tensor in checkpoint.tensors.values():
-        for each in codes_and_scales(tensor):
+        for each in stored_parts(tensor):
             files[each.file].append(each)
     return files
 
 
 def _changed(checkpoint: Checkpoint, how: str) -> WeightsChangedError:
-    return WeightsChangedError(f"{checkpoint.name} has changed since it was opened: {how}")
+    adapter = f" or its adapter {checkpoint.adapter.name}" if checkpoint.adapter else ""
+    return WeightsChangedError(f"{checkpoint.name}{adapter} has changed since it was opened: {how}")
 
 
 def _file_digests(tensors: Sequence[TensorInfo], report: Callable[[int], None]) -> list[str]:

@@ -16,7 +16,10 @@ from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import Progress, SetupError
 
 _NOT_MODELS = {
-    "adapter": "a LoRA adapter, not a model; merge it into its base model with llama-export-lora",
+    "adapter": (
+        "a LoRA adapter, not a model; merge it into its base model with llama-export-lora, or give "
+        "the PEFT adapter that it was made from as --lora"
+    ),
     "imatrix": "an importance matrix for llama-quantize, not a model",
     "mmproj": "the image or audio encoder of a model (mmproj); give the model's own file",
     "controlvector": "a control vector, not a model",

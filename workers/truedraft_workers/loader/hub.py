@@ -45,7 +45,9 @@ OPTIONAL_TOKENIZER_FILES = (
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_FILES = (ADAPTER_CONFIG_FILE, *ADAPTER_WEIGHTS_FILES)
 _COMMIT = re.compile("[0-9a-f]{40}")
 _NAMED_WEIGHTS = "transformers_weights"
 _INDEX = ".index.json"
@@ -62,13 +64,6 @@ _NAMED_REFUSALS = (
     errors.RevisionNotFoundError,
     errors.RemoteEntryNotFoundError,
 )
-
-
-def adapter_refusal(sign: str) -> SetupError:
-    return SetupError(
-        f"it holds a LoRA or other PEFT adapter ({sign}), which is not supported; merge it into "
-        "its base model with PEFT's merge_and_unload(), and save the result in a new folder"
-    )
 
 
 class Source(ABC):
@@ -93,18 +88,16 @@ class Source(ABC):
             raise self.missing(filename)
         return path
 
-    def refuse_adapter(self) -> None:
-        """transformers would apply the adapter, so the weights alone are the wrong model."""
-        for filename in filter(self.has, _ADAPTER_FILES):
-            raise adapter_refusal(filename)
+    def adapter_file(self) -> str | None:
+        return next(filter(self.has, _ADAPTER_FILES), None)
 
 
 class FolderSource(Source):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config_file: str = CONFIG_FILE) -> None:
         # Absolute, because ranks do not share this process's working directory.
         self.folder = folder.resolve()
-        self.refuse_adapter()
-        self.require(CONFIG_FILE)
+        if not self.adapter_file():
+            self.require(config_file)
 
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()
@@ -189,13 +182,13 @@ class _Repository(Source):
 
 
 class HubSource(_Repository):
-    """A repository with a `config.json`."""
+    """A repository with a `config.json`, or with an adapter."""
 
-    def __init__(self, repo_id: str, revision: str | None) -> None:
+    def __init__(self, repo_id: str, revision: str | None, config_file: str = CONFIG_FILE) -> None:
         super().__init__(repo_id, revision)
         # Without a hub, the client retries at length for each uncached file, so ask only once.
         try:
-            self._fetch_metadata(CONFIG_FILE)
+            self._fetch_metadata(config_file)
         except _FAILURES as error:
             self._hub_failure = error
         if _status(self._hub_failure) == 404:
@@ -203,13 +196,15 @@ class HubSource(_Repository):
             for filename in _ADAPTER_FILES:
                 with suppress(*_FAILURES):
                     self._fetch_metadata(filename)
-                    raise adapter_refusal(filename)
-        self.folder = self.require(CONFIG_FILE).parent
+                    if filename != ADAPTER_CONFIG_FILE:
+                        raise SetupError(f"it holds {filename} without its {ADAPTER_CONFIG_FILE}")
+                    config_file, self._hub_failure = filename, None
+                    break
+        self.folder = self.require(config_file).parent
         # The cache names the folder after the commit, and a branch could move between two files.
         self._revision = self.folder.name
-        # Once it is in the cache, an adapter is refused even when the hub is out of reach.
-        self.fetch(_ADAPTER_FILES[0])
-        self.refuse_adapter()
+        # Once it is in the cache, an adapter is noticed even when the hub is out of reach.
+        self.fetch(ADAPTER_CONFIG_FILE)
 
 
 class HubListing(_Repository):

@@ -6,13 +6,14 @@ from functools import partial
 
 import torch
 
-from truedraft_workers.config.checkpoint import Checkpoint, TensorInfo
+from truedraft_workers.config.checkpoint import Checkpoint, LowRank, Merge, TensorInfo
 from truedraft_workers.loader.conversions import (
     input_places,
     original_dtype,
     original_values,
     stored_places,
 )
+from truedraft_workers.loader.lora_merge import add_product
 from truedraft_workers.loader.shapes import D2T
 from truedraft_workers.loader.weight_files import map_rows, total_bytes
 from truedraft_workers.quantization.codecs import QuantizedRows
@@ -49,6 +50,29 @@ def _whole(info: TensorInfo) -> torch.Tensor:
 def _group_order(info: TensorInfo) -> torch.Tensor | None:
     groups = info.scales.groups if info.scales else None
     return order_of(info, _whole(groups)) if groups else None
+
+
+def _merged(info: TensorInfo, merge: Merge, rows: range, values: torch.Tensor) -> torch.Tensor:
+    dtype = _TORCH_DTYPES[merge.dtype]
+    if info.converted_values == "widened":
+        dtype = original_dtype(_whole(info)).dtype
+    if not (merge.low_rank and rows):
+        return values.to(dtype)
+    return add_product(values, *_factors(merge.low_rank, rows), merge.low_rank.scale, dtype)
+
+
+def _factors(low_rank: LowRank, rows: range) -> tuple[torch.Tensor, torch.Tensor]:
+    """[rows, rank] and [rank, inputs]."""
+    a, b, expert, experts = low_rank.a, low_rank.b, low_rank.expert, low_rank.experts
+    if low_rank.transposed:
+        left, right = _whole(a).T[rows.start : rows.stop], _whole(b).T
+    else:
+        rank, first = a.shape[0] // experts, low_rank.first_row
+        left = read_rows(b, range(first + rows.start, first + rows.stop))[:, expert::experts]
+        right = read_rows(a, range(expert * rank, (expert + 1) * rank))
+    if not (left.isfinite().all() and right.isfinite().all()):
+        raise SetupError(f"{a.stored_as} or its lora_B in {a.file} holds a NaN or an infinity")
+    return left, right
 
 
 class ShardReader:
@@ -159,7 +183,7 @@ class ShardReader:
         tensors, weight = self.checkpoint.tensors, f"{name}.weight"
         info = tensors[weight]
         bias = self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in tensors else None
-        format, read = FORMAT_OF_DTYPE[info.dtype], partial(self._read, weight)
+        format, read = FORMAT_OF_DTYPE[info.as_loaded.dtype], partial(self._read, weight)
         if info.converted_values == "widened":
             # The products of a bf16 matrix round their activations, so its first dtype matters.
             whole = original_dtype(read(range(info.shape[0])))
@@ -193,7 +217,8 @@ class ShardReader:
         values = self._read_values(info, rows)
         if (order := _group_order(info)) is not None:
             return values.index_select(1, order.argsort())
-        return original_values(info, rows, values)
+        values = original_values(info, rows, values)
+        return _merged(info, info.merge, rows, values) if info.merge else values
 
     def _read_values(self, info: TensorInfo, rows: range) -> torch.Tensor:
         if (format := FORMAT_OF_DTYPE.get(info.dtype)) and format.is_quantized:

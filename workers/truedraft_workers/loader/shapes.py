@@ -62,18 +62,25 @@ def drafter_shapes(config: DecoderConfig, drafter: DrafterConfig) -> Shapes:
 
 def rename_model_tensors(stored: Tensors, family: Family) -> Tensors:
     """Also drops the vision and audio towers, and gives each expert tensors of its own."""
-    rules = [(re.compile(pattern), new) for pattern, new in (_TEXT_MODEL, *family.renames)]
     tensors: Tensors = {}
     for name, tensor in stored.items():
-        if _OTHER_MODALITIES.match(name):
+        if is_other_modality(name):
             continue
-        for pattern, new in rules:
-            name = pattern.sub(new, name)
-        for own_name, own in _split_experts(name, tensor).items():
-            if other := tensors.get(own_name):
+        for key, own in _split_experts(own_name(name, family), tensor).items():
+            if other := tensors.get(key):
                 raise SetupError(f"{other.stored_as} and {own.stored_as} are the same weights")
-            tensors[own_name] = own
+            tensors[key] = own
     return tensors
+
+
+def is_other_modality(name: str) -> bool:
+    return bool(_OTHER_MODALITIES.match(name))
+
+
+def own_name(name: str, family: Family) -> str:
+    for pattern, new in (_TEXT_MODEL, *family.renames):
+        name = re.sub(pattern, new, name)
+    return name
 
 
 def check_tensors(tensors: Tensors, expected: Shapes) -> None:

@@ -13,6 +13,7 @@ from truedraft_workers.loader.gguf import header
 from truedraft_workers.loader.gguf.names import choose_file, is_gguf, parts_of
 from truedraft_workers.loader.gguf_parts import GgufFiles
 from truedraft_workers.loader.hub import (
+    ADAPTER_CONFIG_FILE,
     CONFIG_FILE,
     WEIGHTS_FILES,
     FolderSource,
@@ -28,21 +29,42 @@ _HUB_NAME = re.compile(
     r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>[^/:]+(?:/[^/:]+)?)"
     r"(?::(?P<selector>.+)|/(?P<file>.+\.(?i:gguf)))?"
 )
+_GGUF_ADAPTER = (
+    "a LoRA adapter in GGUF is not supported; give the PEFT adapter that it was made from, or "
+    "merge it with llama-export-lora"
+)
 
 
 def find_source(name: str, revision: str | None, as_drafter: bool = False) -> Source | GgufFiles:
     """`as_drafter` matters only in a repository or folder that has GGUF files of both roles."""
-    path = Path(os.path.expanduser(name))
-    if path.exists():
-        if revision is not None:
-            kind = "folder" if path.is_dir() else "file"
-            raise SetupError(f"this is a {kind}, and a revision ({revision}) needs a hub id")
+    if path := _local_path(name, revision):
         return _in_folder(path, as_drafter) if path.is_dir() else _in_file(path)
     repo_id, selector = _parse(name)
     found = _on_hub(repo_id, selector, revision)
     if isinstance(found, HubSource):
         return found
     return GgufFiles(found.folder, _choose_on_hub(found, selector, as_drafter), found)
+
+
+def find_adapter(name: str, revision: str | None) -> Source:
+    if is_gguf(name):
+        raise SetupError(_GGUF_ADAPTER)
+    if path := _local_path(name, revision):
+        if not path.is_dir():
+            raise SetupError(f"this is a file; give the folder that holds {ADAPTER_CONFIG_FILE}")
+        if not (path / ADAPTER_CONFIG_FILE).is_file() and any(map(is_gguf, os.listdir(path))):
+            raise SetupError(_GGUF_ADAPTER)
+        return FolderSource(path, ADAPTER_CONFIG_FILE)
+    repo_id, selector = _parse(name)
+    if selector:
+        raise SetupError(_GGUF_ADAPTER)
+    try:
+        return HubSource(repo_id, revision, ADAPTER_CONFIG_FILE)
+    except SetupError as error:
+        filenames = HubListing(repo_id, revision).filenames
+        if ADAPTER_CONFIG_FILE not in filenames and any(map(is_gguf, filenames)):
+            raise SetupError(_GGUF_ADAPTER) from error
+        raise
 
 
 def resolve_commit(name: str, revision: str | None) -> str:
@@ -52,18 +74,21 @@ def resolve_commit(name: str, revision: str | None) -> str:
 
 def exact_name(checkpoint: Checkpoint) -> tuple[str, str | None]:
     """The name and revision that give these very files on any host. A path has no revision."""
-    try:
-        repo_id, _ = _parse(checkpoint.name)
-    except SetupError:
-        return checkpoint.name, None
-    snapshots = (cache_folder(repo_id).name, "snapshots")
-    if checkpoint.folder.parts[-3:-1] == snapshots and not _gguf_files(checkpoint):
-        return checkpoint.name, checkpoint.folder.name
-    for file in _gguf_files(checkpoint):
+    name, files = checkpoint.name, _gguf_files(checkpoint)
+    for file in files:
         for folder in file.parents:
-            if folder.parts[-3:-1] == snapshots:
-                return f"{repo_id}:{parts_of(str(file.relative_to(folder)))[0]}", folder.name
-    return checkpoint.name, None
+            if commit := commit_of(name, folder):
+                return f"{_parse(name)[0]}:{parts_of(str(file.relative_to(folder)))[0]}", commit
+    return name, None if files else commit_of(name, checkpoint.base_folder)
+
+
+def commit_of(name: str, folder: Path) -> str | None:
+    """None unless the name is a hub id, and the folder is one of its commits in the cache."""
+    try:
+        repo_id, _ = _parse(name)
+    except SetupError:
+        return None
+    return folder.name if folder.parts[-3:-1] == (cache_folder(repo_id).name, "snapshots") else None
 
 
 def is_from_gguf(checkpoint: Checkpoint) -> bool:
@@ -72,6 +97,14 @@ def is_from_gguf(checkpoint: Checkpoint) -> bool:
 
 def _gguf_files(checkpoint: Checkpoint) -> set[Path]:
     return {each.file for each in checkpoint.tensors.values() if each.source == header.SOURCE}
+
+
+def _local_path(name: str, revision: str | None) -> Path | None:
+    path = Path(os.path.expanduser(name))
+    if path.exists() and revision is not None:
+        kind = "folder" if path.is_dir() else "file"
+        raise SetupError(f"this is a {kind}, and a revision ({revision}) needs a hub id")
+    return path if path.exists() else None
 
 
 def _parse(name: str) -> tuple[str, str | None]:

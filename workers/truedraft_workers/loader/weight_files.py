@@ -17,7 +17,6 @@ from typing import Protocol
 from truedraft_workers.config.checkpoint import OpenFile, Stamp, TensorInfo, Tensors
 from truedraft_workers.loader import safetensors_files, torch_files
 from truedraft_workers.loader.gguf import header as gguf_header
-from truedraft_workers.loader.hub import adapter_refusal
 from truedraft_workers.quantization.formats import FLOAT_DTYPES, size_in_file
 from truedraft_workers.utils.startup import SetupError, WeightsChangedError
 
@@ -58,7 +57,10 @@ def index_tensors(files: Iterable[Path]) -> Tensors:
         for stored_as, tensor in _index_file(file).items():
             name = _WRAPPERS.sub("", stored_as)
             if _ADAPTER.search(name):
-                raise adapter_refusal(stored_as)
+                raise SetupError(
+                    f"its weights have a PEFT adapter among them ({stored_as}); save that alone "
+                    "with save_pretrained() for --lora, or merge it with merge_and_unload()"
+                )
             if other := tensors.get(name):
                 if other.file == file:
                     raise SetupError(f"{other.stored_as} and {stored_as} are the same weights")
@@ -66,6 +68,10 @@ def index_tensors(files: Iterable[Path]) -> Tensors:
             if not _UNUSED.search(name):
                 tensors[name] = tensor
     return tensors
+
+
+def index_adapter(file: Path) -> Tensors:
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in _index_file(file).items()}
 
 
 def index_gguf(file: Path) -> gguf_header.Header:
@@ -108,7 +114,9 @@ def read_pieces(tensor: TensorInfo) -> Iterator[bytes]:
 
 
 def same_values(first: TensorInfo, second: TensorInfo) -> bool:
-    """False for the tensors of an outline, which are in no file."""
+    """False for the tensors of an outline, which are in no file, and for those with a LoRA."""
+    if _factors(first) or _factors(second):
+        return False
     stored = first.stored_as and second.stored_as and first.dtype in FLOAT_DTYPES
     if not stored or (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
@@ -134,6 +142,16 @@ def codes_and_scales(tensor: TensorInfo) -> tuple[TensorInfo, ...]:
     if not (scales := tensor.scales):
         return (tensor,)
     return tensor, scales.tensor, *filter(None, (scales.zeros, scales.groups, scales.factor))
+
+
+def stored_parts(tensor: TensorInfo) -> tuple[TensorInfo, ...]:
+    """All that its values are computed from."""
+    return *codes_and_scales(tensor), *_factors(tensor)
+
+
+def _factors(tensor: TensorInfo) -> tuple[TensorInfo, ...]:
+    low_rank = tensor.merge.low_rank if tensor.merge else None
+    return (low_rank.a, low_rank.b) if low_rank else ()
 
 
 def stored_bytes(tensor: TensorInfo) -> int:

@@ -57,7 +57,7 @@ def _speculators(drafter: DrafterConfig, target: Checkpoint) -> dict[str, object
     if is_from_gguf(target):
         architectures = FAMILIES[target.config.model_type].architectures[:1]
     else:
-        architectures = Fields.read(target.folder / CONFIG_FILE).texts("architectures")
+        architectures = Fields.read(target.base_folder / CONFIG_FILE).texts("architectures")
     # speculators opens this name, from any working directory.
     path = os.path.expanduser(target.name)
     name = os.path.realpath(path) if os.path.exists(path) else target.name
