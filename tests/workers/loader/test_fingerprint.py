@@ -19,7 +19,7 @@ from truedraft_workers.loader.fingerprint import (
     unchanged,
     with_digests,
 )
-from truedraft_workers.loader.weight_files import read_pieces, start_of, tensor_digest
+from truedraft_workers.loader.weight_files import path_of, read_pieces, start_of, tensor_digest
 from truedraft_workers.utils.startup import WeightsChangedError
 
 NAME = "model.layers.0.mlp.up_proj.weight"
@@ -136,7 +136,7 @@ def test_ranks_hash_nothing_or_else_once_for_all(llama, cache, hashed):
 def test_without_its_holder_a_file_is_found_by_name_and_compared(llama, tmp_path):
     sent = pickle.loads(pickle.dumps(opened(llama)))
     gc.collect()
-    assert not sent.tensors[NAME].opened.link.exists()
+    assert path_of(sent.tensors[NAME]) == sent.tensors[NAME].file
     shutil.copy(llama / "model.safetensors", tmp_path / "copy")
     (tmp_path / "copy").replace(llama / "model.safetensors")
     with unchanged(sent):

@@ -226,6 +226,15 @@ def test_a_config_without_weights_is_passed_over(hub, published):
     assert files_of(open_checkpoint(REPO)) == ["a-Q4_K_M.gguf"]
 
 
+def test_an_adapter_beside_a_gguf_is_not_passed_over(hub, published, refusal):
+    (published / "adapter_config.json").write_text("{}")
+    hub.publish(REPO, published)
+    assert f"name {published / 'a-Q4_K_M.gguf'} to serve" in refusal(published)
+    assert f"name {REPO}:a-Q4_K_M.gguf to serve" in refusal(REPO)
+    for name in (published / "a-Q4_K_M.gguf", f"{REPO}:Q4_K_M"):
+        assert files_of(open_checkpoint(str(name))) == ["a-Q4_K_M.gguf"]
+
+
 def test_what_a_repository_lacks_is_named(hub, published, refusal, llama):
     assert refusal(f"{REPO}:Q5_K_M").endswith("with the tag Q5_K_M; it has Q4_K_M, Q8_0")
     assert "has no file b.gguf; it has Q8_0/" in refusal(f"{REPO}:b.gguf")

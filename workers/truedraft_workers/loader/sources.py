@@ -43,7 +43,10 @@ def find_source(name: str, revision: str | None, as_drafter: bool = False) -> So
     found = _on_hub(repo_id, selector, revision)
     if isinstance(found, HubSource):
         return found
-    return GgufFiles(found.folder, _choose_on_hub(found, selector, as_drafter), found)
+    chosen = _choose_on_hub(found, selector, as_drafter)
+    if not selector:
+        _refuse_adapter(found.filenames, f"{repo_id}:{chosen}")
+    return GgufFiles(found.folder, chosen, found)
 
 
 def find_adapter(name: str, revision: str | None) -> Source:
@@ -141,8 +144,19 @@ def _in_folder(path: Path, as_drafter: bool) -> Source | GgufFiles:
         names = [str(file.relative_to(path)) for file in files]
         # macOS writes a hidden file of the same name beside each one on some disks.
         if names := [name for name in names if "/." not in f"/{name}"]:
-            return GgufFiles(path.resolve(), choose_file(names, None, as_drafter))
+            chosen = choose_file(names, None, as_drafter)
+            _refuse_adapter(os.listdir(path), path / chosen)
+            return GgufFiles(path.resolve(), chosen)
     return FolderSource(path)
+
+
+def _refuse_adapter(filenames: Collection[str], gguf: Path | str) -> None:
+    """Nothing says whether a GGUF file beside an adapter is its base or has it merged in."""
+    if ADAPTER_CONFIG_FILE in filenames:
+        raise SetupError(
+            f"it holds both GGUF weights and a PEFT adapter ({ADAPTER_CONFIG_FILE}); name {gguf} "
+            "to serve that file as it is, or give the adapter as --lora"
+        )
 
 
 def _on_hub(repo_id: str, selector: str | None, revision: str | None) -> HubSource | HubListing:
