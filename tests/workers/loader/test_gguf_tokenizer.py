@@ -15,6 +15,7 @@ from tests.support.tiny import save_tiny
 from tests.support.vocabularies import tokenizer_folder
 from tests.support.written_gguf import (
     byte_vocabulary,
+    vocabulary,
     vocabulary_of,
     write_llama,
 )
@@ -125,6 +126,13 @@ def test_ids_are_those_of_tokenizer_json(tmp_path, name, keys):
         load_vocabulary(t.to_str(), size, {2}).decode_bytes(everything) for t in (ours, theirs)
     ]
     assert spelled[0] == spelled[1]
+
+
+def test_without_scores_an_indented_word_keeps_its_space(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", "\u2581\u2581", "\u2581a", "\u2581", "a"]
+    keys = vocabulary(tokens, [2, 3, 3, 1, 1, 1, 1], model="llama", scores=[0.0] * 7)
+    folder, _ = read_text_settings("a.gguf", keys, len(tokens))
+    assert read_tokenizer(folder).encode("a    a").ids == [1, 4, 3, 5, 4]
 
 
 def test_llama_3_takes_a_word_that_is_a_token_whole(tmp_path):
@@ -331,6 +339,16 @@ def test_real_vocabularies_give_the_ids_of_llama_tokenize(peers, name):
     # Unlike the originals, llama.cpp strips only ASCII spaces, and makes `</s>` a control token.
     without = {"phi-3": "\xa0", "qwen35": "/"}.get(name, "")
     assert_same_as_llama_cpp(peers, vocabulary_file(peers, name), without)
+
+
+@pytest.mark.full
+def test_llamas_vocabulary_gives_the_same_ids_without_its_scores(peers):
+    scored = read_header(vocabulary_file(peers, "llama-spm")).metadata
+    unscored = scored | {"tokenizer.ggml.scores": [0.0] * 32000}
+    folders = [read_text_settings("a.gguf", each, 32000)[0] for each in (scored, unscored)]
+    text = "".join(mixed_texts(1500)) + Path(__file__).read_text()
+    expected, found = (read_tokenizer(folder).encode(text).ids for folder in folders)
+    assert found == expected
 
 
 @pytest.mark.full

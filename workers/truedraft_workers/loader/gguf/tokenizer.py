@@ -245,8 +245,9 @@ def _scored_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
         raise SetupError(f"{_KEY}scores holds a NaN")
     pieces = [id_ for id_, kind in enumerate(vocabulary.types) if kind == _NORMAL]
     if len({scores[id_] for id_ in pieces}) == 1:
-        # A file that was made from tokenizer.json alone has no true scores. Ids are in their order.
-        scores = [-id_ for id_ in range(len(tokens))]
+        # A file that was made from tokenizer.json alone has no true scores. Ids are in their order,
+        # except that Llama and Mistral join runs of spaces last, to leave one for the next word.
+        scores = [-id_ if token.strip(_SPACE) else -math.inf for id_, token in enumerate(tokens)]
     ranked = []
     for id_ in pieces:
         if len(token := tokens[id_]) > _LONGEST_PIECE:
