@@ -92,6 +92,12 @@ def test_a_choice_is_never_a_guess():
         choose_file(["dflash-a.gguf"], None, as_drafter=False)
 
 
+def test_a_whole_file_is_preferred_to_its_parts():
+    names = ["a-q4_k_m-00001-of-00002.gguf", "a-q4_k_m-00002-of-00002.gguf", "a-q4_k_m.gguf"]
+    chosen = [choose_file(names, each, as_drafter=False) for each in (None, "Q4_K_M", names[1])]
+    assert chosen == [names[2], names[2], names[0]]
+
+
 def test_the_fingerprint_does_not_depend_on_names_or_parts(tmp_path, monkeypatch):
     file = write_llama(tmp_path / "folder" / "a-Q8_0.gguf")
     write_llama(tmp_path / "folder" / "a-F16.gguf", seed=1)

@@ -97,6 +97,9 @@ def _matching(models: list[str], selector: str) -> list[str]:
 
 
 def _only(found: list[str], selector: str) -> str:
+    # Some repositories have a model both whole and in parts.
+    whole = {name for name in found if not _PART.fullmatch(name)}
+    found = [name for name in found if name in whole or _PART.sub(r"\1\4", name) not in whole]
     if len(found) > 1:
         raise SetupError(f"several files fit {selector}, so name one of them: {_listed(found)}")
     return found[0]
