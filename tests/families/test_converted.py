@@ -16,7 +16,7 @@ from tests.support.family_heads import Mtp, V4DSpark, V4Mtp
 from tests.support.llama_cpp import LlamaCpp
 from tests.support.logits import error_over_range, load_reference
 from tests.support.published import mxfp4_codes, save_published
-from tests.support.tiny import LLAMA_FAMILIES, edit_json, save_tiny
+from tests.support.tiny import LLAMA_FAMILIES, YARN, edit_json, save_tiny
 from tests.support.tiny_chains import TinyEagle3
 from tests.support.tiny_families import STACKED_FAMILIES, family_model
 from tests.support.tiny_gguf import TinyGguf
@@ -131,6 +131,8 @@ def in_floats(file):
         ("llama", PLAIN_ROPE | {"attention_bias": True, "mlp_bias": True}, ("--fuse-qkv",)),
         ("qwen2", {}, ()),
         ("qwen3", {"tie_word_embeddings": True}, ()),
+        ("qwen3", {"rope_parameters": YARN}, ()),
+        ("qwen3_moe", {"rope_parameters": YARN}, ()),
         *((family, {}, ()) for family in STACKED_FAMILIES if family != "deepseek_v4"),
         ("qwen3_5", {"linear_num_key_heads": 6}, ()),
         ("qwen3_5_moe", {}, ("--fuse-qkv", "--fuse-gate-up-exps")),

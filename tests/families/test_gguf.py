@@ -3,7 +3,9 @@
 `test_converted.py` has every family, from llama.cpp's own converter.
 """
 
+import math
 import re
+from dataclasses import astuple
 from types import SimpleNamespace
 
 import gguf
@@ -235,9 +237,23 @@ def test_a_lucebox_drafter_gives_the_bits_of_its_safetensors(llama, tmp_path, li
     assert torch.equal(found, expected)
 
 
+YARN = {
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 4.0,
+    "rope.scaling.original_context_length": 256,
+}
+
+
+def test_yarn_is_read_as_from_a_config(llama, tmp_path):
+    config = opened(llama.file.changed(YARN).write(tmp_path / "model.gguf")).config
+    assert astuple(config.rope_scaling) == pytest.approx((4, 32, 1, 256, 1 + math.log(4) / 10))
+
+
 VECTOR = np.ones(96, np.float32)
 REFUSALS = [
-    ({"rope.scaling.type": "yarn"}, {}, "llama.rope.scaling.type 'yarn' is not supported"),
+    ({"rope.scaling.type": "longrope"}, {}, "llama.rope.scaling.type 'longrope' is not supported"),
+    (YARN | {"rope.scaling.yarn_attn_factor": 1.0}, {}, "with attn_factor is not supported"),
+    (YARN, {"rope_freqs.weight": VECTOR[:8]}, "together with rope_freqs.weight"),
     (
         {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0},
         {},

@@ -5,10 +5,10 @@ import torch
 
 from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.grid import grid, sampled
-from tests.support.logits import decode_logits, error_over_range
+from tests.support.logits import decode_logits, error_over_range, load_reference
 from tests.support.published import save_published
 from tests.support.ranks import LocalRanks
-from tests.support.tiny import save_byte_tokenizer
+from tests.support.tiny import YARN, save_byte_tokenizer, save_tiny
 from tests.support.tiny_families import STACKED_FAMILIES, family_model, oracle_logits, shared_model
 from truedraft_workers.loader.checkpoint import open_checkpoint
 
@@ -57,6 +57,7 @@ def test_fp8_and_mxfp4_match_the_weights_that_they_stand_for(family, tmp_path, t
     ("family", "overrides"),
     [
         ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": []}),
+        ("qwen3_moe", {"rope_parameters": YARN}),
         (
             "qwen3_5",
             {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 4, "attention_bias": True},
@@ -73,6 +74,14 @@ def test_fp8_and_mxfp4_match_the_weights_that_they_stand_for(family, tmp_path, t
 def test_options_are_followed(family, overrides, tmp_path):
     model = family_model(family, **overrides)
     assert error(save_published(tmp_path, family, model, **overrides), model) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), [("qwen2", {"attention_factor": 1.5, "beta_fast": 4.0}), ("qwen3", {})]
+)
+def test_yarn_is_followed(name, more, tmp_path):
+    folder = save_tiny(tmp_path, name, rope_parameters=YARN | more)
+    assert error(folder, load_reference(folder), SHORT) < 2e-5
 
 
 COARSER = {"bf16": {}, "int8 kv": {"kv_dtype": "int8"}, "int8": {"quantize": "int8"}}

@@ -49,6 +49,12 @@ _FAMILIES = {
     "qwen2": {"rope_parameters": {"rope_type": "default", "rope_theta": 50000.0}},
     "qwen3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0}},
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
 LLAMA_FAMILIES = tuple(_FAMILIES)
 
 

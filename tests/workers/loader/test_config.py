@@ -80,7 +80,7 @@ def test_a_window_that_no_layer_uses_is_accepted(values):
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "GPTQ"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantized"),
         ({"quantization": {"bits": 4}}, "quantized"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "attn_factor": 0.9}}, "attn_factor"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "linear"),
         ({"rope_parameters": {"full_attention": {"rope_type": "default"}}}, "each layer type"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

@@ -24,12 +24,12 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class YarnScaling:
-    """YaRN with an attention factor of one, so that only the frequencies change."""
-
     factor: float
     beta_fast: float
     beta_slow: float
     original_max_position_embeddings: int
+    attention_factor: float = 1.0
+    """Multiplies the rotated columns of both q and k. Unless it is one, they are the whole head."""
 
 
 @dataclass(frozen=True)

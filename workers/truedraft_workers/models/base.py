@@ -4,6 +4,7 @@ A family reads `config.json` into a `Stack` of layer configs. The loader derives
 shapes of its tensors from those, and `layers/` runs them. `qwen3_moe.py` is a short example.
 """
 
+import decimal
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 
 MAX_LAYERS = 4096
+WITHOUT_YARN, WITH_YARN = ("llama3",), ("llama3", "yarn")
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -135,7 +137,9 @@ def model_config(config: Fields, stack: Stack) -> StackedConfig:
     )
 
 
-def parse_attention(config: Fields, *, partial_rope: bool = False) -> AttentionConfig:
+def parse_attention(
+    config: Fields, *, partial_rope: bool = False, scalings: tuple[str, ...] = WITHOUT_YARN
+) -> AttentionConfig:
     """Grouped-query attention with Llama's keys, and rope over all or the start of each head."""
     heads = config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
@@ -144,7 +148,7 @@ def parse_attention(config: Fields, *, partial_rope: bool = False) -> AttentionC
     rope, bias = flat_rope(config), config.flag("attention_bias")
     if not partial_rope:
         require_values(rope, partial_rotary_factor=1)
-    rotary = parse_rotary(config, rope, rotated_columns(rope, head_dim, 1.0))
+    rotary = parse_rotary(config, rope, rotated_columns(rope, head_dim, 1.0), scalings)
     return AttentionConfig(heads, kv_heads, head_dim, rotary, qkv_bias=bias, o_bias=bias)
 
 
@@ -225,19 +229,21 @@ def flat_rope(config: Fields) -> Fields:
     )
 
 
-def parse_rotary(config: Fields, rope: Fields, size: int, scaling: str = "llama3") -> Rotary:
-    """Rope over `size` columns. `scaling` is the one `rope_type` that the family may have."""
+def parse_rotary(
+    config: Fields, rope: Fields, size: int, scalings: tuple[str, ...] = WITHOUT_YARN
+) -> Rotary:
+    """Rope over `size` columns. `scalings` are the values of `rope_type` that the family takes."""
     if size % 2:
         raise SetupError(f"rope rotates pairs, so it cannot cover {size} columns of a head")
     theta = rope.number("rope_theta")
     rope_type = rope.text("rope_type", rope.text("type", "default"))
     if rope_type == "default":
         return Rotary(size, theta)
-    if rope_type != scaling:
-        raise SetupError(f"{rope_type} rope scaling is not supported, only {scaling}")
+    if rope_type not in scalings:
+        raise SetupError(f"{rope_type} rope scaling is not supported, only {' or '.join(scalings)}")
     longest = config.integer("max_position_embeddings")
     original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, longest))
-    return Rotary(size, theta, (_yarn if scaling == "yarn" else _llama3)(rope, original))
+    return Rotary(size, theta, (_yarn if rope_type == "yarn" else _llama3)(rope, original))
 
 
 def _llama3(rope: Fields, original: int) -> Llama3Scaling:
@@ -249,12 +255,24 @@ def _llama3(rope: Fields, original: int) -> Llama3Scaling:
 
 
 def _yarn(rope: Fields, original: int) -> YarnScaling:
-    if rope.number("attention_factor", 2.0) != 1.0 or not rope.flag("truncate", default=True):
-        raise SetupError("yarn rope scaling needs attention_factor 1 and truncate")
+    if not rope.flag("truncate", default=True):
+        raise SetupError("yarn rope scaling needs truncate")
     if rope.number("rope_theta") <= 1:
         raise SetupError("yarn rope scaling needs a rope_theta above 1")
     betas = rope.number("beta_fast", 32.0), rope.number("beta_slow", 1.0)
-    return YarnScaling(rope.number("factor"), *betas, original)
+    return YarnScaling(rope.number("factor"), *betas, original, _attention_factor(rope))
+
+
+def _attention_factor(rope: Fields) -> float:
+    """Uses `decimal`, because the last bits of the maths library vary between platforms."""
+    if "attention_factor" in rope:
+        return rope.number("attention_factor")
+    # Engines disagree on what these keys mean, and on whether to read them.
+    for key in ("attn_factor", "extrapolation_factor", "mscale", "mscale_all_dim"):
+        if key in rope:
+            raise SetupError(f"yarn rope scaling with {key} is not supported")
+    with decimal.localcontext(decimal.Context(prec=40)):
+        return float(1 + decimal.Decimal(max(rope.number("factor"), 1)).ln() / 10)
 
 
 def _rope_key(config: Fields) -> str:

@@ -44,6 +44,7 @@ from truedraft_workers.models.gguf import (
     Gguf,
     Metadata,
     Settings,
+    yarn_settings,
 )
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
@@ -186,7 +187,14 @@ def _rotaries(config: Fields, head_dim: int) -> tuple[Rotary, Rotary]:
         main = Fields(config.filename, {"rope_theta": config.number("rope_theta", 1e4)})
         theta = {"rope_theta": config.number("compress_rope_theta", 1.6e5)}
         compress = Fields(config.filename, {"attention_factor": 1.0, **rope.values, **theta})
-    return parse_rotary(config, main, size, "yarn"), parse_rotary(config, compress, size, "yarn")
+    return _rotary(config, main, size), _rotary(config, compress, size)
+
+
+def _rotary(config: Fields, rope: Fields, size: int) -> Rotary:
+    rotary = parse_rotary(config, rope, size, ("yarn",))
+    if rotary.scaling and rope.values.get("attention_factor") != 1:
+        raise SetupError("yarn rope scaling needs attention_factor 1 in this family")
+    return rotary
 
 
 def _moe(config: Fields) -> MoeConfig:
@@ -242,22 +250,11 @@ def _gguf_settings(file: Metadata) -> Settings:
     shared_limit = "swiglu_clamp_shexp"
     if shared_limit in file and file.uniform(shared_limit) != file.uniform("swiglu_clamp_exp"):
         raise file.refusal(shared_limit)
-    settings: Settings = {
+    return yarn_settings(file) | {
         "scoring_func": scorings[scoring],
         "compress_ratios": list(file.ids("attention.compress_ratios")) or [-1],
         "joined_mtp_projections": True,
     }
-    if file.values.get("rope.scaling.type") == "yarn":
-        settings["rope_scaling"] = {
-            "rope_type": file.text("rope.scaling.type"),
-            "factor": file.number("rope.scaling.factor"),
-            "original_max_position_embeddings": file.integer(
-                "rope.scaling.original_context_length"
-            ),
-            "beta_fast": file.number("rope.scaling.yarn_beta_fast", 32.0),
-            "beta_slow": file.number("rope.scaling.yarn_beta_slow", 1.0),
-        }
-    return settings
 
 
 GGUF = Gguf(

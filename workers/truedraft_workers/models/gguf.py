@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from truedraft_workers.config.attention import AttentionConfig
+from truedraft_workers.config.attention import ROPE_DIVISORS, AttentionConfig
 from truedraft_workers.config.checkpoint import Conversion, Reordering, Tensors
 from truedraft_workers.config.model import MixerConfig
 from truedraft_workers.models.hf_config import Fields
@@ -92,6 +92,23 @@ def interleaved_rope(mixer: MixerConfig) -> dict[str, Conversion]:
     assert isinstance(mixer, AttentionConfig)
     paired = Conversion(rows=Reordering(2, mixer.head_dim // 2))
     return {"q_proj": paired, "k_proj": paired}
+
+
+def yarn_settings(file: Metadata) -> Settings:
+    if file.values.get("rope.scaling.type") != "yarn":
+        return {}
+    if ROPE_DIVISORS in file.tensors:
+        raise SetupError(f"yarn rope scaling together with {ROPE_DIVISORS} is not supported")
+    rope = {
+        "rope_type": file.text("rope.scaling.type"),
+        "factor": file.number("rope.scaling.factor"),
+        "original_max_position_embeddings": file.integer("rope.scaling.original_context_length"),
+        "beta_fast": file.number("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": file.number("rope.scaling.yarn_beta_slow", 1.0),
+        # The converter writes this for two settings that differ in meaning.
+        "attn_factor": file.values.get("rope.scaling.yarn_attn_factor"),
+    }
+    return {"rope_scaling": rope}
 
 
 def attention_types(sliding: list[bool]) -> list[str]:

@@ -11,6 +11,8 @@ from typing import Any
 from truedraft_workers.config.attention import ROPE_DIVISORS, StoredScaling
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.models.base import (
+    WITH_YARN,
+    WITHOUT_YARN,
     Family,
     family_name,
     flat_rope,
@@ -19,7 +21,14 @@ from truedraft_workers.models.base import (
     require_multiple,
     require_silu,
 )
-from truedraft_workers.models.gguf import DENSE_KEYS, Gguf, Metadata, Settings, interleaved_rope
+from truedraft_workers.models.gguf import (
+    DENSE_KEYS,
+    Gguf,
+    Metadata,
+    Settings,
+    interleaved_rope,
+    yarn_settings,
+)
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 
@@ -71,7 +80,9 @@ VARIANTS = {
 }
 
 
-def parse_decoder(config: Fields, model_type: str) -> DecoderConfig:
+def parse_decoder(
+    config: Fields, model_type: str, scalings: tuple[str, ...] = WITHOUT_YARN
+) -> DecoderConfig:
     variant = VARIANTS[model_type]
     config = config.over(variant.defaults)
     hidden_size = config.integer("hidden_size")
@@ -79,7 +90,7 @@ def parse_decoder(config: Fields, model_type: str) -> DecoderConfig:
     rope = flat_rope(config)
     if (fraction := rope.number("partial_rotary_factor", 1.0)) != 1.0:
         raise SetupError(f"partial rope (partial_rotary_factor {fraction}) is not supported")
-    rotary = parse_rotary(config, rope, 0)
+    rotary = parse_rotary(config, rope, 0, scalings)
     decoder = DecoderConfig(
         model_type=model_type,
         vocab_size=config.integer("vocab_size"),
@@ -126,7 +137,7 @@ def sliding_layers(config: Fields, decoder: DecoderConfig) -> tuple[bool, ...]:
 
 
 def _parse(config: Fields) -> DecoderConfig:
-    decoder = parse_decoder(config, family_name(config))
+    decoder = parse_decoder(config, family_name(config), WITH_YARN)
     if any(sliding_layers(config, decoder)):
         if "layer_types" in config:
             raise SetupError("sliding_attention layers (layer_types) are not supported")
@@ -142,7 +153,11 @@ def gguf_settings(file: Metadata) -> Settings:
     }
 
 
-_LLAMA_GGUF = Gguf("llama", DENSE_KEYS, gguf_settings, conversions=interleaved_rope)
+def _gguf_model(file: Metadata) -> Settings:
+    return gguf_settings(file) | yarn_settings(file)
+
+
+_LLAMA_GGUF = Gguf("llama", DENSE_KEYS, _gguf_model, conversions=interleaved_rope)
 LLAMA = Family(("LlamaForCausalLM",), _parse, gguf=_LLAMA_GGUF)
-QWEN2 = Family(("Qwen2ForCausalLM",), _parse, gguf=Gguf("qwen2", DENSE_KEYS, gguf_settings))
-QWEN3 = Family(("Qwen3ForCausalLM",), _parse, gguf=Gguf("qwen3", DENSE_KEYS, gguf_settings))
+QWEN2 = Family(("Qwen2ForCausalLM",), _parse, gguf=Gguf("qwen2", DENSE_KEYS, _gguf_model))
+QWEN3 = Family(("Qwen3ForCausalLM",), _parse, gguf=Gguf("qwen3", DENSE_KEYS, _gguf_model))

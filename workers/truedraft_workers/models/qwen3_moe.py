@@ -5,6 +5,7 @@ from dataclasses import replace
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Stack
 from truedraft_workers.models.base import (
+    WITH_YARN,
     Family,
     layer_count,
     model_config,
@@ -12,7 +13,7 @@ from truedraft_workers.models.base import (
     parse_router,
     require_values,
 )
-from truedraft_workers.models.gguf import EXPERT_KEYS, Gguf
+from truedraft_workers.models.gguf import EXPERT_KEYS, Gguf, yarn_settings
 from truedraft_workers.models.hf_config import Fields
 
 # What transformers assumes for keys that `config.json` leaves out.
@@ -35,7 +36,7 @@ _DEFAULTS = {
 def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
     require_values(config, use_sliding_window=False, routed_scaling_factor=1)
-    attention = replace(parse_attention(config), qk_norm="weighted")
+    attention = replace(parse_attention(config, scalings=WITH_YARN), qk_norm="weighted")
     dense = MlpConfig(config.integer("intermediate_size"))
     expert = MlpConfig(config.integer("moe_intermediate_size"))
     moe = MoeConfig(parse_router(config, "num_experts"), expert)
@@ -47,5 +48,5 @@ def _parse(config: Fields) -> DecoderConfig:
     return model_config(config, Stack(layers))
 
 
-_GGUF = Gguf("qwen3moe", EXPERT_KEYS, lambda _: {"norm_topk_prob": True})
+_GGUF = Gguf("qwen3moe", EXPERT_KEYS, lambda file: yarn_settings(file) | {"norm_topk_prob": True})
 FAMILY = Family(("Qwen3MoeForCausalLM",), _parse, gguf=_GGUF)
