@@ -118,7 +118,8 @@ def test_a_signal_while_serving(target, env, number):
             with pytest.raises(UnavailableError):
                 list(stream)
         assert server.wait() == STATUS[number]
-        assert server.log[-1].startswith("Serving")
+        *_, last = (line for line in server.log if not line.endswith("server is shutting down"))
+        assert last.startswith("Serving")
         assert not any(path.exists() for path in shared)
 
 
