@@ -15,6 +15,7 @@ from tests.support.inprocess import inprocess_server
 from tests.support.server import serve, wait_until
 from tests.support.tiny import EOS_ID
 from tests.support.web import COMPLETIONS, error_of, web_client
+from truedraft_cluster.frontend.process_pool import FAST_WORKERS
 
 CLIENTS = 64
 CONTEXT = 512
@@ -110,9 +111,11 @@ def run_tasks(server, tasks):
         wait_until(lambda gauge=gauge: server.metric(f"truedraft_{gauge}") == 0)
 
 
-def private_bytes(server):
+def anonymous_bytes(server):
+    """Pages of files are left out: whether they are private depends on what else is running."""
     root = psutil.Process(server.process.pid)
-    return {p: p.memory_full_info().uss for p in (root, *root.children(recursive=True))}
+    processes = (root, *root.children(recursive=True))
+    return {p: sum(each.anonymous for each in p.memory_maps()) for p in processes}
 
 
 @pytest.mark.timeout(1800)
@@ -125,7 +128,7 @@ def test_a_crowd_gets_its_solo_answers_and_leaves_nothing_behind(target, drafter
         for quarter in range(4):
             run_tasks(server, tasks[quarter * count // 4 : (quarter + 1) * count // 4])
             assert server.metric("truedraft_kv_cache_used_tokens") == 0
-            held.append(private_bytes(server))
+            held.append(anonymous_bytes(server))
         print(Counter(task.func.__name__ for task in tasks))
         print("MiB after each quarter:", [sum(each.values()) >> 20 for each in held])
         print({p.name(): [each.get(p, 0) >> 20 for each in held] for p in held[-1]})
@@ -142,4 +145,7 @@ def test_a_crowd_gets_its_solo_answers_and_leaves_nothing_behind(target, drafter
     assert [line for line in server.log if "rror" in line or "Traceback" in line] == []
     if count >= 2000:  # A short run is all warm-up.
         assert preemptions > 0
-        assert sum(held[-1].values()) - sum(held[1].values()) < MOST_GROWTH_BYTES
+        # The pools for prompts and for grammars start a worker only when they need one.
+        assert len(held[-1]) - len(held[1]) <= 2 * FAST_WORKERS
+        first = held[3] | held[2] | held[1]
+        assert sum(size - first[p] for p, size in held[-1].items()) < MOST_GROWTH_BYTES

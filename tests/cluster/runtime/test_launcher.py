@@ -112,7 +112,9 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
 
     with start_engine(EngineOptions(model, cluster=QUICK)) as engine:
         asyncio.run(scenario(engine))
-    assert capfd.readouterr() == ("", "")
+    output, errors = capfd.readouterr()
+    # gRPC remarks on each fork if an earlier test has left its threads in this process.
+    assert (output, [line for line in errors.splitlines() if "fork_posix" not in line]) == ("", [])
     assert set(caplog.messages) <= {kernel_sets.unproven(kernel_sets.choose(None))}
 
 
