@@ -28,6 +28,7 @@ NOT_RUN = {
     "source .venv": "the environment is already active",
     "pip install": "test_installation.py does it",
     "python -m benchmarks.peers": "it needs llama.cpp and vLLM",
+    "python -m benchmarks.quality": "it needs llama.cpp",
     "python -m benchmarks.chaos": "test_chaos.py runs it with fewer faults",
 }
 
@@ -135,7 +136,7 @@ def stand_ins(folder, tiny):
     (folder / "docs").mkdir()
     for name in ("target", "drafter", "random-135m"):
         (folder / name).symlink_to(tiny)
-    for name in ("humaneval-20", "gsm8k-200", "mtbench-16", "openings", "twelve"):
+    for name in ("humaneval-20", "gsm8k-200", "mtbench-16", "openings"):
         lines = (json.dumps({"prompt": f"{name} {count}: " * 60}) + "\n" for count in range(3))
         (folder / f"{name}.jsonl").write_text("".join(lines))
     return dict.fromkeys((SMALL, DEFAULT, "HuggingFaceTB/SmolLM2-360M-Instruct"), tiny)
