@@ -10,7 +10,7 @@ import torch
 from tests.gpu import child
 from tests.gpu.checkpoints import save_pair
 
-NO_GPU = "torch finds no GPU, so this has run only under Triton's interpreter, if at all"
+ON_GPUS = {"TRITON_INTERPRET": "0"}
 
 
 @contextmanager
@@ -37,9 +37,11 @@ def compiler(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gpu():
-    if not torch.cuda.is_available():
-        pytest.skip(NO_GPU)
-    with _calls(TRITON_INTERPRET="0") as call:
+    if not torch.backends.cuda.is_built():
+        pytest.skip("this build of torch is for CPUs")
+    with _calls(**ON_GPUS) as call:
+        if not call(torch.cuda.is_available):
+            pytest.skip("torch finds no GPU")
         yield call
 
 

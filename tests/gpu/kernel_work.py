@@ -9,12 +9,12 @@ import torch
 
 from tests.support.ranks import some_cores
 from truedraft_workers.config.model import Router
-from truedraft_workers.distributed.communicator import SingleRank
+from truedraft_workers.distributed.communicator import Nccl, SingleRank
 from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.ops.gpu import kernels
 from truedraft_workers.ops.gpu.device import Gpu, measure_peaks, open_gpu
 from truedraft_workers.ops.operands import Count, KvPages, Rows
-from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.protocol.rank_config import Group, Limits
 from truedraft_workers.quantization.formats import FORMATS
 from truedraft_workers.quantization.packed import PackedMatrix
 from truedraft_workers.selftest.harness import Check
@@ -117,6 +117,36 @@ def copies_of_counts(counts):
     return copied, len(program._graphs)
 
 
+def gathered_in_a_graph(rendezvous):
+    """What a group of one receives when a graph with its gather is replayed."""
+    gpu = open_gpu()
+    group, (received, sent) = (
+        Nccl(gpu.device, Group(1, "nccl", rendezvous), 0),
+        gpu.zeros((2, 4), torch.float32),
+    )
+    group.gather(received, sent)
+    replay = gpu.capture([lambda: group.gather(received, sent)])
+    sent += 7
+    replay()
+    return gpu.fetch(received).tolist()
+
+
+def sees_no_later_nan():
+    """Whether each row of a run is finite, when the third has a value that is not."""
+    gpu, batch, feed = open_gpu(), Batch(Limits(16, 1, 0, 4, 1)), Feed()
+    feed.add_sequence([0], 0, [0] * 4)
+    batch.load(feed)
+    ops, inputs = gpu_ops(gpu), torch.ones(4, batch.rows.capacity, 16)
+    inputs[2, 2, 5] = torch.inf
+    q, k, v, angles = (Rows(gpu.place(each), batch.rows) for each in inputs)
+    cache = KvPages(gpu.zeros((1, 1, 2, 256), torch.bfloat16), 16)
+    with ops.record() as program:
+        ops.rope_and_cache(q, k, v, None, angles, batch.layout, cache)
+        ops.attention(q, batch.layout, cache, range(1), 1, 0.25, v)
+    program.run()
+    return np.isfinite(gpu.fetch(v.used())).all(1).tolist()
+
+
 def attends_alike_far_into_memory():
     """Rows and pages more than 2^31 elements from their starts. The rest is never touched."""
     gpu, outputs = open_gpu(), []
@@ -161,6 +191,7 @@ class Compiled:
     key: str
     shared_bytes: int
     source: str
+    layouts: str
     assembly: str
 
 
@@ -186,7 +217,8 @@ class _Compiler(Gpu):
     def __init__(self, target, wanted):
         import triton
 
-        super().__init__(torch.device("cpu"), target, is_amd=target.startswith("gfx"))
+        maker, capability, _ = TARGETS[target]
+        super().__init__(torch.device("cpu"), target, capability if maker == "cuda" else None)
         triton.runtime.driver.set_active(_Driver(target))
         self._wanted = wanted
         self.compiled = []
@@ -199,12 +231,12 @@ class _Compiler(Gpu):
 
     def launch(self, kernel, grid, arguments, constants):
         if self._wanted(name := kernel.function.__name__):
-            options = constants | self.options(kernel)
+            options = self.options(kernel) | constants
             binary = kernel.function.warmup(*arguments, grid=grid, **options)
             assembly = binary.asm["amdgcn" if "hsaco" in binary.asm else "ptx"]
             assert binary.kernel
-            facts = binary.hash, binary.metadata.shared, binary.asm["ttir"], assembly
-            self.compiled.append(Compiled(name, *facts))
+            facts = binary.hash, binary.metadata.shared, binary.asm["ttir"], binary.asm["ttgir"]
+            self.compiled.append(Compiled(name, *facts, assembly))
         return list
 
 

@@ -1,6 +1,7 @@
 """What the tests of whole models run in Triton's process."""
 
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +12,8 @@ from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.engine import plan_engine
 from truedraft_workers.executor.model_runner import Accepted
 from truedraft_workers.layers.batch import Feed
-from truedraft_workers.ops.gpu.discovery import is_interpreted
+from truedraft_workers.ops.gpu.device import Gpu, run_all
+from truedraft_workers.ops.gpu.discovery import find_gpus, is_interpreted
 from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence
 from truedraft_workers.protocol.rank_config import Group
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -19,6 +21,24 @@ from truedraft_workers.worker import warmup
 
 _SIZES = {"context_length": 272, "max_running_requests": 2, "prefill_chunk": 32, "threads": 1}
 _OWN_FIELDS = {"target", "draft", "limits", "cores", "index", "group"}
+
+
+@contextmanager
+def _sharing_a_gpu(tp):
+    """NCCL refuses ranks on one GPU, so they gather as threads, which no graph can hold."""
+    if tp == 1 or is_interpreted():
+        yield
+        return
+    from tests.gpu.simulator import ThreadGroup
+
+    with (
+        mock.patch(
+            "truedraft_cluster.placement.arrangement.find_gpus", lambda: find_gpus()[:1] * tp
+        ),
+        mock.patch("truedraft_workers.executor.backend.Nccl", ThreadGroup),
+        mock.patch.object(Gpu, "capture", lambda _, steps: partial(run_all, steps)),
+    ):
+        yield
 
 
 @contextmanager
@@ -40,7 +60,7 @@ def _ranks(model, checked=False, **options):
 
 def generate(model, requests, **options):
     """Further keywords are fields of `EngineOptions`."""
-    with _ranks(model, **options) as (replica_spec, ranks):
+    with _sharing_a_gpu(options.get("tp", 1)), _ranks(model, **options) as (replica_spec, ranks):
         coordinator = make_coordinator(
             ranks,
             replica_spec.limits,

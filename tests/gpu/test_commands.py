@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from tests.gpu.conftest import NO_GPU
-from tests.support.server import run_truedraft
+from tests.gpu.conftest import ON_GPUS
+from tests.support.server import run_truedraft, serve
 
 EQUAL = "All token ids and logit digests are equal"
 INTERPRETED = {"TRITON_INTERPRET": "1"}
@@ -62,20 +62,29 @@ def test_parity_holds_on_two_interpreters_that_gather_over_gloo(parity):
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-def test_a_server_on_ray_says_that_the_back_end_has_not_run_on_hardware(pair):
+def test_a_server_on_ray_says_that_the_interpreter_is_no_gpu(pair):
     pytest.importorskip("ray")
     engine = "--model", pair[0], "--draft", "none", "--device", "cuda", "--context-length", 272
     result = run_truedraft(
         "generate", *engine, "--raw", "--json", "--max-tokens", 2, "Hi", env=INTERPRETED
     )
-    assert "warning: the GPU back end has not run on hardware" in result.stderr
+    assert "warning: TRITON_INTERPRET is set, so no GPU is used" in result.stderr
     assert len(json.loads(result.stdout)["token_ids"]) == 2
 
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("tp", [1, 2])
-def test_parity_holds_on_gpus(parity, tp):
-    if (found := torch.cuda.device_count()) < tp:
-        pytest.skip("NCCL needs two GPUs" if found else NO_GPU)
-    result = parity("--device", "cuda", "--width", "3,auto", "--tp", tp)
+def test_parity_holds_on_gpus(gpu, parity, tp):
+    if gpu(torch.cuda.device_count) < tp:
+        pytest.skip("NCCL needs two GPUs")
+    result = parity("--device", "cuda", "--width", "3,auto", "--tp", tp, **ON_GPUS)
     assert result.returncode == 0 and EQUAL in result.stdout, result.stderr
+
+
+@pytest.mark.timeout(1800)
+def test_a_server_on_ray_answers_on_a_gpu(gpu, pair):
+    pytest.importorskip("ray")
+    engine = "--model", pair[0], "--draft", pair[1], "--context-length", 272, "--device", "cuda"
+    with serve(*engine, env=ON_GPUS) as server, server.client() as client:
+        answer = client.generate("Hi", max_tokens=8, ignore_eos=True)
+    assert len(answer.token_ids) == 8 and not answer.system_fingerprint.startswith("fma-")

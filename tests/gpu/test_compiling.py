@@ -9,14 +9,18 @@ from tests.support.grid import sampled
 
 # GPUs of capability 8.6 and 8.9 run the code of sm_80, and have less than its 163 KiB.
 SHARED_KIB = {"sm_80": 99, "sm_90": 227, "gfx942": 64}
-USUAL = ["matmul, bf16 by bf16", "attention, heads of 128, bf16"]
+USUAL = ["matmul, q4_k by int8", "matmul, bf16 by bf16", "attention, heads of 128, bf16"]
 OPS = sorted({name.partition(",")[0] for name in work.BY_NAME})
 
 
 def assert_sound(target, compiled):
     for each in compiled:
         assert each.shared_bytes <= SHARED_KIB[target] * 1024, each.name
-        assert not re.search("tt.atomic|inline_asm|extern_elementwise", each.source), each.name
+        assert not re.search("tt.atomic|extern_elementwise", each.source), each.name
+        assert not re.search('inline_asm(?! "griddepcontrol)', each.source), each.name
+        assert "griddepcontrol" not in each.assembly or target == "sm_90", each.name
+        # Triton can take the wrong threads for a reduction over axes that a reshape has joined.
+        assert not re.search(r"^ *\}\) : \(tensor<[^>]*#linear", each.layouts, re.M), each.name
         assert not re.search(r"\btf32\b|_xf32\b", each.assembly), each.name
 
 
@@ -27,8 +31,8 @@ def test_every_kernel_compiles(compiler, target):
     compiled = compiler(work.compile_checks, target, USUAL + first_of_ops, names)
     assert {each.name for each in compiled} == names
     assert_sound(target, compiled)
-    (product,) = (each.assembly for each in compiled if each.name == "matmul")
-    assert re.search("v_mfma" if target == "gfx942" else r"cp\.async.*mma\.sync", product, re.S)
+    (product,) = (each.assembly for each in compiled if each.name == "dense_matmul")
+    assert re.search("v_mfma" if target == "gfx942" else r"cp\.async.*mma[._]a?sync", product, re.S)
 
 
 @pytest.mark.parametrize("target", sampled(work.TARGETS, "sm_80"))

@@ -50,11 +50,11 @@ def test_a_side_branch_has_the_bytes_of_a_chain(device, family):
     assert branch == chain
 
 
-def test_two_ranks_change_no_byte(interpreter, family):
+def test_two_ranks_change_no_byte(device, family):
     target, drafter = family
     request = make_request("short", random_prompt(5, 0), 3, temperature=12.0)
-    split = interpreter(work.generate, target, [request], tp=2, **drafter)
-    assert split.answers == interpreter(work.generate, target, [request]).answers
+    split = device(work.generate, target, [request], tp=2, **drafter)
+    assert split.answers == device(work.generate, target, [request]).answers
 
 
 def test_the_plan_holds_what_a_rank_allocates(interpreter, family):

@@ -18,6 +18,7 @@ SAMPLE = {
     "rescore, int8",
     "rope_and_cache and attention, int8",
     "attention, in a window",
+    "attention, of a prompt",
     "store_rows and latent_attention, bf16",
     "select_entries, int8",
 }
@@ -28,13 +29,8 @@ NAMES = [
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_op_agrees_with_the_cpu_s_under_the_interpreter(interpreter, name):
-    assert interpreter(work.passes, name)
-
-
-@pytest.mark.timeout(1800)
-def test_every_op_agrees_with_the_cpu_s_on_a_gpu(gpu):
-    assert [name for name in work.BY_NAME if not gpu(work.passes, name)] == []
+def test_an_op_agrees_with_the_cpu_s(device, name):
+    assert device(work.passes, name)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +59,14 @@ def test_the_simulator_refuses_what_would_fail_on_a_gpu(interpreter, kind, cause
 def test_a_graph_serves_every_row_count_up_to_its_bound(device):
     counts = [9, 16, 12, 0, 1, 33, 40, 1]
     assert device(work.copies_of_counts, counts) == (counts, 3)
+
+
+def test_a_graph_can_hold_a_gather_over_nccl(gpu, tmp_path):
+    assert gpu(work.gathered_in_a_graph, str(tmp_path / "group")) == [7] * 4
+
+
+def test_a_value_that_is_not_finite_spoils_only_the_rows_that_see_it(device):
+    assert device(work.sees_no_later_nan) == [True, True, False, False]
 
 
 def test_offsets_do_not_overflow_32_bits(device):

@@ -37,6 +37,13 @@ def test_a_row_has_the_same_bytes_in_any_batch(device, dtype):
     assert same_bytes(together[13:], apart)
 
 
+@pytest.mark.parametrize("epilogue", ["store", "add", "swiglu"])
+@pytest.mark.parametrize("name", ["bf16", "f16", "f32", "fp8", "int8", "q4_k", "q6_k"])
+def test_every_shape_of_tile_gives_a_row_the_same_bytes(gpu, name, epilogue):
+    row_counts = 1, 16, 17, 64, 100, 200, 500, 1100
+    assert gpu(work.distinct_results, name, epilogue, row_counts, 4352) == 1
+
+
 @pytest.mark.full
 def test_some_outputs_of_a_matrix_in_parts_are_those_of_each_part(device):
     names = "q4_k", "q6_k", "bf16"
@@ -94,10 +101,14 @@ def test_a_model_of_mixed_types_has_the_cpu_s_logits(device, mixed_model):
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-def test_a_drafter_and_two_ranks_change_no_byte_of_it(interpreter, mixed_model):
-    plain = interpreter(model_work.generate, mixed_model, [REQUEST], checked=True)
+def test_a_drafter_and_two_ranks_change_no_byte_of_it(device, mixed_model):
+    plain = device(model_work.generate, mixed_model, [REQUEST], checked=True)
     options = {"draft": mixed_model, "width": 2, "tp": 2}
-    drafted = interpreter(model_work.generate, mixed_model, [REQUEST], **options)
+    drafted = device(model_work.generate, mixed_model, [REQUEST], **options)
     assert drafted.answers == plain.answers and drafted.accepted > 0
+
+
+@pytest.mark.full
+def test_the_plan_holds_what_a_rank_allocates_for_it(interpreter, mixed_model):
     planned, allocated = interpreter(model_work.planned_and_allocated, mixed_model)
     assert allocated <= planned

@@ -7,10 +7,14 @@ from truedraft_workers.distributed.group import join
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu.ops import CpuOps, VendorOps
 from truedraft_workers.ops.gpu.device import Gpu, Interpreter, open_gpu
+from truedraft_workers.ops.gpu.discovery import HOPPER
 from truedraft_workers.ops.gpu.weights import to_device
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.protocol.rank_config import RankSpec
 from truedraft_workers.quantization.packed import PackedMatrix
+
+_GPU_NUMERICS_VERSION = 2
+"""Goes up when the bits change on GPUs alone."""
 
 
 class CpuBackend:
@@ -43,7 +47,7 @@ class GpuBackend:
         import triton
 
         self._spec, self._gpu = spec, gpu
-        self.compiler = f" triton {triton.__version__}"
+        self.compiler = f" triton {triton.__version__} kernels {_GPU_NUMERICS_VERSION}"
         self.comm = (
             Nccl(gpu.device, spec.group, spec.index) if spec.group.size > 1 else SingleRank()
         )
@@ -62,16 +66,15 @@ class GpuBackend:
         return self._gpu.numerics_class
 
     def caveats(self, kernel_set: str) -> list[str]:
-        notes = [
-            "the GPU back end has not run on hardware: its kernels have been tested only under "
-            "Triton's interpreter. `truedraft doctor --verify --device cuda` and "
-            "`truedraft parity --in-process --device cuda` check it on this machine"
-        ]
         if isinstance(self._gpu, Interpreter):
-            notes.append("TRITON_INTERPRET is set, so no GPU is used, and a token takes seconds")
-        elif self.comm.size > 1:
-            notes.append("gathers over NCCL have never run, since only gloo can stand in for it")
-        return notes
+            return ["TRITON_INTERPRET is set, so no GPU is used, and a token takes seconds"]
+        untried = [f"a GPU like this {self._gpu.name}"] * (self._gpu.capability != HOPPER)
+        untried += ["several GPUs"] * (self.comm.size > 1)
+        return [
+            f"the GPU back end has not run on {each}. `truedraft doctor --verify --device cuda` "
+            "and `truedraft parity --in-process --device cuda` check it on this machine"
+            for each in untried
+        ]
 
 
 Backend = CpuBackend | GpuBackend

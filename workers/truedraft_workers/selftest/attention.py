@@ -22,6 +22,7 @@ def _attention(
     edge: int = 128,
     window: Window = NO_WINDOW,
     first_slot: int = 0,
+    of_prompt: bool = False,
 ) -> None:
     form, kv_heads = tester.ops.kv_format, len(heads_read_by(heads, group))
     half_bytes = PAGE_TOKENS * KvStore(kv_heads, size).vector_bytes(form)
@@ -30,7 +31,7 @@ def _attention(
     norms = HeadNorms(tester.normal(size), tester.normal(size), 1e-6) if form == "f32" else None
     for batch, queries in (
         (harness.history(), 0),
-        (harness.sequences(edge, first_slot), len(heads)),
+        (harness.history() if of_prompt else harness.sequences(edge, first_slot), len(heads)),
     ):
         q, k, v = (tester.rows(batch.rows, each * size) for each in (queries, kv_heads, kv_heads))
         angles = tester.rows(batch.rows, 16)
@@ -136,6 +137,7 @@ _WINDOWED = partial(_ONE_HEAD, window=Window(40, 1, anchored=True), first_slot=1
 
 CHECKS = (
     *_in_every_format("rope_and_cache and attention", _attention),
+    Check("attention, of a prompt", partial(_attention, window=Window(70), of_prompt=True), "auto"),
     Check("attention, in a window", _WINDOWED),
     Check("attention, in a sliding window", partial(_ONE_HEAD, edge=256, window=Window(125))),
     Check("attention, with more tiles than splits", partial(_ONE_HEAD, edge=1152)),

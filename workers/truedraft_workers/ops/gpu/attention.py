@@ -1,16 +1,23 @@
 """The GPU ops that keep or read a cache: paged attention, latent attention and recurrent layers."""
 
+from functools import partial
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from truedraft_workers.config.attention import NO_WINDOW, Window
 from truedraft_workers.config.kv_cache import KvStore
 from truedraft_workers.config.sharding import BLOCK_DEPTH, heads_read_by
+from truedraft_workers.ops.gpu.device import Grid
 from truedraft_workers.ops.gpu.discovery import ATTENTION_SPLITS, SCORED_ROWS, split_floats
 from truedraft_workers.ops.gpu.kernels import attention, latent_attention, recurrent
 from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
 from truedraft_workers.ops.gpu.kernels.matmul import BLOCKS_AT_ONCE
 from truedraft_workers.ops.gpu.program import GpuRecorder, ceil_div, lanes_for
 from truedraft_workers.ops.operands import (
+    Count,
     DeltaInputs,
     Entries,
     HeadNorms,
@@ -24,6 +31,7 @@ from truedraft_workers.ops.operands import (
 
 _TILE_ELEMENTS = 8192
 """The size of a tile of 16-bit keys that fits in shared memory beside the values and queries."""
+_RUNS_AT_ONCE = 16
 
 
 class AttentionOps(GpuRecorder):
@@ -79,21 +87,35 @@ class AttentionOps(GpuRecorder):
         size, kv_heads, lanes = cache.head_dim, cache.tensor.shape[1], lanes_for(cache.head_dim)
         partials = self.scratch("attention splits", q.count, split_floats(len(heads), size)).tensor
         elements = _TILE_ELEMENTS // (2 if cache.tensor.dtype == torch.float32 else 1)
-        self._launch(
+        constants = {
+            "ANCHORED": window.anchored,
+            "PADDED": _padded(cache),
+            "LANES": lanes,
+            "KEYS": min(max(elements // lanes, 16), 128),
+        }
+        programs = kv_heads * ceil_div(group, attention.QUERIES.value) if heads else 0
+        longest = max(1, attention.QUERIES.value // group)
+        runs = self._program.input(
+            ("runs", layout.position.data_ptr(), q.count, longest),
+            partial(_runs, layout, q.count, longest),
+            (q.count.capacity + 2,),
+            torch.int32,
+        )
+
+        def sizing(rows: int) -> tuple[Grid, dict[str, Any]]:
+            return (programs, ATTENTION_SPLITS, min(rows, _RUNS_AT_ONCE)), constants
+
+        self._launch_sized(
             attention.attend,
             q.count,
-            (1, kv_heads * ceil_div(group, attention.TILE_HEADS.value), ATTENTION_SPLITS),
-            *(q, len(heads), group, heads.start % group, float(scale)),
+            sizing,
+            *(runs, q, len(heads), group, heads.start % group, float(scale)),
             *(self._layout(layout), self._pages(layout, cache.windowed)),
             *(*window_limits(window), cache.first_slot, cache.tensor, kv_heads, size, partials),
-            ANCHORED=window.anchored,
-            PADDED=_padded(cache),
-            LANES=lanes,
-            KEYS=min(max(elements // lanes, 16), 128),
         )
         grid = 1, ceil_div(len(heads), attention.MERGED_HEADS.value), 1
         operands = partials, len(heads), size, out
-        self._launch(attention.merge_splits, q.count, grid, *operands, LANES=lanes)
+        self._launch(attention.merge_splits, q.count, grid, *operands, result=out, LANES=lanes)
 
     def store_rows(self, x: Rows, layout: Layout, cache: RowPages) -> None:
         grid = ROWS.value, ceil_div(x.width, BLOCKS_AT_ONCE.value * BLOCK_DEPTH), 1
@@ -159,7 +181,7 @@ class AttentionOps(GpuRecorder):
         self._launch(
             latent_attention.latent_attention,
             q.count,
-            (1, ceil_div(heads, attention.TILE_HEADS.value), value_tiles),
+            (1, ceil_div(heads, latent_attention.TILE_HEADS.value), value_tiles),
             *(q, heads, keys.width, self._layout(layout)),
             *(*self._pool(in_place, layout), *self._pool(displaced, layout)),
             *(_stride(keys), keys.every, keys.first_slot),
@@ -217,6 +239,18 @@ class AttentionOps(GpuRecorder):
 
     def _pool(self, cache: RowPages | None, layout: Layout) -> tuple[torch.Tensor | None, ...]:
         return (cache.tensor, self._pages(layout, cache.windowed)) if cache else (None, None)
+
+
+def _runs(layout: Layout, count: Count, longest: int) -> NDArray[np.int32]:
+    """The runs of rows that see the same slots, as `attend` takes them."""
+    rows = np.arange(count.get())
+    table, visible, position = (
+        each.numpy()[: len(rows)] for each in (layout.table, layout.visible, layout.position)
+    )
+    is_aside, is_first = visible <= position, rows == 0
+    is_first[1:] = (table[1:] != table[:-1]) | is_aside[1:] | is_aside[:-1]
+    firsts = rows[(rows - np.maximum.accumulate(rows * is_first)) % longest == 0]
+    return np.array([len(firsts), *firsts.tolist(), len(rows)], np.int32)
 
 
 def _padded(cache: KvPages) -> int:

@@ -13,7 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from truedraft_workers.ops.gpu.discovery import (
+    HOPPER,
     INTERPRETER,
+    capability_of,
     is_interpreted,
     require_gpu,
     require_triton,
@@ -36,11 +38,10 @@ class Gpu:
 
     keys_by_token = True
 
-    def __init__(self, device: torch.device, name: str, is_amd: bool = False) -> None:
+    def __init__(self, device: torch.device, name: str, capability: int | None) -> None:
         self.device = device
         self.name = name
-        # AMD's GPUs have 64 KiB of shared memory, and NVIDIA's at least 99.
-        self._stages = 2 if is_amd else 4
+        self.capability = capability
 
     @property
     def numerics_class(self) -> str:
@@ -65,8 +66,8 @@ class Gpu:
         return torch.empty(array.shape, dtype=array.dtype).copy_(array).numpy()
 
     def send(self, values: NDArray[Any], to: torch.Tensor) -> None:
-        """Copies `values` from the host into the first rows of `to`."""
-        to[: len(values)].copy_(torch.from_numpy(values))
+        """Copies `values` into the first rows of `to`. The driver has read them on return."""
+        to[: len(values)].copy_(torch.from_numpy(values), non_blocking=True)
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device
@@ -90,12 +91,15 @@ class Gpu:
     def launch(
         self, kernel: "Kernel", grid: Grid, arguments: Sequence[object], constants: dict[str, Any]
     ) -> Step:
-        return partial(kernel.function[grid], *arguments, **constants, **self.options(kernel))
+        return partial(kernel.function[grid], *arguments, **self.options(kernel) | constants)
 
     def options(self, kernel: "Kernel") -> dict[str, Any]:
         """Fusing multiplies with adds is off, since it could affect only some rows of a tile."""
-        stages = self._stages if kernel.pipelined else 1
-        return {"num_warps": kernel.warps, "num_stages": stages, "enable_fp_fusion": False}
+        # AMD's GPUs have 64 KiB of shared memory, and NVIDIA's at least 99.
+        stages = 1 if not kernel.pipelined else 4 if self.capability else 2
+        options = {"num_warps": kernel.warps, "num_stages": stages, "enable_fp_fusion": False}
+        overlaps = kernel.overlaps and (self.capability or 0) >= HOPPER
+        return options | ({"launch_pdl": True} if overlaps else {})
 
     def capture(self, steps: Sequence[Step]) -> Step:
         """Captures a graph. The steps must have run once, to compile and to connect NCCL."""
@@ -120,7 +124,7 @@ class Interpreter(Gpu):
     """Triton's interpreter keeps the running program's index in a global."""
 
     def __init__(self) -> None:
-        super().__init__(torch.device("cpu"), INTERPRETER)
+        super().__init__(torch.device("cpu"), INTERPRETER, HOPPER)
         _patch_interpreter()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -167,7 +171,8 @@ def _patch_interpreter() -> None:
     def ordered_dot(_: Any, a: Any, b: Any, sums: Any, *precision: Any) -> Any:
         dtype = sums.data.dtype
         terms = np.multiply(a.data[..., None], b.data[..., None, :, :], dtype=dtype, order="C")
-        return TensorHandle(terms.sum(-2, dtype=dtype) + sums.data, sums.dtype.scalar)
+        terms[..., 0, :] += sums.data
+        return TensorHandle(terms.sum(-2, dtype=dtype), sums.dtype.scalar)
 
     InterpreterBuilder.binary_op = typed_binary_op
     InterpreterBuilder.create_dot = ordered_dot
@@ -185,9 +190,7 @@ def open_gpu(index: int = 0) -> Gpu:
         return Interpreter()
     require_gpu(index)
     require_triton()
-    gpu = Gpu(
-        torch.device("cuda", index), torch.cuda.get_device_name(index), bool(torch.version.hip)
-    )
+    gpu = Gpu(torch.device("cuda", index), torch.cuda.get_device_name(index), capability_of(index))
     gpu.activate()
     return gpu
 

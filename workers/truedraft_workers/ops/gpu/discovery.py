@@ -16,6 +16,8 @@ from truedraft_workers.config.model import Stack
 from truedraft_workers.utils.startup import SetupError
 
 INTERPRETER = "Triton interpreter"
+HOPPER = 90
+"""The compute capability of the only GPUs on which the kernels have run."""
 ATTENTION_SPLITS = 8
 """Attention divides a row's keys among this many programs."""
 SCORED_ROWS = 32
@@ -61,6 +63,14 @@ def require_gpu(index: int) -> None:
             f"--device cuda needs compute capability 8.0 or later, which GPU {index} "
             f"({torch.cuda.get_device_name(index)}) lacks; hide it with CUDA_VISIBLE_DEVICES"
         )
+
+
+def capability_of(index: int) -> int | None:
+    """NVIDIA's, as in 90 for 9.0. AMD's GPUs have none."""
+    import torch
+
+    major, minor = torch.cuda.get_device_capability(index)
+    return None if torch.version.hip else 10 * major + minor
 
 
 @functools.cache

@@ -1,15 +1,18 @@
 """Records the GPU ops that read weights, and the routing of tokens to experts."""
 
 import math
+from typing import Any
 
 import torch
 
 from truedraft_workers.config.model import Router
 from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
 from truedraft_workers.ops.cpu.matmul import panels_for, products
-from truedraft_workers.ops.gpu.kernels import matmul, moe
+from truedraft_workers.ops.gpu.device import Grid
+from truedraft_workers.ops.gpu.kernels import dense, matmul, moe
 from truedraft_workers.ops.gpu.kernels.common import ROWS
 from truedraft_workers.ops.gpu.program import GpuRecorder, Multiple, ceil_div, lanes_for
+from truedraft_workers.ops.gpu.tiles import tile_for
 from truedraft_workers.ops.gpu.weights import DeviceMatrix, coding_of, to_device
 from truedraft_workers.ops.operands import Epilogue, Placement, Routes, Rows, require
 from truedraft_workers.quantization.packed import PackedMatrix
@@ -118,6 +121,9 @@ class MatmulOps(GpuRecorder):
         if not width:
             return
         staged, staged_scales, staged_totals = self._stage(x, routes, matrix, shares, out)
+        if staged.dtype == torch.bfloat16:
+            self._multiply_dense(staged, matrix, out, epilogue, limit, groups, routes)
+            return
         self._launch(
             matmul.matmul,
             out.count,
@@ -131,6 +137,39 @@ class MatmulOps(GpuRecorder):
             EPILOGUE=epilogue,
         )
 
+    def _multiply_dense(
+        self,
+        staged: torch.Tensor,
+        matrix: DeviceMatrix,
+        out: Rows,
+        epilogue: Epilogue,
+        limit: float,
+        groups: int,
+        routes: Routes | None,
+    ) -> None:
+        outputs, gated = matrix.padded_outputs // groups, epilogue == "swiglu"
+
+        def sizing(rows: int) -> tuple[Grid, dict[str, Any]]:
+            tile = tile_for(self.memory.capability, rows // groups if routes else rows, gated)
+            first = min(rows, 1) if routes else ceil_div(rows, tile.rows)
+            return (first, ceil_div(outputs, tile.outputs), groups), {
+                "HEIGHT": tile.rows,
+                "WIDTH": tile.outputs,
+                "STEP": tile.inputs,
+                "EPILOGUE": epilogue,
+                "num_stages": tile.stages,
+                "num_warps": tile.warps,
+            }
+
+        self._launch_sized(
+            dense.dense_matmul,
+            out.count,
+            sizing,
+            *(staged, matrix.panels, matrix.blocks, matrix.bias, routes and routes.starts),
+            *(float(limit), out, out.width // (1 if routes else groups)),
+            result=out if gated else None,
+        )
+
     def _stage(
         self, x: Rows, routes: Routes | None, matrix: DeviceMatrix, shares: int, out: Rows
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
@@ -142,12 +181,15 @@ class MatmulOps(GpuRecorder):
             dtype = torch.bfloat16
         else:
             dtype = torch.float32
+        picks = routes.rows if routes and x.count is not routes.pairs else None
+        in_order = picks is None and matrix.input_order is None and not matrix.depth % BLOCK_DEPTH
+        if dtype == torch.bfloat16 and in_order and (rounded := self._rounded(x)) is not None:
+            return rounded, None, None
         staged = self._shared("staged", (*shape, BLOCK_DEPTH), dtype)
         coding, parts, totals = matrix.format.coding, 1, None
         if coding and coding.offset != "symmetric":
             parts = coding.parts
             totals = self._shared("staged totals", (*shape, parts), torch.float32)
-        picks = routes.rows if routes and x.count is not routes.pairs else None
         starts = routes.starts if routes and matrix.input_order is not None else None
         self._launch(
             matmul.stage,

@@ -38,6 +38,7 @@ class GpuOps(MatmulOps, AttentionOps, SamplingOps):
             x.count,
             (height, x.width // size, 1),
             *(x, size, self._constant(weight), self._constant(bias), float(eps), out),
+            result=out if epilogue == "store" else None,
             HEIGHT=height,
             LANES=lanes,
             ADD=epilogue == "add",

@@ -7,7 +7,7 @@ What the host writes between runs, such as tokens and page tables, is copied ove
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from truedraft_workers.config.kv_cache import KvDtype
 from truedraft_workers.config.model import Dtype, kv_format
-from truedraft_workers.ops.gpu.device import Gpu, Step, run_all
+from truedraft_workers.ops.gpu.device import Gpu, Grid, Step, run_all
 from truedraft_workers.ops.gpu.kernels import elementwise
 from truedraft_workers.ops.gpu.kernels.common import COLUMNS, FIELDS, ROWS, Kernel
 from truedraft_workers.ops.interface import RankGroup
@@ -23,6 +23,8 @@ from truedraft_workers.ops.operands import Count, Layout, Rows
 from truedraft_workers.protocol.rank_config import Cores, Matmul
 
 _Read = Callable[[], NDArray[Any]]
+Sizing = Callable[[int], tuple[Grid, dict[str, Any]]]
+"""Gives a launch its grid and its constants, for at most so many rows."""
 
 
 class GpuCommunicator(RankGroup, Protocol):
@@ -49,6 +51,14 @@ def _bound(count: Count) -> int:
     return rows and min(1 << (rows - 1).bit_length(), count.capacity)
 
 
+class _Roundable(NamedTuple):
+    """The last launch, if its last two arguments can take a copy of its result in bf16."""
+
+    kernel: Kernel
+    result: Rows
+    arguments: list[Any]
+
+
 class GpuProgram:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -58,10 +68,13 @@ class GpuProgram:
         self._graphs: dict[tuple[int, ...], Step] = {}
         self._captured: list[Step] = []
         """A graph holds only addresses, and these keep its buffers alive."""
+        self._sent: dict[Hashable, bytes] = {}
+        self.roundable: _Roundable | None = None
 
     def add(self, plan: Callable[[], Sequence[Step]]) -> None:
         """`plan` gives the steps for the present bounds of counts that this program reads."""
         self._plans.append(plan)
+        self.roundable = None
 
     def input(
         self, key: Hashable, read: _Read, shape: tuple[int, ...], dtype: torch.dtype
@@ -88,8 +101,10 @@ class GpuProgram:
     def run(self) -> None:
         """Returns once the work is queued."""
         self._gpu.activate()
-        for read, place in self._inputs.values():
-            self._gpu.send(read(), place)
+        for key, (read, place) in self._inputs.items():
+            if (sent := (values := read()).tobytes()) != self._sent.get(key):
+                self._gpu.send(values, place)
+                self._sent[key] = sent
         bounds = tuple(map(_bound, self._counts))
         if graph := self._graphs.get(bounds):
             graph()
@@ -121,6 +136,7 @@ class GpuRecorder:
         self._constants: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._multiples: dict[tuple[Count, int], Count] = {}
         self._gather_buffer = gpu.empty((0,), torch.float32)
+        self._unrounded = gpu.empty((1,), torch.bfloat16), 0
 
     @contextmanager
     def record(self) -> Iterator[GpuProgram]:
@@ -164,28 +180,54 @@ class GpuRecorder:
         self,
         kernel: Kernel,
         count: Count,
-        grid: tuple[int, int, int],
+        grid: Grid,
         *operands: object,
         most: int | None = None,
+        result: Rows | None = None,
         **constants: Any,
     ) -> None:
         """`grid` is the rows of one program, then the sizes of the second and third axes.
 
         The first axis covers the rows in use, with at most `most` programs.
         """
-        gpu, (height, second, third) = self.memory, grid
-        arguments = [self._program.count(count)]
+
+        def sizing(rows: int) -> tuple[Grid, dict[str, Any]]:
+            return (min(ceil_div(rows, grid[0]), most or rows), *grid[1:]), constants
+
+        self._launch_sized(kernel, count, sizing, *operands, result=result)
+
+    def _launch_sized(
+        self,
+        kernel: Kernel,
+        count: Count,
+        sizing: Sizing,
+        *operands: object,
+        result: Rows | None = None,
+    ) -> None:
+        """`result` is what the kernel stores, if it can round that for `_rounded`."""
+        gpu, arguments = self.memory, [self._program.count(count)]
         for operand in operands:
             arguments += _arguments(operand)
+        if "rounded" in kernel.parameters:
+            arguments += self._unrounded
         gpu.check(kernel, arguments)
 
         def plan() -> list[Step]:
-            first = min(ceil_div(_bound(count), height), most or count.capacity)
-            if first * second * third == 0:
-                return []
-            return [gpu.launch(kernel, (first, second, third), arguments, constants)]
+            grid, constants = sizing(_bound(count))
+            return [gpu.launch(kernel, grid, arguments, constants)] if all(grid) else []
 
         self._program.add(plan)
+        self._program.roundable = result and _Roundable(kernel, result, arguments)
+
+    def _rounded(self, x: Rows) -> torch.Tensor | None:
+        """`x` in bf16, if the last launch wrote it and so can round it without another launch."""
+        last = self._program.roundable
+        if not (last and last.result.count is x.count and last.result.tensor.is_set_to(x.tensor)):
+            return None
+        name, shape = last.kernel.function.__name__, (x.count.capacity, x.width)
+        rounded = self._shared(f"rounded by {name}", shape, torch.bfloat16)
+        last.arguments[-2:] = rounded, x.width
+        return rounded
 
     def _over_tiles(self, kernel: Kernel, out: Rows, *operands: object, **constants: Any) -> None:
         """For kernels whose last operands are `out` and its width."""

@@ -1,8 +1,11 @@
 """Paged attention and rotary embeddings.
 
-A program handles one row, so that the ancestors of a draft token can be anywhere in the cache. Keys
-form fixed tiles of logical positions. Tile t goes to split t % SPLITS, each split takes its tiles
-in order, and one fixed tree merges the splits.
+A program handles a run: consecutive rows of one sequence, which share its reads of the cache. A row
+on a tree's side branch is a run of its own, since its ancestors can be anywhere.
+
+Keys form fixed tiles of logical positions. Tile t goes to split t % SPLITS, each split takes its
+tiles in order, and one fixed tree merges the splits. A key that a row does not see adds an exact
+zero, so a row's bits do not depend on its run.
 
 A layer's cache is [page][head][keys, values][16 tokens][padded head size]. In int8, each group of
 16 vectors is followed by its fp32 scales.
@@ -17,6 +20,7 @@ from truedraft_workers.ops.gpu.kernels.common import (
     ROWS,
     SLOT,
     TABLE,
+    await_previous,
     dot,
     field,
     fields,
@@ -26,7 +30,9 @@ from truedraft_workers.ops.gpu.kernels.common import (
     own_tile,
     pages_at,
     put,
+    put_rounded,
     slots_of,
+    start_next,
     to_bf16,
     to_int8,
     weigh,
@@ -34,9 +40,12 @@ from truedraft_workers.ops.gpu.kernels.common import (
 )
 
 SPLITS = tl.constexpr(ATTENTION_SPLITS)
-TILE_HEADS = tl.constexpr(16)
+QUERIES = tl.constexpr(16)
+"""A tile has this many heads, over all the rows of its run."""
 MERGED_HEADS = tl.constexpr(4)
 ANGLES_AT_ONCE = tl.constexpr(16)
+_LARGEST = tl.constexpr(2.0**127)
+"""What is below this stays finite in bf16."""
 
 
 @helper
@@ -54,6 +63,23 @@ def _scales_of(
 ) -> tl.tensor:
     floats = cache.to(tl.pointer_type(tl.float32))
     return floats + (halves * (PADDED + 4) + PADDED) * (PAGE_TOKENS // 4) + slots % PAGE_TOKENS
+
+
+@helper
+def _read_vectors(
+    cache: tl.tensor,
+    halves: tl.tensor,
+    slots: tl.tensor,
+    read: tl.tensor,
+    PADDED: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A vector in each row, and a row of their scales."""
+    lanes, scales = tl.arange(0, LANES)[None, :], 1.0
+    places = _vectors_at(cache, halves, slots, PADDED)[:, None] + lanes
+    if cache.dtype.element_ty == tl.int8:
+        scales = tl.load(_scales_of(cache, halves, slots, PADDED), read, other=0.0)[None, :]
+    return tl.load(places, read[:, None] & (lanes < PADDED), other=0.0), scales
 
 
 @helper
@@ -75,9 +101,10 @@ def _write_vectors(
     tl.store(_vectors_at(cache, halves, slots, PADDED) + lanes, vectors, used & (lanes < PADDED))
 
 
-@kernel("cache")
+@kernel("cache", overlaps=True)
 def attend(
     count: tl.tensor,
+    runs: tl.tensor,
     q: tl.tensor,
     q_stride: tl.tensor,
     q_heads: tl.tensor,
@@ -98,51 +125,49 @@ def attend(
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """`partials` is [rows, heads, splits], and each has its total, its peak and then its sums."""
-    row, split = tl.program_id(0), tl.program_id(2)
-    if row >= tl.load(count):
-        return
-    kv_head = tl.program_id(1) % kv_heads
-    members = (tl.program_id(1) // kv_heads * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
-    heads = kv_head * group - group_offset + members
-    own = (members < group) & (heads >= 0) & (heads < q_heads)
-    results = partials + ((row.to(tl.int64) * q_heads + heads) * SPLITS + split) * (head_dim + 2)
-    begin, end = window_of(layout, row, behind, ahead, first_slot, ANCHORED)
-    start = (begin // KEYS + (split + SPLITS - begin // KEYS % SPLITS) % SPLITS) * KEYS
-    if start >= end:
-        tl.store(results, 0.0, own)
-        return
-    lanes, table = tl.arange(0, LANES)[None, :], field(layout, row, TABLE)
-    places = q + row.to(tl.int64) * q_stride + heads * head_dim + lanes
-    queries = tl.load(places, own & (lanes < head_dim), other=0.0)
-    peak = tl.full((TILE_HEADS, 1), -INFINITY, tl.float32)
-    total = tl.zeros((TILE_HEADS, 1), tl.float32)
-    sums = tl.zeros((TILE_HEADS, LANES), tl.float32)
-    for first in range(start, end, SPLITS * KEYS):
-        positions = first + tl.arange(0, KEYS)
-        seen = (positions >= begin) & (positions < end)
-        slots = slots_of(layout, row, positions, first + KEYS)
-        halves = (pages_at(pages, table, slots, seen) * kv_heads + kv_head) * 2
-        held = seen[:, None] & (lanes < PADDED)
-        keys = tl.load(_vectors_at(cache, halves, slots, PADDED)[:, None] + lanes, held, other=0.0)
-        scores = dot(queries, tl.trans(keys), tl.zeros((TILE_HEADS, KEYS), tl.float32)) * scale
-        if cache.dtype.element_ty == tl.int8:
-            scores *= tl.load(_scales_of(cache, halves, slots, PADDED), seen, other=0.0)[None, :]
-        scores = tl.where(seen[None, :], scores, -INFINITY)
-        weights, shrink, peak, total = weigh(scores, peak, total)
-        halves += 1
-        if cache.dtype.element_ty == tl.int8:
-            weights *= tl.load(_scales_of(cache, halves, slots, PADDED), seen, other=0.0)[None, :]
-        values = tl.load(
-            _vectors_at(cache, halves, slots, PADDED)[:, None] + lanes, held, other=0.0
-        )
-        sums = dot(weights, values, sums * shrink)
-    tl.store(results, total, own)
-    tl.store(results + 1, peak, own)
-    tl.store(results + 2 + lanes, sums, own & (lanes < head_dim))
+    """`runs` has their number, and then the first row of each and the end of the last.
+
+    `partials` is [rows, heads, splits], and each has its total, its peak and then its sums.
+    """
+    start_next()
+    kv_head, split = tl.program_id(0) % kv_heads, tl.program_id(1)
+    each_row, places = tl.minimum(group, QUERIES), tl.arange(0, QUERIES)[:, None]
+    members = tl.program_id(0) // kv_heads * each_row + places % each_row
+    heads, lanes = kv_head * group - group_offset + members, tl.arange(0, LANES)[None, :]
+    is_head, run_count = (members < group) & (heads >= 0) & (heads < q_heads), tl.load(runs)
+    await_previous()
+    for run in range(tl.program_id(2), run_count, tl.num_programs(2)):
+        row, stop = tl.load(runs + 1 + run), tl.load(runs + 2 + run)
+        own = is_head & (row + places // each_row < stop)
+        rows = tl.minimum(row + places // each_row, stop - 1).to(tl.int64)
+        results = partials + ((rows * q_heads + heads) * SPLITS + split) * (head_dim + 2)
+        begins, ends = window_of(layout, row, rows, behind, ahead, first_slot, ANCHORED)
+        begin, end, table = tl.min(begins), tl.max(ends), field(layout, row, TABLE)
+        start = (begin // KEYS + (split + SPLITS - begin // KEYS % SPLITS) % SPLITS) * KEYS
+        total = tl.zeros((QUERIES, 1), tl.float32)
+        if start < end:
+            own_lanes = own & (lanes < head_dim)
+            queries = tl.load(q + rows * q_stride + heads * head_dim + lanes, own_lanes, other=0.0)
+            peak = tl.full((QUERIES, 1), -INFINITY, tl.float32)
+            sums = tl.zeros((QUERIES, LANES), tl.float32)
+            for first in range(start, end, SPLITS * KEYS):
+                positions = first + tl.arange(0, KEYS)
+                read = (positions >= begin) & (positions < end)
+                slots = slots_of(layout, row, positions, first + KEYS)
+                halves = (pages_at(pages, table, slots, read) * kv_heads + kv_head) * 2
+                keys, key_scales = _read_vectors(cache, halves, slots, read, PADDED, LANES)
+                values, scales = _read_vectors(cache, halves + 1, slots, read, PADDED, LANES)
+                scores = dot(queries, tl.trans(keys), tl.zeros((QUERIES, KEYS), tl.float32))
+                seen = (positions[None, :] >= begins) & (positions[None, :] < ends)
+                scores = tl.where(seen, scores * scale * key_scales, -INFINITY)
+                weights, shrink, peak, total = weigh(scores, peak, total)
+                sums = dot(weights * scales, values, sums * shrink)
+            tl.store(results + 1, peak, own)
+            tl.store(results + 2 + lanes, sums, own_lanes)
+        tl.store(results, total, own)
 
 
-@kernel()
+@kernel(overlaps=True)
 def merge_splits(
     count: tl.tensor,
     partials: tl.tensor,
@@ -150,10 +175,14 @@ def merge_splits(
     head_dim: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    rounded: tl.tensor,
+    rounded_stride: tl.tensor,
     LANES: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(count):
+    start_next()
+    row, rows = tl.program_id(0).to(tl.int64), tl.load(count)
+    await_previous()
+    if row >= rows:
         return
     heads = (tl.program_id(1) * MERGED_HEADS + tl.arange(0, MERGED_HEADS))[:, None, None]
     splits, lanes = tl.arange(0, SPLITS)[None, :, None], tl.arange(0, LANES)[None, None, :]
@@ -164,8 +193,9 @@ def merge_splits(
     shares = tl.exp(peaks - tl.max(peaks, 1, keep_dims=True))
     sums = tl.load(results + 2 + lanes, has_keys & (lanes < head_dim), other=0.0)
     mixed = tl.sum(sums * shares, 1, keep_dims=True) / tl.sum(totals * shares, 1, keep_dims=True)
-    places = out + row * out_stride + heads * head_dim + lanes
-    tl.store(places, mixed, (heads < q_heads) & (lanes < head_dim))
+    columns, mask = heads * head_dim + lanes, (heads < q_heads) & (lanes < head_dim)
+    tl.store(out + row * out_stride + columns, mixed, mask)
+    put_rounded(rounded, rounded_stride, row, columns, mixed, mask)
 
 
 @kernel()
@@ -238,7 +268,7 @@ def _rotate(
     return rotated
 
 
-@kernel("cache")
+@kernel("cache", overlaps=True)
 def rope_and_cache(
     count: tl.tensor,
     q: tl.tensor,
@@ -262,8 +292,12 @@ def rope_and_cache(
     LANES: tl.constexpr,
 ) -> None:
     """The grid's second axis has the KV heads, and then the query heads."""
+    start_next()
     rows, used = own_rows(count, ROWS)
     head, own_angles = tl.program_id(1), angles + rows * angles_stride
+    slots = fields(layout, rows, used, SLOT)
+    own_pages = pages_at(pages, fields(layout, rows, used, TABLE), slots, used)
+    await_previous()
     if head >= kv_heads:
         queries = q + rows * q_stride + (head - kv_heads) * head_dim
         _rotate(queries, used, head_dim, q_norm, eps, own_angles, half, LANES)
@@ -273,8 +307,9 @@ def rope_and_cache(
         lanes = tl.arange(0, LANES)[None, :]
         places = v + rows * v_stride + head * head_dim + lanes
         values = tl.load(places, used & (lanes < head_dim), other=0.0)
-        slots = fields(layout, rows, used, SLOT)
-        own_pages = pages_at(pages, fields(layout, rows, used, TABLE), slots, used)
+        # A run multiplies by zero the values that a row does not see, so the key takes any NaN.
+        is_finite = tl.sum(tl.where(tl.abs(values) < _LARGEST, 0, 1), 1, keep_dims=True) == 0
+        keys, values = tl.where(is_finite, keys, float("nan")), tl.where(is_finite, values, 0.0)
         halves = (own_pages * kv_heads + head) * 2
         _write_vectors(cache, halves, slots, used, keys, PADDED)
         _write_vectors(cache, halves + 1, slots, used, values, PADDED)

@@ -12,6 +12,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from truedraft_workers.config import kv_cache
 
@@ -40,10 +41,15 @@ class Kernel:
     warps: int
     pipelined: bool
     """Whether its loop prefetches into shared memory."""
+    overlaps: bool
+    """Whether it may start before the previous kernel ends. It must call `await_previous`."""
 
 
 def kernel(
-    *aligned: str, warps: int = 4, pipelined: bool = False
+    *aligned: str,
+    warps: int = 4,
+    pipelined: bool = False,
+    overlaps: bool = False,
 ) -> Callable[[Callable[..., None]], Kernel]:
     def declare(source: Callable[..., None]) -> Kernel:
         parameters = inspect.signature(source).parameters
@@ -53,7 +59,7 @@ def kernel(
             if each.annotation is not tl.constexpr and name not in aligned
         ]
         function = triton.jit(source, do_not_specialize=loose)
-        return Kernel(function, tuple(parameters), aligned, warps, pipelined)
+        return Kernel(function, tuple(parameters), aligned, warps, pipelined, overlaps)
 
     return declare
 
@@ -61,6 +67,20 @@ def kernel(
 def helper(source: Callable[..., Any]) -> Any:
     """A function that kernels call."""
     return triton.jit(source)
+
+
+@helper
+def await_previous() -> None:
+    """Until this, a kernel that overlaps may read only weights and what the host has sent."""
+    if not _INTERPRETED and tl.target_info.cuda_capability_geq(9):
+        cuda.gdc_wait()
+
+
+@helper
+def start_next() -> None:
+    """Lets the next kernel start, if it overlaps, once every program of this one has got here."""
+    if not _INTERPRETED and tl.target_info.cuda_capability_geq(9):
+        cuda.gdc_launch_dependents()
 
 
 @helper
@@ -77,10 +97,16 @@ def to_bf16(x: tl.tensor) -> tl.tensor:
 
 
 @helper
-def to_int8(x: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Codes from -127 to 127, and their scale, which is NaN if any element is not finite."""
+def to_int8(x: tl.tensor, AXIS: tl.constexpr, AXES: tl.constexpr = 1) -> tuple[tl.tensor, ...]:
+    """Codes from -127 to 127, and their scale, which is NaN if any element is not finite.
+
+    One scale covers `AXES` axes from `AXIS` on. Reshaping them into one would be wrong, since
+    Triton then takes the maximum over the wrong threads.
+    """
     magnitudes = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    peak = tl.max(magnitudes, AXIS, keep_dims=True).to(tl.float32, bitcast=True)
+    for axis in tl.static_range(AXIS, AXIS + AXES):
+        magnitudes = tl.max(magnitudes, axis, keep_dims=True)
+    peak = magnitudes.to(tl.float32, bitcast=True)
     inverse = tl.where(peak > _SMALLEST_PEAK, tl.div_rn(127.0, peak), 0.0)
     codes = (x * inverse + _INTEGER_ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
     return codes, peak * (1.0 / 127) + (peak - peak)
@@ -139,8 +165,8 @@ def softplus(x: tl.tensor) -> tl.tensor:
 def weigh(scores: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
     """An online softmax step: the weights, the factor for earlier sums, the peak and the total."""
     joint = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-    weights = tl.exp(scores - joint)
-    shrink = tl.exp(peak - joint)
+    base = tl.where(joint == -INFINITY, 0.0, joint)
+    weights, shrink = tl.exp(scores - base), tl.exp(peak - base)
     return weights, shrink, joint, total * shrink + tl.sum(weights, 1, keep_dims=True)
 
 
@@ -166,6 +192,19 @@ def put(places: tl.tensor, values: tl.tensor, mask: tl.tensor, ADD: tl.constexpr
         values += tl.load(places, mask, other=0.0)
     tl.debug_barrier()
     tl.store(places, values, mask)
+
+
+@helper
+def put_rounded(
+    rounded: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+) -> None:
+    """Stages a result for the product that follows, unless the stride is 0."""
+    tl.store(rounded + rows * stride + columns, to_bf16(values), mask & (stride != 0))
 
 
 @helper
@@ -203,17 +242,18 @@ def end_of(layout: tl.tensor, row: tl.tensor) -> tl.tensor:
 def window_of(
     layout: tl.tensor,
     row: tl.tensor,
+    rows: tl.tensor,
     behind: tl.tensor,
     ahead: tl.tensor,
     first_slot: tl.tensor,
     ANCHORED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The first position that the row sees, and the one after the last."""
-    position = field(layout, row, POSITION)
+    """For `rows` of the sequence of `row`, the first position seen and the one after the last."""
+    position = field(layout, rows, POSITION)
     origin = position
     if ANCHORED:
-        origin = field(layout, first_row_of(layout, row), POSITION)
-    end = tl.minimum(end_of(layout, row), position + ahead + 1)
+        origin = tl.zeros_like(position) + field(layout, first_row_of(layout, row), POSITION)
+    end = tl.minimum(end_of(layout, rows), position + ahead + 1)
     return tl.maximum(origin - behind, first_slot), end
 
 

@@ -7,14 +7,17 @@ from truedraft_workers.ops.gpu.kernels.common import (
     COLUMNS,
     INFINITY,
     TABLE,
+    await_previous,
     fields,
     helper,
     kernel,
     own_rows,
     own_tile,
     put,
+    put_rounded,
     sigmoid,
     silu,
+    start_next,
 )
 
 _STREAMS = tl.constexpr(MAX_STREAMS)
@@ -157,7 +160,7 @@ def convolve(
     put(out + rows * out_stride + columns, sums, mask, ADD)
 
 
-@kernel(warps=8)
+@kernel(warps=8, overlaps=True)
 def rms_norm(
     count: tl.tensor,
     x: tl.tensor,
@@ -168,12 +171,16 @@ def rms_norm(
     eps: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    rounded: tl.tensor,
+    rounded_stride: tl.tensor,
     HEIGHT: tl.constexpr,
     LANES: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
     """Every row is summed over the same lanes, and then by the same tree."""
+    start_next()
     rows, used = own_rows(count, HEIGHT)
+    await_previous()
     inputs = x + rows * x_stride + tl.program_id(1) * size
     outputs = out + rows * out_stride + tl.program_id(1) * size
     lanes = tl.arange(0, LANES)[None, :]
@@ -197,6 +204,7 @@ def rms_norm(
         if bias is not None:
             values += tl.load(bias + columns, columns < size, other=0.0)
         put(outputs + columns, values, mask, ADD)
+        put_rounded(rounded, rounded_stride, rows, tl.program_id(1) * size + columns, values, mask)
 
 
 @helper

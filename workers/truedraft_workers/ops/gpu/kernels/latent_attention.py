@@ -7,7 +7,6 @@ as on the CPU.
 
 import triton.language as tl
 
-from truedraft_workers.ops.gpu.kernels.attention import TILE_HEADS
 from truedraft_workers.ops.gpu.kernels.codes import DEPTH
 from truedraft_workers.ops.gpu.kernels.common import (
     INFINITY,
@@ -35,6 +34,7 @@ from truedraft_workers.ops.gpu.kernels.sampling import SCORES_AT_ONCE, find_cuto
 
 COMPRESSED_AT_ONCE = tl.constexpr(32)
 KEYS = tl.constexpr(32)
+TILE_HEADS = tl.constexpr(16)
 VALUE_COLUMNS = tl.constexpr(128)
 _KEY_COLUMNS = tl.constexpr(64)
 
@@ -265,7 +265,7 @@ def latent_attention(
                 queries, own, keys, seen, key_dim, scale, columns, peak, total, sums
             )
     if recent is not None:
-        begin, end = window_of(layout, row, behind, ahead, first_slot, ANCHORED)
+        begin, end = window_of(layout, row, row, behind, ahead, first_slot, ANCHORED)
         for first in range(begin, end, KEYS):
             positions = first + tl.arange(0, KEYS)
             seen = positions < end

@@ -1,8 +1,8 @@
 """The Triton kernels that read weights. `C` is their `Coding`, if they have one.
 
-A product works in tiles of 16 rows by one panel at every batch size, which makes it batch
-invariant. Block b of the depth goes to partial sum b % SPLITS, each partial sum takes its blocks
-in order, and one fixed tree adds them. Programs divide the outputs, never the depth.
+Unless it is all in bf16, a product works in tiles of 16 rows by one panel at every batch size.
+Block b of the depth goes to partial sum b % SPLITS, each partial sum takes its blocks in order, and
+one fixed tree adds them. Programs divide the outputs, never the depth.
 """
 
 import triton.language as tl
@@ -156,12 +156,7 @@ def stage(
     places = (rows * tl.num_programs(2) + group) * panel_blocks + blocks
     mask = used & (blocks < panel_blocks)
     if staged_scales is not None:
-        if BY_GROUP:
-            codes, shared = to_int8(values.reshape(ROWS, 1, BLOCKS_AT_ONCE * DEPTH), 2)
-            values = codes.reshape(ROWS, BLOCKS_AT_ONCE, DEPTH)
-            scales = shared.broadcast_to(ROWS, BLOCKS_AT_ONCE, 1)
-        else:
-            values, scales = to_int8(values, 2)
+        values, scales = to_int8(values, 1, 2) if BY_GROUP else to_int8(values, 2)
         tl.store(staged_scales + places, scales, mask)
     elif staged.dtype.element_ty == tl.bfloat16:
         values = to_bf16(values)
@@ -250,10 +245,30 @@ def _product(
 
 
 @helper
-def _swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
     # A minimum would turn NaN into the limit.
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     return silu(tl.where(gate > limit, limit, gate)) * up
+
+
+@helper
+def rows_of_group(count: tl.tensor, starts: tl.tensor) -> tuple[tl.tensor, ...]:
+    """With `starts`, each group has its own rows. Without, it has a share of every row."""
+    group = tl.program_id(2)
+    if starts is None:
+        begin, end, share, shares = 0, tl.load(count), group, tl.num_programs(2)
+    else:
+        begin, end, share, shares = tl.load(starts + group), tl.load(starts + group + 1), 0, 1
+    return begin, end, share, shares
+
+
+@helper
+def finish(
+    places: tl.tensor, values: tl.tensor, mask: tl.tensor, limit: tl.tensor, EPILOGUE: tl.constexpr
+) -> None:
+    if EPILOGUE == "up":
+        values = swiglu(tl.load(places, mask, other=0.0), values, limit)
+    put(places, values, mask, EPILOGUE == "add")
 
 
 @kernel("staged", "codes", "scales", pipelined=True)
@@ -276,14 +291,9 @@ def matmul(
     SPLITS: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    """With `starts`, each group has its own rows. Without, it has `width` columns of all rows."""
-    group = tl.program_id(2)
-    unit = (group * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
+    unit = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
     columns = (tl.program_id(1) * PANEL + tl.arange(0, PANEL))[None, :]
-    if starts is None:
-        begin, end, share, shares = 0, tl.load(count), group, tl.num_programs(2)
-    else:
-        begin, end, share, shares = tl.load(starts + group), tl.load(starts + group + 1), 0, 1
+    begin, end, share, shares = rows_of_group(count, starts)
     for first in range(begin + tl.program_id(0) * TILE_ROWS, end, tl.num_programs(0) * TILE_ROWS):
         rows = (first + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
         used, row_starts = rows < end, (rows * shares + share) * panel_blocks
@@ -297,8 +307,6 @@ def matmul(
                 staged, staged_scales, staged_totals, row_starts, used,
                 codes, scales, grid, bias, panel + 1, panel_blocks, C, SPLITS,
             )  # fmt: skip
-            values = _swiglu(values, up, limit)
+            values = swiglu(values, up, limit)
         places, mask = out + rows * out_stride + share * width + columns, used & (columns < width)
-        if EPILOGUE == "up":
-            values = _swiglu(tl.load(places, mask, other=0.0), values, limit)
-        put(places, values, mask, EPILOGUE == "add")
+        finish(places, values, mask, limit, EPILOGUE)
