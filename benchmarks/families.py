@@ -57,6 +57,19 @@ SHAPES = {
     "Qwen3.5-9B-FP8": Shape({"model_type": "qwen3_5", "num_hidden_layers": 4}, FP8),
     "Qwen3.5-35B-A3B": Shape({"model_type": "qwen3_5_moe", "num_hidden_layers": 4}),
     "Glimmer-30B": Shape({"model_type": "muse_glimmer", "num_hidden_layers": 4}),
+    "SmolLM3-3B": Shape({"model_type": "smollm3", "num_hidden_layers": 4}),
+    "Granite-1B-A400M": Shape(
+        {
+            "model_type": "granitemoe",
+            "hidden_size": 1024,
+            "intermediate_size": 512,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 8,
+            "num_local_experts": 32,
+            "num_experts_per_tok": 8,
+            "residual_multiplier": 0.22,
+        }
+    ),
     "dots3note-FP8": Shape(
         {
             "model_type": "dots3_note",

@@ -5,7 +5,7 @@ import pytest
 from tests.families.pairs import make_pair
 from tests.support.grid import sampled
 from tests.support.published import save_published
-from tests.support.tiny_families import STACKED_FAMILIES, shared_model
+from tests.support.tiny_families import CACHE_FAMILIES, shared_model
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +25,6 @@ def pair_of(tmp_path_factory):
 
 
 # Qwen3.5-MoE has every kind of cache that the dense Qwen3.5 has.
-@pytest.fixture(params=sampled(STACKED_FAMILIES, *set(STACKED_FAMILIES) - {"qwen3_5"}))
+@pytest.fixture(params=sampled(CACHE_FAMILIES, *set(CACHE_FAMILIES) - {"qwen3_5"}))
 def family(request):
     return request.param

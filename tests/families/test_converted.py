@@ -18,7 +18,12 @@ from tests.support.logits import error_over_range, load_reference
 from tests.support.published import mxfp4_codes, save_published
 from tests.support.tiny import LLAMA_FAMILIES, YARN, edit_json, save_tiny
 from tests.support.tiny_chains import TinyEagle3
-from tests.support.tiny_families import STACKED_FAMILIES, family_model
+from tests.support.tiny_families import (
+    CACHE_FAMILIES,
+    PLAIN_FAMILIES,
+    STACKED_FAMILIES,
+    family_model,
+)
 from tests.support.tiny_gguf import TinyGguf
 from truedraft_workers.loader.reader import ShardReader
 
@@ -32,7 +37,6 @@ OVERRIDES = {
     "qwen3_moe": {"mlp_only_layers": []},
     "qwen3_5": {"linear_conv_kernel_dim": 4, "linear_num_value_heads": 6},
     "qwen3_5_moe": {"linear_conv_kernel_dim": 4},
-    "muse_glimmer": {},
     "dots3_note": {
         "n_group": 1,
         "topk_group": 1,
@@ -81,7 +85,7 @@ def llama(llama_cpp, tmp_path_factory):
 def save_source(folder, family, head=None, **overrides):
     if family in LLAMA_FAMILIES:
         return save_tiny(folder, family, **overrides)
-    overrides = OVERRIDES[family] | overrides
+    overrides = OVERRIDES.get(family, {}) | overrides
     model = family_model(family, **overrides)
     text = model.config.get_text_config()
     implied = {key: getattr(text, key) for key in IMPLIED.get(family, "").split()}
@@ -92,6 +96,8 @@ def save_source(folder, family, head=None, **overrides):
         implied["apply_mla_qkv_lora_rescale"] = True
     elif family in ("qwen3_moe", "muse_glimmer", "deepseek_v4"):
         implied["rope_theta"] = 10000.0
+    elif family in PLAIN_FAMILIES:
+        implied["rope_theta"] = text.rope_parameters["rope_theta"]
     network = head and head(family, model, **overrides)
     extra, config = (network.tensors(), network.config) if network else (None, None)
     save_published(folder, family, model, extra=extra, config=config, **implied | overrides)
@@ -316,7 +322,7 @@ def check_quantized(file):
         assert torch.equal(logits_of(checkpoint, tp), logits)
 
 
-@pytest.mark.parametrize("family", ["llama", *STACKED_FAMILIES[:-1]])
+@pytest.mark.parametrize("family", ["llama", *CACHE_FAMILIES[:-1]])
 def test_q8_0_files_match_the_weights_that_they_stand_for(llama_cpp, tmp_path, family):
     folder = save_source(tmp_path / "source", family)
     file = llama_cpp.convert(folder, tmp_path / "model.gguf", *without_mtp(family), outtype="q8_0")

@@ -12,7 +12,7 @@ from tests.support.grid import grid, sampled
 from tests.support.oracle import OracleDrafter, TreeOracleDrafter
 from tests.support.published import save_published
 from tests.support.tiny import save_tiny
-from tests.support.tiny_families import STACKED_FAMILIES, family_model
+from tests.support.tiny_families import CACHE_FAMILIES, PLAIN_FAMILIES, family_model
 from truedraft_workers.ops import kernel_sets
 
 # Their answers cross the windows, both indexers' budgets, a compressor's groups and a segment.
@@ -71,18 +71,21 @@ def test_a_rejection_at_every_position_leaves_no_trace(published, plain, family,
     assert accepted / passes > (5 if kind is TreeOracleDrafter else 3)
 
 
+DEALT = {
+    "width": [1, 4, 16],
+    "prefill_chunk": [7, 33, 128, 600],
+    "threads": [1, 2, 3],
+    "isa": kernel_sets.available(),
+    "wrong_every": [1, 3, 1000],
+}
+
+
 @pytest.mark.parametrize(
     "cell",
-    grid(
-        {"family": STACKED_FAMILIES, "form": FORMATS, "tp": [1, 2, 3]},
-        {
-            "width": [1, 4, 16],
-            "prefill_chunk": [7, 33, 128, 600],
-            "threads": [1, 2, 3],
-            "isa": kernel_sets.available(),
-            "wrong_every": [1, 3, 1000],
-        },
-    ),
+    [
+        *grid({"family": CACHE_FAMILIES, "form": FORMATS, "tp": [1, 2, 3]}, DEALT),
+        *grid({"family": PLAIN_FAMILIES, "tp": [2, 3]}, DEALT | {"form": FORMATS}),
+    ],
 )
 def test_the_grid(folder_of, plain, cell):
     options = dict(cell)
@@ -99,7 +102,7 @@ def test_ranks_without_heads(published, plain, family):
         assert answers(run_requests(coordinator, REQUESTS[1:2])) == answers(plain(family)[1:2])
 
 
-@pytest.mark.parametrize("family", sampled(STACKED_FAMILIES, "qwen3_5_moe"))
+@pytest.mark.parametrize("family", sampled(CACHE_FAMILIES, "qwen3_5_moe"))
 def test_ranks_without_shared_memory(published, plain, family):
     with replica(published(family), tp=2, transport="gloo") as coordinator:
         assert answers(run_requests(coordinator, REQUESTS[1:2])) == answers(plain(family)[1:2])

@@ -9,12 +9,24 @@ from tests.support.logits import decode_logits, error_over_range, load_reference
 from tests.support.published import save_published
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import YARN, save_byte_tokenizer, save_tiny
-from tests.support.tiny_families import STACKED_FAMILIES, family_model, oracle_logits, shared_model
+from tests.support.tiny_families import (
+    CACHE_FAMILIES,
+    PLAIN_FAMILIES,
+    STACKED_FAMILIES,
+    family_model,
+    oracle_logits,
+    shared_model,
+)
 from truedraft_workers.loader.checkpoint import open_checkpoint
 
 # Past the windows, the indexers' budgets, many compressor groups and an attention segment.
 LONG = Job(random_prompt(250, 0), 20)
 SHORT = Job(random_prompt(1, 1), 40)
+
+
+@pytest.fixture(params=sampled(STACKED_FAMILIES, *set(CACHE_FAMILIES) - {"qwen3_5"}))
+def family(request):
+    return request.param
 
 
 def error(folder, model, job=LONG, tp=1, **spec):
@@ -28,6 +40,11 @@ def error(folder, model, job=LONG, tp=1, **spec):
 @pytest.mark.parametrize("job", [LONG, SHORT], ids=["long", "from one token"])
 def test_published_checkpoints_match_in_float32(published, family, job):
     assert error(published(family), shared_model(family), job) < 2e-5
+
+
+@pytest.mark.parametrize("family", PLAIN_FAMILIES)
+def test_plain_families_match_on_three_ranks(published, family):
+    assert error(published(family), shared_model(family), tp=3) < 2e-5
 
 
 def test_transformers_reads_the_published_names_as_we_do(published, family):
@@ -63,6 +80,8 @@ def test_fp8_and_mxfp4_match_the_weights_that_they_stand_for(family, tmp_path, t
             {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 4, "attention_bias": True},
         ),
         ("muse_glimmer", {"layer_rope_theta": [0, 10000.0, 10000.0, 0], "qk_scale_factor": 2.0}),
+        ("smollm3", {"no_rope_layers": None, "rope_parameters": YARN, "mlp_bias": True}),
+        ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("dots3_note", {"use_dsa": False, "norm_topk_prob": False, "n_shared_experts": 2}),
         ("deepseek_v4", {"compress_rate_hca": 128, "scoring_func": "sigmoid", "hc_mult": 2}),
         (
@@ -87,7 +106,7 @@ def test_yarn_is_followed(name, more, tmp_path):
 COARSER = {"bf16": {}, "int8 kv": {"kv_dtype": "int8"}, "int8": {"quantize": "int8"}}
 
 
-@pytest.mark.parametrize("cell", grid({"family": STACKED_FAMILIES, "form": COARSER}, {}))
+@pytest.mark.parametrize("cell", grid({"family": CACHE_FAMILIES, "form": COARSER}, {}))
 def test_coarser_formats_stay_close(published, cell):
     """Rounding can change a choice of experts or keys, so single rows may be further off.
 

@@ -8,12 +8,12 @@ from tests.support.grid import sampled
 from tests.support.logits import decode_logits, error_over_range
 from tests.support.quantized import save_quantized
 from tests.support.ranks import LocalRanks
-from tests.support.tiny_families import STACKED_FAMILIES
+from tests.support.tiny_families import CACHE_FAMILIES
 from truedraft_workers.loader.checkpoint import open_checkpoint
 
 CASES = [
     f"{family}, {kind}"
-    for family in STACKED_FAMILIES
+    for family in CACHE_FAMILIES
     for kind in ("awq 32", "gptq act-order", "w4a16 asymmetric", "fp8")
 ]
 

@@ -42,8 +42,14 @@ _V4_NAMES = {
     "self_attn.": "attn.",
     "mlp.": "ffn.",
 }
+_GRANITE_MOE_NAMES = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router.": "router.layer.",
+}
+_NAMES = {"deepseek_v4": _V4_NAMES, "granitemoe": _GRANITE_MOE_NAMES}
 _NEVER_CODED = re.compile(
-    r"embed|head|vis|\.gate\.|_gate\.|hc_|conv|in_proj_[ab]|weights_proj|compressor"
+    r"embed|head|vis|\.gate\.|_gate\.|hc_|conv|in_proj_[ab]|weights_proj|compressor|router"
 )
 
 
@@ -52,11 +58,11 @@ def save_published(folder, family, model, *, extra=None, coded=False, config=Non
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = model.state_dict() | (extra or {})
-    if coded or family != "qwen3_5_moe":
+    if coded or family not in ("qwen3_5_moe", "granitemoe"):
         tensors = _by_expert(tensors)
     stored = {}
     for name, tensor in tensors.items():
-        own = _v4_name(name) if family == "deepseek_v4" else name
+        own = _published_name(family, name)
         if coded and tensor.dim() == 2 and own.endswith(".weight") and not _NEVER_CODED.search(own):
             stored |= _encode(family, own, tensor)
         else:
@@ -121,8 +127,8 @@ def _by_expert(tensors):
     return split
 
 
-def _v4_name(name):
-    for theirs, published in _V4_NAMES.items():
+def _published_name(family, name):
+    for theirs, published in _NAMES.get(family, {}).items():
         name = name.replace(theirs, published)
     return name
 

@@ -39,6 +39,21 @@ _QWEN3_5 = {
 }
 # With few indexer heads, scores tie at zero, and transformers breaks ties in no fixed way.
 _INDEXER = {"index_n_heads": 24, "index_head_dim": 16}
+_GRANITE = {
+    # llama.cpp's converter takes heads to be this wide.
+    "head_dim": 24,
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 1.7,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+# These add no kind of cache to those below, so the tests of caches leave them out.
+_PLAIN = {
+    "smollm3": {"no_rope_layers": [1, 1, 0, 1], "tie_word_embeddings": False},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE
+    | {"intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 3},
+}
 SETTINGS = {
     "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]},
     "qwen3_5": _QWEN3_5,
@@ -94,8 +109,10 @@ SETTINGS = {
             "beta_slow": 1,
         },
     },
-}
+} | _PLAIN
 STACKED_FAMILIES = tuple(SETTINGS)
+PLAIN_FAMILIES = tuple(_PLAIN)
+CACHE_FAMILIES = tuple(family for family in SETTINGS if family not in _PLAIN)
 _VISION = {"hidden_size": 32, "intermediate_size": 32}
 
 

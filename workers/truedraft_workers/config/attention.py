@@ -89,6 +89,8 @@ class AttentionConfig:
     """Multiplies the queries after a bare norm."""
     gate: Literal["none", "in_q_proj", "gate_proj"] = "none"
     """What gives the sigmoid gate on the heads' outputs. In `q_proj` it follows each query."""
+    score_scale: float | None = None
+    """Multiplies the scores in place of 1 / sqrt(head_dim)."""
 
     @property
     def group(self) -> int:

@@ -138,6 +138,9 @@ class Stack:
     streams: Streams | None = None
     logit_multiplier: float = 1.0
     logit_cap: float | None = None
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    """Multiplies each sublayer's output before it is added to the residual stream."""
 
     @property
     def stream_count(self) -> int:

@@ -60,7 +60,7 @@ class Attention:
         ops.matmul(x, self.qkv_proj, qkv)
         q, gates = self._queries_and_gates(ops, x, qkv.columns(self._q))
         self._cache(ops, q, qkv, batch, state)
-        scale = 1 / math.sqrt(config.head_dim)
+        scale = config.score_scale or 1 / math.sqrt(config.head_dim)
         if isinstance(yarn := config.rotary.scaling, YarnScaling):
             scale *= yarn.attention_factor * yarn.attention_factor
         ops.attention(q, batch.layout, cache, self._heads, config.group, scale, own, config.window)

@@ -30,6 +30,7 @@ from truedraft_workers.layers.norm import (
     PreNorm,
     RmsNorm,
     SandwichNorm,
+    ScaledResidual,
     StreamWeights,
     in_every_stream,
     mean_of_streams,
@@ -98,7 +99,7 @@ class Decoder:
 
     def embed(self, ops: Ops, batch: Batch) -> Rows:
         """Looks up the batch's tokens, and gives the rows that `forward` takes."""
-        x = self.embed_tokens.embed(ops, batch.tokens, batch.rows)
+        x = self.embed_tokens.embed(ops, batch.tokens, batch.rows, self.stack.embedding_multiplier)
         if self.stack.normed_embedding:
             RmsNorm.bare(self.config.hidden_size, self.config.rms_norm_eps).forward(ops, x, x)
         return x
@@ -182,4 +183,6 @@ def _connections(reader: ShardReader, name: str) -> tuple[PreNorm, PreNorm]:
                 norm("post_attention"), StreamWeights(reader, f"{name}.ffn_hc", streams)
             ),
         )
+    if (gain := stack.residual_multiplier) != 1:
+        return ScaledResidual(norm("input"), gain), ScaledResidual(norm("post_attention"), gain)
     return PreNorm(norm("input")), PreNorm(norm("post_attention"))

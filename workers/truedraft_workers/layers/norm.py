@@ -10,7 +10,7 @@ from truedraft_workers.config.sharding import side_by_side, split
 from truedraft_workers.layers.linear import LocalLinear
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Placement, Rows
+from truedraft_workers.ops.operands import Count, Placement, Rows
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,20 @@ class SandwichNorm(PreNorm):
         self.after.forward(ops, update, x, "add")
 
 
+class ScaledResidual(PreNorm):
+    """x + multiplier * sublayer(norm(x))."""
+
+    def __init__(self, norm: RmsNorm, multiplier: float) -> None:
+        super().__init__(norm)
+        self.multiplier = multiplier
+
+    def around(self, ops: Ops, x: Rows, sublayer: Sublayer) -> None:
+        update = ops.scratch("update", x.count, x.width)
+        sublayer(self.read(ops, x), update, "store")
+        kept, gain = (_constant(ops, x.count, 1, each) for each in (1.0, self.multiplier))
+        ops.blend_streams(x, 1, kept, x, (update, gain))
+
+
 class StreamWeights:
     """The weights with which a row mixes its residual streams, computed from those streams."""
 
@@ -129,5 +143,9 @@ def in_every_stream(ops: Ops, x: Rows, count: int) -> Rows:
 
 
 def mean_of_streams(ops: Ops, x: Rows, count: int, out: Rows) -> None:
-    equal = ops.memory.place(torch.full((1, count), 1 / count)).expand(x.count.capacity, count)
-    ops.blend_streams(x, count, Rows(equal, x.count), out)
+    ops.blend_streams(x, count, _constant(ops, x.count, count, 1 / count), out)
+
+
+def _constant(ops: Ops, count: Count, width: int, value: float) -> Rows:
+    row = ops.memory.place(torch.full((1, width), value, dtype=torch.float32))
+    return Rows(row.expand(count.capacity, width), count)

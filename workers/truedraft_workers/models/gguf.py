@@ -94,6 +94,13 @@ def interleaved_rope(mixer: MixerConfig) -> dict[str, Conversion]:
     return {"q_proj": paired, "k_proj": paired}
 
 
+def bias_settings(file: Metadata) -> Settings:
+    return {
+        "attention_bias": file.has_tensor(".attn_output.bias"),
+        "mlp_bias": file.has_tensor(".ffn_down.bias"),
+    }
+
+
 def yarn_settings(file: Metadata) -> Settings:
     if file.values.get("rope.scaling.type") != "yarn":
         return {}

@@ -26,6 +26,7 @@ from truedraft_workers.models.gguf import (
     Gguf,
     Metadata,
     Settings,
+    bias_settings,
     interleaved_rope,
     yarn_settings,
 )
@@ -146,11 +147,7 @@ def _parse(config: Fields) -> DecoderConfig:
 
 
 def gguf_settings(file: Metadata) -> Settings:
-    return {
-        "attention_bias": file.has_tensor(".attn_output.bias"),
-        "mlp_bias": file.has_tensor(".ffn_down.bias"),
-        "stored_rope_scaling": ROPE_DIVISORS in file.tensors,
-    }
+    return bias_settings(file) | {"stored_rope_scaling": ROPE_DIVISORS in file.tensors}
 
 
 def _gguf_model(file: Metadata) -> Settings:

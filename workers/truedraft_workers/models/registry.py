@@ -1,6 +1,15 @@
 """The model families, by the `model_type` in their `config.json`."""
 
-from truedraft_workers.models import deepseek_v4, dots3_note, glimmer, llama, qwen3_5, qwen3_moe
+from truedraft_workers.models import (
+    deepseek_v4,
+    dots3_note,
+    glimmer,
+    granite,
+    llama,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 from truedraft_workers.models.base import Family
 
 FAMILIES: dict[str, Family] = {
@@ -13,4 +22,7 @@ FAMILIES: dict[str, Family] = {
     "muse_glimmer": glimmer.FAMILY,
     "dots3_note": dots3_note.FAMILY,
     "deepseek_v4": deepseek_v4.FAMILY,
+    "smollm3": smollm3.FAMILY,
+    "granite": granite.DENSE,
+    "granitemoe": granite.MOE,
 }
