@@ -42,7 +42,7 @@ class IntegerActivations : public CodedProduct {
   using Staged = QuantizedBlock;
   using CodedProduct::CodedProduct;
 
-  INLINED void stage(Staged* to, int stride, const float* x, int count, int blocks, bool) const {
+  INLINED void stage(auto* to, int stride, const float* x, int count, int blocks, bool) const {
     float peak = kind_.by_group ? peak_of(x, count) : 0;
     for (; blocks > 0; --blocks, to += stride, x += kBlockDepth, count -= kBlockDepth) {
       if (!kind_.by_group) peak = peak_of(x, min(count, kBlockDepth));
@@ -63,7 +63,9 @@ class IntegerProduct : public IntegerActivations {
       : IntegerActivations(weight),
         loops_(for_coding(weight.format, []<Coding C>() { return loops_for<C>(); })) {}
 
-  static constexpr int sweeps(int rows) { return ceil_div(rows, kDotRows) * kDotSweeps; }
+  int sweeps(int rows) const {
+    return ceil_div(rows, rows <= loops_.coded_rows ? loops_.coded_height : kDotRows);
+  }
 
   void multiply(const Staged* x, int rows, const std::byte* piece, int blocks, bool fresh,
                 float* sums, Lookahead& ahead) const {
@@ -77,6 +79,7 @@ class IntegerProduct : public IntegerActivations {
  private:
   struct Loops {
     int coded_rows;  // The most for which decoding in every tile is faster than unpacking.
+    int coded_height;
     void (*coded)(const Staged*, int, const std::byte*, const uint32_t*, int, float*, Lookahead&);
     void (*unpacked)(const Staged*, int, UnpackedBlocks, int, float*, Lookahead&);
   };
@@ -89,17 +92,17 @@ class IntegerProduct : public IntegerActivations {
       // Each height of tile is compiled for each coding, so the rarer ones decode for one row
       // alone.
       constexpr bool kCommon = C.bits >= 4 && C.subscale <= Coding::byte && kAccumulators > 8;
-      constexpr int kHeight = kCommon ? kDotRows : 1;
       constexpr DotKind K = dot_kind(C);
+      constexpr int kHeight = kCommon ? decoding_rows(K) : 1;
       auto coded = [](const Staged* x, int rows, const std::byte* piece, const uint32_t* grid,
                       int blocks, float* sums, Lookahead& ahead) {
         multiply_rows<K, kHeight>(x, rows, CodedBlocks<C>{piece, grid}, blocks, sums, ahead);
       };
       if constexpr (kCommon && C.bits == 8) {
-        return {kTileRows, coded, nullptr};
+        return {kTileRows, kHeight, coded, nullptr};
       } else {
         const int tiles = kCommon && C.bits == 4 && C.levels == Coding::linear ? 3 : 1;
-        return {tiles * kHeight, coded, multiply_rows<K, kDotRows, UnpackedBlocks>};
+        return {tiles * kHeight, kHeight, coded, multiply_rows<K, kDotRows, UnpackedBlocks>};
       }
     }
   }

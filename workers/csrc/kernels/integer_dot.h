@@ -11,6 +11,12 @@
 namespace truedraft {
 namespace {
 
+#if defined(SUMS_IN_PAIRS)
+constexpr bool kSumsInPairs = true;
+#else
+constexpr bool kSumsInPairs = false;
+#endif
+
 // All that the inner loop needs to know of a coding, so that many codings share one loop.
 struct DotKind {
   int parts = 1;
@@ -133,7 +139,6 @@ struct Dot {
   }
   INLINED void add_to(Ints& sum, Ints multiplier) const {
     sum += multiply_pairs(pairs, K.by_group ? twice(multiplier) : 0x00010001 + Ints{});
-    asm("" : "+v"(sum));
   }
 };
 #else

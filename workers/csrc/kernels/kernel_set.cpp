@@ -29,7 +29,7 @@ namespace truedraft {
 extern const KernelSet KERNEL_SET = {
     .name = NAME_OF(KERNEL_SET),
     .matmul = multiply_floats,
-    .quantized_matmul = multiply_integers<IntegerProduct>,
+    .quantized_matmul = multiply_quantized,
     .grouped_matmul = multiply_floats,
     .quantized_grouped_matmul = multiply_integers<IntegerProduct>,
     .route = route,

@@ -23,17 +23,17 @@ struct Lookahead {
   int64_t step;    // For each block multiplied, so that the last block ends the runs.
 
   // Where the first run goes on during the next block.
-  INLINED const std::byte* advance() {
+  INLINED const std::byte* advance(int parts = 1) {
     const std::byte* line = piece + (cursor >> kFractionBits);
-    cursor += step;
+    cursor += uint64_t(step) / parts;
     return line;
   }
 
-  // Goes on by a step, which is at most about `Bytes` over all runs.
-  template <int Bytes>
+  // Goes on by one of the parts of a step, which is at most about `Bytes` over all runs.
+  template <int Bytes, int Parts = 1>
   INLINED void fetch() {
-    const std::byte* line = advance();
-    UNROLLED for (int along = 0; along < Bytes / kRuns; along += kLineBytes) {
+    const std::byte* line = advance(Parts);
+    UNROLLED for (int along = 0; along < Bytes / Parts / kRuns; along += kLineBytes) {
       UNROLLED for (int run = 0; run < kRuns; ++run) prefetch(line + run * run_bytes + along);
     }
   }

@@ -38,31 +38,37 @@ INLINED Vec add_group(Vec sum, Ints dots, const Block& first, int column, const 
   return fma(__builtin_convertvector(dots, Vec), first.scale(0, column) * x.scale, sum);
 }
 
-constexpr int kDotVectors = 2;
-constexpr int kDotSweeps = kPanelColumns / (kDotVectors * kLanes);
-constexpr int kDotRows = kAccumulators / (2 * kDotVectors);
+constexpr int kDotRows = kAccumulators / 4;
+
+// For tiles that decode, which costs more than multiplying a row does. With few registers, sums of
+// pairs may take nearly all, since the wider sums that they join once a run can wait in memory.
+constexpr int decoding_rows(const DotKind& kind) {
+  return kSumsInPairs && kind.run > 1 ? max(kDotRows, 5) : kDotRows;
+}
 
 #define EACH_SUM UNROLLED for (int v = 0; v < V; ++v) UNROLLED for (int r = 0; r < R; ++r)
 
-// R rows by a few vectors of columns, whose sums stay in registers.
+// R rows by a few vectors of columns.
 template <DotKind K, int R>
 struct DotTile {
-  static constexpr int V = kDotVectors;
+  // One row waits for memory, which is fastest if it is read in order.
+  static constexpr int V = R == 1 && kLanes == 8 ? 4 : 2;
+  static constexpr int kSweeps = kPanelColumns / (V * kLanes);
 
-  // `x` is [blocks][stride], and `block_at` gives each block, coded or unpacked.
-  template <class BlockAt>
-  static INLINED void multiply(const QuantizedBlock* x, int stride, BlockAt block_at, int blocks,
-                               float* sums, Lookahead& ahead) {
+  // `x` is [blocks][stride]. The blocks, coded or unpacked, are at most `kGroupBlocks`. GCC
+  // spills more if tiles of several heights share a function.
+  template <class Blocks>
+  static __attribute__((noinline)) void multiply(const QuantizedBlock* x, int stride, Blocks block_at, int blocks,
+                               float* sums, Lookahead& lookahead) {
+    Lookahead ahead = lookahead;
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanelColumns; column += V * kLanes) {
       if constexpr (K.by_group) {
-        for (int first = 0; first < blocks; first += kGroupBlocks) {
-          multiply_group(x + first * stride, stride, block_at.from(first),
-                         min(kGroupBlocks, blocks - first), column, sums, ahead);
-        }
+        multiply_group(x, stride, block_at, blocks, column, sums, ahead);
       } else {
         multiply_blocks(x, stride, block_at, blocks, column, sums, ahead);
       }
     }
+    lookahead.cursor = ahead.cursor;
   }
 
  private:
@@ -82,11 +88,18 @@ struct DotTile {
           UNROLLED for (int v = 0; v < V; ++v) dots[r][v].add(codes[v], activations);
         }
         // Reading a word again is cheaper than holding it in a register that the sums need.
-        asm("" ::: "memory");
+        if (R > 1 || quad % 2) asm("" ::: "memory");
       }
-      EACH_SUM {
+      UNROLLED for (int v = 0; v < V; ++v) {
         const Ints multiplier = K.by_group ? block.multiplier(part, column + v * kLanes) : Ints{};
-        dots[r][v].add_to(sums[r][v], multiplier);
+        UNROLLED for (int r = 0; r < R; ++r) {
+          dots[r][v].add_to(sums[r][v], multiplier);
+          if constexpr (R > kDotRows && K.by_group) {
+            asm("" : "+m"(sums[r][v]));
+          } else if constexpr (kSumsInPairs) {
+            asm volatile("" : "+v"(sums[r][v]));
+          }
+        }
       }
     }
   }
@@ -97,7 +110,7 @@ struct DotTile {
     Vec tile[R][V];
     EACH_SUM tile[r][v] = load(at(sums, r, column + v * kLanes));
     _Pragma("GCC unroll 1") for (int index = 0; index < blocks; ++index, x += stride) {
-      ahead.fetch<Blocks::kBytes / kDotSweeps>();
+      ahead.fetch<Blocks::kBytes, kSweeps>();
       const auto& block = block_at(index);
       Ints dots[K.parts][R][V];
       UNROLLED for (int part = 0; part < K.parts; ++part) {
@@ -118,7 +131,7 @@ struct DotTile {
     Ints dots[R][V];
     EACH_SUM dots[r][v] = Ints{};
     _Pragma("GCC unroll 1") for (int index = 0; index < blocks; ++index) {
-      ahead.fetch<Blocks::kBytes / kDotSweeps>();
+      ahead.fetch<Blocks::kBytes, kSweeps>();
       UNROLLED for (int part = 0; part < K.parts; ++part) {
         sum_part(x + index * stride, group.near(index), part, column, dots);
       }
@@ -145,17 +158,18 @@ struct DotTile {
 
 // Divides the rows evenly among tiles of at most `Height`.
 template <DotKind K, int Height, class Blocks>
-__attribute__((noinline)) void multiply_rows(const QuantizedBlock* x, int rows, Blocks from,
-                                             int blocks, float* sums, Lookahead& lookahead) {
-  Lookahead ahead = lookahead;
-  for (int row = 0, tiles = ceil_div(rows, Height); row < rows; --tiles) {
-    const int height = (rows - row) / tiles;
-    with_constant<Height>(height, [&](auto r) __attribute__((always_inline)) {
-      DotTile<K, r.value>::multiply(x + row, rows, from, blocks, sums + row * kPanelColumns, ahead);
-    });
-    row += height;
+void multiply_rows(const QuantizedBlock* x, int rows, Blocks from,
+                                             int blocks, float* sums, Lookahead& ahead) {
+  const int tiles = ceil_div(rows, Height), least = rows / tiles, taller = rows % tiles;
+  for (int first = 0; first < blocks; first += kGroupBlocks, x += kGroupBlocks * rows) {
+    const int count = min(kGroupBlocks, blocks - first);
+    for (int tile = 0, row = 0; tile < tiles; row += least + (tile++ < taller)) {
+      with_constant<Height>(least + (tile < taller), [&](auto r) __attribute__((always_inline)) {
+        DotTile<K, r.value>::multiply(x + row, rows, from.from(first), count,
+                                      sums + row * kPanelColumns, ahead);
+      });
+    }
   }
-  lookahead.cursor = ahead.cursor;
 }
 
 }  // namespace

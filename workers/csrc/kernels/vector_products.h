@@ -5,6 +5,11 @@
 #include "kernels/fp8_tile.h"
 #include "kernels/grouped_matmul.h"
 
+#if defined(SUMS_IN_PAIRS) && !defined(__AVX512F__)
+#define WIDENS_BYTES
+#include "kernels/widened_product.h"
+#endif
+
 namespace truedraft {
 namespace {
 
@@ -21,6 +26,13 @@ void multiply_floats(const Op& op, const Worker& worker) {
   with_reader(weight.format, [&]<class Weights>(Weights) {
     multiply(UniformProduct<FloatLoop<Widening<Weights>>>{}, op, worker);
   });
+}
+
+inline void multiply_quantized(const Matmul& op, const Worker& worker) {
+#if defined(WIDENS_BYTES)
+  if (WidenedProduct::suits(op)) return multiply(WidenedProduct(op.weight), op, worker);
+#endif
+  multiply_integers<IntegerProduct>(op, worker);
 }
 
 }  // namespace

@@ -1,0 +1,94 @@
+// The product of many rows and codes of a whole byte, on AVX2. Its multiplication of bytes needs
+// help with signs there, so it is faster to widen a block to 16 bits once for all the rows.
+#pragma once
+
+#include "kernels/coded_products.h"
+
+namespace truedraft {
+namespace {
+
+class WidenedProduct : public IntegerActivations {
+ public:
+  static constexpr int kTileRows = 240;
+
+  struct Staged : QuantizedBlock {
+    int32_t pairs[2][kQuads];  // The even depths of each quad, and then the odd ones.
+  };
+
+  using IntegerActivations::IntegerActivations;
+
+  static bool suits(const Matmul& op) {
+    const DotKind kind = dot_kind(coding_of(op.weight.format));
+    return *op.x.count >= kLeastRows && kind.whole_bytes && !kind.by_group && !kind.has_offsets;
+  }
+
+  static constexpr int sweeps(int) { return 1; }
+  // Few enough for their activations to stay in the cache.
+  static constexpr int piece_blocks() { return 16; }
+
+  INLINED void stage(Staged* to, int stride, const float* x, int count, int blocks, bool) const {
+    IntegerActivations::stage(to, stride, x, count, blocks, false);
+    for (; blocks > 0; --blocks, to += stride) widen_pairs(load<Bits>(to->values), to->pairs);
+  }
+
+  void multiply(const Staged* x, int rows, const std::byte* piece, int blocks, bool fresh,
+                float* sums, Lookahead& ahead) const {
+    if (fresh) __builtin_memset(sums, 0, rows * kPanelColumns * sizeof(float));
+    for (int index = 0; index < blocks; ++index, x += rows) {
+      ahead.fetch<kBlockDepth * kPanelColumns>();
+      Unpacked block;
+      unpack_(piece, {index, index + 1}, {0, kPanelColumns}, grid_, &block);
+      Pairs pairs;
+      for (int quad = 0; quad < kQuads; ++quad) {
+        UNROLLED for (int v = 0; v < V; ++v) {
+          widen_pairs(block.quad(quad, v * kLanes) ^ 0x80808080u, pairs[quad][v]);
+        }
+      }
+      for (int row = 0; row < rows; row += kDotRows) {
+        with_constant<kDotRows>(min(rows - row, kDotRows), [&](auto r) __attribute__((always_inline)) {
+          add_rows<r.value>(x + row, block, pairs, sums + row * kPanelColumns);
+        });
+      }
+    }
+  }
+
+ private:
+  static constexpr int kLeastRows = 20;
+  static constexpr int V = kPanelColumns / kLanes;
+  using Pairs = Ints[kQuads][V][2];
+
+  static INLINED void widen_pairs(Bits bytes, auto& to) {
+    store(&to[0], (Shorts)bytes << 8 >> 8);
+    store(&to[1], (Shorts)bytes >> 8);
+  }
+
+  template <int R>
+  static INLINED void add_rows(const Staged* x, const Unpacked& block, const Pairs& pairs,
+                               float* sums) {
+    Ints dots[R][V];
+    UNROLLED for (int step = 0; step < 2 * kQuads; ++step) {
+      UNROLLED for (int r = 0; r < R; ++r) {
+        const Ints activations = x[r].pairs[step % 2][step / 2] + Ints{};
+        UNROLLED for (int v = 0; v < V; ++v) {
+          // Beside the sums, only two vectors of weights fit in registers. GCC would spill sums.
+          const Ints& weights = pairs[step / 2][v][step % 2];
+          Ints products;
+          if (v < 2)
+            asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(activations), "x"(weights));
+          else
+            asm volatile("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(activations), "m"(weights));
+          dots[r][v] = step ? dots[r][v] + products : products;
+          asm volatile("" : "+x"(dots[r][v]));
+        }
+      }
+      asm("" ::: "memory");
+    }
+    EACH_SUM {
+      float* sum = sums + r * kPanelColumns + v * kLanes;
+      store(sum, add_block<DotKind{}>(load(sum), dots[r][v], Ints{}, block, v * kLanes, x[r]));
+    }
+  }
+};
+
+}  // namespace
+}  // namespace truedraft
