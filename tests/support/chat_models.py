@@ -76,6 +76,7 @@ TEMPLATES = {
     ),
     "none": _TURNS.replace("START", "").replace("CALL", _OBJECT.replace("KEY", "arguments")),
 }
+TEMPLATES["generic"] = TEMPLATES["none"]
 
 
 @cache
@@ -106,7 +107,9 @@ def save_chat_model(folder, tool_format="qwen", markers="added", **overrides) ->
     return Path(folder)
 
 
-def shape_of(tokenizer, *, constrained=False, thinking=None, question="Hi", **chat_fields):
+def shape_of(
+    tokenizer, tool_format="auto", *, constrained=False, thinking=None, question="Hi", **chat_fields
+):
     chat = Chat([Message("user", question)], **chat_fields)
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}],
@@ -114,7 +117,7 @@ def shape_of(tokenizer, *, constrained=False, thinking=None, question="Hi", **ch
         add_generation_prompt=True,
         **({} if thinking is None else {"enable_thinking": thinking}),
     )
-    formats = detect_formats(tokenizer, "auto", "auto")
+    formats = detect_formats(tokenizer, tool_format, "auto")
     return reply_shape(formats, chat, prompt, tokenizer.encode(prompt), constrained)
 
 

@@ -11,9 +11,10 @@ from truedraft_workers.loader.tokenizer import load_tokenizer
 
 
 class Prompter:
-    def __init__(self, tokenizer):
+    def __init__(self, tokenizer, tool_format=None):
         self.tokenizer, self.backend = tokenizer, tokenizer.backend_tokenizer
-        self.encoder = PromptEncoder(tokenizer, self.backend.get_vocab_size(), 2**20)
+        size = self.backend.get_vocab_size()
+        self.encoder = PromptEncoder(tokenizer, size, 2**20, tool_format=tool_format)
 
     def encode(self, *messages, **chat):
         return self.encoder.encode(Chat(messages, **chat))

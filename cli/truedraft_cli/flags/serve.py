@@ -64,7 +64,9 @@ class ServeFlags(FlagGroup):
         Path | None, _flag("A Jinja template in place of the checkpoint's.", "FILE")
     ] = None
     tool_format: Annotated[
-        Literal["auto", "llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "none"],
+        Literal[
+            "auto", "llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "generic", "none"
+        ],
         _flag("How the model writes tool calls."),
     ] = ServiceOptions.tool_format
     reasoning_format: Annotated[

@@ -20,7 +20,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from truedraft_cluster.config import ToolFormat
 from truedraft_cluster.frontend.control_tokens import MARK, ControlTokens, Rendered
-from truedraft_cluster.frontend.folding import PROBE_TOOLS, Folding, Json
+from truedraft_cluster.frontend.folding import PROBE_TOOLS, Folding, Json, with_tools_described
 from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, check_size
@@ -104,7 +104,8 @@ class ChatTemplate:
                 param="messages",
                 loggable="the model has no chat template",
             )
-        tools = PROBE_TOOLS if with_tools else None
+        self._describes_tools = with_tools and tool_format == "generic"
+        tools = PROBE_TOOLS if with_tools and not self._describes_tools else None
         try:
             source = tokenizer.get_chat_template(tools=tools)
             self._names = _names_read(source)
@@ -129,8 +130,11 @@ class ChatTemplate:
 
         def text(shown: list[Json] | None) -> str:
             run = partial(self._run, tools=shown, variables=variables)
-            return self._folding.render(messages, run)
+            return self._folding.render(messages, run, calls_as_text=self._describes_tools)
 
+        if self._describes_tools:
+            messages = with_tools_described(messages, tools)
+            return self.control_tokens.read_marks(text(None))
         marked = text(tools if shows_tools(chat) else None)
         if tools and chat.tool_choice == "auto":
             are_named = any(tool.name in marked for tool in chat.tools)
@@ -138,7 +142,7 @@ class ChatTemplate:
                 raise InvalidRequestError(
                     "the model's chat template never reads tools, or leaves these out, so the "
                     "model would not see them: force a call with tool_choice, or start the "
-                    "server with --chat-template",
+                    "server with --tool-format generic or --chat-template",
                     param="tools",
                 )
         return self.control_tokens.read_marks(marked)

@@ -15,7 +15,7 @@ from typing import Any
 from truedraft_cluster.config import ToolFormat
 from truedraft_cluster.frontend.control_tokens import MARK
 from truedraft_cluster.protocol.errors import InvalidRequestError
-from truedraft_cluster.structured.syntax import LLAMA3, QWEN
+from truedraft_cluster.structured.syntax import LLAMA3, QWEN, SYNTAXES, JsonSyntax
 
 Json = dict[str, Any]
 _Render = Callable[[list[Json]], str]
@@ -28,6 +28,12 @@ _Form = Callable[[Json], Json]
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _FUNCTION = {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}
 PROBE_TOOLS: list[Json] = [{"type": "function", "function": _FUNCTION}]
+_TOOLS_PROMPT = """You can call these tools:
+{tools}
+
+To call a tool, reply in exactly this format:
+{call}
+You will then get the result. If you need no tool, or have the result, answer in plain text."""
 _PLAINEST = "user assistant user"
 _TWICE = {
     "system": "system system user",
@@ -45,7 +51,7 @@ class Folding:
         self._shows = cache(self._try)
         self._supports = cache(self._learn)
 
-    def render(self, messages: list[Json], render: _Render) -> str:
+    def render(self, messages: list[Json], render: _Render, calls_as_text: bool = False) -> str:
         """Tries ever plainer conversations, since a template may have rules that no probe shows."""
         fallbacks: tuple[_Supports, ...] = (
             self._supports,
@@ -55,7 +61,7 @@ class Folding:
             lambda pattern: pattern == "system user" and self._supports(pattern),
         )
         refusals, refused = [], None
-        for supports in fallbacks:
+        for supports in fallbacks[1:] if calls_as_text else fallbacks:
             folded = _with_empty_turns(
                 list(_merged(self._converted(messages, supports), supports)), supports
             )
@@ -109,17 +115,32 @@ class Folding:
 
     def _with_calls_written(self, message: Json) -> Json:
         """In the content, as the model writes them. Without a format, that is as bare JSON."""
-        syntax = QWEN if self._tool_format == "qwen" else LLAMA3
-        written = []
-        for call in message["tool_calls"]:
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            text = _json({"name": name, syntax.arguments_key: arguments})
-            if syntax.end:
-                text = syntax.padding.join((MARK + syntax.start, text, MARK + syntax.end))
-            written.append(text)
-        content = "\n".join(filter(None, (message["content"], syntax.separator.join(written))))
+        syntax = SYNTAXES[self._tool_format]
+        syntax = syntax if isinstance(syntax, JsonSyntax) else LLAMA3
+        functions = [call["function"] for call in message["tool_calls"]]
+        written = _written(syntax, [(f["name"], _json(f["arguments"])) for f in functions])
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": content}
+        return rest | {"content": "\n".join(filter(None, (message["content"], written)))}
+
+
+def with_tools_described(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """Teaches the generic format, at the end of the first system message or in a new one."""
+    text = _TOOLS_PROMPT.format(
+        tools="\n".join(_json(tool["function"]) for tool in tools),
+        call=_written(QWEN, [("TOOL_NAME", '{"ARGUMENT_NAME": VALUE}')]),
+    )
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [first | {"content": "\n\n".join(filter(None, (first["content"], text)))}, *rest]
+
+
+def _written(syntax: JsonSyntax, calls: list[tuple[str, str]]) -> str:
+    """`calls` has names, and arguments as JSON."""
+    texts = [f'{{"name": {_json(name)}, "{syntax.arguments_key}": {text}}}' for name, text in calls]
+    if syntax.end:
+        texts = [syntax.padding.join((MARK + syntax.start, t, MARK + syntax.end)) for t in texts]
+    return syntax.separator.join(texts)
 
 
 def _supports_system(is_late: bool, last_role: str, supports: _Supports) -> bool:

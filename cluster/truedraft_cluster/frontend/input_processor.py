@@ -106,7 +106,7 @@ class InputProcessor:
         self.replica = replica
         self.vocabulary = Vocabulary(tokenizer, vocab_size)
         self.prompts = PromptEncoder(
-            tokenizer, vocab_size, replica.context_length, template_seconds
+            tokenizer, vocab_size, replica.context_length, template_seconds, formats.tool
         )
         self.prompts.warm_up()
 
@@ -133,10 +133,11 @@ class InputProcessor:
         if not request.skip_special_tokens:
             shown |= frozenset(self.vocabulary.special_ids.values())
         stop, stop_token_ids = self._stops(request, shown)
-        grammar = self._grammar(request, shape)
         is_chat = isinstance(request.prompt, Chat)
+        end_ids = frozenset[int]()
         if is_chat and not request.ignore_eos:
-            stop_token_ids |= self.prompts.end_of_turn - self.defaults.eos_token_ids
+            end_ids = self.prompts.end_of_turn - self.defaults.eos_token_ids
+        grammar = self._grammar(request, shape, end_ids)
         first = EngineRequest(
             id=choice_ids[0],
             prompt_ids=prompt.ids,
@@ -149,7 +150,7 @@ class InputProcessor:
             reasoning=None if shape.reasoning == "none" else shape.reasoning_syntax,
             # A constraint counts the first space, which SentencePiece would otherwise drop.
             continues_prompt=not is_chat or request.constraint is not None,
-            stop_token_ids=stop_token_ids,
+            stop_token_ids=stop_token_ids | end_ids,
             shown_special_ids=shown,
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
@@ -294,11 +295,13 @@ class InputProcessor:
             )
         return shape
 
-    def _grammar(self, request: GenerationRequest, shape: ReplyShape) -> Grammar | None:
-        grammar = build_grammar(request.constraint, shape)
+    def _grammar(
+        self, request: GenerationRequest, shape: ReplyShape, end_ids: frozenset[int]
+    ) -> Grammar | None:
+        grammar = build_grammar(request.constraint, shape, end_ids)
         if grammar is None:
             return None
-        need = "a constraint, or a forced or strict tool call, ends with an end-of-sequence token"
+        need = "a constraint, or a tool call under a grammar, ends with an end-of-sequence token"
         if request.ignore_eos:
             raise InvalidRequestError(f"{need}, so it cannot have ignore_eos", param="ignore_eos")
         if not self.defaults.eos_token_ids:

@@ -10,6 +10,7 @@ from functools import cache, cached_property, partial
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from truedraft_cluster.config import ToolFormat
 from truedraft_cluster.frontend.chat_template import (
     ChatTemplate,
     check_chat_size,
@@ -56,12 +57,13 @@ class PromptEncoder:
         vocab_size: int,
         context_length: int,
         template_seconds: float | None = None,
+        tool_format: ToolFormat | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._context_length = context_length
         self._template_seconds = template_seconds
-        tool_format = detect_formats(tokenizer, "auto", "none").tool
+        tool_format = tool_format or detect_formats(tokenizer, "auto", "none").tool
         self._template = cache(partial(ChatTemplate, tokenizer, tool_format=tool_format))
         self.has_chat_template = bool(tokenizer.chat_template)
         self.template_variables = template_variables(tokenizer)

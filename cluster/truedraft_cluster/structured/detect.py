@@ -69,14 +69,18 @@ def template_text(tokenizer: PreTrainedTokenizerFast) -> str:
 
 
 def _tool_format(template: str, added_markers: Collection[str]) -> ToolFormat:
+    if not template:
+        return "none"
     for name, signs in _TAG_SIGNS.items():
         if all(sign in template for sign in signs):
             return name
+    if "tools" not in template:
+        return "generic"
     if QWEN.start in template:
-        return "none" if any(sign in template for sign in _XML_CALL_SIGNS) else "qwen"
+        return "generic" if any(sign in template for sign in _XML_CALL_SIGNS) else "qwen"
     # Llama 3.2's template never writes the tag, though the model does.
     is_llama = LLAMA3.start in template or LLAMA3.start in added_markers or "ipython" in template
-    return "llama3" if is_llama and "tools" in template else "none"
+    return "llama3" if is_llama else "generic"
 
 
 def _reasoning_format(template: str, added_markers: Collection[str]) -> ReasoningFormat:

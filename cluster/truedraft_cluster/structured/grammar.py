@@ -4,7 +4,7 @@ The grammar allows only what the reply's parser takes apart in the same way. llg
 never backs up, so wherever two lexemes can start alike, the longer must exclude the shorter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from llguidance import regex_to_lark
@@ -86,13 +86,15 @@ class Grammar:
     """One for each part of a schema that it does not enforce."""
 
 
-def build_grammar(constraint: Constraint | None, shape: ReplyShape) -> Grammar | None:
-    """Returns None if the reply needs no grammar."""
+def build_grammar(
+    constraint: Constraint | None, shape: ReplyShape, end_ids: Collection[int] = ()
+) -> Grammar | None:
+    """Returns None if the reply needs no grammar. `end_ids` end a turn, but are not EOS tokens."""
     if constraint is None and not shape.guided:
         return None
     rules = Rules(shape.marker_ids)
     with blaming("tools" if shape.calls else "constraint"):
-        return Grammar(_Builder(shape, rules).build(constraint), rules.warnings)
+        return Grammar(_Builder(shape, rules).build(constraint, end_ids), rules.warnings)
 
 
 class _Builder:
@@ -101,7 +103,7 @@ class _Builder:
         self._rules = rules
         self._rules.may_force = not shape.has_special_tags
 
-    def build(self, constraint: Constraint | None) -> str:
+    def build(self, constraint: Constraint | None, end_ids: Collection[int]) -> str:
         calls = self._shape.calls
         gap = _GAP
         if isinstance(constraint, Regex | OneOf):
@@ -135,6 +137,9 @@ class _Builder:
             start = f"{self._rules.text_until('thought', ANY_TEXT, THINK_END)} {gap} {later}"
         if self._shape.reasoning == "possible":
             start = f"{self._rules.marker(THINK_START)} {start} | {first}"
+        if end_ids and calls and calls.are_taught:
+            # Plain answers are under this grammar too, and must end as they would without it.
+            start = f"({start}) <[{','.join(map(str, sorted(end_ids)))}]>?"
         return self._rules.grammar(start)
 
     def _answer(self, constraint: Constraint) -> tuple[str, str]:
@@ -196,7 +201,10 @@ class _Builder:
         if isinstance(syntax, JsonSyntax) and not syntax.end:
             bare = self._objects("bare", calls, syntax, lead=_GAP)
             return self._rules.add("reply", f"{text} | ({marked} | {bare}) {_more(calls, call)}")
-        if calls.parallel:
+        if calls.are_taught:
+            # A model that was not trained to stop after its calls would make up their results.
+            marked += " " + _more(calls, f"{self._rules.marker(syntax.start)} {call}")
+        elif calls.parallel:
             between = self._rules.text_until("between", ANY_TEXT, syntax.start)
             marked += f" ({between} {call})* {ANY_TEXT}"
         return self._rules.add("reply", f"{text} | {marked}")

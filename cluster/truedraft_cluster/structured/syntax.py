@@ -43,6 +43,8 @@ class JsonSyntax:
     separator: str
     padding: str = ""
     """Between a marker and the object."""
+    is_taught: bool = False
+    """Whether the model knows it only from the prompt, and so always needs a grammar."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -128,6 +130,7 @@ SYNTAXES: dict[ToolFormat, JsonSyntax | TagSyntax] = {
     "deepseek-v4": DEEPSEEK_V4,
     "dots": DOTS,
     "muse": MUSE,
+    "generic": replace(QWEN, is_taught=True),
     "none": LLAMA3,
 }
 

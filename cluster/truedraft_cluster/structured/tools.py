@@ -81,13 +81,17 @@ class Calls:
     guided: bool
     """Whether a grammar holds the calls to the syntax."""
     tagged: bool = True
-    """False for a model with no format of its own, which writes no marker."""
+    """False for the format `none`, which has no marker."""
     parameters: Mapping[str, Parameters] = field(default_factory=dict)
     """By tool, for a `TagSyntax`."""
 
+    @property
+    def are_taught(self) -> bool:
+        return isinstance(self.syntax, JsonSyntax) and self.syntax.is_taught
+
     def enforces_schema(self, tool: Tool) -> bool:
         """Whether a grammar makes the tool's arguments fit its schema."""
-        return self.required or tool.strict
+        return self.required or tool.strict or self.are_taught
 
 
 def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Calls | None:
@@ -110,13 +114,14 @@ def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Cal
     required = choice != "auto"
     if tool_format == "none" and not required:
         raise InvalidRequestError(
-            "tool_choice auto needs a model with a known tool call format, and this one has none: "
+            "tool_choice auto needs a tool call format, and the server has --tool-format none: "
             "set tool_choice to required, none or the name of a tool",
             param="tool_choice",
         )
     guided = required or constrained or not parallel or any(tool.strict for tool in tools)
     syntax = SYNTAXES[tool_format]
     if isinstance(syntax, JsonSyntax):
+        guided |= syntax.is_taught
         return Calls(syntax, tools, required, parallel, guided, tagged=tool_format != "none")
     parameters = {tool.name: _parameters(tool) for tool in tools}
     for name in (TO_SELF, TO_USER):

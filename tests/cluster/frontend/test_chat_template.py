@@ -17,9 +17,9 @@ TOOLS = [Tool("add", "Adds.", '{"type": "object"}', strict=True), Tool("now")]
 def render(tmp_path_factory):
     tokenizer = load_tokenizer(save_byte_tokenizer(tmp_path_factory.mktemp("tokenizer")))
 
-    def render(template, messages=HI, **chat):
+    def render(template, messages=HI, tool_format="qwen", **chat):
         tokenizer.chat_template = template
-        return Prompter(tokenizer).text(*messages, **chat)
+        return Prompter(tokenizer, tool_format).text(*messages, **chat)
 
     return render
 

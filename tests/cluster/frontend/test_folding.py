@@ -77,13 +77,14 @@ RULES = {
 
 
 @cache
-def model_of(name):
+def model_of(name, tool_format="none"):
     if name in PUBLISHED:
         return published(name)
     if name in TEMPLATES:
         return Prompter(chat_tokenizer(name))
     backend = Tokenizer.from_str(chat_tokenizer("none").backend_tokenizer.to_str())
-    return Prompter(PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=RULES[name]))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=RULES[name])
+    return Prompter(tokenizer, tool_format)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +158,17 @@ def test_nothing_is_lost_and_a_new_message_leaves_the_earlier_ones_as_they_were(
         assert [word[0] for word in words] == re.findall(r"word\d\w?", repr(messages))
         assert text.startswith(earlier)
         earlier = text[: words[-1].end()] if words else ""
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_the_generic_format_shows_tools_calls_and_results_under_any_rules(name):
+    turns = system("Be brief."), user("Hi"), assistant("", PARIS), result("Sun.")
+
+    text = model_of(name, "generic").text(*turns, tools=[Tool("weather", "Tells it.")])
+
+    call = f'<tool_call>\n{{"name": "weather", "arguments": {PARIS}}}\n</tool_call>'
+    parts = "Be brief.", '{"name": "weather", "description": "Tells it."}', "Hi", call, "Sun."
+    assert re.search(".*".join(map(re.escape, parts)), text, re.DOTALL)
 
 
 def test_a_system_message_in_mid_conversation_keeps_the_earlier_tokens():

@@ -30,9 +30,10 @@ def request_of(**options):
 
 def resolve(generation=None, **options):
     """The requests that reach the replica."""
+    is_forced = options.get("prompt") is FORCED_CALL  # Its prompt describes the tool.
 
     async def scenario():
-        replica = ScriptedReplica()
+        replica = ScriptedReplica(context_length=512) if is_forced else ScriptedReplica()
         async with (
             scripted_service(replica, **generation or {}) as service,
             service.generate(request_of(**options)) as started,

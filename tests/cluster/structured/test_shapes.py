@@ -16,7 +16,7 @@ from truedraft_cluster.structured.detect import detect_formats
         *((tool, "think") for tool in ("qwen", "qwen-xml", "deepseek-v4", "dots")),
         ("muse", "muse"),
         ("llama3", "none"),
-        ("none", "none"),
+        ("generic", "none"),
     ],
 )
 def test_formats_are_detected_unless_they_are_given(markers, tool, reasoning):
@@ -32,10 +32,11 @@ def test_formats_are_detected_unless_they_are_given(markers, tool, reasoning):
     [
         (None, "none"),
         ("{{ tools }} ipython", "llama3"),
-        ("<tool_call><function=", "none"),
-        ("<tool_call><arg_key>", "none"),
-        ("<\uff5cDSML\uff5cfunction_calls> {{ message.tool_calls }}", "none"),
-        ({"default": "", "tool_use": "<tool_call>"}, "qwen"),
+        ("<tool_call>", "generic"),
+        ("{{ tools }}<tool_call><function=", "generic"),
+        ("{{ tools }}<tool_call><arg_key>", "generic"),
+        ("<\uff5cDSML\uff5cfunction_calls> {{ message.tool_calls }}", "generic"),
+        ({"default": "", "tool_use": "{{ tools }}<tool_call>"}, "qwen"),
     ],
 )
 def test_other_templates(template, expected):
@@ -57,7 +58,7 @@ def test_a_special_call_marker_is_shown_only_while_tools_are_in_use():
     [
         ([], "required", "no tools"),
         ([Tool("f")], NamedTool("g"), "'g', which is not one of the tools"),
-        ([Tool("f")], "auto", "known tool call format"),
+        ([Tool("f")], "auto", "--tool-format none"),
         ([Tool("f"), Tool("f")], "none", r"tools\[1\] repeats"),
         ([Tool("")], "required", "a name is"),
         ([Tool('a"b')], "required", "a name is"),
@@ -70,4 +71,4 @@ def test_a_special_call_marker_is_shown_only_while_tools_are_in_use():
 )
 def test_bad_tools_are_refused(tools, choice, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        shape_of(chat_tokenizer("none"), tools=tools, tool_choice=choice)
+        shape_of(chat_tokenizer("none"), "none", tools=tools, tool_choice=choice)

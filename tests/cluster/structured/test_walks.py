@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -42,11 +43,13 @@ CONSTRAINTS = [
     Regex(r"\s{0,3}(<think>)?\d/[a-zé<]{1,9}"),
     OneOf([" yes", "\n\nno", "", "🎉\x7f", "<think>a</think>b", LOOKALIKE]),
 ]
+GENERIC = ("generic", "bytes", None)
 MODELS = [
     *(("qwen", markers, None) for markers in MARKER_KINDS),
     *(("qwen", markers, True) for markers in ("bytes", "added")),
     ("qwen", "special", False),
     *(("llama3", markers, None) for markers in MARKER_KINDS),
+    GENERIC,
 ]
 SAMPLE = [("qwen", "added", True), ("qwen", "bytes", None), ("llama3", "special", None)]
 # What a walk tries to write, since chance alone would never spell a marker or leave free text.
@@ -71,7 +74,8 @@ WALKS = 8
 def replies(model, constraint=None, walks=WALKS, **request):
     tool_format, markers, thinking = model
     tokenizer = chat_tokenizer(tool_format, markers)
-    shape = shape_of(tokenizer, constrained=constraint is not None, thinking=thinking, **request)
+    constrained = constraint is not None
+    shape = shape_of(tokenizer, tool_format, constrained=constrained, thinking=thinking, **request)
     matcher = new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape).lark)
     rng = random.Random(0)
     for _ in range(walks):
@@ -141,6 +145,15 @@ def test_calls_among_free_text_are_strict(model, parallel):
     assert counts == ({0, 1, 2} if parallel else {0, 1})
 
 
+def test_generic_calls_always_fit_their_schemas_and_end_the_reply():
+    counts = set()
+    for reply in replies(GENERIC, walks=30, tools=[replace(t, strict=False) for t in STRICT]):
+        check_calls(reply)
+        counts.add(min(len(reply.calls), 2))
+        assert not reply.calls or reply.text.endswith(QWEN.end)
+    assert counts == {0, 1, 2}
+
+
 @pytest.mark.parametrize("markers", MARKER_KINDS)
 @pytest.mark.parametrize("answer", ["<think>a</think>b", "<think>"])
 def test_an_answer_that_can_only_look_like_reasoning_is_content(markers, answer):
@@ -151,7 +164,7 @@ def test_an_answer_that_can_only_look_like_reasoning_is_content(markers, answer)
 def test_all_but_the_values_is_forced():
     tokenizer = chat_tokenizer("none")
     tool = Tool("f", parameters='{"properties": {"n": {"type": "integer"}}, "required": ["n"]}')
-    shape = shape_of(tokenizer, tools=[tool], tool_choice=NamedTool("f"))
+    shape = shape_of(tokenizer, "none", tools=[tool], tool_choice=NamedTool("f"))
     matcher = new_matcher(vocabulary(tokenizer), build_grammar(None, shape).lark)
     assert matcher.compute_ff_bytes() == b'{"name": "f", "parameters": {"n": '
 
