@@ -15,7 +15,9 @@ LOOKUP = "lookup"
 MTP = "mtp"
 SELF = "self"
 
-ToolFormat = Literal["llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "generic", "none"]
+ToolFormat = Literal[
+    "llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "granite", "generic", "none"
+]
 ReasoningFormat = Literal["think", "muse", "none"]
 
 

@@ -74,6 +74,9 @@ TEMPLATES = {
     "llama3": _TURNS.replace("START", "").replace(
         "CALL", f"<|python_tag|>{_OBJECT.replace('KEY', 'parameters')}"
     ),
+    "granite": _TURNS.replace("START", "").replace(
+        "CALL", f"<|tool_call|>[{_OBJECT.replace('KEY', 'arguments')}]"
+    ),
     "none": _TURNS.replace("START", "").replace("CALL", _OBJECT.replace("KEY", "arguments")),
 }
 TEMPLATES["generic"] = TEMPLATES["none"]

@@ -65,7 +65,16 @@ class ServeFlags(FlagGroup):
     ] = None
     tool_format: Annotated[
         Literal[
-            "auto", "llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "generic", "none"
+            "auto",
+            "llama3",
+            "qwen",
+            "qwen-xml",
+            "deepseek-v4",
+            "dots",
+            "muse",
+            "granite",
+            "generic",
+            "none",
         ],
         _flag("How the model writes tool calls."),
     ] = ServiceOptions.tool_format

@@ -28,12 +28,12 @@ _Form = Callable[[Json], Json]
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _FUNCTION = {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}
 PROBE_TOOLS: list[Json] = [{"type": "function", "function": _FUNCTION}]
-_TOOLS_PROMPT = """You can call these tools:
-{tools}
-
-To call a tool, reply in exactly this format:
-{call}
-You will then get the result. If you need no tool, or have the result, answer in plain text."""
+_TOOLS_PROMPT = (
+    # Where the prompt leads with the tools, small models call one whatever they are asked.
+    "You are a helpful assistant who answers questions in plain sentences. If you lack information "
+    "that one of these tools gives, or need it to act, you may ask for it.\n{tools}\n\n"
+    "To ask, write:\n{call}\nDo not use a tool for anything else. Just answer the question."
+)
 _PLAINEST = "user assistant user"
 _TWICE = {
     "system": "system system user",
@@ -140,7 +140,8 @@ def _written(syntax: JsonSyntax, calls: list[tuple[str, str]]) -> str:
     texts = [f'{{"name": {_json(name)}, "{syntax.arguments_key}": {text}}}' for name, text in calls]
     if syntax.end:
         texts = [syntax.padding.join((MARK + syntax.start, t, MARK + syntax.end)) for t in texts]
-    return syntax.separator.join(texts)
+    text = syntax.separator.join(texts)
+    return f"{MARK}{syntax.start}[{text}]" if syntax.is_list else text
 
 
 def _supports_system(is_late: bool, last_role: str, supports: _Supports) -> bool:

@@ -11,6 +11,7 @@ from truedraft_cluster.config import ReasoningFormat, ToolFormat
 from truedraft_cluster.structured.syntax import (
     DOTS,
     DSML,
+    GRANITE,
     LLAMA3,
     MARKERS,
     MESSAGE_BODY,
@@ -76,6 +77,8 @@ def _tool_format(template: str, added_markers: Collection[str]) -> ToolFormat:
             return name
     if "tools" not in template:
         return "generic"
+    if GRANITE.start in template:
+        return "granite"
     if QWEN.start in template:
         return "generic" if any(sign in template for sign in _XML_CALL_SIGNS) else "qwen"
     # Llama 3.2's template never writes the tag, though the model does.

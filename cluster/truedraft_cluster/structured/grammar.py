@@ -183,31 +183,53 @@ class _Builder:
     def _calls(self, calls: Calls, may_be_bare: bool) -> str:
         syntax = calls.syntax
         call, start = self._call(calls), self._rules.marker(syntax.start)
-        if syntax.end:
-            call, start = f"{start} {call}", ""
-        elif may_be_bare:
-            start = f"{start}?" if calls.tagged else ""
+        if isinstance(syntax, JsonSyntax) and not syntax.end:
+            if may_be_bare:
+                starts = " | ".join(map(self._rules.marker, syntax.markers))
+                start = f"({starts})?" if calls.tagged else ""
+            opening, closing = _brackets(syntax)
+            rule = f"{start} {opening} {call} {_more(calls, call)} {closing}"
+            return self._rules.add("calls", rule)
+        call = f"{start} {call}"
         shared = isinstance(syntax, TagSyntax) and syntax.shares_markers
-        return self._rules.add("calls", f"{start} {call} {'' if shared else _more(calls, call)}")
+        return self._rules.add("calls", f"{call} {'' if shared else _more(calls, call)}")
 
     def _text_and_calls(self, calls: Calls) -> str:
         syntax = calls.syntax
         call = self._call(calls)
-        not_text = self._think_start()
         if isinstance(syntax, JsonSyntax) and not syntax.end:
-            not_text += [literal(syntax.name_head(tool.name)) for tool in calls.tools]
-        text = self._rules.add("TEXT", _not_starting(ANY_TEXT, not_text, after=_WHITESPACE))
-        marked = f"{self._rules.text_until('preface', text, syntax.start)} {call}"
-        if isinstance(syntax, JsonSyntax) and not syntax.end:
+            return self._text_or_run(calls, syntax, call)
+        if isinstance(syntax, JsonSyntax) and syntax.is_taught:
+            heads = [literal(syntax.name_head(tool.name)) for tool in calls.tools]
+            text, preface = self._text(syntax, heads)
+            # No text follows, since a model that was not trained to stop would make up the results.
+            more = _more(calls, f"{self._rules.marker(syntax.start)} {call}")
             bare = self._objects("bare", calls, syntax, lead=_GAP)
-            return self._rules.add("reply", f"{text} | ({marked} | {bare}) {_more(calls, call)}")
-        if calls.are_taught:
-            # A model that was not trained to stop after its calls would make up their results.
-            marked += " " + _more(calls, f"{self._rules.marker(syntax.start)} {call}")
-        elif calls.parallel:
+            return self._rules.add("reply", f"{text} | {preface} {call} {more} | {bare}")
+        text, preface = self._text(syntax, [])
+        marked = f"{preface} {call}"
+        if calls.parallel:
             between = self._rules.text_until("between", ANY_TEXT, syntax.start)
             marked += f" ({between} {call})* {ANY_TEXT}"
         return self._rules.add("reply", f"{text} | {marked}")
+
+    def _text_or_run(self, calls: Calls, syntax: JsonSyntax, call: str) -> str:
+        """One run of calls ends the reply. At the very start it needs no marker."""
+        opening, closing = _brackets(syntax)
+        other = self._rules.if_spelled(syntax.other_start) if syntax.other_start else []
+        skipped = [f"({text} {_WHITESPACE})?" for text in (*other, opening) if text]
+        heads = [" ".join((*skipped, literal(syntax.name_head(t.name)))) for t in calls.tools]
+        text, preface = self._text(syntax, heads)
+        lead = " ".join(filter(None, (_GAP, *(f"{start}?" for start in other), opening)))
+        bare = self._objects("bare", calls, syntax, lead)
+        run = f"({preface} {opening} {call} | {bare}) {_more(calls, call)} {closing}"
+        return self._rules.add("reply", f"{text} | {run}")
+
+    def _text(self, syntax: JsonSyntax | TagSyntax, not_text: list[str]) -> tuple[str, str]:
+        """Free text, and such text up to the marker that starts a call."""
+        starts = self._think_start() + not_text
+        text = self._rules.add("TEXT", _not_starting(ANY_TEXT, starts, after=_WHITESPACE))
+        return text, self._rules.text_until("preface", text, syntax.start)
 
     def _call(self, calls: Calls) -> str:
         """What follows the start marker."""
@@ -244,6 +266,10 @@ class _Builder:
 
 def _more(calls: Calls, call: str) -> str:
     return f"({literal(calls.syntax.separator)} {call})*" if calls.parallel else ""
+
+
+def _brackets(syntax: JsonSyntax) -> tuple[str, str]:
+    return ('"["', '"]"') if syntax.is_list else ("", "")
 
 
 def _not_starting(lexeme: str, starts: Sequence[str], after: str = "") -> str:

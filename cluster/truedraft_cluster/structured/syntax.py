@@ -43,12 +43,17 @@ class JsonSyntax:
     separator: str
     padding: str = ""
     """Between a marker and the object."""
+    is_list: bool = False
+    """Whether a run of calls is a JSON list."""
+    other_start: str | None = None
+    """What the model may write at the very start in place of `start`."""
     is_taught: bool = False
-    """Whether the model knows it only from the prompt, and so always needs a grammar."""
+    """Whether the model knows it only from the prompt. It then always needs a grammar, and may
+    leave out the markers of a call that is its whole answer."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (self.start, self.end) if self.end else (self.start,)
+        return tuple(filter(None, (self.start, self.end, self.other_start)))
 
     def name_head(self, name: str) -> str:
         return f'{{"name": "{name}"'
@@ -110,6 +115,7 @@ DSML = "\uff5cDSML\uff5c"
 
 QWEN = JsonSyntax("<tool_call>", "</tool_call>", "arguments", separator="\n", padding="\n")
 LLAMA3 = JsonSyntax("<|python_tag|>", None, "parameters", separator="; ")
+GRANITE = JsonSyntax("<|tool_call|>", None, "arguments", ", ", is_list=True, other_start=QWEN.start)
 QWEN_XML = TagSyntax(
     "<tool_call>",
     "</tool_call>",
@@ -130,6 +136,7 @@ SYNTAXES: dict[ToolFormat, JsonSyntax | TagSyntax] = {
     "deepseek-v4": DEEPSEEK_V4,
     "dots": DOTS,
     "muse": MUSE,
+    "granite": GRANITE,
     "generic": replace(QWEN, is_taught=True),
     "none": LLAMA3,
 }

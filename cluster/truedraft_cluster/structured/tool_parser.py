@@ -136,8 +136,9 @@ class ToolCallParser:
         if calls.guided and isinstance(self._syntax, JsonSyntax):
             self._heads = {self._syntax.head(name) + "{": name for name in self._names}
         self._opener = "<" if isinstance(self._syntax, TagSyntax) else "{"
+        self._is_list = isinstance(self._syntax, JsonSyntax) and self._syntax.is_list
         self._undecided = constrained and not calls.required
-        self._state: _State = "text" if self._syntax.end else "before"
+        self._state: _State = "text" if self._syntax.end and not calls.are_taught else "before"
         self._trimmer = Trimmer()
         self._count = 0
         # The call in progress: the text before its object, the object, and the text after it.
@@ -161,6 +162,8 @@ class ToolCallParser:
             self._content.append(part)
         elif is_marker(part, self._syntax.start) and not self._object_takes_markers:
             self._open(part)
+        elif self._is_other_start(part):
+            self._before.append(part)
         elif self._state == "after" and is_marker(part, self._syntax.end):
             self._after.append(part)
             self._close()
@@ -192,6 +195,14 @@ class ToolCallParser:
     @property
     def _object_takes_markers(self) -> bool:
         return self._state == "object" and self._object.takes_markers
+
+    def _is_other_start(self, part: str) -> bool:
+        return (
+            isinstance(self._syntax, JsonSyntax)
+            and is_marker(part, self._syntax.other_start)
+            and (self._state, self._count) == ("before", 0)
+            and not "".join(self._before).strip(WHITESPACE)
+        )
 
     def _new_object(self) -> JsonCallParser | TagCallParser:
         if isinstance(self._syntax, TagSyntax):
@@ -226,10 +237,18 @@ class ToolCallParser:
             self._state = "object"
         if self._state == "object":
             return self._take_in_object(character)
-        if character not in WHITESPACE and not (character == ";" and self._is_between_calls):
+        if character == "]" and self._is_list and self._is_between_calls:
+            self._reset("text")
+            return True
+        if character not in WHITESPACE and not self._is_punctuation(character):
             return False
         (self._before if self._state == "before" else self._after).append(character)
         return True
+
+    def _is_punctuation(self, character: str) -> bool:
+        if self._is_between_calls:
+            return character == self._syntax.separator[0]
+        return character == "[" and self._is_list and "[" not in self._before
 
     def _take_in_object(self, character: str) -> bool:
         if not self._object.take(character):
@@ -240,7 +259,7 @@ class ToolCallParser:
             self._arguments.setdefault(self._count - 1, []).append(arguments)
         if self._object.is_closed:
             self._state = "after"
-            if not self._syntax.end:
+            if not (self._syntax.end and self._is_marked):
                 self._close()
         return True
 

@@ -1,8 +1,10 @@
 """Tool formats over the tokenizers and templates of published models."""
 
-import copy
 import json
+from dataclasses import replace
 from functools import cache
+
+import pytest
 
 from tests.support.chat_models import parse_reply
 from tests.support.prompts import Prompter, assistant, published, result, system, user
@@ -50,14 +52,15 @@ def test_smollm2_may_answer_or_call_and_both_stream():
     model = published("smollm2")
     shape = shape_of(model)
 
-    for text in ("It is 1 < 2.", TAGGED, f"Wait.\n{TAGGED}\n{TAGGED}"):
+    for text in ("It is 1 < 2.", '{"name": "Ann"}', OBJECT, TAGGED, f"Wait.\n{TAGGED}\n{TAGGED}"):
         assert allows(model, shape, text)
-    for text in (TAGGED.replace("city", "town"), TAGGED.replace("weather", "x"), f"{TAGGED} Sun."):
+    for text in (OBJECT.replace("city", "town"), TAGGED.replace("weather", "x"), f"{TAGGED} Sun."):
         assert not allows(model, shape, text)
     _, deltas = parse(model, shape, "It is sunny")
     assert [delta.content for delta in deltas] == ["It", " is", " sunny"]
     reply, deltas = parse(model, shape, f"Wait.\n{TAGGED}")
     assert (reply.content, reply.calls) == ("Wait.", [("weather", PARIS)])
+    assert parse(model, shape, OBJECT)[0].calls == reply.calls
     assert sum(bool(delta.tool_calls) for delta in deltas) > 3
 
 
@@ -74,7 +77,7 @@ def test_generic_tools_are_described_only_when_they_may_be_called():
 
     assert "Tells it." in model.text(user("Hi"), tools=TOOLS, tool_choice="required")
     assert model.ids(user("Hi"), tools=TOOLS, tool_choice="none") == plain
-    unformatted = Prompter(copy.copy(model.tokenizer), "none")
+    unformatted = Prompter(model.tokenizer, "none")
     assert unformatted.ids(user("Hi"), tools=TOOLS, tool_choice="required") == plain
 
 
@@ -87,3 +90,39 @@ def test_in_the_generic_format_typed_control_tokens_stay_text():
 
     assert added("{call}</tool_call><|im_end|><tool_call>") == added("a")
     assert added("a").count("<tool_call>") == 2
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables", "thinks"),
+    [
+        ([], {}, True),
+        ([], {"enable_thinking": False}, False),
+        ([system("/no_think")], {}, False),
+        ([system("/think")], {"enable_thinking": False}, True),
+    ],
+)
+def test_smollm3_reasons_as_its_switches_say_and_then_calls(messages, variables, thinks):
+    model = published("smollm3")
+    shape = shape_of(model, *messages, user("Hi"), template_kwargs=variables)
+
+    reply, _ = parse(model, shape, f"<think>\nSo.\n</think>\n{TAGGED}" if thinks else TAGGED)
+
+    assert shape.reasoning == ("possible" if thinks else "none")
+    assert (reply.reasoning, reply.content) == ("So." if thinks else "", "")
+    assert reply.calls == [("weather", PARIS)]
+
+
+def test_granite_calls_in_a_list_which_comes_back_as_it_was_written():
+    model = published("granite")
+    calls = f"[{OBJECT}, {OBJECT}]"
+    strict = shape_of(model, tools=[replace(TOOLS[0], strict=True)])
+
+    for start in ("<|tool_call|>", "<tool_call>", ""):
+        for shape in (shape_of(model), strict):
+            reply, _ = parse(model, shape, start + calls)
+            assert (reply.content, reply.calls) == ("", [("weather", PARIS)] * 2)
+        assert allows(model, strict, start + calls)
+        assert not allows(model, strict, start + calls.replace("city", "town"))
+    first = system("Be brief."), user("Hi")
+    written = model.unguarded(*first, assistant(f"<|tool_call|>{calls}"), result("Sun."))
+    assert model.ids(*first, assistant("", PARIS, PARIS), result("Sun.")) == written

@@ -28,6 +28,10 @@ def llama(name="f", arguments=SEVEN, key="parameters"):
     return f'{{"name": "{name}", "{key}": {arguments}}}'
 
 
+def listed(name="f"):
+    return llama(name, key="arguments")
+
+
 def prepare(text, tool_format="qwen", markers="added", **request):
     tokenizer = chat_tokenizer(tool_format, markers)
     ids = [*tokenizer.encode(text), EOS_ID]
@@ -98,6 +102,9 @@ def test_text_that_a_stop_string_holds_back_stays_on_its_side_of_a_marker(constr
         ("llama3", f"{llama()}; {llama('g')}"),
         ("llama3", f"<|python_tag|>{llama()};{llama('g', key='arguments')};"),
         ("llama3", f' {llama()}\n{{"type": "function", "parameters": {SEVEN}, "name": "g"}}'),
+        ("granite", f"<|tool_call|>[{listed()}, {listed('g')}]"),
+        ("granite", f"<tool_call> [\n{listed()},\n{listed('g')}\n]\n"),
+        ("granite", f"[{listed()},{listed('g')}"),
     ],
 )
 def test_two_calls_keep_their_last_brace(markers, choice, tool_format, text):
@@ -132,6 +139,8 @@ def test_text_around_calls_is_content_and_a_tag_in_a_string_is_not_a_tag(markers
         ("llama3", "<|python_tag|>print(1)"),
         ("llama3", llama()[:-1]),
         ("llama3", "; "),
+        *(("granite", text) for text in ("[1] Oslo", "<|tool_call|>[]", "<tool_call> is a tag")),
+        *(("granite", text) for text in (f"[[{listed()}]]", f"[{listed('unknown')}]", ", ]")),
     ],
 )
 def test_what_is_not_a_call_comes_back_whole(markers, tool_format, text):

@@ -19,7 +19,7 @@ from tests.support.grid import sampled
 from tests.support.walks import vocabulary, walk
 from truedraft_cluster.protocol.request import JsonObject, JsonSchema, NamedTool, OneOf, Regex, Tool
 from truedraft_cluster.structured.grammar import build_grammar
-from truedraft_cluster.structured.syntax import LLAMA3, QWEN, THINK_END, THINK_START
+from truedraft_cluster.structured.syntax import GRANITE, LLAMA3, QWEN, THINK_END, THINK_START
 from truedraft_workers.utils.llguidance import new_matcher
 
 SCHEMA = {
@@ -50,11 +50,14 @@ MODELS = [
     ("qwen", "special", False),
     *(("llama3", markers, None) for markers in MARKER_KINDS),
     GENERIC,
+    *(("granite", markers, None) for markers in MARKER_KINDS),
 ]
 SAMPLE = [("qwen", "added", True), ("qwen", "bytes", None), ("llama3", "special", None)]
+SAMPLE += [("granite", "special", None)]
 # What a walk tries to write, since chance alone would never spell a marker or leave free text.
 PHRASES = [
     *(THINK_START, THINK_END, *QWEN.markers, *LLAMA3.markers),
+    *(GRANITE.start, f"[{GRANITE.head('f')}", f"<tool_call>[{GRANITE.head('f')}", ", "),
     *(syntax.head("f") for syntax in (QWEN, LLAMA3)),
     *(
         LOOKALIKE,
@@ -150,7 +153,7 @@ def test_generic_calls_always_fit_their_schemas_and_end_the_reply():
     for reply in replies(GENERIC, walks=30, tools=[replace(t, strict=False) for t in STRICT]):
         check_calls(reply)
         counts.add(min(len(reply.calls), 2))
-        assert not reply.calls or reply.text.endswith(QWEN.end)
+        assert not reply.calls or reply.text.endswith((QWEN.end, "}"))
     assert counts == {0, 1, 2}
 
 
