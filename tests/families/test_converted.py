@@ -21,6 +21,7 @@ from tests.support.tiny_chains import TinyEagle3
 from tests.support.tiny_families import (
     CACHE_FAMILIES,
     PLAIN_FAMILIES,
+    SETTINGS,
     STACKED_FAMILIES,
     family_model,
 )
@@ -32,6 +33,7 @@ pytestmark = pytest.mark.full
 # Past the windows, the indexers' budgets and two groups of 128 tokens.
 LONG = Job(random_prompt(260, 0), 6, JOB.sampling)
 PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
+QWEN3_5_YARN = SETTINGS["qwen3_5"]["rope_parameters"] | YARN
 # What GGUF can express, and the keys that the converter takes no default for.
 OVERRIDES = {
     "qwen3_moe": {"mlp_only_layers": []},
@@ -137,10 +139,11 @@ def in_floats(file):
         ("llama", PLAIN_ROPE | {"attention_bias": True, "mlp_bias": True}, ("--fuse-qkv",)),
         ("qwen2", {}, ()),
         ("qwen3", {"tie_word_embeddings": True}, ()),
-        ("qwen3", {"rope_parameters": YARN}, ()),
+        ("qwen3", {"rope_parameters": YARN | {"truncate": False}}, ()),
+        ("llama", {"rope_parameters": YARN | {"rope_type": "linear"}}, ()),
         ("qwen3_moe", {"rope_parameters": YARN}, ()),
         *((family, {}, ()) for family in STACKED_FAMILIES if family != "deepseek_v4"),
-        ("qwen3_5", {"linear_num_key_heads": 6}, ()),
+        ("qwen3_5", {"linear_num_key_heads": 6, "rope_parameters": QWEN3_5_YARN}, ()),
         ("qwen3_5_moe", {}, ("--fuse-qkv", "--fuse-gate-up-exps")),
         ("muse_glimmer", {"qk_scale_factor": 2.3}, ("--fuse-qkv",)),
     ],
@@ -260,6 +263,7 @@ DRAFTERS = {
         eagle_aux_hidden_state_layer_ids=[3, 1, 2],
     ),
     "dflash": save_block(tiny_blocks.ZLab, SCALED),
+    "dflash with yarn": save_block(tiny_blocks.ZLab, rope_parameters=YARN),
     "dflash with a window": save_block(
         tiny_blocks.ZLab, **tiny_blocks.sliding(9, "sliding", "full")
     ),

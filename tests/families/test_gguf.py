@@ -246,17 +246,17 @@ YARN = {
 
 def test_yarn_is_read_as_from_a_config(llama, tmp_path):
     config = opened(llama.file.changed(YARN).write(tmp_path / "model.gguf")).config
-    assert astuple(config.rope_scaling) == pytest.approx((4, 32, 1, 256, 1 + math.log(4) / 10))
+    assert astuple(config.rope_scaling) == pytest.approx((4, 32, 1, 256, 1 + math.log(4) / 10, 1))
 
 
 VECTOR = np.ones(96, np.float32)
 REFUSALS = [
     ({"rope.scaling.type": "longrope"}, {}, "llama.rope.scaling.type 'longrope' is not supported"),
-    (YARN | {"rope.scaling.yarn_attn_factor": 1.0}, {}, "with attn_factor is not supported"),
+    (YARN | {"rope.scaling.yarn_attn_factor": 1.0}, {}, "yarn_attn_factor 1.0 is not"),
     (YARN, {"rope_freqs.weight": VECTOR[:8]}, "together with rope_freqs.weight"),
     (
         {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0},
-        {},
+        {"rope_freqs.weight": VECTOR[:8]},
         "llama.rope.scaling.factor 4",
     ),
     ({"attention.sliding_window": 64}, {}, "llama.attention.sliding_window 64 is not supported"),

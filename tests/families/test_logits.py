@@ -2,16 +2,18 @@
 
 import pytest
 import torch
+from transformers import MinistralForCausalLM
 
 from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.grid import grid, sampled
 from tests.support.logits import decode_logits, error_over_range, load_reference
 from tests.support.published import save_published
 from tests.support.ranks import LocalRanks
-from tests.support.tiny import YARN, save_byte_tokenizer, save_tiny
+from tests.support.tiny import YARN, edit_json, longrope, save_byte_tokenizer, save_tiny
 from tests.support.tiny_families import (
     CACHE_FAMILIES,
     PLAIN_FAMILIES,
+    SETTINGS,
     STACKED_FAMILIES,
     family_model,
     oracle_logits,
@@ -74,7 +76,9 @@ def test_fp8_and_mxfp4_match_the_weights_that_they_stand_for(family, tmp_path, t
     ("family", "overrides"),
     [
         ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": []}),
-        ("qwen3_moe", {"rope_parameters": YARN}),
+        ("qwen3_moe", {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 30}),
+        ("qwen3_5", {"rope_parameters": SETTINGS["qwen3_5"]["rope_parameters"] | YARN}),
+        pytest.param("muse_glimmer", {"rope_parameters": YARN}, marks=pytest.mark.full),
         (
             "qwen3_5",
             {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 4, "attention_bias": True},
@@ -95,12 +99,51 @@ def test_options_are_followed(family, overrides, tmp_path):
     assert error(save_published(tmp_path, family, model, **overrides), model) < 2e-5
 
 
+SCALINGS = {
+    "yarn": YARN,
+    "yarn with factors": YARN | {"attention_factor": 1.5, "beta_fast": 4.0},
+    "yarn with mscale": YARN | {"mscale": 1.3, "mscale_all_dim": 0.7, "truncate": False},
+    "yarn without a factor": YARN | {"factor": None, "original_max_position_embeddings": 128},
+    "linear": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.5},
+    "dynamic": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.5},
+    "longrope": longrope(8, 128),
+    "longrope that stays short": longrope(8, 1024) | {"factor": 4.0},
+}
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_rope_scalings_are_followed(scaling, tmp_path):
+    """transformers sees the whole sequence, so it has longrope's long factors at every position."""
+    folder = save_tiny(tmp_path, "qwen3", rope_parameters=SCALINGS[scaling])
+    assert error(folder, load_reference(folder), Job(LONG.prompt[:140], 4)) < 2e-5
+
+
+def test_yarn_s_attn_factor_multiplies_the_usual_factor(tmp_path):
+    folder = save_tiny(tmp_path, "qwen3", rope_parameters=YARN | {"attention_factor": 1.0})
+    model = load_reference(folder)
+    edit_json(folder / "config.json", rope_parameters=YARN | {"attn_factor": 0.8782488562869419})
+    assert error(folder, model, SHORT) < 2e-5
+
+
 @pytest.mark.parametrize(
-    ("name", "more"), [("qwen2", {"attention_factor": 1.5, "beta_fast": 4.0}), ("qwen3", {})]
+    ("name", "layers"),
+    [
+        ("qwen2", {"max_window_layers": 2}),
+        ("qwen3", {"layer_types": ["sliding_attention", "full_attention"] * 2}),
+    ],
 )
-def test_yarn_is_followed(name, more, tmp_path):
-    folder = save_tiny(tmp_path, name, rope_parameters=YARN | more)
-    assert error(folder, load_reference(folder), SHORT) < 2e-5
+def test_sliding_windows_are_followed(name, layers, tmp_path):
+    folder = save_tiny(tmp_path, name, use_sliding_window=True, sliding_window=30, **layers)
+    model = load_reference(folder)
+    edit_json(folder / "config.json", **{"layer_types": None} | layers)
+    assert error(folder, model, tp=2) < 2e-5
+
+
+def test_a_llama_with_layer_types_slides_as_ministral_does(tmp_path):
+    kinds = ["full_attention", "sliding_attention"] * 2
+    folder = save_tiny(tmp_path, layer_types=kinds, sliding_window=30)
+    model = MinistralForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert error(folder, model) < 2e-5
 
 
 COARSER = {"bf16": {}, "int8 kv": {"kv_dtype": "int8"}, "int8": {"quantize": "int8"}}

@@ -21,14 +21,13 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen3_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ("qwen3_moe", {"quantization_config": FP8 | {"weight_block_size": [8, 8]}}, "block_size"),
         ("qwen3_moe", {"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt e5m2"),
         ("qwen3_5", {"linear_num_value_heads": 3}, "not a multiple of linear_num_key_heads"),
         ("qwen3_5", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention layers"),
         ("qwen3_5", {"layer_types": ["full_attention"]}, "1 entries, for 4 layers"),
-        ("qwen3_5_moe", {"rope_scaling": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn"),
+        ("qwen3_5_moe", {"rope_scaling": {"rope_type": "axial", "rope_theta": 1e4}}, "axial"),
         ("qwen3_moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor 2.0"),
         ("qwen3_moe", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),

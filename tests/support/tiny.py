@@ -58,6 +58,16 @@ YARN = {
 LLAMA_FAMILIES = tuple(_FAMILIES)
 
 
+def longrope(pairs, original):
+    return {
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "short_factor": [1 + pair / 10 for pair in range(pairs)],
+        "long_factor": [1.1 + pair * 1.3 for pair in range(pairs)],
+        "original_max_position_embeddings": original,
+    }
+
+
 def save_tiny(
     folder, family="llama", *, seed=0, dtype="bfloat16", sharded=False, **config_overrides
 ) -> Path:

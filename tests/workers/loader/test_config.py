@@ -52,6 +52,7 @@ def test_a_config_reads_as_in_transformers(family, values):
     # These show in a model's tensors, where test_weight_files checks them.
     for trait in ("qkv_bias", "o_bias", "mlp_bias", "qk_norm"):
         del ours[trait]
+    assert (ours.pop("rotary_dim"), ours.pop("windows")) == (None, ())
     assert ours == {key: getattr(theirs, key) for key in ours}
 
 
@@ -80,15 +81,18 @@ def test_a_window_that_no_layer_uses_is_accepted(values):
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "GPTQ"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantized"),
         ({"quantization": {"bits": 4}}, "quantized"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "attn_factor": 0.9}}, "attn_factor"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "linear"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "mscale": 0.9}}, "with mscale"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 1e-300}}, "fit in fp32"),
+        ({"rope_parameters": {"rope_type": "dynamic", "alpha": 1000.0}}, "with alpha"),
+        ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}, "1 entries, for 8"),
         ({"rope_parameters": {"full_attention": {"rope_type": "default"}}}, "each layer type"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "gives no factor"),
         ({"rope_parameters": LLAMA3 | {"low_freq_factor": 9}}, "below low_freq_factor"),
-        ({"layer_types": ["full_attention", "sliding_attention"] * 2}, "sliding_attention"),
-        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}, "sliding"),
+        ({"layer_types": ["full_attention", "sliding_attention"] * 2}, "gives no sliding_window"),
+        ({"use_sliding_window": False, "layer_types": ["sliding_attention"] * 4}, "need use_"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"is_causal": False}, "bidirectional"),
         ({"architectures": ["LlamaForCausalLMEagle"]}, "EAGLE and EAGLE-2"),

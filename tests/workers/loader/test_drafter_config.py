@@ -167,7 +167,7 @@ def test_only_its_tensors_tell_eagle3_from_a_llama_of_one_layer():
         (Z_LAB, {"residual_multiplier": 0.22}, "option residual_multiplier"),
         (Z_LAB, {"attention_sink_bias": True}, "option attention_sink_bias"),
         (Z_LAB, {"rope_is_neox_style": False}, "option rope_is_neox_style"),
-        (Z_LAB, {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn rope scaling is not"),
+        (Z_LAB, {"rope_scaling": {"type": "mrope"}}, "mrope rope scaling is not"),
         (Z_LAB, MIXED | {"sliding_window": 15}, "shorter than block_size"),
         (Z_LAB, MIXED | {"sliding_window": None}, "gives no sliding_window"),
         (Z_LAB, MIXED | {"num_hidden_layers": 3}, "2 entries, for 3 layers"),

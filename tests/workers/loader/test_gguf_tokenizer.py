@@ -128,6 +128,15 @@ def test_ids_are_those_of_tokenizer_json(tmp_path, name, keys):
     assert spelled[0] == spelled[1]
 
 
+@pytest.mark.parametrize(("architecture", "ids"), [("smollm3", [2]), ("llama", [0, 1])])
+def test_smollm3_takes_whole_a_word_that_no_merges_lead_to(architecture, ids):
+    keys = vocabulary(
+        ["a", "b", "ab", "ba"], [1] * 4, model="gpt2", pre="smaug-bpe", merges=["b a"]
+    )
+    folder, _ = read_text_settings("a.gguf", keys | {"general.architecture": architecture}, 4)
+    assert read_tokenizer(folder).encode("ab").ids == ids
+
+
 def test_without_scores_an_indented_word_keeps_its_space(tmp_path):
     tokens = ["<unk>", "<s>", "</s>", "\u2581\u2581", "\u2581a", "\u2581", "a"]
     keys = vocabulary(tokens, [2, 3, 3, 1, 1, 1, 1], model="llama", scores=[0.0] * 7)

@@ -11,6 +11,7 @@ from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, Job, decode, random_prompt
 from tests.support.logits import error_over_range
 from tests.support.ranks import LocalRanks
+from tests.support.tiny import YARN
 from tests.support.tiny_blocks import Glimmer, Speculators, ZLab, dflash2, sliding
 from tests.workers.ops.harness import make_ops, pick
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -31,6 +32,7 @@ KINDS = {
     ),
 }
 RARER_KINDS = {
+    "yarn": lambda target: ZLab(target, rope_parameters=YARN | {"truncate": False}),
     "causal without a window": lambda target: ZLab(target, is_causal=True),
     "own mask": lambda target: ZLab(target, {"input_embedding_scale": 0.5}, own_mask=True),
     "capped dflash2 of other sizes": lambda target: ZLab(

@@ -29,19 +29,22 @@ class YarnScaling:
     beta_slow: float
     original_max_position_embeddings: int
     attention_factor: float = 1.0
-    """Multiplies the rotated columns of both q and k. Unless it is one, they are the whole head."""
+    """Multiplies the rotated columns of both q and k."""
+    truncate: bool = True
+    """Whether the range of pairs that are blended is widened to whole indices."""
 
 
 @dataclass(frozen=True)
-class StoredScaling:
-    """The tensor `ROPE_DIVISORS` has a divisor for each frequency."""
+class DividedScaling:
+    """A divisor for each frequency, or one for all."""
 
     divisors: tuple[float, ...] = ()
-    """Empty until a layer has read them."""
+    """If there are none, the tensor `ROPE_DIVISORS` has them."""
+    attention_factor: float = 1.0
 
 
 ROPE_DIVISORS = "rope_freqs.weight"
-RopeScaling = Llama3Scaling | YarnScaling | StoredScaling
+RopeScaling = Llama3Scaling | YarnScaling | DividedScaling
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Rotary:
     """The columns of a head that are rotated, which may be none."""
     theta: float
     scaling: RopeScaling | None = None
+
+    @property
+    def reads_divisors(self) -> bool:
+        return isinstance(self.scaling, DividedScaling) and not self.scaling.divisors
 
 
 NO_ROTARY = Rotary(0, 1.0)

@@ -36,24 +36,31 @@ class DecoderConfig:
     o_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    rotary_dim: int | None = None
+    """The columns of a head that rope covers, if not all."""
+    windows: tuple[Window, ...] = ()
+    """One for each layer, if any slides. A drafter's are in its `DrafterConfig`."""
 
     @property
     def stack(self) -> Stack:
+        rotated = self.head_dim if self.rotary_dim is None else self.rotary_dim
         attention = AttentionConfig(
             self.num_attention_heads,
             self.num_key_value_heads,
             self.head_dim,
-            Rotary(self.head_dim, self.rope_theta, self.rope_scaling),
+            Rotary(rotated, self.rope_theta, self.rope_scaling),
             qkv_bias=self.qkv_bias,
             o_bias=self.o_bias,
             qk_norm="weighted" if self.qk_norm else "none",
         )
         layer = Layer(attention, MlpConfig(self.intermediate_size, self.mlp_bias))
-        return Stack((layer,) * self.num_hidden_layers)
+        stack = Stack((layer,) * self.num_hidden_layers)
+        return stack.with_windows(self.windows) if self.windows else stack
 
     def as_head(self, layers: int = 1) -> "DecoderConfig":
         """The config of an MTP head or other drafter that is made of this model's layers."""
-        return replace(self, num_hidden_layers=layers, tie_word_embeddings=False)
+        windows = self.windows[-1:] * layers
+        return replace(self, num_hidden_layers=layers, tie_word_embeddings=False, windows=windows)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,9 @@ from truedraft_workers._native import MAX_HEAD_DIM
 from truedraft_workers.config.attention import (
     ROPE_DIVISORS,
     AttentionConfig,
+    DividedScaling,
     Llama3Scaling,
     Rotary,
-    StoredScaling,
     YarnScaling,
 )
 from truedraft_workers.config.sharding import columns_of, heads_read_by, side_by_side, split
@@ -35,6 +35,7 @@ class Attention:
         if size > MAX_HEAD_DIM:
             raise SetupError(f"head_dim {size} is above the largest supported, {MAX_HEAD_DIM}")
         self.config, self._rotary = config, _with_divisors(reader, config.rotary)
+        self._score_scale, self._angle_scale = _scales(config)
         head_shards = split(config.heads, reader.ranks)
         self._heads = heads = head_shards[reader.index]
         self._shards = [columns_of(each, size) for each in head_shards]
@@ -60,9 +61,7 @@ class Attention:
         ops.matmul(x, self.qkv_proj, qkv)
         q, gates = self._queries_and_gates(ops, x, qkv.columns(self._q))
         self._cache(ops, q, qkv, batch, state)
-        scale = config.score_scale or 1 / math.sqrt(config.head_dim)
-        if isinstance(yarn := config.rotary.scaling, YarnScaling):
-            scale *= yarn.attention_factor * yarn.attention_factor
+        scale = self._score_scale
         ops.attention(q, batch.layout, cache, self._heads, config.group, scale, own, config.window)
         if gates:
             ops.gate(own, gates, own)
@@ -78,7 +77,7 @@ class Attention:
 
     def _cache(self, ops: Ops, q: Rows, qkv: Rows, batch: Batch, state: LayerState) -> None:
         k, v = qkv.columns(self._k), qkv.columns(self._v)
-        angles = angles_of(ops, batch, self._rotary)
+        angles = angles_of(ops, batch, self._rotary, scale=self._angle_scale)
         ops.rope_and_cache(q, k, v, self._norms, angles, batch.layout, state.kv["kv"])
 
     def _queries_and_gates(self, ops: Ops, x: Rows, q: Rows) -> tuple[Rows, Rows | None]:
@@ -101,21 +100,33 @@ def _head_norms(reader: ShardReader, name: str, config: AttentionConfig) -> Head
     return HeadNorms(q.weight, k.weight, eps)
 
 
+def _scales(config: AttentionConfig) -> tuple[float, float]:
+    """What multiplies the scores, and what multiplies the rope's cosines and sines."""
+    scale, scaling = config.score_scale or 1 / math.sqrt(config.head_dim), config.rotary.scaling
+    gain = scaling.attention_factor if isinstance(scaling, YarnScaling | DividedScaling) else 1.0
+    if isinstance(scaling, YarnScaling) and config.rotary.size == config.head_dim:
+        return scale * (gain * gain), 1.0
+    return scale, gain
+
+
 def _with_divisors(reader: ShardReader, rotary: Rotary) -> Rotary:
-    if not isinstance(rotary.scaling, StoredScaling):
+    if not rotary.reads_divisors:
         return rotary
+    assert isinstance(rotary.scaling, DividedScaling)
     divisors = tuple(reader.tensor(ROPE_DIVISORS).tolist())
     if not all(each > 0 for each in divisors):
         raise SetupError(f"{ROPE_DIVISORS} must hold positive numbers")
-    return replace(rotary, scaling=StoredScaling(divisors))
+    return replace(rotary, scaling=replace(rotary.scaling, divisors=divisors))
 
 
-def angles_of(ops: Ops, batch: Batch, rotary: Rotary, back: int = 0) -> Rows:
+def angles_of(ops: Ops, batch: Batch, rotary: Rotary, back: int = 0, scale: float = 1.0) -> Rows:
     """The rotary angles at each row's position less `back`, computed once for all layers."""
-    key = (rotary, back, batch)
+    key = (rotary, back, scale, batch)
     if key not in ops.recorded:
-        ops.recorded[key] = out = ops.scratch(f"angles {rotary} {back}", batch.rows, rotary.size)
+        ops.recorded[key] = out = ops.scratch(f"angles {key[:3]}", batch.rows, rotary.size)
         ops.rope_angles(batch.layout.position, _frequencies(rotary), out, back)
+        if scale != 1 and rotary.size:
+            ops.soft_cap(out, scale, None)
     return ops.recorded[key]
 
 
@@ -130,8 +141,10 @@ def _frequencies(rotary: Rotary) -> torch.Tensor:
             frequencies = _yarn(frequencies, log_theta, scaling)
     if isinstance(scaling, Llama3Scaling):
         frequencies = [_stretch(frequency, scaling) for frequency in frequencies]
-    if isinstance(scaling, StoredScaling):
-        frequencies = [a / b for a, b in zip(frequencies, scaling.divisors, strict=True)]
+    if isinstance(scaling, DividedScaling):
+        # In fp32, as transformers and GGUF files hold them.
+        divisors = torch.tensor(scaling.divisors, dtype=torch.float32).expand(size // 2).tolist()
+        frequencies = [a / b for a, b in zip(frequencies, divisors, strict=True)]
     return torch.tensor(frequencies, dtype=torch.float32)
 
 
@@ -145,8 +158,9 @@ def _yarn(
         period = scaling.original_max_position_embeddings / (times * math.tau)
         return pairs * decimal.Decimal(period).ln() / log_theta
 
-    first = max(math.floor(index_turning(scaling.beta_fast)), 0)
-    last = min(math.ceil(index_turning(scaling.beta_slow)), 2 * pairs - 1)
+    low, high = index_turning(scaling.beta_fast), index_turning(scaling.beta_slow)
+    first = max(math.floor(low) if scaling.truncate else float(low), 0)
+    last = min(math.ceil(high) if scaling.truncate else float(high), 2 * pairs - 1)
     slowed = [min(max((i - first) / (last - first or 0.001), 0), 1) for i in range(pairs)]
     return [
         frequency * (1 - share + share / scaling.factor)

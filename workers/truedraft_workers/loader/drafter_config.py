@@ -88,6 +88,8 @@ _TRAINING_KEYS = {
 }  # fmt: skip
 
 _EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
+_LLAMA_LAYERS = dict.fromkeys(("mistral", "phi3"), "llama")
+"""SpecForge's drafters for these targets keep their `model_type`."""
 _EAGLE_SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _EAGLE_ALWAYS_ON = (
     "use_aux_hidden_state",
@@ -104,7 +106,7 @@ def parse_drafter(
         return _own_drafter(config)
     names = " ".join((*config.texts("architectures"), config.text("model_type", ""))).lower()
     if "speculators_model_type" in config or "speculator" in names:
-        return _parse_speculators(config)
+        return _parse_speculators(config, tensors)
     if "glimmer_assistant" in names:
         return _glimmer_dflash(config)
     if any(word in names or f"{word}_config" in config for word in ("dflash", "dspark")):
@@ -115,7 +117,7 @@ def parse_drafter(
         or "eagle_config" in config
         or any(name.startswith(("midlayer.", "layers.0.hidden_norm.")) for name in tensors)
     ):
-        return _authors_eagle3(config)
+        return _as_stored(_authors_eagle3(config), tensors)
     if "eagle" in names or "fc.weight" in tensors:
         raise SetupError("EAGLE and EAGLE-2 drafters are not supported; use an EAGLE-3 drafter")
     return None
@@ -131,7 +133,9 @@ def _own_drafter(config: Fields) -> tuple[DecoderConfig, DrafterConfig]:
     return stored.config, stored.drafter
 
 
-def _parse_speculators(config: Fields) -> tuple[DecoderConfig, DrafterConfig]:
+def _parse_speculators(
+    config: Fields, tensors: Collection[str]
+) -> tuple[DecoderConfig, DrafterConfig]:
     kind = config.text("speculators_model_type")
     if kind not in _SPECULATORS:
         raise SetupError(
@@ -139,7 +143,7 @@ def _parse_speculators(config: Fields) -> tuple[DecoderConfig, DrafterConfig]:
             f"use {', '.join(_SPECULATORS)}"
         )
     if kind == "eagle3":
-        return _speculators_eagle3(config)
+        return _as_stored(_speculators_eagle3(config), tensors)
     return _speculators_dflash(config, kind)
 
 
@@ -290,7 +294,22 @@ def _authors_eagle3(config: Fields) -> _Eagle3:
     # SGLang's ids name the layer whose output is tapped.
     taps = tuple(layer + 1 for layer in nested.ids(_EAGLE_TAPS)) or config.ids(_EAGLE_TAPS)
     settings = nested.over(config.values).over({"fc_norm": config.flag("use_aux_norm")})
-    return _parse_eagle3(settings, config, config.text("model_type", "llama"), taps)
+    model_type = config.text("model_type", "llama")
+    return _parse_eagle3(settings, config, _LLAMA_LAYERS.get(model_type, model_type), taps)
+
+
+def _as_stored(drafter: _Eagle3, tensors: Collection[str]) -> _Eagle3:
+    """Some trainers copy a Qwen target's `model_type`, and build Llama's layer all the same."""
+    layers, eagle = drafter
+
+    def lacks(suffix: str) -> bool:
+        return bool(tensors) and not any(name.endswith(suffix) for name in tensors)
+
+    if layers.model_type == "qwen2" and lacks("_proj.bias"):
+        layers = replace(layers, qkv_bias=False)
+    if layers.model_type == "qwen3" and lacks("q_norm.weight") and lacks("k_norm.weight"):
+        layers = replace(layers, qk_norm=False)
+    return layers, eagle
 
 
 def _speculators_eagle3(config: Fields) -> _Eagle3:

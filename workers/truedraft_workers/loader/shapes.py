@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from truedraft_workers.config.attention import ROPE_DIVISORS, StoredScaling
+from truedraft_workers.config.attention import ROPE_DIVISORS, AttentionConfig
 from truedraft_workers.config.checkpoint import DecoderConfig, TensorInfo, Tensors
 from truedraft_workers.config.drafter import (
     DFlashConfig,
@@ -116,8 +116,10 @@ def _is_quantized(tensor: TensorInfo) -> bool:
 
 
 def _rope(config: DecoderConfig) -> Shapes:
-    is_stored = isinstance(config.rope_scaling, StoredScaling)
-    return {ROPE_DIVISORS: (config.head_dim // 2,)} if is_stored else {}
+    for layer in config.stack.layers:
+        if isinstance(layer.mixer, AttentionConfig) and layer.mixer.rotary.reads_divisors:
+            return {ROPE_DIVISORS: (layer.mixer.rotary.size // 2,)}
+    return {}
 
 
 def _vocabulary(config: DecoderConfig, own: OwnVocabulary) -> Shapes:

@@ -4,23 +4,21 @@ A family reads `config.json` into a `Stack` of layer configs. The loader derives
 shapes of its tensors from those, and `layers/` runs them. `qwen3_moe.py` is a short example.
 """
 
-import decimal
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from truedraft_workers._native import MAX_EXPERTS
-from truedraft_workers.config.attention import AttentionConfig, Llama3Scaling, Rotary, YarnScaling
+from truedraft_workers.config.attention import AttentionConfig, Rotary, Window
 from truedraft_workers.config.checkpoint import DecoderConfig, StackedConfig
 from truedraft_workers.config.drafter import DrafterConfig, MtpConfig
 from truedraft_workers.config.model import Router, Stack
 from truedraft_workers.models.gguf import Gguf
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.models.rope import flat_rope, parse_rotary, rotated_columns
 from truedraft_workers.utils.startup import SetupError
 
 MAX_LAYERS = 4096
-WITHOUT_YARN, WITH_YARN = ("llama3",), ("llama3", "yarn")
-_ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -137,9 +135,7 @@ def model_config(config: Fields, stack: Stack) -> StackedConfig:
     )
 
 
-def parse_attention(
-    config: Fields, *, partial_rope: bool = False, scalings: tuple[str, ...] = WITHOUT_YARN
-) -> AttentionConfig:
+def parse_attention(config: Fields, *, partial_rope: bool = False) -> AttentionConfig:
     """Grouped-query attention with Llama's keys, and rope over all or the start of each head."""
     heads = config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
@@ -148,8 +144,13 @@ def parse_attention(
     rope, bias = flat_rope(config), config.flag("attention_bias")
     if not partial_rope:
         require_values(rope, partial_rotary_factor=1)
-    rotary = parse_rotary(config, rope, rotated_columns(rope, head_dim, 1.0), scalings)
+    rotary = parse_rotary(config, rope, rotated_columns(rope, head_dim))
     return AttentionConfig(heads, kv_heads, head_dim, rotary, qkv_bias=bias, o_bias=bias)
+
+
+def parse_window(config: Fields) -> Window:
+    """A `sliding_window` counts the token itself, and null means none."""
+    return Window(config.integer("sliding_window") - 1 if "sliding_window" in config else None)
 
 
 def parse_router(config: Fields, count_key: str) -> Router:
@@ -206,74 +207,3 @@ def require_values(config: Fields, **supported: object) -> None:
         if key in config and config.values[key] != value:
             found = reprlib.repr(config.values[key])
             raise SetupError(f"{key} {found} is not supported in this family, only {value!r}")
-
-
-def rotated_columns(config: Fields, head_dim: int, default_share: float) -> int:
-    if (share := config.number("partial_rotary_factor", default_share)) > 1:
-        raise SetupError("rope cannot cover more than a head (partial_rotary_factor above 1)")
-    return int(head_dim * share)
-
-
-def rope_section(config: Fields) -> Fields:
-    """Where a file has both spellings, transformers takes the older one."""
-    return config.section(_rope_key(config))
-
-
-def flat_rope(config: Fields) -> Fields:
-    """The rope settings of a model whose layers all share them."""
-    rope = rope_section(config)
-    if any(isinstance(value, dict) for value in rope.values.values()):
-        raise SetupError(f"{_rope_key(config)} for each layer type are not supported")
-    return rope.over(
-        {name: config.values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    )
-
-
-def parse_rotary(
-    config: Fields, rope: Fields, size: int, scalings: tuple[str, ...] = WITHOUT_YARN
-) -> Rotary:
-    """Rope over `size` columns. `scalings` are the values of `rope_type` that the family takes."""
-    if size % 2:
-        raise SetupError(f"rope rotates pairs, so it cannot cover {size} columns of a head")
-    theta = rope.number("rope_theta")
-    rope_type = rope.text("rope_type", rope.text("type", "default"))
-    if rope_type == "default":
-        return Rotary(size, theta)
-    if rope_type not in scalings:
-        raise SetupError(f"{rope_type} rope scaling is not supported, only {' or '.join(scalings)}")
-    longest = config.integer("max_position_embeddings")
-    original = config.integer(_ORIGINAL, rope.integer(_ORIGINAL, longest))
-    return Rotary(size, theta, (_yarn if rope_type == "yarn" else _llama3)(rope, original))
-
-
-def _llama3(rope: Fields, original: int) -> Llama3Scaling:
-    factor = rope.number("factor")
-    bands = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    if bands[1] < bands[0]:
-        raise SetupError("llama3 rope scaling has high_freq_factor below low_freq_factor")
-    return Llama3Scaling(factor, *bands, original)
-
-
-def _yarn(rope: Fields, original: int) -> YarnScaling:
-    if not rope.flag("truncate", default=True):
-        raise SetupError("yarn rope scaling needs truncate")
-    if rope.number("rope_theta") <= 1:
-        raise SetupError("yarn rope scaling needs a rope_theta above 1")
-    betas = rope.number("beta_fast", 32.0), rope.number("beta_slow", 1.0)
-    return YarnScaling(rope.number("factor"), *betas, original, _attention_factor(rope))
-
-
-def _attention_factor(rope: Fields) -> float:
-    """Uses `decimal`, because the last bits of the maths library vary between platforms."""
-    if "attention_factor" in rope:
-        return rope.number("attention_factor")
-    # Engines disagree on what these keys mean, and on whether to read them.
-    for key in ("attn_factor", "extrapolation_factor", "mscale", "mscale_all_dim"):
-        if key in rope:
-            raise SetupError(f"yarn rope scaling with {key} is not supported")
-    with decimal.localcontext(decimal.Context(prec=40)):
-        return float(1 + decimal.Decimal(max(rope.number("factor"), 1)).ln() / 10)
-
-
-def _rope_key(config: Fields) -> str:
-    return "rope_scaling" if config.section("rope_scaling").values else "rope_parameters"

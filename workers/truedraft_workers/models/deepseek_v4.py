@@ -30,12 +30,9 @@ from truedraft_workers.models.base import (
     StoredDrafter,
     layer_kinds,
     model_config,
-    parse_rotary,
     parse_router,
     require_multiple,
     require_values,
-    rope_section,
-    rotated_columns,
 )
 from truedraft_workers.models.gguf import (
     EXPERT_KEYS,
@@ -47,6 +44,7 @@ from truedraft_workers.models.gguf import (
     yarn_settings,
 )
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.models.rope import parse_rotary, rope_section, rotated_columns
 from truedraft_workers.utils.startup import SetupError
 
 _DEFAULTS = {

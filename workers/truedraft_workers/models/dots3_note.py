@@ -13,10 +13,8 @@ from truedraft_workers.models.base import (
     Family,
     layer_kinds,
     model_config,
-    parse_rotary,
     parse_router,
     require_values,
-    rope_section,
     with_expert_groups,
 )
 from truedraft_workers.models.gguf import (
@@ -31,6 +29,7 @@ from truedraft_workers.models.gguf import (
     attention_types,
 )
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.models.rope import parse_rotary, rope_section
 from truedraft_workers.utils.startup import SetupError
 
 _DEFAULTS = {
@@ -108,7 +107,7 @@ def _attention(config: Fields, kind: str, index: int) -> LatentAttentionConfig:
         kv_rank=shape.integer("kv_lora_rank", 512),
         nope_dim=shape.integer("qk_nope_head_dim", 128),
         value_dim=shape.integer("v_head_dim", 128),
-        rotary=parse_rotary(config, rope.over({"rope_theta": theta}), rotated),
+        rotary=parse_rotary(config, rope.over({"rope_theta": theta}), rotated, ("llama3",)),
         split_kv_b=config.flag("split_kv_b_proj"),
     )
     if kind == _SLIDING:

@@ -12,6 +12,7 @@ from truedraft_workers.config.attention import ROPE_DIVISORS, AttentionConfig
 from truedraft_workers.config.checkpoint import Conversion, Reordering, Tensors
 from truedraft_workers.config.model import MixerConfig
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.models.rope import ORIGINAL, STORED_DIVISORS
 from truedraft_workers.utils.startup import SetupError
 
 Settings = dict[str, Any]
@@ -90,15 +91,22 @@ class Gguf:
 def interleaved_rope(mixer: MixerConfig) -> dict[str, Conversion]:
     """llama.cpp rotates neighbouring rows of q and k, where we pair the two halves of a head."""
     assert isinstance(mixer, AttentionConfig)
+    if 0 < mixer.rotary.size < mixer.head_dim:
+        raise SetupError(
+            "partial rope (rope.dimension_count) is not supported in this architecture"
+        )
     paired = Conversion(rows=Reordering(2, mixer.head_dim // 2))
     return {"q_proj": paired, "k_proj": paired}
 
 
-def bias_settings(file: Metadata) -> Settings:
-    return {
-        "attention_bias": file.has_tensor(".attn_output.bias"),
-        "mlp_bias": file.has_tensor(".ffn_down.bias"),
-    }
+def rope_settings(file: Metadata) -> Settings:
+    """Llama 3's scaling is stored as a tensor of divisors."""
+    stored, factor = ROPE_DIVISORS in file.tensors, "rope.scaling.factor"
+    if file.values.get("rope.scaling.type", "linear") != "linear" or stored:
+        return yarn_settings(file) | {STORED_DIVISORS: stored}
+    if (divisor := file.number(factor, 1.0, allow_zero=True)) in (0, 1):
+        return {}
+    return {"rope_scaling": {"rope_type": "linear", "factor": divisor}}
 
 
 def yarn_settings(file: Metadata) -> Settings:
@@ -106,14 +114,16 @@ def yarn_settings(file: Metadata) -> Settings:
         return {}
     if ROPE_DIVISORS in file.tensors:
         raise SetupError(f"yarn rope scaling together with {ROPE_DIVISORS} is not supported")
+    # The converter writes this key for two settings that differ in meaning.
+    if "rope.scaling.yarn_attn_factor" in file:
+        raise file.refusal("rope.scaling.yarn_attn_factor")
     rope = {
         "rope_type": file.text("rope.scaling.type"),
         "factor": file.number("rope.scaling.factor"),
-        "original_max_position_embeddings": file.integer("rope.scaling.original_context_length"),
+        ORIGINAL: file.integer("rope.scaling.original_context_length"),
         "beta_fast": file.number("rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": file.number("rope.scaling.yarn_beta_slow", 1.0),
-        # The converter writes this for two settings that differ in meaning.
-        "attn_factor": file.values.get("rope.scaling.yarn_attn_factor"),
+        "truncate": file.flag("rope.scaling.yarn_truncate", default=True),
     }
     return {"rope_scaling": rope}
 

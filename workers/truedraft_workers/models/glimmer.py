@@ -24,6 +24,7 @@ from truedraft_workers.models.gguf import (
     Settings,
     attention_types,
     interleaved_rope,
+    rope_settings,
 )
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
@@ -94,7 +95,7 @@ def _gguf_settings(file: Metadata) -> Settings:
         period = file.integer(WINDOW_PATTERN, 4)
         sliding = [(index + 1) % period > 0 for index in range(file.layers)]
     theta = file.number("rope.freq_base_swa", file.number("rope.freq_base", 10000.0))
-    return {
+    return rope_settings(file) | {
         "layer_types": attention_types(sliding),
         "rope_theta": theta,
         "layer_rope_theta": [theta * each for each in sliding],

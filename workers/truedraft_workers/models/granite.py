@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Stack
+from truedraft_workers.models import llama
 from truedraft_workers.models.base import (
-    WITH_YARN,
     Family,
     family_name,
     layer_count,
@@ -20,9 +20,7 @@ from truedraft_workers.models.gguf import (
     Gguf,
     Metadata,
     Settings,
-    bias_settings,
     interleaved_rope,
-    yarn_settings,
 )
 from truedraft_workers.models.hf_config import Fields
 
@@ -57,7 +55,7 @@ def _mlp(config: Fields) -> MlpConfig | MoeConfig:
 def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
     attention = replace(
-        parse_attention(config, scalings=WITH_YARN),
+        parse_attention(config),
         score_scale=config.number("attention_multiplier", 1.0),
     )
     stack = Stack(
@@ -73,7 +71,7 @@ def _gguf_settings(file: Metadata) -> Settings:
     # For this architecture, llama.cpp takes the key as a switch for rope.
     if not file.flag("rope.scaling.finetuned", default=True):
         raise file.refusal("rope.scaling.finetuned")
-    return bias_settings(file) | yarn_settings(file)
+    return llama.gguf_settings(file)
 
 
 _KEYS = DENSE_KEYS | {

@@ -5,19 +5,15 @@ drafters are made of the same layers, so the loader parses theirs here too.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from truedraft_workers.config.attention import ROPE_DIVISORS, StoredScaling
+from truedraft_workers.config.attention import Window
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.models.base import (
-    WITH_YARN,
-    WITHOUT_YARN,
     Family,
     family_name,
-    flat_rope,
     layer_count,
-    parse_rotary,
     require_multiple,
     require_silu,
 )
@@ -26,11 +22,11 @@ from truedraft_workers.models.gguf import (
     Gguf,
     Metadata,
     Settings,
-    bias_settings,
     interleaved_rope,
-    yarn_settings,
+    rope_settings,
 )
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.models.rope import flat_rope, parse_rotary, rotated_columns
 from truedraft_workers.utils.startup import SetupError
 
 _COMMON_DEFAULTS = {
@@ -81,17 +77,15 @@ VARIANTS = {
 }
 
 
-def parse_decoder(
-    config: Fields, model_type: str, scalings: tuple[str, ...] = WITHOUT_YARN
-) -> DecoderConfig:
+def parse_decoder(config: Fields, model_type: str) -> DecoderConfig:
     variant = VARIANTS[model_type]
     config = config.over(variant.defaults)
     hidden_size = config.integer("hidden_size")
     heads = config.integer("num_attention_heads")
-    rope = flat_rope(config)
-    if (fraction := rope.number("partial_rotary_factor", 1.0)) != 1.0:
-        raise SetupError(f"partial rope (partial_rotary_factor {fraction}) is not supported")
-    rotary = parse_rotary(config, rope, 0, scalings)
+    head_dim, rope = config.integer("head_dim", hidden_size // heads), flat_rope(config)
+    if head_dim % 2:
+        raise SetupError(f"head_dim ({head_dim}) must be even, since rope rotates pairs")
+    rotary = parse_rotary(config, rope, rotated_columns(rope, head_dim))
     decoder = DecoderConfig(
         model_type=model_type,
         vocab_size=config.integer("vocab_size"),
@@ -100,19 +94,18 @@ def parse_decoder(
         num_hidden_layers=layer_count(config),
         num_attention_heads=heads,
         num_key_value_heads=config.integer("num_key_value_heads", heads),
-        head_dim=config.integer("head_dim", hidden_size // heads),
+        head_dim=head_dim,
         max_position_embeddings=config.integer("max_position_embeddings", minimum=2),
         rms_norm_eps=config.number("rms_norm_eps"),
         rope_theta=rotary.theta,
-        rope_scaling=StoredScaling() if config.flag("stored_rope_scaling") else rotary.scaling,
+        rope_scaling=rotary.scaling,
+        rotary_dim=rotary.size if rotary.size < head_dim else None,
         tie_word_embeddings=config.flag("tie_word_embeddings"),
         **variant.switches(config),
     )
     require_multiple(
         "num_attention_heads", heads, "num_key_value_heads", decoder.num_key_value_heads
     )
-    if decoder.head_dim % 2:
-        raise SetupError(f"head_dim ({decoder.head_dim}) must be even, since rope rotates pairs")
     require_silu(config)
     return decoder
 
@@ -138,23 +131,27 @@ def sliding_layers(config: Fields, decoder: DecoderConfig) -> tuple[bool, ...]:
 
 
 def _parse(config: Fields) -> DecoderConfig:
-    decoder = parse_decoder(config, family_name(config), WITH_YARN)
-    if any(sliding_layers(config, decoder)):
-        if "layer_types" in config:
-            raise SetupError("sliding_attention layers (layer_types) are not supported")
-        raise SetupError("sliding-window attention (use_sliding_window) is not supported")
-    return decoder
+    model_type = family_name(config)
+    # transformers would ignore the factor in these models, and vLLM would follow it.
+    if (fraction := flat_rope(config).number("partial_rotary_factor", 1.0)) != 1.0:
+        raise SetupError(f"partial rope (partial_rotary_factor {fraction}) is not supported")
+    decoder = parse_decoder(config, model_type)
+    if not any(sliding := sliding_layers(config, decoder)):
+        return decoder
+    if not config.flag("use_sliding_window", default=model_type == "llama"):
+        raise SetupError("sliding_attention layers (layer_types) need use_sliding_window")
+    size = config.over(VARIANTS[model_type].defaults).integer("sliding_window")
+    return replace(decoder, windows=tuple(Window(size - 1 if each else None) for each in sliding))
 
 
 def gguf_settings(file: Metadata) -> Settings:
-    return bias_settings(file) | {"stored_rope_scaling": ROPE_DIVISORS in file.tensors}
+    return rope_settings(file) | {
+        "attention_bias": file.has_tensor(".attn_output.bias"),
+        "mlp_bias": file.has_tensor(".ffn_down.bias"),
+    }
 
 
-def _gguf_model(file: Metadata) -> Settings:
-    return gguf_settings(file) | yarn_settings(file)
-
-
-_LLAMA_GGUF = Gguf("llama", DENSE_KEYS, _gguf_model, conversions=interleaved_rope)
+_LLAMA_GGUF = Gguf("llama", DENSE_KEYS, gguf_settings, conversions=interleaved_rope)
 LLAMA = Family(("LlamaForCausalLM",), _parse, gguf=_LLAMA_GGUF)
-QWEN2 = Family(("Qwen2ForCausalLM",), _parse, gguf=Gguf("qwen2", DENSE_KEYS, _gguf_model))
-QWEN3 = Family(("Qwen3ForCausalLM",), _parse, gguf=Gguf("qwen3", DENSE_KEYS, _gguf_model))
+QWEN2 = Family(("Qwen2ForCausalLM",), _parse, gguf=Gguf("qwen2", DENSE_KEYS, gguf_settings))
+QWEN3 = Family(("Qwen3ForCausalLM",), _parse, gguf=Gguf("qwen3", DENSE_KEYS, gguf_settings))

@@ -17,7 +17,14 @@ from truedraft_workers.models.base import (
     require_silu,
     require_values,
 )
-from truedraft_workers.models.gguf import DENSE_KEYS, EXPERT_KEYS, Gguf, Metadata, Settings
+from truedraft_workers.models.gguf import (
+    DENSE_KEYS,
+    EXPERT_KEYS,
+    Gguf,
+    Metadata,
+    Settings,
+    rope_settings,
+)
 from truedraft_workers.models.hf_config import Fields
 
 _COMMON = {
@@ -96,7 +103,7 @@ def _gguf_settings(file: Metadata) -> Settings:
     elif len(counts := file.ids(kv_heads)) >= file.layers and 0 in counts:
         recurrent = [count == 0 for count in counts]
     kinds = ["linear_attention" if each else "full_attention" for each in recurrent]
-    return {"linear_value_head_dim": size // heads, "layer_types": kinds}
+    return rope_settings(file) | {"linear_value_head_dim": size // heads, "layer_types": kinds}
 
 
 def _gguf_conversions(mixer: MixerConfig) -> dict[str, Conversion]:

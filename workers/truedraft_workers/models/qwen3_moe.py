@@ -5,15 +5,15 @@ from dataclasses import replace
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Stack
 from truedraft_workers.models.base import (
-    WITH_YARN,
     Family,
     layer_count,
     model_config,
     parse_attention,
     parse_router,
+    parse_window,
     require_values,
 )
-from truedraft_workers.models.gguf import EXPERT_KEYS, Gguf, yarn_settings
+from truedraft_workers.models.gguf import EXPERT_KEYS, Gguf, rope_settings
 from truedraft_workers.models.hf_config import Fields
 
 # What transformers assumes for keys that `config.json` leaves out.
@@ -30,13 +30,16 @@ _DEFAULTS = {
     "moe_intermediate_size": 768,
     "num_experts": 128,
     "num_experts_per_tok": 8,
+    "sliding_window": 4096,
 }
 
 
 def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
-    require_values(config, use_sliding_window=False, routed_scaling_factor=1)
-    attention = replace(parse_attention(config, scalings=WITH_YARN), qk_norm="weighted")
+    require_values(config, routed_scaling_factor=1)
+    attention = replace(parse_attention(config), qk_norm="weighted")
+    if config.flag("use_sliding_window"):
+        attention = replace(attention, window=parse_window(config))
     dense = MlpConfig(config.integer("intermediate_size"))
     expert = MlpConfig(config.integer("moe_intermediate_size"))
     moe = MoeConfig(parse_router(config, "num_experts"), expert)
@@ -48,5 +51,5 @@ def _parse(config: Fields) -> DecoderConfig:
     return model_config(config, Stack(layers))
 
 
-_GGUF = Gguf("qwen3moe", EXPERT_KEYS, lambda file: yarn_settings(file) | {"norm_topk_prob": True})
+_GGUF = Gguf("qwen3moe", EXPERT_KEYS, lambda file: rope_settings(file) | {"norm_topk_prob": True})
 FAMILY = Family(("Qwen3MoeForCausalLM",), _parse, gguf=_GGUF)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from truedraft_workers.config.attention import NO_ROTARY
 from truedraft_workers.config.checkpoint import DecoderConfig
 from truedraft_workers.config.model import Layer, MlpConfig, Stack
+from truedraft_workers.models import llama
 from truedraft_workers.models.base import (
-    WITH_YARN,
     Family,
     layer_count,
     layer_kinds,
@@ -19,9 +19,7 @@ from truedraft_workers.models.gguf import (
     Gguf,
     Metadata,
     Settings,
-    bias_settings,
     interleaved_rope,
-    yarn_settings,
 )
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
@@ -57,7 +55,7 @@ def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
     require_values(config, use_sliding_window=False)
     layer_kinds(config, "layer_types", ["full_attention"], lambda _: "full_attention")
-    attention = parse_attention(config, scalings=WITH_YARN)
+    attention = parse_attention(config)
     mlp = MlpConfig(config.integer("intermediate_size"), bias=config.flag("mlp_bias"))
     layers = tuple(
         Layer(attention if rope else replace(attention, rotary=NO_ROTARY), mlp)
@@ -68,7 +66,7 @@ def _parse(config: Fields) -> DecoderConfig:
 
 def _gguf_settings(file: Metadata) -> Settings:
     marks = list(map(int, file.flags(_ROPE_PATTERN))) if _ROPE_PATTERN in file else None
-    return bias_settings(file) | yarn_settings(file) | {"no_rope_layers": marks}
+    return llama.gguf_settings(file) | {"no_rope_layers": marks}
 
 
 _GGUF = Gguf("smollm3", DENSE_KEYS, _gguf_settings, conversions=interleaved_rope)

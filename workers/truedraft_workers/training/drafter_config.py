@@ -160,6 +160,7 @@ def drafter_config_from(target: Checkpoint, init: Checkpoint, kind: str | None) 
         "output_multiplier": dflash.output_multiplier != 1,
         "final_logit_softcapping": dflash.final_logit_softcapping,
         "rope scaling": config.rope_scaling,
+        "partial rope": config.rotary_dim is not None,
         "biases": config.qkv_bias or config.o_bias or config.mlp_bias,
     }.items():
         if has_it:

@@ -183,6 +183,9 @@ def _pre_tokenizer(fields: Fields) -> PreTokenizer:
             f"the pre-tokenizer {reprlib.repr(name)} ({_KEY}pre) is not supported; "
             f"use a model with one of {', '.join(sorted(PRE_TOKENIZERS))}"
         )
+    # SmolLM3 has Llama 3's tokenizer, and the converter takes it for Smaug's.
+    if name == "smaug-bpe" and fields.values.get("general.architecture") == "smollm3":
+        return replace(PRE_TOKENIZERS[name], ignore_merges=True)
     return PRE_TOKENIZERS[name]
 
 
