@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from truedraft_cluster.frontend.chat_template import built_in_template
+from truedraft_cluster.frontend.deepseek_v4 import deepseek_v4_template
 from truedraft_cluster.protocol.engine import Finish, SpecStats, Update
 from truedraft_cluster.protocol.request import Chat, Message
 from truedraft_cluster.structured.detect import detect_formats
@@ -67,7 +67,7 @@ TEMPLATES = {
         "</atem:parameter>",
         "</atem:invoke>\n</atem:function_calls><|eom|>",
     ),
-    "deepseek-v4": built_in_template("deepseek_v4"),
+    "deepseek-v4": deepseek_v4_template(),
     "qwen": _TURNS.replace("START", _THINKING).replace(
         "CALL", f"<tool_call>\n{_OBJECT.replace('KEY', 'arguments')}\n</tool_call>"
     ),

@@ -20,6 +20,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from truedraft_cluster.config import ToolFormat
 from truedraft_cluster.frontend.control_tokens import MARK, ControlTokens, Rendered
+from truedraft_cluster.frontend.deepseek_v4 import deepseek_v4_template
 from truedraft_cluster.frontend.folding import PROBE_TOOLS, Folding, Json, with_tools_described
 from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
 from truedraft_cluster.protocol.json_input import parse_json
@@ -46,21 +47,14 @@ _FIXED = {"add_generation_prompt": True, "continue_final_message": False, "chat_
 # A tag that transformers adds to Jinja. Like `with`, it only encloses text.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 
-_BUILT_IN = {"deepseek_v4": Path(__file__).parent / "templates" / "deepseek_v4.jinja"}
-"""By `model_type`, for families that publish no template."""
-
 
 def load_chat_tokenizer(target: Checkpoint, template: str | None = None) -> PreTrainedTokenizerFast:
     """Its template is the given one, or else the checkpoint's, or else a built-in one."""
     tokenizer = load_tokenizer(target.folder)
-    tokenizer.chat_template = (
-        template or tokenizer.chat_template or built_in_template(target.config.model_type)
-    )
+    tokenizer.chat_template = template or tokenizer.chat_template
+    if not tokenizer.chat_template and target.config.model_type == "deepseek_v4":
+        tokenizer.chat_template = deepseek_v4_template(target.folder)
     return tokenizer
-
-
-def built_in_template(model_type: str) -> str | None:
-    return read_chat_template(_BUILT_IN[model_type]) if model_type in _BUILT_IN else None
 
 
 def read_chat_template(path: Path) -> str:

@@ -1,3 +1,4 @@
+import copy
 import json
 from types import SimpleNamespace
 
@@ -7,9 +8,12 @@ from tests.support.chat_models import chat_tokenizer
 from tests.support.prompts import Prompter
 from tests.support.tag_calls import turn
 from tests.support.tiny import save_byte_tokenizer
-from truedraft_cluster.frontend.chat_template import built_in_template, load_chat_tokenizer
+from truedraft_cluster.frontend.chat_template import load_chat_tokenizer
+from truedraft_cluster.frontend.deepseek_v4 import ENCODER_FILE, deepseek_v4_template
 from truedraft_cluster.protocol.request import Message, Tool, ToolCall
+from truedraft_cluster.structured.syntax import DSML
 from truedraft_workers.loader.tokenizer import load_tokenizer
+from truedraft_workers.utils.startup import SetupError
 
 BEGIN, END, USER, ASSISTANT = (
     f"<\uff5c{name}\uff5c>"
@@ -31,7 +35,7 @@ def test_it_is_used_only_for_its_family_and_where_there_is_no_other(tmp_path):
     template, tokenizer.chat_template = tokenizer.chat_template, None
     tokenizer.save_pretrained(bare)
 
-    assert chosen(bare, "deepseek_v4") == built_in_template("deepseek_v4") is not None
+    assert chosen(bare, "deepseek_v4") == deepseek_v4_template()
     assert chosen(bare, "llama") is None
     assert chosen(own, "deepseek_v4") == template
     assert chosen(bare, "deepseek_v4", "given") == "given"
@@ -70,3 +74,54 @@ def test_beside_tools_reasoning_stays_and_results_come_in_the_order_of_their_cal
         f"Hi{ASSISTANT}<think>So.</think>Look.\n\n{turn('deepseek-v4', *calls)}{END}"
         f"{USER}<tool_result>F</tool_result>\n\n<tool_result>G</tool_result>{ASSISTANT}<think>"
     )
+
+
+TOOLS_SOURCE = r"""
+raise SystemExit("This file must not run.")
+TOOLS_TEMPLATE = "It's <{dsml_token}x> {thinking_end_token} %} {{ 1 }}\n{tool_schemas}\nEnd.\n"
+"""
+
+
+def with_encoder(folder, source):
+    (folder / ENCODER_FILE).parent.mkdir()
+    (folder / ENCODER_FILE).write_text(source, encoding="utf-8")
+    tokenizer = copy.deepcopy(chat_tokenizer("deepseek-v4"))
+    tokenizer.chat_template = deepseek_v4_template(folder)
+    return Prompter(tokenizer)
+
+
+def test_the_wording_for_tools_is_that_of_the_checkpoints_encoder(tmp_path):
+    model = with_encoder(tmp_path, TOOLS_SOURCE)
+    chat = {"tools": [Tool("f"), Tool("g")]}
+
+    section = f'It\'s <{DSML}x> </think> %}} {{{{ 1 }}}}\n{{"name": "f"}}\n{{"name": "g"}}\nEnd.\n'
+    prompt = model.text(Message("system", "S"), Message("user", "Hi"), **chat)
+    assert prompt == f"{BEGIN}S\n\n{section}{USER}Hi{ASSISTANT}<think>"
+    assert model.added(Message("user", DSML), **chat) == [DSML, "</think>", "<think>"]
+
+
+@pytest.mark.parametrize(
+    ("source", "high"),
+    [
+        ('REASONING_EFFORT_MAX = ("Most" "—")', ""),
+        ('REASONING_EFFORT_PROMPTS: dict = {"low": "", "high": "Much", "max": "Most—"}', "Much"),
+    ],
+)
+def test_each_release_has_its_own_reasoning_efforts(tmp_path, source, high):
+    model = with_encoder(tmp_path, TOOLS_SOURCE + source)
+
+    def start(**variables):
+        prompt = model.text(Message("user", "Hi"), template_kwargs=variables)
+        return prompt.removeprefix(BEGIN).partition(USER)[0]
+
+    starts = [start(reasoning_effort=effort) for effort in ("medium", "high", "xhigh", "max")]
+    assert starts == ["", high, "Most—", "Most—"]
+    assert start() == start(reasoning_effort="max", thinking=False) == ""
+
+
+@pytest.mark.parametrize(
+    "source", ["(", "", "TOOLS_TEMPLATE = f()", TOOLS_SOURCE + "REASONING_EFFORT_MAX = 1"]
+)
+def test_an_encoder_without_such_prompts_is_refused(tmp_path, source):
+    with pytest.raises(SetupError, match=r"encoding_dsv4\.py.*--chat-template"):
+        with_encoder(tmp_path, source)

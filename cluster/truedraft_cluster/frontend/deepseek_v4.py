@@ -1,0 +1,90 @@
+"""Makes a chat template for DeepSeek-V4, whose checkpoints have a Python encoder instead.
+
+Releases differ in the wording of their prompts, so that is read from the encoder's constants.
+The encoder is never run.
+"""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+from truedraft_cluster.structured.syntax import DSML, THINK_END, THINK_START
+from truedraft_workers.utils.startup import SetupError
+
+ENCODER_FILE = "encoding/encoding_dsv4.py"
+_TURNS = Path(__file__).parent / "templates" / "deepseek_v4.jinja"
+_CONSTANTS = ("TOOLS_TEMPLATE", "REASONING_EFFORT_MAX", "REASONING_EFFORT_PROMPTS")
+_SCHEMAS = "{tool_schemas}"
+_FIELDS = {
+    "{dsml_token}": DSML,
+    "{thinking_start_token}": THINK_START,
+    "{thinking_end_token}": THINK_END,
+}
+_OUR_TOOLS = """## Tools
+
+The tools listed below are yours to use. To call one or more of them, write a block of this form:
+
+<{dsml_token}tool_calls>
+<{dsml_token}invoke name="$TOOL_NAME">
+<{dsml_token}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE\
+</{dsml_token}parameter>
+...
+</{dsml_token}invoke>
+...
+</{dsml_token}tool_calls>
+
+Write a string without quotes, under `string="true"`. Write any other value as JSON, under \
+`string="false"`.
+
+If your turn opens with <think>, finish all your reasoning and write </think> first. Calls and the \
+answer come only after </think>.
+
+### Available Tool Schemas
+
+{tool_schemas}
+
+Call only these tools, by their exact names, with arguments that fit their schemas.
+"""
+
+
+def deepseek_v4_template(folder: Path | None = None) -> str:
+    """Without an encoder in the folder, the wording is ours. Raises `SetupError`."""
+    tools, efforts = _OUR_TOOLS, dict[str, str]()
+    if folder and (folder / ENCODER_FILE).is_file():
+        tools, efforts = _read_wording(folder / ENCODER_FILE)
+    for field, text in _FIELDS.items():
+        tools = tools.replace(field, text)
+    head, _, tail = tools.partition(_SCHEMAS)
+    if "max" in efforts:
+        efforts = {"xhigh": efforts["max"]} | efforts
+    variables = {
+        "tools_head": ascii(head),
+        "tools_tail": ascii(tail),
+        "effort_prompt": f"{efforts!a}.get(reasoning_effort, '')" if efforts else "''",
+    }
+    settings = "".join(f"{{%- set {name} = {value} -%}}\n" for name, value in variables.items())
+    return settings + _TURNS.read_text(encoding="utf-8")
+
+
+def _read_wording(path: Path) -> tuple[str, dict[str, str]]:
+    """The section on tools, and what each reasoning effort puts before the conversation."""
+    advice = "remove it, or start the server with --chat-template"
+    found: dict[str, Any] = {}
+    try:
+        for statement in ast.parse(path.read_bytes()).body:
+            match statement:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                    if name in _CONSTANTS and value:
+                        found[name] = ast.literal_eval(value)
+    except (OSError, SyntaxError, ValueError, TypeError, RecursionError) as error:
+        raise SetupError(f"cannot read the prompts in {path}: {error}; {advice}") from None
+    tools, strongest, efforts = map(found.get, _CONSTANTS)
+    efforts = efforts or ({"max": strongest} if strongest else {})
+    if not (
+        isinstance(tools, str)
+        and _SCHEMAS in tools
+        and isinstance(efforts, dict)
+        and all(isinstance(text, str) for text in (*efforts, *efforts.values()))
+    ):
+        raise SetupError(f"{path} does not have the prompts of DeepSeek-V4's encoder: {advice}")
+    return tools, efforts
