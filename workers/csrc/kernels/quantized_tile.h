@@ -58,8 +58,9 @@ struct DotTile {
   // `x` is [blocks][stride]. The blocks, coded or unpacked, are at most `kGroupBlocks`. GCC
   // spills more if tiles of several heights share a function.
   template <class Blocks>
-  static __attribute__((noinline)) void multiply(const QuantizedBlock* x, int stride, Blocks block_at, int blocks,
-                               float* sums, Lookahead& lookahead) {
+  static __attribute__((noinline)) void multiply(const QuantizedBlock* x, int stride,
+                                                 Blocks block_at, int blocks, float* sums,
+                                                 Lookahead& lookahead) {
     Lookahead ahead = lookahead;
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanelColumns; column += V * kLanes) {
       if constexpr (K.by_group) {
@@ -158,8 +159,8 @@ struct DotTile {
 
 // Divides the rows evenly among tiles of at most `Height`.
 template <DotKind K, int Height, class Blocks>
-void multiply_rows(const QuantizedBlock* x, int rows, Blocks from,
-                                             int blocks, float* sums, Lookahead& ahead) {
+void multiply_rows(const QuantizedBlock* x, int rows, Blocks from, int blocks, float* sums,
+                   Lookahead& ahead) {
   const int tiles = ceil_div(rows, Height), least = rows / tiles, taller = rows % tiles;
   for (int first = 0; first < blocks; first += kGroupBlocks, x += kGroupBlocks * rows) {
     const int count = min(kGroupBlocks, blocks - first);

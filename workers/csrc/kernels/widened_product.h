@@ -45,9 +45,10 @@ class WidenedProduct : public IntegerActivations {
         }
       }
       for (int row = 0; row < rows; row += kDotRows) {
-        with_constant<kDotRows>(min(rows - row, kDotRows), [&](auto r) __attribute__((always_inline)) {
-          add_rows<r.value>(x + row, block, pairs, sums + row * kPanelColumns);
-        });
+        with_constant<kDotRows>(
+            min(rows - row, kDotRows), [&](auto r) __attribute__((always_inline)) {
+              add_rows<r.value>(x + row, block, pairs, sums + row * kPanelColumns);
+            });
       }
     }
   }
