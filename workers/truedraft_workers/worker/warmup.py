@@ -30,6 +30,8 @@ from truedraft_workers.quantization.packed import PackedMatrix
 from truedraft_workers.spec_decode.drafter import Drafter
 
 ROWS = (1, 4, 6, 8, 12, 16, 32)
+_SHORT_PASSES = 4
+"""These run twice. The longer ones would delay the start, and a stall spoils them less."""
 _LONG_CONTEXT = 4096
 _LONG_CONTEXT_ROWS = 12
 _ROUGH_ROWS = (1, _LONG_CONTEXT_ROWS, 24)
@@ -165,7 +167,7 @@ def measure_costs(
 
     Every rank runs the same passes, however long they take, because each pass has gathers.
     """
-    costs = _target_costs(target, weight_bytes, limits, ROWS, repeated=len(ROWS) + 1)
+    costs = _target_costs(target, weight_bytes, limits, ROWS, repeated=_SHORT_PASSES)
     if drafter is None:
         return costs
     passes = [partial(drafter.run_dummy_pass, rows) for rows in ROWS]
