@@ -144,6 +144,14 @@ def test_the_drafter_is_not_asked_what_lookup_already_knows():
     assert draft_paths(search) == [["a", "ab", "abc", "abcd"]]
 
 
+@pytest.mark.parametrize(("row_cost", "asks"), [(0.001, False), (0.2, True)])
+def test_the_drafter_gives_a_second_opinion_on_a_guess_if_rows_are_dear(row_cost, asks):
+    """The guess is a stop id, so that there is nothing past it to gain."""
+    search = AdaptiveSearch([step(stop_ids={ord("a")})], cost_model(row_cost, 0.3))
+    search.trees[0].root.child(ord("a")).acceptance_rate = 0.7
+    assert bool(ask(search, always(SURE))) == asks
+
+
 def test_nothing_is_drafted_at_or_past_a_stop_id():
     stop_ids = frozenset({ord("c")})
     search = AdaptiveSearch([step(history=REPEATING, stop_ids=stop_ids)], cost_model(0.001))

@@ -5,6 +5,7 @@ and time costs the tokens that it would yield at the cost model's `tokens_per_se
 """
 
 import heapq
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ _MIN_VALUE = 0.02
 _GIVE_UP_LOSS = 0.5
 """The cost of rows rises unevenly, so the ranking goes on until it is this far below its best."""
 _ROWS_AHEAD = 3
+_SECOND_OPINION = 12
+"""A pass also tells whether a guess deserves its row. That matters more as rows cost more."""
 _MAX_SAVING = 0.5
 """The fraction of an answer's time that a good drafter saves."""
 _SHARPNESS = 1.5
@@ -73,7 +76,7 @@ class AdaptiveSearch(Search):
         for value, tree, node in roots + ranking:
             if node.choices is None and not tree.waits and room[tree] > 0:
                 room[tree] -= node is not tree.root
-                gain = self._gain(value, row_cost) * _chance_uncovered(node)
+                gain = self._gain(value, row_cost) * _doubt(node, row_cost)
                 expansions.append(_Expansion(gain, 1, tree, node))
         wanted: dict[Tree, list[Node]] = {}
         for expansion in self._worth_expanding(expansions if chains else _first_steps(expansions)):
@@ -87,9 +90,7 @@ class AdaptiveSearch(Search):
             size, cost = min(tree.step.width, longest), row_cost + self._attention_cost(tree)
             chances = (self._rates[FIRST_CHOICE] ** depth for depth in range(size))
             gain = sum(max(0, self._gain(chance, cost)) for chance in chances)
-            expansions.append(
-                _Expansion(gain * _chance_uncovered(tree.root), size + 1, tree, tree.root)
-            )
+            expansions.append(_Expansion(gain * _doubt(tree.root), size + 1, tree, tree.root))
         expansions.sort(key=lambda expansion: -expansion.gain)
         return {each.tree: each.rows - 1 for each in self._worth_expanding(expansions)}
 
@@ -254,9 +255,10 @@ def _first_steps(expansions: list[_Expansion]) -> list[_Expansion]:
     return list(best.values())
 
 
-def _chance_uncovered(node: Node) -> float:
-    """The chance that the next token is not yet among the node's children."""
-    return 1 - sum(child.acceptance_rate for child in node.children.values())
+def _doubt(node: Node, row_cost: float = 0.0) -> float:
+    """The chance that the next token is not yet among the node's children, or more if rows cost."""
+    covered = sum(child.acceptance_rate for child in node.children.values())
+    return 1 - math.pow(covered, 1 + _SECOND_OPINION * max(0.0, row_cost))
 
 
 def _sharpened(choices: Sequence[Pick]) -> dict[int, float]:
