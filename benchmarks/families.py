@@ -70,6 +70,17 @@ SHAPES = {
             "residual_multiplier": 0.22,
         }
     ),
+    "Mistral-7B": Shape({"model_type": "mistral", "num_hidden_layers": 4}),
+    "Phi-3-mini": Shape({"model_type": "phi3", "num_hidden_layers": 4}),
+    "GLM-4-9B": Shape({"model_type": "glm4", "num_hidden_layers": 4}),
+    "GLM-4.5-Air": Shape(
+        {
+            "model_type": "glm4_moe",
+            "head_dim": 128,
+            "num_hidden_layers": 2,
+            "first_k_dense_replace": 0,
+        }
+    ),
     "dots3note-FP8": Shape(
         {
             "model_type": "dots3_note",

@@ -16,10 +16,16 @@ _STORED = {
     "qwen3_5 mtp": Mtp,
     "qwen3_5_moe mtp": Mtp,
     "dots3_note mtp": Mtp,
+    "glm4_moe mtp": Mtp,
     "deepseek_v4 mtp": V4Mtp,
     "deepseek_v4 dspark": V4DSpark,
 }
-CHAIN_PAIRS = ("qwen3_moe eagle3", *(name for name in _STORED if name.endswith("mtp")))
+PLAIN_PAIRS = ("glm4_moe mtp",)
+"""They add no kind of cache or of drafter to the others."""
+CHAIN_PAIRS = (
+    "qwen3_moe eagle3",
+    *(name for name in _STORED if name.endswith("mtp") and name not in PLAIN_PAIRS),
+)
 BLOCK_PAIRS = (
     "qwen3_moe dflash",
     "qwen3_5 dflash",

@@ -51,10 +51,12 @@ OVERRIDES = {
         "first_k_dense_replace": 1,
     },
     "deepseek_v4": {"compress_rate_hca": 128},
+    "mistral": {"sliding_window": None},
 }
 IMPLIED = {
     "muse_glimmer": "layer_types final_logit_softcapping output_multiplier qk_scale_factor",
     "dots3_note": "norm_topk_prob",
+    "glm4_moe": "norm_topk_prob n_shared_experts first_k_dense_replace",
     "deepseek_v4": "n_shared_experts routed_scaling_factor norm_topk_prob compress_rope_theta "
     "hc_mult hc_sinkhorn_iters hc_eps scoring_func",
 }
@@ -184,7 +186,7 @@ def test_deepseek_v4_gives_the_bits_of_its_source(llama_cpp, tmp_path):
     assert torch.equal(logits_of(opened(file), 3, LONG), logits_of(opened(folder), 1, LONG))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "dots3_note"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "dots3_note", "glm4_moe"])
 def test_an_mtp_head_gives_its_bits_in_the_model_s_file_and_in_its_own(llama_cpp, tmp_path, family):
     folder = save_source(tmp_path / "source", family, Mtp)
     source = opened(folder)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.families.pairs import BLOCK_PAIRS, CHAIN_PAIRS, PAIRS
+from tests.families.pairs import BLOCK_PAIRS, CHAIN_PAIRS, PAIRS, PLAIN_PAIRS
 from tests.families.replicas import answers, replica
 from tests.support import block_rows
 from tests.support.coordinator import make_request, metric, run_requests
@@ -23,7 +23,7 @@ CACHED_PAIRS = ("qwen3_5_moe mtp", "qwen3_5 dflash", "dots3_note mtp", "deepseek
 
 
 @pytest.mark.parametrize("tp", RANKS)
-@pytest.mark.parametrize("name", CHAIN_PAIRS)
+@pytest.mark.parametrize("name", [*CHAIN_PAIRS, *PLAIN_PAIRS])
 def test_a_chain_s_logits_match_over_rounds_with_rejections(pair_of, name, tp):
     pair = pair_of(name)
     with LocalRanks(pair.target, pair.draft, LIMITS, tp, dtype="float32") as ranks:

@@ -84,7 +84,10 @@ DEALT = {
     "cell",
     [
         *grid({"family": CACHE_FAMILIES, "form": FORMATS, "tp": [1, 2, 3]}, DEALT),
-        *grid({"family": PLAIN_FAMILIES, "tp": [2, 3]}, DEALT | {"form": FORMATS}),
+        *(
+            pytest.param(*cell.values, id=cell.id, marks=pytest.mark.full)
+            for cell in grid({"family": PLAIN_FAMILIES}, DEALT | {"form": FORMATS, "tp": [2, 3]})
+        ),
     ],
 )
 def test_the_grid(folder_of, plain, cell):

@@ -26,7 +26,10 @@ LONG = Job(random_prompt(250, 0), 20)
 SHORT = Job(random_prompt(1, 1), 40)
 
 
-@pytest.fixture(params=sampled(STACKED_FAMILIES, *set(CACHE_FAMILIES) - {"qwen3_5"}))
+USUAL = set(CACHE_FAMILIES) - {"qwen3_5"}
+
+
+@pytest.fixture(params=sampled(STACKED_FAMILIES, *USUAL))
 def family(request):
     return request.param
 
@@ -40,13 +43,14 @@ def error(folder, model, job=LONG, tp=1, **spec):
 
 
 @pytest.mark.parametrize("job", [LONG, SHORT], ids=["long", "from one token"])
+@pytest.mark.parametrize("family", sampled(CACHE_FAMILIES, *USUAL))
 def test_published_checkpoints_match_in_float32(published, family, job):
     assert error(published(family), shared_model(family), job) < 2e-5
 
 
 @pytest.mark.parametrize("family", PLAIN_FAMILIES)
-def test_plain_families_match_on_three_ranks(published, family):
-    assert error(published(family), shared_model(family), tp=3) < 2e-5
+def test_plain_families_match_even_where_a_rank_has_no_head(published, family):
+    assert error(published(family), shared_model(family), Job(LONG.prompt[:90], 4), tp=5) < 2e-5
 
 
 def test_transformers_reads_the_published_names_as_we_do(published, family):
@@ -72,6 +76,16 @@ def test_fp8_and_mxfp4_match_the_weights_that_they_stand_for(family, tmp_path, t
     assert error(tmp_path, model, Job(LONG.prompt[:90], 4), tp) < 2e-5
 
 
+PLAIN_OPTIONS = [
+    ("smollm3", {"no_rope_layers": None, "rope_parameters": YARN, "mlp_bias": True}),
+    ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    ("mistral3", {"model_type": "mistral", "sliding_window": 30, "rope_parameters": YARN}),
+    ("phi3", {"rope_scaling": longrope(9, 3) | {"rope_type": "su"}, "sliding_window": 262144}),
+    ("glm4", {"attention_bias": False, "rope_scaling": YARN}),
+    ("glm4_moe", {"use_qk_norm": False, "n_shared_experts": 2, "first_k_dense_replace": 2}),
+]
+
+
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
@@ -84,8 +98,7 @@ def test_fp8_and_mxfp4_match_the_weights_that_they_stand_for(family, tmp_path, t
             {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 4, "attention_bias": True},
         ),
         ("muse_glimmer", {"layer_rope_theta": [0, 10000.0, 10000.0, 0], "qk_scale_factor": 2.0}),
-        ("smollm3", {"no_rope_layers": None, "rope_parameters": YARN, "mlp_bias": True}),
-        ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        *(pytest.param(*each, marks=pytest.mark.full) for each in PLAIN_OPTIONS),
         ("dots3_note", {"use_dsa": False, "norm_topk_prob": False, "n_shared_experts": 2}),
         ("deepseek_v4", {"compress_rate_hca": 128, "scoring_func": "sigmoid", "hc_mult": 2}),
         (
@@ -139,11 +152,13 @@ def test_sliding_windows_are_followed(name, layers, tmp_path):
     assert error(folder, model, tp=2) < 2e-5
 
 
-def test_a_llama_with_layer_types_slides_as_ministral_does(tmp_path):
+@pytest.mark.parametrize("name", ["Llama", "Mistral", "Ministral"])
+def test_layer_types_choose_the_layers_that_slide_as_in_ministral(name, tmp_path):
     kinds = ["full_attention", "sliding_attention"] * 2
     folder = save_tiny(tmp_path, layer_types=kinds, sliding_window=30)
     model = MinistralForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assert error(folder, model) < 2e-5
+    edit_json(folder / "config.json", model_type=name.lower(), architectures=[f"{name}ForCausalLM"])
+    assert error(folder, model, SHORT) < 2e-5
 
 
 COARSER = {"bf16": {}, "int8 kv": {"kv_dtype": "int8"}, "int8": {"quantize": "int8"}}

@@ -16,6 +16,8 @@ CASES = [
     for family in CACHE_FAMILIES
     for kind in ("awq 32", "gptq act-order", "w4a16 asymmetric", "fp8")
 ]
+# Its fused matrices are cut by output.
+CASES += ["phi3, awq 32", "phi3, gptq act-order"]
 
 
 def logits_of(folder, tp=1, **spec):

@@ -38,6 +38,9 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
         ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "2 entries, for 4 layers"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "mistral4 text model"),
+        ("phi3", {"partial_rotary_factor": 1.0}, "long_factor has 9 entries, for 12"),
+        ("glm4_moe", {"topk_group": 1}, "topk_group"),
         ("dots3_note", {"attention_bias": True}, "attention_bias"),
         ("dots3_note", {"topk_group": 1}, "topk_group"),
         ("deepseek_v4", {"compress_ratios": [0, 8, 4, 4]}, "compress_ratios"),
@@ -51,6 +54,17 @@ def test_options_that_would_change_the_mathematics(family, changes, cause):
         parse_config(
             Fields("config.json", {"model_type": family, **settings_of(family), **changes})
         )
+
+
+def test_ministral_3_s_context_ends_where_its_queries_would_grow():
+    config, _ = parse_config(Fields("config.json", {"model_type": "ministral3"}))
+    assert config.max_position_embeddings == 16384
+
+
+def test_mistral_3_s_null_window_is_none():
+    text = {"model_type": "mistral", "sliding_window": None}
+    config, _ = parse_config(Fields("config.json", {"model_type": "mistral3", "text_config": text}))
+    assert config.stack.reach is None
 
 
 @pytest.fixture(scope="module")

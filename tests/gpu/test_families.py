@@ -6,7 +6,7 @@ from tests.gpu import model_work as work
 from tests.support.coordinator import make_request
 from tests.support.decoding import random_prompt
 from tests.support.published import save_published
-from tests.support.tiny_families import STACKED_FAMILIES, shared_model
+from tests.support.tiny_families import CACHE_FAMILIES, shared_model
 
 pairs = pytest.importorskip("tests.families.pairs", reason="it needs the drafters' own packages")
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
@@ -21,9 +21,12 @@ def family(request, tmp_path_factory):
     return str(pair.target.folder), {"draft": pair.flag, "width": 3}
 
 
-@pytest.mark.parametrize("name", STACKED_FAMILIES)
+@pytest.mark.parametrize("name", [*CACHE_FAMILIES, "granitemoe", "phi3", "glm4"])
 def test_a_prompt_has_the_cpu_s_logits(device, name, tmp_path):
-    """A family that has no drafter of its own is checked only here."""
+    """A family that has no drafter of its own is checked only here.
+
+    The other plain families use the ops as these do.
+    """
     target = str(save_published(tmp_path, name, shared_model(name)))
     request = make_request("short", random_prompt(5, 0), 1)
     (ours,), (theirs,) = (

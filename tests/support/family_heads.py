@@ -25,6 +25,7 @@ _DOTS = {
     "body.embed_tokens.": "model.mtp.embed_tokens.",
     **{f"{name}.": f"model.layers.4.{name}." for name in ("enorm", "hnorm", "eh_proj")},
 }
+_GLM = _DOTS | {"body.embed_tokens.": "model.layers.4.embed_tokens."}
 _V4_STAGE = {"num_hash_layers": 0, "compress_ratios": [0, 0, 0]}
 
 
@@ -47,20 +48,21 @@ class _Stored(nn.Module):
 
 
 class Mtp(_Stored):
-    """Of Qwen3.5, or of dots3note, whose head has an embedding of its own and a window."""
+    """Of Qwen3.5, or of GLM or dots3note, whose heads have an embedding of their own."""
 
     def __init__(self, family, target, **overrides):
         super().__init__()
-        dots = family == "dots3_note"
-        kinds = ["sliding_attention" if dots else "full_attention"]
-        self.body = text_model(
-            family_model(family, num_hidden_layers=1, layer_types=kinds, **overrides)
-        )
+        self.names, layer, self.config = {
+            "dots3_note": (_DOTS, {"layer_types": ["sliding_attention"]}, {}),
+            "glm4_moe": (_GLM, {"first_k_dense_replace": 0}, {"num_nextn_predict_layers": 1}),
+        }.get(family, (_QWEN, {"layer_types": ["full_attention"]}, {}))
+        self.body = text_model(family_model(family, num_hidden_layers=1, **overrides | layer))
         self.enorm, self.hnorm = self._norm(), self._norm()
         self.eh_proj = nn.Linear(2 * _HIDDEN, _HIDDEN, bias=False)
         randomised(self, 1)
-        self.names, self.config = _DOTS if dots else _QWEN, {}
-        self._embed = (self.body if dots else text_model(target)).embed_tokens.forward
+        self._embed = (
+            text_model(target) if self.names is _QWEN else self.body
+        ).embed_tokens.forward
         self._head = target.lm_head.forward
 
     def states_of(self, hidden_states):

@@ -107,8 +107,15 @@ def save_golden(folder, case):
             tensors |= coded or {name: _weights(name, shape).bfloat16()}
         else:
             tensors[name] = _weights(name, shape).to(dtype)
+    if settings["model_type"] == "glm4":
+        tensors = {_glm4_name(name): each for name, each in tensors.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return open_checkpoint(str(folder))
+
+
+def _glm4_name(name):
+    name = name.replace("post_attention", "post_self_attn").replace("post_feedforward", "post_mlp")
+    return name.replace("pre_feedforward", "post_attention")
 
 
 def _numbers(name, shape):

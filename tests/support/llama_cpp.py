@@ -59,10 +59,11 @@ def _serve():
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     logging.disable(logging.WARNING)
-    # It knows tokenizers by a hash of their output, and expects dots3note's to have certain tokens.
+    # It knows tokenizers by a hash of their output, and expects some to have certain tokens.
     AutoTokenizer.from_pretrained = PreTrainedTokenizerFast.from_pretrained
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-    get_model_class("Dots3NoteForCausalLM").set_vocab = TextModel.set_vocab
+    for name in ("Dots3Note", "Phi3", "Glm4", "Glm4Moe"):
+        get_model_class(f"{name}ForCausalLM").set_vocab = TextModel.set_vocab
     for line in sys.stdin:
         if os.fork() == 0:
             sys.argv[1:], error = json.loads(line), None

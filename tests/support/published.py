@@ -47,9 +47,15 @@ _GRANITE_MOE_NAMES = {
     "experts.down_proj": "output_linear.weight",
     "router.": "router.layer.",
 }
-_NAMES = {"deepseek_v4": _V4_NAMES, "granitemoe": _GRANITE_MOE_NAMES}
+_MISTRAL_3_NAMES = {
+    "model.vision": "vision",
+    "model.multi": "multi",
+    "model.language_model.": "language_model.model.",
+    "lm_head.": "language_model.lm_head.",
+}
+_NAMES = {"mistral3": _MISTRAL_3_NAMES, "deepseek_v4": _V4_NAMES, "granitemoe": _GRANITE_MOE_NAMES}
 _NEVER_CODED = re.compile(
-    r"embed|head|vis|\.gate\.|_gate\.|hc_|conv|in_proj_[ab]|weights_proj|compressor|router"
+    r"embed|head|vis|modal|\.gate\.|_gate\.|hc_|conv|in_proj_[ab]|weights_proj|compressor|router"
 )
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.tiny import EOS_ID
+from tests.support.tiny import EOS_ID, YARN, longrope
 
 # Three and five panels of 32 columns, so that shards come out uneven, or empty.
 BASE = {
@@ -53,6 +53,25 @@ _PLAIN = {
     "granite": _GRANITE,
     "granitemoe": _GRANITE
     | {"intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 3},
+    "mistral": {"sliding_window": 24},
+    "mistral3": {
+        "model_type": "ministral3",
+        "rope_parameters": YARN
+        | {"original_max_position_embeddings": 1024, "factor": 2.0, "llama_4_scaling_beta": 0.1}
+        | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "phi3": {
+        "head_dim": 24,
+        "sliding_window": 50,
+        "partial_rotary_factor": 0.75,
+        # transformers has the long factors only past this length, and we have them throughout.
+        "original_max_position_embeddings": 3,
+        "rope_scaling": longrope(9, 3),
+    },
+    "glm4": {"rms_norm_eps": 1e-5},
+    "glm4_moe": _EXPERTS
+    | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+    | {"attention_bias": True, "use_qk_norm": True, "num_nextn_predict_layers": 0},
 }
 SETTINGS = {
     "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]},
@@ -125,7 +144,7 @@ def settings_of(family, **overrides):
 
 
 def family_model(family, *, seed=0, **overrides):
-    """In fp32, with weights that bf16 holds exactly. Glimmer and Qwen3.5 have a vision tower."""
+    """In fp32, with weights that bf16 holds exactly. Some have a vision tower."""
     settings = settings_of(family, **overrides)
     if family == "muse_glimmer":
         vision = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}
@@ -146,6 +165,14 @@ def family_model(family, *, seed=0, **overrides):
         }
         config = AutoConfig.for_model(family, text_config=settings, vision_config=vision)
         model = transformers.AutoModelForImageTextToText.from_config(config)
+    elif family == "mistral3":
+        vision = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+        config = transformers.Mistral3Config(
+            text_config=settings,
+            vision_config=vision | {"model_type": "pixtral"},
+            tie_word_embeddings=False,
+        )
+        model = transformers.Mistral3ForConditionalGeneration(config)
     elif family == "dots3_note":
         model = transformers.Dots3NoteForCausalLM(
             AutoConfig.for_model("dots3_note_text", **settings)

@@ -228,7 +228,7 @@ def test_only_the_chosen_files_are_downloaded_and_only_once(hub, published, name
 
 
 def test_a_config_without_weights_is_passed_over(hub, published):
-    (published / "config.json").write_text('{"model_type": "mistral"}')
+    (published / "config.json").write_text('{"model_type": "mixtral"}')
     assert files_of(open_checkpoint(REPO)) == ["a-Q4_K_M.gguf"]
 
 

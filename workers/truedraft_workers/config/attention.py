@@ -98,6 +98,10 @@ class AttentionConfig:
     """What gives the sigmoid gate on the heads' outputs. In `q_proj` it follows each query."""
     score_scale: float | None = None
     """Multiplies the scores in place of 1 / sqrt(head_dim)."""
+    fused: bool = False
+    """`qkv_proj` has the rows of `q_proj`, `k_proj` and `v_proj`, one after another."""
+    interleaved: bool = False
+    """Rope pairs neighbouring columns, and not the two halves. It must have no `qk_norm`."""
 
     @property
     def group(self) -> int:
@@ -109,12 +113,11 @@ class AttentionConfig:
 
     def shapes(self, hidden: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        shapes = {
-            **linear("q_proj", queries * (1 + (self.gate == "in_q_proj")), hidden, self.qkv_bias),
-            **linear("k_proj", keys, hidden, self.qkv_bias),
-            **linear("v_proj", keys, hidden, self.qkv_bias),
-            **linear("o_proj", hidden, queries, self.o_bias),
-        }
+        outputs = {"q": queries * (1 + (self.gate == "in_q_proj")), "k": keys, "v": keys}
+        shapes: Shapes = {}
+        for kind, size in ({"qkv": sum(outputs.values())} if self.fused else outputs).items():
+            shapes |= linear(f"{kind}_proj", size, hidden, self.qkv_bias)
+        shapes |= linear("o_proj", hidden, queries, self.o_bias)
         if self.qk_norm == "weighted":
             shapes |= norms(self.head_dim, "q_norm", "k_norm")
         if self.gate == "gate_proj":

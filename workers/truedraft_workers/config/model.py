@@ -40,17 +40,19 @@ class MlpConfig:
     bias: bool = False
     limit: float = math.inf
     """Clamps the gate projection from above, and the up projection on both sides."""
+    fused: bool = False
+    """`gate_up_proj` has the rows of `gate_proj`, then those of `up_proj`."""
 
     @property
     def row_floats(self) -> int:
         return 2 * self.size
 
     def shapes(self, hidden: int, vocab_size: int = 0) -> Shapes:
-        return {
-            **linear("gate_proj", self.size, hidden, self.bias),
-            **linear("up_proj", self.size, hidden, self.bias),
-            **linear("down_proj", hidden, self.size, self.bias),
-        }
+        down = linear("down_proj", hidden, self.size, self.bias)
+        if self.fused:
+            return linear("gate_up_proj", 2 * self.size, hidden, self.bias) | down
+        gate = linear("gate_proj", self.size, hidden, self.bias)
+        return gate | linear("up_proj", self.size, hidden, self.bias) | down
 
 
 @dataclass(frozen=True)

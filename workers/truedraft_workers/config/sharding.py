@@ -25,6 +25,10 @@ def heads_read_by(heads: range, group: int) -> range:
     return range(heads[0] // group, heads[-1] // group + 1) if heads else range(0)
 
 
+def shifted(indices: range, by: int) -> range:
+    return range(indices.start + by, indices.stop + by)
+
+
 def columns_of(heads: range, size: int) -> range:
     return range(heads.start * size, heads.stop * size)
 

@@ -16,7 +16,13 @@ from truedraft_workers.config.attention import (
     Rotary,
     YarnScaling,
 )
-from truedraft_workers.config.sharding import columns_of, heads_read_by, side_by_side, split
+from truedraft_workers.config.sharding import (
+    columns_of,
+    heads_read_by,
+    shifted,
+    side_by_side,
+    split,
+)
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.kv_cache import LayerState
 from truedraft_workers.layers.linear import Linear, LocalLinear, take_columns
@@ -41,9 +47,7 @@ class Attention:
         self._shards = [columns_of(each, size) for each in head_shards]
         q = columns_of(heads, 2 * size if config.gate == "in_q_proj" else size)
         kv = columns_of(heads_read_by(heads, config.group), size)
-        self.qkv_proj = reader.matrix(
-            [(f"{name}.q_proj", q), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
-        )
+        self.qkv_proj = reader.matrix(_projections(name, config, q, kv))
         self._q, self._k, self._v = side_by_side(len(q), len(kv), len(kv))
         self._norms = _head_norms(reader, name, config)
         self.gate_proj = (
@@ -78,6 +82,10 @@ class Attention:
     def _cache(self, ops: Ops, q: Rows, qkv: Rows, batch: Batch, state: LayerState) -> None:
         k, v = qkv.columns(self._k), qkv.columns(self._v)
         angles = angles_of(ops, batch, self._rotary, scale=self._angle_scale)
+        if self.config.interleaved:
+            for each in (q, k):
+                ops.rotate_pairs(each, self.config.head_dim, 0, angles)
+            angles = angles.columns(range(0))
         ops.rope_and_cache(q, k, v, self._norms, angles, batch.layout, state.kv["kv"])
 
     def _queries_and_gates(self, ops: Ops, x: Rows, q: Rows) -> tuple[Rows, Rows | None]:
@@ -87,6 +95,17 @@ class Attention:
         halves = [range(start, start + size) for start in range(0, q.width, size)]
         queries = take_columns(ops, q, halves[::2], "queries")
         return queries, take_columns(ops, q, halves[1::2], "gates")
+
+
+def _projections(
+    name: str, config: AttentionConfig, q: range, kv: range
+) -> list[tuple[str, range]]:
+    """Where the checkpoint has these rows of the queries, of the keys and of the values."""
+    if not config.fused:
+        return [(f"{name}.q_proj", q), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
+    keys = shifted(kv, config.heads * config.head_dim)
+    values = shifted(keys, config.kv_heads * config.head_dim)
+    return [(f"{name}.qkv_proj", rows) for rows in (q, keys, values)]
 
 
 def _head_norms(reader: ShardReader, name: str, config: AttentionConfig) -> HeadNorms | None:

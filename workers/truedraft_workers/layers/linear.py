@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 
 from truedraft_workers.config.drafter import OwnVocabulary
-from truedraft_workers.config.sharding import split, split_columns
+from truedraft_workers.config.sharding import shifted, split, split_columns
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Count, Epilogue, Rows
@@ -20,12 +20,14 @@ from truedraft_workers.ops.operands import Count, Epilogue, Rows
 class Linear:
     _precise = False
 
-    def __init__(self, reader: ShardReader, *names: str) -> None:
-        """Two names are a gate and an up projection, for the `swiglu` epilogue."""
-        self.width = reader.outputs_of(names[0])
+    def __init__(self, reader: ShardReader, *names: str, fused: bool = False) -> None:
+        """Two names, or a `fused` one's halves, are the gate and up projection of `swiglu`."""
+        self.width = reader.outputs_of(names[0]) // (1 + fused)
         self.shards = split_columns(self.width, reader.ranks)
         self.own = self.shards[reader.index]
         parts = [(name, self.own) for name in names]
+        if fused:
+            parts.append((names[0], shifted(self.own, self.width)))
         self.weight = reader.matrix(parts, alternate=True, precise=self._precise)
 
     def forward(

@@ -15,7 +15,9 @@ from truedraft_workers.utils.startup import SetupError
 class SwiGluMlp:
     def __init__(self, reader: ShardReader, name: str, config: MlpConfig) -> None:
         self._limit = config.limit
-        self.gate_up_proj = Linear(reader, f"{name}.gate_proj", f"{name}.up_proj")
+        kinds = ("gate_up",) if config.fused else ("gate", "up")
+        names = (f"{name}.{kind}_proj" for kind in kinds)
+        self.gate_up_proj = Linear(reader, *names, fused=config.fused)
         self.down_proj = Linear(reader, f"{name}.down_proj")
 
     def forward(self, ops: Ops, batch: Batch, x: Rows, out: Rows, epilogue: Placement) -> None:

@@ -211,6 +211,7 @@ def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
     if drafter:
         return _drafter(name, source.folder, config, drafter, tensors, mask_file)
     generation = generation or _fetch_text_files(source, fields, config)
+    tensors = rename_model_tensors(tensors, FAMILIES[config.model_type])
     return _model(Checkpoint(name, source.folder, config, tensors, 0, generation), fields)
 
 
@@ -243,9 +244,8 @@ def _drafter(
 
 
 def _model(stored: Checkpoint, fields: Fields) -> Checkpoint:
-    """Renames and checks the tensors, and splits off any MTP head."""
-    tensors = rename_model_tensors(stored.tensors, FAMILIES[stored.config.model_type])
-    config, tensors = _without_copied_head(stored.config, join_scales(tensors, fields))
+    """Checks the tensors, which go by our names, and splits off any MTP head."""
+    config, tensors = _without_copied_head(stored.config, join_scales(stored.tensors, fields))
     model = split_off_mtp(replace(stored, config=config, tensors=tensors), fields)
     shapes = model_shapes(config)
     tensors = without_zero_biases(model.tensors, shapes)

@@ -149,8 +149,10 @@ def parse_attention(config: Fields, *, partial_rope: bool = False) -> AttentionC
 
 
 def parse_window(config: Fields) -> Window:
-    """A `sliding_window` counts the token itself, and null means none."""
-    return Window(config.integer("sliding_window") - 1 if "sliding_window" in config else None)
+    """A `sliding_window` counts the token itself, and null or the whole context means none."""
+    longest = config.integer("max_position_embeddings")
+    size = config.integer("sliding_window", longest)
+    return Window(size - 1 if size < longest else None)
 
 
 def parse_router(config: Fields, count_key: str) -> Router:

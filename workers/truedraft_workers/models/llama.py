@@ -101,6 +101,7 @@ def parse_decoder(config: Fields, model_type: str) -> DecoderConfig:
         rope_scaling=rotary.scaling,
         rotary_dim=rotary.size if rotary.size < head_dim else None,
         tie_word_embeddings=config.flag("tie_word_embeddings"),
+        windows=(),
         **variant.switches(config),
     )
     require_multiple(

@@ -38,6 +38,8 @@ _NAMES = {
     "post_attention_layernorm": "ffn_norm",
     **{f"self_attn.{each}_proj": f"attn_{each}" for each in ("q", "k", "v", "q_a", "q_b")},
     **{f"self_attn.{each}_norm": f"attn_{each}_norm" for each in "qk"},
+    "self_attn.qkv_proj": "attn_qkv",
+    "mlp.gate_up_proj": "ffn_up",
     "self_attn.o_proj": "attn_output",
     **{f"mlp.{each}_proj": f"ffn_{each}" for each in _PROJECTIONS},
     **{f"mlp.experts.{each}_proj": f"ffn_{each}_exps" for each in _PROJECTIONS},
@@ -63,8 +65,11 @@ _FUSED_INTO = {
     part: (whole, parts.index(part)) for whole, parts in _FUSED.items() for part in parts
 }
 _ALWAYS_F32 = re.compile(r"\.(ffn_gate_inp|ffn_gate_inp_shexp|indexer\.proj)\.weight$")
-# Vision and audio towers, the routing of images, and scales for quantizing activations and keys.
-_UNUSED = re.compile(r"^(v|a|mm)\.|\.exp_probs_b_vl\.bias$|\.(input|k|v)_scale$")
+# Vision and audio towers, the routing of images, scales for quantizing activations and keys, and
+# LongRoPE's factors for a short context.
+_UNUSED = re.compile(
+    r"^(v|a|mm)\.|\.exp_probs_b_vl\.bias$|\.(input|k|v)_scale$|^rope_factors_short\."
+)
 _OUR_NAME = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*)")
 _EXPERT = re.compile(r"(?<=^mlp\.experts\.)(\d+)\.")
 _SUFFIX = re.compile(r"(.*?)(\.weight|\.bias|)")
