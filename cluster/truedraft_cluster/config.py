@@ -16,7 +16,17 @@ MTP = "mtp"
 SELF = "self"
 
 ToolFormat = Literal[
-    "llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "granite", "generic", "none"
+    "llama3",
+    "qwen",
+    "qwen-xml",
+    "deepseek-v4",
+    "dots",
+    "muse",
+    "granite",
+    "mistral",
+    "mistral-args",
+    "generic",
+    "none",
 ]
 ReasoningFormat = Literal["think", "muse", "none"]
 

@@ -77,6 +77,14 @@ TEMPLATES = {
     "granite": _TURNS.replace("START", "").replace(
         "CALL", f"<|tool_call|>[{_OBJECT.replace('KEY', 'arguments')}]"
     ),
+    "mistral": _TURNS.replace("START", "").replace(
+        "CALL", f"[TOOL_CALLS][{_OBJECT.replace('KEY', 'arguments')}]"
+    ),
+    "mistral-args": _TURNS.replace("START", "").replace(
+        "CALL",
+        "[TOOL_CALLS]{{ call.function.name }}[CALL_ID]a1[ARGS]"
+        "{{ call.function.arguments | tojson }}",
+    ),
     "none": _TURNS.replace("START", "").replace("CALL", _OBJECT.replace("KEY", "arguments")),
 }
 TEMPLATES["generic"] = TEMPLATES["none"]

@@ -73,6 +73,8 @@ class ServeFlags(FlagGroup):
             "dots",
             "muse",
             "granite",
+            "mistral",
+            "mistral-args",
             "generic",
             "none",
         ],

@@ -68,6 +68,7 @@ _TOOL_FORMATS = {
     "qwen3_coder": "qwen-xml",
     "deepseekv4": "deepseek-v4",
     "dots": "dots",
+    "mistral": "auto",  # SGLang has one name for both of Mistral's formats.
     "muse": "muse",
 }
 _REASONING_FORMATS = {

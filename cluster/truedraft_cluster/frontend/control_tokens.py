@@ -21,7 +21,8 @@ _PIECE_MARK = "\ud801"
 """Comes before text that may begin one, as in `'<|' + role + '|>'`."""
 
 # Models are trained on these even where their template never writes them.
-_KNOWN_MARKERS = (*MARKERS, "<tool_response>", "</tool_response>")
+# Mistral's are special tokens, and would seem to be pieced together by any template that has "[".
+_KNOWN_MARKERS = (*(m for m in MARKERS if m.startswith("<")), "<tool_response>", "</tool_response>")
 _BRACKETED = re.compile(r"\W.*\w.*\W|<\|.*\|>")
 _FORMAT_FIELD = r"%s|\{\w*\}"
 _TRIMMING_TAG = re.compile(r"\{[{%#]-")

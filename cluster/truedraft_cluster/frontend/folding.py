@@ -137,6 +137,9 @@ def with_tools_described(messages: list[Json], tools: list[Json]) -> list[Json]:
 
 def _written(syntax: JsonSyntax, calls: list[tuple[str, str]]) -> str:
     """`calls` has names, and arguments as JSON."""
+    if syntax.name_end:
+        start, name_end = MARK + syntax.start, MARK + syntax.name_end
+        return "".join(start + name + name_end + text for name, text in calls)
     texts = [f'{{"name": {_json(name)}, "{syntax.arguments_key}": {text}}}' for name, text in calls]
     if syntax.end:
         texts = [syntax.padding.join((MARK + syntax.start, t, MARK + syntax.end)) for t in texts]

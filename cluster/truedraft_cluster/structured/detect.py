@@ -16,6 +16,8 @@ from truedraft_cluster.structured.syntax import (
     MARKERS,
     MESSAGE_BODY,
     MESSAGE_END,
+    MISTRAL,
+    MISTRAL_ARGS,
     MUSE,
     QWEN,
     QWEN_XML,
@@ -77,6 +79,8 @@ def _tool_format(template: str, added_markers: Collection[str]) -> ToolFormat:
             return name
     if "tools" not in template:
         return "generic"
+    if MISTRAL.start in template:
+        return "mistral-args" if str(MISTRAL_ARGS.name_end) in template else "mistral"
     if GRANITE.start in template:
         return "granite"
     if QWEN.start in template:

@@ -18,6 +18,7 @@ from truedraft_cluster.structured.json_schema.merge import read_schema
 from truedraft_cluster.structured.reply_parser import ReplyShape
 from truedraft_cluster.structured.syntax import (
     ANSWER_GAP,
+    CALL_ID,
     MESSAGE_BODY,
     MESSAGE_END,
     MESSAGE_MARKERS,
@@ -183,7 +184,7 @@ class _Builder:
     def _calls(self, calls: Calls, may_be_bare: bool) -> str:
         syntax = calls.syntax
         call, start = self._call(calls), self._rules.marker(syntax.start)
-        if isinstance(syntax, JsonSyntax) and not syntax.end:
+        if isinstance(syntax, JsonSyntax) and syntax.is_run:
             if may_be_bare:
                 starts = " | ".join(map(self._rules.marker, syntax.markers))
                 start = f"({starts})?" if calls.tagged else ""
@@ -197,7 +198,7 @@ class _Builder:
     def _text_and_calls(self, calls: Calls) -> str:
         syntax = calls.syntax
         call = self._call(calls)
-        if isinstance(syntax, JsonSyntax) and not syntax.end:
+        if isinstance(syntax, JsonSyntax) and syntax.is_run:
             return self._text_or_run(calls, syntax, call)
         if isinstance(syntax, JsonSyntax) and syntax.is_taught:
             heads = [literal(syntax.name_head(tool.name)) for tool in calls.tools]
@@ -208,7 +209,9 @@ class _Builder:
             return self._rules.add("reply", f"{text} | {preface} {call} {more} | {bare}")
         text, preface = self._text(syntax, [])
         marked = f"{preface} {call}"
-        if calls.parallel:
+        if not syntax.end:
+            marked += " " + _more(calls, f"{self._rules.marker(syntax.start)} {call}")
+        elif calls.parallel:
             between = self._rules.text_until("between", ANY_TEXT, syntax.start)
             marked += f" ({between} {call})* {ANY_TEXT}"
         return self._rules.add("reply", f"{text} | {marked}")
@@ -241,6 +244,11 @@ class _Builder:
         for index, tool in enumerate(calls.tools):
             schema = arguments_schema(tool) if calls.enforces_schema(tool) else _ANY_OBJECT
             self._rules.json(f"arguments_{index}", schema, describe_parameters(tool), tool.strict)
+        if syntax.name_end:
+            id_ = f"({self._rules.marker(syntax.id_start)} /{CALL_ID}/)?" if syntax.id_start else ""
+            rest = f"{id_} {self._rules.marker(syntax.name_end)}"
+            each = (f"{literal(t.name)} {rest} arguments_{i}" for i, t in enumerate(calls.tools))
+            return self._rules.add("call", " | ".join(each))
         call = self._objects("call", calls, syntax, lead=literal(syntax.padding))
         if syntax.end:
             call += f" {literal(syntax.padding)} {self._rules.marker(syntax.end)}"

@@ -30,6 +30,7 @@ TO_USER = "user"
 
 PARAMETER_NAME = r'[^<>"\n]{1,256}'
 """What a tag can hold. Python and Rust read it alike."""
+CALL_ID = "[a-zA-Z0-9]{1,64}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +39,6 @@ class JsonSyntax:
 
     start: str
     end: str | None
-    """Without one, `start` comes once before a run of calls, and is optional at the very start."""
     arguments_key: str
     separator: str
     padding: str = ""
@@ -47,13 +47,23 @@ class JsonSyntax:
     """Whether a run of calls is a JSON list."""
     other_start: str | None = None
     """What the model may write at the very start in place of `start`."""
+    name_end: str | None = None
+    """With this, a call is `start`, the name, this marker and the arguments."""
+    id_start: str | None = None
+    """Comes before an id that the model may put after such a name. The id is not used."""
     is_taught: bool = False
     """Whether the model knows it only from the prompt. It then always needs a grammar, and may
     leave out the markers of a call that is its whole answer."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.start, self.end, self.other_start)))
+        markers = self.start, self.end, self.other_start, self.name_end, self.id_start
+        return tuple(filter(None, markers))
+
+    @property
+    def is_run(self) -> bool:
+        """Whether `start` comes once before a run of calls, and is optional at the very start."""
+        return not (self.end or self.name_end)
 
     def name_head(self, name: str) -> str:
         return f'{{"name": "{name}"'
@@ -116,6 +126,10 @@ DSML = "\uff5cDSML\uff5c"
 QWEN = JsonSyntax("<tool_call>", "</tool_call>", "arguments", separator="\n", padding="\n")
 LLAMA3 = JsonSyntax("<|python_tag|>", None, "parameters", separator="; ")
 GRANITE = JsonSyntax("<|tool_call|>", None, "arguments", ", ", is_list=True, other_start=QWEN.start)
+MISTRAL = JsonSyntax("[TOOL_CALLS]", None, "arguments", ", ", is_list=True)
+MISTRAL_ARGS = JsonSyntax(
+    MISTRAL.start, None, "arguments", "", name_end="[ARGS]", id_start="[CALL_ID]"
+)
 QWEN_XML = TagSyntax(
     "<tool_call>",
     "</tool_call>",
@@ -137,6 +151,8 @@ SYNTAXES: dict[ToolFormat, JsonSyntax | TagSyntax] = {
     "dots": DOTS,
     "muse": MUSE,
     "granite": GRANITE,
+    "mistral": MISTRAL,
+    "mistral-args": MISTRAL_ARGS,
     "generic": replace(QWEN, is_taught=True),
     "none": LLAMA3,
 }
@@ -193,8 +209,8 @@ class MarkerFinder:
         return marker in self._by_text or self._awaited[marker] > 0
 
     def _settled(self, text: str, start: int) -> int:
-        # A marker has no "<" but its first character.
-        last = text.rfind("<", start)
+        # A marker has no "<" or "[" but its first character.
+        last = max(text.rfind("<", start), text.rfind("[", start))
         if last >= 0 and any(m.startswith(text[last:]) and self._counts(m) for m in MARKERS):
             return last
         return len(text)

@@ -1,5 +1,6 @@
 """Splits the tool calls of an answer from its content, as the text arrives."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Literal
 
@@ -7,6 +8,7 @@ from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.outputs import ToolCallDelta
 from truedraft_cluster.structured.syntax import (
+    CALL_ID,
     WHITESPACE,
     JsonSyntax,
     TagSyntax,
@@ -18,6 +20,7 @@ from truedraft_cluster.structured.tools import Calls
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _KEYS = ("name", "type", *_ARGUMENTS_KEYS)
+_LONGEST_HEAD = 512
 _OUTSIDE_STRINGS = frozenset(WHITESPACE + '{}[],:"+-.0123456789E' + "true" + "false" + "null")
 
 _State = Literal["text", "before", "object", "after", "verbatim"]
@@ -53,6 +56,10 @@ class JsonCallParser:
         return self._depth == 0
 
     @property
+    def has_arguments(self) -> bool:
+        return self._arguments_end is not None
+
+    @property
     def just_named(self) -> str | None:
         """The tool, if the last character began the arguments of a call under a grammar."""
         just_opened_arguments = self._arguments_start == len(self._characters) - 1
@@ -82,6 +89,8 @@ class JsonCallParser:
             return None
         assert isinstance(call, dict)
         name = call.pop("name", None)
+        if "arguments" in call:
+            call.pop("id", None)  # Mistral's models make one up.
         if call.pop("type", "function") != "function" or not isinstance(name, str):
             return None
         if name not in self._names:
@@ -121,6 +130,58 @@ class JsonCallParser:
         return character in _OUTSIDE_STRINGS
 
 
+class NamedCallParser:
+    """Reads a name, a marker and then JSON, by rewriting them for a `JsonCallParser`."""
+
+    def __init__(
+        self, names: Collection[str], heads: Mapping[str, str], syntax: JsonSyntax
+    ) -> None:
+        self.takes_markers = False
+        self.just_named: str | None = None
+        self.new_arguments = ""
+        self._names = names
+        self._syntax = syntax
+        self._object = JsonCallParser(names, heads)
+        self._characters: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._characters)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._object.has_arguments
+
+    def take(self, character: str) -> bool:
+        if not (self.takes_markers or self._take_in_head(character)):
+            return False
+        if self.takes_markers:
+            if not self._object.take(character):
+                return False
+            self.just_named, self.new_arguments = (
+                self._object.just_named,
+                self._object.new_arguments,
+            )
+            if self.is_closed:
+                self._object.take("}")
+        self._characters.append(character)
+        return True
+
+    def read(self, needs_arguments: bool) -> tuple[str, str] | None:
+        return self._object.read(needs_arguments)
+
+    def _take_in_head(self, character: str) -> bool:
+        if character != "{":
+            return len(self._characters) < _LONGEST_HEAD
+        id_start, name_end = (
+            re.escape(m or "") for m in (self._syntax.id_start, self._syntax.name_end)
+        )
+        head = re.fullmatch(rf"([^\[]+)(?:{id_start}{CALL_ID})?{name_end}\s*", self.text)
+        if head and head[1] in self._names:
+            self.takes_markers = all(map(self._object.take, self._syntax.head(head[1])))
+        return self.takes_markers
+
+
 class ToolCallParser:
     """Holds back what may be a call, and releases it as content if it proves not to be.
 
@@ -137,8 +198,11 @@ class ToolCallParser:
             self._heads = {self._syntax.head(name) + "{": name for name in self._names}
         self._opener = "<" if isinstance(self._syntax, TagSyntax) else "{"
         self._is_list = isinstance(self._syntax, JsonSyntax) and self._syntax.is_list
+        self._name_is_first = isinstance(self._syntax, JsonSyntax) and bool(self._syntax.name_end)
+        # Where a run of calls shares one marker, the next call may start after each.
+        self._resting: _State = "text" if self._syntax.end or self._name_is_first else "before"
         self._undecided = constrained and not calls.required
-        self._state: _State = "text" if self._syntax.end and not calls.are_taught else "before"
+        self._state: _State = "before" if calls.are_taught else self._resting
         self._trimmer = Trimmer()
         self._count = 0
         # The call in progress: the text before its object, the object, and the text after it.
@@ -204,9 +268,11 @@ class ToolCallParser:
             and not "".join(self._before).strip(WHITESPACE)
         )
 
-    def _new_object(self) -> JsonCallParser | TagCallParser:
+    def _new_object(self) -> JsonCallParser | NamedCallParser | TagCallParser:
         if isinstance(self._syntax, TagSyntax):
             return TagCallParser(self._calls, self._syntax)
+        if self._syntax.name_end:
+            return NamedCallParser(self._names, self._heads, self._syntax)
         return JsonCallParser(self._names, self._heads)
 
     def _feed_text(self, part: str) -> None:
@@ -233,7 +299,8 @@ class ToolCallParser:
             if not self._close():
                 return False
             self._state, self._is_marked = "before", True
-        if self._state == "before" and character == self._opener:
+        opens = character not in WHITESPACE if self._name_is_first else character == self._opener
+        if self._state == "before" and opens:
             self._state = "object"
         if self._state == "object":
             return self._take_in_object(character)
@@ -273,7 +340,7 @@ class ToolCallParser:
                 self._give_up()
                 return False
             self._arguments[self._count - 1] = [call[1]]
-        self._reset("text" if self._syntax.end else "before")
+        self._reset(self._resting)
         return True
 
     def _start(self, name: str) -> bool:

@@ -105,6 +105,8 @@ def test_text_that_a_stop_string_holds_back_stays_on_its_side_of_a_marker(constr
         ("granite", f"<|tool_call|>[{listed()}, {listed('g')}]"),
         ("granite", f"<tool_call> [\n{listed()},\n{listed('g')}\n]\n"),
         ("granite", f"[{listed()},{listed('g')}"),
+        ("mistral", f'[TOOL_CALLS] [{listed()[:-1]}, "id": "a1"}}, {listed("g")}]'),
+        ("mistral-args", f"[TOOL_CALLS]f[ARGS]{SEVEN}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{SEVEN}"),
     ],
 )
 def test_two_calls_keep_their_last_brace(markers, choice, tool_format, text):
@@ -139,6 +141,8 @@ def test_text_around_calls_is_content_and_a_tag_in_a_string_is_not_a_tag(markers
         ("llama3", "<|python_tag|>print(1)"),
         ("llama3", llama()[:-1]),
         ("llama3", "; "),
+        *(("mistral-args", f"[TOOL_CALLS]{text}") for text in ("h[ARGS]{}", "f{}", "f[ARGS]7")),
+        *(("mistral-args", text) for text in ("f[ARGS]{}", '[TOOL_CALLS]f[ARGS]{"n"}', "[TOOL_")),
         *(("granite", text) for text in ("[1] Oslo", "<|tool_call|>[]", "<tool_call> is a tag")),
         *(("granite", text) for text in (f"[[{listed()}]]", f"[{listed('unknown')}]", ", ]")),
     ],

@@ -16,7 +16,7 @@ from truedraft_cluster.structured.detect import detect_formats
         *((tool, "think") for tool in ("qwen", "qwen-xml", "deepseek-v4", "dots")),
         ("muse", "muse"),
         ("llama3", "none"),
-        ("granite", "none"),
+        *((tool, "none") for tool in ("granite", "mistral", "mistral-args")),
         ("generic", "none"),
     ],
 )

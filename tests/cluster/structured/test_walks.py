@@ -19,7 +19,14 @@ from tests.support.grid import sampled
 from tests.support.walks import vocabulary, walk
 from truedraft_cluster.protocol.request import JsonObject, JsonSchema, NamedTool, OneOf, Regex, Tool
 from truedraft_cluster.structured.grammar import build_grammar
-from truedraft_cluster.structured.syntax import GRANITE, LLAMA3, QWEN, THINK_END, THINK_START
+from truedraft_cluster.structured.syntax import (
+    GRANITE,
+    LLAMA3,
+    MISTRAL_ARGS,
+    QWEN,
+    THINK_END,
+    THINK_START,
+)
 from truedraft_workers.utils.llguidance import new_matcher
 
 SCHEMA = {
@@ -50,13 +57,15 @@ MODELS = [
     ("qwen", "special", False),
     *(("llama3", markers, None) for markers in MARKER_KINDS),
     GENERIC,
-    *(("granite", markers, None) for markers in MARKER_KINDS),
+    *((name, markers, None) for name in ("granite", "mistral") for markers in MARKER_KINDS),
+    *(("mistral-args", markers, None) for markers in MARKER_KINDS),
 ]
 SAMPLE = [("qwen", "added", True), ("qwen", "bytes", None), ("llama3", "special", None)]
-SAMPLE += [("granite", "special", None)]
+SAMPLE += [("granite", "special", None), ("mistral-args", "special", None)]
 # What a walk tries to write, since chance alone would never spell a marker or leave free text.
 PHRASES = [
     *(THINK_START, THINK_END, *QWEN.markers, *LLAMA3.markers),
+    *MISTRAL_ARGS.markers,
     *(GRANITE.start, f"[{GRANITE.head('f')}", f"<tool_call>[{GRANITE.head('f')}", ", "),
     *(syntax.head("f") for syntax in (QWEN, LLAMA3)),
     *(
