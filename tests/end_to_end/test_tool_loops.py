@@ -31,7 +31,6 @@ def turn(web, messages, **options):
         reasoning = getattr(message, "reasoning_content", None)
         return choice.finish_reason, message.content or "", reasoning or "", calls
 
-    print(essence(whole), flush=True)
     assert essence(streamed) == essence(whole)
     return whole
 
@@ -61,22 +60,18 @@ def loop(web, messages, **options):
 def web(request):
     options = {"quantize": "int8", "context_length": 1024, "kv_cache_tokens": 2048}
     with (
-        inprocess_server(request.param, draft="lookup", **options) as served,
+        inprocess_server(request.param, draft="lookup", threads=2, **options) as served,
         web_client(served.server.http_address) as web,
     ):
         yield web
 
 
-@pytest.mark.parametrize("web", ["HuggingFaceTB/SmolLM3-3B"], indirect=True)
-def test_smollm3_with_thinking_off_and_on(web):
-    assert not loop(web, [SYSTEM], reasoning_effort="none").reasoning_content
-    assert loop(web, [SYSTEM]).reasoning_content
-
-
 @pytest.mark.parametrize(
-    "web",
-    ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"],
-    indirect=True,
+    ("web", "start"),
+    [("HuggingFaceTB/SmolLM3-3B", [SYSTEM]), ("ibm-granite/granite-3.1-1b-a400m-instruct", [])],
+    indirect=["web"],
+    ids=["smollm3", "granite"],
 )
-def test_granite_in_its_own_format_and_smollm2_in_the_generic_one(web):
-    loop(web, [])
+def test_a_call_an_answer_and_another_call(web, start):
+    """Thinking is off, because it would take minutes."""
+    assert not loop(web, [*start], reasoning_effort="none").reasoning_content

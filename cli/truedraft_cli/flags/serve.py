@@ -12,7 +12,7 @@ from truedraft._channel import KEY_VARIABLE
 from truedraft_cli.flags.groups import FlagGroup, check_range
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import read_text
-from truedraft_cluster.config import ListenOptions, ServiceOptions, Tls
+from truedraft_cluster.config import ListenOptions, ServiceOptions, Tls, ToolFormat
 
 _MAX_SECONDS = 86_400
 _NAME = r"(?:[a-z0-9_.-]+|\[[0-9a-f:.]+\])"
@@ -64,20 +64,7 @@ class ServeFlags(FlagGroup):
         Path | None, _flag("A Jinja template in place of the checkpoint's.", "FILE")
     ] = None
     tool_format: Annotated[
-        Literal[
-            "auto",
-            "llama3",
-            "qwen",
-            "qwen-xml",
-            "deepseek-v4",
-            "dots",
-            "muse",
-            "granite",
-            "mistral",
-            "mistral-args",
-            "generic",
-            "none",
-        ],
+        Literal["auto", ToolFormat],
         _flag("How the model writes tool calls."),
     ] = ServiceOptions.tool_format
     reasoning_format: Annotated[
