@@ -15,7 +15,19 @@ LOOKUP = "lookup"
 MTP = "mtp"
 SELF = "self"
 
-ToolFormat = Literal["llama3", "qwen", "qwen-xml", "deepseek-v4", "dots", "muse", "none"]
+ToolFormat = Literal[
+    "llama3",
+    "qwen",
+    "qwen-xml",
+    "deepseek-v4",
+    "dots",
+    "muse",
+    "granite",
+    "mistral",
+    "mistral-args",
+    "generic",
+    "none",
+]
 ReasoningFormat = Literal["think", "muse", "none"]
 
 

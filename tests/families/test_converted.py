@@ -18,7 +18,13 @@ from tests.support.logits import error_over_range, load_reference
 from tests.support.published import mxfp4_codes, save_published
 from tests.support.tiny import LLAMA_FAMILIES, YARN, edit_json, save_tiny
 from tests.support.tiny_chains import TinyEagle3
-from tests.support.tiny_families import STACKED_FAMILIES, family_model
+from tests.support.tiny_families import (
+    CACHE_FAMILIES,
+    PLAIN_FAMILIES,
+    SETTINGS,
+    STACKED_FAMILIES,
+    family_model,
+)
 from tests.support.tiny_gguf import TinyGguf
 from truedraft_workers.loader.reader import ShardReader
 
@@ -27,12 +33,12 @@ pytestmark = pytest.mark.full
 # Past the windows, the indexers' budgets and two groups of 128 tokens.
 LONG = Job(random_prompt(260, 0), 6, JOB.sampling)
 PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
+QWEN3_5_YARN = SETTINGS["qwen3_5"]["rope_parameters"] | YARN
 # What GGUF can express, and the keys that the converter takes no default for.
 OVERRIDES = {
     "qwen3_moe": {"mlp_only_layers": []},
     "qwen3_5": {"linear_conv_kernel_dim": 4, "linear_num_value_heads": 6},
     "qwen3_5_moe": {"linear_conv_kernel_dim": 4},
-    "muse_glimmer": {},
     "dots3_note": {
         "n_group": 1,
         "topk_group": 1,
@@ -45,10 +51,12 @@ OVERRIDES = {
         "first_k_dense_replace": 1,
     },
     "deepseek_v4": {"compress_rate_hca": 128},
+    "mistral": {"sliding_window": None},
 }
 IMPLIED = {
     "muse_glimmer": "layer_types final_logit_softcapping output_multiplier qk_scale_factor",
     "dots3_note": "norm_topk_prob",
+    "glm4_moe": "norm_topk_prob n_shared_experts first_k_dense_replace",
     "deepseek_v4": "n_shared_experts routed_scaling_factor norm_topk_prob compress_rope_theta "
     "hc_mult hc_sinkhorn_iters hc_eps scoring_func",
 }
@@ -81,7 +89,7 @@ def llama(llama_cpp, tmp_path_factory):
 def save_source(folder, family, head=None, **overrides):
     if family in LLAMA_FAMILIES:
         return save_tiny(folder, family, **overrides)
-    overrides = OVERRIDES[family] | overrides
+    overrides = OVERRIDES.get(family, {}) | overrides
     model = family_model(family, **overrides)
     text = model.config.get_text_config()
     implied = {key: getattr(text, key) for key in IMPLIED.get(family, "").split()}
@@ -92,6 +100,8 @@ def save_source(folder, family, head=None, **overrides):
         implied["apply_mla_qkv_lora_rescale"] = True
     elif family in ("qwen3_moe", "muse_glimmer", "deepseek_v4"):
         implied["rope_theta"] = 10000.0
+    elif family in PLAIN_FAMILIES:
+        implied["rope_theta"] = text.rope_parameters["rope_theta"]
     network = head and head(family, model, **overrides)
     extra, config = (network.tensors(), network.config) if network else (None, None)
     save_published(folder, family, model, extra=extra, config=config, **implied | overrides)
@@ -131,10 +141,11 @@ def in_floats(file):
         ("llama", PLAIN_ROPE | {"attention_bias": True, "mlp_bias": True}, ("--fuse-qkv",)),
         ("qwen2", {}, ()),
         ("qwen3", {"tie_word_embeddings": True}, ()),
-        ("qwen3", {"rope_parameters": YARN}, ()),
+        ("qwen3", {"rope_parameters": YARN | {"truncate": False}}, ()),
+        ("llama", {"rope_parameters": YARN | {"rope_type": "linear"}}, ()),
         ("qwen3_moe", {"rope_parameters": YARN}, ()),
         *((family, {}, ()) for family in STACKED_FAMILIES if family != "deepseek_v4"),
-        ("qwen3_5", {"linear_num_key_heads": 6}, ()),
+        ("qwen3_5", {"linear_num_key_heads": 6, "rope_parameters": QWEN3_5_YARN}, ()),
         ("qwen3_5_moe", {}, ("--fuse-qkv", "--fuse-gate-up-exps")),
         ("muse_glimmer", {"qk_scale_factor": 2.3}, ("--fuse-qkv",)),
     ],
@@ -175,7 +186,7 @@ def test_deepseek_v4_gives_the_bits_of_its_source(llama_cpp, tmp_path):
     assert torch.equal(logits_of(opened(file), 3, LONG), logits_of(opened(folder), 1, LONG))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "dots3_note"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "dots3_note", "glm4_moe"])
 def test_an_mtp_head_gives_its_bits_in_the_model_s_file_and_in_its_own(llama_cpp, tmp_path, family):
     folder = save_source(tmp_path / "source", family, Mtp)
     source = opened(folder)
@@ -254,6 +265,7 @@ DRAFTERS = {
         eagle_aux_hidden_state_layer_ids=[3, 1, 2],
     ),
     "dflash": save_block(tiny_blocks.ZLab, SCALED),
+    "dflash with yarn": save_block(tiny_blocks.ZLab, rope_parameters=YARN),
     "dflash with a window": save_block(
         tiny_blocks.ZLab, **tiny_blocks.sliding(9, "sliding", "full")
     ),
@@ -316,7 +328,7 @@ def check_quantized(file):
         assert torch.equal(logits_of(checkpoint, tp), logits)
 
 
-@pytest.mark.parametrize("family", ["llama", *STACKED_FAMILIES[:-1]])
+@pytest.mark.parametrize("family", ["llama", *CACHE_FAMILIES[:-1]])
 def test_q8_0_files_match_the_weights_that_they_stand_for(llama_cpp, tmp_path, family):
     folder = save_source(tmp_path / "source", family)
     file = llama_cpp.convert(folder, tmp_path / "model.gguf", *without_mtp(family), outtype="q8_0")

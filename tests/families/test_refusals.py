@@ -21,14 +21,13 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("qwen3_moe", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen3_moe", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ("qwen3_moe", {"quantization_config": FP8 | {"weight_block_size": [8, 8]}}, "block_size"),
         ("qwen3_moe", {"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt e5m2"),
         ("qwen3_5", {"linear_num_value_heads": 3}, "not a multiple of linear_num_key_heads"),
         ("qwen3_5", {"layer_types": ["sliding_attention"] * 4}, "sliding_attention layers"),
         ("qwen3_5", {"layer_types": ["full_attention"]}, "1 entries, for 4 layers"),
-        ("qwen3_5_moe", {"rope_scaling": {"rope_type": "yarn", "rope_theta": 1e4}}, "yarn"),
+        ("qwen3_5_moe", {"rope_scaling": {"rope_type": "axial", "rope_theta": 1e4}}, "axial"),
         ("qwen3_moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor 2.0"),
         ("qwen3_moe", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
@@ -36,6 +35,12 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
         ("deepseek_v4", {"partial_rotary_factor": 1e308}, "more than a head"),
         ("muse_glimmer", {"hidden_activation": "gelu"}, "gelu"),
         ("muse_glimmer", {"layer_rope_theta": [5.0] * 4}, "layer_rope_theta"),
+        ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "2 entries, for 4 layers"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "mistral4 text model"),
+        ("phi3", {"partial_rotary_factor": 1.0}, "long_factor has 9 entries, for 12"),
+        ("glm4_moe", {"topk_group": 1}, "topk_group"),
         ("dots3_note", {"attention_bias": True}, "attention_bias"),
         ("dots3_note", {"topk_group": 1}, "topk_group"),
         ("deepseek_v4", {"compress_ratios": [0, 8, 4, 4]}, "compress_ratios"),
@@ -49,6 +54,17 @@ def test_options_that_would_change_the_mathematics(family, changes, cause):
         parse_config(
             Fields("config.json", {"model_type": family, **settings_of(family), **changes})
         )
+
+
+def test_ministral_3_s_context_ends_where_its_queries_would_grow():
+    config, _ = parse_config(Fields("config.json", {"model_type": "ministral3"}))
+    assert config.max_position_embeddings == 16384
+
+
+def test_mistral_3_s_null_window_is_none():
+    text = {"model_type": "mistral", "sliding_window": None}
+    config, _ = parse_config(Fields("config.json", {"model_type": "mistral3", "text_config": text}))
+    assert config.stack.reach is None
 
 
 @pytest.fixture(scope="module")

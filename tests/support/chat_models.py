@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from truedraft_cluster.frontend.chat_template import built_in_template
+from truedraft_cluster.frontend.deepseek_v4 import deepseek_v4_template
 from truedraft_cluster.protocol.engine import Finish, SpecStats, Update
 from truedraft_cluster.protocol.request import Chat, Message
 from truedraft_cluster.structured.detect import detect_formats
@@ -67,15 +67,27 @@ TEMPLATES = {
         "</atem:parameter>",
         "</atem:invoke>\n</atem:function_calls><|eom|>",
     ),
-    "deepseek-v4": built_in_template("deepseek_v4"),
+    "deepseek-v4": deepseek_v4_template(),
     "qwen": _TURNS.replace("START", _THINKING).replace(
         "CALL", f"<tool_call>\n{_OBJECT.replace('KEY', 'arguments')}\n</tool_call>"
     ),
     "llama3": _TURNS.replace("START", "").replace(
         "CALL", f"<|python_tag|>{_OBJECT.replace('KEY', 'parameters')}"
     ),
+    "granite": _TURNS.replace("START", "").replace(
+        "CALL", f"<|tool_call|>[{_OBJECT.replace('KEY', 'arguments')}]"
+    ),
+    "mistral": _TURNS.replace("START", "").replace(
+        "CALL", f"[TOOL_CALLS][{_OBJECT.replace('KEY', 'arguments')}]"
+    ),
+    "mistral-args": _TURNS.replace("START", "").replace(
+        "CALL",
+        "[TOOL_CALLS]{{ call.function.name }}[CALL_ID]a1[ARGS]"
+        "{{ call.function.arguments | tojson }}",
+    ),
     "none": _TURNS.replace("START", "").replace("CALL", _OBJECT.replace("KEY", "arguments")),
 }
+TEMPLATES["generic"] = TEMPLATES["none"]
 
 
 @cache
@@ -106,7 +118,9 @@ def save_chat_model(folder, tool_format="qwen", markers="added", **overrides) ->
     return Path(folder)
 
 
-def shape_of(tokenizer, *, constrained=False, thinking=None, question="Hi", **chat_fields):
+def shape_of(
+    tokenizer, tool_format="auto", *, constrained=False, thinking=None, question="Hi", **chat_fields
+):
     chat = Chat([Message("user", question)], **chat_fields)
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}],
@@ -114,7 +128,7 @@ def shape_of(tokenizer, *, constrained=False, thinking=None, question="Hi", **ch
         add_generation_prompt=True,
         **({} if thinking is None else {"enable_thinking": thinking}),
     )
-    formats = detect_formats(tokenizer, "auto", "auto")
+    formats = detect_formats(tokenizer, tool_format, "auto")
     return reply_shape(formats, chat, prompt, tokenizer.encode(prompt), constrained)
 
 

@@ -20,7 +20,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from truedraft_cluster.config import ToolFormat
 from truedraft_cluster.frontend.control_tokens import MARK, ControlTokens, Rendered
-from truedraft_cluster.frontend.folding import PROBE_TOOLS, Folding, Json
+from truedraft_cluster.frontend.deepseek_v4 import deepseek_v4_template
+from truedraft_cluster.frontend.folding import PROBE_TOOLS, Folding, Json, with_tools_described
 from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, check_size
@@ -46,21 +47,14 @@ _FIXED = {"add_generation_prompt": True, "continue_final_message": False, "chat_
 # A tag that transformers adds to Jinja. Like `with`, it only encloses text.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 
-_BUILT_IN = {"deepseek_v4": Path(__file__).parent / "templates" / "deepseek_v4.jinja"}
-"""By `model_type`, for families that publish no template."""
-
 
 def load_chat_tokenizer(target: Checkpoint, template: str | None = None) -> PreTrainedTokenizerFast:
     """Its template is the given one, or else the checkpoint's, or else a built-in one."""
     tokenizer = load_tokenizer(target.folder)
-    tokenizer.chat_template = (
-        template or tokenizer.chat_template or built_in_template(target.config.model_type)
-    )
+    tokenizer.chat_template = template or tokenizer.chat_template
+    if not tokenizer.chat_template and target.config.model_type == "deepseek_v4":
+        tokenizer.chat_template = deepseek_v4_template(target.folder)
     return tokenizer
-
-
-def built_in_template(model_type: str) -> str | None:
-    return read_chat_template(_BUILT_IN[model_type]) if model_type in _BUILT_IN else None
 
 
 def read_chat_template(path: Path) -> str:
@@ -104,7 +98,8 @@ class ChatTemplate:
                 param="messages",
                 loggable="the model has no chat template",
             )
-        tools = PROBE_TOOLS if with_tools else None
+        self._describes_tools = with_tools and tool_format == "generic"
+        tools = PROBE_TOOLS if with_tools and not self._describes_tools else None
         try:
             source = tokenizer.get_chat_template(tools=tools)
             self._names = _names_read(source)
@@ -129,8 +124,11 @@ class ChatTemplate:
 
         def text(shown: list[Json] | None) -> str:
             run = partial(self._run, tools=shown, variables=variables)
-            return self._folding.render(messages, run)
+            return self._folding.render(messages, run, calls_as_text=self._describes_tools)
 
+        if self._describes_tools:
+            messages = with_tools_described(messages, tools)
+            return self.control_tokens.read_marks(text(None))
         marked = text(tools if shows_tools(chat) else None)
         if tools and chat.tool_choice == "auto":
             are_named = any(tool.name in marked for tool in chat.tools)
@@ -138,7 +136,7 @@ class ChatTemplate:
                 raise InvalidRequestError(
                     "the model's chat template never reads tools, or leaves these out, so the "
                     "model would not see them: force a call with tool_choice, or start the "
-                    "server with --chat-template",
+                    "server with --tool-format generic or --chat-template",
                     param="tools",
                 )
         return self.control_tokens.read_marks(marked)

@@ -11,10 +11,13 @@ from truedraft_cluster.config import ReasoningFormat, ToolFormat
 from truedraft_cluster.structured.syntax import (
     DOTS,
     DSML,
+    GRANITE,
     LLAMA3,
     MARKERS,
     MESSAGE_BODY,
     MESSAGE_END,
+    MISTRAL,
+    MISTRAL_ARGS,
     MUSE,
     QWEN,
     QWEN_XML,
@@ -69,14 +72,22 @@ def template_text(tokenizer: PreTrainedTokenizerFast) -> str:
 
 
 def _tool_format(template: str, added_markers: Collection[str]) -> ToolFormat:
+    if not template:
+        return "none"
     for name, signs in _TAG_SIGNS.items():
         if all(sign in template for sign in signs):
             return name
+    if "tools" not in template:
+        return "generic"
+    if MISTRAL.start in template:
+        return "mistral-args" if str(MISTRAL_ARGS.name_end) in template else "mistral"
+    if GRANITE.start in template:
+        return "granite"
     if QWEN.start in template:
-        return "none" if any(sign in template for sign in _XML_CALL_SIGNS) else "qwen"
+        return "generic" if any(sign in template for sign in _XML_CALL_SIGNS) else "qwen"
     # Llama 3.2's template never writes the tag, though the model does.
     is_llama = LLAMA3.start in template or LLAMA3.start in added_markers or "ipython" in template
-    return "llama3" if is_llama and "tools" in template else "none"
+    return "llama3" if is_llama else "generic"
 
 
 def _reasoning_format(template: str, added_markers: Collection[str]) -> ReasoningFormat:

@@ -4,7 +4,7 @@ The grammar allows only what the reply's parser takes apart in the same way. llg
 never backs up, so wherever two lexemes can start alike, the longer must exclude the shorter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from llguidance import regex_to_lark
@@ -18,6 +18,7 @@ from truedraft_cluster.structured.json_schema.merge import read_schema
 from truedraft_cluster.structured.reply_parser import ReplyShape
 from truedraft_cluster.structured.syntax import (
     ANSWER_GAP,
+    CALL_ID,
     MESSAGE_BODY,
     MESSAGE_END,
     MESSAGE_MARKERS,
@@ -86,13 +87,15 @@ class Grammar:
     """One for each part of a schema that it does not enforce."""
 
 
-def build_grammar(constraint: Constraint | None, shape: ReplyShape) -> Grammar | None:
-    """Returns None if the reply needs no grammar."""
+def build_grammar(
+    constraint: Constraint | None, shape: ReplyShape, end_ids: Collection[int] = ()
+) -> Grammar | None:
+    """Returns None if the reply needs no grammar. `end_ids` end a turn, but are not EOS tokens."""
     if constraint is None and not shape.guided:
         return None
     rules = Rules(shape.marker_ids)
     with blaming("tools" if shape.calls else "constraint"):
-        return Grammar(_Builder(shape, rules).build(constraint), rules.warnings)
+        return Grammar(_Builder(shape, rules).build(constraint, end_ids), rules.warnings)
 
 
 class _Builder:
@@ -101,7 +104,7 @@ class _Builder:
         self._rules = rules
         self._rules.may_force = not shape.has_special_tags
 
-    def build(self, constraint: Constraint | None) -> str:
+    def build(self, constraint: Constraint | None, end_ids: Collection[int]) -> str:
         calls = self._shape.calls
         gap = _GAP
         if isinstance(constraint, Regex | OneOf):
@@ -135,6 +138,9 @@ class _Builder:
             start = f"{self._rules.text_until('thought', ANY_TEXT, THINK_END)} {gap} {later}"
         if self._shape.reasoning == "possible":
             start = f"{self._rules.marker(THINK_START)} {start} | {first}"
+        if end_ids and calls and calls.are_taught:
+            # Plain answers are under this grammar too, and must end as they would without it.
+            start = f"({start}) <[{','.join(map(str, sorted(end_ids)))}]>?"
         return self._rules.grammar(start)
 
     def _answer(self, constraint: Constraint) -> tuple[str, str]:
@@ -178,28 +184,55 @@ class _Builder:
     def _calls(self, calls: Calls, may_be_bare: bool) -> str:
         syntax = calls.syntax
         call, start = self._call(calls), self._rules.marker(syntax.start)
-        if syntax.end:
-            call, start = f"{start} {call}", ""
-        elif may_be_bare:
-            start = f"{start}?" if calls.tagged else ""
+        if isinstance(syntax, JsonSyntax) and syntax.is_run:
+            if may_be_bare:
+                starts = " | ".join(map(self._rules.marker, syntax.markers))
+                start = f"({starts})?" if calls.tagged else ""
+            opening, closing = _brackets(syntax)
+            rule = f"{start} {opening} {call} {_more(calls, call)} {closing}"
+            return self._rules.add("calls", rule)
+        call = f"{start} {call}"
         shared = isinstance(syntax, TagSyntax) and syntax.shares_markers
-        return self._rules.add("calls", f"{start} {call} {'' if shared else _more(calls, call)}")
+        return self._rules.add("calls", f"{call} {'' if shared else _more(calls, call)}")
 
     def _text_and_calls(self, calls: Calls) -> str:
         syntax = calls.syntax
         call = self._call(calls)
-        not_text = self._think_start()
-        if isinstance(syntax, JsonSyntax) and not syntax.end:
-            not_text += [literal(syntax.name_head(tool.name)) for tool in calls.tools]
-        text = self._rules.add("TEXT", _not_starting(ANY_TEXT, not_text, after=_WHITESPACE))
-        marked = f"{self._rules.text_until('preface', text, syntax.start)} {call}"
-        if isinstance(syntax, JsonSyntax) and not syntax.end:
+        if isinstance(syntax, JsonSyntax) and syntax.is_run:
+            return self._text_or_run(calls, syntax, call)
+        if isinstance(syntax, JsonSyntax) and syntax.is_taught:
+            heads = [literal(syntax.name_head(tool.name)) for tool in calls.tools]
+            text, preface = self._text(syntax, heads)
+            # No text follows, since a model that was not trained to stop would make up the results.
+            more = _more(calls, f"{self._rules.marker(syntax.start)} {call}")
             bare = self._objects("bare", calls, syntax, lead=_GAP)
-            return self._rules.add("reply", f"{text} | ({marked} | {bare}) {_more(calls, call)}")
-        if calls.parallel:
+            return self._rules.add("reply", f"{text} | {preface} {call} {more} | {bare}")
+        text, preface = self._text(syntax, [])
+        marked = f"{preface} {call}"
+        if not syntax.end:
+            marked += " " + _more(calls, f"{self._rules.marker(syntax.start)} {call}")
+        elif calls.parallel:
             between = self._rules.text_until("between", ANY_TEXT, syntax.start)
             marked += f" ({between} {call})* {ANY_TEXT}"
         return self._rules.add("reply", f"{text} | {marked}")
+
+    def _text_or_run(self, calls: Calls, syntax: JsonSyntax, call: str) -> str:
+        """One run of calls ends the reply. At the very start it needs no marker."""
+        opening, closing = _brackets(syntax)
+        other = self._rules.if_spelled(syntax.other_start) if syntax.other_start else []
+        skipped = [f"({text} {_WHITESPACE})?" for text in (*other, opening) if text]
+        heads = [" ".join((*skipped, literal(syntax.name_head(t.name)))) for t in calls.tools]
+        text, preface = self._text(syntax, heads)
+        lead = " ".join(filter(None, (_GAP, *(f"{start}?" for start in other), opening)))
+        bare = self._objects("bare", calls, syntax, lead)
+        run = f"({preface} {opening} {call} | {bare}) {_more(calls, call)} {closing}"
+        return self._rules.add("reply", f"{text} | {run}")
+
+    def _text(self, syntax: JsonSyntax | TagSyntax, not_text: list[str]) -> tuple[str, str]:
+        """Free text, and such text up to the marker that starts a call."""
+        starts = self._think_start() + not_text
+        text = self._rules.add("TEXT", _not_starting(ANY_TEXT, starts, after=_WHITESPACE))
+        return text, self._rules.text_until("preface", text, syntax.start)
 
     def _call(self, calls: Calls) -> str:
         """What follows the start marker."""
@@ -211,6 +244,11 @@ class _Builder:
         for index, tool in enumerate(calls.tools):
             schema = arguments_schema(tool) if calls.enforces_schema(tool) else _ANY_OBJECT
             self._rules.json(f"arguments_{index}", schema, describe_parameters(tool), tool.strict)
+        if syntax.name_end:
+            id_ = f"({self._rules.marker(syntax.id_start)} /{CALL_ID}/)?" if syntax.id_start else ""
+            rest = f"{id_} {self._rules.marker(syntax.name_end)}"
+            each = (f"{literal(t.name)} {rest} arguments_{i}" for i, t in enumerate(calls.tools))
+            return self._rules.add("call", " | ".join(each))
         call = self._objects("call", calls, syntax, lead=literal(syntax.padding))
         if syntax.end:
             call += f" {literal(syntax.padding)} {self._rules.marker(syntax.end)}"
@@ -236,6 +274,10 @@ class _Builder:
 
 def _more(calls: Calls, call: str) -> str:
     return f"({literal(calls.syntax.separator)} {call})*" if calls.parallel else ""
+
+
+def _brackets(syntax: JsonSyntax) -> tuple[str, str]:
+    return ('"["', '"]"') if syntax.is_list else ("", "")
 
 
 def _not_starting(lexeme: str, starts: Sequence[str], after: str = "") -> str:

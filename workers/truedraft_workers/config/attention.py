@@ -29,19 +29,22 @@ class YarnScaling:
     beta_slow: float
     original_max_position_embeddings: int
     attention_factor: float = 1.0
-    """Multiplies the rotated columns of both q and k. Unless it is one, they are the whole head."""
+    """Multiplies the rotated columns of both q and k."""
+    truncate: bool = True
+    """Whether the range of pairs that are blended is widened to whole indices."""
 
 
 @dataclass(frozen=True)
-class StoredScaling:
-    """The tensor `ROPE_DIVISORS` has a divisor for each frequency."""
+class DividedScaling:
+    """A divisor for each frequency, or one for all."""
 
     divisors: tuple[float, ...] = ()
-    """Empty until a layer has read them."""
+    """If there are none, the tensor `ROPE_DIVISORS` has them."""
+    attention_factor: float = 1.0
 
 
 ROPE_DIVISORS = "rope_freqs.weight"
-RopeScaling = Llama3Scaling | YarnScaling | StoredScaling
+RopeScaling = Llama3Scaling | YarnScaling | DividedScaling
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ class Rotary:
     """The columns of a head that are rotated, which may be none."""
     theta: float
     scaling: RopeScaling | None = None
+
+    @property
+    def reads_divisors(self) -> bool:
+        return isinstance(self.scaling, DividedScaling) and not self.scaling.divisors
 
 
 NO_ROTARY = Rotary(0, 1.0)
@@ -89,6 +96,12 @@ class AttentionConfig:
     """Multiplies the queries after a bare norm."""
     gate: Literal["none", "in_q_proj", "gate_proj"] = "none"
     """What gives the sigmoid gate on the heads' outputs. In `q_proj` it follows each query."""
+    score_scale: float | None = None
+    """Multiplies the scores in place of 1 / sqrt(head_dim)."""
+    fused: bool = False
+    """`qkv_proj` has the rows of `q_proj`, `k_proj` and `v_proj`, one after another."""
+    interleaved: bool = False
+    """Rope pairs neighbouring columns, and not the two halves. It must have no `qk_norm`."""
 
     @property
     def group(self) -> int:
@@ -100,12 +113,11 @@ class AttentionConfig:
 
     def shapes(self, hidden: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        shapes = {
-            **linear("q_proj", queries * (1 + (self.gate == "in_q_proj")), hidden, self.qkv_bias),
-            **linear("k_proj", keys, hidden, self.qkv_bias),
-            **linear("v_proj", keys, hidden, self.qkv_bias),
-            **linear("o_proj", hidden, queries, self.o_bias),
-        }
+        outputs = {"q": queries * (1 + (self.gate == "in_q_proj")), "k": keys, "v": keys}
+        shapes: Shapes = {}
+        for kind, size in ({"qkv": sum(outputs.values())} if self.fused else outputs).items():
+            shapes |= linear(f"{kind}_proj", size, hidden, self.qkv_bias)
+        shapes |= linear("o_proj", hidden, queries, self.o_bias)
         if self.qk_norm == "weighted":
             shapes |= norms(self.head_dim, "q_norm", "k_norm")
         if self.gate == "gate_proj":

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from truedraft_workers.config.attention import ROPE_DIVISORS, StoredScaling
+from truedraft_workers.config.attention import ROPE_DIVISORS, AttentionConfig
 from truedraft_workers.config.checkpoint import DecoderConfig, TensorInfo, Tensors
 from truedraft_workers.config.drafter import (
     DFlashConfig,
@@ -33,7 +33,7 @@ T2D = "t2d"
 
 _INDICES = ("I64", "I32")
 _MAP_DTYPES = {D2T: _INDICES, T2D: ("BOOL", "U8")}
-_OTHER_MODALITIES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+)\.")
+_OTHER_MODALITIES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|multi_modal_projector)\.")
 _TEXT_MODEL = (r"^model\.language_model\.", "model.")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
 
@@ -116,8 +116,10 @@ def _is_quantized(tensor: TensorInfo) -> bool:
 
 
 def _rope(config: DecoderConfig) -> Shapes:
-    is_stored = isinstance(config.rope_scaling, StoredScaling)
-    return {ROPE_DIVISORS: (config.head_dim // 2,)} if is_stored else {}
+    for layer in config.stack.layers:
+        if isinstance(layer.mixer, AttentionConfig) and layer.mixer.rotary.reads_divisors:
+            return {ROPE_DIVISORS: (layer.mixer.rotary.size // 2,)}
+    return {}
 
 
 def _vocabulary(config: DecoderConfig, own: OwnVocabulary) -> Shapes:
