@@ -7,6 +7,7 @@ import pickle
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -148,6 +149,16 @@ def test_without_its_holder_a_file_is_found_by_name_and_compared(llama, tmp_path
     shutil.rmtree(llama)
     with pytest.raises(WeightsChangedError, match="No such file"):
         unchanged(sent).__enter__()
+
+
+def test_a_descriptor_that_only_reads_the_file_is_not_taken_for_its_holder(llama):
+    tensor = pickle.loads(pickle.dumps(opened(llama))).tensors[NAME]
+    gc.collect()
+    with ExitStack() as readers:
+        while not tensor.opened.link.exists():
+            readers.enter_context(tensor.file.open("rb"))
+        assert tensor.opened.link.samefile(tensor.file)
+        assert path_of(tensor) == tensor.file
 
 
 def test_an_edit_through_a_memory_map_on_tmpfs_is_noticed(llama, cache):

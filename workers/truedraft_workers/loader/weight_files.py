@@ -29,6 +29,8 @@ _UNUSED = re.compile(r"rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)$|^v_head\
 _ADAPTER = re.compile(r"\.(lora_\w+|base_layer|modules_to_save)(\.|$)")
 _LFS_POINTER = b"version https://git-lfs"
 _READ_BYTES = 1 << 20
+_HELD: set[Path] = set()
+"""The links of the files that this process keeps open."""
 
 
 class TensorSource(Protocol):
@@ -165,6 +167,9 @@ def start_of(tensor: TensorInfo) -> int:
 def path_of(tensor: TensorInfo) -> Path:
     """The file that was indexed, if this process can reach it, or else the one with its name."""
     if opened := tensor.opened:
+        # Its number may have passed to a thread that has the same file open for only a moment.
+        if opened.link.parent == _own_descriptors() and opened.link not in _HELD:
+            return tensor.file
         with suppress(OSError):
             status = opened.link.stat()
             # In another container, the same link means another process.
@@ -176,10 +181,20 @@ def path_of(tensor: TensorInfo) -> Path:
 def _keep_open(file: Path) -> OpenFile:
     """The file stays open for as long as this process refers to the result."""
     descriptor = os.open(file, os.O_RDONLY)
-    link = Path("/proc", os.readlink("/proc/self"), "fd", str(descriptor))
+    link = _own_descriptors() / str(descriptor)
     opened = OpenFile(link, link.stat().st_dev, Stamp.of(link))
-    weakref.finalize(opened, os.close, descriptor)
+    _HELD.add(link)
+    weakref.finalize(opened, _release, link)
     return opened
+
+
+def _release(link: Path) -> None:
+    _HELD.discard(link)
+    os.close(int(link.name))
+
+
+def _own_descriptors() -> Path:
+    return Path("/proc", os.readlink("/proc/self"), "fd")
 
 
 def _index_file(file: Path) -> Tensors:
