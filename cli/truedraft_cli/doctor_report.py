@@ -5,6 +5,7 @@ This module is slow to import, so the command imports it only when it is needed.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from truedraft_cli.output import CommandError
 from truedraft_cluster.config import EngineOptions
@@ -24,6 +25,7 @@ from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import KIND_NAMES
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.loader.checkpoint import (
+    ANY_CONTEXT,
     check_pair,
     is_outline,
     open_adapter,
@@ -43,8 +45,9 @@ def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
     check_options(options)
     check_cluster(replace(options.cluster, hosts=None))  # Here --hosts needs no cluster.
     lora = open_adapter(options.lora, options.lora_revision)
-    target = outline_checkpoint(options.model, options.revision, lora=lora)
-    draft = open_drafter(options, target, outline_checkpoint)
+    outline = partial(outline_checkpoint, needed_context=options.context_length or ANY_CONTEXT)
+    target = outline(options.model, options.revision, lora=lora)
+    draft = open_drafter(options, target, outline)
     for role, model in (("Model", target), ("Drafter", draft)):
         if model:
             yield role, model.name + (" (sized from its config)" if is_outline(model) else "")

@@ -7,7 +7,7 @@ from typing import Protocol
 from truedraft_cluster.config import AUTO, LOOKUP, MTP, EngineOptions
 from truedraft_cluster.placement.machine import Host
 from truedraft_workers.config.checkpoint import Checkpoint
-from truedraft_workers.loader.checkpoint import open_adapter, open_checkpoint
+from truedraft_workers.loader.checkpoint import ANY_CONTEXT, open_adapter, open_checkpoint
 from truedraft_workers.loader.drafter_tensors import without_copies
 from truedraft_workers.loader.fingerprint import difference, with_digests
 from truedraft_workers.loader.sources import commit_of, exact_name
@@ -41,8 +41,11 @@ def with_drafter_chosen(options: EngineOptions, draft: Checkpoint | None) -> Eng
 
 def open_checkpoints(options: EngineOptions, progress: Progress) -> Checkpoints:
     lora = open_adapter(options.lora, options.lora_revision, progress)
-    target = open_checkpoint(options.model, options.revision, progress, lora=lora)
-    return target, open_drafter(options, target, partial(open_checkpoint, progress=progress))
+    opener = partial(
+        open_checkpoint, progress=progress, needed_context=options.context_length or ANY_CONTEXT
+    )
+    target = opener(options.model, options.revision, lora=lora)
+    return target, open_drafter(options, target, opener)
 
 
 def hash_checkpoints(checkpoints: Checkpoints, progress: Progress) -> Checkpoints:

@@ -19,7 +19,12 @@ from truedraft_cluster.training.plan import plan_job
 from truedraft_cluster.training.state import VERSION, Evaluation, OutputDir, Settings, TrainerState
 from truedraft_cluster.training.worker_group import start_worker_group
 from truedraft_workers.config.checkpoint import Checkpoint
-from truedraft_workers.loader.checkpoint import check_pair, open_adapter, open_checkpoint
+from truedraft_workers.loader.checkpoint import (
+    ANY_CONTEXT,
+    check_pair,
+    open_adapter,
+    open_checkpoint,
+)
 from truedraft_workers.loader.drafter_tensors import without_copies
 from truedraft_workers.loader.fingerprint import digest_of, with_digests
 from truedraft_workers.loader.hub import CONFIG_FILE, TOKENIZER_FILE
@@ -43,7 +48,9 @@ def prepare(
         environment.read_token()
     on_gpu = uses_gpu(options.device, options.workers)
     lora = open_adapter(options.lora, options.lora_revision, progress)
-    target = open_checkpoint(options.model, options.revision, progress, lora=lora)
+    target = open_checkpoint(
+        options.model, options.revision, progress, lora=lora, needed_context=ANY_CONTEXT
+    )
     init = None
     if options.init is not None:
         init = without_copies(

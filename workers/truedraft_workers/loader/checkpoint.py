@@ -68,11 +68,14 @@ from truedraft_workers.loader.weight_files import index_tensors, same_values, to
 from truedraft_workers.models.base import family_name
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.registry import FAMILIES
+from truedraft_workers.models.rope import for_context
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
 CANNOT_DRAFT = (
     "a model with recurrent layers cannot draft; use --draft mtp or lookup, or a DFlash drafter"
 )
+ANY_CONTEXT = 1
+"""The `needed_context` of a caller that has no wish of its own."""
 _OUTER_KEYS = ("architectures", "model_type")
 _NO_FILE = Path()
 
@@ -106,10 +109,12 @@ def open_checkpoint(
     progress: Progress = no_progress,
     as_drafter: bool = False,
     lora: Lora | None = None,
+    needed_context: int | None = None,
 ) -> Checkpoint:
     """Downloads what is not on disk yet. Raises `SetupError` for what cannot be served.
 
     `as_drafter` prefers a drafter's file, where a name stands for several GGUF files.
+    `needed_context` chooses LongRoPE's factors, and is by default all that the model supports.
     """
     if not name.strip():
         raise SetupError("the model's name is empty; give a hub id, a folder or a GGUF file")
@@ -117,14 +122,14 @@ def open_checkpoint(
         source = _find(name, revision, as_drafter, lora)
         is_gguf = isinstance(source, GgufFiles)
         # What cannot be served fails before the long download.
-        outline = _outline(name, source) if is_gguf or lora else None
+        outline = _outline(name, source, needed_context) if is_gguf or lora else None
     if outline:
         _adapted(outline, lora)
     with _errors_naming(name):
         if isinstance(source, GgufFiles):
-            base = _from_gguf(name, source, source.open(progress))
+            base = _from_gguf(name, source, source.open(progress), needed_context)
         else:
-            base = _open(name, source, progress)
+            base = _open(name, source, progress, needed_context)
     return _adapted(base, lora)
 
 
@@ -193,8 +198,8 @@ def _read_config(folder: Path) -> Fields:
     return Fields(outer.filename, {**outer.values, **own, "tie_word_embeddings": tied})
 
 
-def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
-    fields = _read_config(source.folder)
+def _open(name: str, source: Source, progress: Progress, needed_context: int | None) -> Checkpoint:
+    fields = for_context(_read_config(source.folder), needed_context)
     config, drafter = parse_config(fields)
     weight_files = find_weight_files(source, fields)
 
@@ -215,9 +220,11 @@ def _open(name: str, source: Source, progress: Progress) -> Checkpoint:
     return _model(Checkpoint(name, source.folder, config, tensors, 0, generation), fields)
 
 
-def _from_gguf(name: str, files: GgufFiles, header: Header, in_files: bool = True) -> Checkpoint:
+def _from_gguf(
+    name: str, files: GgufFiles, header: Header, needed_context: int | None, in_files: bool = True
+) -> Checkpoint:
     """A model's `folder` is one in the cache, with the tokenizer's files."""
-    fields, tensors = translate(header.metadata, header.tensors)
+    fields, tensors = translate(header.metadata, header.tensors, needed_context)
     if not in_files:
         tensors = {key: replace(t, file=_NO_FILE, stored_as="") for key, t in tensors.items()}
     config, drafter = parse_config(fields, tensors)
@@ -225,10 +232,6 @@ def _from_gguf(name: str, files: GgufFiles, header: Header, in_files: bool = Tru
         return _drafter(name, files.folder, config, drafter, tensors, None)
     folder, generation = read_text_settings(fields.filename, header.metadata, config.vocab_size)
     return _model(Checkpoint(name, folder, config, tensors, 0, generation), fields)
-
-
-def _outline_gguf(name: str, files: GgufFiles) -> Checkpoint:
-    return _from_gguf(name, files, files.preview(), in_files=False)
 
 
 def _drafter(
@@ -277,7 +280,11 @@ def _without_copied_head(config: DecoderConfig, tensors: Tensors) -> tuple[Decod
 
 
 def outline_checkpoint(
-    name: str, revision: str | None, as_drafter: bool = False, lora: Lora | None = None
+    name: str,
+    revision: str | None,
+    as_drafter: bool = False,
+    lora: Lora | None = None,
+    needed_context: int | None = None,
 ) -> Checkpoint:
     """A checkpoint as far as planning needs it, without downloading its weights.
 
@@ -285,22 +292,27 @@ def outline_checkpoint(
     or listed by its GGUF header.
     """
     with _errors_naming(name):
-        outline = _outline(name, _find(name, revision, as_drafter, lora)) if name.strip() else None
+        source = _find(name, revision, as_drafter, lora) if name.strip() else None
+        outline = _outline(name, source, needed_context) if source else None
     if outline:
         return _adapted(outline, lora)
-    return open_checkpoint(name, revision, as_drafter=as_drafter, lora=lora)
+    return open_checkpoint(name, revision, no_progress, as_drafter, lora, needed_context)
 
 
 def is_outline(checkpoint: Checkpoint) -> bool:
     return any(tensor.file == _NO_FILE for tensor in checkpoint.tensors.values())
 
 
-def _outline(name: str, source: Source | GgufFiles) -> Checkpoint | None:
+def _outline(
+    name: str, source: Source | GgufFiles, needed_context: int | None
+) -> Checkpoint | None:
     if isinstance(source, GgufFiles):
-        return _outline_gguf(name, source) if source.needs_download else None
+        if not source.needs_download:
+            return None
+        return _from_gguf(name, source, source.preview(), needed_context, in_files=False)
     if isinstance(source, FolderSource):
         return None
-    fields = _read_config(source.folder)
+    fields = for_context(_read_config(source.folder), needed_context)
     config, drafter = parse_config(fields)
     if all((source.folder / file).is_file() for file in find_weight_files(source, fields)):
         return None

@@ -48,17 +48,9 @@ def _gguf_settings(file: Metadata) -> Settings:
     settings: Settings = {"sliding_window": file.integer(WINDOW, 0, minimum=0) or None}
     if ROPE_DIVISORS not in file.tensors:
         return settings
-    # Such a model would need its short factors.
-    if file.integer("context_length") <= file.integer("rope.scaling.original_context_length"):
-        raise file.refusal("rope.scaling.original_context_length")
     rope = {"attention_factor": file.number("rope.scaling.attn_factor", 1.0)}
     return settings | {STORED_DIVISORS: True, "rope_scaling": rope}
 
 
-_GGUF = Gguf(
-    "phi3",
-    DENSE_KEYS,
-    _gguf_settings,
-    renames=((r"^rope_factors_long\.weight$", ROPE_DIVISORS),),
-)
+_GGUF = Gguf("phi3", DENSE_KEYS, _gguf_settings)
 FAMILY = Family(("Phi3ForCausalLM",), _parse, mtp_layouts=(), gguf=_GGUF)

@@ -6,6 +6,7 @@ chunks of its prompt, with the drafts behind it, and with a hit in the prefix ca
 
 import decimal
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from truedraft_workers.config.attention import (
     DividedScaling,
@@ -53,6 +54,19 @@ def original_length(config: Fields, rope: Fields) -> int:
     return config.integer(ORIGINAL, rope.integer(ORIGINAL, longest))
 
 
+def for_context(config: Fields, needed: int | None) -> Fields:
+    """Cuts a LongRoPE model to its original length, and so to its short factors, if that has room
+    for the `needed` tokens. None stands for all that the model supports."""
+    rope, key = rope_section(config), "max_position_embeddings"
+    if needed is None or "long_factor" not in rope or key not in config:
+        return config
+    longest, original = config.integer(key), original_length(config, rope)
+    if not needed <= original < longest:
+        return config
+    scaling = {**rope.values, "factor": rope.number("factor", longest / original)}
+    return replace(config, values={**config.values, key: original, _rope_key(config): scaling})
+
+
 def parse_rotary(
     config: Fields, rope: Fields, size: int, scalings: Collection[str] | None = None
 ) -> Rotary:
@@ -87,8 +101,8 @@ def _llama3(config: Fields, rope: Fields, pairs: int) -> Llama3Scaling:
 
 
 def _longrope(config: Fields, rope: Fields, pairs: int) -> DividedScaling:
-    """transformers changes factors when a sequence outgrows the original length. As in vLLM, a
-    model whose context can outgrow it has the long factors from the first token on."""
+    """transformers changes factors when a sequence outgrows the original length. As in vLLM and
+    llama.cpp, a context that can outgrow it has the long factors from the first token on."""
     _refuse(rope, "short_mscale", "long_mscale")
     longest, original = config.integer("max_position_embeddings"), original_length(config, rope)
     key = "long_factor" if longest > original else "short_factor"

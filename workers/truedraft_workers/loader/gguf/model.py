@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from truedraft_workers.config.attention import ROPE_DIVISORS
 from truedraft_workers.config.checkpoint import Tensors
 from truedraft_workers.loader.drafter_config import WITHOUT_MODEL, parse_drafter
 from truedraft_workers.loader.gguf.drafters import DRAFTERS, drafter_layout
@@ -65,15 +66,19 @@ _WITHOUT_EFFECT: dict[str, tuple[object, ...]] = {
 }
 """Any other key must be zero or false."""
 _ROTATED_WEIGHTS = "prism.hadamard.version"
+_SHORT_FACTORS, _LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 
 
-def translate(metadata: Mapping[str, Any], tensors: Tensors) -> tuple[Fields, Tensors]:
+def translate(
+    metadata: Mapping[str, Any], tensors: Tensors, needed_context: int | None = None
+) -> tuple[Fields, Tensors]:
     """Takes the tensors by their names in the file, and reads none of their values."""
     general = Fields(_HEADER, metadata)
     architecture = _architecture(general)
     file = _metadata(general, architecture, tensors)
     model_type, layout = _MODELS.get(architecture) or drafter_layout(architecture, file)
     file = replace(file, tensors=_renamed(tensors, layout, file.layers))
+    file = _for_context(file, needed_context)
     keys = {**_KEYS, **layout.keys}
     settings = {"model_type": model_type} | _settings(file, layout, keys)
     # A file of MTP blocks alone has the metadata of its model.
@@ -126,6 +131,20 @@ def _renamed(tensors: Tensors, layout: Gguf, layers: int) -> Tensors:
         if (other := renamed.setdefault(name, tensor)) is not tensor:
             raise SetupError(f"{other.stored_as} and {tensor.stored_as} are the same weights")
     return renamed
+
+
+def _for_context(file: Metadata, needed: int | None) -> Metadata:
+    """Keeps one of LongRoPE's two sets of factors, as `rope.for_context` does in a config."""
+    both = {_SHORT_FACTORS, _LONG_FACTORS}
+    if not both <= file.tensors.keys() or ROPE_DIVISORS in file.tensors:
+        return file
+    longest = file.integer("context_length")
+    original = file.integer("rope.scaling.original_context_length")
+    if is_short := min(needed or longest, longest) <= original:
+        file = replace(file, values={**file.values, "context_length": min(original, longest)})
+    chosen = file.tensors[_SHORT_FACTORS if is_short else _LONG_FACTORS]
+    others = {name: each for name, each in file.tensors.items() if name not in both}
+    return replace(file, tensors=others | {ROPE_DIVISORS: chosen})
 
 
 def _settings(file: Metadata, layout: Gguf, keys: Mapping[str, str]) -> Settings:
