@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from truedraft_cluster.structured.syntax import DSML, THINK_END, THINK_START
+from truedraft_workers.models.deepseek_v4 import ENCODER_FILE
 from truedraft_workers.utils.startup import SetupError
 
-ENCODER_FILE = "encoding/encoding_dsv4.py"
 _TURNS = Path(__file__).parent / "templates" / "deepseek_v4.jinja"
 _CONSTANTS = ("TOOLS_TEMPLATE", "REASONING_EFFORT_MAX", "REASONING_EFFORT_PROMPTS")
 _SCHEMAS = "{tool_schemas}"

@@ -1,5 +1,5 @@
 # One replica with a rank on each of two GPUs. It needs an image from deploy/Dockerfile.cuda.
-# The GPU back end has not run on hardware: docs/hardware.md says how to check it first.
+# The GPU back end has not run on several GPUs: docs/hardware.md says how to check it first.
 device: cuda
 tp: auto
 resources:

@@ -3,7 +3,9 @@ import logging
 import pytest
 from huggingface_hub import constants
 
+from tests.support.published import save_published
 from tests.support.tiny import edit_json, save_tiny
+from tests.support.tiny_families import shared_model
 from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.loader.hub import HubSource
 from truedraft_workers.loader.tokenizer import load_tokenizer
@@ -25,6 +27,14 @@ def test_a_model_is_downloaded_once(hub, tmp_path, sharded, error_codes):
     assert checkpoint.tensors.keys() == open_checkpoint(str(folder)).tensors.keys()
     assert load_tokenizer(checkpoint.folder).chat_template
     assert sorted([*hub.downloads(), "model.onnx"]) == sorted(f.name for f in folder.iterdir())
+
+
+def test_deepseek_v4_s_prompt_encoder_is_downloaded_with_it(hub, tmp_path):
+    folder = save_published(tmp_path / "model", "deepseek_v4", shared_model("deepseek_v4"))
+    (encoder := folder / "encoding" / "encoding_dsv4.py").parent.mkdir()
+    encoder.write_text("TOOLS_TEMPLATE = ''")
+    hub.publish(REPO, folder)
+    assert (open_checkpoint(REPO).folder / encoder.relative_to(folder)).is_file()
 
 
 def test_progress_counts_bytes_and_nothing_else_is_shown(hub, llama, monkeypatch, capfd):

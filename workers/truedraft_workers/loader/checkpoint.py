@@ -263,7 +263,8 @@ def _may_be_a_drafter(source: Source, config: DecoderConfig) -> bool:
 
 def _fetch_text_files(source: Source, fields: Fields, config: DecoderConfig) -> GenerationConfig:
     source.require(TOKENIZER_FILE)
-    for filename in (*OPTIONAL_TOKENIZER_FILES, GENERATION_FILE):
+    prompt_files = FAMILIES[config.model_type].prompt_files
+    for filename in (*OPTIONAL_TOKENIZER_FILES, GENERATION_FILE, *prompt_files):
         source.fetch(filename)
     return read_generation(source.folder, fields, config.vocab_size)
 

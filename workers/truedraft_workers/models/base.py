@@ -93,6 +93,8 @@ class Family:
     ) = None
     """Finds a drafter that is stored in place of an MTP head, given any known tensor names."""
     gguf: Gguf | None = None
+    prompt_files: tuple[str, ...] = ()
+    """What a checkpoint may have in place of a chat template."""
 
 
 def with_prefix(prefixes: Mapping[str, str], name: str) -> str:

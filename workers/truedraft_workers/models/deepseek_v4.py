@@ -307,4 +307,13 @@ GGUF = Gguf(
         },
     },
 )
-FAMILY = Family(("DeepseekV4ForCausalLM",), _parse, _RENAMES, (_MTP_LAYOUT,), _find_dspark, GGUF)
+ENCODER_FILE = "encoding/encoding_dsv4.py"
+FAMILY = Family(
+    ("DeepseekV4ForCausalLM",),
+    _parse,
+    _RENAMES,
+    (_MTP_LAYOUT,),
+    _find_dspark,
+    GGUF,
+    (ENCODER_FILE,),
+)
