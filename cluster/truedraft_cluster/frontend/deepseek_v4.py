@@ -6,6 +6,7 @@ The encoder is never run.
 
 import ast
 from pathlib import Path
+from string import Formatter
 from typing import Any
 
 from truedraft_cluster.structured.syntax import DSML, THINK_END, THINK_START
@@ -14,11 +15,15 @@ from truedraft_workers.utils.startup import SetupError
 
 _TURNS = Path(__file__).parent / "templates" / "deepseek_v4.jinja"
 _CONSTANTS = ("TOOLS_TEMPLATE", "REASONING_EFFORT_MAX", "REASONING_EFFORT_PROMPTS")
-_SCHEMAS = "{tool_schemas}"
+_MAX_ENCODER_BYTES = 2**18
+"""Python's parser takes hundreds of bytes of memory for each."""
+_SCHEMAS = "\0"
 _FIELDS = {
-    "{dsml_token}": DSML,
-    "{thinking_start_token}": THINK_START,
-    "{thinking_end_token}": THINK_END,
+    None: "",
+    "tool_schemas": _SCHEMAS,
+    "dsml_token": DSML,
+    "thinking_start_token": THINK_START,
+    "thinking_end_token": THINK_END,
 }
 _OUR_TOOLS = """## Tools
 
@@ -49,11 +54,9 @@ Call only these tools, by their exact names, with arguments that fit their schem
 
 def deepseek_v4_template(folder: Path | None = None) -> str:
     """Without an encoder in the folder, the wording is ours. Raises `SetupError`."""
-    tools, efforts = _OUR_TOOLS, dict[str, str]()
+    tools, efforts = _filled(_OUR_TOOLS), dict[str, str]()
     if folder and (folder / ENCODER_FILE).is_file():
         tools, efforts = _read_wording(folder / ENCODER_FILE)
-    for field, text in _FIELDS.items():
-        tools = tools.replace(field, text)
     head, _, tail = tools.partition(_SCHEMAS)
     if "max" in efforts:
         efforts = {"xhigh": efforts["max"]} | efforts
@@ -68,23 +71,46 @@ def deepseek_v4_template(folder: Path | None = None) -> str:
 
 def _read_wording(path: Path) -> tuple[str, dict[str, str]]:
     """The section on tools, and what each reasoning effort puts before the conversation."""
-    advice = "remove it, or start the server with --chat-template"
-    found: dict[str, Any] = {}
     try:
-        for statement in ast.parse(path.read_bytes()).body:
-            match statement:
-                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                    if name in _CONSTANTS and value:
-                        found[name] = ast.literal_eval(value)
-    except (OSError, SyntaxError, ValueError, TypeError, RecursionError) as error:
-        raise SetupError(f"cannot read the prompts in {path}: {error}; {advice}") from None
-    tools, strongest, efforts = map(found.get, _CONSTANTS)
-    efforts = efforts or ({"max": strongest} if strongest else {})
-    if not (
-        isinstance(tools, str)
-        and _SCHEMAS in tools
-        and isinstance(efforts, dict)
-        and all(isinstance(text, str) for text in (*efforts, *efforts.values()))
-    ):
-        raise SetupError(f"{path} does not have the prompts of DeepSeek-V4's encoder: {advice}")
-    return tools, efforts
+        tools, strongest, efforts = map(_read_constants(path).get, _CONSTANTS)
+        efforts = efforts or ({"max": strongest} if strongest else {})
+        if not (
+            isinstance(tools, str)
+            and (tools := _filled(tools)).count(_SCHEMAS) == 1
+            and isinstance(efforts, dict)
+            and all(isinstance(text, str) for text in (*efforts, *efforts.values()))
+        ):
+            raise ValueError("they are not those of DeepSeek-V4's encoder")
+        "".join((tools, *efforts.values())).encode()  # No tokenizer takes a lone surrogate.
+    except (OSError, SyntaxError, ValueError, TypeError, OverflowError) as error:
+        cause = str(error)
+    except (RecursionError, MemoryError):  # The second is how the parser's stack overflows.
+        cause = "its code is nested too deep"
+    else:
+        return tools, efforts
+    raise SetupError(
+        f"cannot read the prompts in {path}: {cause}; "
+        "remove it, or start the server with --chat-template"
+    )
+
+
+def _read_constants(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MAX_ENCODER_BYTES:
+        raise ValueError(f"it has more than {_MAX_ENCODER_BYTES} bytes")
+    found = {}
+    for statement in ast.parse(path.read_bytes()).body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                if name in _CONSTANTS and value:
+                    found[name] = ast.literal_eval(value)
+    return found
+
+
+def _filled(tools: str) -> str:
+    """As by `str.format`, which would also let a field read attributes or ask for any width."""
+    parts: list[str] = []
+    for text, field, _, _ in Formatter().parse(tools):
+        if field not in _FIELDS:
+            raise ValueError(f"the section on tools has the unknown field {field!r}")
+        parts += text, _FIELDS[field]
+    return "".join(parts)

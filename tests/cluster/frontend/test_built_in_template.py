@@ -78,7 +78,7 @@ def test_beside_tools_reasoning_stays_and_results_come_in_the_order_of_their_cal
 
 TOOLS_SOURCE = r"""
 raise SystemExit("This file must not run.")
-TOOLS_TEMPLATE = "It's <{dsml_token}x> {thinking_end_token} %} {{ 1 }}\n{tool_schemas}\nEnd.\n"
+TOOLS_TEMPLATE = "It's <{dsml_token}x> {thinking_end_token} %}} {{{{ 1 }}}}\n{tool_schemas}\nEnd.\n"
 """
 
 
@@ -119,9 +119,21 @@ def test_each_release_has_its_own_reasoning_efforts(tmp_path, source, high):
     assert start() == start(reasoning_effort="max", thinking=False) == ""
 
 
-@pytest.mark.parametrize(
-    "source", ["(", "", "TOOLS_TEMPLATE = f()", TOOLS_SOURCE + "REASONING_EFFORT_MAX = 1"]
-)
-def test_an_encoder_without_such_prompts_is_refused(tmp_path, source):
-    with pytest.raises(SetupError, match=r"encoding_dsv4\.py.*--chat-template"):
-        with_encoder(tmp_path, source)
+BAD_ENCODERS = {
+    "never closed": "(",
+    "not those": "",
+    "malformed": "TOOLS_TEMPLATE = f()",
+    "are not those": TOOLS_SOURCE + "REASONING_EFFORT_MAX = 1",
+    "they are not those": TOOLS_SOURCE.replace("End.", "{tool_schemas}"),
+    "unknown field 'date'": TOOLS_SOURCE.replace("End.", "{date}"),
+    "surrogates": TOOLS_SOURCE.replace("End.", r"\udc00"),
+    "too large": f"TOOLS_TEMPLATE = {10**400} + 1j",
+    "nested too deep": "-" * 10_000 + "1",
+    "more than 262144 bytes": TOOLS_SOURCE + "#" * 2**18,
+}
+
+
+@pytest.mark.parametrize("cause", BAD_ENCODERS)
+def test_an_encoder_without_such_prompts_is_refused(tmp_path, cause):
+    with pytest.raises(SetupError, match=rf"encoding_dsv4\.py.*{cause}.*--chat-template"):
+        with_encoder(tmp_path, BAD_ENCODERS[cause])
