@@ -134,10 +134,9 @@ class InputProcessor:
             shown |= frozenset(self.vocabulary.special_ids.values())
         stop, stop_token_ids = self._stops(request, shown)
         is_chat = isinstance(request.prompt, Chat)
-        end_ids = frozenset[int]()
         if is_chat and not request.ignore_eos:
-            end_ids = self.prompts.end_of_turn - self.defaults.eos_token_ids
-        grammar = self._grammar(request, shape, end_ids)
+            stop_token_ids |= self.prompts.end_of_turn - self.defaults.eos_token_ids
+        grammar = self._grammar(request, shape, stop_token_ids)
         first = EngineRequest(
             id=choice_ids[0],
             prompt_ids=prompt.ids,
@@ -150,7 +149,7 @@ class InputProcessor:
             reasoning=None if shape.reasoning == "none" else shape.reasoning_syntax,
             # A constraint counts the first space, which SentencePiece would otherwise drop.
             continues_prompt=not is_chat or request.constraint is not None,
-            stop_token_ids=stop_token_ids | end_ids,
+            stop_token_ids=stop_token_ids,
             shown_special_ids=shown,
             logprobs=request.logprobs,
             prompt_logprobs=request.prompt_logprobs,
@@ -296,8 +295,10 @@ class InputProcessor:
         return shape
 
     def _grammar(
-        self, request: GenerationRequest, shape: ReplyShape, end_ids: frozenset[int]
+        self, request: GenerationRequest, shape: ReplyShape, stop_token_ids: frozenset[int]
     ) -> Grammar | None:
+        special = stop_token_ids.intersection(self.vocabulary.special_ids.values())
+        end_ids = special.difference(self.defaults.eos_token_ids)
         grammar = build_grammar(request.constraint, shape, end_ids)
         if grammar is None:
             return None

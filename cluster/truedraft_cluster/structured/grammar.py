@@ -90,7 +90,7 @@ class Grammar:
 def build_grammar(
     constraint: Constraint | None, shape: ReplyShape, end_ids: Collection[int] = ()
 ) -> Grammar | None:
-    """Returns None if the reply needs no grammar. `end_ids` end a turn, but are not EOS tokens."""
+    """Returns None if the reply needs no grammar. `end_ids` end it too, but are not EOS tokens."""
     if constraint is None and not shape.guided:
         return None
     rules = Rules(shape.marker_ids)
@@ -137,7 +137,8 @@ class _Builder:
         if self._shape.reasoning != "none":
             start = f"{self._rules.text_until('thought', ANY_TEXT, THINK_END)} {gap} {later}"
         if self._shape.reasoning == "possible":
-            start = f"{self._rules.marker(THINK_START)} {start} | {first}"
+            is_free = bool(calls and calls.are_taught and not calls.required) and constraint is None
+            start = f"{self._opening_of_thought(is_free)} {start} | {first}"
         if end_ids and calls and calls.are_taught:
             # Plain answers are under this grammar too, and must end as they would without it.
             start = f"({start}) <[{','.join(map(str, sorted(end_ids)))}]>?"
@@ -267,6 +268,15 @@ class _Builder:
             head = self._rules.add(f"{name.upper()}_{index}", head)
             alternatives.append(f'{head} arguments_{index} "}}"')
         return self._rules.add(name, " | ".join(alternatives))
+
+    def _opening_of_thought(self, allows_gap: bool) -> str:
+        """GLM writes a newline first, which would otherwise begin its answer."""
+        marker = self._rules.marker(THINK_START)
+        if not allows_gap:
+            return marker
+        if self._rules.if_spelled(THINK_START):
+            return self._rules.add("THINK", f"{_GAP} {marker}")
+        return f"{_GAP} {marker}"
 
     def _think_start(self) -> list[str]:
         return self._rules.if_spelled(THINK_START) if self._shape.reasoning == "possible" else []

@@ -9,9 +9,15 @@ from tests.support.chat_models import EOS_ID, chat_tokenizer
 from tests.support.coordinator import run_requests
 from tests.support.fake_ranks import FakeRanks, scripted_model
 from tests.support.scripted import ScriptedReplica, scripted_server
+from tests.support.walks import vocabulary
 from tests.support.web import join_chat_chunks, web_client
+from truedraft_cluster.frontend.input_processor import InputProcessor
+from truedraft_cluster.protocol.request import Chat, GenerationRequest, Message, Tool
 from truedraft_cluster.scheduler.coordinator import Coordinator
+from truedraft_cluster.structured.detect import detect_formats
+from truedraft_workers.config.checkpoint import GenerationConfig
 from truedraft_workers.protocol.rank_config import Limits
+from truedraft_workers.utils.llguidance import new_matcher
 
 MUSE = " to=self<|message|>a.\nb<|eom|><|start|>assistant to=user<|message|>one. two"
 
@@ -81,3 +87,24 @@ def test_a_turn_ends_at_the_token_with_which_the_template_ends_it(ignore_eos, co
         [choice] = web.chat(ignore_eos=ignore_eos, max_tokens=8)["choices"]
 
     assert choice["message"]["content"] == content
+
+
+@pytest.mark.parametrize(
+    ("options", "allowed"),
+    [({}, [257]), ({"stop": ["<|other|>"]}, [257, 258]), ({"stop_token_ids": [258]}, [257, 258])],
+)
+def test_the_generic_format_lets_an_answer_reach_its_special_stops(options, allowed):
+    tokenizer = chat_tokenizer.__wrapped__("none", "bytes")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|eot|>", "<|other|>"]})
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|eot|>{% endfor %}"
+    formats = detect_formats(tokenizer, "auto", "auto")
+    defaults = GenerationConfig(eos_token_ids=frozenset({EOS_ID}))
+    info = ScriptedReplica(context_length=512).info
+    processor = InputProcessor(tokenizer, len(tokenizer), formats, defaults, info, None)
+    request = GenerationRequest(Chat([Message("user", "Hi")], [Tool("f")]), **options)
+
+    [choice] = processor.process(request, ("id",), 0).choices
+
+    matcher = new_matcher(vocabulary(tokenizer), choice.grammar)
+    assert matcher.consume_tokens(list(b"one"))
+    assert [id_ for id_ in (257, 258) if matcher.compute_logit_bias()[id_]] == allowed

@@ -83,11 +83,12 @@ PHRASES = [
 WALKS = 8
 
 
-def replies(model, constraint=None, walks=WALKS, **request):
+def replies(model, constraint=None, walks=WALKS, given=None, **request):
     tool_format, markers, thinking = model
     tokenizer = chat_tokenizer(tool_format, markers)
     constrained = constraint is not None
-    shape = shape_of(tokenizer, tool_format, constrained=constrained, thinking=thinking, **request)
+    served = given or tool_format
+    shape = shape_of(tokenizer, served, constrained=constrained, thinking=thinking, **request)
     matcher = new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape).lark)
     rng = random.Random(0)
     for _ in range(walks):
@@ -164,6 +165,21 @@ def test_generic_calls_always_fit_their_schemas_and_end_the_reply():
         counts.add(min(len(reply.calls), 2))
         assert not reply.calls or reply.text.endswith((QWEN.end, "}"))
     assert counts == {0, 1, 2}
+
+
+@pytest.mark.parametrize("markers", MARKER_KINDS)
+def test_generic_reasoning_may_follow_a_newline_as_it_may_without_tools(markers):
+    tokenizer = chat_tokenizer("qwen", markers)
+    shape = shape_of(tokenizer, "generic", tools=STRICT)
+    for start in ("", "\n"):
+        matcher = new_matcher(vocabulary(tokenizer), build_grammar(None, shape).lark)
+        ids = tokenizer.encode(f"{start}<think>So.</think>\nYes.")
+        for id_ in ids:
+            assert matcher.compute_logit_bias()[id_] and matcher.consume_token(id_)
+        reply, _ = parse_reply(shape, ids, token_pieces(tokenizer, ids))
+        assert (reply.reasoning, reply.content) == ("So.", "Yes.") and matcher.is_accepting()
+    for reply in replies(("qwen", markers, None), walks=30, given="generic", tools=STRICT):
+        check_calls(reply)
 
 
 @pytest.mark.parametrize("markers", MARKER_KINDS)
