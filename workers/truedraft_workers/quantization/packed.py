@@ -187,6 +187,8 @@ def _fill(
 ) -> None:
     """Reads a few panels at a time, so that no dense copy of a large matrix is ever held."""
     elements = _CODES_PER_READ if shard.quantized else _ELEMENTS_PER_READ
+    if shard.format.codec.grid is not None:
+        elements //= 2  # Its lookups take more memory, beside weights that take less.
     at_once = max(1, elements // (PANEL_COLUMNS * shard.depth))
     for first in range(0, len(panels), at_once):
         outputs = shard.outputs[first * PANEL_COLUMNS : (first + at_once) * PANEL_COLUMNS]

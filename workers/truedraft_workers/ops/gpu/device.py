@@ -66,8 +66,8 @@ class Gpu:
         return torch.empty(array.shape, dtype=array.dtype).copy_(array).numpy()
 
     def send(self, values: NDArray[Any], to: torch.Tensor) -> None:
-        """Copies `values` into the first rows of `to`. The driver has read them on return."""
-        to[: len(values)].copy_(torch.from_numpy(values), non_blocking=True)
+        """Copies `values` from the host into the first rows of `to`."""
+        to[: len(values)].copy_(torch.from_numpy(values))
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device
