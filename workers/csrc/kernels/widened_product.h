@@ -14,6 +14,7 @@ class WidenedProduct : public IntegerActivations {
   struct Staged : QuantizedBlock {
     int32_t pairs[2][kQuads];  // The even depths of each quad, and then the odd ones.
   };
+  static_assert(sizeof(Staged) <= kBlockDepth * sizeof(float), "Python stages a block in as much");
 
   using IntegerActivations::IntegerActivations;
 
