@@ -15,16 +15,18 @@ from tests.support.written_gguf import llama_tensors, write_llama
 from tests.workers.ops.harness import assert_close, normal, same_bytes
 from truedraft_workers.quantization.formats import FORMATS
 
-X = normal(2, DEPTH, seed=1)
+# Rounding these to int8 changes nothing, since every block reaches the largest code.
+X = (normal(2, DEPTH, seed=1) * 40).round().clamp(-127, 127)
+X[:, ::32] = 127
 
 
 @pytest.mark.parametrize("name", sampled(GGML_FORMATS, "iq2_xxs"))
 def test_a_type_has_the_values_of_the_gguf_package(device, name):
     _, weight = random_blocks(name, OUTPUTS, DEPTH)
     assert torch.equal(device(work.embedded, name), weight)
-    for dtype, within in (("float32", 1e-6), ("auto", 2e-2)):
+    for dtype in ("float32", "auto"):
         product = device(work.product, [name], X, dtype, range(OUTPUTS))
-        assert_close(product, X.double() @ weight.double().T, within)
+        assert_close(product, X.double() @ weight.double().T, 1e-6)
 
 
 @pytest.mark.full

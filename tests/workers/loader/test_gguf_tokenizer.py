@@ -183,7 +183,8 @@ def test_control_tokens_that_a_user_types_stay_text(tmp_path):
 def test_tools_get_the_tool_use_template(tmp_path):
     templates = {
         "tokenizer.chat_template": "{{ messages[0].content }}",
-        "tokenizer.chat_template.tool_use": "{{ tools[0].function.name + messages[0].content }}",
+        "tokenizer.chat_template.tool_use": "{# <tool_call> #}"
+        "{{ tools[0].function.name + messages[0].content }}",
         "tokenizer.chat_templates": ["tool_use"],
     }
     checkpoint, messages = opened(tmp_path, templates), [Message("user", "a")]
