@@ -124,6 +124,7 @@ def test_info_describes_the_server(served):
         has_chat_template=True,
         max_width=8,
         prefix_cache=True,
+        tool_format="generic",
     )
 
 
