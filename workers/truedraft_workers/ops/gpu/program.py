@@ -205,7 +205,8 @@ class GpuRecorder:
         result: Rows | None = None,
     ) -> None:
         """`result` is what the kernel stores, if it can round that for `_rounded`."""
-        gpu, arguments = self.memory, [self._program.count(count)]
+        gpu = self.memory
+        arguments: list[Any] = [self._program.count(count)]
         for operand in operands:
             arguments += _arguments(operand)
         if "rounded" in kernel.parameters:
@@ -217,7 +218,7 @@ class GpuRecorder:
             return [gpu.launch(kernel, grid, arguments, constants)] if all(grid) else []
 
         self._program.add(plan)
-        self._program.roundable = result and _Roundable(kernel, result, arguments)
+        self._program.roundable = _Roundable(kernel, result, arguments) if result else None
 
     def _rounded(self, x: Rows) -> torch.Tensor | None:
         """`x` in bf16, if the last launch wrote it and so can round it without another launch."""
