@@ -93,6 +93,14 @@ def is_hung_up(connection):
     return True
 
 
+def is_turned_away(served):
+    """The server may hang up on a new connection before `connect` returns."""
+    try:
+        return is_hung_up(connect(served))
+    except (BrokenPipeError, ConnectionResetError):
+        return True
+
+
 def channel_to(served):
     """On a connection of its own, which takes in little more than is read."""
     options = {"enable_http_proxy": 0, "use_local_subchannel_pool": 1, "http2.bdp_probe": 0}
@@ -142,8 +150,8 @@ def test_a_slow_reader_of_an_ordinary_answer_gets_all_of_it(serve, characters):
     connection.request("POST", COMPLETIONS, json.dumps({"prompt": "hi", "stream": True}))
     response = connection.getresponse()
 
-    assert is_hung_up(connect(served))  # The time for an idle connection has gone by.
-    assert is_hung_up(connect(served))
+    assert is_turned_away(served)  # The time for an idle connection has gone by.
+    assert is_turned_away(served)
     assert text.encode() in response.read()
 
 
@@ -327,7 +335,7 @@ def test_a_request_right_behind_another_is_not_taken_for_an_idle_connection(serv
     *_, second = [served.replica.next_arrival() for _ in "ab"]
 
     monkeypatch.setattr(limits, "MAX_CONNECTIONS", 1)
-    assert is_hung_up(connect(served))
+    assert is_turned_away(served)
     served.replica.emit(answer(second))
     received = b""
     while received.count(b"text_completion") < 2:
