@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support import tiny_hybrids, tiny_qwen4
 from tests.support.tiny import EOS_ID, YARN, longrope
 
 # Three and five panels of 32 columns, so that shards come out uneven, or empty.
@@ -73,62 +74,69 @@ _PLAIN = {
     | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
     | {"attention_bias": True, "use_qk_norm": True, "num_nextn_predict_layers": 0},
 }
-SETTINGS = {
-    "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]},
-    "qwen3_5": _QWEN3_5,
-    "qwen3_5_moe": _QWEN3_5 | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 40},
-    "muse_glimmer": {"sliding_window": 24},
-    "dots3_note": _EXPERTS
-    | _INDEXER
-    | {
-        "num_key_value_heads": 4,
-        "n_routed_experts": 8,
-        "n_group": 4,
-        "topk_group": 2,
-        "routed_scaling_factor": 1.5,
-        "shared_experts_intermediate_size": 32,
-        "q_lora_rank": 32,
-        "kv_lora_rank": 24,
-        "qk_nope_head_dim": 8,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 16,
-        "index_topk": 70,
-        "sliding_window_size": 21,
-        "swa_num_attention_heads": 2,
-        "swa_num_key_value_heads": 2,
-        "swa_q_lora_rank": 40,
-        "swa_kv_lora_rank": 32,
-        "swa_head_dim": 24,
-        "swa_qk_nope_head_dim": 20,
-        "swa_v_head_dim": 12,
-        "rope_theta": 30000.0,
-    },
-    "deepseek_v4": _EXPERTS
-    | _INDEXER
-    | {
-        "num_key_value_heads": 1,
-        "head_dim": 24,
-        "n_routed_experts": 8,
-        "q_lora_rank": 32,
-        "qk_rope_head_dim": 8,
-        "o_groups": 2,
-        "o_lora_rank": 24,
-        "index_topk": 6,
-        "sliding_window": 20,
-        "num_hash_layers": 1,
-        "compress_ratios": [0, 4, 128, 4, 0],
-        "compress_rate_hca": 32,
-        "swiglu_limit": 1.5,
-        "compress_rope_theta": 1000.0,
-        "rope_scaling": {
-            "type": "yarn",
-            "factor": 8.0,
-            "original_max_position_embeddings": 256,
-            "beta_fast": 32,
-            "beta_slow": 1,
+SETTINGS = (
+    {
+        "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]},
+        "qwen3_5": _QWEN3_5,
+        "qwen3_5_moe": _QWEN3_5
+        | _EXPERTS
+        | {"num_experts": 8, "shared_expert_intermediate_size": 40},
+        "muse_glimmer": {"sliding_window": 24},
+        "dots3_note": _EXPERTS
+        | _INDEXER
+        | {
+            "num_key_value_heads": 4,
+            "n_routed_experts": 8,
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 1.5,
+            "shared_experts_intermediate_size": 32,
+            "q_lora_rank": 32,
+            "kv_lora_rank": 24,
+            "qk_nope_head_dim": 8,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 16,
+            "index_topk": 70,
+            "sliding_window_size": 21,
+            "swa_num_attention_heads": 2,
+            "swa_num_key_value_heads": 2,
+            "swa_q_lora_rank": 40,
+            "swa_kv_lora_rank": 32,
+            "swa_head_dim": 24,
+            "swa_qk_nope_head_dim": 20,
+            "swa_v_head_dim": 12,
+            "rope_theta": 30000.0,
         },
-    },
-} | _PLAIN
+        "deepseek_v4": _EXPERTS
+        | _INDEXER
+        | {
+            "num_key_value_heads": 1,
+            "head_dim": 24,
+            "n_routed_experts": 8,
+            "q_lora_rank": 32,
+            "qk_rope_head_dim": 8,
+            "o_groups": 2,
+            "o_lora_rank": 24,
+            "index_topk": 6,
+            "sliding_window": 20,
+            "num_hash_layers": 1,
+            "compress_ratios": [0, 4, 128, 4, 0],
+            "compress_rate_hca": 32,
+            "swiglu_limit": 1.5,
+            "compress_rope_theta": 1000.0,
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 8.0,
+                "original_max_position_embeddings": 256,
+                "beta_fast": 32,
+                "beta_slow": 1,
+            },
+        },
+    }
+    | _PLAIN
+    | tiny_hybrids.SETTINGS
+    | tiny_qwen4.SETTINGS
+)
 STACKED_FAMILIES = tuple(SETTINGS)
 PLAIN_FAMILIES = tuple(_PLAIN)
 CACHE_FAMILIES = tuple(family for family in SETTINGS if family not in _PLAIN)

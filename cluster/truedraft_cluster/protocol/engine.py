@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from truedraft_workers.config.drafter import NetworkKind
+from truedraft_workers.protocol.image import Image
 from truedraft_workers.protocol.plan import Logprob, PositionTrace
 from truedraft_workers.protocol.rank_config import RankInfo
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -68,6 +69,8 @@ class EngineRequest:
     """Output from an earlier run of this request, to go on after. `max_tokens` counts it."""
     emitted_digests: tuple[bytes, ...] = ()
     """The digest of the logits behind each emitted token, if the request is traced."""
+    images: tuple[Image, ...] = ()
+    """In the order of their positions, at which `prompt_ids` has the model's image token."""
 
 
 @dataclass(frozen=True, slots=True)

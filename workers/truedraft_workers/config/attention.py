@@ -1,4 +1,4 @@
-"""The config of each kind of layer that mixes tokens: attention, MLA and Gated DeltaNet.
+"""The config of each kind of attention.
 
 Each gives the `shapes` of its tensors, the `stores` that a rank caches for it, and for memory
 planning the `row_floats` of buffers that it needs for each token in a pass.
@@ -7,11 +7,8 @@ planning the `row_floats` of buffers that it needs for each token in a pass.
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from truedraft_workers.config.kv_cache import EntryStore, KvStore, RowStore, StateStore, Store
+from truedraft_workers.config.kv_cache import EntryStore, KvStore, RowStore, Store
 from truedraft_workers.config.sharding import Shapes, heads_read_by, linear, norms, split, under
-
-STRIP_COLUMNS = 32
-"""The kernels store a head's recurrent state in strips of this many columns, padding the last."""
 
 
 @dataclass(frozen=True)
@@ -127,60 +124,6 @@ class AttentionConfig:
     def stores(self, rank: int, ranks: int) -> dict[str, Store]:
         own = heads_read_by(split(self.heads, ranks)[rank], self.group)
         return {"kv": KvStore(len(own), self.head_dim, self.window.behind)}
-
-
-@dataclass(frozen=True)
-class GatedDeltaConfig:
-    """Gated DeltaNet: a short convolution, then a matrix of state for each value head."""
-
-    name: ClassVar = "linear_attn"
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    taps: int
-    """The kernel size of the convolution."""
-
-    @property
-    def group(self) -> int:
-        return self.value_heads // self.key_heads
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-
-    @property
-    def row_floats(self) -> int:
-        return 3 * self.channels + 4 * self.value_heads * self.value_dim
-
-    @property
-    def held_floats(self) -> int:
-        """What each layer keeps of a token until it is known which draft tokens are accepted."""
-        return self.channels + 2 * self.value_heads
-
-    def shapes(self, hidden: int) -> Shapes:
-        values = self.value_heads * self.value_dim
-        return {
-            **linear("in_proj_qkv", self.channels, hidden),
-            **linear("in_proj_z", values, hidden),
-            **linear("in_proj_a", self.value_heads, hidden),
-            **linear("in_proj_b", self.value_heads, hidden),
-            "conv1d.weight": (self.channels, 1, self.taps),
-            "A_log": (self.value_heads,),
-            "dt_bias": (self.value_heads,),
-            **norms(self.value_dim, "norm"),
-            **linear("out_proj", hidden, values),
-        }
-
-    def stores(self, rank: int, ranks: int) -> dict[str, Store]:
-        own = split(self.value_heads, ranks)[rank]
-        keys = len(heads_read_by(own, self.group)) * self.key_dim
-        columns = -(-self.value_dim // STRIP_COLUMNS) * STRIP_COLUMNS
-        return {
-            "history": StateStore((self.taps - 1) * (2 * keys + len(own) * self.value_dim)),
-            "matrices": StateStore(len(own) * self.key_dim * columns),
-        }
 
 
 @dataclass(frozen=True)

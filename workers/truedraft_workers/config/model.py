@@ -11,11 +11,11 @@ from typing import Literal
 from truedraft_workers.config.attention import (
     AttentionConfig,
     CompressedAttentionConfig,
-    GatedDeltaConfig,
     LatentAttentionConfig,
     Window,
 )
 from truedraft_workers.config.kv_cache import Footprint, KvDtype, KvFormat, StateStore, Store
+from truedraft_workers.config.recurrent import RecurrentConfig
 from truedraft_workers.config.sharding import Shapes, linear, norms, under
 
 Dtype = Literal["auto", "float32"]
@@ -101,7 +101,7 @@ class MoeConfig:
         return self.router.chosen * pair + self.router.experts + shared
 
 
-MixerConfig = AttentionConfig | GatedDeltaConfig | LatentAttentionConfig | CompressedAttentionConfig
+MixerConfig = AttentionConfig | RecurrentConfig | LatentAttentionConfig | CompressedAttentionConfig
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class Stack:
     def with_windows(self, windows: Iterable[Window]) -> "Stack":
         layers = []
         for layer, window in zip(self.layers, windows, strict=True):
-            assert not isinstance(layer.mixer, GatedDeltaConfig)
+            assert not isinstance(layer.mixer, RecurrentConfig)
             layers.append(replace(layer, mixer=replace(layer.mixer, window=window)))
         return replace(self, layers=tuple(layers))
 
@@ -171,7 +171,7 @@ class Stack:
         """The floats of buffers that a pass needs for each token. Equal layers share buffers."""
         mixers = [layer.mixer for layer in self.layers]
         floats = sum(mixer.row_floats for mixer in set(mixers))
-        floats += sum(mixer.held_floats for mixer in mixers if isinstance(mixer, GatedDeltaConfig))
+        floats += sum(mixer.held_floats for mixer in mixers if isinstance(mixer, RecurrentConfig))
         for mlp in {layer.mlp for layer in self.layers}:
             floats += mlp.row_floats_at(hidden) if isinstance(mlp, MoeConfig) else mlp.row_floats
         return floats + (4 * self.streams.count * hidden if self.streams else 0)

@@ -143,7 +143,7 @@ def angles_of(ops: Ops, batch: Batch, rotary: Rotary, back: int = 0, scale: floa
     key = (rotary, back, scale, batch)
     if key not in ops.recorded:
         ops.recorded[key] = out = ops.scratch(f"angles {key[:3]}", batch.rows, rotary.size)
-        ops.rope_angles(batch.layout.position, _frequencies(rotary), out, back)
+        batch.rope_angles(ops, _frequencies(rotary), out, back)
         if scale != 1 and rotary.size:
             ops.soft_cap(out, scale, None)
     return ops.recorded[key]

@@ -152,6 +152,9 @@ class Batch:
         ops.select_rows(x, self._output_rows, selected)
         return selected
 
+    def rope_angles(self, ops: Ops, frequencies: torch.Tensor, out: Rows, back: int = 0) -> None:
+        ops.rope_angles(self.layout.position, frequencies, out, back)
+
     def _load_slots(self, feed: Feed) -> None:
         if len(feed.recurrences) != len(set(feed.table)):
             raise ValueError("a sequence has no slot for its recurrent state")

@@ -12,7 +12,6 @@ import torch
 from truedraft_workers.config.attention import (
     AttentionConfig,
     CompressedAttentionConfig,
-    GatedDeltaConfig,
     LatentAttentionConfig,
 )
 from truedraft_workers.config.drafter import LAST_STREAMS
@@ -20,7 +19,6 @@ from truedraft_workers.config.model import Layer, MixerConfig, MoeConfig
 from truedraft_workers.config.sharding import side_by_side
 from truedraft_workers.layers.attention import Attention
 from truedraft_workers.layers.batch import Batch
-from truedraft_workers.layers.gated_delta import GatedDelta
 from truedraft_workers.layers.kv_cache import KvCache, LayerState
 from truedraft_workers.layers.latent_attention import CompressedAttention, LatentAttention
 from truedraft_workers.layers.linear import Vocabulary
@@ -35,11 +33,12 @@ from truedraft_workers.layers.norm import (
     in_every_stream,
     mean_of_streams,
 )
+from truedraft_workers.layers.recurrent import Recurrent, recurrent_layer
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Rows
 
-Mixer = Attention | GatedDelta | LatentAttention | CompressedAttention
+Mixer = Attention | Recurrent | LatentAttention | CompressedAttention
 
 
 class DecoderLayer:
@@ -64,7 +63,7 @@ class DecoderLayer:
 
     def cache_only(self, ops: Ops, normed: Rows, batch: Batch, state: LayerState) -> None:
         """Stores what later rows attend to, for rows whose own outputs nothing reads."""
-        assert not isinstance(self.mixer, GatedDelta), "no drafter has recurrent layers"
+        assert not isinstance(self.mixer, Recurrent), "no drafter has recurrent layers"
         self.mixer.cache_only(ops, normed, batch, state)
 
 
@@ -136,7 +135,7 @@ class Decoder:
     def advance(self, ops: Ops, rows: torch.Tensor, batch: Batch, cache: KvCache) -> None:
         """Takes recurrent states through some `rows` of the last pass, as laid out in `batch`."""
         for layer, state in zip(self.layers, cache.layers, strict=True):
-            if isinstance(layer.mixer, GatedDelta):
+            if isinstance(layer.mixer, Recurrent):
                 layer.mixer.advance(ops, rows, batch, state)
 
     def count_active_experts(self) -> list[int]:
@@ -157,12 +156,11 @@ def _mixer(reader: ShardReader, name: str, config: MixerConfig) -> Mixer:
     match config:
         case AttentionConfig():
             return Attention(reader, name, config)
-        case GatedDeltaConfig():
-            return GatedDelta(reader, name, config)
         case LatentAttentionConfig():
             return LatentAttention(reader, name, config)
         case CompressedAttentionConfig():
             return CompressedAttention(reader, name, config)
+    return recurrent_layer(reader, name, config)
 
 
 def _connections(reader: ShardReader, name: str) -> tuple[PreNorm, PreNorm]:

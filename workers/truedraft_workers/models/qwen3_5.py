@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from truedraft_workers._native import MAX_HEAD_DIM, MAX_TAPS
-from truedraft_workers.config.attention import GatedDeltaConfig
 from truedraft_workers.config.checkpoint import Conversion, DecoderConfig, Reordering
 from truedraft_workers.config.model import Layer, MixerConfig, MlpConfig, MoeConfig, Stack
+from truedraft_workers.config.recurrent import GatedDeltaConfig
 from truedraft_workers.models.base import (
     UNDER_MTP,
     Family,

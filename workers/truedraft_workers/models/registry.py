@@ -3,15 +3,22 @@
 from truedraft_workers.models import (
     deepseek_v4,
     dots3_note,
+    gemma3,
+    gemma4,
     glimmer,
     glm4,
+    gpt_oss,
     granite,
+    lfm2,
     llama,
     mistral,
     phi3,
     qwen3_5,
     qwen3_moe,
+    qwen3_next,
+    qwen4,
     smollm3,
+    smolvlm,
 )
 from truedraft_workers.models.base import Family
 
@@ -35,4 +42,11 @@ FAMILIES: dict[str, Family] = {
     "phi3": phi3.FAMILY,
     "glm4": glm4.DENSE,
     "glm4_moe": glm4.MOE,
+    **gemma3.FAMILIES,
+    **gemma4.FAMILIES,
+    **gpt_oss.FAMILIES,
+    **qwen3_next.FAMILIES,
+    **qwen4.FAMILIES,
+    **lfm2.FAMILIES,
+    **smolvlm.FAMILIES,
 }

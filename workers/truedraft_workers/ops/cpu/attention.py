@@ -3,7 +3,8 @@
 import torch
 
 from truedraft_workers import _native
-from truedraft_workers.config.attention import NO_WINDOW, STRIP_COLUMNS, Window
+from truedraft_workers.config.attention import NO_WINDOW, Window
+from truedraft_workers.config.recurrent import STRIP_COLUMNS
 from truedraft_workers.config.sharding import heads_read_by
 from truedraft_workers.ops.cpu.recorder import Recorder
 from truedraft_workers.ops.operands import (

@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from truedraft_workers.config.attention import GatedDeltaConfig
+from truedraft_workers.config.recurrent import GatedDeltaConfig, RecurrentConfig
 from truedraft_workers.config.sharding import columns_of, heads_read_by, side_by_side, split
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.kv_cache import LayerState
@@ -92,3 +92,10 @@ class GatedDelta:
         ops.delta_rule(
             DeltaInputs(q, k, v, a, b), *head, layout, slots, state.states["matrices"], out
         )
+
+
+Recurrent = GatedDelta
+
+
+def recurrent_layer(reader: ShardReader, name: str, config: RecurrentConfig) -> Recurrent:
+    return GatedDelta(reader, name, config)

@@ -1,0 +1,3 @@
+from truedraft_workers.models.base import Family
+
+FAMILIES: dict[str, Family] = {}
