@@ -99,6 +99,10 @@ class AttentionConfig:
     """`qkv_proj` has the rows of `q_proj`, `k_proj` and `v_proj`, one after another."""
     interleaved: bool = False
     """Rope pairs neighbouring columns, and not the two halves. It must have no `qk_norm`."""
+    score_cap: float | None = None
+    """The scaled scores become cap * tanh(score / cap)."""
+    sinks: bool = False
+    """Each head has a learned score, which joins the softmax and has no value."""
 
     @property
     def group(self) -> int:
@@ -119,6 +123,8 @@ class AttentionConfig:
             shapes |= norms(self.head_dim, "q_norm", "k_norm")
         if self.gate == "gate_proj":
             shapes |= linear("gate_proj", queries, hidden)
+        if self.sinks:
+            shapes["sinks"] = (self.heads,)
         return shapes
 
     def stores(self, rank: int, ranks: int) -> dict[str, Store]:

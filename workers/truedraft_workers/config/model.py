@@ -23,6 +23,8 @@ Dtype = Literal["auto", "float32"]
 Quantization = Literal["int8", "int4"]
 """The weight formats that `--quantize` can make while the model loads."""
 ScoringFunction = Literal["softmax", "sigmoid", "sqrt_softplus"]
+Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
+"""gpt-oss's "swiglu_oai" is gate * sigmoid(1.702 * gate) * (up + 1)."""
 
 BY_TOKEN = "gate.tid2eid"
 """The tensor that lists each token id's experts, in a layer that routes by token."""
@@ -34,7 +36,7 @@ def kv_format(dtype: Dtype, kv_dtype: KvDtype) -> KvFormat:
 
 @dataclass(frozen=True)
 class MlpConfig:
-    """A SwiGLU MLP."""
+    """A gated MLP: down(activation(gate(x)) * up(x))."""
 
     size: int
     bias: bool = False
@@ -42,10 +44,14 @@ class MlpConfig:
     """Clamps the gate projection from above, and the up projection on both sides."""
     fused: bool = False
     """`gate_up_proj` has the rows of `gate_proj`, then those of `up_proj`."""
+    activation: Activation = "silu"
 
     @property
     def row_floats(self) -> int:
         return 2 * self.size
+
+    def with_activation(self, activation: Activation) -> "MlpConfig":
+        return replace(self, activation=activation)
 
     def shapes(self, hidden: int, vocab_size: int = 0) -> Shapes:
         down = linear("down_proj", hidden, self.size, self.bias)
@@ -67,6 +73,8 @@ class Router:
     choice: Literal["by_score", "with_bias", "by_token"] = "by_score"
     groups: int = 1
     kept_groups: int = 1
+    bias: bool = False
+    """Whether its linear layer has one."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +88,13 @@ class MoeConfig:
     gated_shared: bool = False
     """The shared expert's output is scaled by a sigmoid."""
 
+    def with_activation(self, activation: Activation) -> "MoeConfig":
+        shared = self.shared.with_activation(activation) if self.shared else None
+        return replace(self, expert=self.expert.with_activation(activation), shared=shared)
+
     def shapes(self, hidden: int, vocab_size: int) -> Shapes:
         router, expert = self.router, self.expert.shapes(hidden)
-        shapes = linear("gate", router.experts, hidden)
+        shapes = linear("gate", router.experts, hidden, router.bias)
         if router.choice == "with_bias":
             shapes["gate.e_score_correction_bias"] = (router.experts,)
         if router.choice == "by_token":
@@ -166,6 +178,13 @@ class Stack:
             assert not isinstance(layer.mixer, RecurrentConfig)
             layers.append(replace(layer, mixer=replace(layer.mixer, window=window)))
         return replace(self, layers=tuple(layers))
+
+    def with_activation(self, activation: Activation) -> "Stack":
+        def changed(layer: Layer) -> Layer:
+            return replace(layer, mlp=layer.mlp.with_activation(activation))
+
+        head = changed(self.head_layer) if self.head_layer else None
+        return replace(self, layers=tuple(map(changed, self.layers)), head_layer=head)
 
     def row_floats(self, hidden: int) -> int:
         """The floats of buffers that a pass needs for each token. Equal layers share buffers."""

@@ -54,6 +54,7 @@ class Attention:
             LocalLinear(reader, f"{name}.gate_proj", q) if config.gate == "gate_proj" else None
         )
         self.o_proj = Linear(reader, f"{name}.o_proj")
+        self._sinks = reader.tensor(f"{name}.sinks", heads) if config.sinks else None
 
     def forward(
         self, ops: Ops, batch: Batch, state: LayerState, x: Rows, out: Rows, epilogue: Placement
@@ -65,8 +66,10 @@ class Attention:
         ops.matmul(x, self.qkv_proj, qkv)
         q, gates = self._queries_and_gates(ops, x, qkv.columns(self._q))
         self._cache(ops, q, qkv, batch, state)
-        scale = self._score_scale
-        ops.attention(q, batch.layout, cache, self._heads, config.group, scale, own, config.window)
+        scale, mask = self._score_scale, [config.window]
+        if config.score_cap or config.sinks:
+            mask += [config.score_cap, self._sinks]
+        ops.attention(q, batch.layout, cache, self._heads, config.group, scale, own, *mask)
         if gates:
             ops.gate(own, gates, own)
         ops.all_gather(mixed, self._shards)

@@ -22,7 +22,7 @@ from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.kv_cache import KvCache, LayerState
 from truedraft_workers.layers.latent_attention import CompressedAttention, LatentAttention
 from truedraft_workers.layers.linear import Vocabulary
-from truedraft_workers.layers.mlp import Moe, SwiGluMlp
+from truedraft_workers.layers.mlp import GatedMlp, Moe
 from truedraft_workers.layers.norm import (
     HyperConnection,
     PreNorm,
@@ -50,7 +50,7 @@ class DecoderLayer:
         self.mlp = (
             Moe(reader, f"{name}.mlp", layer.mlp)
             if isinstance(layer.mlp, MoeConfig)
-            else SwiGluMlp(reader, f"{name}.mlp", layer.mlp)
+            else GatedMlp(reader, f"{name}.mlp", layer.mlp)
         )
 
     def forward(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:

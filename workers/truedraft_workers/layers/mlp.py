@@ -1,20 +1,26 @@
-"""SwiGLU, alone or as a mixture of experts. Every rank holds its columns of every expert."""
+"""A gated MLP, alone or as a mixture of experts. Every rank holds its columns of every expert."""
 
 import torch
 
-from truedraft_workers.config.model import BY_TOKEN, MlpConfig, MoeConfig
+from truedraft_workers.config.model import BY_TOKEN, Activation, MlpConfig, MoeConfig
 from truedraft_workers.config.sharding import split_columns
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.linear import Linear, LocalLinear
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Placement, Rows
+from truedraft_workers.ops.operands import Epilogue, Placement, Rows
 from truedraft_workers.utils.startup import SetupError
 
+_EPILOGUES: dict[Activation, Epilogue] = {
+    "silu": "swiglu",
+    "gelu_tanh": "geglu",
+    "swiglu_oai": "swiglu_oai",
+}
 
-class SwiGluMlp:
+
+class GatedMlp:
     def __init__(self, reader: ShardReader, name: str, config: MlpConfig) -> None:
-        self._limit = config.limit
+        self._gating = _EPILOGUES[config.activation], config.limit
         kinds = ("gate_up",) if config.fused else ("gate", "up")
         names = (f"{name}.{kind}_proj" for kind in kinds)
         self.gate_up_proj = Linear(reader, *names, fused=config.fused)
@@ -25,7 +31,7 @@ class SwiGluMlp:
 
     def gated(self, ops: Ops, x: Rows) -> Rows:
         gated = ops.scratch("gated", x.count, self.gate_up_proj.width)
-        self.gate_up_proj.forward(ops, x, gated, "swiglu", self._limit)
+        self.gate_up_proj.forward(ops, x, gated, *self._gating)
         return gated
 
 
@@ -52,7 +58,7 @@ class Moe:
         )
         self.down_proj = reader.matrix(down, experts=len(experts), share=share)
         shared = f"{name}.{config.shared_name}"
-        self.shared = SwiGluMlp(reader, shared, config.shared) if config.shared else None
+        self.shared = GatedMlp(reader, shared, config.shared) if config.shared else None
         self.shared_gate = (
             LocalLinear(reader, f"{shared}_gate", small=True) if config.gated_shared else None
         )
@@ -66,7 +72,8 @@ class Moe:
         self._starts = routes.starts
         gated = ops.scratch("gated pairs", routes.pairs, expert.size)
         own_gated = gated.columns(self._inner[ops.comm.index])
-        ops.expert_matmul(x, self.gate_up_proj, routes, own_gated, "swiglu", expert.limit)
+        gating = _EPILOGUES[expert.activation], expert.limit
+        ops.expert_matmul(x, self.gate_up_proj, routes, own_gated, *gating)
         ops.all_gather(gated, self._inner)
         placed = ops.scratch("placed", routes.pairs, own.width)
         ops.expert_matmul(gated, self.down_proj, routes, placed)

@@ -12,13 +12,18 @@ from truedraft_workers._native import MAX_EXPERTS
 from truedraft_workers.config.attention import AttentionConfig, Rotary, Window
 from truedraft_workers.config.checkpoint import DecoderConfig, StackedConfig
 from truedraft_workers.config.drafter import DrafterConfig, MtpConfig
-from truedraft_workers.config.model import Router, Stack
+from truedraft_workers.config.model import Activation, Router, Stack
 from truedraft_workers.models.gguf import Gguf
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.rope import flat_rope, parse_rotary, rotated_columns
 from truedraft_workers.utils.startup import SetupError
 
 MAX_LAYERS = 4096
+_ACTIVATIONS: dict[str, Activation] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"), "gelu_tanh"),
+    **dict.fromkeys(("gelu_fast", "gelu_accurate"), "gelu_tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -110,12 +115,17 @@ def family_name(config: Fields) -> str:
     return config.text("model_type").removesuffix("_text")
 
 
-def model_config(config: Fields, stack: Stack) -> StackedConfig:
-    """Completes a family's stack with the sizes that every model has.
+def model_config(
+    config: Fields, stack: Stack, activation_key: str | None = "hidden_act"
+) -> StackedConfig:
+    """Completes a family's stack with its activation, and the sizes that every model has.
 
     The fields about attention only say what a drafter that is trained for the model copies.
     """
-    require_silu(config)
+    if activation_key and stack.is_recurrent:  # Their convolutions would follow the key too.
+        require_silu(config, activation_key)
+    if activation_key and (activation := parse_activation(config, activation_key)) != "silu":
+        stack = stack.with_activation(activation)
     hidden = config.integer("hidden_size")
     default = AttentionConfig(max(hidden // 128, 1), 1, 128, Rotary(128, 1e6))
     mixers = (layer.mixer for layer in stack.layers)
@@ -135,6 +145,14 @@ def model_config(config: Fields, stack: Stack) -> StackedConfig:
         tie_word_embeddings=config.flag("tie_word_embeddings"),
         parts=stack,
     )
+
+
+def parse_activation(config: Fields, key: str) -> Activation:
+    if (name := config.text(key, "silu")) not in _ACTIVATIONS:
+        raise SetupError(
+            f"the activation {name} ({key}) is not supported, only silu and gelu_pytorch_tanh"
+        )
+    return _ACTIVATIONS[name]
 
 
 def parse_attention(config: Fields, *, partial_rope: bool = False) -> AttentionConfig:

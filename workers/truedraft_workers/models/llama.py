@@ -14,6 +14,8 @@ from truedraft_workers.models.base import (
     Family,
     family_name,
     layer_count,
+    model_config,
+    parse_activation,
     require_multiple,
     require_silu,
 )
@@ -132,6 +134,14 @@ def sliding_layers(config: Fields, decoder: DecoderConfig) -> tuple[bool, ...]:
 
 
 def _parse(config: Fields) -> DecoderConfig:
+    """A `DecoderConfig` has no field for another activation than SiLU."""
+    decoder = _with_silu(replace(config, values={**config.values, "hidden_act": "silu"}))
+    if parse_activation(config, "hidden_act") == "silu":
+        return decoder
+    return model_config(config.over(VARIANTS[decoder.model_type].defaults), decoder.stack)
+
+
+def _with_silu(config: Fields) -> DecoderConfig:
     model_type = family_name(config)
     # transformers would ignore the factor in these models, and vLLM would follow it.
     if (fraction := flat_rope(config).number("partial_rotary_factor", 1.0)) != 1.0:
