@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from truedraft_workers.config.drafter import NetworkKind
+from truedraft_workers.config.images import DEFAULT_MAX_IMAGE_TOKENS
 from truedraft_workers.config.kv_cache import KvDtype
 from truedraft_workers.config.model import Dtype, Quantization
 from truedraft_workers.protocol.rank_config import Device, Matmul, Numerics, Transport
@@ -93,6 +94,8 @@ class EngineOptions:
     numerics: Numerics | None = None
     """None is `fma`, unless TRUEDRAFT_ISA names a kernel set of another class."""
     device: Device = "cpu"
+    max_image_tokens: int = DEFAULT_MAX_IMAGE_TOKENS
+    """The most tokens of one picture, with all of its tiles. A larger one is scaled down."""
 
     @property
     def draft_checkpoint(self) -> str | None:
@@ -162,3 +165,5 @@ class ServiceOptions:
     """How long a request waits while no replica is up."""
     log_requests: bool = False
     """Whether to log a line when a request ends."""
+    allowed_media_domains: tuple[str, ...] = ()
+    """The hosts from which a picture's URL may be fetched."""
