@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from truedraft_workers.config.attention import (
     AttentionConfig,
@@ -13,6 +13,10 @@ from truedraft_workers.config.attention import (
 )
 from truedraft_workers.config.drafter import DFlashConfig, DrafterConfig, Eagle3Config, NetworkKind
 from truedraft_workers.config.model import Layer, MlpConfig, Stack
+from truedraft_workers.config.vision import TowerConfig
+
+if TYPE_CHECKING:
+    from truedraft_workers.config.images import ImageProcessing
 
 
 @dataclass(frozen=True)
@@ -226,6 +230,27 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class Vision:
+    """How a model takes images."""
+
+    tower: TowerConfig
+    processing: "ImageProcessing"
+    token_id: int
+    """Stands in a prompt at each position that an image's embeddings take."""
+    tensors: Tensors
+    """Exactly those that `tower` calls for, by our own names."""
+    weight_bytes: int
+    bidirectional: bool = False
+    """Whether an image's tokens see each other in the text model."""
+    rope_axes: tuple[int, ...] = ()
+    """For M-RoPE, whether each pair of rotated columns takes the time (0), row (1) or column."""
+
+    def buffer_bytes(self, ranks: int) -> int:
+        """What each rank needs to encode the largest image. It takes none before the first."""
+        return self.tower.buffer_bytes(self.processing.most_tokens, ranks)
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     name: str
     """The hub id or folder, as the user gave it."""
@@ -242,6 +267,10 @@ class Checkpoint:
     digests: dict[str, str] = field(default_factory=dict, compare=False)
     """The hash of each tensor, config and tokenizer file, once `with_digests` has read them."""
     adapter: Adapter | None = None
+    vision: Vision | None = None
+    """Its tensors are neither among `tensors` nor in `weight_bytes`."""
+    why_no_vision: str = "it has no vision tower"
+    """For a request with an image, if there is no `vision`."""
 
     @property
     def base_folder(self) -> Path:
