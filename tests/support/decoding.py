@@ -51,7 +51,7 @@ def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, cost_model=(No
     for slot, job in enumerate(jobs):
         pages = [free.pop() for _ in range(pages_for(len(job.prompt) + job.max_tokens))]
         target = CacheState(tuple(pages), 0, recurrence=Recurrence(NO_SLOT, slot))
-        states.append((target, CacheState(tuple(reversed(pages)), 0)))
+        states.append((target, replace(target, pages=tuple(reversed(pages)))))
     outputs = [Decoded() for _ in jobs]
     while live := [i for i, job in enumerate(jobs) if len(outputs[i].tokens) < job.max_tokens]:
         steps = [_next_step(jobs[i], outputs[i], *states[i], width, chunk) for i in live]
@@ -70,7 +70,8 @@ def decode(ranks, jobs, *, width=0, chunk=None, after_round=None, cost_model=(No
             target = CacheState(
                 step.target.pages, result.target_length, recurrence=Recurrence(i, i)
             )
-            states[i] = target, CacheState(step.draft.pages, result.draft_length)
+            slots = Recurrence(i if result.draft_length else NO_SLOT, i)
+            states[i] = target, CacheState(step.draft.pages, result.draft_length, recurrence=slots)
         if after_round:
             after_round(steps, results)
     return outputs

@@ -24,6 +24,8 @@ class LocalRanks:
     def __init__(self, target, draft, limits, tp=1, *, threads=1, transport="shm", **spec):
         if target.stack.is_recurrent and not limits.states:
             limits = replace(limits, states=limits.sequences)
+        if draft and draft.stack.is_recurrent and not limits.draft_states:
+            limits = replace(limits, draft_states=limits.sequences)
         self.limits = limits
         self._threads = ThreadPoolExecutor(tp)
         folder = "/dev/shm" if transport == "shm" else tempfile.gettempdir()

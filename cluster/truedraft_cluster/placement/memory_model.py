@@ -58,24 +58,34 @@ class SidePools:
     draft_window: _WindowModel | None = None
     state_bytes: tuple[int, ...] = ()
     """The size of one recurrent state on each rank, if the target has recurrent layers."""
+    draft_state_bytes: tuple[int, ...] = ()
+    """The same for a draft model that has a pool of its own."""
+    scratch_state_bytes: tuple[int, ...] = ()
+    """The same for the state in which a draft model, or the target's copy, tries its drafts."""
 
     def added_to(self, limits: Limits) -> Limits:
+        states = _CACHE_FACTOR * limits.sequences + 2
         return replace(
             limits,
             window=self.window.pool(limits) if self.window else None,
             draft_window=self.draft_window.pool(limits) if self.draft_window else None,
-            states=_CACHE_FACTOR * limits.sequences + 2 if self.state_bytes else 0,
+            states=states if self.state_bytes else 0,
+            draft_states=states if self.draft_state_bytes else 0,
         )
 
     def size(self, ranks: Sequence[int], limits: Limits) -> int:
         """The bytes of the side pools that `limits` has."""
-        pools = [(self.state_bytes, limits.states)]
+        pools = [
+            (self.state_bytes, limits.states),
+            (self.draft_state_bytes, limits.draft_states),
+            (self.scratch_state_bytes, limits.sequences),
+        ]
         for window, pool in (
             (self.window, limits.window),
             (self.draft_window, limits.draft_window),
         ):
             pools += [(window.page_bytes, pool.pages)] if window and pool else []
-        return sum(count * each[rank] for each, count in pools if count for rank in ranks)
+        return sum(count * each[rank] for each, count in pools if each for rank in ranks)
 
 
 @dataclass(frozen=True)
@@ -205,11 +215,16 @@ def _pools(
         else _WindowModel(reach, tuple(each.window_page for each in own)),
         state_bytes=tuple(each.state for each in own) if target.stack.is_recurrent else (),
     )
+    if options.draft == SELF:
+        side = replace(side, scratch_state_bytes=side.state_bytes)
     if draft:
         # Each page keeps, in fp32, the hidden state that awaits its next token.
         waiting = 4 * draft.config.hidden_size * draft.stack.stream_count * draft.reads_next_token
         drafts = [draft.stack.footprint(form, rank, tp) for rank in range(tp)]
         sizes = tuple(each.page + each.window_page + waiting for each in drafts)
+        if draft.stack.is_recurrent:
+            states = tuple(each.state for each in drafts)
+            side = replace(side, draft_state_bytes=states, scratch_state_bytes=states)
         if draft.lockstep and not drafts[0].page:
             side = replace(side, draft_window=_WindowModel(draft.stack.reach or 1, sizes))
         else:

@@ -25,7 +25,6 @@ from truedraft_cluster.placement.memory_model import MemoryModel
 from truedraft_cluster.protocol.engine import DrafterKind, ReplicaInfo
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
-from truedraft_workers.loader.checkpoint import CANNOT_DRAFT
 from truedraft_workers.protocol.rank_config import Cores, Group, Limits, RankInfo, RankSpec
 from truedraft_workers.utils.startup import SetupError
 
@@ -183,8 +182,6 @@ def plan_replicas(
 def plan_arranged(arrangement: Arrangement, isa: str | None) -> tuple[ReplicaSpec, ...]:
     options, memory, host_ranks = arrangement.options, arrangement.memory, arrangement.host_ranks
     gpus, (own, _) = arrangement.gpus, host_ranks[0]
-    if options.draft == SELF and own.target.stack.is_recurrent:
-        raise SetupError(f"--draft self does not fit {options.model}: {CANNOT_DRAFT}")
     widest = max(options.width or 0, AUTO_WIDTH)
     plan = plan_memory(
         options, memory, gpus_as_hosts(options, memory, own, gpus, widest) if gpus else host_ranks

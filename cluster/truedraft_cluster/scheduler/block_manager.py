@@ -2,7 +2,15 @@
 
 from collections.abc import Collection
 
-from truedraft_cluster.scheduler.block_pool import DRAFT, RECURRENT, TARGET, WINDOW, PagePool
+from truedraft_cluster.scheduler.block_pool import (
+    DRAFT,
+    DRAFT_RECURRENT,
+    RECURRENT,
+    TARGET,
+    WINDOW,
+    PagePool,
+    Table,
+)
 from truedraft_cluster.scheduler.sequence import Sequence
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.plan import CacheState, StepResult
@@ -20,6 +28,7 @@ class BlockManager:
             DRAFT: limits.for_drafter.pages if has_drafter else 0,
             WINDOW: limits.window.pages if limits.window else 0,
             RECURRENT: limits.states,
+            DRAFT_RECURRENT: limits.draft_states,
         }
         self.pools = {kind: PagePool(size) for kind, size in sizes.items() if size}
         self._lockstep = lockstep
@@ -44,16 +53,15 @@ class BlockManager:
         tables = sequence.tables
         keys = self._keys(sequence)[: sequence.skippable_positions // PAGE_TOKENS]
         hit = keys[: tables.target.longest_hit(keys)]
-        if tables.recurrent:
+        for states in filter(None, (tables.recurrent, tables.draft_recurrent)):
             # Later prompts are likely to branch where this one did, or to repeat it whole.
-            tables.recurrent.shared_lengths = {len(hit) * PAGE_TOKENS, len(keys) * PAGE_TOKENS}
+            states.shared_lengths = {len(hit) * PAGE_TOKENS, len(keys) * PAGE_TOKENS}
         # A drafter that can catch up by itself does not limit the hit.
-        lagging = None if self._lockstep else tables.draft
-        together = [table for table in tables.by_pool.values() if table is not lagging]
-        while (pages := min(table.longest_hit(hit) for table in together)) < len(hit):
-            hit = hit[:pages]
-        for table in tables.by_pool.values():
-            table.start_from(hit[: table.longest_hit(hit)])
+        lagging = [] if self._lockstep else tables.of_drafter
+        together = [table for table in tables.by_pool.values() if table not in lagging]
+        hit = _start_together(together, hit)
+        if lagging:
+            _start_together(lagging, hit)
 
     def pending_keys(self, sequence: Sequence, end: int) -> list[bytes]:
         """The keys that the sequence would publish by processing the positions below `end`."""
@@ -70,14 +78,17 @@ class BlockManager:
             tables.window.pages if tables.window else (),
             tables.recurrent.recurrence if tables.recurrent else None,
         )
-        return target, CacheState(tables.draft.pages, tables.draft.length) if tables.draft else None
+        if tables.draft is None:
+            return target, None
+        slots = tables.draft_recurrent.recurrence if tables.draft_recurrent else None
+        return target, CacheState(tables.draft.pages, tables.draft.length, recurrence=slots)
 
     def commit(self, sequence: Sequence, result: StepResult) -> None:
         """Takes a step's valid lengths, frees rejected drafts' pages and publishes full ones."""
         tables, tokens, keys = sequence.tables, len(sequence.tokens), self._keys(sequence)
         covered = min(tables.target.capacity_tokens, tokens)
         for table in tables.by_pool.values():
-            length = result.draft_length if table is tables.draft else result.target_length
+            length = result.draft_length if table in tables.of_drafter else result.target_length
             # The ranks' lengths also count accepted drafts that came after a stop.
             table.length = min(length, tokens - 1)
             table.resize(covered)
@@ -92,3 +103,12 @@ class BlockManager:
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         return sequence.page_keys() if self._prefix_cache else []
+
+
+def _start_together(tables: Collection[Table], keys: list[bytes]) -> list[bytes]:
+    """Starts the tables from the most leading keys that all can supply, and returns those."""
+    while (pages := min(table.longest_hit(keys) for table in tables)) < len(keys):
+        keys = keys[:pages]
+    for table in tables:
+        table.start_from(keys)
+    return keys

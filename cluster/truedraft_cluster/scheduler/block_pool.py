@@ -14,6 +14,7 @@ from truedraft_workers.protocol.plan import NO_SLOT, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 
 TARGET, DRAFT, WINDOW, RECURRENT = "target", "draft", "window", "recurrent"
+DRAFT_RECURRENT = "draft recurrent"
 
 SNAPSHOT_INTERVAL = 512
 """A recurrent state is saved for the prefix cache at least once in this many tokens."""
@@ -240,12 +241,12 @@ class WindowTable(PageTable):
 
 
 class RecurrentTable:
-    """One slot, which every step overwrites. A cache hit needs a snapshot at a page boundary."""
+    """One slot, which is overwritten. A cache hit needs a snapshot at a page boundary."""
 
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self._own = self._source = self._snapshot = NO_SLOT
-        self._snapshot_length = 0
+        self._source_length = self._snapshot_length = 0
         self.length = 0
         self.shared_lengths: set[int] | None = None
         """Prefix lengths that other prompts are likely to share. None turns snapshots off."""
@@ -265,7 +266,7 @@ class RecurrentTable:
         if not tokens:
             self._free(self._snapshot, self._source, self._own)
             self._own = self._source = self._snapshot = NO_SLOT
-            self.length = 0
+            self.length = self._source_length = 0
 
     def prepare(self, positions: int) -> None:
         """A step takes at most one snapshot, and prefers one of `shared_lengths`."""
@@ -282,14 +283,17 @@ class RecurrentTable:
 
     def start_from(self, keys: Sequence[bytes]) -> None:
         self._source = self._pool.share(keys[-1]) if keys else NO_SLOT
-        self.length = len(keys) * PAGE_TOKENS
+        self.length = self._source_length = len(keys) * PAGE_TOKENS
 
     def commit(self, keys: Sequence[bytes]) -> None:
         if self._snapshot != NO_SLOT and self._snapshot_length <= self.length:
             key = keys[self._snapshot_length // PAGE_TOKENS - 1]
             self._snapshot = self._pool.publish(self._snapshot, key)
-        self._free(self._source, self._snapshot)
-        self._source = self._snapshot = NO_SLOT
+        if self.length > self._source_length:  # A drafter may not have run.
+            self._free(self._source)
+            self._source = NO_SLOT
+        self._free(self._snapshot)
+        self._snapshot = NO_SLOT
 
     def held_pages(self) -> HeldPages:
         return HeldPages(_existing(self._source), _existing(self._own, self._snapshot))
@@ -307,7 +311,7 @@ def _existing(*slots: int) -> list[int]:
 
 
 class BlockTables:
-    """One sequence's table in each pool. The target's tables all have the same length."""
+    """One sequence's table in each pool. A model's tables all have the same length."""
 
     def __init__(self, pools: dict[str, PagePool], limits: Limits) -> None:
         self.target = PageTable(pools[TARGET])
@@ -317,10 +321,14 @@ class BlockTables:
         if pool := pools.get(DRAFT):
             window = limits.draft_window
             self.draft = WindowTable(pool, window.reach) if window else PageTable(pool)
+        states = pools.get(DRAFT_RECURRENT)
+        self.draft_recurrent = RecurrentTable(states) if states else None
+        self.of_drafter = [table for table in (self.draft, self.draft_recurrent) if table]
         kinds = {
             TARGET: self.target,
             WINDOW: self.window,
             RECURRENT: self.recurrent,
             DRAFT: self.draft,
+            DRAFT_RECURRENT: self.draft_recurrent,
         }
         self.by_pool: dict[str, Table] = {kind: table for kind, table in kinds.items() if table}

@@ -24,7 +24,7 @@ from truedraft_cluster.protocol.engine import (
     Update,
 )
 from truedraft_cluster.scheduler.block_manager import BlockManager
-from truedraft_cluster.scheduler.block_pool import RECURRENT, BlockTables
+from truedraft_cluster.scheduler.block_pool import DRAFT_RECURRENT, RECURRENT, BlockTables
 from truedraft_cluster.scheduler.grammar_throttle import charge_round
 from truedraft_cluster.scheduler.metrics import Metrics
 from truedraft_cluster.scheduler.output_processor import OutputProcessor, Replay, advance_replays
@@ -97,7 +97,7 @@ class Coordinator:
         for kind, pool in self.pools.items():
             if kind == RECURRENT:
                 self.metrics.watch_states(pool)
-            else:
+            elif kind != DRAFT_RECURRENT:
                 self.metrics.watch_pool(kind, pool)
 
     @property

@@ -47,6 +47,7 @@ class ModelRunner:
         """
         self.ops = ops
         self.model = model
+        self.limits = limits
         self.cache = cache or KvCache(ops, model.stack, limits)
         self._batch = batch = Batch(limits)
         ids = min(ids_below or model.config.vocab_size, model.config.vocab_size)

@@ -4,7 +4,7 @@ A `Feed` collects the rows in lists. `Batch.load` copies them into the fixed buf
 pass reads, much as inputs are copied before a CUDA graph is replayed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -92,6 +92,9 @@ class Feed:
         """Marks a row that an earlier pass computed, and that is here only as an ancestor."""
         self.cached_rows.append(row)
 
+    def unmark_cached(self, rows: Container[int]) -> None:
+        self.cached_rows = [row for row in self.cached_rows if row not in rows]
+
     def add_output(self, row: int, sampling: SamplingParams, position: int) -> int:
         """Asks for the token at `position` from a row's logits. Returns the output's index."""
         self.output_rows.append(row)
@@ -142,10 +145,10 @@ class Batch:
         for name, array in self._arrays.items():
             values = getattr(feed, name)
             array[: len(values)] = values
-        if feed.cached_rows:
-            self._move_cached_rows_last(feed)
         if self.limits.states:
             self._load_slots(feed)
+        if feed.cached_rows:
+            self._move_cached_rows_last(feed)
 
     def select_outputs(self, ops: Ops, x: Rows) -> Rows:
         selected = ops.scratch("outputs", self.outputs, x.width)
@@ -174,6 +177,8 @@ class Batch:
         order = cached.argsort(kind="stable")
         for name in ("tokens", "position", "slot", "parent", "visible", "table"):
             self._arrays[name][: len(order)] = self._arrays[name][order]
+        if self.limits.states:
+            self._slots[:, : len(order)] = self._slots[:, order]
         new_row = order.argsort()
         for name, count in (("parent", len(order)), ("output_rows", len(feed.output_rows))):
             self._arrays[name][:count] = new_row[self._arrays[name][:count]]

@@ -46,12 +46,15 @@ class Limits:
     """Replaces the drafter's pool, if all of its layers have a sliding window."""
     states: int = 0
     """Slots for the target's recurrent state, if it has any."""
+    draft_states: int = 0
+    """The same for a draft model. Ranks add a scratch slot for each sequence."""
 
     @property
     def for_drafter(self) -> "Limits":
         """The limits of a drafter that has a pool of its own."""
         pages = self.draft_window.pages if self.draft_window else self.pages
-        return replace(self, pages=pages, window=None, draft_window=None, states=0)
+        states = self.draft_states and self.draft_states + self.sequences
+        return replace(self, pages=pages, window=None, draft_window=None, states=states)
 
     @property
     def widest(self) -> int:

@@ -6,6 +6,7 @@ from itertools import takewhile
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import Feed, dummy_feed
 from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, CacheState, Step
+from truedraft_workers.spec_decode.draft_states import DraftStates
 from truedraft_workers.spec_decode.drafter import add_nodes, expand_nodes, state_of
 from truedraft_workers.spec_decode.search import Search
 from truedraft_workers.spec_decode.tree import Node, Tree
@@ -20,9 +21,12 @@ class ModelDrafter:
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
+        self._states = DraftStates(runner) if runner.model.stack.is_recurrent else None
 
     def propose(self, search: Search) -> None:
         feed, self._spare_rows = Feed(), CATCH_UP_TOKENS
+        if self._states:
+            self._states.start_round(search.trees)
         for tree in search.trees:
             step = tree.step
             tree.lag = step.end - self._state(step).length
@@ -40,11 +44,14 @@ class ModelDrafter:
     def absorb(self, trees: Sequence[Tree], verifications: Sequence[Verification]) -> list[int]:
         lengths = []
         for tree, verified in zip(trees, verifications, strict=True):
-            end = tree.step.end
-            read = takewhile(tree.fed.__contains__, tree.path(verified.tokens)[1:])
+            end, state, path = tree.step.end, self._state(tree.step), tree.path(verified.tokens)
+            read = takewhile(tree.fed.__contains__, path[1:])
             slots = [end + tree.fed.index(node) for node in read]
-            self.runner.cache.keep(self._state(tree.step), end, slots)
-            lengths.append(end - tree.lag + len(slots))
+            self.runner.cache.keep(state, end, slots)
+            if self._states and state.recurrence and tree.step.decodes and not tree.lag:
+                lengths.append(self._states.keep(tree, state.recurrence, path))
+            else:
+                lengths.append(end - tree.lag + len(slots))
         return lengths
 
     def run_dummy_pass(self, rows: int) -> None:
@@ -74,7 +81,9 @@ class ModelDrafter:
         else:
             (root,) = feed.resume(self._state(step), step.end - 1, [tree.root.token])
             feed.mark_cached(root)
-        add_nodes(feed, tree, root, nodes)
+        rows = add_nodes(feed, tree, root, nodes)
+        if self._states:
+            self._states.redirect(feed, tree, rows, nodes)
         return nodes
 
     def _read_committed(self, feed: Feed, tree: Tree, count: int) -> int:

@@ -62,18 +62,20 @@ def apply_logits_processors(
         choices[row.output] = best
 
 
-def add_nodes(feed: Feed, tree: Tree, root_row: int, nodes: Sequence[Node]) -> None:
+def add_nodes(feed: Feed, tree: Tree, root_row: int, nodes: Sequence[Node]) -> dict[Node, int]:
     """Adds a row and an output for each node, after the rows that earlier passes have cached."""
-    rows: dict[Node | None, int] = {tree.root: root_row}
+    rows = {tree.root: root_row}
     for node in tree.fed:
+        assert node.parent
         rows[node] = feed.add_child(rows[node.parent], node.token)
         feed.mark_cached(rows[node])
     for node in nodes:
-        if node is not tree.root:
+        if node.parent:
             rows[node] = feed.add_child(rows[node.parent], node.token)
             tree.fed.append(node)
         sampling = tree.processor.first_sampling(node.depth)
         feed.add_output(rows[node], sampling, tree.step.end + node.depth)
+    return rows
 
 
 def expand_nodes(

@@ -40,7 +40,8 @@ class Rank:
         try:
             limits = warmup.with_room_for_probe(spec.limits, max(warmup.ROWS))
             if spec.target.stack.is_recurrent:
-                limits = replace(limits, states=max(limits.states, 1))
+                scratch = limits.sequences if spec.drafts_itself else 0
+                limits = replace(limits, states=max(limits.states, 1) + scratch)
             with (
                 unchanged(spec.target, progress) as target,
                 unchanged(spec.draft, progress) if spec.draft else nullcontext() as draft,
