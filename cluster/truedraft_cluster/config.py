@@ -94,6 +94,8 @@ class EngineOptions:
     numerics: Numerics | None = None
     """None is `fma`, unless TRUEDRAFT_ISA names a kernel set of another class."""
     device: Device = "cpu"
+    mmproj: str | None = None
+    """A GGUF model's vision tower, "none" to serve only text, or None for the one beside it."""
     max_image_tokens: int = DEFAULT_MAX_IMAGE_TOKENS
     """The most tokens of one picture, with all of its tiles. A larger one is scaled down."""
 

@@ -29,6 +29,14 @@ Model = Annotated[
         metavar="ID_OR_PATH",
     ),
 ]
+Mmproj = Annotated[
+    str | None,
+    _flag(
+        "A GGUF model's vision tower: a file, or a name or tag in the model's repository. "
+        "Default: the one beside the model. none: take no images, with any model.",
+        metavar="FILE|none",
+    ),
+]
 Draft = Annotated[
     str,
     _flag(
@@ -47,6 +55,10 @@ class EngineFlags(FlagGroup):
         str | None, _flag("A PEFT LoRA adapter to merge into the target.", metavar="ID_OR_FOLDER")
     ] = None
     lora_revision: Annotated[str | None, _flag("The adapter's branch, tag or commit.")] = None
+    mmproj: Mmproj = None
+    max_image_tokens: Annotated[int, _count("Larger pictures are scaled down to this.")] = (
+        EngineOptions.max_image_tokens
+    )
     draft: Draft = AUTO
     draft_revision: Annotated[str | None, _flag("The drafter's branch, tag or commit.")] = None
     width: Annotated[str, _flag("Drafted tokens in a round.", metavar="auto|N")] = "auto"
@@ -124,6 +136,8 @@ class EngineFlags(FlagGroup):
             revision=self.revision,
             lora=self.lora,
             lora_revision=self.lora_revision,
+            mmproj=self.mmproj,
+            max_image_tokens=self.max_image_tokens,
             draft=draft,
             draft_revision=self.draft_revision,
             width=width,

@@ -17,6 +17,7 @@ from truedraft_cluster.config import ListenOptions, ServiceOptions, Tls, ToolFor
 _MAX_SECONDS = 86_400
 _NAME = r"(?:[a-z0-9_.-]+|\[[0-9a-f:.]+\])"
 _HOST = (_NAME, "llm.example.com, without a port")
+_MEDIA_HOST = (rf"{_NAME}(?::\d+)?", "images.example.com or images.example.com:8443")
 _ORIGIN = (rf"null|[a-z][a-z0-9+.-]*://{_NAME}(?::\d+)?", "https://app.example.com:8443")
 
 
@@ -49,6 +50,9 @@ class ServeFlags(FlagGroup):
     ] = None
     allowed_hosts: Annotated[
         list[str] | None, _flag("Host names of a proxy before a server without a key.", "NAME,...")
+    ] = None
+    allowed_media_domains: Annotated[
+        list[str] | None, _flag("Hosts from which to fetch a picture's URL.", "NAME,...")
     ] = None
     tls_cert: Annotated[Path | None, _flag("A PEM certificate chain, for both ports.", "FILE")] = (
         None
@@ -113,6 +117,9 @@ class ServeFlags(FlagGroup):
             log_seconds=self.log_interval,
             recovery_seconds=self.recovery_timeout,
             log_requests=self.log_requests,
+            allowed_media_domains=_allowed(
+                "--allowed-media-domains", self.allowed_media_domains, _MEDIA_HOST, or_all=False
+            ),
         )
 
     def _api_keys(self) -> tuple[str, ...]:
@@ -138,15 +145,18 @@ class ServeFlags(FlagGroup):
         return None
 
 
-def _allowed(flag: str, given: list[str] | None, form: tuple[str, str]) -> tuple[str, ...]:
+def _allowed(
+    flag: str, given: list[str] | None, form: tuple[str, str], or_all: bool = True
+) -> tuple[str, ...]:
     """Spells the names as browsers do. They come with commas, or in a JSON list as in vLLM."""
     pattern, example = form
     names = []
     for text in given or ():
         for item in re.sub(r'^\s*\[\s*"|"\s*\]\s*$|"', "", text).split(","):
             name = item.strip().lower().removesuffix("/")
-            if name != "*" and not re.fullmatch(pattern, name):
-                raise CommandError(f"{flag} takes * or the likes of {example}, not {item!r}")
+            if not (or_all and name == "*") and not re.fullmatch(pattern, name):
+                star = "* or " if or_all else ""
+                raise CommandError(f"{flag} takes {star}the likes of {example}, not {item!r}")
             names.append(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", name))
     return tuple(names)
 
