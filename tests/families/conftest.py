@@ -3,6 +3,7 @@ import functools
 import pytest
 
 from tests.families.pairs import make_pair
+from tests.support import tiny_hybrids
 from tests.support.grid import sampled
 from tests.support.published import save_published
 from tests.support.tiny_families import CACHE_FAMILIES, shared_model
@@ -24,7 +25,10 @@ def pair_of(tmp_path_factory):
     return functools.cache(lambda name: make_pair(name, tmp_path_factory.mktemp("pair")))
 
 
-# Qwen3.5-MoE has every kind of cache that the dense Qwen3.5 has.
-@pytest.fixture(params=sampled(CACHE_FAMILIES, *set(CACHE_FAMILIES) - {"qwen3_5"}))
+# Other families have every kind of cache that these have.
+_ALIKE = {"qwen3_5", *tiny_hybrids.SETTINGS} - {"lfm2_moe"}
+
+
+@pytest.fixture(params=sampled(CACHE_FAMILIES, *set(CACHE_FAMILIES) - _ALIKE))
 def family(request):
     return request.param

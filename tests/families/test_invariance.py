@@ -13,6 +13,7 @@ from tests.support.oracle import OracleDrafter, TreeOracleDrafter
 from tests.support.published import save_published
 from tests.support.tiny import save_tiny
 from tests.support.tiny_families import CACHE_FAMILIES, PLAIN_FAMILIES, family_model
+from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.ops import kernel_sets
 
 # Their answers cross the windows, both indexers' budgets, a compressor's groups and a segment.
@@ -136,7 +137,8 @@ def test_cache_hits(published, plain, family):
     with replica(published(family), draft="lookup", width=8, oracle=oracle) as coordinator:
         outputs = [run_requests(coordinator, [request])[0] for request in requests]
     assert answers(outputs) == answers(plain(family, requests=requests))
-    hits = [0, 480, 512, 0, 448] if family.startswith("qwen3_5") else [0, 480, 528, 448, 448]
+    recurs = open_checkpoint(str(published(family))).stack.is_recurrent
+    hits = [0, 480, 512, 0, 448] if recurs else [0, 480, 528, 448, 448]
     assert [output.finish.cached_tokens for output in outputs] == hits
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import MinistralForCausalLM
 
+from tests.support import tiny_hybrids
 from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.grid import grid, sampled
 from tests.support.logits import decode_logits, error_over_range, load_reference
@@ -26,7 +27,7 @@ LONG = Job(random_prompt(250, 0), 20)
 SHORT = Job(random_prompt(1, 1), 40)
 
 
-USUAL = set(CACHE_FAMILIES) - {"qwen3_5"}
+USUAL = set(CACHE_FAMILIES) - {"qwen3_5", *tiny_hybrids.SETTINGS}
 
 
 @pytest.fixture(params=sampled(STACKED_FAMILIES, *USUAL))

@@ -36,7 +36,7 @@ class DividedScaling:
     """A divisor for each frequency, or one for all."""
 
     divisors: tuple[float, ...] = ()
-    """If there are none, the tensor `ROPE_DIVISORS` has them."""
+    """If there are none, the tensor `ROPE_DIVISORS` has them. Infinity leaves a pair unrotated."""
     attention_factor: float = 1.0
 
 
@@ -91,8 +91,9 @@ class AttentionConfig:
     """The RMS norm on each head of q and k. A bare one has no weights."""
     query_scale: float = 1.0
     """Multiplies the queries after a bare norm."""
-    gate: Literal["none", "in_q_proj", "gate_proj"] = "none"
-    """What gives the sigmoid gate on the heads' outputs. In `q_proj` it follows each query."""
+    gate: Literal["none", "in_q_proj", "gate_proj", "by_head"] = "none"
+    """What gives the sigmoid gate on the heads' outputs. In `q_proj` it follows each query. With
+    "by_head", `gate_proj` has one output for each head."""
     score_scale: float | None = None
     """Multiplies the scores in place of 1 / sqrt(head_dim)."""
     fused: bool = False
@@ -121,8 +122,8 @@ class AttentionConfig:
         shapes |= linear("o_proj", hidden, queries, self.o_bias)
         if self.qk_norm == "weighted":
             shapes |= norms(self.head_dim, "q_norm", "k_norm")
-        if self.gate == "gate_proj":
-            shapes |= linear("gate_proj", queries, hidden)
+        if self.gate in ("gate_proj", "by_head"):
+            shapes |= linear("gate_proj", self.heads if self.gate == "by_head" else queries, hidden)
         if self.sinks:
             shapes["sinks"] = (self.heads,)
         return shapes

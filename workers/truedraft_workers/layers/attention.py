@@ -53,6 +53,8 @@ class Attention:
         self.gate_proj = (
             LocalLinear(reader, f"{name}.gate_proj", q) if config.gate == "gate_proj" else None
         )
+        if config.gate == "by_head":
+            self.gate_proj = LocalLinear(reader, f"{name}.gate_proj", heads, small=True)
         self.o_proj = Linear(reader, f"{name}.o_proj")
         self._sinks = reader.tensor(f"{name}.sinks", heads) if config.sinks else None
 
@@ -70,7 +72,7 @@ class Attention:
         if config.score_cap or config.sinks:
             mask += [config.score_cap, self._sinks]
         ops.attention(q, batch.layout, cache, self._heads, config.group, scale, own, *mask)
-        if gates:
+        if gates and self._heads:
             ops.gate(own, gates, own)
         ops.all_gather(mixed, self._shards)
         self.o_proj.forward(ops, mixed, out, epilogue)
@@ -146,14 +148,14 @@ def angles_of(ops: Ops, batch: Batch, rotary: Rotary, back: int = 0, scale: floa
     key = (rotary, back, scale, batch)
     if key not in ops.recorded:
         ops.recorded[key] = out = ops.scratch(f"angles {key[:3]}", batch.rows, rotary.size)
-        batch.rope_angles(ops, _frequencies(rotary), out, back)
+        batch.rope_angles(ops, rope_frequencies(rotary), out, back)
         if scale != 1 and rotary.size:
             ops.soft_cap(out, scale, None)
     return ops.recorded[key]
 
 
 @cache
-def _frequencies(rotary: Rotary) -> torch.Tensor:
+def rope_frequencies(rotary: Rotary) -> torch.Tensor:
     """Uses `decimal`, because the last bits of the maths library vary between platforms."""
     size, scaling = rotary.size, rotary.scaling
     with decimal.localcontext(decimal.Context(prec=40)):

@@ -3,7 +3,7 @@
 import torch
 
 from truedraft_workers.config.model import BY_TOKEN, Activation, MlpConfig, MoeConfig
-from truedraft_workers.config.sharding import split_columns
+from truedraft_workers.config.sharding import shifted, split_columns
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.linear import Linear, LocalLinear
 from truedraft_workers.loader.reader import ShardReader
@@ -50,7 +50,10 @@ class Moe:
         self._outer = split_columns(reader.checkpoint.config.hidden_size, reader.ranks)
         inner, outer = self._inner[reader.index], self._outer[reader.index]
         experts = [f"{name}.experts.{index}" for index in range(router.experts)]
-        gate_up = [(f"{each}.{kind}_proj", inner) for each in experts for kind in ("gate", "up")]
+        halves = [("gate", inner), ("up", inner)]
+        if config.expert.fused:
+            halves = [("gate_up", rows) for rows in (inner, shifted(inner, config.expert.size))]
+        gate_up = [(f"{each}.{kind}_proj", rows) for each in experts for kind, rows in halves]
         down = [(f"{each}.down_proj", outer) for each in experts]
         share = router.chosen / router.experts
         self.gate_up_proj = reader.matrix(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from truedraft_workers._native import MAX_EXPERTS
 from truedraft_workers.config.attention import AttentionConfig, Rotary, Window
-from truedraft_workers.config.checkpoint import DecoderConfig, StackedConfig
+from truedraft_workers.config.checkpoint import DecoderConfig, StackedConfig, TensorInfo, Tensors
 from truedraft_workers.config.drafter import DrafterConfig, MtpConfig
 from truedraft_workers.config.model import Activation, Router, Stack
 from truedraft_workers.models.gguf import Gguf
@@ -100,6 +100,8 @@ class Family:
     gguf: Gguf | None = None
     prompt_files: tuple[str, ...] = ()
     """What a checkpoint may have in place of a chat template."""
+    split_experts: Callable[[str, TensorInfo], Tensors] | None = None
+    """Cuts a stored tensor into one for each expert, if they are not fused in the usual way."""
 
 
 def with_prefix(prefixes: Mapping[str, str], name: str) -> str:

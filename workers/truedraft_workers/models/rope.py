@@ -5,8 +5,10 @@ chunks of its prompt, with the drafts behind it, and with a hit in the prefix ca
 """
 
 import decimal
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from truedraft_workers.config.attention import (
     DividedScaling,
@@ -20,7 +22,9 @@ from truedraft_workers.utils.startup import SetupError
 
 ORIGINAL = "original_max_position_embeddings"
 STORED_DIVISORS = "stored_rope_scaling"
-"""Marks a config whose divisors are among its tensors, as in a GGUF file."""
+"""Marks a config whose divisors are among its tensors, as in a GGUF file. Where each layer type has
+its own rope, it marks that section."""
+_UNSCALED = {"rope_type": "default"}
 
 
 def rope_section(config: Fields) -> Fields:
@@ -81,6 +85,26 @@ def parse_rotary(
     if kind not in (scalings := scalings or _SCALINGS):
         raise SetupError(f"{kind} rope scaling is not supported, only {', '.join(scalings)}")
     return Rotary(size, theta, _SCALINGS[kind](config, rope, size // 2))
+
+
+def layer_rotary(
+    config: Fields, layer_type: str, head_dim: int, defaults: Mapping[str, Any]
+) -> Rotary:
+    """Rope over a whole head, in a model whose `rope_parameters` has a section for each layer type.
+
+    Proportional rope turns only the first pairs, at the frequencies that they have among all.
+    """
+    rope = config.section("rope_parameters").section(layer_type).over(defaults)
+    config = config.over({STORED_DIVISORS: rope.flag(STORED_DIVISORS)})
+    if rope_type(rope) != "proportional":
+        if rotated_columns(rope, head_dim) < head_dim:
+            raise SetupError(f"partial_rotary_factor of {layer_type} needs proportional rope")
+        return parse_rotary(config, rope, head_dim)
+    whole = parse_rotary(config, replace(rope, values={**rope.values, **_UNSCALED}), head_dim)
+    turned = _divisors("factor", (rope.number("factor", 1.0),), 1)
+    turned *= rotated_columns(rope, head_dim) // 2
+    still = (math.inf,) * (head_dim // 2 - len(turned))
+    return replace(whole, scaling=DividedScaling(turned + still))
 
 
 def _linear(config: Fields, rope: Fields, pairs: int) -> DividedScaling:
