@@ -127,7 +127,7 @@ def code_as_v4(folder):
 
 
 def without_mtp(family):
-    return ("--no-mtp",) if family.startswith("qwen3_5") else ()
+    return ("--no-mtp",) if family.startswith(("qwen3_5", "qwen3_next")) else ()
 
 
 def in_floats(file):
@@ -186,7 +186,9 @@ def test_deepseek_v4_gives_the_bits_of_its_source(llama_cpp, tmp_path):
     assert torch.equal(logits_of(opened(file), 3, LONG), logits_of(opened(folder), 1, LONG))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "dots3_note", "glm4_moe"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5", "qwen3_5_moe", "qwen3_next", "dots3_note", "glm4_moe"]
+)
 def test_an_mtp_head_gives_its_bits_in_the_model_s_file_and_in_its_own(llama_cpp, tmp_path, family):
     folder = save_source(tmp_path / "source", family, Mtp)
     source = opened(folder)
@@ -328,7 +330,7 @@ def check_quantized(file):
         assert torch.equal(logits_of(checkpoint, tp), logits)
 
 
-@pytest.mark.parametrize("family", ["llama", *CACHE_FAMILIES[:-1]])
+@pytest.mark.parametrize("family", ["llama", *(f for f in CACHE_FAMILIES if f != "deepseek_v4")])
 def test_q8_0_files_match_the_weights_that_they_stand_for(llama_cpp, tmp_path, family):
     folder = save_source(tmp_path / "source", family)
     file = llama_cpp.convert(folder, tmp_path / "model.gguf", *without_mtp(family), outtype="q8_0")

@@ -1,7 +1,7 @@
 """The config of each kind of recurrent layer, with the same members as those in `attention.py`."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from truedraft_workers.config.kv_cache import StateStore, Store
 from truedraft_workers.config.sharding import Shapes, heads_read_by, linear, norms, split
@@ -22,6 +22,12 @@ class GatedDeltaConfig:
     value_dim: int
     taps: int
     """The kernel size of the convolution."""
+    gate: Literal["silu", "sigmoid"] = "silu"
+    """The activation of the gate on the heads' outputs."""
+    fused_qkvz: bool = False
+    """`in_proj_qkvz` has the query, key, values and gates of one key head after another."""
+    fused_ba: bool = False
+    """`in_proj_ba` has the rows of `in_proj_b` and `in_proj_a` for one key head after another."""
 
     @property
     def group(self) -> int:
@@ -33,7 +39,9 @@ class GatedDeltaConfig:
 
     @property
     def row_floats(self) -> int:
-        return 3 * self.channels + 4 * self.value_heads * self.value_dim
+        values = self.value_heads * self.value_dim
+        fused = self.fused_qkvz * (self.channels + values) + self.fused_ba * 2 * self.value_heads
+        return 3 * self.channels + 4 * values + fused
 
     @property
     def held_floats(self) -> int:
@@ -41,12 +49,13 @@ class GatedDeltaConfig:
         return self.channels + 2 * self.value_heads
 
     def shapes(self, hidden: int) -> Shapes:
-        values = self.value_heads * self.value_dim
-        return {
-            **linear("in_proj_qkv", self.channels, hidden),
-            **linear("in_proj_z", values, hidden),
-            **linear("in_proj_a", self.value_heads, hidden),
-            **linear("in_proj_b", self.value_heads, hidden),
+        heads, values = self.value_heads, self.value_heads * self.value_dim
+        qkv, shapes = self.channels, Shapes()
+        outputs = {"qkvz": qkv + values} if self.fused_qkvz else {"qkv": qkv, "z": values}
+        outputs |= {"ba": 2 * heads} if self.fused_ba else {"a": heads, "b": heads}
+        for kind, size in outputs.items():
+            shapes |= linear(f"in_proj_{kind}", size, hidden)
+        return shapes | {
             "conv1d.weight": (self.channels, 1, self.taps),
             "A_log": (self.value_heads,),
             "dt_bias": (self.value_heads,),

@@ -5,11 +5,18 @@ accepted drafts then go through `advance`, with the projections that the pass le
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from truedraft_workers.config.recurrent import GatedDeltaConfig, RecurrentConfig
-from truedraft_workers.config.sharding import columns_of, heads_read_by, side_by_side, split
+from truedraft_workers.config.sharding import (
+    columns_of,
+    heads_read_by,
+    shifted,
+    side_by_side,
+    split,
+)
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.kv_cache import LayerState
 from truedraft_workers.layers.linear import Linear, LocalLinear
@@ -19,6 +26,45 @@ from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Count, DeltaInputs, Placement, Rows
 
 _LENGTH_EPS = 1e-6
+
+
+class _Projections:
+    """Some rows of several matrices, each of which fills a buffer of its own."""
+
+    def __init__(
+        self, reader: ShardReader, slices: Sequence[tuple[str, range]], *, small: bool = False
+    ) -> None:
+        self._linears = [LocalLinear(reader, *each, small=small) for each in slices]
+
+    def forward(self, ops: Ops, x: Rows, outs: Sequence[Rows]) -> None:
+        for linear, out in zip(self._linears, outs, strict=True):
+            ops.matmul(x, linear.weight, out)
+
+
+class _FusedProjections:
+    """The same, where one matrix has all the projections of one key head after another."""
+
+    def __init__(
+        self,
+        reader: ShardReader,
+        name: str,
+        parts: Sequence[tuple[int, range]],
+        *,
+        small: bool = False,
+    ) -> None:
+        """Each part is a projection's rows for one key head, and the rows of it that are wanted."""
+        places = side_by_side(*(size for size, _ in parts), unit=1)
+        key_heads, stride = heads_read_by(parts[0][1], parts[0][0]), places[-1].stop
+        self._linear = LocalLinear(reader, name, columns_of(key_heads, stride), small=small)
+        self._columns = []
+        for (size, wanted), place in zip(parts, places, strict=True):
+            rows = torch.arange(wanted.start, wanted.stop, dtype=torch.int32)
+            self._columns.append((rows // size - key_heads.start) * stride + place[0] + rows % size)
+
+    def forward(self, ops: Ops, x: Rows, outs: Sequence[Rows]) -> None:
+        fused = self._linear.into(ops, x, "fused projections")
+        for columns, out in zip(self._columns, outs, strict=True):
+            ops.select_columns(fused, columns, out)
 
 
 class GatedDelta:
@@ -32,15 +78,19 @@ class GatedDelta:
             self._shards[reader.index],
         )
         keys = config.key_heads * config.key_dim
-        spans = [
-            range(at + own.start, at + own.stop) for at, own in ((0, q), (keys, q), (2 * keys, v))
-        ]
-        self.in_proj = [LocalLinear(reader, f"{name}.in_proj_qkv", span) for span in spans]
-        self.in_proj += [
-            LocalLinear(reader, f"{name}.in_proj_{kind}", heads, small=True) for kind in "ab"
-        ]
-        self._places = side_by_side(*(each.width for each in self.in_proj), unit=1)
-        self.in_proj_z = LocalLinear(reader, f"{name}.in_proj_z", v)
+        spans, in_proj = [q, shifted(q, keys), shifted(v, 2 * keys)], f"{name}.in_proj_"
+        qkvz = [(config.key_dim, q)] * 2 + [(config.group * config.value_dim, v)] * 2
+        self.in_proj_qkvz = (
+            _FusedProjections(reader, f"{in_proj}qkvz", qkvz)
+            if config.fused_qkvz
+            else _Projections(reader, [*((f"{in_proj}qkv", s) for s in spans), (f"{in_proj}z", v)])
+        )
+        self.in_proj_ba = (
+            _FusedProjections(reader, f"{in_proj}ba", [(config.group, heads)] * 2, small=True)
+            if config.fused_ba
+            else _Projections(reader, [(in_proj + kind, heads) for kind in "ba"], small=True)
+        )
+        self._places = side_by_side(*map(len, (q, q, v, heads, heads)), unit=1)
         filters = torch.cat([reader.tensor(f"{name}.conv1d.weight", span) for span in spans])
         self._filters = filters[:, 0].T.contiguous()
         self._a_log = reader.tensor(f"{name}.A_log", heads)
@@ -59,11 +109,13 @@ class GatedDelta:
         if self._heads:
             own = mixed.columns(self._shards[ops.comm.index])
             projected = self._projected(ops, x.count)
-            for linear, place in zip(self.in_proj, self._places, strict=True):
-                ops.matmul(x, linear.weight, projected.columns(place))
+            q, k, v, a, b = map(projected.columns, self._places)
+            z = ops.scratch("gates", x.count, own.width)
+            self.in_proj_qkvz.forward(ops, x, (q, k, v, z))
+            self.in_proj_ba.forward(ops, x, (b, a))
             self._recur(ops, projected, batch, state, own)
             self.norm.forward(ops, own, own)
-            ops.gate(own, self.in_proj_z.into(ops, x, "gates"), own, "silu")
+            ops.gate(own, z, own, self.config.gate)
         ops.all_gather(mixed, self._shards)
         self.out_proj.forward(ops, mixed, out, epilogue)
 

@@ -1,5 +1,6 @@
 """Qwen3.5, dense and MoE: Gated DeltaNet layers, with gated full attention in every fourth."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from truedraft_workers._native import MAX_HEAD_DIM, MAX_TAPS
@@ -47,29 +48,28 @@ _MOE = _COMMON | {
 
 
 def _parse_dense(config: Fields) -> DecoderConfig:
-    mlp = MlpConfig(config.integer("intermediate_size", 12288))
-    return _parse(config.over(_DENSE), mlp)
+    config, mlp = config.over(_DENSE), MlpConfig(config.integer("intermediate_size", 12288))
+    return parse_hybrid(config, parse_delta(config), lambda _: mlp)
 
 
 def _parse_moe(config: Fields) -> DecoderConfig:
     config = config.over(_MOE)
-    moe = MoeConfig(
-        replace(parse_router(config, "num_experts"), normalized=True),
+    moe = parse_experts(config)
+    moe = replace(moe, router=replace(moe.router, normalized=True))
+    return parse_hybrid(config, parse_delta(config), lambda _: moe)
+
+
+def parse_experts(config: Fields) -> MoeConfig:
+    return MoeConfig(
+        parse_router(config, "num_experts"),
         MlpConfig(config.integer("moe_intermediate_size", 512)),
         shared=MlpConfig(config.integer("shared_expert_intermediate_size", 512)),
         shared_name="shared_expert",
         gated_shared=True,
     )
-    return _parse(config, moe)
 
 
-def _parse(config: Fields, mlp: MlpConfig | MoeConfig) -> DecoderConfig:
-    """For text, all three axes of M-RoPE have the same position, so it is ordinary rope."""
-    require_values(config, attn_output_gate=True, routed_scaling_factor=1)
-    require_silu(config, "output_gate_type")
-    attention = replace(
-        parse_attention(config, partial_rope=True), qk_norm="weighted", gate="in_q_proj"
-    )
+def parse_delta(config: Fields) -> GatedDeltaConfig:
     delta = GatedDeltaConfig(
         key_heads=config.integer("linear_num_key_heads", 16),
         value_heads=config.integer("linear_num_value_heads", 32),
@@ -80,6 +80,18 @@ def _parse(config: Fields, mlp: MlpConfig | MoeConfig) -> DecoderConfig:
     require_multiple(
         "linear_num_value_heads", delta.value_heads, "linear_num_key_heads", delta.key_heads
     )
+    return delta
+
+
+def parse_hybrid(
+    config: Fields, delta: GatedDeltaConfig, mlp_of: Callable[[int], MlpConfig | MoeConfig]
+) -> DecoderConfig:
+    """For text, all three axes of M-RoPE have the same position, so it is ordinary rope."""
+    require_values(config, attn_output_gate=True, routed_scaling_factor=1)
+    require_silu(config, "output_gate_type")
+    attention = replace(
+        parse_attention(config, partial_rope=True), qk_norm="weighted", gate="in_q_proj"
+    )
     mixers: dict[str, MixerConfig] = {"linear_attention": delta, "full_attention": attention}
     interval = config.integer("full_attention_interval", 4)
     kinds = layer_kinds(
@@ -88,8 +100,9 @@ def _parse(config: Fields, mlp: MlpConfig | MoeConfig) -> DecoderConfig:
         mixers,
         lambda index: "linear_attention" if (index + 1) % interval else "full_attention",
     )
-    layers = tuple(Layer(mixers[kind], mlp) for kind in kinds)
-    return model_config(config, Stack(layers, head_layer=Layer(attention, mlp), norm_offset=1.0))
+    layers = tuple(Layer(mixers[kind], mlp_of(index)) for index, kind in enumerate(kinds))
+    head_layer = Layer(attention, mlp_of(0))
+    return model_config(config, Stack(layers, head_layer=head_layer, norm_offset=1.0))
 
 
 def _gguf_settings(file: Metadata) -> Settings:
@@ -152,6 +165,7 @@ _GGUF = Gguf(
     renames=((r"\.ssm_dt$", ".ssm_dt.bias"), (r"^mtp\.layers\.0\.(?!mlp\.)", "blk.{layers}.")),
 )
 _SHARED_EXPERT = {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
+MOE_GGUF = replace(_GGUF, architecture="qwen35moe", keys=_GGUF_KEYS | EXPERT_KEYS | _SHARED_EXPERT)
 
 DENSE = Family(
     ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
@@ -163,5 +177,5 @@ MOE = Family(
     ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
     _parse_moe,
     mtp_layouts=(UNDER_MTP,),
-    gguf=replace(_GGUF, architecture="qwen35moe", keys=_GGUF_KEYS | EXPERT_KEYS | _SHARED_EXPERT),
+    gguf=MOE_GGUF,
 )
