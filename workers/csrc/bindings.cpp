@@ -116,12 +116,22 @@ void bind_operands(nb::module_& module) {
       .value("add", Epilogue::add)
       .value("swiglu", Epilogue::swiglu)
       .value("up", Epilogue::up);
+  nb::enum_<Glu>(module, "Glu")
+      .value("swiglu", Glu::swiglu)
+      .value("geglu", Glu::geglu)
+      .value("swiglu_oai", Glu::swiglu_oai);
+  nb::enum_<Activation>(module, "Activation")
+      .value("identity", Activation::identity)
+      .value("sigmoid", Activation::sigmoid)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
   bind_operand<Rows, A, int64_t, int, A>(module, "Rows");
   bind_operand<Packed, A, Format, int, int, A, A>(module, "Packed");
   bind_operand<Layout, A, A, A, A, A, A>(module, "Layout");
   bind_operand<Window, int, int, bool>(module, "Window");
   bind_operand<KvPages, A, Format, int, int, int>(module, "KvPages");
-  bind_operand<Matmul, Rows, Packed, A, Epilogue, bool, A, Rows, float>(module, "Matmul");
+  bind_operand<Matmul, Rows, Packed, A, Epilogue, bool, A, Rows, float, Glu>(module, "Matmul");
   bind_operand<Routes, int, A, A, A, A, A, A>(module, "Routes");
   bind_operand<RowPages, A, Format, int, int, A, int>(module, "RowPages");
   bind_operand<Entries, RowPages, RowPages>(module, "Entries");
@@ -196,7 +206,8 @@ void bind_program(nb::module_& module) {
   bind_op<Rows, Routes, Epilogue, Rows>(program, "mix_experts", &KernelSet::mix_experts);
   bind_op<Packed, Format, A>(program, "quantize", &KernelSet::quantize);
   bind_op<Rows, int, A, A, float, Epilogue, Rows>(program, "rms_norm", &KernelSet::rms_norm);
-  bind_op<Rows, Rows, bool, Epilogue, Rows>(program, "gate", &KernelSet::gate);
+  bind_op<Rows, Rows, Activation, Epilogue, Rows>(program, "gate", &KernelSet::gate);
+  bind_op<Rows, Activation, Epilogue, Rows>(program, "activate", &KernelSet::activate);
   bind_op<A, Packed, int, int, float, Rows>(program, "embed", &KernelSet::embed);
   bind_op<Rows, Rows>(program, "merge_owned", &KernelSet::merge_owned);
   bind_op<Rows, A, Rows>(program, "select_rows", &KernelSet::select_rows);
@@ -205,8 +216,8 @@ void bind_program(nb::module_& module) {
   bind_op<A, int, A, Rows>(program, "rope_angles", &KernelSet::rope_angles);
   bind_op<Rows, Rows, Rows, A, A, float, Rows, Layout, KvPages>(program, "rope_and_cache",
                                                                 &KernelSet::rope_and_cache);
-  bind_op<Rows, Layout, Window, KvPages, int, int, float, A, int64_t, Rows>(program, "attention",
-                                                                            &KernelSet::attention);
+  bind_op<Rows, Layout, Window, KvPages, int, int, float, A, int64_t, Rows, float, A>(
+      program, "attention", &KernelSet::attention);
   bind_op<Rows, int, int, Rows, bool>(program, "rotate_pairs", &KernelSet::rotate_pairs);
   bind_op<Rows, Layout, RowPages>(program, "store_rows", &KernelSet::store_rows);
   bind_op<RowPages, Layout, int, bool, A, Rows>(program, "compress", &KernelSet::compress);
@@ -214,8 +225,8 @@ void bind_program(nb::module_& module) {
                                                               &KernelSet::select_entries);
   bind_op<Rows, int, Layout, Entries, Selection, RowPages, Window, A, float, Rows>(
       program, "latent_attention", &KernelSet::latent_attention);
-  bind_op<Rows, A, int, Layout, States, Rows>(program, "convolve_history",
-                                              &KernelSet::convolve_history);
+  bind_op<Rows, A, int, Layout, States, Rows, bool>(program, "convolve_history",
+                                                    &KernelSet::convolve_history);
   bind_op<Rows, Rows, Rows, Rows, Rows, A, A, int, int, int, Layout, States, Rows>(
       program, "delta_rule", &KernelSet::delta_rule);
   bind_op<Rows, A, A, int, int, float>(program, "stream_weights", &KernelSet::stream_weights);

@@ -30,11 +30,18 @@ struct RmsNorm {
   Rows out;
 };
 
-// Multiplies by the sigmoid or the SiLU of `gates`, which may have one column for several of `x`.
+// Multiplies by the activation of `gates`, which may have one column for several of `x`.
 struct Gate {
   Rows x;
   Rows gates;
-  bool silu;
+  Activation activation;
+  Epilogue epilogue;  // `store` or `add`.
+  Rows out;
+};
+
+struct Activate {
+  Rows x;
+  Activation activation;
   Epilogue epilogue;  // `store` or `add`.
   Rows out;
 };
@@ -121,6 +128,8 @@ struct Attention {
   float* partials;
   int64_t partials_size;
   Rows out;
+  float cap = 0;                 // Unless it is 0, a scaled score becomes cap * tanh(score / cap).
+  const float* sinks = nullptr;  // Optional: for each head, the score of a key without a value.
 };
 
 // x = cap * tanh(x * multiplier / cap), or x * multiplier if cap is 0.
@@ -197,6 +206,7 @@ struct KernelSet {
   Kernel<Quantize> quantize;
   Kernel<RmsNorm> rms_norm;
   Kernel<Gate> gate;
+  Kernel<Activate> activate;
   Kernel<Embed> embed;
   Kernel<MergeOwned> merge_owned;
   Kernel<SelectRows> select_rows;

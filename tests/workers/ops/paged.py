@@ -55,7 +55,18 @@ def nan_pool(pages, kv_heads, head_dim, dtype):
     return KvPages(torch.full(shape, math.nan, dtype=dtype), head_dim)
 
 
-def attend(ops, sequences, cache_format, heads=None, *, window=NO_WINDOW, first_slot=0, lost=0):
+def attend(
+    ops,
+    sequences,
+    cache_format,
+    heads=None,
+    *,
+    window=NO_WINDOW,
+    first_slot=0,
+    lost=0,
+    cap=None,
+    sinks=None,
+):
     """The output of every row for the query heads `heads`, as a rank that holds them finds it.
 
     The first `lost` pages of the first sequence are at an address that cannot be read.
@@ -92,5 +103,6 @@ def attend(ops, sequences, cache_format, heads=None, *, window=NO_WINDOW, first_
     out = blank(len(now.tokens), q.width)
     now.pages[:lost] = [2**31 - 1] * lost
     cache = replace(cache, first_slot=first_slot)
-    run(ops, "attention", q, layout_of(now), cache, heads, group, head_dim**-0.5, out, window)
+    scoring = head_dim**-0.5, out, window, cap, None if sinks is None else sinks[heads]
+    run(ops, "attention", q, layout_of(now), cache, heads, group, *scoring)
     return contents(out)

@@ -29,6 +29,7 @@ CASES = {
     "one KV head": lambda: [Sequence.random(250, 15, heads=7, kv_heads=1)],
     "smallest head": lambda: [Sequence.random(20, 5, head_dim=2)],
     "head of 80": lambda: [Sequence.random(20, 5, head_dim=80)],
+    "patches of a picture": lambda: [Sequence.random(0, 300, head_dim=72, causal=False)],
     "largest head": lambda: [Sequence.random(250, 50, head_dim=MAX_HEAD_DIM)],
     "all-visible blocks": lambda: [Sequence.random(n, 9, causal=False) for n in (0, 30, 250)],
     "trees": lambda: [tree(root) for root in (0, 12, 252, 255, 256, 600)],
@@ -36,7 +37,7 @@ CASES = {
 }
 
 
-def reference(s, format, seen_from=None):
+def reference(s, format, seen_from=None, cap=None, sinks=None):
     seen_from = seen_from or s.seen_from
     group = s.q.shape[1] // s.k.shape[1]
     k, v = (x.to(format).double().repeat_interleave(group, 1) for x in (s.k, s.v))
@@ -44,7 +45,10 @@ def reference(s, format, seen_from=None):
     mask = torch.full_like(scores, -math.inf)
     for row in range(len(scores)):
         mask[row, :, seen_from(s.cached + row)] = 0
-    return torch.einsum("qhk,khe->qhe", (scores + mask).softmax(2), v).flatten(1)
+    scores = (cap * (scores / cap).tanh() if cap else scores) + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], 2)
+    return torch.einsum("qhk,khe->qhe", scores.softmax(2)[..., : len(v)], v).flatten(1)
 
 
 def decoded(ops, s, slot, format, **options):
@@ -164,6 +168,28 @@ def test_threads_and_ranks_give_the_same_bytes(ops, threads, format):
     shards = [attend(many, sequences, format, heads, window=window) for heads in split(9, threads)]
 
     assert same_bytes(torch.cat(shards, 1), attend(ops, sequences, format, window=window))
+
+
+SINKS = torch.tensor([-200.0, 1.0, 6.0, 200.0])
+
+
+@pytest.mark.parametrize(("cap", "sinks"), [(1.5, None), (None, SINKS), (50.0, SINKS)])
+def test_a_cap_and_sinks_match_float64(ops, cap, sinks, format):
+    sequences, window = CAUSAL + BLOCKS, Window(300)
+
+    expected = [reference(s, format, seen_through(window, s), cap, sinks) for s in sequences]
+
+    actual = attend(ops, sequences, format, window=window, cap=cap, sinks=sinks)
+    assert_close(actual, torch.cat(expected), 1e-5)
+
+
+def test_with_a_cap_and_sinks_a_rank_s_row_has_the_bytes_of_a_lone_decode_step(ops, format):
+    s, options, many = tree(554), {"cap": 3.0, "sinks": SINKS}, make_ops(threads=3)
+
+    shards = [attend(many, [s], format, heads, **options) for heads in split(4, 3)]
+
+    steps = [decoded(ops, s, slot, format, **options) for slot in range(s.cached, len(s.q))]
+    assert same_bytes(torch.cat(shards, 1), torch.cat(steps))
 
 
 def test_a_window_that_hides_nothing_changes_no_byte(ops, format):

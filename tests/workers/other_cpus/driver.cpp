@@ -146,6 +146,19 @@ void attend(Format format, int head_dim) {
     run(under_test.attention,
         {q.rows(), layout, {.behind = 37}, cache, kGroup, 0, 0.2f, partials, room, out.rows()});
     print_hash((room ? "window/by_segment" : "window/by_job") + suffix, out.values);
+    run(under_test.attention, {q.rows(),
+                               layout,
+                               {},
+                               cache,
+                               kGroup,
+                               0,
+                               0.2f,
+                               partials,
+                               room,
+                               out.rows(),
+                               2.f,
+                               q.values.data()});
+    print_hash((room ? "sinks/by_segment" : "sinks/by_job") + suffix, out.values);
   }
 }
 
@@ -232,6 +245,8 @@ int main() {
     mix_experts(Format::fp8, false, rows);
     for (bool in_integers : {false, true}) mix_experts(Format::int4, in_integers, rows);
   }
+  for (Glu glu : {Glu::geglu, Glu::swiglu_oai}) mix_experts(Format::int4, true, 7, glu);
+  activate();
   recur();
   blend_streams();
   process_and_rank();

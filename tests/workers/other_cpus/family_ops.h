@@ -23,7 +23,7 @@ std::vector<uint8_t> fp8_blocks(int count) {
   return bytes;
 }
 
-void mix_experts(Format format, bool in_integers, int rows) {
+void mix_experts(Format format, bool in_integers, int rows, Glu glu = Glu::swiglu) {
   constexpr int kExperts = 20, kChosen = 3, kPanels = 4, kBlocks = 5, kColumns = 59;
   const int pairs = rows * kChosen;
   Matrix logits{rows, kExperts}, x{rows, kBlocks * kBlockDepth}, placed{pairs, kColumns},
@@ -38,13 +38,15 @@ void mix_experts(Format format, bool in_integers, int rows) {
   auto blocks = is_coded(format) ? random_codes(format, kExperts * kPanels, kBlocks)
                                  : fp8_blocks(kExperts * kPanels * kBlocks);
   const Packed packed{bytes_of(blocks), format, kExperts * kPanels, kBlocks};
-  const Matmul all{x.rows(),          packed,        nullptr, Epilogue::swiglu, false,
-                   bytes_of(staging), placed.rows(), 2.f};
+  const auto biases = random_floats(kExperts * kPanels * kPanelColumns);
+  const Matmul all{x.rows(),         packed, biases.data(),
+                   Epilogue::swiglu, false,  bytes_of(staging),
+                   placed.rows(),    2.f,    glu};
   run(in_integers ? under_test.quantized_grouped_matmul : under_test.grouped_matmul,
       {all, kExperts, starts.data(), sources.data()});
   run(under_test.mix_experts, {placed.rows(), routes, Epilogue::add, out.rows()});
   print_hash(std::string("experts/") + name_of(format) + (in_integers ? "/integers/" : "/") +
-                 std::to_string(rows),
+                 std::to_string(rows) + "/" + std::to_string(int(glu)),
              out.values);
 }
 
@@ -93,7 +95,8 @@ void attend_to_latents(Format format) {
                                     sinks.data(),
                                     0.3f,
                                     out.rows()});
-  run(under_test.gate, {out.rows(), weights.rows(), false, Epilogue::store, out.rows()});
+  run(under_test.gate,
+      {out.rows(), weights.rows(), Activation::sigmoid, Epilogue::store, out.rows()});
   print_hash("latent_attention" + suffix, out.values);
 }
 
@@ -118,10 +121,18 @@ void recur() {
   run(under_test.delta_rule,
       {q.rows(), k.rows(), v.rows(), a.rows(), b.rows(), rates.data(), rates.data() + kHeads,
        kKeyDim, 2, 0, sequence.layout(), states(matrices), out.rows()});
-  run(under_test.gate, {out.rows(), x.rows(), true, Epilogue::add, out.rows()});
+  run(under_test.gate, {out.rows(), x.rows(), Activation::silu, Epilogue::add, out.rows()});
   print_hash("delta_rule/history", history);
   print_hash("delta_rule/matrices", matrices);
   print_hash("delta_rule/out", out.values);
+}
+
+void activate() {
+  for (Activation activation : {Activation::gelu, Activation::gelu_tanh}) {
+    Matrix x{5, 101};
+    run(under_test.activate, {x.rows(), activation, Epilogue::add, x.rows()});
+    print_hash("activate/" + std::to_string(int(activation)), x.values);
+  }
 }
 
 void blend_streams() {

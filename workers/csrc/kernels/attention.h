@@ -87,10 +87,12 @@ class Attending {
     for (int q = 0; q < job.size(); ++q) {
       const int row = job.row_of(job.queries.begin + q);
       const Span keys = keys_of(row, job.first_row);
-      const int column = (job.heads.begin + (job.queries.begin + q) % heads) * op_.cache.head_dim;
+      const int head = job.heads.begin + (job.queries.begin + q) % heads;
+      const int column = head * op_.cache.head_dim;
       queries[q] = {row_of(op_.q, row) + column,
                     row_of(op_.out, row) + column,
                     row,
+                    head,
                     keys.begin,
                     min(op_.layout.visible[row], keys.end),
                     keys.end};
@@ -134,6 +136,7 @@ class Attending {
     const int head_dim = op_.cache.head_dim;
     for (int q = 0; q < job.size(); ++q) {
       Partial& result = partial(merged, q);
+      if (op_.sinks) result.total += exp(splat(op_.sinks[queries[q].head] - result.peak))[0];
       for (int i = 0; i < head_dim; i += kLanes) {
         store_up_to(queries[q].out + i, load(result.values() + i) / result.total, head_dim - i);
       }

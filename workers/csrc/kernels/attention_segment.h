@@ -37,10 +37,16 @@ struct Query {
   const float* vector;
   float* out;
   int row;
+  int head;
   int hidden;    // Leading keys that are outside its window.
   int in_place;  // Keys whose slot is their position.
   int keys;      // Those, and the displaced ancestors that follow them.
 };
+
+__attribute__((noinline)) inline void cap_scores(float* scores, Span keys, float cap) {
+  for (int i = keys.begin / kLanes * kLanes; i < keys.end; i += kLanes)
+    store(scores + i, tanh(load(scores + i) / cap) * cap);
+}
 
 template <class Elements>
 class Segment {
@@ -79,9 +85,11 @@ class Segment {
     if (any.begin < any.end) score_in_place<Q>(vectors, any);
     for (int q = 0; q < Q; ++q) {
       score_displaced(queries[q], weights_[q]);
-      softmax(weights_[q], within(queries[q].hidden), within(queries[q].keys), *results[q]);
+      const Span seen{within(queries[q].hidden), within(queries[q].keys)};
+      if (op_.cap != 0) cap_scores(weights_[q], seen, op_.cap);
+      softmax(weights_[q], seen.begin, seen.end, *results[q]);
       if constexpr (kScaled) scale_for_values(queries[q], weights_[q]);
-      mix_own(queries[q], weights_[q], {within(queries[q].hidden), all.begin}, results + q);
+      mix_own(queries[q], weights_[q], {seen.begin, all.begin}, results + q);
     }
     if (all.begin < all.end) {
       for (; located_ < all.end; ++located_) values_[located_] = pages_.value(first_ + located_);

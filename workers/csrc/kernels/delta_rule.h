@@ -58,7 +58,7 @@ void convolve_history(const ConvolveHistory& op, const Worker& worker) {
         for (int tap = 0; tap < op.taps; ++tap) {
           sum = fma(load_up_to(op.weights + tap * width + i, end - i), input(tap, i), sum);
         }
-        store_up_to(row_of(op.out, row) + i, silu(sum), end - i);
+        store_up_to(row_of(op.out, row) + i, op.silu ? silu(sum) : sum, end - i);
       }
     }
     // The new history may overwrite the one that other rows read, so it is written last.

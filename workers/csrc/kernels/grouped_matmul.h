@@ -51,6 +51,7 @@ class GroupedMultiplication {
       one.x.count = &count;
       one.weight.panels /= op_.groups;
       one.weight.data += group * (one.weight.panels * product_.bytes_of(one.weight.blocks));
+      if (one.bias) one.bias += group * one.weight.panels * kPanelColumns;
       one.staging += staged_rows * one.weight.blocks * sizeof(typename Product::Staged);
       if (op_.starts) {
         if (!op_.picks) one.x.data = row_of(one.x, rows.begin);

@@ -37,6 +37,7 @@ extern const KernelSet KERNEL_SET = {
     .quantize = quantize,
     .rms_norm = rms_norm,
     .gate = gate,
+    .activate = activate,
     .embed = embed,
     .merge_owned = merge_owned,
     .select_rows = select_rows,

@@ -83,6 +83,20 @@ INLINED Vec softplus(Vec x) {
 
 INLINED Vec tanh(Vec x) { return 1.f - 2.f / (exp(x + x) + 1.f); }
 
+// x / 2 * (1 + tanh(y)) is x * sigmoid(2 * y), which cancels nothing.
+INLINED Vec gelu_tanh(Vec x) {
+  return x / (1.f + exp(x * fma(x * x, splat(-0.0713548163f), splat(-1.5957691216f))));
+}
+
+// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, good to 1e-7.
+INLINED Vec gelu(Vec x) {
+  constexpr float kSeries[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f,
+                               0.254829592f};
+  const Vec t = 1.f / fma(max(x, -x), splat(0.2316418883f), splat(1));
+  const Vec tail = polynomial(t, kSeries) * t * 0.5f * exp(x * x * -0.5f);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
 struct SineAndCosine {
   double sine;
   double cosine;

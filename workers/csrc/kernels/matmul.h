@@ -9,6 +9,11 @@ namespace {
 
 constexpr int panels_per_unit(const Matmul& op) { return op.epilogue == Epilogue::swiglu ? 2 : 1; }
 
+// Out of line, since every product's epilogue would otherwise hold a copy.
+__attribute__((noinline)) inline Vec other_glu(Glu glu, Vec gate, Vec up) {
+  return glu == Glu::geglu ? gelu_tanh(gate) * up : gate * sigmoid(gate * 1.702f) * (up + 1.f);
+}
+
 // A `Product` stages a row's activations for a group of blocks, and multiplies a tile of rows by a
 // piece of a panel. A piece is whole groups of blocks.
 template <class Product>
@@ -163,17 +168,19 @@ class Multiplication {
           float* out = row_of(op_.out, row) + column;
           Vec value = product(0);
           if (op_.epilogue == Epilogue::add) value += load_up_to(out, left);
-          if (op_.epilogue == Epilogue::swiglu) value = swiglu(value, product(1));
-          if (op_.epilogue == Epilogue::up) value = swiglu(load_up_to(out, left), value);
+          if (op_.epilogue == Epilogue::swiglu) value = glu(value, product(1));
+          if (op_.epilogue == Epilogue::up) value = glu(load_up_to(out, left), value);
           store_up_to(out, value, left);
         }
       }
     }
   }
 
-  INLINED Vec swiglu(Vec gate, Vec up) const {
+  INLINED Vec glu(Vec gate, Vec up) const {
     const Vec limit = splat(op_.limit);
-    return silu(min(gate, limit)) * max(min(up, limit), -limit);
+    gate = min(gate, limit), up = max(min(up, limit), -limit);
+    return __builtin_expect(op_.glu == Glu::swiglu, 1) ? silu(gate) * up
+                                                       : other_glu(op_.glu, gate, up);
   }
 
   const Product& product_;

@@ -58,9 +58,17 @@ struct KvPages {
 enum class Epilogue {
   store,
   add,     // Adds to what `out` holds.
-  swiglu,  // Panels alternate between gate and up.
+  swiglu,  // Panels alternate between gate and up, which a `Glu` joins.
   up,      // The same for the up projection alone, where `out` holds the gate's product.
 };
+
+enum class Glu {
+  swiglu,      // silu(gate) * up
+  geglu,       // gelu_tanh(gate) * up
+  swiglu_oai,  // gate * sigmoid(1.702 * gate) * (up + 1)
+};
+
+enum class Activation { identity, sigmoid, silu, gelu, gelu_tanh };
 
 // A sliding window, which narrows what the layout lets a row see. Pages outside it are never read.
 struct Window {

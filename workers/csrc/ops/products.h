@@ -13,14 +13,14 @@ struct Matmul {
   bool round_to_bf16;
   std::byte* staging;  // Room for `x` padded to whole blocks.
   Rows out;
-  float limit =
-      __builtin_inff();  // `swiglu` keeps the gate below it, and the other factor within it.
+  float limit = __builtin_inff();  // A `Glu` keeps the gate below it, and up within it.
+  Glu glu = Glu::swiglu;
 };
 
 // Several matrices of one shape, stored one after another. With `starts`, each multiplies its own
 // rows. Without, each multiplies all rows, and has an equal share of the columns of `x` and `out`.
 struct GroupedMatmul {
-  Matmul all;  // Without a bias.
+  Matmul all;
   int groups;
   const int32_t* starts;  // Group g has the rows of `out` from starts[g] to starts[g + 1].
   const int32_t* picks;   // Optional: the row of `x` for each row of `out`.

@@ -16,7 +16,7 @@ struct States {
   const int32_t* snapshot;  // Gets a copy of the state after this row.
 };
 
-// The SiLU of a filter over a row and its ancestors. The state is the last `taps` - 1 inputs.
+// A filter over a row and its ancestors. The state is the last `taps` - 1 inputs.
 struct ConvolveHistory {
   Rows x;
   const float* weights;  // [taps][columns], earliest first.
@@ -24,6 +24,7 @@ struct ConvolveHistory {
   Layout layout;
   States states;
   Rows out;
+  bool silu = true;  // Whether the result goes through SiLU.
 };
 
 // For each value head, with decay = exp(-exp(a_log) * softplus(a + dt_bias)) and beta = sigmoid(b):

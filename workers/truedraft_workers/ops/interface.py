@@ -6,7 +6,7 @@ be run many times, like a CUDA graph. `csrc/ops.h` and `csrc/ops/` give the math
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from truedraft_workers.config.attention import Window
 from truedraft_workers.config.kv_cache import KvFormat
 from truedraft_workers.config.model import Dtype, Router, Streams
 from truedraft_workers.ops.operands import (
+    Activation,
     Count,
     DeltaInputs,
     Entries,
@@ -97,7 +98,7 @@ class Ops(Protocol):
     def matmul(
         self, x: Rows, weight: PackedMatrix, out: Rows, epilogue: Epilogue = ..., limit: float = ...
     ) -> None:
-        """With `swiglu`, `limit` clamps the gate and the up projection."""
+        """With a `Glu`, `limit` clamps the gate and the up projection."""
 
     def matmul_by_group(self, x: Rows, weight: PackedMatrix, groups: int, out: Rows) -> None:
         """`weight` holds `groups` matrices. Each has an equal share of the inputs and outputs."""
@@ -148,10 +149,15 @@ class Ops(Protocol):
         x: Rows,
         gates: Rows,
         out: Rows,
-        activation: Literal["sigmoid", "silu"] = ...,
+        activation: Activation = ...,
         epilogue: Placement = ...,
     ) -> None:
         """Multiplies by the activation of `gates`, in which one column may serve several."""
+
+    def activate(
+        self, x: Rows, out: Rows, activation: Activation, epilogue: Placement = ...
+    ) -> None:
+        """`out` may be `x`. With `identity` and `add`, it is a plain sum."""
 
     def merge_owned(self, copies: Rows, out: Rows) -> None:
         """Of the ranks' results of `embed`, side by side, keeps the one that is not zero bits."""
@@ -217,8 +223,14 @@ class Ops(Protocol):
         scale: float,
         out: Rows,
         window: Window = ...,
+        cap: float | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
-        """`q` holds this rank's query `heads`. Each `group` of the model's shares a KV head."""
+        """`q` holds this rank's query `heads`. Each `group` of the model's shares a KV head.
+
+        With a `cap`, a scaled score becomes cap * tanh(score / cap). `sinks` has a score for each
+        of `heads`, which joins its softmax and has no value.
+        """
 
     def store_rows(self, x: Rows, layout: Layout, cache: RowPages) -> None:
         """Writes each row to its slot of the cache."""
@@ -261,6 +273,7 @@ class Ops(Protocol):
         slots: Slots,
         pool: torch.Tensor,
         out: Rows,
+        silu: bool = True,
     ) -> None:
         """`weights` is [taps, columns]. A slot of `pool` holds the inputs of the earlier taps."""
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 
@@ -12,9 +12,12 @@ from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, Samplin
 
 Placement = Literal["store", "add"]
 """Whether a result replaces what its buffer holds, or is added to it."""
-Epilogue = Literal["store", "add", "swiglu", "up"]
-"""For a matrix product. `swiglu` takes alternate panels of the weight as gate and up. With `up`,
-the weight is the up projection alone, and the buffer holds the gate's product."""
+Glu = Literal["swiglu", "geglu", "swiglu_oai"]
+"""How a gate and an up projection are joined. `csrc/ops/operands.h` has the formulas."""
+GLUS: tuple[Glu, ...] = get_args(Glu)
+Epilogue = Literal[Placement, Glu]
+"""For a matrix product. A `Glu` takes alternate panels of the weight as gate and up."""
+Activation = Literal["identity", "sigmoid", "silu", "gelu", "gelu_tanh"]
 
 PICK_WIDTH = 1 + 2 * _native.PICK_CHOICES
 TOP_LOGITS_WIDTH = 1 + 2 * _native.TOP_LOGPROBS

@@ -23,6 +23,8 @@ def _attention(
     window: Window = NO_WINDOW,
     first_slot: int = 0,
     of_prompt: bool = False,
+    cap: float | None = None,
+    has_sinks: bool = False,
 ) -> None:
     form, kv_heads = tester.ops.kv_format, len(heads_read_by(heads, group))
     half_bytes = PAGE_TOKENS * KvStore(kv_heads, size).vector_bytes(form)
@@ -38,8 +40,9 @@ def _attention(
         with tester.run() as ops:
             ops.rope_and_cache(q, k, v, norms, angles, batch.layout, cache)
     out = tester.rows(batch.rows, q.width)
+    scale, sinks = 0.5 / size**0.5, 3 + tester.normal(len(heads)) if has_sinks else None
     with tester.run() as ops:
-        ops.attention(q, batch.layout, cache, heads, group, 0.5 / size**0.5, out, window)
+        ops.attention(q, batch.layout, cache, heads, group, scale, out, window, cap, sinks)
 
 
 def _row_pages(
@@ -104,12 +107,12 @@ def _compress(tester: OpTester) -> None:
             ops.compress(tokens, batch.layout, bias, tester.rows(batch.rows, 40))
 
 
-def _convolve_history(tester: OpTester) -> None:
+def _convolve_history(tester: OpTester, silu: bool = True) -> None:
     batch, memory = harness.recurrences(), tester.ops.memory
     x, out = tester.rows(batch.rows, 260), tester.rows(batch.rows, 260)
     pool = tester.watch(memory.place(tester.normal(harness.STATES, 4 * 260)))
     with tester.run() as ops:
-        ops.convolve_history(x, tester.normal(5, 260), batch.layout, batch.slots, pool, out)
+        ops.convolve_history(x, tester.normal(5, 260), batch.layout, batch.slots, pool, out, silu)
 
 
 def _delta_rule(tester: OpTester, key_dim: int = 12, value_dim: int = 40) -> None:
@@ -139,6 +142,7 @@ CHECKS = (
     *_in_every_format("rope_and_cache and attention", _attention),
     Check("attention, of a prompt", partial(_attention, window=Window(70), of_prompt=True), "auto"),
     Check("attention, in a window", _WINDOWED),
+    Check("attention, with a cap and sinks", partial(_attention, size=72, cap=1.5, has_sinks=True)),
     Check("attention, in a sliding window", partial(_ONE_HEAD, edge=256, window=Window(125))),
     Check("attention, with more tiles than splits", partial(_ONE_HEAD, edge=1152)),
     Check("attention, with a large group", partial(_attention, heads=range(1, 19), group=20)),
@@ -156,6 +160,7 @@ CHECKS = (
     Check("select_entries, of single tokens", partial(_select_entries, every=1, chosen=70)),
     Check("compress", _compress),
     Check("convolve_history", _convolve_history),
+    Check("convolve_history, without SiLU", partial(_convolve_history, silu=False)),
     Check("delta_rule", _delta_rule),
     Check("delta_rule, heads of 128", partial(_delta_rule, key_dim=128, value_dim=128)),
 )

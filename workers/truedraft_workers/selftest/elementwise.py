@@ -1,10 +1,12 @@
 """Checks of the ops that take each row by itself."""
 
 from functools import partial
+from typing import get_args
 
 import torch
 
 from truedraft_workers.config.model import Streams
+from truedraft_workers.ops.operands import Activation
 from truedraft_workers.selftest import harness
 from truedraft_workers.selftest.harness import Check, OpTester
 
@@ -24,7 +26,17 @@ def _gate(tester: OpTester) -> None:
     x, gates, out = (tester.rows(count, 300) for _ in range(3))
     with tester.run() as ops:
         ops.gate(x, gates.columns(range(3)), out, epilogue="add")
+        ops.gate(x, gates, tester.rows(count, 300), "gelu_tanh")
         ops.gate(x, gates, x, "silu")
+
+
+def _activate(tester: OpTester) -> None:
+    count = tester.count(9)
+    with tester.run() as ops:
+        for activation in get_args(Activation):
+            x = tester.rows(count, 300, 3 * tester.normal(9, 300))
+            ops.activate(x, x, activation)
+        ops.activate(tester.rows(count, 300), tester.rows(count, 300), "identity", "add")
 
 
 def _select_rows(tester: OpTester) -> None:
@@ -98,6 +110,7 @@ CHECKS = (
     Check("rms_norm", partial(_rms_norm, size=24, heads=2)),
     Check("rms_norm, wide", partial(_rms_norm, size=5120, heads=1)),
     Check("gate", _gate),
+    Check("activate", _activate),
     Check("select_rows", _select_rows),
     Check("select_columns", _select_columns),
     Check("merge_owned", _merge_owned),

@@ -79,6 +79,16 @@ def _experts(tester: OpTester, form: WeightFormat) -> None:
         ops.mix_experts(placed, routes, tester.rows(count, _OUTPUTS), "add")
 
 
+def _other_glus(tester: OpTester, form: WeightFormat) -> None:
+    count, experts = tester.count(3), _matrix(tester, form, 6, 72, biased=True)
+    x, gate_up = tester.rows(count, 72), _matrix(tester, form, 2, 72)
+    with tester.run() as ops:
+        ops.matmul(x, gate_up, tester.rows(count, _OUTPUTS), "geglu")
+        routes = ops.route(tester.rows(count, 3), Router(3, 2))
+        gated = tester.rows(routes.pairs, _OUTPUTS)
+        ops.expert_matmul(x, experts, routes, gated, "swiglu_oai", 1.5)
+
+
 def _mixed(tester: OpTester) -> None:
     """Matrices in two parts, of which one takes its inputs in another order."""
     count, order = tester.count(3), tester.normal(1, _DEPTH).argsort().to(torch.int32)
@@ -87,6 +97,7 @@ def _mixed(tester: OpTester) -> None:
     with tester.run() as ops:
         ops.matmul(x, both, tester.rows(count, 2 * PANEL_COLUMNS + _OUTPUTS), "add")
         ops.matmul(x, both, tester.rows(count, _OUTPUTS), "swiglu", 1.5)
+        ops.matmul(x, both, tester.rows(count, _OUTPUTS), "geglu")
 
 
 def _route(tester: OpTester, router: Router) -> None:
@@ -141,6 +152,7 @@ CHECKS = (
         for op, run, forms in (
             ("matmul", _matmul, _LAYOUTS),
             ("matmul with add and swiglu", _epilogues, _KINDS),
+            ("geglu and experts with biases", _other_glus, _KINDS),
             ("matmul_by_group", _matmul_by_group, _KINDS),
             ("expert_matmul and mix_experts", _experts, _KINDS),
         )

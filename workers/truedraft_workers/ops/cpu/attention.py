@@ -72,7 +72,10 @@ class AttentionOps(Recorder):
         scale: float,
         out: Rows,
         window: Window = NO_WINDOW,
+        cap: float | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
+        require(sinks is None or len(sinks) == len(heads), "attention")
         require(q.width == out.width == len(heads) * cache.head_dim, "attention")
         p = self._program
         p.native.attention(
@@ -86,6 +89,8 @@ class AttentionOps(Recorder):
             p.address(self._partials),
             len(self._partials),
             p.rows(out),
+            cap or 0.0,
+            p.address(sinks),
         )
 
     def rotate_pairs(
@@ -180,6 +185,7 @@ class AttentionOps(Recorder):
         slots: Slots,
         pool: torch.Tensor,
         out: Rows,
+        silu: bool = True,
     ) -> None:
         taps = len(weights)
         require(x.width == weights.shape[1] == out.width and x is not out, "convolve_history")
@@ -187,7 +193,7 @@ class AttentionOps(Recorder):
         require(pool.shape[1] == (taps - 1) * x.width, "convolve_history")
         p, states = self._program, self._states(pool, slots)
         p.native.convolve_history(
-            p.rows(x), p.address(weights), taps, self._layout(layout), states, p.rows(out)
+            p.rows(x), p.address(weights), taps, self._layout(layout), states, p.rows(out), silu
         )
 
     def delta_rule(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -10,10 +10,27 @@ from truedraft_workers import _native
 from truedraft_workers.config.model import Router
 from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
 from truedraft_workers.ops.cpu.recorder import Recorder
-from truedraft_workers.ops.operands import Count, Epilogue, Placement, Routes, Rows, require
+from truedraft_workers.ops.operands import (
+    GLUS,
+    Count,
+    Epilogue,
+    Glu,
+    Placement,
+    Routes,
+    Rows,
+    require,
+)
 from truedraft_workers.quantization.packed import PackedMatrix
 
 _Matrix = TypeVar("_Matrix", bound=PackedMatrix)
+
+
+class Ending(NamedTuple):
+    """An epilogue as the kernels take it. `csrc/ops/operands.h` describes the kinds."""
+
+    kind: Literal["store", "add", "swiglu", "up"] = "store"
+    glu: Glu = "swiglu"
+    limit: float = math.inf
 
 
 class MatmulOps(Recorder):
@@ -27,22 +44,22 @@ class MatmulOps(Recorder):
     ) -> None:
         require(x.count.capacity == out.count.capacity and x is not out, "matmul")
         native = self._program.native
-        for part, own, ending in products(weight, out, epilogue):
+        for part, own, ending in products(weight, out, epilogue, limit):
             require(
                 x.width == part.depth and panels_for(own.width, ending) == len(part.panels),
                 "matmul",
             )
-            product = self._product(x, part, own, ending, limit)
+            product = self._product(x, part, own, ending)
             (native.quantized_matmul if self._in_integers(part) else native.matmul)(product)
 
     def matmul_by_group(self, x: Rows, weight: PackedMatrix, groups: int, out: Rows) -> None:
         require(x.width == groups * weight.depth and out.width % groups == 0, "matmul_by_group")
         require(
-            groups * panels_for(out.width // groups, "store") == len(weight.panels),
+            groups * panels_for(out.width // groups, Ending()) == len(weight.panels),
             "matmul_by_group",
         )
         require(x.count.capacity == out.count.capacity, "matmul_by_group")
-        self._grouped(weight, self._product(x, weight, out, "store", math.inf, groups), groups)
+        self._grouped(weight, self._product(x, weight, out, Ending(), groups), groups)
 
     def route(
         self,
@@ -85,9 +102,9 @@ class MatmulOps(Recorder):
         experts = len(routes.starts) - 1
         require(x.width == weight.depth and out.count is routes.pairs, "expert_matmul")
         picks = None if x.count is routes.pairs else routes.rows
-        for part, own, ending in products(weight, out, epilogue):
+        for part, own, ending in products(weight, out, epilogue, limit):
             require(experts * panels_for(own.width, ending) == len(part.panels), "expert_matmul")
-            product = self._product(x, part, own, ending, limit)
+            product = self._product(x, part, own, ending)
             self._grouped(part, product, experts, routes.starts, picks)
 
     def mix_experts(self, placed: Rows, routes: Routes, out: Rows, epilogue: Placement) -> None:
@@ -109,9 +126,7 @@ class MatmulOps(Recorder):
         picks: torch.Tensor | None = None,
     ) -> None:
         order = weight.input_order
-        require(
-            weight.bias is None and (order is None or len(order) == groups), "a grouped product"
-        )
+        require(order is None or len(order) == groups, "a grouped product")
         p = self._program
         record = (
             p.native.quantized_grouped_matmul
@@ -125,8 +140,7 @@ class MatmulOps(Recorder):
         x: Rows,
         weight: PackedMatrix,
         out: Rows,
-        epilogue: Epilogue,
-        limit: float,
+        ending: Ending,
         groups: int = 1,
     ) -> _native.Matmul:
         p = self._program
@@ -135,11 +149,12 @@ class MatmulOps(Recorder):
             p.rows(x),
             self._packed(weight),
             p.address(weight.bias),
-            _native.Epilogue[epilogue],
+            _native.Epilogue[ending.kind],
             self.dtype == "auto" and weight.panels.dtype == torch.bfloat16,
             p.address(staging.tensor),
             p.rows(out),
-            limit,
+            ending.limit,
+            _native.Glu[ending.glu],
         )
 
     def _packed(self, weight: PackedMatrix) -> _native.Packed:
@@ -156,21 +171,25 @@ class MatmulOps(Recorder):
 
 
 def products(
-    weight: _Matrix, out: Rows, epilogue: Epilogue
-) -> Iterator[tuple[_Matrix, Rows, Epilogue]]:
+    weight: _Matrix, out: Rows, epilogue: Epilogue, limit: float
+) -> Iterator[tuple[_Matrix, Rows, Ending]]:
     """A product for each part of a matrix, with the columns that it fills."""
+    if epilogue == "store" or epilogue == "add":
+        ending = Ending(epilogue)
+    else:
+        ending = Ending("swiglu", epilogue, limit)
     if not weight.rest:
-        yield weight, out, epilogue
-    elif epilogue == "swiglu":
+        yield weight, out, ending
+    elif epilogue in GLUS:
         gate, up = weight.parts
-        yield from ((gate, out, "store"), (up, out, "up"))
+        yield from ((gate, out, Ending()), (up, out, ending._replace(kind="up")))
     else:
         start = 0
         for part in weight.parts:
             stop = min(start + part.padded_outputs, out.width)
-            yield part, out.columns(range(start, stop)), epilogue
+            yield part, out.columns(range(start, stop)), ending
             start = stop
 
 
-def panels_for(outputs: int, epilogue: Epilogue) -> int:
-    return -(-outputs // PANEL_COLUMNS) * (2 if epilogue == "swiglu" else 1)
+def panels_for(outputs: int, ending: Ending) -> int:
+    return -(-outputs // PANEL_COLUMNS) * (2 if ending.kind == "swiglu" else 1)

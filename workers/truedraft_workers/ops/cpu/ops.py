@@ -1,7 +1,7 @@
 """`Ops` on the C++ kernels. Each method checks its operands, because the kernels trust them."""
 
 import math
-from typing import Literal
+from collections.abc import Callable
 
 import torch
 
@@ -13,6 +13,7 @@ from truedraft_workers.ops.cpu.matmul import MatmulOps
 from truedraft_workers.ops.operands import (
     PICK_WIDTH,
     TOP_LOGITS_WIDTH,
+    Activation,
     Epilogue,
     Layout,
     LogitsTable,
@@ -48,12 +49,19 @@ class CpuOps(MatmulOps, AttentionOps):
         x: Rows,
         gates: Rows,
         out: Rows,
-        activation: Literal["sigmoid", "silu"] = "sigmoid",
+        activation: Activation = "sigmoid",
         epilogue: Placement = "store",
     ) -> None:
         require(x.width == out.width and x.width % max(gates.width, 1) == 0, "gate")
-        p, silu = self._program, activation == "silu"
-        p.native.gate(p.rows(x), p.rows(gates), silu, _native.Epilogue[epilogue], p.rows(out))
+        p, kind = self._program, _native.Activation[activation]
+        p.native.gate(p.rows(x), p.rows(gates), kind, _native.Epilogue[epilogue], p.rows(out))
+
+    def activate(
+        self, x: Rows, out: Rows, activation: Activation, epilogue: Placement = "store"
+    ) -> None:
+        require(x.width == out.width and x.count.capacity <= out.count.capacity, "activate")
+        p, kind = self._program, _native.Activation[activation]
+        p.native.activate(p.rows(x), kind, _native.Epilogue[epilogue], p.rows(out))
 
     def embed(
         self, tokens: torch.Tensor, table: PackedMatrix, ids: range, scale: float, out: Rows
@@ -160,6 +168,13 @@ class CpuOps(MatmulOps, AttentionOps):
         self._program.native.top_logits(self._program.rows(logits), self._program.rows(out))
 
 
+_GLUS: dict[Epilogue, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "swiglu": lambda gate, up: torch.nn.functional.silu(gate) * up,
+    "geglu": lambda gate, up: torch.nn.functional.gelu(gate, approximate="tanh") * up,
+    "swiglu_oai": lambda gate, up: gate * torch.sigmoid(1.702 * gate) * (up + 1),
+}
+
+
 def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.linear(x.to(weight.dtype), weight).float()
 
@@ -191,10 +206,10 @@ class VendorOps(CpuOps):
             y = product(x.used(), dense)
             if weight.bias is not None:
                 y += weight.bias.flatten()
-            if epilogue == "swiglu":
+            if epilogue in _GLUS:
                 gate, up = y.view(len(y), len(weight.panels) // 2, 2, PANEL_COLUMNS).unbind(2)
                 gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-                y = (torch.nn.functional.silu(gate) * up).flatten(1)
+                y = _GLUS[epilogue](gate, up).flatten(1)
             if epilogue == "add":
                 out.used().add_(y[:, : out.width])
             else:

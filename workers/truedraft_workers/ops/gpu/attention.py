@@ -26,6 +26,7 @@ from truedraft_workers.ops.operands import (
     RowPages,
     Rows,
     Slots,
+    require,
     window_limits,
 )
 
@@ -83,7 +84,10 @@ class AttentionOps(GpuRecorder):
         scale: float,
         out: Rows,
         window: Window = NO_WINDOW,
+        cap: float | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
+        require(sinks is None or len(sinks) == len(heads), "attention")
         size, kv_heads, lanes = cache.head_dim, cache.tensor.shape[1], lanes_for(cache.head_dim)
         partials = self.scratch("attention splits", q.count, split_floats(len(heads), size)).tensor
         elements = _TILE_ELEMENTS // (2 if cache.tensor.dtype == torch.float32 else 1)
@@ -110,11 +114,12 @@ class AttentionOps(GpuRecorder):
             q.count,
             sizing,
             *(runs, q, len(heads), group, heads.start % group, float(scale)),
+            float(cap) if cap else None,
             *(self._layout(layout), self._pages(layout, cache.windowed)),
             *(*window_limits(window), cache.first_slot, cache.tensor, kv_heads, size, partials),
         )
         grid = 1, ceil_div(len(heads), attention.MERGED_HEADS.value), 1
-        operands = partials, len(heads), size, out
+        operands = partials, len(heads), size, self._constant(sinks), out
         self._launch(attention.merge_splits, q.count, grid, *operands, result=out, LANES=lanes)
 
     def store_rows(self, x: Rows, layout: Layout, cache: RowPages) -> None:
@@ -199,6 +204,7 @@ class AttentionOps(GpuRecorder):
         slots: Slots,
         pool: torch.Tensor,
         out: Rows,
+        silu: bool = True,
     ) -> None:
         # The new history may overwrite the one that other rows read, so it is written last.
         for targets, outputs in ((slots.snapshot, [out]), (slots.keep, [None, 0])):
@@ -210,6 +216,7 @@ class AttentionOps(GpuRecorder):
                 *(pool, pool.shape[1], self._mirror(slots.source), self._mirror(targets)),
                 *outputs,
                 TAPS=lanes_for(len(weights), least=2),
+                SILU=silu,
             )
 
     def delta_rule(

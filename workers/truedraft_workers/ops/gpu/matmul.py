@@ -7,7 +7,7 @@ import torch
 
 from truedraft_workers.config.model import Router
 from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
-from truedraft_workers.ops.cpu.matmul import panels_for, products
+from truedraft_workers.ops.cpu.matmul import Ending, panels_for, products
 from truedraft_workers.ops.gpu.device import Grid
 from truedraft_workers.ops.gpu.kernels import dense, matmul, moe
 from truedraft_workers.ops.gpu.kernels.common import ROWS
@@ -27,11 +27,11 @@ class MatmulOps(GpuRecorder):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        for part, own, ending in products(to_device(self.memory, weight), out, epilogue):
-            self._multiply(x, part, own, ending, limit)
+        for part, own, ending in products(to_device(self.memory, weight), out, epilogue, limit):
+            self._multiply(x, part, own, ending)
 
     def matmul_by_group(self, x: Rows, weight: PackedMatrix, groups: int, out: Rows) -> None:
-        self._multiply(x, to_device(self.memory, weight), out, "store", math.inf, shares=groups)
+        self._multiply(x, to_device(self.memory, weight), out, Ending(), shares=groups)
 
     def expert_matmul(
         self,
@@ -42,8 +42,8 @@ class MatmulOps(GpuRecorder):
         epilogue: Epilogue = "store",
         limit: float = math.inf,
     ) -> None:
-        for part, own, ending in products(to_device(self.memory, weight), out, epilogue):
-            self._multiply(x, part, own, ending, limit, routes=routes)
+        for part, own, ending in products(to_device(self.memory, weight), out, epilogue, limit):
+            self._multiply(x, part, own, ending, routes=routes)
 
     def route(
         self,
@@ -108,33 +108,33 @@ class MatmulOps(GpuRecorder):
         x: Rows,
         matrix: DeviceMatrix,
         out: Rows,
-        epilogue: Epilogue,
-        limit: float,
+        ending: Ending,
         shares: int = 1,
         routes: Routes | None = None,
     ) -> None:
         width, orders = out.width // shares, matrix.input_order
         groups = len(routes.starts) - 1 if routes else shares
         require(x.width == shares * matrix.depth, "a product")
-        require(groups * panels_for(width, epilogue) == len(matrix.panels), "a product")
+        require(groups * panels_for(width, ending) == len(matrix.panels), "a product")
         require(orders is None or groups in (1, len(orders)), "a product")
         if not width:
             return
         staged, staged_scales, staged_totals = self._stage(x, routes, matrix, shares, out)
         if staged.dtype == torch.bfloat16:
-            self._multiply_dense(staged, matrix, out, epilogue, limit, groups, routes)
+            self._multiply_dense(staged, matrix, out, ending, groups, routes)
             return
         self._launch(
             matmul.matmul,
             out.count,
             (matmul.TILE_ROWS.value, ceil_div(width, PANEL_COLUMNS), groups),
             *(staged, staged_scales, staged_totals, *_operands(matrix), matrix.bias),
-            *(routes and routes.starts, float(limit), out, width),
+            *(routes and routes.starts, float(ending.limit), out, width),
             most=1 if routes else None,
             C=coding_of(matrix.format),
             # Wider elements need more shared memory for each block.
             SPLITS=4 if staged.dtype == torch.float32 else 8,
-            EPILOGUE=epilogue,
+            EPILOGUE=ending.kind,
+            GLU=ending.glu,
         )
 
     def _multiply_dense(
@@ -142,12 +142,11 @@ class MatmulOps(GpuRecorder):
         staged: torch.Tensor,
         matrix: DeviceMatrix,
         out: Rows,
-        epilogue: Epilogue,
-        limit: float,
+        ending: Ending,
         groups: int,
         routes: Routes | None,
     ) -> None:
-        outputs, gated = matrix.padded_outputs // groups, epilogue == "swiglu"
+        outputs, gated = matrix.padded_outputs // groups, ending.kind == "swiglu"
 
         def sizing(rows: int) -> tuple[Grid, dict[str, Any]]:
             tile = tile_for(self.memory.capability, rows // groups if routes else rows, gated)
@@ -156,7 +155,8 @@ class MatmulOps(GpuRecorder):
                 "HEIGHT": tile.rows,
                 "WIDTH": tile.outputs,
                 "STEP": tile.inputs,
-                "EPILOGUE": epilogue,
+                "EPILOGUE": ending.kind,
+                "GLU": ending.glu,
                 "num_stages": tile.stages,
                 "num_warps": tile.warps,
             }
@@ -166,7 +166,7 @@ class MatmulOps(GpuRecorder):
             out.count,
             sizing,
             *(staged, matrix.panels, matrix.blocks, matrix.bias, routes and routes.starts),
-            *(float(limit), out, out.width // (1 if routes else groups)),
+            *(float(ending.limit), out, out.width // (1 if routes else groups)),
             result=out if gated else None,
         )
 

@@ -3,8 +3,6 @@
 Rows, caches and states must be on the GPU. Other tensors are on the host, and are copied over.
 """
 
-from typing import Literal
-
 import torch
 
 from truedraft_workers._native import MAX_STREAMS
@@ -15,7 +13,7 @@ from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
 from truedraft_workers.ops.gpu.matmul import MatmulOps
 from truedraft_workers.ops.gpu.program import ceil_div, lanes_for
 from truedraft_workers.ops.gpu.sampling import SamplingOps
-from truedraft_workers.ops.operands import Layout, Placement, Rows, require
+from truedraft_workers.ops.operands import Activation, Layout, Placement, Rows, require
 
 _NORMED_AT_ONCE = 4096
 
@@ -49,13 +47,18 @@ class GpuOps(MatmulOps, AttentionOps, SamplingOps):
         x: Rows,
         gates: Rows,
         out: Rows,
-        activation: Literal["sigmoid", "silu"] = "sigmoid",
+        activation: Activation = "sigmoid",
         epilogue: Placement = "store",
     ) -> None:
         operands = x, gates, x.width // max(gates.width, 1)
         self._over_tiles(
-            elementwise.gate, out, *operands, SILU=activation == "silu", ADD=epilogue == "add"
+            elementwise.gate, out, *operands, ACTIVATION=activation, ADD=epilogue == "add"
         )
+
+    def activate(
+        self, x: Rows, out: Rows, activation: Activation, epilogue: Placement = "store"
+    ) -> None:
+        self._over_tiles(elementwise.activate, out, x, ACTIVATION=activation, ADD=epilogue == "add")
 
     def merge_owned(self, copies: Rows, out: Rows) -> None:
         self._over_tiles(elementwise.merge_owned, out, copies, copies.width // out.width)

@@ -21,6 +21,7 @@ from truedraft_workers.ops.gpu.kernels.common import (
     SLOT,
     TABLE,
     await_previous,
+    capped,
     dot,
     field,
     fields,
@@ -111,6 +112,7 @@ def attend(
     group: tl.tensor,
     group_offset: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
     layout: tl.tensor,
     pages: tl.tensor,
     behind: tl.tensor,
@@ -159,7 +161,10 @@ def attend(
                 values, scales = _read_vectors(cache, halves + 1, slots, read, PADDED, LANES)
                 scores = dot(queries, tl.trans(keys), tl.zeros((QUERIES, KEYS), tl.float32))
                 seen = (positions[None, :] >= begins) & (positions[None, :] < ends)
-                scores = tl.where(seen, scores * scale * key_scales, -INFINITY)
+                scores = scores * scale * key_scales
+                if cap is not None:
+                    scores = capped(scores, cap)
+                scores = tl.where(seen, scores, -INFINITY)
                 weights, shrink, peak, total = weigh(scores, peak, total)
                 sums = dot(weights * scales, values, sums * shrink)
             tl.store(results + 1, peak, own)
@@ -173,6 +178,7 @@ def merge_splits(
     partials: tl.tensor,
     q_heads: tl.tensor,
     head_dim: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     rounded: tl.tensor,
@@ -190,9 +196,14 @@ def merge_splits(
     totals = tl.load(results, heads < q_heads, other=0.0)
     has_keys = totals != 0.0
     peaks = tl.load(results + 1, has_keys, other=-INFINITY)
-    shares = tl.exp(peaks - tl.max(peaks, 1, keep_dims=True))
+    peak = tl.max(peaks, 1, keep_dims=True)
+    shares = tl.exp(peaks - peak)
     sums = tl.load(results + 2 + lanes, has_keys & (lanes < head_dim), other=0.0)
-    mixed = tl.sum(sums * shares, 1, keep_dims=True) / tl.sum(totals * shares, 1, keep_dims=True)
+    mixed = tl.sum(sums * shares, 1, keep_dims=True)
+    total = tl.sum(totals * shares, 1, keep_dims=True)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + heads, heads < q_heads, other=0.0) - peak)
+    mixed /= total
     columns, mask = heads * head_dim + lanes, (heads < q_heads) & (lanes < head_dim)
     tl.store(out + row * out_stride + columns, mixed, mask)
     put_rounded(rounded, rounded_stride, row, columns, mixed, mask)

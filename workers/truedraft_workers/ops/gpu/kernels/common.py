@@ -152,6 +152,31 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @helper
+def gelu_tanh(x: tl.tensor) -> tl.tensor:
+    """x / 2 * (1 + tanh(y)) is x * sigmoid(2 * y), which cancels nothing."""
+    return x / (1.0 + tl.exp(x * (x * x * -0.0713548163 - 1.5957691216)))
+
+
+@helper
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "sigmoid":
+        x = sigmoid(x)
+    elif ACTIVATION == "silu":
+        x = silu(x)
+    elif ACTIVATION == "gelu":
+        x = x * 0.5 * (1.0 + tl.erf(x * 0.7071067812))
+    elif ACTIVATION == "gelu_tanh":
+        x = gelu_tanh(x)
+    return x
+
+
+@helper
+def capped(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """cap * tanh(x / cap)"""
+    return (1.0 - 2.0 / (tl.exp(2.0 * (x / cap)) + 1.0)) * cap
+
+
+@helper
 def softplus(x: tl.tensor) -> tl.tensor:
     """The quotient corrects for the rounding of the sum."""
     power = tl.exp(x)

@@ -14,7 +14,7 @@ from truedraft_workers.ops.gpu.kernels.common import (
     put_rounded,
     start_next,
 )
-from truedraft_workers.ops.gpu.kernels.matmul import finish, rows_of_group, swiglu
+from truedraft_workers.ops.gpu.kernels.matmul import finish, glu, rows_of_group
 
 
 @kernel("staged", "weights", overlaps=True)
@@ -35,6 +35,7 @@ def dense_matmul(
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    GLU: tl.constexpr,
 ) -> None:
     """A tile is HEIGHT rows by WIDTH outputs of the weights, and takes STEP inputs at a time."""
     PAIRED: tl.constexpr = 2 if EPILOGUE == "swiglu" else 1
@@ -65,10 +66,11 @@ def dense_matmul(
         if EPILOGUE == "swiglu":
             pairs = sums.reshape(HEIGHT, WIDTH // (2 * PANEL), 2, PANEL).permute(0, 1, 3, 2)
             gate, up = pairs.split()
-            values = swiglu(gate, up, limit).reshape(HEIGHT, WIDTH // 2)
+            values = glu(gate, up, limit, GLU).reshape(HEIGHT, WIDTH // 2)
         else:
             values = sums
         mask = (rows < end) & (columns < width)
-        finish(out + rows * out_stride + share * width + columns, values, mask, limit, EPILOGUE)
+        places = out + rows * out_stride + share * width + columns
+        finish(places, values, mask, limit, EPILOGUE, GLU)
         if EPILOGUE == "swiglu":
             put_rounded(rounded, rounded_stride, rows, columns, values, mask)

@@ -7,7 +7,9 @@ from truedraft_workers.ops.gpu.kernels.common import (
     COLUMNS,
     INFINITY,
     TABLE,
+    activated,
     await_previous,
+    capped,
     fields,
     helper,
     kernel,
@@ -16,7 +18,6 @@ from truedraft_workers.ops.gpu.kernels.common import (
     put,
     put_rounded,
     sigmoid,
-    silu,
     start_next,
 )
 
@@ -104,14 +105,30 @@ def gate(
     out: tl.tensor,
     out_stride: tl.tensor,
     width: tl.tensor,
-    SILU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
     rows, columns, _, mask = own_tile(count, width)
     logits = tl.load(gates + rows * gates_stride + columns // columns_per_gate, mask, other=0.0)
-    factors = silu(logits) if SILU else sigmoid(logits)
+    factors = activated(logits, ACTIVATION)
     values = tl.load(x + rows * x_stride + columns, mask, other=0.0)
     put(out + rows * out_stride + columns, values * factors, mask, ADD)
+
+
+@kernel()
+def activate(
+    count: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    rows, columns, _, mask = own_tile(count, width)
+    values = tl.load(x + rows * x_stride + columns, mask, other=0.0)
+    put(out + rows * out_stride + columns, activated(values, ACTIVATION), mask, ADD)
 
 
 @kernel()
@@ -127,7 +144,7 @@ def soft_cap(
     places = x + rows * x_stride + columns
     values = tl.load(places, mask, other=0.0) * multiplier
     if cap is not None:
-        values = (1.0 - 2.0 / (tl.exp(2.0 * (values / cap)) + 1.0)) * cap
+        values = capped(values, cap)
     put(places, values, mask, False)
 
 

@@ -23,9 +23,11 @@ from truedraft_workers.ops.gpu.kernels.common import (
     INFINITY,
     ROWS,
     dot,
+    gelu_tanh,
     helper,
     kernel,
     put,
+    sigmoid,
     silu,
     to_bf16,
     to_int8,
@@ -245,10 +247,17 @@ def _product(
 
 
 @helper
-def swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def glu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor, GLU: tl.constexpr) -> tl.tensor:
     # A minimum would turn NaN into the limit.
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
-    return silu(tl.where(gate > limit, limit, gate)) * up
+    gate = tl.where(gate > limit, limit, gate)
+    if GLU == "swiglu":
+        joined = silu(gate) * up
+    elif GLU == "geglu":
+        joined = gelu_tanh(gate) * up
+    else:
+        joined = gate * sigmoid(gate * 1.702) * (up + 1.0)
+    return joined
 
 
 @helper
@@ -264,10 +273,15 @@ def rows_of_group(count: tl.tensor, starts: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @helper
 def finish(
-    places: tl.tensor, values: tl.tensor, mask: tl.tensor, limit: tl.tensor, EPILOGUE: tl.constexpr
+    places: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+    limit: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    GLU: tl.constexpr,
 ) -> None:
     if EPILOGUE == "up":
-        values = swiglu(tl.load(places, mask, other=0.0), values, limit)
+        values = glu(tl.load(places, mask, other=0.0), values, limit, GLU)
     put(places, values, mask, EPILOGUE == "add")
 
 
@@ -290,6 +304,7 @@ def matmul(
     C: tl.constexpr,
     SPLITS: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    GLU: tl.constexpr,
 ) -> None:
     unit = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
     columns = (tl.program_id(1) * PANEL + tl.arange(0, PANEL))[None, :]
@@ -307,6 +322,6 @@ def matmul(
                 staged, staged_scales, staged_totals, row_starts, used,
                 codes, scales, grid, bias, panel + 1, panel_blocks, C, SPLITS,
             )  # fmt: skip
-            values = swiglu(values, up, limit)
+            values = glu(values, up, limit, GLU)
         places, mask = out + rows * out_stride + share * width + columns, used & (columns < width)
-        finish(places, values, mask, limit, EPILOGUE)
+        finish(places, values, mask, limit, EPILOGUE, GLU)

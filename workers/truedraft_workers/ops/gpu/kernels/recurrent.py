@@ -40,6 +40,7 @@ def convolve_history(
     out: tl.tensor,
     out_stride: tl.tensor,
     TAPS: tl.constexpr,
+    SILU: tl.constexpr,
 ) -> None:
     """Saves the history after each row that has a slot in `targets`. `out` is optional.
 
@@ -70,7 +71,9 @@ def convolve_history(
     )
     if out is not None:
         terms = tl.load(weights + own_taps * width + columns, mask, other=0.0) * inputs
-        filtered = silu(tl.sum(terms, 0, keep_dims=True))
+        filtered = tl.sum(terms, 0, keep_dims=True)
+        if SILU:
+            filtered = silu(filtered)
         tl.store(out + row.to(tl.int64) * out_stride + columns, filtered, columns < width)
     places = pool + target * slot_floats + (own_taps - 1) * width + columns
     put(places, inputs, mask & (own_taps > 0) & (target >= 0), False)
