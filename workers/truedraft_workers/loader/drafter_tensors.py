@@ -122,7 +122,7 @@ def _check_maps(maps: Tensors, outputs: int, vocab_size: int) -> None:
     """Checks `d2t` and `t2d`. Every trainer sorts the ids, so any other order is a mistake."""
     shapes = {D2T: (outputs,), T2D: (vocab_size,)}
     check_tensors(maps, {name: shapes[name] for name in maps})
-    if not any(each.stored_as for each in maps.values()):  # An outline has no values.
+    if all(each.file == Path() for each in maps.values()):  # An outline has no values.
         return
     ids = np.arange(outputs)
     if D2T in maps:
