@@ -138,6 +138,8 @@ class Conversion:
     values: Literal["gains", "negated_exp", "ids", "widened"] | None = None
     """A norm's "gains" include its offset and scale. "ids" are `d2t` plus each index. A "widened"
     matrix is F32 whatever it came from."""
+    transposed: bool = False
+    """A matrix of floats is stored as [inputs, outputs]."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Opens a hub id, folder or GGUF file as a `Checkpoint`, and checks that a drafter fits its target.
+"""Opens a hub id, folder or GGUF file as a `Checkpoint`.
 
 Whatever would change the model's mathematics and is not implemented is refused by name.
 """
@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from truedraft_workers.config.checkpoint import (
     Checkpoint,
     DecoderConfig,
@@ -18,11 +16,9 @@ from truedraft_workers.config.checkpoint import (
     Tensors,
 )
 from truedraft_workers.config.drafter import (
-    KIND_NAMES,
     DFlashConfig,
     DrafterConfig,
     Eagle3Config,
-    MtpConfig,
 )
 from truedraft_workers.loader.drafter_config import parse_drafter
 from truedraft_workers.loader.drafter_tensors import (
@@ -35,7 +31,7 @@ from truedraft_workers.loader.drafter_tensors import (
 from truedraft_workers.loader.generation_config import GENERATION_FILE, read_generation
 from truedraft_workers.loader.gguf.header import Header
 from truedraft_workers.loader.gguf.model import translate
-from truedraft_workers.loader.gguf.tokenizer import PADDING, read_text_settings
+from truedraft_workers.loader.gguf.tokenizer import read_text_settings
 from truedraft_workers.loader.gguf_parts import GgufFiles
 from truedraft_workers.loader.hub import (
     ADAPTER_CONFIG_FILE,
@@ -48,6 +44,7 @@ from truedraft_workers.loader.hub import (
     has_weights,
 )
 from truedraft_workers.loader.lora import Lora, open_lora, with_lora
+from truedraft_workers.loader.pairs import check_pair
 from truedraft_workers.loader.quantization_config import parse_quantization
 from truedraft_workers.loader.quantized_tensors import (
     as_quantized,
@@ -63,7 +60,6 @@ from truedraft_workers.loader.shapes import (
     rename_model_tensors,
 )
 from truedraft_workers.loader.sources import find_adapter, find_source
-from truedraft_workers.loader.tokenizer import read_tokenizer
 from truedraft_workers.loader.weight_files import index_tensors, same_values, total_bytes
 from truedraft_workers.models.base import family_name
 from truedraft_workers.models.hf_config import Fields
@@ -71,9 +67,6 @@ from truedraft_workers.models.registry import FAMILIES
 from truedraft_workers.models.rope import for_context
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
-CANNOT_DRAFT = (
-    "a model with recurrent layers cannot draft; use --draft mtp or lookup, or a DFlash drafter"
-)
 ANY_CONTEXT = 1
 """The `needed_context` of a caller that has no wish of its own."""
 _OUTER_KEYS = ("architectures", "model_type")
@@ -346,90 +339,3 @@ def _outline_from_config(
     floats = {key: TensorInfo(_NO_FILE, dtype, shape) for key, shape in shapes.items()}
     tensors = as_quantized(floats, fields)
     return Checkpoint(name, folder, config, tensors, total_bytes(tensors), drafter=drafter)
-
-
-def check_pair(target: Checkpoint, draft: Checkpoint | None) -> None:
-    """Refuses a drafter that cannot work with the target. Context lengths may differ."""
-    if target.drafter:
-        raise SetupError(
-            f"{target.name} is {KIND_NAMES[target.kind]}; give it as --draft, not as --model"
-        )
-    if draft is None:
-        return
-    if draft.stack.is_recurrent:
-        raise SetupError(f"{draft.name} cannot be a drafter: {CANNOT_DRAFT}")
-    mismatch = (
-        _size_mismatch(target.config, draft.config, draft.drafter)
-        or _tap_mismatch(target.config, draft.drafter)
-        if draft.drafter
-        else _tokenizer_mismatch(target, draft)
-    )
-    if mismatch:
-        raise SetupError(f"the drafter {draft.name} does not fit {target.name}: {mismatch}")
-
-
-def _size_mismatch(
-    target: DecoderConfig, draft: DecoderConfig, drafter: DrafterConfig
-) -> str | None:
-    tapped = drafter.target_hidden_size if isinstance(drafter, Eagle3Config) else draft.hidden_size
-    sizes = [
-        ("hidden size", tapped, target.hidden_size),
-        ("vocabulary size", draft.vocab_size, target.vocab_size),
-    ]
-    if not (drafter.vocabulary.embedding and drafter.vocabulary.head):
-        sizes.append(("hidden size", draft.hidden_size, target.hidden_size))
-    if isinstance(drafter, DFlashConfig):
-        sizes.append(("layer count", drafter.num_target_layers or 0, target.num_hidden_layers))
-    for what, wanted, found in sizes:
-        if wanted and wanted != found:
-            return f"it needs a target with {what} {wanted}, not {found}"
-    if isinstance(drafter, DFlashConfig) and drafter.mask_token_id >= target.vocab_size:
-        return (
-            f"its mask token {drafter.mask_token_id} is outside "
-            f"the vocabulary of {target.vocab_size}"
-        )
-    return None
-
-
-def _tap_mismatch(target: DecoderConfig, drafter: DrafterConfig) -> str | None:
-    layers = target.num_hidden_layers
-    unnormed = isinstance(drafter, Eagle3Config) or (
-        isinstance(drafter, DFlashConfig) and drafter.unnormed_taps
-    )
-    for tap in drafter.taps_in(layers):
-        if not (0 <= tap <= layers or isinstance(drafter, MtpConfig)):
-            return f"it taps layer {tap - 1}, and the target has layers 0 to {layers - 1}"
-        if tap == layers and unnormed:
-            return (
-                f"it taps the last layer, {tap - 1}, before the final norm, which is not supported"
-            )
-    return None
-
-
-def _tokenizer_mismatch(target: Checkpoint, draft: Checkpoint) -> str | None:
-    """An id that only one tokenizer has is padding in the other model, and no conflict."""
-    tokenizers = read_tokenizer(target.folder), read_tokenizer(draft.folder)
-    target_tokens, draft_tokens = map(_tokens_by_id, (target, draft), tokenizers)
-    for token_id in sorted(target_tokens.keys() & draft_tokens.keys()):
-        differs = target_tokens[token_id] != draft_tokens[token_id]
-        if differs and not _is_respelled(token_id, *tokenizers):
-            return (
-                f"their tokenizers differ (id {token_id} is {draft_tokens[token_id]!r} "
-                f"to the drafter and {target_tokens[token_id]!r} to the target)"
-            )
-    return None
-
-
-def _tokens_by_id(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[int, str]:
-    return {
-        token_id: token
-        for token, token_id in tokenizer.get_vocab().items()
-        if token_id < checkpoint.config.vocab_size and not PADDING.fullmatch(token)
-    }
-
-
-def _is_respelled(token_id: int, *tokenizers: Tokenizer) -> bool:
-    """A GGUF file has an added token as the text that it decodes to, with plain spaces."""
-    texts = {each.decode([token_id], skip_special_tokens=False) for each in tokenizers}
-    is_added = any(token_id in each.get_added_tokens_decoder() for each in tokenizers)
-    return is_added and len({text.replace("\u2581", " ").strip(" ") for text in texts}) == 1

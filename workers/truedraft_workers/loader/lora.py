@@ -159,6 +159,8 @@ def _low_ranks(lora: Lora, family: Family, tensors: Tensors) -> Iterator[tuple[s
         module, a, b = _WRAPPED.sub("", wrapped), pair["A"], pair["B"]
         name = own_name(f"{module}.weight", family)
         if name.endswith(".experts.weight"):
+            if family.split_experts:
+                raise SetupError(f"a LoRA on this family's experts is not supported; {MERGE_IT}")
             yield from _fused_experts(config, module, name.removesuffix(".weight"), a, b, tensors)
             continue
         shape = _adaptable(tensors, name, a).shape

@@ -32,6 +32,9 @@ _Slice = tuple[str, range]
 
 def read_rows(info: TensorInfo, rows: range) -> torch.Tensor:
     """Some rows of a tensor as they are stored. Quantized codes and e8m0 scales come as bytes."""
+    if info.conversion and info.conversion.transposed:
+        stored = _whole(replace(info, shape=info.shape[::-1], conversion=None))
+        return stored[:, rows.start : rows.stop].T.contiguous()
     dtype, shape = _TORCH_DTYPES.get(info.dtype, torch.uint8), (len(rows), *info.shape[1:])
     if dtype == torch.uint8 and len(shape) == 2:
         shape = (len(rows), size_in_file(info.dtype, shape[1:]))

@@ -63,10 +63,11 @@ def drafter_shapes(config: DecoderConfig, drafter: DrafterConfig) -> Shapes:
 def rename_model_tensors(stored: Tensors, family: Family) -> Tensors:
     """Also drops the vision and audio towers, and gives each expert tensors of its own."""
     tensors: Tensors = {}
+    split = family.split_experts or _split_experts
     for name, tensor in stored.items():
         if is_other_modality(name):
             continue
-        for key, own in _split_experts(own_name(name, family), tensor).items():
+        for key, own in split(own_name(name, family), tensor).items():
             if other := tensors.get(key):
                 raise SetupError(f"{other.stored_as} and {own.stored_as} are the same weights")
             tensors[key] = own
