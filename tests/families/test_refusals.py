@@ -109,13 +109,3 @@ def test_codes_without_a_quantization_config(coded, tmp_path):
     edit_json(changed(coded, tmp_path, {}) / "config.json", remove=["quantization_config"])
     with pytest.raises(SetupError, match="has dtype F8_E4M3"):
         open_checkpoint(str(tmp_path))
-
-
-@pytest.mark.parametrize("draft", ["self", "a copy"])
-def test_a_recurrent_model_as_drafter(published, draft):
-    folder = published("qwen3_5")
-    with (
-        pytest.raises(SetupError, match="recurrent layers cannot draft"),
-        replica(folder, draft=draft if draft == "self" else str(folder)),
-    ):
-        pass

@@ -53,7 +53,8 @@ _MISTRAL_3_NAMES = {
     "model.language_model.": "language_model.model.",
     "lm_head.": "language_model.lm_head.",
 }
-_NAMES = {"mistral3": _MISTRAL_3_NAMES, "deepseek_v4": _V4_NAMES, "granitemoe": _GRANITE_MOE_NAMES}
+_NAMES = {"deepseek_v4": _V4_NAMES, "granitemoe": _GRANITE_MOE_NAMES}
+_NAMES |= dict.fromkeys(("mistral3", "gemma3"), _MISTRAL_3_NAMES)
 _NEVER_CODED = re.compile(
     r"embed|head|vis|modal|\.gate\.|_gate\.|hc_|conv|in_proj_[ab]|weights_proj|compressor|router"
 )
@@ -64,7 +65,9 @@ def save_published(folder, family, model, *, extra=None, coded=False, config=Non
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = model.state_dict() | (extra or {})
-    if coded or family not in ("qwen3_5_moe", "granitemoe"):
+    if family.startswith("gemma") and model.config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    if coded or family not in ("qwen3_5_moe", "granitemoe", "gemma4"):
         tensors = _by_expert(tensors)
     stored = {}
     for name, tensor in tensors.items():

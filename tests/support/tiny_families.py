@@ -48,6 +48,25 @@ _GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
+_GEMMA = {"sliding_window": 24, "query_pre_attn_scalar": 16, "pad_token_id": 0}
+_GEMMA_4 = {
+    "sliding_window": 24,
+    "global_head_dim": 48,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "final_logit_softcapping": 30.0,
+    "pad_token_id": 0,
+}
+GEMMA_4_MOE = {
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 64,
+}
+"""Turns the small Gemma 4 into the shape of the 26B model."""
 # These add no kind of cache to those below, so the tests of caches leave them out.
 _PLAIN = {
     "smollm3": {"no_rope_layers": [1, 1, 0, 1], "tie_word_embeddings": False},
@@ -69,6 +88,10 @@ _PLAIN = {
         "original_max_position_embeddings": 3,
         "rope_scaling": longrope(9, 3),
     },
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 30.0},
+    "gemma3": _GEMMA
+    | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4_unified": _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "glm4": {"rms_norm_eps": 1e-5},
     "glm4_moe": _EXPERTS
     | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
@@ -82,6 +105,9 @@ SETTINGS = (
         | _EXPERTS
         | {"num_experts": 8, "shared_expert_intermediate_size": 40},
         "muse_glimmer": {"sliding_window": 24},
+        "gemma4": _GEMMA_4
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 257}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
         "dots3_note": _EXPERTS
         | _INDEXER
         | {
@@ -181,6 +207,16 @@ def family_model(family, *, seed=0, **overrides):
             tie_word_embeddings=False,
         )
         model = transformers.Mistral3ForConditionalGeneration(config)
+    elif family == "gemma3":
+        vision = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+        vision |= {"image_size": 8, "vision_use_head": False}
+        config = transformers.Gemma3Config(
+            text_config=settings, vision_config=vision, mm_tokens_per_image=4
+        )
+        model = transformers.Gemma3ForConditionalGeneration(config)
+    elif family.startswith("gemma4"):
+        config = AutoConfig.for_model(family, text_config=settings)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
     elif family == "dots3_note":
         model = transformers.Dots3NoteForCausalLM(
             AutoConfig.for_model("dots3_note_text", **settings)
@@ -197,6 +233,7 @@ shared_model = functools.cache(family_model)
 def randomised(model, seed):
     """The usual start (tiny matrices, neutral norms, one expert for all tokens) hides mistakes."""
     generator = torch.Generator().manual_seed(seed)
+    is_gemma = type(model).__name__.startswith("Gemma")
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if name.endswith("tid2eid"):
@@ -204,12 +241,14 @@ def randomised(model, seed):
             values = order[:, : tensor.shape[1]]
         elif name.endswith("norm.weight"):
             values = tensor.round() + 0.25 * noise
+        elif is_gemma and ("embed_tokens" in name or "lm_head" in name):
+            values = noise / 8  # The embedding is scaled up, and would drown the layers.
         elif "embed_tokens" in name or name.endswith(("position_bias", "sinks", "dt_bias")):
             values = noise
         elif name.endswith("A_log"):
             values = noise - 2
         elif tensor.dim() == 1:
-            values = 0.2 * noise + name.endswith("scale")
+            values = 0.2 * noise + name.endswith(("scale", "scalar"))
         else:
             gain = 3.0 if "lm_head" in name else 1.0
             values = gain * noise / tensor.shape[-1] ** 0.5

@@ -104,6 +104,12 @@ class AttentionConfig:
     """The scaled scores become cap * tanh(score / cap)."""
     sinks: bool = False
     """Each head has a learned score, which joins the softmax and has no value."""
+    v_norm: bool = False
+    """A bare RMS norm on each head of v."""
+    keys_as_values: bool = False
+    """`k_proj` gives the values too, which then get `v_norm` and no rope."""
+    kv_layer: int | None = None
+    """The layer whose cached keys and values it reads, if it has none of its own."""
 
     @property
     def group(self) -> int:
@@ -113,15 +119,21 @@ class AttentionConfig:
     def row_floats(self) -> int:
         return (3 * self.heads * (1 + (self.gate != "none")) + 2 * self.kv_heads) * self.head_dim
 
+    @property
+    def projected(self) -> str:
+        """Which of q, k and v it has weights for."""
+        return "q" if self.kv_layer is not None else "qk" if self.keys_as_values else "qkv"
+
     def shapes(self, hidden: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         outputs = {"q": queries * (1 + (self.gate == "in_q_proj")), "k": keys, "v": keys}
+        outputs = {kind: outputs[kind] for kind in self.projected}
         shapes: Shapes = {}
         for kind, size in ({"qkv": sum(outputs.values())} if self.fused else outputs).items():
             shapes |= linear(f"{kind}_proj", size, hidden, self.qkv_bias)
         shapes |= linear("o_proj", hidden, queries, self.o_bias)
         if self.qk_norm == "weighted":
-            shapes |= norms(self.head_dim, "q_norm", "k_norm")
+            shapes |= norms(self.head_dim, *(f"{kind}_norm" for kind in self.projected[:2]))
         if self.gate in ("gate_proj", "by_head"):
             shapes |= linear("gate_proj", self.heads if self.gate == "by_head" else queries, hidden)
         if self.sinks:
@@ -129,6 +141,8 @@ class AttentionConfig:
         return shapes
 
     def stores(self, rank: int, ranks: int) -> dict[str, Store]:
+        if self.kv_layer is not None:
+            return {}
         own = heads_read_by(split(self.heads, ranks)[rank], self.group)
         return {"kv": KvStore(len(own), self.head_dim, self.window.behind)}
 

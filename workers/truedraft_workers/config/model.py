@@ -28,6 +28,13 @@ Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
 
 BY_TOKEN = "gate.tid2eid"
 """The tensor that lists each token id's experts, in a layer that routes by token."""
+BRANCH_NORMS = (
+    "post_feedforward_layernorm_1",
+    "router_norm",
+    "pre_feedforward_layernorm_2",
+    "post_feedforward_layernorm_2",
+)
+"""With `Layer.dense`: after that MLP, before the router, and before and after the experts."""
 
 
 def kv_format(dtype: Dtype, kv_dtype: KvDtype) -> KvFormat:
@@ -87,6 +94,8 @@ class MoeConfig:
     shared_name: str = "shared_experts"
     gated_shared: bool = False
     """The shared expert's output is scaled by a sigmoid."""
+    scaled_experts: bool = False
+    """Each expert's output is multiplied by its entry of `per_expert_scale`."""
 
     def with_activation(self, activation: Activation) -> "MoeConfig":
         shared = self.shared.with_activation(activation) if self.shared else None
@@ -99,6 +108,8 @@ class MoeConfig:
             shapes["gate.e_score_correction_bias"] = (router.experts,)
         if router.choice == "by_token":
             shapes[BY_TOKEN] = (vocab_size, router.chosen)
+        if self.scaled_experts:
+            shapes["per_expert_scale"] = (router.experts,)
         for index in range(router.experts):
             shapes |= under(f"experts.{index}", expert)
         if self.shared:
@@ -121,6 +132,35 @@ class Layer:
     mixer: MixerConfig
     """The attention or recurrent sublayer."""
     mlp: MlpConfig | MoeConfig
+    dense: MlpConfig | None = None
+    """An MLP beside the experts. Each of the two has norms of its own, as has the router."""
+
+    @property
+    def kv_layer(self) -> int | None:
+        return self.mixer.kv_layer if isinstance(self.mixer, AttentionConfig) else None
+
+    def with_activation(self, activation: Activation) -> "Layer":
+        dense = self.dense.with_activation(activation) if self.dense else None
+        return replace(self, mlp=self.mlp.with_activation(activation), dense=dense)
+
+
+@dataclass(frozen=True)
+class PerLayerInputs:
+    """A vector for each layer, made from a table of token ids and from the token's embedding."""
+
+    vocab_size: int
+    size: int
+    activation: Activation = "silu"
+
+    def shapes(self, hidden: int, layers: int) -> Shapes:
+        shapes = linear("embed_tokens_per_layer", self.vocab_size, layers * self.size)
+        shapes |= linear("per_layer_model_projection", layers * self.size, hidden)
+        return shapes | norms(self.size, "per_layer_projection_norm")
+
+    def layer_shapes(self, hidden: int) -> Shapes:
+        shapes = linear("per_layer_input_gate", self.size, hidden)
+        shapes |= linear("per_layer_projection", hidden, self.size)
+        return shapes | norms(hidden, "post_per_layer_input_norm")
 
 
 @dataclass(frozen=True)
@@ -155,6 +195,9 @@ class Stack:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     """Multiplies each sublayer's output before it is added to the residual stream."""
+    layer_scalars: bool = False
+    """After each layer, the residual stream is multiplied by its `layer_scalar`."""
+    per_layer_inputs: PerLayerInputs | None = None
 
     @property
     def stream_count(self) -> int:
@@ -180,19 +223,34 @@ class Stack:
         return replace(self, layers=tuple(layers))
 
     def with_activation(self, activation: Activation) -> "Stack":
-        def changed(layer: Layer) -> Layer:
-            return replace(layer, mlp=layer.mlp.with_activation(activation))
+        head, inputs = self.head_layer, self.per_layer_inputs
+        return replace(
+            self,
+            layers=tuple(layer.with_activation(activation) for layer in self.layers),
+            head_layer=head.with_activation(activation) if head else None,
+            per_layer_inputs=replace(inputs, activation=activation) if inputs else None,
+        )
 
-        head = changed(self.head_layer) if self.head_layer else None
-        return replace(self, layers=tuple(map(changed, self.layers)), head_layer=head)
+    def unused_modules(self, prefix: str) -> tuple[str, ...]:
+        """A checkpoint may still have keys and values for a layer that reads another's."""
+        return tuple(
+            f"{prefix}layers.{index}.{layer.mixer.name}.{module}."
+            for index, layer in enumerate(self.layers)
+            if layer.kv_layer is not None
+            for module in ("k_proj", "v_proj", "k_norm")
+        )
 
-    def row_floats(self, hidden: int) -> int:
+    def row_floats(self, hidden: int, ranks: int = 1) -> int:
         """The floats of buffers that a pass needs for each token. Equal layers share buffers."""
         mixers = [layer.mixer for layer in self.layers]
         floats = sum(mixer.row_floats for mixer in set(mixers))
         floats += sum(mixer.held_floats for mixer in mixers if isinstance(mixer, RecurrentConfig))
         for mlp in {layer.mlp for layer in self.layers}:
             floats += mlp.row_floats_at(hidden) if isinstance(mlp, MoeConfig) else mlp.row_floats
+        for dense in {layer.dense for layer in self.layers if layer.dense}:
+            floats += dense.row_floats + 2 * hidden
+        if inputs := self.per_layer_inputs:
+            floats += ((ranks + 2) * len(self.layers) + 2) * inputs.size
         return floats + (4 * self.streams.count * hidden if self.streams else 0)
 
     def shapes(self, prefix: str, hidden: int, vocab_size: int) -> Shapes:
@@ -201,6 +259,9 @@ class Stack:
             shapes |= under(f"{prefix}layers.{index}", self._layer(layer, hidden, vocab_size))
         if self.streams:
             shapes |= self.streams.shapes(f"{prefix}hc_head", hidden, only_reads=True)
+        if self.per_layer_inputs:
+            own = self.per_layer_inputs.shapes(hidden, len(self.layers))
+            shapes |= {prefix + name: shape for name, shape in own.items()}
         return shapes | norms(hidden, f"{prefix}norm")
 
     def _layer(self, layer: Layer, hidden: int, vocab_size: int) -> Shapes:
@@ -212,6 +273,12 @@ class Stack:
             shapes |= norms(hidden, "pre_feedforward_layernorm", "post_feedforward_layernorm")
         if self.streams:
             shapes |= self.streams.shapes("attn_hc", hidden) | self.streams.shapes("ffn_hc", hidden)
+        if layer.dense:
+            shapes |= under("mlp", layer.dense.shapes(hidden)) | norms(hidden, *BRANCH_NORMS)
+        if self.per_layer_inputs:
+            shapes |= self.per_layer_inputs.layer_shapes(hidden)
+        if self.layer_scalars:
+            shapes["layer_scalar"] = (1,)
         return shapes
 
     def _stores(self, rank: int = 0, ranks: int = 1) -> list[Store]:

@@ -47,9 +47,12 @@ class Attention:
         self._shards = [columns_of(each, size) for each in head_shards]
         q = columns_of(heads, 2 * size if config.gate == "in_q_proj" else size)
         kv = columns_of(heads_read_by(heads, config.group), size)
-        self.qkv_proj = reader.matrix(_projections(name, config, q, kv))
-        self._q, self._k, self._v = side_by_side(len(q), len(kv), len(kv))
+        self.qkv_proj = reader.matrix(_projections(name, config, q, kv)[: len(config.projected)])
+        widths = (len(kv) * (kind in config.projected) for kind in "kv")
+        self._q, self._k, self._v = side_by_side(len(q), *widths)
         self._norms = _head_norms(reader, name, config)
+        eps = reader.checkpoint.config.rms_norm_eps
+        self._v_norm = RmsNorm.bare(size, eps) if config.v_norm else None
         self.gate_proj = (
             LocalLinear(reader, f"{name}.gate_proj", q) if config.gate == "gate_proj" else None
         )
@@ -85,13 +88,18 @@ class Attention:
         self._cache(ops, qkv.columns(range(0)), qkv, batch, state)
 
     def _cache(self, ops: Ops, q: Rows, qkv: Rows, batch: Batch, state: LayerState) -> None:
-        k, v = qkv.columns(self._k), qkv.columns(self._v)
+        k, v, cache = qkv.columns(self._k), qkv.columns(self._v), state.kv["kv"]
+        if self.config.kv_layer is not None:
+            cache = replace(cache, tensor=cache.tensor[:, :0])
+        elif self._v_norm and k.width:
+            values = ops.scratch("values", k.count, k.width)
+            v = self._v_norm.forward(ops, k if self.config.keys_as_values else v, values)
         angles = angles_of(ops, batch, self._rotary, scale=self._angle_scale)
         if self.config.interleaved:
             for each in (q, k):
                 ops.rotate_pairs(each, self.config.head_dim, 0, angles)
             angles = angles.columns(range(0))
-        ops.rope_and_cache(q, k, v, self._norms, angles, batch.layout, state.kv["kv"])
+        ops.rope_and_cache(q, k, v, self._norms, angles, batch.layout, cache)
 
     def _queries_and_gates(self, ops: Ops, x: Rows, q: Rows) -> tuple[Rows, Rows | None]:
         if self.config.gate != "in_q_proj":
@@ -120,7 +128,8 @@ def _head_norms(reader: ShardReader, name: str, config: AttentionConfig) -> Head
     if config.qk_norm == "bare":
         q, k = (RmsNorm.bare(config.head_dim, eps, scale) for scale in (config.query_scale, 1.0))
     else:
-        q, k = (RmsNorm.read(reader, f"{name}.{kind}_norm") for kind in "qk")
+        q = RmsNorm.read(reader, f"{name}.q_norm")
+        k = RmsNorm.read(reader, f"{name}.k_norm") if "k" in config.projected else q
     return HeadNorms(q.weight, k.weight, eps)
 
 

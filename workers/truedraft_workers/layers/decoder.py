@@ -22,7 +22,7 @@ from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.kv_cache import KvCache, LayerState
 from truedraft_workers.layers.latent_attention import CompressedAttention, LatentAttention
 from truedraft_workers.layers.linear import Vocabulary
-from truedraft_workers.layers.mlp import GatedMlp, Moe
+from truedraft_workers.layers.mlp import DenseBesideExperts, GatedMlp, Moe
 from truedraft_workers.layers.norm import (
     HyperConnection,
     PreNorm,
@@ -33,6 +33,7 @@ from truedraft_workers.layers.norm import (
     in_every_stream,
     mean_of_streams,
 )
+from truedraft_workers.layers.per_layer_inputs import PerLayerEmbedding, PerLayerInput
 from truedraft_workers.layers.recurrent import Recurrent, recurrent_layer
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
@@ -52,14 +53,30 @@ class DecoderLayer:
             if isinstance(layer.mlp, MoeConfig)
             else GatedMlp(reader, f"{name}.mlp", layer.mlp)
         )
+        self.branches = None
+        if layer.dense and isinstance(self.mlp, Moe):
+            self.branches = DenseBesideExperts(reader, name, layer.dense, self.mlp)
+        stack = reader.checkpoint.config.stack
+        inputs = stack.per_layer_inputs
+        self.own_input = PerLayerInput(reader, name, inputs) if inputs else None
+        self.scalar = reader.tensor(f"{name}.layer_scalar").item() if stack.layer_scalars else 1.0
 
-    def forward(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
+    def forward(
+        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, own_input: Rows | None = None
+    ) -> None:
         """Updates the residual stream `x` in place."""
         self.to_mixer.around(ops, x, partial(self.mixer.forward, ops, batch, state))
         self.feed_forward(ops, x, batch)
+        if self.own_input and own_input:
+            self.own_input.add_to(ops, x, own_input)
+        if self.scalar != 1:
+            ops.soft_cap(x, self.scalar, None)
 
     def feed_forward(self, ops: Ops, x: Rows, batch: Batch) -> None:
-        self.to_mlp.around(ops, x, partial(self.mlp.forward, ops, batch))
+        if self.branches:
+            self.to_mlp.around(ops, x, partial(self.branches.forward, ops, batch, x))
+        else:
+            self.to_mlp.around(ops, x, partial(self.mlp.forward, ops, batch))
 
     def cache_only(self, ops: Ops, normed: Rows, batch: Batch, state: LayerState) -> None:
         """Stores what later rows attend to, for rows whose own outputs nothing reads."""
@@ -88,6 +105,8 @@ class Decoder:
         self.config = config = reader.checkpoint.config
         self.stack = config.stack
         self.embed_tokens = Vocabulary(reader, "model.embed_tokens")
+        inputs = self.stack.per_layer_inputs
+        self.per_layer = PerLayerEmbedding(reader, inputs) if inputs else None
         self.layers = [
             DecoderLayer(reader, f"model.layers.{index}", layer)
             for index, layer in enumerate(self.stack.layers)
@@ -122,8 +141,9 @@ class Decoder:
 
         x = in_every_stream(ops, embeddings, streams)
         tap(0)
+        inputs = self.per_layer.forward(ops, x, batch) if self.per_layer else None
         for index, layer in enumerate(self.layers):
-            layer.forward(ops, x, batch, cache.layers[index])
+            layer.forward(ops, x, batch, cache.layers[index], inputs[index] if inputs else None)
             tap(index + 1)
         tap(LAST_STREAMS)
         logits = self.lm_head.logits(ops, self.norm.forward(ops, batch.select_outputs(ops, x)))

@@ -53,6 +53,9 @@ class KvCache:
                 alike[store].append((state, name))
         for store, owners in alike.items():
             self._allocate(store, owners)
+        for layer, state in zip(stack.layers, self.layers, strict=True):
+            if layer.kv_layer is not None:
+                state.kv = self.layers[layer.kv_layer].kv
         footprint = stack.footprint(self._form, ops.comm.index, ops.comm.size)
         self.bytes_per_token = footprint.page // PAGE_TOKENS
         """It leaves out sliding windows, whose size does not grow with the context."""

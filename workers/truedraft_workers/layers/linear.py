@@ -19,6 +19,8 @@ from truedraft_workers.ops.operands import Count, Epilogue, Rows
 
 class Linear:
     _precise = False
+    _share = 1.0
+    """How much of it one token goes through."""
 
     def __init__(self, reader: ShardReader, *names: str, fused: bool = False) -> None:
         """Two names, or a `fused` one's halves, are the gate and up projection of `swiglu`."""
@@ -28,7 +30,7 @@ class Linear:
         parts = [(name, self.own) for name in names]
         if fused:
             parts.append((names[0], shifted(self.own, self.width)))
-        self.weight = reader.matrix(parts, alternate=True, precise=self._precise)
+        self.weight = reader.matrix(parts, alternate=True, precise=self._precise, share=self._share)
 
     def forward(
         self, ops: Ops, x: Rows, out: Rows, epilogue: Epilogue = "store", limit: float = math.inf
@@ -67,14 +69,21 @@ class LocalLinear:
 class Vocabulary(PreciseLinear):
     """An embedding table or an LM head. Tied ones are one object."""
 
-    def embed(self, ops: Ops, tokens: torch.Tensor, count: Count, scale: float = 1.0) -> Rows:
+    def embed(
+        self,
+        ops: Ops,
+        tokens: torch.Tensor,
+        count: Count,
+        scale: float = 1.0,
+        scratch: str = "residual",
+    ) -> Rows:
         """An id outside the table, which a drafter can be given, embeds as zeros."""
         hidden, ranks = self.weight.depth, ops.comm.size
         copies = ops.scratch("embedded", count, ranks * hidden)
         places = split(copies.width, ranks)
         ops.embed(tokens, self.weight, self.own, scale, copies.columns(places[ops.comm.index]))
         ops.all_gather(copies, places)
-        x = ops.scratch("residual", count, hidden)
+        x = ops.scratch(scratch, count, hidden)
         ops.merge_owned(copies, x)
         return x
 
@@ -83,6 +92,12 @@ class Vocabulary(PreciseLinear):
         logits = ops.allocate(x.count, self.width)
         ops.matmul(x, self.weight, logits.columns(self.own))
         return logits
+
+
+class LookupTable(Vocabulary):
+    """A table that is never an LM head, so that a token reads only its own row."""
+
+    _share = 0.0
 
 
 class ReducedHead:

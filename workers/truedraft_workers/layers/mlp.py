@@ -1,11 +1,15 @@
 """A gated MLP, alone or as a mixture of experts. Every rank holds its columns of every expert."""
 
+import math
+from dataclasses import replace
+
 import torch
 
-from truedraft_workers.config.model import BY_TOKEN, Activation, MlpConfig, MoeConfig
+from truedraft_workers.config.model import BRANCH_NORMS, BY_TOKEN, Activation, MlpConfig, MoeConfig
 from truedraft_workers.config.sharding import shifted, split_columns
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.linear import Linear, LocalLinear
+from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Epilogue, Placement, Rows
@@ -46,6 +50,7 @@ class Moe:
         self._table = (
             _read_table(reader, f"{name}.{BY_TOKEN}", router.experts) if by_token else None
         )
+        self._gains = reader.tensor(f"{name}.per_expert_scale") if config.scaled_experts else None
         self._inner = split_columns(config.expert.size, reader.ranks)
         self._outer = split_columns(reader.checkpoint.config.hidden_size, reader.ranks)
         inner, outer = self._inner[reader.index], self._outer[reader.index]
@@ -66,12 +71,21 @@ class Moe:
             LocalLinear(reader, f"{shared}_gate", small=True) if config.gated_shared else None
         )
 
-    def forward(self, ops: Ops, batch: Batch, x: Rows, out: Rows, epilogue: Placement) -> None:
+    def forward(
+        self,
+        ops: Ops,
+        batch: Batch,
+        x: Rows,
+        out: Rows,
+        epilogue: Placement,
+        routed: Rows | None = None,
+    ) -> None:
+        """`routed` is the router's input, if that differs from the experts'."""
         expert, own = self.config.expert, out.columns(self._outer[ops.comm.index])
         by_token = None if self._table is None else (self._table, batch.tokens)
-        routes = ops.route(
-            self.gate.into(ops, x, "router"), self.config.router, self._bias, by_token
-        )
+        logits = self.gate.into(ops, routed or x, "router")
+        gains = [] if self._gains is None else [self._gains]
+        routes = ops.route(logits, self.config.router, self._bias, by_token, *gains)
         self._starts = routes.starts
         gated = ops.scratch("gated pairs", routes.pairs, expert.size)
         own_gated = gated.columns(self._inner[ops.comm.index])
@@ -92,6 +106,28 @@ class Moe:
     def count_active(self) -> int:
         """How many experts the last pass used."""
         return int(self._starts.diff().count_nonzero())
+
+
+class DenseBesideExperts:
+    """Gemma 4's two branches, which read the stream through different norms, and are summed."""
+
+    def __init__(self, reader: ShardReader, name: str, config: MlpConfig, moe: Moe) -> None:
+        self.dense, self.moe = GatedMlp(reader, f"{name}.mlp", config), moe
+        self.after_dense, router, self.before_experts, self.after_experts = (
+            RmsNorm.read(reader, f"{name}.{each}") for each in BRANCH_NORMS
+        )
+        self.router_norm = replace(router, weight=router.weight / math.sqrt(len(router.weight)))
+
+    def forward(
+        self, ops: Ops, batch: Batch, stream: Rows, x: Rows, out: Rows, epilogue: Placement
+    ) -> None:
+        branch = ops.scratch("branch", x.count, x.width)
+        self.dense.forward(ops, batch, x, branch, "store")
+        self.after_dense.forward(ops, branch, out, epilogue)
+        routed = self.router_norm.forward(ops, stream, ops.scratch("routed", x.count, x.width))
+        normed = self.before_experts.forward(ops, stream)
+        self.moe.forward(ops, batch, normed, branch, "store", routed)
+        self.after_experts.forward(ops, branch, out, "add")
 
 
 def _read_table(reader: ShardReader, name: str, experts: int) -> torch.Tensor:

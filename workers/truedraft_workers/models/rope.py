@@ -94,7 +94,10 @@ def layer_rotary(
 
     Proportional rope turns only the first pairs, at the frequencies that they have among all.
     """
-    rope = config.section("rope_parameters").section(layer_type).over(defaults)
+    sections = config.section("rope_parameters")
+    if "rope_theta" in sections or rope_type(sections) != "default":
+        raise SetupError("rope_parameters must have a section for each layer type")
+    rope = sections.section(layer_type).over(defaults)
     config = config.over({STORED_DIVISORS: rope.flag(STORED_DIVISORS)})
     if rope_type(rope) != "proportional":
         if rotated_columns(rope, head_dim) < head_dim:
