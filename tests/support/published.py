@@ -11,6 +11,7 @@ from tests.support.tiny import save_byte_tokenizer
 from tests.support.tiny_families import settings_of
 
 FP8_BLOCK = (64, 32)
+MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 _V4_NAMES = {
@@ -55,6 +56,8 @@ _MISTRAL_3_NAMES = {
 }
 _NAMES = {"deepseek_v4": _V4_NAMES, "granitemoe": _GRANITE_MOE_NAMES}
 _NAMES |= dict.fromkeys(("mistral3", "gemma3"), _MISTRAL_3_NAMES)
+_NAMES["lfm2_moe"] = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_NAMES["lfm3"] = {"g_proj": "gate_proj"}
 _NEVER_CODED = re.compile(
     r"embed|head|vis|modal|\.gate\.|_gate\.|hc_|conv|in_proj_[ab]|weights_proj|compressor|router"
 )
@@ -67,7 +70,11 @@ def save_published(folder, family, model, *, extra=None, coded=False, config=Non
     tensors = model.state_dict() | (extra or {})
     if family.startswith("gemma") and model.config.tie_word_embeddings:
         del tensors["lm_head.weight"]
-    if coded or family not in ("qwen3_5_moe", "granitemoe", "gemma4"):
+    if family == "gpt_oss":
+        tensors = _in_mxfp4_blocks(tensors) if coded else tensors
+        config = ({"quantization_config": MXFP4} if coded else {}) | (config or {})
+        coded = False
+    elif coded or family not in ("qwen3_5_moe", "granitemoe", "gemma4"):
         tensors = _by_expert(tensors)
     stored = {}
     for name, tensor in tensors.items():
@@ -119,6 +126,16 @@ def _encode(family, name, weight):
     routed = ".experts." in name
     both = mxfp4_codes(weight) if routed else fp8_codes(weight, FP8_BLOCK, powers_of_two=True)
     return dict(zip((name, name.replace(".weight", ".scale")), both, strict=True))
+
+
+def _in_mxfp4_blocks(tensors):
+    """gpt-oss's experts, which the model holds as [experts, inputs, outputs]."""
+    stored = dict(tensors)
+    for name in filter(re.compile(r"\.experts\.\w+_proj$").search, tensors):
+        both = zip(*(mxfp4_codes(expert.T) for expert in stored.pop(name)), strict=True)
+        codes, scales = (torch.stack([each.view(torch.uint8) for each in kind]) for kind in both)
+        stored |= {f"{name}_blocks": codes.unflatten(2, (-1, 16)), f"{name}_scales": scales}
+    return stored
 
 
 def _by_expert(tensors):

@@ -71,10 +71,9 @@ class Attention:
         ops.matmul(x, self.qkv_proj, qkv)
         q, gates = self._queries_and_gates(ops, x, qkv.columns(self._q))
         self._cache(ops, q, qkv, batch, state)
-        scale, mask = self._score_scale, [config.window]
-        if config.score_cap or config.sinks:
-            mask += [config.score_cap, self._sinks]
-        ops.attention(q, batch.layout, cache, self._heads, config.group, scale, own, *mask)
+        heads, scale, layout = self._heads, self._score_scale, batch.layout
+        window, cap = config.window, config.score_cap
+        ops.attention(q, layout, cache, heads, config.group, scale, own, window, cap, self._sinks)
         if gates and self._heads:
             ops.gate(own, gates, own)
         ops.all_gather(mixed, self._shards)

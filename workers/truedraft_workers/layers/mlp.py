@@ -12,10 +12,10 @@ from truedraft_workers.layers.linear import Linear, LocalLinear
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import Epilogue, Placement, Rows
+from truedraft_workers.ops.operands import Glu, Placement, Rows
 from truedraft_workers.utils.startup import SetupError
 
-_EPILOGUES: dict[Activation, Epilogue] = {
+_EPILOGUES: dict[Activation, Glu] = {
     "silu": "swiglu",
     "gelu_tanh": "geglu",
     "swiglu_oai": "swiglu_oai",
