@@ -239,7 +239,7 @@ def _activation_floats(model: Checkpoint, target: Checkpoint, tp: int) -> int:
     tapped = len(model.taps_in(target.config)) * target.config.hidden_size * streams
     if model.reads_next_token:
         tapped += 2 * hidden
-    layers = model.stack.row_floats(hidden)
+    layers = model.stack.row_floats(hidden, tp)
     wire = max(layers // 2, tp * hidden) if tp > 1 else 0
     small = config.head_dim + tp * _PICK_FLOATS
     return (tp + 4) * hidden + layers + 3 * tapped + wire + small

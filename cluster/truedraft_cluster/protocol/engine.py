@@ -15,7 +15,7 @@ FinishReason = Literal["stop", "length", "abort"]
 ReasoningSection = Literal["none", "possible", "open"]
 """Where the prompt leaves off. If reasoning is possible, the model may open it."""
 Reasoning = ReasoningSection | Literal["messages"]
-"""With "messages", the reply is a series of addressed messages, as Muse's is."""
+"""With "messages", the reply is a series of addressed messages, as Muse's and gpt-oss's are."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,8 @@ class ReasoningSyntax:
     """Markers that count however they were tokenized."""
     marker_tokens: Mapping[int, str]
     """Markers that count only as these tokens."""
+    format: str = "think"
+    """The name of the reasoning format."""
 
 
 @dataclass(frozen=True, slots=True)
