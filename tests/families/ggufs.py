@@ -9,9 +9,10 @@ from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.drafts import decode_questions
 from tests.support.logits import decode_logits, error_over_range
 from tests.support.ranks import LocalRanks
-from truedraft_workers.loader.checkpoint import check_pair, open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.loader.gguf.header import read_header
 from truedraft_workers.loader.gguf.model import translate
+from truedraft_workers.loader.pairs import check_pair
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.utils.startup import SetupError
 

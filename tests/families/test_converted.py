@@ -51,6 +51,8 @@ OVERRIDES = {
         "first_k_dense_replace": 1,
     },
     "deepseek_v4": {"compress_rate_hca": 128},
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "lfm2_moe": {"routed_scaling_factor": 1.0},
     "mistral": {"sliding_window": None},
 }
 IMPLIED = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from truedraft_workers.config.kv_cache import StateStore, Store
-from truedraft_workers.config.sharding import Shapes, heads_read_by, linear, norms, split
+from truedraft_workers.config.sharding import Shapes, heads_read_by, linear, norms, split, split_columns
 
 STRIP_COLUMNS = 32
 """The kernels store a head's recurrent state in strips of this many columns, padding the last."""
@@ -73,4 +73,33 @@ class GatedDeltaConfig:
         }
 
 
-RecurrentConfig = GatedDeltaConfig
+@dataclass(frozen=True)
+class ShortConvConfig:
+    """A convolution over each column, with a gate before it and another after it."""
+
+    name: ClassVar = "conv"
+
+    channels: int
+    taps: int
+
+    @property
+    def row_floats(self) -> int:
+        return 5 * self.channels
+
+    @property
+    def held_floats(self) -> int:
+        return self.channels
+
+    def shapes(self, hidden: int) -> Shapes:
+        return {
+            **linear("in_proj", 3 * self.channels, hidden),
+            "conv.weight": (self.channels, 1, self.taps),
+            **linear("out_proj", hidden, self.channels),
+        }
+
+    def stores(self, rank: int, ranks: int) -> dict[str, Store]:
+        own = split_columns(self.channels, ranks)[rank]
+        return {"history": StateStore((self.taps - 1) * len(own))}
+
+
+RecurrentConfig = GatedDeltaConfig | ShortConvConfig

@@ -1,4 +1,4 @@
-"""Gated DeltaNet layers, split by value head. A rank holds the key heads that its own read.
+"""The recurrent layers: Gated DeltaNet, and the gated short convolution.
 
 A pass stores the state after each sequence's committed rows, and drafts go on from a copy. The
 accepted drafts then go through `advance`, with the projections that the pass left behind.
@@ -9,13 +9,14 @@ from collections.abc import Sequence
 
 import torch
 
-from truedraft_workers.config.recurrent import GatedDeltaConfig, RecurrentConfig
+from truedraft_workers.config.recurrent import GatedDeltaConfig, RecurrentConfig, ShortConvConfig
 from truedraft_workers.config.sharding import (
     columns_of,
     heads_read_by,
     shifted,
     side_by_side,
     split,
+    split_columns,
 )
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.kv_cache import LayerState
@@ -68,6 +69,8 @@ class _FusedProjections:
 
 
 class GatedDelta:
+    """Split by value head. A rank holds the key heads that its own read."""
+
     def __init__(self, reader: ShardReader, name: str, config: GatedDeltaConfig) -> None:
         self.config, self._name = config, name
         head_shards = split(config.value_heads, reader.ranks)
@@ -146,8 +149,51 @@ class GatedDelta:
         )
 
 
-Recurrent = GatedDelta
+class ShortConv:
+    """Split by column, since the convolution mixes none."""
+
+    def __init__(self, reader: ShardReader, name: str, config: ShortConvConfig) -> None:
+        self._name, self._shards = name, split_columns(config.channels, reader.ranks)
+        self._own = own = self._shards[reader.index]
+        thirds = [(f"{name}.in_proj", shifted(own, at * config.channels)) for at in range(3)]
+        self.in_proj = reader.matrix(thirds)
+        self._filters = reader.tensor(f"{name}.conv.weight", own)[:, 0].T.contiguous()
+        self.out_proj = Linear(reader, f"{name}.out_proj")
+
+    def forward(
+        self, ops: Ops, batch: Batch, state: LayerState, x: Rows, out: Rows, epilogue: Placement
+    ) -> None:
+        mixed = ops.scratch("mixed", x.count, self._shards[-1].stop)
+        if self._own:
+            projected = ops.scratch("thirds", x.count, self.in_proj.padded_outputs)
+            ops.matmul(x, self.in_proj, projected)
+            before, after, values = map(projected.columns, side_by_side(*[len(self._own)] * 3))
+            inputs, own = self._inputs(ops, x.count), mixed.columns(self._own)
+            ops.gate(values, before, inputs, "identity")
+            self._convolve(ops, inputs, batch, state, own)
+            ops.gate(own, after, own, "identity")
+        ops.all_gather(mixed, self._shards)
+        self.out_proj.forward(ops, mixed, out, epilogue)
+
+    def advance(self, ops: Ops, rows: torch.Tensor, batch: Batch, state: LayerState) -> None:
+        """Advances the state through some `rows` of the last pass, as laid out in `batch`."""
+        if self._own:
+            kept = ops.scratch("kept projections", batch.rows, len(self._own))
+            ops.select_rows(self._inputs(ops, batch.rows), rows, kept)
+            self._convolve(ops, kept, batch, state, ops.scratch("mixed", batch.rows, kept.width))
+
+    def _inputs(self, ops: Ops, count: Count) -> Rows:
+        return ops.scratch(f"projections of {self._name}", count, len(self._own))
+
+    def _convolve(self, ops: Ops, x: Rows, batch: Batch, state: LayerState, out: Rows) -> None:
+        history = state.states["history"]
+        ops.convolve_history(x, self._filters, batch.layout, batch.slots, history, out, silu=False)
+
+
+Recurrent = GatedDelta | ShortConv
 
 
 def recurrent_layer(reader: ShardReader, name: str, config: RecurrentConfig) -> Recurrent:
+    if isinstance(config, ShortConvConfig):
+        return ShortConv(reader, name, config)
     return GatedDelta(reader, name, config)

@@ -192,6 +192,7 @@ _METHODS: dict[str, Callable[[Fields], list[Scheme]]] = {
     "fp8": _fp8,
     "fbgemm_fp8": lambda _: [Scheme(8, (1, WHOLE), is_float=True)],
     "modelopt": _modelopt,
+    "mxfp4": lambda _: [Scheme(4, (1, 32), is_float=True, targets=Names(["experts"]))],
 }
 
 

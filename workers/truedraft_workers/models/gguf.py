@@ -128,6 +128,14 @@ def yarn_settings(file: Metadata) -> Settings:
     return {"rope_scaling": rope}
 
 
+def sliding_layers(file: Metadata, period: int) -> list[bool]:
+    """The pattern is a flag for each layer, or else a period that ends with a full layer."""
+    if type(file.values.get(WINDOW_PATTERN)) is list:
+        return file.flags(WINDOW_PATTERN)
+    period = file.integer(WINDOW_PATTERN, period)
+    return [(index + 1) % period > 0 for index in range(file.layers)]
+
+
 def attention_types(sliding: list[bool]) -> list[str]:
     """As `layer_types` spells them."""
     return ["sliding_attention" if each else "full_attention" for each in sliding]

@@ -156,9 +156,10 @@ def _settings(file: Metadata, layout: Gguf, keys: Mapping[str, str]) -> Settings
     heads, kv_heads = settings["num_attention_heads"], keys["num_key_value_heads"]
     head_dim = file.integer(keys["head_dim"], settings["hidden_size"] // heads)
     rotated = file.integer(keys["partial_rotary_factor"], head_dim)
+    if "num_key_value_heads" not in settings:
+        settings["num_key_value_heads"] = file.uniform(kv_heads) if kv_heads in file else heads
     settings = {
         "num_hidden_layers": file.layers,
-        "num_key_value_heads": file.uniform(kv_heads) if kv_heads in file else heads,
         "head_dim": head_dim,
         "rope_theta": file.number(keys["rope_theta"], 10000.0),
         "partial_rotary_factor": rotated / head_dim,

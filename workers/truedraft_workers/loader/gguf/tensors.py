@@ -219,13 +219,14 @@ def _cut(whole: TensorInfo, parts: list[_Part], scales: TensorInfo | None) -> Te
     """llama.cpp's tools add and drop outer dimensions, so only rows and columns are compared."""
     distinct = {part.place: part.shape for part in parts}
     weights, columns = sum(map(math.prod, distinct.values())), parts[0].shape[-1]
-    wanted = (weights,) if len(parts[0].shape) == 1 else (weights // columns, columns)
+    experts = parts[-1].place[0] + 1
+    is_vector = len(parts[0].shape) == 1 and experts == 1
+    wanted = (weights,) if is_vector else (weights // columns, columns)
     if math.prod(whole.shape) != weights or whole.shape[-1:] != wanted[-1:]:
         raise SetupError(
             f"{whole.stored_as} has shape {list(whole.shape)}, "
             f"but the metadata calls for {list(wanted)}"
         )
-    experts = parts[-1].place[0] + 1
     if scales and (scales.dtype, scales.shape) != ("F32", (experts,)):
         raise SetupError(f"{scales.stored_as} must have dtype F32 and shape [{experts}]")
     offsets, end = {}, whole.offset

@@ -40,6 +40,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_PIECE = 512
 """SentencePiece's own limit."""
 
+_IGNORING_MERGES = (("smollm3", "smaug-bpe"), ("gpt-oss", "gpt-4o"))
+"""These architectures' own tokenizers set `ignore_merges`, unlike others with the same split."""
+
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -183,8 +186,7 @@ def _pre_tokenizer(fields: Fields) -> PreTokenizer:
             f"the pre-tokenizer {reprlib.repr(name)} ({_KEY}pre) is not supported; "
             f"use a model with one of {', '.join(sorted(PRE_TOKENIZERS))}"
         )
-    # SmolLM3 has Llama 3's tokenizer, and the converter takes it for Smaug's.
-    if name == "smaug-bpe" and fields.values.get("general.architecture") == "smollm3":
+    if (fields.values.get("general.architecture"), name) in _IGNORING_MERGES:
         return replace(PRE_TOKENIZERS[name], ignore_merges=True)
     return PRE_TOKENIZERS[name]
 
