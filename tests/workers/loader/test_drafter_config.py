@@ -147,6 +147,24 @@ def test_eagle3_s_vocabulary_switches_and_window():
     assert drafter(SPECULATORS_EAGLE | {"transformer_layer_config": sliding}).reach == 31
 
 
+@pytest.mark.parametrize("base", [Z_LAB, EAGLE])
+@pytest.mark.parametrize("kind", [{"type": "mrope"}, {"rope_type": "default"}])
+def test_mrope_is_plain_rope_to_a_drafter(base, kind):
+    rope = kind | {"mrope_section": [16, 24, 24], "mrope_interleaved": True}
+    assert parse(base | {"rope_scaling": rope}) == parse(base)
+
+
+def test_a_spec_config_means_what_the_older_sections_do():
+    block = {"block_size": 7, "target_layer_ids": [1, 5], "markov_rank": 8}
+    spec = {"schema_version": 1, "algorithm": "dspark", "shift_label": False} | block
+    newer = {"spec_config": spec, "attention_config": {"type": "gqa", "is_causal": True}}
+    assert parse(Z_LAB | newer) == parse(Z_LAB | {"dflash_config": block, "is_causal": True})
+
+    spec = {"algorithm": "eagle3", "target_layer_ids": [1, 11, 21], "target_hidden_size": 64}
+    eagle = drafter(EAGLE | {"spec_config": spec | {"norm_output": True}})
+    assert (eagle.taps, eagle.target_hidden_size, eagle.norm_output) == ((2, 12, 22), 64, True)
+
+
 def test_only_its_tensors_tell_eagle3_from_a_llama_of_one_layer():
     plain = {"model_type": "llama", "num_hidden_layers": 1}
     assert drafter(plain, ["model.norm.weight"]) is None
@@ -167,7 +185,11 @@ def test_only_its_tensors_tell_eagle3_from_a_llama_of_one_layer():
         (Z_LAB, {"residual_multiplier": 0.22}, "option residual_multiplier"),
         (Z_LAB, {"attention_sink_bias": True}, "option attention_sink_bias"),
         (Z_LAB, {"rope_is_neox_style": False}, "option rope_is_neox_style"),
-        (Z_LAB, {"rope_scaling": {"type": "mrope"}}, "mrope rope scaling is not"),
+        (Z_LAB, {"rope_scaling": {"type": "xdrope"}}, "xdrope rope scaling is not"),
+        (Z_LAB, {"spec_config": {"algorithm": "domino"}}, "domino drafters"),
+        (Z_LAB, {"spec_config": {"algorithm": "dflash", "shift_label": True}}, "option shift_l"),
+        (Z_LAB, {"spec_config": {"algorithm": "dflash"}, "ffn_config": {"type": "moe"}}, "moe"),
+        (EAGLE, {"use_rope": False}, "option use_rope"),
         (Z_LAB, MIXED | {"sliding_window": 15}, "shorter than block_size"),
         (Z_LAB, MIXED | {"sliding_window": None}, "gives no sliding_window"),
         (Z_LAB, MIXED | {"num_hidden_layers": 3}, "2 entries, for 3 layers"),
@@ -197,7 +219,8 @@ def test_what_would_change_the_mathematics_is_refused_by_name(base, changes, cau
 
 
 BASES = [Z_LAB | MIXED, SPECULATORS, SPECULATORS_EAGLE, EAGLE, GLIMMER]
-NAMES = {"dflash_config", "eagle_config", "markov_rank", "selector_rank", "target_layer_ids", TAPS}
+NAMES = {"spec_config", "algorithm", "rope_scaling"}
+NAMES |= {"dflash_config", "eagle_config", "markov_rank", "selector_rank", "target_layer_ids", TAPS}
 KEYS = st.sampled_from(sorted(NAMES.union(*BASES)))
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
 VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(KEYS, SCALARS, max_size=2)

@@ -22,6 +22,7 @@ from truedraft_workers.models.base import family_name
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.llama import VARIANTS, parse_decoder, sliding_layers
 from truedraft_workers.models.registry import FAMILIES
+from truedraft_workers.models.rope import rope_type
 from truedraft_workers.utils.startup import SetupError
 
 WITHOUT_MODEL = "without_model"
@@ -87,6 +88,9 @@ _TRAINING_KEYS = {
     "max_anchors", "num_anchors", "loss_decay_gamma", "confidence_head_alpha", "mask_token",
 }  # fmt: skip
 
+_SPEC_LAYERS = {"attention_config": "gqa", "residual_config": "standard", "ffn_config": "dense"}
+_SPEC_WITHOUT_EFFECT = {"schema_version": 1, "pure_draft_prefix_len": 0, "shift_label": False}
+
 _EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 _LLAMA_LAYERS = dict.fromkeys(("mistral", "phi3"), "llama")
 """SpecForge's drafters for these targets keep their `model_type`."""
@@ -109,6 +113,8 @@ def parse_drafter(
         return _parse_speculators(config, tensors)
     if "glimmer_assistant" in names:
         return _glimmer_dflash(config)
+    if "spec_config" in config:
+        config = _from_spec_config(config)
     if any(word in names or f"{word}_config" in config for word in ("dflash", "dspark")):
         return _z_lab_dflash(config, names, tensors)
     if (
@@ -121,6 +127,27 @@ def parse_drafter(
     if "eagle" in names or "fc.weight" in tensors:
         raise SetupError("EAGLE and EAGLE-2 drafters are not supported; use an EAGLE-3 drafter")
     return None
+
+
+def _from_spec_config(config: Fields) -> Fields:
+    """Some of SpecForge's configs keep the settings of every kind of drafter in one section."""
+    settings = dict(config.section("spec_config").values)
+    if (kind := config.section("spec_config").text("algorithm")) not in _SPECULATORS:
+        raise SetupError(
+            f"{kind} drafters (spec_config) are not supported; use {', '.join(_SPECULATORS)}"
+        )
+    for section, only in _SPEC_LAYERS.items():
+        if (found := config.section(section).text("type", only)) != only:
+            raise SetupError(f"the drafter's {section} of type {found} is not supported")
+    for key, value in {"algorithm": kind, **_SPEC_WITHOUT_EFFECT}.items():
+        if settings.pop(key, value) != value:
+            raise _unsupported(key)
+    if kind != "eagle3":
+        causal = {"is_causal": config.section("attention_config").values.get("is_causal")}
+        return replace(config, values={**causal, **config.values, "dflash_config": settings})
+    width = {"target_hidden_size": settings.pop("target_hidden_size", None)}
+    settings[_EAGLE_TAPS] = settings.pop("target_layer_ids", None)
+    return replace(config, values={**width, **config.values, "eagle_config": settings})
 
 
 def _own_drafter(config: Fields) -> tuple[DecoderConfig, DrafterConfig]:
@@ -352,10 +379,20 @@ def _parse_layers(config: Fields, model_type: str) -> DecoderConfig:
     for key in _UNSUPPORTED_LAYER_KEYS:
         if config.values.get(key):
             raise _unsupported(key)
-    for key in ("is_neox_style", "rope_is_neox_style"):
+    for key in ("is_neox_style", "rope_is_neox_style", "use_rope"):
         if not config.flag(key, default=True):
             raise _unsupported(key)
-    return replace(parse_decoder(config, model_type), tie_word_embeddings=False)
+    return replace(parse_decoder(_without_mrope(config), model_type), tie_word_embeddings=False)
+
+
+def _without_mrope(config: Fields) -> Fields:
+    """M-RoPE gives text the same position on all its axes, which is plain rope."""
+    plain = {
+        key: {**rope.values, "rope_type": "default"}
+        for key in ("rope_scaling", "rope_parameters")
+        if rope_type(rope := config.section(key)) == "mrope"
+    }
+    return replace(config, values={**config.values, **plain})
 
 
 def _speculators_layers(config: Fields) -> Fields:

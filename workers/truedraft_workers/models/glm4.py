@@ -1,7 +1,8 @@
 """GLM-4, with biases on q, k and v, and rope over half of each head.
 
-The dense models rotate neighbouring columns, and have a norm after each sublayer too. GLM-4.5 and
-its successors have neither, but a sigmoid mixture of experts with a shared expert, and an MTP head.
+The dense models rotate neighbouring columns, and from GLM-4-0414 on have a norm after each sublayer
+too. GLM-4.5 and its successors have neither, but a sigmoid mixture of experts with a shared expert,
+and an MTP head.
 """
 
 from dataclasses import replace
@@ -12,6 +13,7 @@ from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Stack
 from truedraft_workers.models.base import (
     AFTER_THE_LAYERS,
     Family,
+    family_name,
     layer_count,
     model_config,
     parse_attention,
@@ -71,8 +73,8 @@ def _parse_dense(config: Fields) -> DecoderConfig:
     config = config.over(_DENSE_DEFAULTS)
     attention = replace(_attention(config), interleaved=True)
     layer = Layer(attention, MlpConfig(config.integer("intermediate_size"), fused=True))
-    stack = Stack((layer,) * layer_count(config), post_norm_eps=config.number("rms_norm_eps"))
-    return model_config(config, stack)
+    eps = None if family_name(config) == "glm" else config.number("rms_norm_eps")
+    return model_config(config, Stack((layer,) * layer_count(config), post_norm_eps=eps))
 
 
 def _parse_moe(config: Fields) -> DecoderConfig:
@@ -132,5 +134,6 @@ _MOE_KEYS = {
     "topk_group": "expert_group_used_count",
 }
 _MOE_GGUF = Gguf("glm4moe", DENSE_KEYS | EXPERT_KEYS | _MOE_KEYS, _gguf_moe, _AFTER_ATTENTION)
+GLM = Family(("GlmForCausalLM",), _parse_dense, mtp_layouts=())
 DENSE = Family(("Glm4ForCausalLM",), _parse_dense, _DENSE_RENAMES, mtp_layouts=(), gguf=_DENSE_GGUF)
 MOE = Family(("Glm4MoeForCausalLM",), _parse_moe, mtp_layouts=(AFTER_THE_LAYERS,), gguf=_MOE_GGUF)

@@ -1,20 +1,21 @@
 """Mistral: Llama's layers with a sliding window, which Ministral has only in some of them.
 
-Mistral 3 is either Mistral or Ministral 3 beside a vision tower. llama.cpp converts the earlier
-models as Llama, without their windows.
+Mixtral has a softmax mixture of experts in every layer. Mistral 3 is either Mistral or Ministral 3
+beside a vision tower. llama.cpp converts the earlier models as Llama, without their windows.
 """
 
 from dataclasses import replace
 
 from truedraft_workers.config.attention import NO_WINDOW
 from truedraft_workers.config.checkpoint import DecoderConfig
-from truedraft_workers.config.model import Layer, MlpConfig, Stack
+from truedraft_workers.config.model import Layer, MlpConfig, MoeConfig, Stack
 from truedraft_workers.models.base import (
     Family,
     family_name,
     layer_kinds,
     model_config,
     parse_attention,
+    parse_router,
     parse_window,
 )
 from truedraft_workers.models.gguf import (
@@ -59,10 +60,31 @@ _MINISTRAL_3 = _MISTRAL | {
         _QUERY_GROWTH: 0.1,
     },
 }
+_MIXTRAL = _MISTRAL | {
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "sliding_window": None,
+    "num_experts_per_tok": 2,
+    "num_experts": 8,
+}
 _DEFAULTS: dict[str, Settings] = {
     **dict.fromkeys(("mistral", "ministral", "mistral3"), _MISTRAL),
     "ministral3": _MINISTRAL_3,
+    "mixtral": _MIXTRAL,
 }
+_MIXTRAL_RENAMES = (
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w2\.", ".down_proj."),
+    (r"\.w3\.", ".up_proj."),
+)
+
+
+def _mlp(config: Fields, kind: str) -> MlpConfig | MoeConfig:
+    mlp = MlpConfig(config.integer("intermediate_size"))
+    if kind != "mixtral":
+        return mlp
+    return MoeConfig(replace(parse_router(config, "num_experts"), normalized=True, scale=1.0), mlp)
 
 
 def _parse(config: Fields) -> DecoderConfig:
@@ -71,7 +93,8 @@ def _parse(config: Fields) -> DecoderConfig:
         raise SetupError(f"a {kind} text model (model_type in text_config) is not supported")
     # The merged config lacks the text model's nulls, and a null `sliding_window` matters.
     config = config.over(text.values).over(_DEFAULTS[kind])
-    attention, mlp = parse_attention(config), MlpConfig(config.integer("intermediate_size"))
+    config = config.over({"tie_word_embeddings": family_name(config) == "mistral3"})
+    attention, mlp = parse_attention(config), _mlp(config, kind)
     windows = {"sliding_attention": parse_window(config), "full_attention": NO_WINDOW}
     kinds = layer_kinds(config, "layer_types", windows, lambda _: "sliding_attention")
     layers = tuple(Layer(replace(attention, window=windows[each]), mlp) for each in kinds)
@@ -101,3 +124,11 @@ MISTRAL_3 = replace(
     renames=((r"^language_model\.(?=model\.|lm_head\.)", ""),),
     gguf=Gguf("mistral3", DENSE_KEYS, _gguf_settings, conversions=interleaved_rope),
 )
+MIXTRAL = Family(("MixtralForCausalLM",), _parse, _MIXTRAL_RENAMES, mtp_layouts=())
+MIXTRAL_GGUF = Gguf(
+    "llama",
+    DENSE_KEYS | {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"},
+    rope_settings,
+    conversions=interleaved_rope,
+)
+"""It shares its architecture with Llama, so the loader tells the two apart by the experts."""
