@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from truedraft_workers.config.attention import (
     AttentionConfig,
@@ -12,11 +12,9 @@ from truedraft_workers.config.attention import (
     Window,
 )
 from truedraft_workers.config.drafter import DFlashConfig, DrafterConfig, Eagle3Config, NetworkKind
+from truedraft_workers.config.images import ImageProcessing
 from truedraft_workers.config.model import Layer, MlpConfig, Stack
 from truedraft_workers.config.vision import TowerConfig
-
-if TYPE_CHECKING:
-    from truedraft_workers.config.images import ImageProcessing
 
 
 @dataclass(frozen=True)
@@ -236,7 +234,7 @@ class Vision:
     """How a model takes images."""
 
     tower: TowerConfig
-    processing: "ImageProcessing"
+    processing: ImageProcessing
     token_id: int
     """Stands in a prompt at each position that an image's embeddings take."""
     tensors: Tensors
@@ -277,6 +275,18 @@ class Checkpoint:
     @property
     def base_folder(self) -> Path:
         return self.adapter.base_folder if self.adapter else self.folder
+
+    @property
+    def tower(self) -> "Checkpoint":
+        """The vision tower's tensors and width, for a reader and the layers that it shares."""
+        assert self.vision
+        return replace(
+            self,
+            name=f"{self.name} (vision tower)",
+            config=replace(self.config, hidden_size=self.vision.tower.hidden_size),
+            tensors=self.vision.tensors,
+            weight_bytes=self.vision.weight_bytes,
+        )
 
     @property
     def dflash(self) -> DFlashConfig | None:

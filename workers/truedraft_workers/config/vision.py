@@ -34,10 +34,18 @@ class PatchEmbedding:
     frames: int = 1
     """A tower that also takes video has weights for several frames, which are all the image."""
     bias: bool = True
+    second_frame: bool = False
+    """Whether one more frame has its weights in a tensor of its own."""
 
     @property
     def inputs(self) -> int:
         return 3 * self.size**2
+
+    def shapes(self, hidden: int) -> Shapes:
+        shapes: Shapes = {"weight": (hidden, *self.kernel)}
+        if self.second_frame:
+            shapes["weight.1"] = shapes["weight"]
+        return shapes | ({"bias": (hidden,)} if self.bias else {})
 
 
 @dataclass(frozen=True)
@@ -85,8 +93,6 @@ class Projector:
     bias: bool = False
     activation: Gelu = "gelu"
     """Between the linear layers."""
-    transposed: bool = False
-    """The weights are stored as [inputs, outputs]."""
     output_eps: float | None = None
     """If set, the result goes through an RMS norm without weights."""
 
@@ -97,8 +103,7 @@ class Projector:
         shapes = self.norm.shapes("norm", hidden) if self.norm else {}
         inputs = self.inputs(hidden)
         for index, outputs in enumerate(self.sizes):
-            shape = (inputs, outputs) if self.transposed else (outputs, inputs)
-            shapes |= linear(str(index), *shape, self.bias)
+            shapes |= linear(str(index), outputs, inputs, self.bias)
             inputs = outputs
         return shapes
 
@@ -120,12 +125,16 @@ class TowerConfig:
     """The patches on a side of the squares to which a `windowed` layer's attention keeps."""
     columns_first: bool = False
     """Rope takes a patch's column and then its row, and counts them from 1."""
+    image_size: int = 0
+    """The pixels on a side of every image, if it takes only one size."""
+
+    @property
+    def token_pixels(self) -> int:
+        return self.patches.size * self.projector.merge
 
     def shapes(self) -> Shapes:
         hidden = self.hidden_size
-        shapes: Shapes = {"patch_embed.weight": (hidden, *self.patches.kernel)}
-        if self.patches.bias:
-            shapes["patch_embed.bias"] = (hidden,)
+        shapes = under("patch_embed", self.patches.shapes(hidden))
         if self.positions:
             shapes |= linear("position_embed", self.positions.side**2, hidden)
         if self.pre_norm:
@@ -149,7 +158,7 @@ class TowerConfig:
         patches, heads = tokens * projector.merge**2, -(-self.attention.heads // ranks)
         pages = self.pages_for(patches) * PAGE_TOKENS * 2 * heads
         whole = patches * (hidden + heads * size) + pages * KvStore(1, size).padded_head_dim
-        row = 8 * hidden + 3 * self.patches.inputs + self.attention.row_floats
+        row = 16 * hidden + 3 * self.patches.inputs + self.attention.row_floats
         for mlp in {layer.mlp for layer in self.layers}:
             row += mlp.row_floats_at(hidden) if isinstance(mlp, MoeConfig) else mlp.row_floats
         row += 2 * sum(projector.sizes) // projector.merge**2

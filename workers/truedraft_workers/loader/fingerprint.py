@@ -23,6 +23,7 @@ from truedraft_workers.config.checkpoint import (
     Merge,
     Stamp,
     TensorInfo,
+    Tensors,
 )
 from truedraft_workers.loader.generation_config import GENERATION_FILE
 from truedraft_workers.loader.hub import CONFIG_FILE, OPTIONAL_TOKENIZER_FILES, TOKENIZER_FILE
@@ -51,6 +52,8 @@ def with_digests(checkpoint: Checkpoint, progress: Progress = no_progress) -> Ch
         CONFIG_FILE: digest_of([checkpoint.config, checkpoint.drafter]),
         GENERATION_FILE: _generation_digest(checkpoint.generation),
     }
+    if vision := checkpoint.vision:
+        settings["its vision tower"] = digest_of(replace(vision, tensors={}, weight_bytes=0))
     tensors = _tensor_digests(checkpoint, progress)
     _refuse_if_written(checkpoint, _stamps_at_opening(checkpoint))
     return replace(checkpoint, digests=settings | _tokenizer_digests(checkpoint) | tensors)
@@ -90,7 +93,7 @@ def unchanged(checkpoint: Checkpoint, progress: Progress = no_progress) -> Itera
 
 def check_weights(checkpoint: Checkpoint, progress: Progress = no_progress) -> None:
     """Compares the files with the digests, and hashes them again unless they are cached."""
-    wanted = {name: checkpoint.digests[name] for name in sorted(checkpoint.tensors)}
+    wanted = {name: checkpoint.digests[name] for name in sorted(_all_tensors(checkpoint))}
     if how := difference(_tensor_digests(checkpoint, progress), wanted):
         raise _changed(checkpoint, how)
 
@@ -130,8 +133,14 @@ def _tokenizer_digests(checkpoint: Checkpoint) -> dict[str, str]:
     return digests
 
 
+def _all_tensors(checkpoint: Checkpoint) -> Tensors:
+    tower = checkpoint.vision.tensors if checkpoint.vision else {}
+    return checkpoint.tensors | {f"vision.{name}": each for name, each in tower.items()}
+
+
 def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str]:
-    done, total = 0, checkpoint.weight_bytes
+    tower_bytes = checkpoint.vision.weight_bytes if checkpoint.vision else 0
+    done, total = 0, checkpoint.weight_bytes + tower_bytes
     found: dict[TensorInfo, str] = {}
 
     def report(size: int) -> None:
@@ -154,7 +163,7 @@ def _tensor_digests(checkpoint: Checkpoint, progress: Progress) -> dict[str, str
             + ([tensor.conversion] if tensor.conversion else [])
             + (_merge_settings(tensor.merge) if tensor.merge else [])
         )
-        for name, tensor in sorted(checkpoint.tensors.items())
+        for name, tensor in sorted(_all_tensors(checkpoint).items())
     }
 
 
@@ -184,7 +193,7 @@ def _stamps_at_opening(checkpoint: Checkpoint) -> dict[Path, Stamp]:
 
 def _by_file(checkpoint: Checkpoint) -> dict[Path, list[TensorInfo]]:
     files = defaultdict(list)
-    for tensor in checkpoint.tensors.values():
+    for tensor in _all_tensors(checkpoint).values():
         for each in stored_parts(tensor):
             files[each.file].append(each)
     return files

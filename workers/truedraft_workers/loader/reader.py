@@ -164,6 +164,18 @@ class ShardReader:
 
         return self._pack(slices, [transpose(*each) for each in slices], False, self._quantizer)
 
+    def computed(self, name: str, weights: torch.Tensor, outputs: range) -> PackedMatrix:
+        """Packs some outputs of a layer whose `weights` the caller has made of the stored ones."""
+        has_bias = f"{name}.bias" in self.checkpoint.tensors
+        shard = MatrixShard(
+            outputs,
+            weights.shape[1],
+            weights.dtype,
+            lambda rows: weights[rows.start : rows.stop],
+            self.tensor(f"{name}.bias", outputs) if has_bias else None,
+        )
+        return self._pack([(name, outputs)], [shard], False, None)
+
     def _pack(
         self,
         slices: Sequence[_Slice],

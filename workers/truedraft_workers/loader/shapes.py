@@ -33,7 +33,7 @@ T2D = "t2d"
 
 _INDICES = ("I64", "I32")
 _MAP_DTYPES = {D2T: _INDICES, T2D: ("BOOL", "U8")}
-_OTHER_MODALITIES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|multi_modal_projector)\.")
+_OTHER_MODALITIES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|multi_modal_projector|connector)\.")
 _TEXT_MODEL = (r"^model\.language_model\.", "model.")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
 
@@ -61,17 +61,21 @@ def drafter_shapes(config: DecoderConfig, drafter: DrafterConfig) -> Shapes:
 
 
 def rename_model_tensors(stored: Tensors, family: Family) -> Tensors:
-    """Also drops the vision and audio towers, and gives each expert tensors of its own."""
+    """Also leaves out the vision and audio towers, and gives each expert tensors of its own."""
     tensors: Tensors = {}
-    split = family.split_experts or _split_experts
+    split = family.split_experts or split_experts
     for name, tensor in stored.items():
         if is_other_modality(name):
             continue
-        for key, own in split(own_name(name, family), tensor).items():
-            if other := tensors.get(key):
-                raise SetupError(f"{other.stored_as} and {own.stored_as} are the same weights")
-            tensors[key] = own
+        add_tensors(tensors, split(own_name(name, family), tensor))
     return tensors
+
+
+def add_tensors(tensors: Tensors, more: Tensors) -> None:
+    for name, tensor in more.items():
+        if other := tensors.get(name):
+            raise SetupError(f"{other.stored_as} and {tensor.stored_as} are the same weights")
+        tensors[name] = tensor
 
 
 def is_other_modality(name: str) -> bool:
@@ -179,7 +183,7 @@ def _eagle3(config: DecoderConfig, eagle: Eagle3Config, plain: Shapes) -> Shapes
     return shapes
 
 
-def _split_experts(name: str, tensor: TensorInfo) -> Tensors:
+def split_experts(name: str, tensor: TensorInfo) -> Tensors:
     fused = _FUSED_EXPERTS.fullmatch(name)
     if not fused or len(tensor.shape) != 3:
         return {name: tensor}
