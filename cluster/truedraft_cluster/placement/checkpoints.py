@@ -10,7 +10,7 @@ from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.checkpoint import ANY_CONTEXT, open_adapter, open_checkpoint
 from truedraft_workers.loader.drafter_tensors import without_copies
 from truedraft_workers.loader.fingerprint import difference, with_digests
-from truedraft_workers.loader.sources import commit_of, exact_name
+from truedraft_workers.loader.sources import commit_of, exact_mmproj, exact_name
 from truedraft_workers.utils.startup import Progress, SetupError
 
 Checkpoints = tuple[Checkpoint, Checkpoint | None]
@@ -44,8 +44,16 @@ def open_checkpoints(options: EngineOptions, progress: Progress) -> Checkpoints:
     opener = partial(
         open_checkpoint, progress=progress, needed_context=options.context_length or ANY_CONTEXT
     )
-    target = opener(options.model, options.revision, lora=lora)
+    target = opener(options.model, options.revision, lora=lora, mmproj=options.mmproj)
+    target = with_image_limit(target, options)
     return target, open_drafter(options, target, opener)
+
+
+def with_image_limit(target: Checkpoint, options: EngineOptions) -> Checkpoint:
+    if not (vision := target.vision):
+        return target
+    processing = vision.processing.limited(options.max_image_tokens)
+    return replace(target, vision=replace(vision, processing=processing))
 
 
 def hash_checkpoints(checkpoints: Checkpoints, progress: Progress) -> Checkpoints:
@@ -66,6 +74,8 @@ def pin_revisions(options: EngineOptions, own: Checkpoints) -> EngineOptions:
     if adapter := target.adapter:
         options = replace(options, lora_revision=commit_of(adapter.name, adapter.folder))
     name, commit = exact_name(target)
+    if commit:
+        options = replace(options, mmproj=exact_mmproj(target, options.mmproj))
     return replace(options, model=name, revision=commit)
 
 
@@ -74,6 +84,12 @@ def check_same_checkpoints(host: Host, own: Host) -> None:
         raise SetupError(
             f"host {host.address} holds another {host.target.name} than the server started with: "
             "only one of them has an MTP head"
+        )
+    if bool(host.target.vision) != bool(own.target.vision):
+        why = (own if host.target.vision else host).target.why_no_vision
+        raise SetupError(
+            f"host {host.address} holds another {host.target.name} than the server started with: "
+            f"one of them takes no images, since {why}"
         )
     for theirs, ours in ((host.target, own.target), (host.draft, own.draft)):
         if theirs and ours and (how := difference(theirs.digests, ours.digests)):

@@ -3,10 +3,11 @@
 Whatever would change the model's mathematics and is not implemented is refused by name.
 """
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from truedraft_workers.config.checkpoint import (
     Checkpoint,
@@ -20,6 +21,7 @@ from truedraft_workers.config.drafter import (
     DrafterConfig,
     Eagle3Config,
 )
+from truedraft_workers.loader.architectures import refuse_backbone, unsupported_architecture
 from truedraft_workers.loader.drafter_config import parse_drafter
 from truedraft_workers.loader.drafter_tensors import (
     MASK_EMBEDDING_FILE,
@@ -38,12 +40,13 @@ from truedraft_workers.loader.hub import (
     CONFIG_FILE,
     OPTIONAL_TOKENIZER_FILES,
     TOKENIZER_FILE,
-    FolderSource,
+    HubSource,
     Source,
     find_weight_files,
     has_weights,
 )
 from truedraft_workers.loader.lora import Lora, open_lora, with_lora
+from truedraft_workers.loader.mmproj_files import is_mmproj_on_hub, with_mmproj
 from truedraft_workers.loader.pairs import check_pair
 from truedraft_workers.loader.quantization_config import parse_quantization
 from truedraft_workers.loader.quantized_tensors import (
@@ -51,6 +54,7 @@ from truedraft_workers.loader.quantized_tensors import (
     join_scales,
     without_zero_biases,
 )
+from truedraft_workers.loader.safetensors_preview import preview_safetensors
 from truedraft_workers.loader.shapes import (
     EMBEDDING,
     LM_HEAD,
@@ -60,7 +64,20 @@ from truedraft_workers.loader.shapes import (
     rename_model_tensors,
 )
 from truedraft_workers.loader.sources import find_adapter, find_source
-from truedraft_workers.loader.weight_files import index_tensors, same_values, total_bytes
+from truedraft_workers.loader.vision import (
+    TEXT_ONLY,
+    fetch_processor_files,
+    text_only,
+    with_outlined_tower,
+    with_tower,
+)
+from truedraft_workers.loader.weight_files import (
+    NotDownloadedError,
+    has_values,
+    index_tensors,
+    same_values,
+    total_bytes,
+)
 from truedraft_workers.models.base import family_name
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.registry import FAMILIES
@@ -71,6 +88,13 @@ ANY_CONTEXT = 1
 """The `needed_context` of a caller that has no wish of its own."""
 _OUTER_KEYS = ("architectures", "model_type")
 _NO_FILE = Path()
+_TIED = "tie_word_embeddings"
+_MODELOPT_FILE = "hf_quant_config.json"
+
+
+class _Wanted(NamedTuple):
+    context: int | None
+    mmproj: str | None
 
 
 def parse_config(
@@ -86,11 +110,9 @@ def parse_config(
     parse_quantization(config)
     # FSDP renames the class of a model that it has sharded.
     architectures = [name.removeprefix("FSDP") for name in config.texts("architectures")]
-    model_type, family = config.text("model_type"), FAMILIES.get(family_name(config))
+    family = FAMILIES.get(family_name(config))
     if family is None or (architectures and set(family.architectures).isdisjoint(architectures)):
-        found = f"architecture {architectures[0]}" if architectures else "this architecture"
-        supported = ", ".join(known.architectures[0] for known in FAMILIES.values())
-        raise SetupError(f"{found} (model_type {model_type}) is not supported; use {supported}")
+        raise unsupported_architecture(config, FAMILIES)
     if not config.flag("is_causal", default=True):
         raise SetupError("bidirectional attention (is_causal: false) is not supported")
     return family.parse(config), None
@@ -103,26 +125,29 @@ def open_checkpoint(
     as_drafter: bool = False,
     lora: Lora | None = None,
     needed_context: int | None = None,
+    mmproj: str | None = None,
 ) -> Checkpoint:
     """Downloads what is not on disk yet. Raises `SetupError` for what cannot be served.
 
     `as_drafter` prefers a drafter's file, where a name stands for several GGUF files.
     `needed_context` chooses LongRoPE's factors, and is by default all that the model supports.
+    `mmproj` is the option. A drafter gets no vision tower.
     """
     if not name.strip():
         raise SetupError("the model's name is empty; give a hub id, a folder or a GGUF file")
+    wanted = _Wanted(needed_context, TEXT_ONLY if as_drafter else mmproj)
     with _errors_naming(name):
         source = _find(name, revision, as_drafter, lora)
         is_gguf = isinstance(source, GgufFiles)
         # What cannot be served fails before the long download.
-        outline = _outline(name, source, needed_context) if is_gguf or lora else None
+        outline = _outline(name, source, wanted) if is_gguf or lora else None
     if outline:
         _adapted(outline, lora)
     with _errors_naming(name):
         if isinstance(source, GgufFiles):
-            base = _from_gguf(name, source, source.open(progress), needed_context)
+            base = _from_gguf(name, source, source.open(progress), wanted, progress)
         else:
-            base = _open(name, source, progress, needed_context)
+            base = _open(name, source, progress, wanted)
     return _adapted(base, lora)
 
 
@@ -184,15 +209,43 @@ def _read_config(folder: Path) -> Fields:
     if "text_config" not in outer:
         return outer
     text = outer.section("text_config")
-    tied = outer.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
+    # If neither says, the family has a default.
+    tied = {_TIED: True} if outer.flag(_TIED) or text.flag(_TIED) else {}
     own = {
         key: value for key, value in text.values.items() if key in text and key not in _OUTER_KEYS
     }
-    return Fields(outer.filename, {**outer.values, **own, "tie_word_embeddings": tied})
+    return Fields(outer.filename, {**outer.values, **own, **tied})
 
 
-def _open(name: str, source: Source, progress: Progress, needed_context: int | None) -> Checkpoint:
-    fields = for_context(_read_config(source.folder), needed_context)
+def _config_for(source: Source, wanted: _Wanted) -> Fields:
+    if wanted.mmproj not in (None, TEXT_ONLY):
+        raise SetupError(
+            f"--mmproj {wanted.mmproj} needs a GGUF model; this has its own tower or none"
+        )
+    fields = for_context(_read_config(source.folder), wanted.context)
+    if wanted.mmproj is None:
+        fetch_processor_files(source, fields)
+    return fields
+
+
+def _with_modelopt(fields: Fields, source: Source, tensors: Tensors) -> Fields:
+    """Older releases of NVIDIA's ModelOpt keep the quantization's settings in a file apart."""
+    has_codes = any(tensor.dtype == "F8_E4M3" for tensor in tensors.values())
+    if not has_codes or parse_quantization(fields) or not (path := source.fetch(_MODELOPT_FILE)):
+        return fields
+    settings = {**Fields.read(path).section("quantization").values, "quant_method": "modelopt"}
+    return replace(fields, values={**fields.values, "quantization_config": settings})
+
+
+def _open(
+    name: str,
+    source: Source,
+    progress: Progress,
+    wanted: _Wanted,
+    preview: Callable[[Path], Tensors] | None = None,
+) -> Checkpoint:
+    """With a `preview` of the weight files, it makes an outline and leaves them on the hub."""
+    fields = _config_for(source, wanted)
     config, drafter = parse_config(fields)
     weight_files = find_weight_files(source, fields)
 
@@ -203,28 +256,36 @@ def _open(name: str, source: Source, progress: Progress, needed_context: int | N
         mask_file = source.fetch(MASK_EMBEDDING_FILE)
     elif not drafter and not _may_be_a_drafter(source, config):
         generation = _fetch_text_files(source, fields, config)
-    tensors = index_tensors([source.require(filename, progress) for filename in weight_files])
+    paths = [Path(each) if preview else source.require(each, progress) for each in weight_files]
+    tensors = index_tensors(paths, preview)
+    fields = _with_modelopt(fields, source, tensors)
 
     config, drafter = parse_config(fields, tensors)
     if drafter:
         return _drafter(name, source.folder, config, drafter, tensors, mask_file)
     generation = generation or _fetch_text_files(source, fields, config)
-    tensors = rename_model_tensors(tensors, FAMILIES[config.model_type])
-    return _model(Checkpoint(name, source.folder, config, tensors, 0, generation), fields)
+    own = rename_model_tensors(tensors, FAMILIES[config.model_type])
+    refuse_backbone(own)
+    model = _model(Checkpoint(name, source.folder, config, own, 0, generation), fields)
+    return text_only(model) if wanted.mmproj else with_tower(model, fields, tensors)
 
 
 def _from_gguf(
-    name: str, files: GgufFiles, header: Header, needed_context: int | None, in_files: bool = True
+    name: str, files: GgufFiles, header: Header, wanted: _Wanted, progress: Progress | None
 ) -> Checkpoint:
-    """A model's `folder` is one in the cache, with the tokenizer's files."""
-    fields, tensors = translate(header.metadata, header.tensors, needed_context)
-    if not in_files:
+    """A model's `folder` is one in the cache, with the tokenizer's files.
+
+    Without `progress`, it makes an outline of whatever is still on the hub.
+    """
+    fields, tensors = translate(header.metadata, header.tensors, wanted.context)
+    if files.needs_download:
         tensors = {key: replace(t, file=_NO_FILE, stored_as="") for key, t in tensors.items()}
     config, drafter = parse_config(fields, tensors)
     if drafter:
         return _drafter(name, files.folder, config, drafter, tensors, None)
     folder, generation = read_text_settings(fields.filename, header.metadata, config.vocab_size)
-    return _model(Checkpoint(name, folder, config, tensors, 0, generation), fields)
+    model = _model(Checkpoint(name, folder, config, tensors, 0, generation), fields)
+    return with_mmproj(model, files, header.metadata, wanted.mmproj, progress)
 
 
 def _drafter(
@@ -241,7 +302,9 @@ def _drafter(
 
 def _model(stored: Checkpoint, fields: Fields) -> Checkpoint:
     """Checks the tensors, which go by our names, and splits off any MTP head."""
-    config, tensors = _without_copied_head(stored.config, join_scales(stored.tensors, fields))
+    config, tensors = _without_copied_head(
+        stored.config, join_scales(stored.tensors, fields), fields.flag(_TIED)
+    )
     model = split_off_mtp(replace(stored, config=config, tensors=tensors), fields)
     shapes = model_shapes(config)
     tensors = without_zero_biases(model.tensors, shapes)
@@ -262,14 +325,19 @@ def _fetch_text_files(source: Source, fields: Fields, config: DecoderConfig) -> 
     return read_generation(source.folder, fields, config.vocab_size)
 
 
-def _without_copied_head(config: DecoderConfig, tensors: Tensors) -> tuple[DecoderConfig, Tensors]:
+def _without_copied_head(
+    config: DecoderConfig, tensors: Tensors, says_tied: bool
+) -> tuple[DecoderConfig, Tensors]:
     """As in transformers, a stored head that differs from the embedding overrules the config."""
     if not config.tie_word_embeddings or LM_HEAD not in tensors:
         return config, tensors
     # Of two tied names, safetensors' `save_model` keeps the first in the alphabet: the head's.
-    if EMBEDDING not in tensors or same_values(tensors[LM_HEAD], tensors[EMBEDDING]):
+    head = tensors[LM_HEAD]
+    if EMBEDDING not in tensors or (
+        same_values(head, tensors[EMBEDDING]) if has_values(head) else says_tied
+    ):
         others = {name: info for name, info in tensors.items() if name != LM_HEAD}
-        return config, {EMBEDDING: tensors[LM_HEAD]} | others
+        return config, {EMBEDDING: head} | others
     return replace(config, tie_word_embeddings=False), tensors
 
 
@@ -279,48 +347,55 @@ def outline_checkpoint(
     as_drafter: bool = False,
     lora: Lora | None = None,
     needed_context: int | None = None,
+    mmproj: str | None = None,
 ) -> Checkpoint:
     """A checkpoint as far as planning needs it, without downloading its weights.
 
-    If they are on disk, it is opened in full. Otherwise its tensors are inferred from its config,
-    or listed by its GGUF header.
+    If they are on disk, it is opened in full. Otherwise its tensors are listed by the headers of
+    its files, or failing that inferred from its config.
     """
+    wanted = _Wanted(needed_context, TEXT_ONLY if as_drafter else mmproj)
     with _errors_naming(name):
         source = _find(name, revision, as_drafter, lora) if name.strip() else None
-        outline = _outline(name, source, needed_context) if source else None
+        outline = _outline(name, source, wanted) if source else None
     if outline:
         return _adapted(outline, lora)
-    return open_checkpoint(name, revision, no_progress, as_drafter, lora, needed_context)
+    return open_checkpoint(name, revision, no_progress, as_drafter, lora, needed_context, mmproj)
 
 
 def is_outline(checkpoint: Checkpoint) -> bool:
-    return any(tensor.file == _NO_FILE for tensor in checkpoint.tensors.values())
+    parts = [checkpoint, checkpoint.tower] if checkpoint.vision else [checkpoint]
+    return any(tensor.file == _NO_FILE for each in parts for tensor in each.tensors.values())
 
 
-def _outline(
-    name: str, source: Source | GgufFiles, needed_context: int | None
-) -> Checkpoint | None:
+def _outline(name: str, source: Source | GgufFiles, wanted: _Wanted) -> Checkpoint | None:
     if isinstance(source, GgufFiles):
-        if not source.needs_download:
+        if not (source.needs_download or is_mmproj_on_hub(source, wanted.mmproj)):
             return None
-        return _from_gguf(name, source, source.preview(), needed_context, in_files=False)
-    if isinstance(source, FolderSource):
+        return _from_gguf(name, source, source.preview(), wanted, None)
+    if not isinstance(source, HubSource):
         return None
-    fields = for_context(_read_config(source.folder), needed_context)
+    fields = _config_for(source, wanted)
     config, drafter = parse_config(fields)
-    if all((source.folder / file).is_file() for file in find_weight_files(source, fields)):
+    weight_files = find_weight_files(source, fields)
+    if all((source.folder / file).is_file() for file in weight_files):
         return None
+    if preview := preview_safetensors(source, weight_files):
+        with suppress(NotDownloadedError):
+            return _open(name, source, no_progress, wanted, preview)
+    generation = GenerationConfig()
     if not drafter:
         if _may_be_a_drafter(source, config):
             return None
-        source.require(TOKENIZER_FILE)
-        for filename in OPTIONAL_TOKENIZER_FILES:
-            source.fetch(filename)
+        generation = _fetch_text_files(source, fields, config)
     if isinstance(drafter, Eagle3Config) and drafter.target_hidden_size != config.hidden_size:
         # It cannot share the target's embedding and LM head, which have another width.
         own = replace(drafter.vocabulary, embedding=True, head=True)
         drafter = replace(drafter, vocabulary=own)
     outline = _outline_from_config(name, source.folder, fields, config, drafter)
+    outline = replace(outline, generation=generation)
+    like = TensorInfo(_NO_FILE, _stored_dtype(fields), ())
+    outline = text_only(outline) if wanted.mmproj else with_outlined_tower(outline, fields, like)
     if drafter or not (own_drafter := declared_drafter(fields, config)):
         return outline
     name = head_name(name, own_drafter)
@@ -334,8 +409,13 @@ def _outline_from_config(
     name: str, folder: Path, fields: Fields, config: DecoderConfig, drafter: DrafterConfig | None
 ) -> Checkpoint:
     shapes = drafter_shapes(config, drafter) if drafter else model_shapes(config)
-    stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
-    dtype = "F32" if stored == "float32" else "BF16"
-    floats = {key: TensorInfo(_NO_FILE, dtype, shape) for key, shape in shapes.items()}
+    floats = {
+        key: TensorInfo(_NO_FILE, _stored_dtype(fields), shape) for key, shape in shapes.items()
+    }
     tensors = as_quantized(floats, fields)
     return Checkpoint(name, folder, config, tensors, total_bytes(tensors), drafter=drafter)
+
+
+def _stored_dtype(fields: Fields) -> str:
+    stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
+    return "F32" if stored == "float32" else "BF16"

@@ -33,6 +33,7 @@ class GgufFiles:
     filename: str
     """Of any one part, within `folder`."""
     hub: HubListing | None = None
+    is_tower: bool = False
 
     @property
     def needs_download(self) -> bool:
@@ -64,7 +65,8 @@ class GgufFiles:
         """The first part has the metadata, and may have no tensors."""
         parts = parts_of(self.filename)
         first = read(parts[0])
-        _refuse_other_kinds(parts[0], first.metadata)
+        if not self.is_tower:
+            _refuse_other_kinds(parts[0], first.metadata)
 
         tensors: Tensors = {}
         total = Fields(parts[0], first.metadata).integer("split.tensors.count", 0, minimum=0)

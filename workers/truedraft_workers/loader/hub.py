@@ -150,6 +150,51 @@ class _Repository(Source):
             return SetupError(self._explain(self._hub_failure, what))
         return SetupError(f"the repository has no {what}")
 
+    @property
+    def is_cache_only(self) -> bool:
+        return self._hub_failure is not None
+
+    def size_of(self, filename: str) -> int:
+        with self._asking_for(filename):
+            if (size := self._fetch_metadata(filename).size) is None:
+                raise ValueError("it gives no size")
+            return size
+
+    def read_at(self, filename: str, start: int, count: int) -> bytes:
+        """Downloads a part of a file, and keeps nothing."""
+        url = hf_hub_url(self._repo_id, filename, revision=self._revision)
+        wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
+        with (
+            self._asking_for(filename),
+            http_stream_backoff(
+                "GET",
+                url,
+                headers=build_hf_headers(headers=wanted),
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                max_retries=2,
+            ) as response,
+        ):
+            hf_raise_for_status(response)
+            # A server that knows no ranges sends the file from its start.
+            skipped = 0 if response.status_code == 206 else start
+            data = bytearray()
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) >= skipped + count:
+                    break
+        return bytes(data[skipped : skipped + count])
+
+    @contextmanager
+    def _asking_for(self, filename: str) -> Iterator[None]:
+        if self._hub_failure:
+            raise self.missing(filename)
+        try:
+            with _quiet_client():
+                yield
+        except _FAILURES as error:
+            self._raise_unless_absent(error, filename)
+            raise self.missing(filename) from error
+
     def _fetch_metadata(self, filename: str) -> HfFileMetadata:
         url = hf_hub_url(self._repo_id, filename, revision=self._revision)
         with _quiet_client():
@@ -230,10 +275,6 @@ class HubListing(_Repository):
         if self.filenames:
             self._revision = commit
 
-    @property
-    def is_cache_only(self) -> bool:
-        return self._hub_failure is not None
-
     def missing(self, what: str) -> SetupError:
         failure = self._hub_failure
         if _status(failure) in (403, 404, 405, 501) and not isinstance(failure, _NAMED_REFUSALS):
@@ -250,36 +291,6 @@ class HubListing(_Repository):
                 write_atomically(self._ref, self.folder.name.encode())
         return path
 
-    def size_of(self, filename: str) -> int:
-        with self._asking_for(filename):
-            if (size := self._fetch_metadata(filename).size) is None:
-                raise ValueError("it gives no size")
-            return size
-
-    def read_at(self, filename: str, start: int, count: int) -> bytes:
-        """Downloads a part of a file, and keeps nothing."""
-        url = hf_hub_url(self._repo_id, filename, revision=self._revision)
-        wanted = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
-        with (
-            self._asking_for(filename),
-            http_stream_backoff(
-                "GET",
-                url,
-                headers=build_hf_headers(headers=wanted),
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-                max_retries=2,
-            ) as response,
-        ):
-            hf_raise_for_status(response)
-            # A server that knows no ranges sends the file from its start.
-            skipped = 0 if response.status_code == 206 else start
-            data = bytearray()
-            for piece in response.iter_bytes():
-                data += piece
-                if len(data) >= skipped + count:
-                    break
-        return bytes(data[skipped : skipped + count])
-
     def _list(self, wanted: str | None) -> tuple[str, list[str]]:
         try:
             with _quiet_client():
@@ -294,17 +305,6 @@ class HubListing(_Repository):
         if not commit or not _COMMIT.fullmatch(commit):
             raise ValueError("it names no commit")
         return commit, [_inside(filename, "the hub") for filename in filenames]
-
-    @contextmanager
-    def _asking_for(self, filename: str) -> Iterator[None]:
-        if self._hub_failure:
-            raise self.missing(filename)
-        try:
-            with _quiet_client():
-                yield
-        except _FAILURES as error:
-            self._raise_unless_absent(error, filename)
-            raise self.missing(filename) from error
 
 
 def cache_folder(repo_id: str) -> Path:

@@ -7,8 +7,9 @@ merge the rows that they read.
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from truedraft_workers.config.checkpoint import (
@@ -18,6 +19,7 @@ from truedraft_workers.config.checkpoint import (
     Merge,
     TensorInfo,
     Tensors,
+    Vision,
 )
 from truedraft_workers.loader.generation_config import GENERATION_FILE, parse_generation
 from truedraft_workers.loader.hub import (
@@ -27,6 +29,7 @@ from truedraft_workers.loader.hub import (
     TOKENIZER_FILE,
     Source,
 )
+from truedraft_workers.loader.image_processing import PROCESSOR_FILES
 from truedraft_workers.loader.lora_config import MERGE_IT, LoraConfig, parse_lora
 from truedraft_workers.loader.shapes import (
     EMBEDDING,
@@ -38,10 +41,12 @@ from truedraft_workers.loader.shapes import (
     own_name,
 )
 from truedraft_workers.loader.tokenizer import end_token_ids, read_tokenizer
+from truedraft_workers.loader.vision import with_processor_in, with_transposed
 from truedraft_workers.loader.weight_files import index_adapter, same_values, total_bytes
 from truedraft_workers.models.base import Family
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.registry import FAMILIES
+from truedraft_workers.models.towers import TOWER_OF_STYLE, Tower
 from truedraft_workers.quantization.formats import FLOAT_DTYPES
 from truedraft_workers.utils.startup import Progress, SetupError
 
@@ -52,6 +57,8 @@ _WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save(\.default)
 _VOCABULARIES = (EMBEDDING, LM_HEAD)
 _EXPERTS_LAYOUT_SINCE = (0, 22)
 """Some earlier versions of PEFT swap the inputs and outputs of fused experts."""
+
+_Rename = Callable[[str], str]
 
 
 @dataclass(frozen=True)
@@ -68,28 +75,53 @@ def open_lora(name: str, source: Source, progress: Progress) -> Lora:
     if filename is None:
         raise source.missing(" or ".join(ADAPTER_WEIGHTS_FILES))
     # Weights come last, so a cache that has them also has each optional file that exists.
-    for optional in (TOKENIZER_FILE, *OPTIONAL_TOKENIZER_FILES, GENERATION_FILE):
+    for optional in (TOKENIZER_FILE, *OPTIONAL_TOKENIZER_FILES, GENERATION_FILE, *PROCESSOR_FILES):
         source.fetch(optional)
-    stored = index_adapter(source.require(filename, progress))
-    tensors = {key: each for key, each in stored.items() if not is_other_modality(key)}
+    tensors = index_adapter(source.require(filename, progress))
     if not tensors:
-        raise SetupError(f"{filename} has no tensors for a language model")
+        raise SetupError(f"{filename} has no tensors")
     for tensor in tensors.values():
         if tensor.dtype not in FLOAT_DTYPES:
             supported = ", ".join(FLOAT_DTYPES)
             raise SetupError(
                 f"{tensor.stored_as} has dtype {tensor.dtype}; only {supported} are supported"
             )
-    if unused := [key for key in stored if key not in tensors]:
-        logger.warning("%s: only text is served, so %s will not be used", name, first_of(unused))
     return Lora(name, source.folder, config, tensors)
 
 
 def with_lora(base: Checkpoint, lora: Lora) -> Checkpoint:
-    family = FAMILIES[base.config.model_type]
-    # An adapter can change the embedding and the LM head apart, even if they are tied.
-    before = {LM_HEAD: base.tensors[EMBEDDING]} | base.tensors
-    saved = _saved_whole(lora, family, base.config.tie_word_embeddings)
+    vision = base.vision
+    tower = TOWER_OF_STYLE[vision.processing.style] if vision else None
+    text = {key: each for key, each in lora.tensors.items() if not is_other_modality(key)}
+    images = {key: each for key, each in lora.tensors.items() if tower and tower.own_name(key)}
+    if not text and not images:
+        raise SetupError(f"it has no tensors for a language model, and {base.why_no_vision}")
+    if unused := [key for key in lora.tensors if key not in text and key not in images]:
+        logger.warning(
+            "%s: %s will not be used, since nothing runs it", lora.name, first_of(unused)
+        )
+    model = _with_text_lora(base, replace(lora, tensors=text))
+    if not (vision and tower):
+        return model
+    return replace(
+        model, vision=_with_tower_lora(vision, tower, replace(lora, tensors=images), base)
+    )
+
+
+def _with_tower_lora(vision: Vision, tower: Tower, lora: Lora, base: Checkpoint) -> Vision:
+    def rename(stored: str) -> str:
+        return tower.own_name(stored) or stored
+
+    saved = with_transposed(tower, _saved_whole(lora, rename, tied=False))
+    tensors = _merged(vision.tensors, saved, lora, rename, base)
+    check_tensors(tensors, vision.tower.shapes())
+    vision = replace(vision, tensors=tensors, weight_bytes=total_bytes(tensors))
+    return with_processor_in(vision, lora.folder)
+
+
+def _merged(
+    before: Tensors, saved: Tensors, lora: Lora, rename: _Rename, base: Checkpoint
+) -> Tensors:
     tensors = dict(before)
     for name, tensor in saved.items():
         old = _adaptable(before, name, tensor)
@@ -100,7 +132,7 @@ def with_lora(base: Checkpoint, lora: Lora) -> Checkpoint:
         is_rounded = len(old.shape) == 2 and tensor.dtype != old.dtype
         tensors[name] = replace(tensor, merge=Merge(old.dtype)) if is_rounded else tensor
 
-    for name, low_rank in _low_ranks(lora, family, tensors):
+    for name, low_rank in _low_ranks(lora, FAMILIES[base.config.model_type], rename, tensors):
         if name == EMBEDDING and base.stack.normed_embedding:
             raise SetupError(
                 "this model normalizes its embedding before PEFT adds to it, so a LoRA on "
@@ -109,7 +141,15 @@ def with_lora(base: Checkpoint, lora: Lora) -> Checkpoint:
         if (merge := tensors[name].merge) and merge.low_rank:
             raise SetupError(f"{low_rank.a.stored_as} is the second LoRA for {name}")
         tensors[name] = replace(tensors[name], merge=Merge(before[name].dtype, low_rank))
+    return tensors
 
+
+def _with_text_lora(base: Checkpoint, lora: Lora) -> Checkpoint:
+    rename = partial(own_name, family=FAMILIES[base.config.model_type])
+    # An adapter can change the embedding and the LM head apart, even if they are tied.
+    before = {LM_HEAD: base.tensors[EMBEDDING]} | base.tensors
+    saved = _saved_whole(lora, rename, base.config.tie_word_embeddings)
+    tensors = _merged(before, saved, lora, rename, base)
     tied = base.config.tie_word_embeddings and _stays_tied(lora.config, tensors, before[LM_HEAD])
     if tied:
         del tensors[LM_HEAD]
@@ -132,7 +172,7 @@ def with_lora(base: Checkpoint, lora: Lora) -> Checkpoint:
     return _with_text_files(merged, lora.folder)
 
 
-def _saved_whole(lora: Lora, family: Family, tied: bool) -> Tensors:
+def _saved_whole(lora: Lora, rename: _Rename, tied: bool) -> Tensors:
     """The tensors that replace the model's: biases, vocabularies and `modules_to_save`."""
     originals: Tensors = {}
     copies: Tensors = {}
@@ -141,13 +181,15 @@ def _saved_whole(lora: Lora, family: Family, tied: bool) -> Tensors:
             name = _WRAPPED.sub("", stored)
             is_listed = any(f"{each}." in name for each in lora.config.modules_to_save)
             is_copy = ".modules_to_save." in stored or (is_listed and name == stored)
-            (copies if is_copy else originals)[own_name(name, family)] = tensor
+            (copies if is_copy else originals)[rename(name)] = tensor
     if tied and (shared := originals.get(EMBEDDING) or originals.get(LM_HEAD)):
         originals = dict.fromkeys(_VOCABULARIES, shared) | originals
     return originals | copies
 
 
-def _low_ranks(lora: Lora, family: Family, tensors: Tensors) -> Iterator[tuple[str, LowRank]]:
+def _low_ranks(
+    lora: Lora, family: Family, rename: _Rename, tensors: Tensors
+) -> Iterator[tuple[str, LowRank]]:
     pairs: dict[str, Tensors] = defaultdict(dict)
     for stored, tensor in lora.tensors.items():
         if factor := _FACTOR.fullmatch(stored):
@@ -157,7 +199,7 @@ def _low_ranks(lora: Lora, family: Family, tensors: Tensors) -> Iterator[tuple[s
         if len(pair) == 1:
             raise SetupError(f"it lacks lora_{'B' if 'A' in pair else 'A'} for {wrapped}")
         module, a, b = _WRAPPED.sub("", wrapped), pair["A"], pair["B"]
-        name = own_name(f"{module}.weight", family)
+        name = rename(f"{module}.weight")
         if name.endswith(".experts.weight"):
             if family.split_experts:
                 raise SetupError(f"a LoRA on this family's experts is not supported; {MERGE_IT}")

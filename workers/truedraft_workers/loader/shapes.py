@@ -33,7 +33,9 @@ T2D = "t2d"
 
 _INDICES = ("I64", "I32")
 _MAP_DTYPES = {D2T: _INDICES, T2D: ("BOOL", "U8")}
-_OTHER_MODALITIES = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|multi_modal_projector|connector)\.")
+_OTHER_MODALITIES = re.compile(
+    r"(model\.)?((language_model\.)?visual|vision_\w+|audio_\w+|multi_modal_projector|connector|embed_(vision|audio))\."
+)
 _TEXT_MODEL = (r"^model\.language_model\.", "model.")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv)?")
 

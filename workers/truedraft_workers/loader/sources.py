@@ -23,6 +23,7 @@ from truedraft_workers.loader.hub import (
     cache_folder,
     has_weights,
 )
+from truedraft_workers.loader.vision import TEXT_ONLY
 from truedraft_workers.utils.startup import SetupError
 
 _HUB_NAME = re.compile(
@@ -83,6 +84,17 @@ def exact_name(checkpoint: Checkpoint) -> tuple[str, str | None]:
             if commit := commit_of(name, folder):
                 return f"{_parse(name)[0]}:{parts_of(str(file.relative_to(folder)))[0]}", commit
     return name, None if files else commit_of(name, checkpoint.base_folder)
+
+
+def exact_mmproj(checkpoint: Checkpoint, given: str | None) -> str | None:
+    """The `--mmproj` that gives a model from the hub this very tower, whatever a host has cached."""
+    if not checkpoint.vision:
+        return TEXT_ONLY
+    for file in _gguf_files(checkpoint.tower):
+        for folder in file.parents:
+            if commit_of(checkpoint.name, folder):
+                return parts_of(str(file.relative_to(folder)))[0]
+    return given
 
 
 def commit_of(name: str, folder: Path) -> str | None:

@@ -8,7 +8,7 @@ import mmap
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -53,10 +53,14 @@ _SOURCES: dict[str, TensorSource] = {
 """By `TensorInfo.source`. The first that recognises a file reads it."""
 
 
-def index_tensors(files: Iterable[Path]) -> Tensors:
+class NotDownloadedError(Exception):
+    """The values of a tensor were asked for, and only the header of its file has been read."""
+
+
+def index_tensors(files: Iterable[Path], index: Callable[[Path], Tensors] | None = None) -> Tensors:
     tensors: Tensors = {}
     for file in files:
-        for stored_as, tensor in _index_file(file).items():
+        for stored_as, tensor in (index or _index_file)(file).items():
             name = _WRAPPERS.sub("", stored_as)
             if _ADAPTER.search(name):
                 raise SetupError(
@@ -105,6 +109,8 @@ def map_rows(tensor: TensorInfo, rows: range) -> memoryview:
 
 def read_pieces(tensor: TensorInfo) -> Iterator[bytes]:
     """Yields all the bytes of a tensor, a few at a time."""
+    if not has_values(tensor):
+        raise NotDownloadedError(tensor.stored_as)
     size = stored_bytes(tensor)
     with path_of(tensor).open("rb") as stream:
         stream.seek(start_of(tensor))
@@ -115,11 +121,16 @@ def read_pieces(tensor: TensorInfo) -> Iterator[bytes]:
             yield piece
 
 
+def has_values(tensor: TensorInfo) -> bool:
+    """False for the tensors of an outline, which are in no file."""
+    return tensor.file != Path()
+
+
 def same_values(first: TensorInfo, second: TensorInfo) -> bool:
     """False for the tensors of an outline, which are in no file, and for those with a LoRA."""
     if _factors(first) or _factors(second):
         return False
-    stored = first.stored_as and second.stored_as and first.dtype in FLOAT_DTYPES
+    stored = has_values(first) and has_values(second) and first.dtype in FLOAT_DTYPES
     if not stored or (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     return all(a == b for a, b in zip(read_pieces(first), read_pieces(second), strict=True))

@@ -244,7 +244,10 @@ def _dots(config: Fields, text: DecoderConfig) -> TowerConfig:
         router_scoring_func="sigmoid",
         temporal_patch_size=1,
     )
-    bias, patch = vision.flag("use_bias", vision.flag("attention_bias")), vision.integer("patch_size", 14)
+    bias, patch = (
+        vision.flag("use_bias", vision.flag("attention_bias")),
+        vision.integer("patch_size", 14),
+    )
     norm = NormConfig("rms", vision.number("rms_norm_eps", 1e-5))
     return TowerConfig(
         vision.integer("hidden_size"),
@@ -385,3 +388,4 @@ TOWERS: dict[str, Tower] = {
     "dots3_note": DOTS,
 }
 """By `model_type`."""
+TOWER_OF_STYLE = {each.style: each for each in TOWERS.values()}
