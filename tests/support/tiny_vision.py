@@ -31,8 +31,7 @@ _ROWS_AND_COLUMNS = [f"<row_{row}_col_{column}>" for row in range(1, 7) for colu
 # The image token, what else the prompt has around it, and what the template writes.
 _TOKENS = {
     "smolvlm": (
-        ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
-        + _ROWS_AND_COLUMNS,
+        ["<image>", "<fake_token_around_image>", "<global-img>", *_ROWS_AND_COLUMNS],
         "<image>",
     ),
     "gemma3": (["<image_soft_token>", "<start_of_image>", "<end_of_image>"], "<start_of_image>"),

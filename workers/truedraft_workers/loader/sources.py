@@ -87,7 +87,7 @@ def exact_name(checkpoint: Checkpoint) -> tuple[str, str | None]:
 
 
 def exact_mmproj(checkpoint: Checkpoint, given: str | None) -> str | None:
-    """The `--mmproj` that gives a model from the hub this very tower, whatever a host has cached."""
+    """The `--mmproj` that gives a model from the hub this very tower on any host."""
     if not checkpoint.vision:
         return TEXT_ONLY
     for file in _gguf_files(checkpoint.tower):
