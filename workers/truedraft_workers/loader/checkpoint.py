@@ -302,8 +302,10 @@ def _drafter(
 
 def _model(stored: Checkpoint, fields: Fields) -> Checkpoint:
     """Checks the tensors, which go by our names, and splits off any MTP head."""
+    unused = stored.config.stack.unused_modules("model.")
+    used = {name: each for name, each in stored.tensors.items() if not name.startswith(unused)}
     config, tensors = _without_copied_head(
-        stored.config, join_scales(stored.tensors, fields), fields.flag(_TIED)
+        stored.config, join_scales(used, fields), fields.flag(_TIED)
     )
     model = split_off_mtp(replace(stored, config=config, tensors=tensors), fields)
     shapes = model_shapes(config)

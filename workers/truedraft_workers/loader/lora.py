@@ -146,6 +146,9 @@ def _merged(
 
 def _with_text_lora(base: Checkpoint, lora: Lora) -> Checkpoint:
     rename = partial(own_name, family=FAMILIES[base.config.model_type])
+    unused = base.stack.unused_modules("model.")
+    used = {key: each for key, each in lora.tensors.items() if not rename(key).startswith(unused)}
+    lora = replace(lora, tensors=used)
     # An adapter can change the embedding and the LM head apart, even if they are tied.
     before = {LM_HEAD: base.tensors[EMBEDDING]} | base.tensors
     saved = _saved_whole(lora, rename, base.config.tie_word_embeddings)

@@ -76,6 +76,8 @@ def _with_vision(
         )
         token_id = config.integer("image_token_index", tower.token_id, minimum=0)
         token_id = config.integer("image_token_id", token_id, minimum=0)
+        # As in transformers, padding stands in for a token that has no embedding.
+        token_id = token_id if token_id < model.config.vocab_size else 0
         vision = vision_of(tower, vit, processing, token_id, tensors, config, model)
     except SetupError as error:
         return text_only(model, f"its vision tower cannot be used: {error}")

@@ -151,10 +151,12 @@ def read_mmproj(
     tensors = checked_tensors(tower, vit, _tensors(header.tensors, tower, vit, _NAMES | names))
     sizes = vit.token_pixels, vit.image_size
     processing = mmproj_image_processing(filename, header.metadata, tower.style, *sizes)
-    tokens = text.texts("tokenizer.ggml.tokens")
-    if (token := processing.markup.token) not in tokens:
-        raise SetupError(f"it is for a model with the token {token}, which this one lacks")
-    return vision_of(tower, vit, processing, tokens.index(token), tensors, config, model)
+    tokens, markup = text.texts("tokenizer.ggml.tokens"), processing.markup
+    if markup.placeholder not in tokens:
+        raise SetupError(f"it is for a model with the token {markup.placeholder}")
+    # The first files of Gemma 3 end before its image token, and have padding at 0.
+    token_id = tokens.index(markup.token) if markup.token in tokens else 0
+    return vision_of(tower, vit, processing, token_id, tensors, config, model)
 
 
 def _common(keys: Fields) -> Settings:
