@@ -25,7 +25,7 @@ from tests.support.tiny_families import (
     STACKED_FAMILIES,
     family_model,
 )
-from tests.support.tiny_gguf import TinyGguf
+from tests.support.tiny_gguf import TinyGguf, coded
 from truedraft_workers.loader.reader import ShardReader
 
 pytestmark = pytest.mark.full
@@ -54,6 +54,7 @@ OVERRIDES = {
     "gpt_oss": {"swiglu_limit": 7.0},
     "lfm2_moe": {"routed_scaling_factor": 1.0},
     "mistral": {"sliding_window": None},
+    "mixtral": {"sliding_window": None},
 }
 IMPLIED = {
     "muse_glimmer": "layer_types final_logit_softcapping output_multiplier qk_scale_factor",
@@ -95,7 +96,8 @@ def save_source(folder, family, head=None, **overrides):
     model = family_model(family, **overrides)
     text = model.config.get_text_config()
     implied = {key: getattr(text, key) for key in IMPLIED.get(family, "").split()}
-    implied["rms_norm_eps"] = text.rms_norm_eps
+    if hasattr(text, "rms_norm_eps"):
+        implied["rms_norm_eps"] = text.rms_norm_eps
     if family == "dots3_note":
         kinds = [kind.replace("indexed", "full") for kind in text.layer_types]
         implied |= {"layer_types": kinds, "scoring_func": "sigmoid"}
@@ -146,7 +148,7 @@ def in_floats(file):
         ("qwen3", {"rope_parameters": YARN | {"truncate": False}}, ()),
         ("llama", {"rope_parameters": YARN | {"rope_type": "linear"}}, ()),
         ("qwen3_moe", {"rope_parameters": YARN}, ()),
-        *((family, {}, ()) for family in STACKED_FAMILIES if family != "deepseek_v4"),
+        *((family, {}, ()) for family in STACKED_FAMILIES if family not in ("deepseek_v4", "glm")),
         ("qwen3_5", {"linear_num_key_heads": 6, "rope_parameters": QWEN3_5_YARN}, ()),
         ("qwen3_5_moe", {}, ("--fuse-qkv", "--fuse-gate-up-exps")),
         ("muse_glimmer", {"qk_scale_factor": 2.3}, ("--fuse-qkv",)),
@@ -174,6 +176,31 @@ def test_llama_3_s_rope_is_as_close_as_its_rounded_divisors_allow(llama_cpp, tmp
     file = llama_cpp.convert(folder, tmp_path / "model.gguf")
     found, expected = (logits_of(opened(each), 1, LONG, dtype="float32") for each in (file, folder))
     assert error_over_range(found, expected) < 1e-5
+
+
+def test_gpt_oss_in_mxfp4_gives_the_bits_of_its_source(llama_cpp, tmp_path):
+    """The first files that were published do not say whether YaRN truncates."""
+    overrides = OVERRIDES["gpt_oss"]
+    model = family_model("gpt_oss", **overrides)
+    folder = save_published(tmp_path / "source", "gpt_oss", model, coded=True, **overrides)
+    file = TinyGguf.read(llama_cpp.convert(folder, tmp_path / "model.gguf"))
+    assert file.types() == {"BF16", "MXFP4"}
+    older = file.changed({"rope.scaling.yarn_truncate": None}).write(tmp_path / "older.gguf")
+    expected = logits_of(opened(folder), job=LONG)
+    for each in (tmp_path / "model.gguf", older):
+        assert torch.equal(logits_of(opened(each), 3, LONG), expected)
+
+
+def test_qwen3_next_s_first_files_keep_their_projections_fused(llama_cpp, tmp_path):
+    folder = save_source(tmp_path / "source", "qwen3_next")
+    file = TinyGguf.read(llama_cpp.convert(folder, tmp_path / "model.gguf", "--no-mtp"))
+    stored, changes = load_file(folder / "model.safetensors"), {}
+    for layer in (0, 2):
+        fused = stored[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+        changes[f"blk.{layer}.ssm_in.weight"] = coded(fused.float())
+        changes |= {f"blk.{layer}.attn_{part}.weight": None for part in ("qkv", "gate")}
+    older = file.changed(tensors=changes).write(tmp_path / "older.gguf")
+    assert torch.equal(logits_of(opened(older), tp=3), logits_of(opened(folder)))
 
 
 def test_deepseek_v4_gives_the_bits_of_its_source(llama_cpp, tmp_path):

@@ -285,9 +285,10 @@ def test_a_refusal_names_the_file_s_own_key_or_tensor(llama, tmp_path, keys, ten
         opened(llama.file.changed(keys, tensors).write(tmp_path / "model.gguf"))
 
 
-def test_an_unknown_architecture_is_told_the_known_ones(llama, tmp_path):
-    file = TinyGguf("mamba", llama.file.metadata, llama.file.tensors).write(tmp_path / "model.gguf")
-    with pytest.raises(SetupError, match=r"'mamba' .* use llama, qwen2, .* drafter eagle3, dflash"):
+@pytest.mark.parametrize(("name", "cause"), [("llama4", "such as llama"), ("bert", "an encoder")])
+def test_an_unknown_architecture_is_named_with_the_cause(llama, tmp_path, name, cause):
+    file = TinyGguf(name, llama.file.metadata, llama.file.tensors).write(tmp_path / "model.gguf")
+    with pytest.raises(SetupError, match=f"'{name}' .* not supported.*{cause}"):
         opened(file)
 
 

@@ -137,6 +137,7 @@ def test_a_quantized_model_drafts(source, saved):
 def test_the_plan_has_the_packed_size_before_the_download(saved, hub, kind):
     folder, _ = saved(kind)
     hub.publish("acme/quantized", folder)
+    hub.failures["RANGE", "model.safetensors"] = 416  # So the outline goes by the config.
     outline, reader = outline_checkpoint("acme/quantized", None), reader_of(folder)
     assert "model.safetensors" not in hub.downloads()
     tensors = reader.checkpoint.tensors
@@ -152,6 +153,7 @@ def test_the_outline_leaves_out_what_the_config_does(source, tmp_path, hub):
     config = KINDS["w4a16"][0] | {"ignore": ["re:.*self_attn", DOWN]}
     folder, _ = save_quantized(source, tmp_path, (config, KINDS["w4a16"][1]))
     hub.publish("acme/quantized", folder)
+    hub.failures["RANGE", "model.safetensors"] = 416  # So the outline goes by the config.
     tensors = outline_checkpoint("acme/quantized", None).tensors
     quantized = {name.split(".")[-2] for name, each in tensors.items() if each.scales}
     assert quantized == {"gate_proj", "up_proj", "lm_head"}

@@ -56,10 +56,10 @@ _LFM3 = _COMMON | {
     "head_dim": 128,
     "sliding_window": 256,
     "conv_L_cache": 7,
-    "rope_parameters": {
-        _SLIDING: {"rope_theta": 1e4},
-        _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.5},
-    },
+}
+_LFM3_ROPE = {
+    _SLIDING: {"rope_theta": 1e4},
+    _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.5},
 }
 _MAX_SIZE = 2**31
 
@@ -110,7 +110,9 @@ def _parse_moe(config: Fields) -> DecoderConfig:
 
 def _parse_lfm3(config: Fields) -> DecoderConfig:
     config = _completed(config, _LFM3)
-    require_values(config, use_sandwich_norm=True)
+    require_values(config, use_sandwich_norm=True, rope_scaling=None)
+    if "rope_parameters" not in config:
+        config = replace(config, values={**config.values, "rope_parameters": _LFM3_ROPE})
     attention = parse_attention(replace(config, values={**config.values, "rope_parameters": None}))
     gated = config.flag("use_attention_gate", default=True)
     attention = replace(attention, qk_norm="weighted", gate="by_head" if gated else "none")

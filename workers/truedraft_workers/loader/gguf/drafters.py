@@ -102,9 +102,24 @@ def _dflash(file: Metadata) -> Settings:
     }
 
 
+def _check_lucebox_dspark(file: Metadata) -> None:
+    """These keys repeat the shapes of the heads. Zero stands for no key."""
+    markov = file.tensors["markov_w1.weight"].shape if "markov_w1.weight" in file.tensors else ()
+    stored = {
+        "enabled": bool(markov),
+        "markov_rank": sum(markov[-1:]),
+        "vocab_size": sum(markov[:1]),
+        "confidence_dim": _columns(file, "conf_proj.weight"),
+    }
+    for name, value in stored.items():
+        file.used.add(key := f"dflash.dspark.{name}")
+        if (stated := file.values.get(key)) and stated != value:
+            raise SetupError(f"{file.prefix}{key} is {stated}, but the tensors give {int(value)}")
+
+
 def _lucebox(file: Metadata) -> Settings:
     """Older files only count their taps, which are then spread over the target's layers."""
-    file.used.update(key for key in file.values if key.startswith("dflash.dspark."))
+    _check_lucebox_dspark(file)
     count, key = file.integer("dflash.n_target_layers"), "dflash.target_layer_ids"
     taps = {"target_layer_ids": _taps(file, key)} if key in file else {"tap_count": count}
     return _block_drafter(file, "dflash.dflash2.") | taps

@@ -5,7 +5,6 @@ architecture that none of them reads is refused, unless it is known to change no
 """
 
 import re
-import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import Any
 
 from truedraft_workers.config.attention import ROPE_DIVISORS
 from truedraft_workers.config.checkpoint import Tensors
+from truedraft_workers.loader.architectures import unsupported_gguf
 from truedraft_workers.loader.drafter_config import WITHOUT_MODEL, parse_drafter
 from truedraft_workers.loader.gguf.drafters import DRAFTERS, drafter_layout
 from truedraft_workers.loader.gguf.tensors import (
@@ -25,6 +25,7 @@ from truedraft_workers.loader.gguf.tensors import (
 from truedraft_workers.models.base import MAX_LAYERS
 from truedraft_workers.models.gguf import Gguf, Metadata, Settings
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.models.mistral import MIXTRAL_GGUF
 from truedraft_workers.models.registry import FAMILIES
 from truedraft_workers.utils.startup import SetupError
 
@@ -77,6 +78,8 @@ def translate(
     architecture = _architecture(general)
     file = _metadata(general, architecture, tensors)
     model_type, layout = _MODELS.get(architecture) or drafter_layout(architecture, file)
+    if architecture == "llama" and file.has_tensor(".ffn_gate_inp.weight"):
+        model_type, layout = "mixtral", MIXTRAL_GGUF
     file = replace(file, tensors=_renamed(tensors, layout, file.layers))
     file = _for_context(file, needed_context)
     keys = {**_KEYS, **layout.keys}
@@ -97,10 +100,7 @@ def translate(
 def _architecture(general: Fields) -> str:
     architecture = general.text("general.architecture")
     if architecture not in _MODELS and architecture not in DRAFTERS:
-        raise SetupError(
-            f"the architecture {reprlib.repr(architecture)} (general.architecture) is not "
-            f"supported; use {', '.join(_MODELS)}, or as a drafter {', '.join(DRAFTERS)}"
-        )
+        raise unsupported_gguf(architecture, [*_MODELS, *DRAFTERS])
     if _ROTATED_WEIGHTS in general:
         raise SetupError(f"weights with a Hadamard rotation ({_ROTATED_WEIGHTS}) are not supported")
     return architecture

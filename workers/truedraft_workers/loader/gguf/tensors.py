@@ -101,7 +101,11 @@ def model_tensors(file: Metadata, layout: Gguf, config: DecoderConfig, fields: F
             parts.append(
                 _Part(name, part.shape, name) if name in file.tensors else replace(part, name=name)
             )
-    return _take(file, parts)
+    unused: Shapes = {f"{module}weight": () for module in config.stack.unused_modules("model.")}
+    spare = {part.source for part in _parts(file, layout, config.stack, unused)}
+    spare -= {part.source for part in parts}
+    rest = {name: each for name, each in file.tensors.items() if name not in spare}
+    return _take(replace(file, tensors=rest), parts)
 
 
 def drafter_tensors(
