@@ -52,7 +52,7 @@ OVERRIDES = {
     },
     "deepseek_v4": {"compress_rate_hca": 128},
     "gpt_oss": {"swiglu_limit": 7.0},
-    "lfm2_moe": {"routed_scaling_factor": 1.0},
+    "lfm2_moe": {"routed_scaling_factor": 1.0, "tie_word_embeddings": True},
     "mistral": {"sliding_window": None},
     "mixtral": {"sliding_window": None},
 }

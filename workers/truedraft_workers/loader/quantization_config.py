@@ -21,6 +21,7 @@ WHOLE = 0
 
 _SKIP_KEYS = ("ignore", "modules_to_not_convert", "ignored_layers", "exclude_modules")
 _FP8_GROUP = 256
+_MODELOPT_FP8, _MODELOPT_NVFP4 = ("fp8", "fp8_per_channel_per_token"), ("nvfp4", "w4a16_nvfp4")
 _CONTAINERS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
@@ -75,6 +76,9 @@ class QuantizationConfig:
     skipped: Names = field(default_factory=Names)
     has_head: bool = False
     """Whether the LM head counts among the linear layers."""
+
+
+_NVFP4 = Scheme(4, (1, 16), is_float=True)
 
 
 class _UnsupportedError(Exception):
@@ -174,15 +178,28 @@ def _compressed_tensors(settings: Fields) -> list[Scheme]:
 def _fp8(settings: Fields) -> list[Scheme]:
     _one_of(settings, "fmt", "e4m3")
     _one_of(settings, "activation_scheme", "dynamic", "static")
+    blocks = [(WHOLE, WHOLE), (1, WHOLE)]
     if "weight_block_size" in settings:
-        return [Scheme(8, _pair(settings, "weight_block_size"), is_float=True)]
-    return [Scheme(8, (outputs, WHOLE), is_float=True) for outputs in (WHOLE, 1)]
+        blocks = [_pair(settings, "weight_block_size")]
+    schemes = [Scheme(8, block, is_float=True) for block in blocks]
+    if "moe_quant_algo" in settings:
+        _one_of(settings, "moe_quant_algo", *_MODELOPT_NVFP4)
+        schemes.insert(0, replace(_NVFP4, targets=Names(["experts"])))
+    return schemes
 
 
 def _modelopt(settings: Fields) -> list[Scheme]:
-    if _one_of(settings, "quant_algo", "fp8", "fp8_per_channel_per_token", "nvfp4") == "nvfp4":
-        return [Scheme(4, (1, 16), is_float=True)]
-    return _fp8(settings)
+    known = (*_MODELOPT_FP8, *_MODELOPT_NVFP4)
+    algorithm = _one_of(settings, "quant_algo", *known, "mixed_precision")
+    if algorithm in known:
+        return [_NVFP4] if algorithm in _MODELOPT_NVFP4 else _fp8(settings)
+    layers = settings.section("quantized_layers")
+    in_nvfp4 = [
+        name
+        for name in layers.values
+        if _one_of(layers.section(name), "quant_algo", *known) in _MODELOPT_NVFP4
+    ]
+    return [replace(_NVFP4, targets=Names(in_nvfp4)), *_fp8(settings)]
 
 
 _METHODS: dict[str, Callable[[Fields], list[Scheme]]] = {
