@@ -15,12 +15,13 @@ from truedraft_workers.loader.checkpoint import open_checkpoint
 _STORED = {
     "qwen3_5 mtp": Mtp,
     "qwen3_5_moe mtp": Mtp,
+    "qwen3_next mtp": Mtp,
     "dots3_note mtp": Mtp,
     "glm4_moe mtp": Mtp,
     "deepseek_v4 mtp": V4Mtp,
     "deepseek_v4 dspark": V4DSpark,
 }
-PLAIN_PAIRS = ("glm4_moe mtp",)
+PLAIN_PAIRS = ("glm4_moe mtp", "qwen3_next mtp")
 """They add no kind of cache or of drafter to the others."""
 CHAIN_PAIRS = (
     "qwen3_moe eagle3",

@@ -1,6 +1,7 @@
 """Models with recurrent layers as drafters. Output cannot show a wrong state, so logits do."""
 
 import functools
+import random
 from dataclasses import replace
 from itertools import cycle
 
@@ -11,6 +12,7 @@ from tests.families.replicas import SIZES, answers, replica
 from tests.support.coordinator import make_coordinator, make_request, metric, run_requests
 from tests.support.cost_models import COST_MODELS
 from tests.support.decoding import LIMITS, random_prompt
+from tests.support.drafts import nodes_below
 from tests.support.grid import grid, sampled
 from tests.support.inprocess import ranks_of
 from tests.support.published import save_published
@@ -22,8 +24,9 @@ from truedraft_workers.layers.batch import Feed
 from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.spec_decode.search import FixedSearch
 
-FAMILIES = ("qwen3_5", "qwen3_5_moe")
+FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "lfm3")
 # The noise that they share makes a random drafter agree with its target now and then.
 REQUESTS = [
     make_request(seed, random_prompt(length, seed), 30, temperature=6.0, seed=seed)
@@ -113,6 +116,32 @@ def test_every_draft_has_the_logits_of_a_prefill(published, sibling, family, dra
     assert_prefill_gives_the_same_bytes(folder, watched.asked)
 
 
+@pytest.mark.parametrize("drafter", ["sibling", "self"])
+@pytest.mark.parametrize("family", sampled(FAMILIES, "qwen3_5", "lfm2"))
+def test_so_has_every_node_of_a_tree_that_grows_at_random(
+    published, sibling, monkeypatch, family, drafter
+):
+    generator = random.Random(0)
+
+    def grow(tree):
+        expanded = [node for node, _ in nodes_below(tree.root) if node.choices]
+        if not expanded:
+            return [tree.root]
+        parents = generator.choices(expanded[-3:], k=generator.randint(1, 2))
+        nodes = dict.fromkeys(each.child(generator.choice(each.choices).token) for each in parents)
+        return [node for node in nodes if node.choices is None]
+
+    def next_pass(search):
+        trees = [tree for tree in search.trees if tree.step.width == 24 and len(search.passes) < 6]
+        return {tree: nodes for tree in trees if (nodes := grow(tree))}
+
+    monkeypatch.setattr(FixedSearch, "next_pass", next_pass)
+    folder = sibling(family)[0] if drafter == "sibling" else published(family)
+    draft = folder if drafter == "sibling" else "self"
+    watched = watch(published(family), draft, [REQUESTS[:2]], [None], width=24)
+    assert_prefill_gives_the_same_bytes(folder, watched.asked)
+
+
 def test_a_sibling_s_logits_are_those_of_transformers(published, sibling):
     folder, model = sibling("qwen3_5")
     watched = watch(
@@ -143,7 +172,7 @@ def test_its_snapshots_are_right_in_the_prefix_cache(published, sibling, agrees,
         make_request(seed, prompt, 4, temperature=6.0, seed=seed)
         for seed, prompt in [(1, first.prompt_ids), (2, (*first.prompt_ids, *answer.token_ids))]
     ]
-    watched = watch(target, folder, [[first], later], COST_MODELS.get(search, [None]), width=5)
+    watched = watch(target, folder, [[first], later], COST_MODELS.get(search, [None]), width=7)
     assert [output.finish.cached_tokens for output in watched.outputs[1]] == [496, 512]
     assert_prefill_gives_the_same_bytes(folder, watched.asked[-8:])
     if search == "chain":
@@ -164,8 +193,13 @@ def test_its_state_survives_preemption(published, sibling):
 @pytest.mark.parametrize(
     "cell",
     grid(
-        {"family": FAMILIES, "drafter": ["sibling", "copy", "self"], "tp": [1, 2, 3]},
-        {"width": [1, 4, 16, None], "prefill_chunk": [7, 128], "kv_dtype": ["auto", "int8"]},
+        {"family": FAMILIES, "drafter": ["sibling", "copy", "self"]},
+        {
+            "tp": [1, 2, 3],
+            "width": [1, 4, 16, None],
+            "prefill_chunk": [7, 128],
+            "kv_dtype": ["auto", "int8"],
+        },
     ),
 )
 def test_the_grid(published, sibling, cell):

@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from truedraft_workers.config.kv_cache import StateStore, Store
-from truedraft_workers.config.sharding import Shapes, heads_read_by, linear, norms, split, split_columns
+from truedraft_workers.config.sharding import (
+    Shapes,
+    heads_read_by,
+    linear,
+    norms,
+    split,
+    split_columns,
+)
 
 STRIP_COLUMNS = 32
 """The kernels store a head's recurrent state in strips of this many columns, padding the last."""
