@@ -5,8 +5,16 @@ This module is slow to import, so the command imports it only when it is needed.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
+from truedraft_cli.doctor_advice import (
+    Facts,
+    ability_facts,
+    drafter_facts,
+    flags_that_fit,
+    format_bytes,
+    memory_facts,
+    memory_needs,
+)
 from truedraft_cli.output import CommandError
 from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.arrangement import (
@@ -15,48 +23,39 @@ from truedraft_cluster.placement.arrangement import (
     choose_transport,
     describe_transport,
 )
-from truedraft_cluster.placement.checkpoints import open_drafter
 from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.placement.cores import plan_cores
 from truedraft_cluster.placement.machine import Host, Machine, format_ranges
 from truedraft_cluster.placement.planner import ReplicaSpec, plan_arranged
+from truedraft_cluster.placement.preflight import check_servable, outline_drafter, outline_target
 from truedraft_cluster.runtime.environment import check_cluster
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import KIND_NAMES
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
-from truedraft_workers.loader.checkpoint import (
-    ANY_CONTEXT,
-    check_pair,
-    is_outline,
-    open_adapter,
-    outline_checkpoint,
-)
+from truedraft_workers.loader.checkpoint import is_outline
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.protocol.rank_config import Cores
 from truedraft_workers.utils.startup import SetupError
 
-Facts = Iterator[tuple[str, str]]
-
+BREAK = ("", "")
 _FITS = "fits in sizes and taps; only acceptance shows whether it was trained for this model"
 
 
 def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
-    """If the model does not fit, this yields its placement and sizes before it raises."""
+    """Raises `SetupError` if a server would, after all that is known by then."""
     check_options(options)
     check_cluster(replace(options.cluster, hosts=None))  # Here --hosts needs no cluster.
-    lora = open_adapter(options.lora, options.lora_revision)
-    outline = partial(outline_checkpoint, needed_context=options.context_length or ANY_CONTEXT)
-    target = outline(options.model, options.revision, lora=lora)
-    draft = open_drafter(options, target, outline)
-    for role, model in (("Model", target), ("Drafter", draft)):
-        if model:
-            yield role, model.name + (" (sized from its config)" if is_outline(model) else "")
-    if lora:
-        yield "Adapter", f"{lora.name}, which fits"
-    if draft:
+    target = outline_target(options)
+    yield "Model", _describe_checkpoint(target)
+    check_servable(target, None)
+    yield "Family", target.config.model_type
+    yield from ability_facts(target)
+    if target.adapter:
+        yield "Adapter", f"{target.adapter.name}, which fits"
+    if draft := outline_drafter(options, target):
+        yield "Drafter", _describe_checkpoint(draft)
         yield "Kind of drafter", ", ".join(_describe_drafter(draft, target))
-    check_pair(target, draft)
-    if draft:
+        check_servable(target, draft)
         yield "Pair", _FITS if draft.drafter else "fits: their tokenizers agree"
 
     hosts = [Host("", "", machine, target, draft)]
@@ -67,15 +66,35 @@ def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
         yield "Hosts", "this one alone; --hosts N plans for N like it"
 
     arrangement = arrange(options, hosts)
+    refusal: SetupError | None = None
+    replica_specs: tuple[ReplicaSpec, ...] = ()
     try:
         replica_specs = plan_arranged(arrangement, None)
-    except SetupError:
-        yield from _placement(arrangement, ())
-        yield from _sizes(arrangement)
-        raise
+    except SetupError as error:
+        refusal = error
+    yield BREAK
     yield from _placement(arrangement, replica_specs)
     yield from _sizes(arrangement)
-    yield from _capacity(arrangement, replica_specs[0])
+    if replica_specs:
+        yield from _capacity(arrangement, replica_specs[0])
+    needs = memory_needs(options, hosts)
+    yield BREAK
+    yield from memory_facts(needs)
+    if options.draft_checkpoint is None:
+        shortest = next(iter(needs.values()))[0].context
+        yield BREAK
+        yield from drafter_facts(
+            options, hosts, min(shortest, target.config.max_position_embeddings)
+        )
+    yield BREAK
+    if not refusal:
+        yield "Verdict", "it runs here with these options"
+        return
+    if flags := flags_that_fit(needs):
+        yield "Verdict", f"it does not start with these options, and fits with {flags}"
+    else:
+        yield "Verdict", "it is supported, but too big for this memory"
+    raise refusal
 
 
 def verify_facts(options: EngineOptions, machine: Machine) -> Facts:
@@ -117,12 +136,16 @@ def verify_facts(options: EngineOptions, machine: Machine) -> Facts:
     yield (
         "Passes",
         f"{config.num_hidden_layers} layers of width {config.hidden_size}, "
-        f"with {_format_bytes(self_test.step_bytes)} of random weights",
+        f"with {format_bytes(self_test.step_bytes)} of random weights",
     )
     for rows, each in seconds.items():
         share = f"{self_test.step_bytes / each / bandwidth:.0%} of the bandwidth"
         cost = share if rows == 1 else f"{each / seconds[1]:.2f} times one row"
         yield f"{rows} row{'s' * (rows > 1)}", f"{each * 1e3:.2f} ms, {cost}"
+
+
+def _describe_checkpoint(checkpoint: Checkpoint) -> str:
+    return checkpoint.name + (" (not downloaded yet)" if is_outline(checkpoint) else "")
 
 
 def _describe_drafter(draft: Checkpoint, target: Checkpoint) -> Iterator[str]:
@@ -166,39 +189,32 @@ def _describe_cores(cores: Cores) -> str:
 
 def _sizes(arrangement: Arrangement) -> Facts:
     memory = arrangement.memory
-    yield "Weights", f"{_format_bytes(memory.weight_bytes)} a replica"
-    yield "KV cache for a token", _format_bytes(sum(memory.token_bytes))
+    yield "Weights", f"{format_bytes(memory.weight_bytes)} a replica"
+    yield "KV cache for a token", format_bytes(sum(memory.token_bytes))
 
 
 def _capacity(arrangement: Arrangement, replica_spec: ReplicaSpec) -> Facts:
     memory, limits = arrangement.memory, replica_spec.limits
     ranks = range(len(memory.token_bytes))
-    pool = _format_bytes(memory.cache(ranks, limits))
+    pool = format_bytes(memory.cache(ranks, limits))
     yield "KV cache", f"{pool} a replica, for {limits.pages * PAGE_TOKENS} tokens"
     if side := memory.side_pools.size(ranks, limits):
-        yield "Of that, windows and states", _format_bytes(side)
-    yield "Buffers", f"up to {_format_bytes(memory.buffers(ranks, limits))} a replica"
+        yield "Of that, windows and states", format_bytes(side)
+    yield "Buffers", f"up to {format_bytes(memory.buffers(ranks, limits))} a replica"
     yield "Context length", f"{limits.context_length} tokens"
     yield "Running requests", f"up to {limits.sequences} a replica"
     for slot, gpu in enumerate(arrangement.gpus):
         rank = [slot % len(ranks)]
         yield (
             f"Memory of GPU {gpu.index}",
-            f"{_format_bytes(memory.runtime(rank) + memory.full(rank, limits))}, "
-            f"of {_format_bytes(gpu.free_bytes)} free",
+            f"{format_bytes(memory.runtime(rank) + memory.full(rank, limits))}, "
+            f"of {format_bytes(gpu.free_bytes)} free",
         )
     for index, (host, own) in enumerate(() if arrangement.gpus else arrangement.host_ranks):
         runtime = memory.runtime(own)
         yield (
             f"Memory of host {index}" if len(arrangement.host_ranks) > 1 else "Memory needed",
-            f"{_format_bytes(runtime + memory.loaded(own))} at the start and up to "
-            f"{_format_bytes(runtime + memory.full(own, limits))}, "
-            f"of {_format_bytes(host.machine.memory_available_bytes)} available",
+            f"{format_bytes(runtime + memory.loaded(own))} at the start and up to "
+            f"{format_bytes(runtime + memory.full(own, limits))}, "
+            f"of {format_bytes(host.machine.memory_available_bytes)} available",
         )
-
-
-def _format_bytes(size: int) -> str:
-    for unit, power in (("GiB", 30), ("MiB", 20)):
-        if size >= 2**power:
-            return f"{size / 2**power:.1f} {unit}"
-    return f"{size / 2**10:.1f} KiB"

@@ -1,6 +1,7 @@
 """`truedraft doctor`: what this machine offers, and how a server would use it."""
 
 import re
+import textwrap
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from truedraft_cluster.placement.machine import Machine, format_ranges, inspect_
 
 _HUGE_PAGES_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
+_NAME_COLUMNS, _VALUE_COLUMNS = 22, 72
 _VERIFIED_FLAGS = ("--device", "--numerics", "--dtype", "--kv-dtype", "--quantize", "--threads")
 
 
@@ -30,7 +32,7 @@ def doctor(
         bool, typer.Option("--verify", help="Check the kernels on this device, and time them.")
     ] = False,
 ) -> None:
-    """Show what this machine offers, and with --model, how a server would use it."""
+    """Show what this machine offers, and with --model, whether and how that would run here."""
     given = [*engine.given, *(["--replicas"] if replicas else [])]
     planned = [flag for flag in given if not (verify and flag in _VERIFIED_FLAGS)]
     if planned and engine.model is None:
@@ -44,6 +46,8 @@ def doctor(
 
         output.write("\n")
         _show(plan_facts(replace(options, replicas=replicas or 1), machine))
+    elif not verify:
+        _show([("Model families", _families())])
     if verify:
         from truedraft_cli.doctor_report import verify_facts
 
@@ -55,7 +59,15 @@ def doctor(
 
 def _show(facts: Iterable[tuple[str, str]]) -> None:
     for name, value in facts:
-        output.write(f"{name:<22}  {value}\n")
+        output.write(f"{name:<{_NAME_COLUMNS}}  {value}".rstrip() + "\n")
+
+
+def _families() -> str:
+    # Imported here, as the extension is below.
+    from truedraft_workers.models.registry import FAMILIES
+
+    lines = textwrap.wrap(", ".join(sorted(FAMILIES)), _VALUE_COLUMNS)
+    return f"\n{'':<{_NAME_COLUMNS}}  ".join(lines)
 
 
 def _machine_facts(machine: Machine) -> dict[str, str]:
