@@ -9,6 +9,7 @@ from tests.support.tiny import save_tiny, save_tiny_dflash
 from truedraft_cli.commands import doctor as command
 from truedraft_cli.commands.doctor import describe_huge_pages
 from truedraft_cluster.placement.machine import format_ranges
+from truedraft_workers.models.registry import FAMILIES
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.cpu import probes
 from truedraft_workers.ops.cpu.ops import CpuOps
@@ -44,6 +45,8 @@ def test_doctor_describes_this_machine(truedraft, monkeypatch):
     assert {"Cores", "NUMA nodes", "Memory", "Transparent huge pages"} <= facts.keys()
     assert {"Physical cores", "Cgroup CPU quota", "Cgroup memory limit"} <= facts.keys()
     assert "Plan" not in facts
+    listed = re.findall(r"\w+", result.stdout.partition("Model families")[2])
+    assert listed == sorted(FAMILIES)
 
 
 def test_doctor_shows_the_plan_and_its_memory(doctor):

@@ -10,7 +10,12 @@ from dataclasses import replace
 from functools import partial
 
 from truedraft_cluster.config import EngineOptions
-from truedraft_cluster.placement.checkpoints import Checkpoints, open_checkpoints, open_drafter
+from truedraft_cluster.placement.checkpoints import (
+    Checkpoints,
+    open_checkpoints,
+    open_drafter,
+    with_image_limit,
+)
 from truedraft_cluster.placement.machine import Host, Machine
 from truedraft_cluster.placement.planner import plan_replicas
 from truedraft_workers.config.checkpoint import Checkpoint
@@ -33,7 +38,10 @@ AMPLE_BYTES = 2**60
 def outline_target(options: EngineOptions, progress: Progress = no_progress) -> Checkpoint:
     lora = open_adapter(options.lora, options.lora_revision, progress)
     context = options.context_length or ANY_CONTEXT
-    return outline_checkpoint(options.model, options.revision, lora=lora, needed_context=context)
+    target = outline_checkpoint(
+        options.model, options.revision, lora=lora, needed_context=context, mmproj=options.mmproj
+    )
+    return with_image_limit(target, options)
 
 
 def outline_drafter(options: EngineOptions, target: Checkpoint) -> Checkpoint | None:
