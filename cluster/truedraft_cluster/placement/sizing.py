@@ -13,6 +13,7 @@ from truedraft_workers.config.model import Quantization
 from truedraft_workers.utils.startup import SetupError
 
 _CONTEXTS = (4096, 32768, 131072)
+_LEAST_SAVING = 0.02
 _QUANTIZATIONS: tuple[Quantization | None, ...] = (None, "int8", "int4")
 
 
@@ -44,7 +45,7 @@ def for_one_request(options: EngineOptions, context: int) -> EngineOptions:
 def needs_by_quantization(
     options: EngineOptions, hosts: Sequence[Host], contexts: Sequence[int]
 ) -> Iterator[tuple[Quantization | None, list[Need]]]:
-    """Leaves out each `--quantize` that saves nothing, or that the other options rule out."""
+    """Leaves out each `--quantize` that saves next to nothing, or that the other options rule out."""
     last_bytes = AMPLE_BYTES
     for quantization in _QUANTIZATIONS:
         try:
@@ -53,7 +54,7 @@ def needs_by_quantization(
                 arrangement = arrange(tried, hosts)
         except SetupError:
             continue
-        if arrangement.memory.weight_bytes < last_bytes:
+        if arrangement.memory.weight_bytes < (1 - _LEAST_SAVING) * last_bytes:
             last_bytes = arrangement.memory.weight_bytes
             yield quantization, [need_of(arrangement, context) for context in contexts]
 
