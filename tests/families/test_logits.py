@@ -82,6 +82,17 @@ PLAIN_OPTIONS = [
     ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     ("mistral3", {"model_type": "mistral", "sliding_window": 30, "rope_parameters": YARN}),
     ("phi3", {"rope_scaling": longrope(9, 3) | {"rope_type": "su"}, "sliding_window": 262144}),
+    ("gemma2", {"query_pre_attn_scalar": 40, "attn_logit_softcapping": None}),
+    ("gemma3", {"query_pre_attn_scalar": 40, "sliding_window_pattern": 2, "rope_scaling": YARN}),
+    ("gemma3", {"rope_local_base_freq": 300.0, "rope_theta": 5e4, "hidden_activation": "silu"}),
+    ("gemma4", {"num_kv_shared_layers": 1, "attention_bias": True, "hidden_activation": "silu"}),
+    ("gemma4_unified", {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    ("qwen3_moe", {"hidden_act": "gelu_new"}),
+    ("muse_glimmer", {"hidden_activation": "gelu_pytorch_tanh"}),
+    *(
+        (family, {"hidden_act": "gelu_pytorch_tanh"})
+        for family in ("phi3", "glm4_moe", "granitemoe", "dots3_note", "deepseek_v4")
+    ),
     ("glm4", {"attention_bias": False, "rope_scaling": YARN}),
     ("glm4_moe", {"use_qk_norm": False, "n_shared_experts": 2, "first_k_dense_replace": 2}),
 ]
@@ -130,6 +141,11 @@ def test_rope_scalings_are_followed(scaling, tmp_path):
     """transformers sees the whole sequence, so it has longrope's long factors at every position."""
     folder = save_tiny(tmp_path, "qwen3", rope_parameters=SCALINGS[scaling])
     assert error(folder, load_reference(folder), Job(LONG.prompt[:140], 4)) < 2e-5
+
+
+def test_llama_follows_gelu(tmp_path):
+    folder = save_tiny(tmp_path, hidden_act="gelu_pytorch_tanh")
+    assert error(folder, load_reference(folder), Job(LONG.prompt[:20], 2)) < 2e-5
 
 
 def test_yarn_s_attn_factor_multiplies_the_usual_factor(tmp_path):

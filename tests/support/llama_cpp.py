@@ -62,7 +62,7 @@ def _serve():
     # It knows tokenizers by a hash of their output, and expects some to have certain tokens.
     AutoTokenizer.from_pretrained = PreTrainedTokenizerFast.from_pretrained
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-    for name in ("Dots3Note", "Phi3", "Glm4", "Glm4Moe", "Gemma2", "Gemma4"):
+    for name in ("Dots3Note", "Phi3", "Glm4", "Glm4Moe", "Gemma2", "Gemma4", "Gemma4Assistant"):
         get_model_class(f"{name}ForCausalLM").set_vocab = TextModel.set_vocab
     for line in sys.stdin:
         if os.fork() == 0:

@@ -72,6 +72,8 @@ class Window:
 
 
 NO_WINDOW = Window()
+IN_THE_TARGET = -1
+"""The `kv_layer` of a drafter's layer that reads the cache of its target."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class AttentionConfig:
     """`k_proj` gives the values too, which then get `v_norm` and no rope."""
     kv_layer: int | None = None
     """The layer whose cached keys and values it reads, if it has none of its own."""
+    owner_heads: int | None = None
+    """That layer's query heads, by which ranks divide its cache, if it is in another model."""
 
     @property
     def group(self) -> int:

@@ -8,8 +8,12 @@ A tap is a hidden state of the target that a drafter reads. Taps are numbered as
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from truedraft_workers.config.sharding import Shapes, linear
+
 LAST_STREAMS = -1
 """The tap for all residual streams after the last layer. Other taps give their mean, unnormed."""
+LAST_OF_PAGES = -2
+"""The last tap, but only for a pass's outputs and for the last row that it has in each page."""
 
 NetworkKind = Literal["model", "dflash", "dflash2", "dspark", "eagle3", "mtp"]
 KIND_NAMES: dict[NetworkKind, str] = {
@@ -165,4 +169,24 @@ class MtpConfig:
         return (LAST_STREAMS if self.whole_streams else target_layers,)
 
 
-DrafterConfig = DFlashConfig | Eagle3Config | MtpConfig
+@dataclass(frozen=True)
+class AssistantConfig:
+    """Gemma 4's MTP drafter: a narrow model between two projections, on the target's KV cache.
+
+    It reads the target's embedding beside the state. Its own embedding is only its LM head.
+    """
+
+    kind: ClassVar[NetworkKind] = "mtp"
+
+    target_hidden_size: int
+    vocabulary: OwnVocabulary = OwnVocabulary()
+
+    def taps_in(self, target_layers: int) -> tuple[int, ...]:
+        return (LAST_OF_PAGES,)
+
+    def shapes(self, hidden: int) -> Shapes:
+        before = linear("pre_projection", hidden, 2 * self.target_hidden_size)
+        return before | linear("post_projection", self.target_hidden_size, hidden)
+
+
+DrafterConfig = DFlashConfig | Eagle3Config | MtpConfig | AssistantConfig

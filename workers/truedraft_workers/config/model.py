@@ -231,6 +231,19 @@ class Stack:
             per_layer_inputs=replace(inputs, activation=activation) if inputs else None,
         )
 
+    def last_cache_for(self, reader: AttentionConfig) -> int | None:
+        """The last layer with keys and values of its own that another model's layer can read."""
+
+        def kind(attention: AttentionConfig) -> tuple[int, int, bool]:
+            return attention.kv_heads, attention.head_dim, attention.window.behind is None
+
+        for index, layer in reversed(list(enumerate(self.layers))):
+            mixer = layer.mixer
+            is_own = layer.kv_layer is None
+            if isinstance(mixer, AttentionConfig) and is_own and kind(mixer) == kind(reader):
+                return index
+        return None
+
     def unused_modules(self, prefix: str) -> tuple[str, ...]:
         """A checkpoint may still have keys and values for a layer that reads another's."""
         return tuple(
@@ -250,7 +263,9 @@ class Stack:
         for dense in {layer.dense for layer in self.layers if layer.dense}:
             floats += dense.row_floats + 2 * hidden
         if inputs := self.per_layer_inputs:
-            floats += ((ranks + 2) * len(self.layers) + 2) * inputs.size
+            floats += ((ranks + 2) * len(self.layers) + 3) * inputs.size
+        if self.layers[-1].kv_layer is not None:
+            floats += hidden
         return floats + (4 * self.streams.count * hidden if self.streams else 0)
 
     def shapes(self, prefix: str, hidden: int, vocab_size: int) -> Shapes:

@@ -4,6 +4,7 @@ import decimal
 import math
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 import torch
 
@@ -42,8 +43,8 @@ class Attention:
             raise SetupError(f"head_dim {size} is above the largest supported, {MAX_HEAD_DIM}")
         self.config, self._rotary = config, _with_divisors(reader, config.rotary)
         self._score_scale, self._angle_scale = _scales(config)
-        head_shards = split(config.heads, reader.ranks)
-        self._heads = heads = head_shards[reader.index]
+        heads, head_shards = _divide_heads(config, reader.index, reader.ranks)
+        self._heads = heads
         self._shards = [columns_of(each, size) for each in head_shards]
         q = columns_of(heads, 2 * size if config.gate == "in_q_proj" else size)
         kv = columns_of(heads_read_by(heads, config.group), size)
@@ -67,7 +68,7 @@ class Attention:
         config, cache = self.config, state.kv["kv"]
         qkv = ops.scratch("qkv", x.count, self.qkv_proj.padded_outputs)
         mixed = ops.scratch("mixed", x.count, self._shards[-1].stop)
-        own = mixed.columns(self._shards[ops.comm.index])
+        own = mixed.columns(columns_of(self._heads, config.head_dim))
         ops.matmul(x, self.qkv_proj, qkv)
         q, gates = self._queries_and_gates(ops, x, qkv.columns(self._q))
         self._cache(ops, q, qkv, batch, state)
@@ -107,6 +108,19 @@ class Attention:
         halves = [range(start, start + size) for start in range(0, q.width, size)]
         queries = take_columns(ops, q, halves[::2], "queries")
         return queries, take_columns(ops, q, halves[1::2], "gates")
+
+
+def _divide_heads(config: AttentionConfig, rank: int, ranks: int) -> tuple[range, list[range]]:
+    """The query heads that this rank computes, and those that each rank gives to the gather.
+
+    On a cache that was divided by another number of heads, a rank computes all that can read it.
+    """
+    shards = split(theirs := config.owner_heads or config.heads, ranks)
+    if theirs == config.heads:
+        return shards[rank], shards
+    held = heads_read_by(shards[rank], theirs // config.kv_heads)
+    edges = [-(-edge * config.heads // theirs) for edge in (0, *(each.stop for each in shards))]
+    return columns_of(held, config.group), [range(*pair) for pair in pairwise(edges)]
 
 
 def _projections(

@@ -14,7 +14,7 @@ from truedraft_workers.config.attention import (
     CompressedAttentionConfig,
     LatentAttentionConfig,
 )
-from truedraft_workers.config.drafter import LAST_STREAMS
+from truedraft_workers.config.drafter import LAST_OF_PAGES, LAST_STREAMS
 from truedraft_workers.config.model import Layer, MixerConfig, MoeConfig
 from truedraft_workers.config.sharding import side_by_side
 from truedraft_workers.layers.attention import Attention
@@ -23,6 +23,7 @@ from truedraft_workers.layers.kv_cache import KvCache, LayerState
 from truedraft_workers.layers.latent_attention import CompressedAttention, LatentAttention
 from truedraft_workers.layers.linear import Vocabulary
 from truedraft_workers.layers.mlp import DenseBesideExperts, GatedMlp, Moe
+from truedraft_workers.layers.narrowed_batch import NarrowedBatch
 from truedraft_workers.layers.norm import (
     HyperConnection,
     PreNorm,
@@ -142,10 +143,20 @@ class Decoder:
         x = in_every_stream(ops, embeddings, streams)
         tap(0)
         inputs = self.per_layer.forward(ops, x, batch) if self.per_layer else None
+        narrowed, first_narrow = None, self._layers_for_all_rows(taps)
         for index, layer in enumerate(self.layers):
-            layer.forward(ops, x, batch, cache.layers[index], inputs[index] if inputs else None)
+            if index == first_narrow and hasattr(batch, "followers"):
+                batch = narrowed = NarrowedBatch(batch, page_ends=LAST_OF_PAGES in taps)
+                x = narrowed.narrow(ops, x, "narrowed")
+            own_input = inputs[index] if inputs else None
+            if narrowed and own_input:
+                own_input = narrowed.narrow(ops, own_input, "narrowed input")
+            layer.forward(ops, x, batch, cache.layers[index], own_input)
             tap(index + 1)
         tap(LAST_STREAMS)
+        if LAST_OF_PAGES in taps:
+            normed, out = self.norm.forward(ops, x), tapped.columns(places[-1])
+            ops.select_rows(normed, narrowed.places if narrowed else None, out)
         logits = self.lm_head.logits(ops, self.norm.forward(ops, batch.select_outputs(ops, x)))
         if self.stack.logit_cap or self.stack.logit_multiplier != 1:
             own = logits.columns(self.lm_head.own)
@@ -161,6 +172,13 @@ class Decoder:
     def count_active_experts(self) -> list[int]:
         """How many experts the last pass used, in each layer that has any."""
         return [each.mlp.count_active() for each in self.layers if isinstance(each.mlp, Moe)]
+
+    def _layers_for_all_rows(self, taps: Sequence[int]) -> int:
+        """The layers up to the last that caches anything, or whose every row a drafter reads."""
+        if LAST_STREAMS in taps:
+            return len(self.layers)
+        layers = enumerate(self.stack.layers, 1)
+        return max((*taps, *(count for count, layer in layers if layer.kv_layer is None)))
 
     def _tap(self, ops: Ops, x: Rows, index: int, out: Rows) -> None:
         if x.width > out.width:

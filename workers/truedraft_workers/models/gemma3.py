@@ -22,12 +22,12 @@ from truedraft_workers.models.base import (
 from truedraft_workers.models.gguf import (
     DENSE_KEYS,
     WINDOW,
-    WINDOW_PATTERN,
     Gguf,
     Metadata,
     Settings,
     attention_types,
     rope_settings,
+    sliding_layers,
 )
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.rope import layer_rotary
@@ -132,11 +132,7 @@ def _cap(config: Fields, key: str) -> float | None:
 
 def _gguf_layers(file: Metadata, period: int, layers_of_27b: int) -> Settings:
     """The file lacks the queries' scale. Like llama.cpp, this knows the 27B model by its depth."""
-    if type(file.values.get(WINDOW_PATTERN)) is list:
-        sliding = file.flags(WINDOW_PATTERN)
-    else:
-        period = file.integer(WINDOW_PATTERN, period)
-        sliding = [(index + 1) % period > 0 for index in range(file.layers)]
+    sliding = sliding_layers(file, period)
     share = file.integer("embedding_length") // file.integer("attention.head_count")
     scalar = share if file.layers == layers_of_27b else file.integer("attention.key_length", share)
     return {"layer_types": attention_types(sliding), "query_pre_attn_scalar": scalar}

@@ -10,8 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 from truedraft_workers._native import MAX_EXPERTS
-from truedraft_workers.config.attention import NO_WINDOW, ROPE_DIVISORS, AttentionConfig
+from truedraft_workers.config.attention import (
+    IN_THE_TARGET,
+    NO_WINDOW,
+    ROPE_DIVISORS,
+    AttentionConfig,
+)
 from truedraft_workers.config.checkpoint import DecoderConfig
+from truedraft_workers.config.drafter import AssistantConfig
 from truedraft_workers.config.model import (
     Layer,
     MlpConfig,
@@ -44,6 +50,9 @@ from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.rope import STORED_DIVISORS, layer_rotary
 from truedraft_workers.utils.startup import SetupError
 
+ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
+"""The `model_type` of each MTP drafter, which is published apart from its model."""
+
 _DEFAULTS = DEFAULTS | {
     "vocab_size": 262144,
     "num_hidden_layers": 30,
@@ -59,6 +68,7 @@ _UNIFIED_DEFAULTS = {
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
 }
+_PROJECTIONS = ("pre_projection", "post_projection")
 _SHARED, _KV_HEADS = "num_kv_shared_layers", "num_key_value_heads"
 
 
@@ -83,6 +93,40 @@ def _parse(config: Fields) -> DecoderConfig:
 def _parse_unified(config: Fields) -> DecoderConfig:
     require_values(config, hidden_size_per_layer_input=0, enable_moe_block=False)
     return _parse(config.over(_UNIFIED_DEFAULTS))
+
+
+def parse_assistant(config: Fields) -> tuple[DecoderConfig, AssistantConfig]:
+    """The clusters of `use_ordered_embeddings` only save work, so the whole LM head is run."""
+    config = config.over(_DEFAULTS | _UNIFIED_DEFAULTS)
+    require_values(
+        config, hidden_size_per_layer_input=0, enable_moe_block=False, use_double_wide_mlp=False
+    )
+    attentions, mlp = _attentions(config), MlpConfig(config.integer("intermediate_size"))
+    if config.integer(_SHARED, 0, minimum=0) not in (0, len(attentions)):
+        raise SetupError(f"every layer of an assistant must read the target's cache ({_SHARED})")
+    layers = tuple(Layer(replace(each, kv_layer=IN_THE_TARGET), mlp) for each in attentions)
+    model = gemma_config(config, Stack(layers, layer_scalars=True))
+    assistant = AssistantConfig(config.integer("backbone_hidden_size"))
+    return replace(model, tie_word_embeddings=True), assistant
+
+
+def assistant_mismatch(
+    target: DecoderConfig, draft: DecoderConfig, assistant: AssistantConfig
+) -> str | None:
+    if not target.model_type.startswith("gemma4"):
+        return f"it reads the KV cache of Gemma 4, and the target is a {target.model_type} model"
+    for what, wanted, found in (
+        ("hidden size", assistant.target_hidden_size, target.hidden_size),
+        ("vocabulary size", draft.vocab_size, target.vocab_size),
+    ):
+        if wanted != found:
+            return f"it needs a target with {what} {wanted}, not {found}"
+    for mixer in (layer.mixer for layer in draft.stack.layers):
+        assert isinstance(mixer, AttentionConfig)
+        if target.stack.last_cache_for(mixer) is None:
+            kind = "full" if mixer.window.behind is None else "sliding"
+            return f"it needs a {kind} layer with {mixer.kv_heads} KV heads of {mixer.head_dim}"
+    return None
 
 
 def _attentions(config: Fields) -> list[AttentionConfig]:
@@ -217,6 +261,12 @@ _GGUF = Gguf(
         "post_feedforward_layernorm_1": "post_ffw_norm_1",
         "post_feedforward_layernorm_2": "post_ffw_norm_2",
     },
+)
+ASSISTANT_GGUF = replace(
+    _GGUF,
+    architecture="gemma4-assistant",
+    keys={**_GGUF.keys, "backbone_hidden_size": "embedding_length_out"},
+    names={**_GGUF.names, **{each: f"nextn.{each}" for each in _PROJECTIONS}},
 )
 _RENAMES = (
     (r"(?<=\d)\.(moe\.)?experts\.", ".mlp.experts."),

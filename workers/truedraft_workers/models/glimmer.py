@@ -13,7 +13,6 @@ from truedraft_workers.models.base import (
     layer_kinds,
     model_config,
     parse_attention,
-    require_silu,
 )
 from truedraft_workers.models.gguf import (
     DENSE_KEYS,
@@ -45,7 +44,6 @@ _DEFAULTS = {
 
 def _parse(config: Fields) -> DecoderConfig:
     config = config.over(_DEFAULTS)
-    require_silu(config, "hidden_activation")
     attention = replace(
         parse_attention(config),
         qk_norm="bare",
@@ -84,7 +82,7 @@ def _parse(config: Fields) -> DecoderConfig:
         logit_multiplier=config.number("output_multiplier", 0.19611613513818404),
         logit_cap=config.number("final_logit_softcapping", 20.0),
     )
-    return model_config(config, stack)
+    return model_config(config, stack, "hidden_activation")
 
 
 def _gguf_settings(file: Metadata) -> Settings:
