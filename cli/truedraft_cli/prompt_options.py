@@ -16,9 +16,9 @@ from typing import Any
 from truedraft_cli.output import CommandError
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
 
-# The keys that a record may have. All but the first nine are the SDK's keywords.
+# The keys that a record may have. All but the first ten are the SDK's keywords.
 _KEYS = (
-    *("prompt", "messages", "answer", "system", "model", "raw"),
+    *("prompt", "messages", "answer", "system", "model", "raw", "images"),
     *("do_sample", "enable_thinking", "response_format"),
     *SAMPLING_OPTIONS,
     *("max_tokens", "min_tokens", "seed", "logit_bias", "stop", "stop_token_ids", "ignore_eos"),
@@ -28,6 +28,7 @@ _KEYS = (
 # Other spellings, besides those in `SAMPLING_OPTIONS`. Case, `_` and `-` never matter.
 _ALIASES = {
     "system": "system_prompt system_message system_instruction",
+    "images": "image image_url image_urls image_path image_paths",
     "max_tokens": "max_new_tokens max_completion_tokens max_output_tokens max_gen_toks "
     "max_gen_len max_tokens_to_sample n_predict num_predict",
     "min_tokens": "min_new_tokens",
@@ -53,7 +54,7 @@ _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("logits_processors", "lora_path", "lora_request", "adapter_id")),
     **dict.fromkeys(("chat_template", "reasoning_effort", "functions", "function_call")),
     **dict.fromkeys(("suffix", "history", "chat_history", "prompt_token_ids", "input_ids")),
-    **dict.fromkeys(("image", "images", "image_url", "image_data", "audio", "video")),
+    **dict.fromkeys(("image_data", "audio", "video")),
 }
 # Objects whose keys count as the record's own. The first kind holds nothing but options.
 _OPTION_GROUPS = (
@@ -161,6 +162,11 @@ def _value(name: str, value: object) -> object:
         raise CommandError(f'"{name}" must be true or false')
     if name in ("system", "model") and not isinstance(value, str):
         raise CommandError(f'"{name}" must be a string')
+    if name == "images":
+        names = value if isinstance(value, list) else [value] if value else []
+        if not all(isinstance(each, str) for each in names):
+            raise CommandError('"images" must be a path or a URL, or a list of them')
+        return names
     if name == "json_object" and value == "json":
         return True
     if name == "json_schema" and isinstance(value, str) and value:

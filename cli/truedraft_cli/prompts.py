@@ -8,16 +8,20 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from truedraft_cli import output
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompt_options import Record, read_record
 
 Messages = list[dict[str, Any]]
+Picture = str | bytes | Path
+"""A URL, a file's bytes, or a file that is read when its prompt is sent."""
+
+_Content = TypeVar("_Content", bound=str | Messages)
 
 STDIN = Path("-")
 
@@ -40,6 +44,7 @@ _SPACE = re.compile(r"\s*")
 _SPACE_AND_COMMAS = re.compile(r"[\s,]*")
 _QUOTED = re.compile(r'\s*"(?:[^"\\]|\\.|"")*+",?')
 _RECORD = re.compile(r'[\s\[]*\{\s*+[^\n]*?"(prompt|messages)"\s*:', re.IGNORECASE)
+_URL = re.compile(r"https?://|data:", re.IGNORECASE)
 _MOST_NAMES_SHOWN = 10
 _EXCERPT_CHARACTERS = 20
 
@@ -99,6 +104,29 @@ def typed_text(argument: str) -> str:
     return text.removesuffix("\n")
 
 
+def read_pictures(names: Iterable[str] | None) -> list[Picture]:
+    """Reads the files of `--image` at once, since one may be a pipe. The server fetches a URL."""
+    try:
+        return [name if _URL.match(name) else Path(name).read_bytes() for name in names or ()]
+    except OSError as error:
+        raise CommandError(f"cannot read --image {error.filename}: {error.strerror}") from error
+
+
+def with_pictures(content: _Content, pictures: Sequence[Picture]) -> _Content | Messages:
+    """Puts them at the start of the user's last message."""
+    if not pictures:
+        return content
+    turns = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+    last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    if last is None:
+        raise CommandError("pictures need a message from the user")
+    said = turns[last].get("content", "")
+    parts = [{"type": "image_url", "image_url": {"url": picture}} for picture in pictures]
+    parts += said if isinstance(said, list) else [{"type": "text", "text": said}]
+    turns[last] = turns[last] | {"content": parts}
+    return turns
+
+
 def only_file(paths: list[Path]) -> Path:
     """Refuses a repeated --prompts, of which Typer would silently keep the last."""
     if len(paths) > 1:
@@ -113,7 +141,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     # Spaces at the end of a line are invisible in an editor, and would change the tokens.
     lines = {n: line.rstrip() for n, line in enumerate(text.split("\n"), start=1) if line.strip()}
     is_json = path.suffix.lower() in _JSON_SUFFIXES or _looks_like_json(list(lines.values()))
-    prompts = _read_json(name, text) if is_json else _read_lines(name, lines)
+    prompts = _read_json(name, text, path.parent) if is_json else _read_lines(name, lines)
     if not prompts:
         raise CommandError(f"{name} holds no prompts")
     return prompts
@@ -154,13 +182,13 @@ def _read_lines(name: str, lines: dict[int, str]) -> list[Prompt]:
     return [Prompt(line, f"{name} line {number}", line=number) for number, line in lines.items()]
 
 
-def _read_json(name: str, text: str) -> list[Prompt]:
+def _read_json(name: str, text: str, folder: Path) -> list[Prompt]:
     prompts = []
     data_keys: dict[str, None] = {}
     for line, origin, value in _json_values(name, text):
         try:
             record = _record(value)
-            prompts.append(_prompt(record, origin, line))
+            prompts.append(_prompt(record, origin, line, folder))
         except CommandError as error:
             raise CommandError(f"{origin}: {error}") from error
         except RecursionError as error:
@@ -236,12 +264,13 @@ def _record(value: object) -> Record:
     return record
 
 
-def _prompt(record: Record, origin: str, line: int) -> Prompt:
+def _prompt(record: Record, origin: str, line: int, folder: Path) -> Prompt:
     options = dict(record.values)
     prompt, messages, system, answer, model = (
         options.pop(key, None) for key in ("prompt", "messages", "system", "answer", "model")
     )
-    content = _content(prompt, messages)
+    pictures = [name if _URL.match(name) else folder / name for name in options.pop("images", ())]
+    content = with_pictures(_content(prompt, messages), pictures)
     if system is not None and content:
         turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
         opening = {"role": "system", "content": system}

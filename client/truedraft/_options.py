@@ -12,7 +12,11 @@ class ChatOptions(TypedDict, total=False):
     """A conversation, in OpenAI's dict shapes."""
 
     messages: Iterable[Mapping[str, Any]] | None
-    """Rendered by the model's chat template. The other keywords here need it."""
+    """Rendered by the model's chat template. The other keywords here need it.
+
+    A list as `content` may have strings, OpenAI's parts, and pictures as bytes, `pathlib` paths or
+    Pillow's images.
+    """
     tools: Iterable[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None

@@ -14,6 +14,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from truedraft._errors import InvalidRequestError
 from truedraft._options import ChatOptions, Options
+from truedraft._pictures import picture_bytes
 from truedraft.v1 import generation_pb2 as pb
 
 _Value = TypeVar("_Value")
@@ -178,9 +179,12 @@ def _message(name: str, value: object) -> pb.ChatMessage:
     content = turn.get("content")
     if content is None and turn["role"] == "assistant":
         content = ""
+    parts = _parts(f"{name}['content']", content)
+    has_image = any(part.HasField("image") for part in parts)
     return pb.ChatMessage(
         role=text(f"{name}['role']", turn["role"]),
-        content=_content(f"{name}['content']", content),
+        content="" if has_image else "".join(part.text for part in parts),
+        parts=parts if has_image else None,
         name=_optional_text(name, turn, "name"),
         reasoning=_reasoning(name, turn),
         tool_calls=calls,
@@ -188,15 +192,35 @@ def _message(name: str, value: object) -> pb.ChatMessage:
     )
 
 
-def _content(name: str, value: object) -> str:
+def _parts(name: str, value: object) -> list[pb.ContentPart]:
     if isinstance(value, list | tuple):
-        return "".join(each(_text_part, name, value))
-    return text(name, value)
+        return each(_part, name, value)
+    return [pb.ContentPart(text=text(name, value))]
 
 
-def _text_part(name: str, value: object) -> str:
-    _check_type(name, value, "text", ": the server takes no images, video, audio or files")
-    return text(f"{name}['text']", _chat_record(name, value, ["type", "text"])["text"])
+def _part(name: str, value: object) -> pb.ContentPart:
+    if isinstance(value, str):
+        return pb.ContentPart(text=text(name, value))
+    if not isinstance(value, Mapping):
+        return pb.ContentPart(image=_image(name, value))
+    if (kind := value.get("type")) in ("image", "image_url"):
+        part = _chat_record(name, value, ["type", kind], ["detail"])
+        name, source, detail = f"{name}[{kind!r}]", part[kind], part.get("detail")
+        if isinstance(source, Mapping):
+            inner = _chat_record(name, source, ["url"], ["detail"])
+            source, detail = inner["url"], inner.get("detail") or detail
+        return pb.ContentPart(image=_image(name, source, detail))
+    _check_type(name, value, "text", ", 'image_url' or 'image'")
+    said = _chat_record(name, value, ["type", "text"])["text"]
+    return pb.ContentPart(text=text(f"{name}['text']", said))
+
+
+def _image(name: str, source: object, detail: object = None) -> pb.Image:
+    """A string is never a path, so that messages from elsewhere cannot name local files."""
+    level = optional(text, f"the detail of {name}", detail)
+    if isinstance(source, str):
+        return pb.Image(url=text(name, source), detail=level)
+    return pb.Image(data=picture_bytes(name, source), detail=level)
 
 
 def _reasoning(name: str, turn: Mapping[str, Any]) -> str | None:
@@ -260,12 +284,12 @@ def _chat_record(
     return record(name, value, required, allowed)
 
 
-def _check_type(name: str, value: object, expected: str, cause: str = "") -> None:
+def _check_type(name: str, value: object, expected: str, others: str = "") -> None:
     if not isinstance(value, Mapping):
         raise wrong_type(name, "a dict", value)
     if value.get("type", expected) != expected:
         raise InvalidRequestError(
-            f"{name}['type'] must be {expected!r}, not {value['type']!r}{cause}"
+            f"{name}['type'] must be {expected!r}{others}, not {value['type']!r}"
         )
 
 

@@ -193,3 +193,6 @@ class ServerInfo:
     """Copies of the model, each with `tp` ranks."""
     hosts: int = 1
     """The number of hosts on which the replicas' ranks were placed at the start."""
+    takes_images: bool = False
+    max_image_tokens: int = 0
+    """A picture is scaled down to at most this many tokens."""

@@ -16,8 +16,8 @@ from truedraft_cluster.protocol.engine import Rebuild, Replica
 from truedraft_cluster.runtime import environment
 from truedraft_cluster.runtime.waiting import deferred_signals
 from truedraft_workers.config.checkpoint import Checkpoint
-from truedraft_workers.loader.checkpoint import check_pair
 from truedraft_workers.loader.fingerprint import check_tokenizer
+from truedraft_workers.loader.pairs import check_pair
 from truedraft_workers.loader.sources import is_from_gguf
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress

@@ -105,7 +105,7 @@ def test_data_and_options_that_ask_for_nothing_change_nothing(generate, client):
     [
         ({"n": 2}, '"n"'),
         ({"num_beams": 4}, '"num_beams"'),
-        ({"images": ["cat.png"]}, '"images"'),
+        ({"video": "cat.mp4"}, '"video"'),
         ({"temprature": 1}, '"temprature"'),
         ({"sampling_params": {"novel": 1}}, '"sampling_params.novel"'),
         ({"max_tokens": "2"}, "max_tokens must be an integer"),

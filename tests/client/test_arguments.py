@@ -26,7 +26,7 @@ def client():
         ({"messages": [{"role": "user"}]}, r"\['content'\] must be a string"),
         ({"messages": [{"content": "a"}]}, "lacks the key 'role'"),
         ({"messages": [{"role": "user", "content": "a", "nam": "b"}]}, "unknown key 'nam'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "takes no images"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, "or 'image', not"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "key 'function'"),
         ({"messages": [], "tools": [{"name": "add"}]}, r"tools\[0\] lacks the key 'function'"),
         ({"messages": [], "tool_choice": "add"}, "tool_choice must be 'auto', .* not 'add'"),

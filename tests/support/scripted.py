@@ -193,16 +193,21 @@ class ScriptedReplica:
 
 @contextmanager
 def _tiny_target(generation):
+    """`generation` may also have `target`, with attributes that replace the target's."""
+    replaced = generation.pop("target", {})
     generation["sampling"] = {
         key: generation.pop(key) for key in SAMPLING_OPTIONS if key in generation
     }
     with tempfile.TemporaryDirectory() as folder:
-        yield SimpleNamespace(
+        target = SimpleNamespace(
             name="tiny/target",
+            vision=None,
+            why_no_vision="it has no vision tower",
             folder=save_byte_tokenizer(Path(folder)),
             config=SimpleNamespace(vocab_size=VOCAB_SIZE, model_type="llama"),
             generation=GenerationConfig(**{"eos_token_ids": frozenset({EOS_ID}), **generation}),
         )
+        yield SimpleNamespace(**vars(target) | replaced)
 
 
 @asynccontextmanager

@@ -20,10 +20,17 @@ from truedraft_cli.connection import (
 )
 from truedraft_cli.flags.engine import EngineFlags
 from truedraft_cli.flags.groups import with_flag_groups
-from truedraft_cli.flags.sampling import MaxTokens, SamplingFlags, Seed, Settings, Temperature
+from truedraft_cli.flags.sampling import (
+    Images,
+    MaxTokens,
+    SamplingFlags,
+    Seed,
+    Settings,
+    Temperature,
+)
 from truedraft_cli.interrupts import Interrupted
 from truedraft_cli.output import CommandError
-from truedraft_cli.prompts import Messages
+from truedraft_cli.prompts import Messages, Picture, read_pictures, with_pictures
 
 
 @with_flag_groups
@@ -33,16 +40,17 @@ def chat(
     engine: EngineFlags,
     server: ServerAddress = None,
     system: Annotated[str | None, typer.Option(help="A system message.", metavar="TEXT")] = None,
+    images: Images = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.0,
     seed: Seed = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
     settings = Settings(max_tokens, temperature, seed, options=sampling.keywords())
-    failed = False
+    pictures, failed = read_pictures(images), False
     with connect(engine, server, access) as client:
         check_chat_template(client, settings)
-        conversation = _Conversation(client, settings, system)
+        conversation = _Conversation(client, settings, system, pictures)
         for line in _read_lines():
             if not line.strip():
                 continue
@@ -64,11 +72,14 @@ def chat(
 
 
 class _Conversation:
-    def __init__(self, client: Client, settings: Settings, system: str | None) -> None:
+    def __init__(
+        self, client: Client, settings: Settings, system: str | None, pictures: list[Picture]
+    ) -> None:
         self._client = client
         self._settings = settings
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._exchanges: list[Messages] = []
+        self._pictures = pictures
 
     def say(self, text: str) -> None:
         """Streams the answer, forgetting the oldest exchanges if the context has no room.
@@ -85,6 +96,8 @@ class _Conversation:
     def _ask(self, text: str, forgotten: int) -> None:
         kept = self._exchanges[forgotten:]
         question = {"role": "user", "content": text}
+        if not kept:  # The pictures outlast the exchange that first had them.
+            [question] = with_pictures([question], self._pictures)
         messages = [*self._opening, *(message for pair in kept for message in pair), question]
         pieces: list[str] = []
 

@@ -6,7 +6,7 @@ import os
 import sys
 import termios
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TextIO
 
@@ -28,6 +28,7 @@ from truedraft_cli.flags.engine import EngineFlags
 from truedraft_cli.flags.groups import with_flag_groups
 from truedraft_cli.flags.sampling import (
     IgnoreEos,
+    Images,
     MaxTokens,
     PromptsFile,
     Raw,
@@ -41,9 +42,11 @@ from truedraft_cli.prompts import (
     STDIN,
     Prompt,
     only_file,
+    read_pictures,
     read_prompts,
     refuse_other_models,
     typed_text,
+    with_pictures,
 )
 
 _JSON_FIELDS = (
@@ -77,6 +80,7 @@ def generate(
         str | None, typer.Argument(help="What to answer. - is standard input.", metavar="PROMPT")
     ] = None,
     prompts: PromptsFile = None,
+    images: Images = None,
     server: ServerAddress = None,
     raw: Raw = False,
     max_tokens: MaxTokens = None,
@@ -101,7 +105,7 @@ def generate(
         options=sampling.keywords(),
     )
     path = only_file(prompts) if prompts else None
-    batch = _gather_prompts(prompt, path, settings)
+    batch = _gather_prompts(prompt, path, images, settings)
     inputs = {"prompts": path, "schema": sampling.json_schema}
     reads_stdin = any(_same_file(each, "/dev/stdin") for each in inputs.values())
     # Input that the parent process shares, as in a `while read` loop, may be meant for the parent.
@@ -131,13 +135,17 @@ def generate(
         raise typer.Exit(1)
 
 
-def _gather_prompts(prompt: str | None, path: Path | None, settings: Settings) -> list[Prompt]:
+def _gather_prompts(
+    prompt: str | None, path: Path | None, images: list[str] | None, settings: Settings
+) -> list[Prompt]:
     if prompt is not None and path is None:
         batch = [Prompt(typed_text(prompt))]
     elif prompt is None and path is not None:
         batch = read_prompts(path)
     else:
         raise CommandError("give either a PROMPT or --prompts FILE; - is standard input in both")
+    pictures = read_pictures(images)
+    batch = [replace(each, content=with_pictures(each.content, pictures)) for each in batch]
     settings.check_options(batch)
     faults = [settings.of(each).fault(each.content) for each in batch]
     if all(faults):

@@ -17,6 +17,7 @@ from truedraft_cli.flags.engine import EngineFlags, without_drafter
 from truedraft_cli.flags.groups import count, parse_list, with_flag_groups
 from truedraft_cli.flags.sampling import (
     IgnoreEos,
+    Images,
     MaxTokens,
     PromptsFile,
     Raw,
@@ -25,7 +26,14 @@ from truedraft_cli.flags.sampling import (
     Settings,
 )
 from truedraft_cli.output import CommandError
-from truedraft_cli.prompts import Prompt, only_file, read_prompts, refuse_other_models
+from truedraft_cli.prompts import (
+    Prompt,
+    only_file,
+    read_pictures,
+    read_prompts,
+    refuse_other_models,
+    with_pictures,
+)
 from truedraft_cluster.config import EngineOptions
 
 _BUILT_IN_PROMPTS = [
@@ -39,6 +47,10 @@ _BUILT_IN_PROMPTS = [
         ),
         start=1,
     )
+]
+_PICTURE_PROMPTS = [
+    Prompt("Describe what you see.", "built-in prompt 1"),
+    Prompt("Which colours are there, and is there any text?", "built-in prompt 2"),
 ]
 
 
@@ -75,6 +87,7 @@ def parity(
     concurrency: Annotated[str, typer.Option(help="Prompts in flight.", metavar="N,...")] = "1,4",
     temperature: Annotated[str, typer.Option(help="0 is greedy.", metavar="T,...")] = "0,0.8",
     prompts: PromptsFile = None,
+    images: Images = None,
     raw: Raw = False,
     max_tokens: MaxTokens = 32,
     seed: Seed = 0,
@@ -97,7 +110,10 @@ def parity(
         )
         for value in parse_list("--temperature", temperature, float)
     ]
-    batch = read_prompts(only_file(prompts)) if prompts else _BUILT_IN_PROMPTS
+    batch = _PICTURE_PROMPTS if images else _BUILT_IN_PROMPTS
+    batch = read_prompts(only_file(prompts)) if prompts else batch
+    pictures = read_pictures(images)
+    batch = [replace(each, content=with_pictures(each.content, pictures)) for each in batch]
     samplings[0].check(batch)
     refuse_other_models(batch, engine.model)
 

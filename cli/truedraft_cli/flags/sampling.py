@@ -23,6 +23,10 @@ PromptsFile = Annotated[
     list[Path] | None,
     typer.Option(help="JSON, or text with a prompt a line. - is standard input.", metavar="FILE"),
 ]
+Images = Annotated[
+    list[str] | None,
+    typer.Option("--image", help="A picture to show the model. Repeatable.", metavar="FILE|URL"),
+]
 MaxTokens = Annotated[
     int | None, typer.Option(help="Most tokens in an answer.", min=1, metavar="N")
 ]
@@ -168,9 +172,9 @@ class Settings:
         if not content:
             return "the prompt is empty"
         if self.raw and not isinstance(content, str):
-            return "--raw skips the chat template, which messages need"
+            return "--raw skips the chat template, which messages and pictures need"
         try:
-            json.dumps(content, ensure_ascii=False).encode()
+            json.dumps(content, ensure_ascii=False, default=lambda picture: None).encode()
         except UnicodeEncodeError:
             return "the prompt is not valid Unicode"
         return None

@@ -550,6 +550,7 @@ class ChatMessage(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """One of "system", "user", "assistant" and "tool"."""
     content: _builtins.str
@@ -564,6 +565,10 @@ class ChatMessage(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """The calls that an assistant made."""
 
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContentPart]:
+        """Text and pictures in their order, in place of `content`."""
+
     def __init__(
         self,
         *,
@@ -573,10 +578,11 @@ class ChatMessage(_message.Message):
         reasoning: _builtins.str | None = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: _builtins.str | None = ...,
+        parts: _abc.Iterable[Global___ContentPart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning", b"_reasoning", "_tool_call_id", b"_tool_call_id", "name", b"name", "reasoning", b"reasoning", "tool_call_id", b"tool_call_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning", b"_reasoning", "_tool_call_id", b"_tool_call_id", "content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning", b"_reasoning", "_tool_call_id", b"_tool_call_id", "content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
     _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
@@ -592,6 +598,68 @@ class ChatMessage(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tool_call_id) -> _WhichOneofReturnType__tool_call_id | None: ...
 
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
+
+@_typing.final
+class ContentPart(_message.Message):
+    """A piece of a message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """What was said."""
+    @_builtins.property
+    def image(self) -> Global___Image:
+        """What was shown."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        image: Global___Image | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["text", "image"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___ContentPart: _TypeAlias = ContentPart  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    """A picture, for a model that takes images."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The bytes of a JPEG, PNG, WebP, GIF, BMP or AVIF file."""
+    url: _builtins.str
+    """A data URL, or an http or https URL on a host that the server allows."""
+    detail: _builtins.str
+    """"low" spends few tokens on it. "auto", "high" and "original" are the same as unset."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "detail", b"detail", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class Tool(_message.Message):
@@ -1586,6 +1654,8 @@ class GetServerInfoResponse(_message.Message):
     REASONING_FORMAT_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_TOKENS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The server's release."""
     model: _builtins.str
@@ -1648,6 +1718,10 @@ class GetServerInfoResponse(_message.Message):
     """Copies of the model, each with `tp` ranks. Those being rebuilt count too."""
     hosts: _builtins.int
     """The hosts that the replicas' ranks were placed on at the start."""
+    takes_images: _builtins.bool
+    """Whether messages may have pictures."""
+    max_image_tokens: _builtins.int
+    """A picture is scaled down to at most this many tokens. Zero if the model takes none."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rank]:
         """The first replica's ranks, in order."""
@@ -1685,10 +1759,12 @@ class GetServerInfoResponse(_message.Message):
         reasoning_format: _builtins.str = ...,
         replicas: _builtins.int = ...,
         hosts: _builtins.int = ...,
+        takes_images: _builtins.bool = ...,
+        max_image_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "_exact", b"_exact", "_quantization", b"_quantization", "drafter", b"drafter", "exact", b"exact", "quantization", b"quantization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "_exact", b"_exact", "_quantization", b"_quantization", "adaptive_width", b"adaptive_width", "context_length", b"context_length", "drafter", b"drafter", "drafter_kind", b"drafter_kind", "dtype", b"dtype", "exact", b"exact", "has_chat_template", b"has_chat_template", "hosts", b"hosts", "kernel_set", b"kernel_set", "kv_cache_tokens", b"kv_cache_tokens", "matmul", b"matmul", "max_queued_requests", b"max_queued_requests", "max_running_requests", b"max_running_requests", "max_width", b"max_width", "model", b"model", "numerics_class", b"numerics_class", "numerics_version", b"numerics_version", "prefix_cache", b"prefix_cache", "quantization", b"quantization", "ranks", b"ranks", "reasoning_format", b"reasoning_format", "replicas", b"replicas", "served_model_name", b"served_model_name", "system_fingerprint", b"system_fingerprint", "tool_format", b"tool_format", "tp", b"tp", "transport", b"transport", "version", b"version", "vocab_size", b"vocab_size", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter", b"_drafter", "_exact", b"_exact", "_quantization", b"_quantization", "adaptive_width", b"adaptive_width", "context_length", b"context_length", "drafter", b"drafter", "drafter_kind", b"drafter_kind", "dtype", b"dtype", "exact", b"exact", "has_chat_template", b"has_chat_template", "hosts", b"hosts", "kernel_set", b"kernel_set", "kv_cache_tokens", b"kv_cache_tokens", "matmul", b"matmul", "max_image_tokens", b"max_image_tokens", "max_queued_requests", b"max_queued_requests", "max_running_requests", b"max_running_requests", "max_width", b"max_width", "model", b"model", "numerics_class", b"numerics_class", "numerics_version", b"numerics_version", "prefix_cache", b"prefix_cache", "quantization", b"quantization", "ranks", b"ranks", "reasoning_format", b"reasoning_format", "replicas", b"replicas", "served_model_name", b"served_model_name", "system_fingerprint", b"system_fingerprint", "takes_images", b"takes_images", "tool_format", b"tool_format", "tp", b"tp", "transport", b"transport", "version", b"version", "vocab_size", b"vocab_size", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drafter: _TypeAlias = _typing.Literal["drafter"]  # noqa: Y015
     _WhichOneofArgType__drafter: _TypeAlias = _typing.Literal["_drafter", b"_drafter"]  # noqa: Y015

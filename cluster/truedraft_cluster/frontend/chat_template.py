@@ -21,14 +21,23 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from truedraft_cluster.config import ToolFormat
 from truedraft_cluster.frontend.control_tokens import MARK, ControlTokens, Rendered
 from truedraft_cluster.frontend.deepseek_v4 import deepseek_v4_template
-from truedraft_cluster.frontend.folding import PROBE_TOOLS, Folding, Json, with_tools_described
+from truedraft_cluster.frontend.folding import (
+    PART_END,
+    PICTURE,
+    PROBE_TOOLS,
+    Folding,
+    Json,
+    with_tools_described,
+)
+from truedraft_cluster.frontend.images import ImageTokens
 from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, check_size
-from truedraft_cluster.protocol.request import Chat, Message, Tool, ToolCall
+from truedraft_cluster.protocol.request import Chat, Content, Message, Tool, ToolCall
 from truedraft_cluster.structured.syntax import THINK_END, THINK_START
 from truedraft_cluster.structured.tools import check_tool_count, check_tools
 from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.config.images import Layout
 from truedraft_workers.loader.tokenizer import load_tokenizer
 from truedraft_workers.utils.startup import SetupError
 
@@ -89,7 +98,11 @@ class ChatTemplate:
     """One of a checkpoint's templates, used with tools or without."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerFast, with_tools: bool, tool_format: ToolFormat
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        with_tools: bool,
+        tool_format: ToolFormat,
+        images: ImageTokens | None = None,
     ) -> None:
         if not tokenizer.chat_template:
             raise InvalidRequestError(
@@ -107,7 +120,9 @@ class ChatTemplate:
             raise _failure(error) from None
         self._tokenizer = tokenizer
         named = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
-        self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, source, named.values())
+        self._images = images
+        reserved = [*named.values(), *(images.control_tokens if images else ())]
+        self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, source, reserved)
         self._named_tokens: Json = {
             name: self.control_tokens.mark(text) for name, text in named.items()
         }
@@ -117,13 +132,16 @@ class ChatTemplate:
         """Fills transformers' cache of compiled templates, by rendering no conversation."""
         render_jinja_template([], chat_template=self.control_tokens.marked_source)
 
-    def render(self, chat: Chat) -> Rendered:
+    def render(self, chat: Chat, layouts: Sequence[Layout] = ()) -> Rendered:
+        """`layouts` has one for each of the chat's pictures."""
         messages = _template_messages(chat.messages)
         tools = _template_tools(chat.tools)
         variables = self._variables(chat.template_kwargs)
 
         def text(shown: list[Json] | None) -> str:
-            run = partial(self._run, tools=shown, variables=variables)
+            def run(folded: list[Json]) -> str:
+                return self._with_images(self._run(folded, shown, variables), layouts)
+
             return self._folding.render(messages, run, calls_as_text=self._describes_tools)
 
         if self._describes_tools:
@@ -154,6 +172,21 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise _failure(error) from None
         return cast(str, text)
+
+    def _with_images(self, marked: str, layouts: Sequence[Layout]) -> str:
+        if not (layouts and self._images):
+            return marked
+        first, *rest = marked.split(MARK + self._images.placeholder)
+        if len(rest) != len(layouts):
+            raise InvalidRequestError(
+                f"the model's chat template shows {len(rest)} of the {len(layouts)} pictures: "
+                "put them in users' messages, or start the server with a --chat-template that "
+                f"writes {self._images.placeholder} for each",
+                param="messages",
+                loggable="the chat template leaves out a picture",
+            )
+        texts = (self.control_tokens.mark(self._images.text(layout)) for layout in layouts)
+        return first + "".join(text + after for text, after in zip(texts, rest, strict=True))
 
     def _variables(self, given: Mapping[str, object]) -> Json:
         read = {name: given[name] for name in self._names if name in given and name not in _FIXED}
@@ -223,7 +256,8 @@ def _message(message: Message, where: str) -> Json:
                 param=f"{where}.{field}",
             )
     with blaming(where):
-        _check_text(where, message.content, message.name, message.reasoning, message.tool_call_id)
+        _check_text(where, message.name, message.reasoning, message.tool_call_id)
+        content = _content(message.content, where)
         calls = [
             _call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)
         ]
@@ -235,9 +269,20 @@ def _message(message: Message, where: str) -> Json:
         "tool_call_id": message.tool_call_id,
     }
     role = "system" if message.role == "developer" else message.role
-    content = _with_reasoning_marked(message.content) if role == "assistant" else message.content
+    content = _with_reasoning_marked(content) if role == "assistant" else content
     turn: Json = {"role": role, "content": content}
     return turn | {key: value for key, value in optional.items() if value}
+
+
+def _content(content: Content, where: str) -> str:
+    """As text, which is what `Folding` rewrites. It makes the parts again for the template."""
+    parts = [content] if isinstance(content, str) else content
+    texts = [part for part in parts if isinstance(part, str)]
+    _check_text(where, *texts)
+    if len(texts) == len(parts):
+        return "".join(texts)
+    joined = PART_END.join(part if isinstance(part, str) else PICTURE for part in parts)
+    return joined.strip(PART_END)
 
 
 def _with_reasoning_marked(content: str) -> str:

@@ -7,6 +7,7 @@ it stands, so a conversation that grows keeps its prefix in the prefix cache.
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import groupby
@@ -24,6 +25,11 @@ _Supports = Callable[[str], bool]
 """Whether the template shows all of a conversation, such as "system user". See `_probe`."""
 _Form = Callable[[Json], Json]
 """Gives a message's fields the types that the template reads."""
+
+PICTURE = "\ud802"
+"""Stands for a picture in a message's content. Like `MARK`, no request may hold it."""
+PART_END = "\ud803"
+"""Comes between two parts of text, in a message that has a picture."""
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 _FUNCTION = {"name": "look", "description": "Looks.", "parameters": _PARAMETERS}
@@ -67,7 +73,7 @@ class Folding:
             )
             if folded != refused:
                 try:
-                    return render(list(map(self._form(), folded)))
+                    return render([_with_pictures(self._form()(each)) for each in folded])
                 except InvalidRequestError as refusal:
                     refusals.append(refusal)
                     refused = folded
@@ -274,7 +280,17 @@ def _with_text_arguments(message: Json) -> Json:
 
 
 def _with_parts(message: Json) -> Json:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    pieces = re.split(f"({PICTURE})|{PART_END}", message["content"])
+    parts = [
+        {"type": "image"} if piece == PICTURE else {"type": "text", "text": piece}
+        for piece in [*filter(None, pieces)] or [""]
+    ]
+    return message | {"content": parts}
+
+
+def _with_pictures(message: Json) -> Json:
+    content = message["content"]
+    return _with_parts(message) if isinstance(content, str) and PICTURE in content else message
 
 
 def _json(value: object) -> str:

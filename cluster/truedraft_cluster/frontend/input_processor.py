@@ -15,6 +15,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 from truedraft_cluster.frontend import resume as resuming
+from truedraft_cluster.frontend.images import ImageTokens
+from truedraft_cluster.frontend.pictures import load_decoders
 from truedraft_cluster.frontend.tokenizer import EncodedPrompt, PromptEncoder, Vocabulary
 from truedraft_cluster.protocol.engine import EngineRequest, ReplicaInfo
 from truedraft_cluster.protocol.errors import (
@@ -36,11 +38,13 @@ from truedraft_cluster.protocol.limits import (
     check_token,
     check_tokens,
 )
-from truedraft_cluster.protocol.request import Chat, GenerationRequest, Tokens
+from truedraft_cluster.protocol.request import Chat, GenerationRequest, Resume, Tokens
 from truedraft_cluster.structured.detect import Formats, template_text
 from truedraft_cluster.structured.grammar import Grammar, build_grammar
 from truedraft_cluster.structured.reply_parser import RAW, ReplyShape, reply_shape
 from truedraft_workers.config.checkpoint import GenerationConfig
+from truedraft_workers.config.images import Layout
+from truedraft_workers.protocol.image import Image
 from truedraft_workers.protocol.plan import MAX_TOP_LOGPROBS
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 
@@ -65,6 +69,15 @@ class ProcessedRequest:
     max_tokens: int
     """The request's. The choices have less if they are resumed in a shorter context."""
     warnings: tuple[str, ...]
+    image_starts: tuple[int, ...] = ()
+    """If there are any, the request is whole only after `with_images`."""
+
+    def with_images(self, images: tuple[Image, ...], resume: Resume | None) -> "ProcessedRequest":
+        key = resuming.key_with_images(self.resume_key, images)
+        if resume:
+            resuming.check_same_key(resume, key)
+        choices = tuple(replace(choice, images=images) for choice in self.choices)
+        return replace(self, choices=choices, resume_key=key)
 
 
 def check_admissible(request: GenerationRequest) -> None:
@@ -99,6 +112,7 @@ class InputProcessor:
         defaults: GenerationConfig,
         replica: ReplicaInfo,
         template_seconds: float,
+        images: ImageTokens | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.formats = formats
@@ -106,18 +120,26 @@ class InputProcessor:
         self.replica = replica
         self.vocabulary = Vocabulary(tokenizer, vocab_size)
         self.prompts = PromptEncoder(
-            tokenizer, vocab_size, replica.context_length, template_seconds, formats.tool
+            tokenizer, vocab_size, replica.context_length, template_seconds, formats.tool, images
         )
         self.prompts.warm_up()
+        if images:
+            load_decoders()
 
-    def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[int, ...]:
-        return self.prompts.tokenize(prompt, add_special_tokens)
+    def tokenize(
+        self, prompt: str | Chat, add_special_tokens: bool, layouts: Sequence[Layout] = ()
+    ) -> tuple[int, ...]:
+        return self.prompts.tokenize(prompt, add_special_tokens, layouts)
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         return self.vocabulary.decode(ids, skip_special_tokens)
 
     def process(
-        self, request: GenerationRequest, choice_ids: tuple[str, ...], seed: int
+        self,
+        request: GenerationRequest,
+        choice_ids: tuple[str, ...],
+        seed: int,
+        layouts: Sequence[Layout] = (),
     ) -> ProcessedRequest:
         """Raises `InvalidRequestError` or `ResumeError`."""
         if request.resume:
@@ -126,7 +148,7 @@ class InputProcessor:
         self._check_options(request)
         if isinstance(request.prompt, Chat):
             request = replace(request, prompt=self._with_reasoning_effort(request.prompt))
-        prompt = self._prompt(request)
+        prompt = self._prompt(request, layouts)
         max_tokens = self._max_tokens(request, len(prompt.ids))
         shape = self._shape(request, prompt)
         shown = shape.shown_special_ids
@@ -161,7 +183,8 @@ class InputProcessor:
         eos_token_ids, template = self.defaults.eos_token_ids, self._dated_template(request)
         key = resuming.resume_key(first, shape, self.formats.tool, eos_token_ids, template)
         if resume := request.resume:
-            resuming.check_same_key(resume, key)
+            if not layouts:
+                resuming.check_same_key(resume, key)
             # A context length that is derived from free memory differs a little between servers,
             # and few answers fill it, so a shorter one is refused only if it runs out.
             room = self.replica.context_length - len(prompt.ids)
@@ -175,7 +198,7 @@ class InputProcessor:
         else:
             choices = tuple(_choice(first, id_, index) for index, id_ in enumerate(choice_ids))
         warnings = grammar.warnings if grammar else ()
-        return ProcessedRequest(choices, shape, key, max_tokens, warnings)
+        return ProcessedRequest(choices, shape, key, max_tokens, warnings, prompt.image_starts)
 
     def _with_reasoning_effort(self, chat: Chat) -> Chat:
         """Gives the effort to the template, under the names that it reads."""
@@ -185,14 +208,19 @@ class InputProcessor:
         read = {name: offered[name] for name in offered if name in self.prompts.template_variables}
         return replace(chat, template_kwargs={**read, **chat.template_kwargs})
 
-    def _prompt(self, request: GenerationRequest) -> EncodedPrompt:
-        prompt = self.prompts.encode(request.prompt)
+    def _prompt(self, request: GenerationRequest, layouts: Sequence[Layout]) -> EncodedPrompt:
+        prompt = self.prompts.encode(request.prompt, layouts)
         if request.resume is None:
             return prompt
         if self._dated_template(request):
             # The date may have changed, so use the stream's ids. The resume key covers them.
             given = self.prompts.encode(Tokens(request.resume.prompt_ids))
-            return replace(prompt, ids=given.ids)
+            # Templates write the date before any picture.
+            starts = [start + len(given.ids) - len(prompt.ids) for start in prompt.image_starts]
+            if starts:
+                tail = len(prompt.ids) - prompt.image_starts[0]
+                resuming.check_same_prompt(request.resume, given.ids[:-tail] + prompt.ids[-tail:])
+            return replace(prompt, ids=given.ids, image_starts=tuple(starts))
         resuming.check_same_prompt(request.resume, prompt.ids)
         return prompt
 

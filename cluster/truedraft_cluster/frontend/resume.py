@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 
 from truedraft_cluster.protocol.engine import EngineRequest, ReplicaInfo
@@ -12,6 +12,7 @@ from truedraft_cluster.protocol.errors import InvalidRequestError, ResumeError
 from truedraft_cluster.protocol.limits import check_size, check_tokens
 from truedraft_cluster.protocol.request import Progress, Resume
 from truedraft_cluster.structured.reply_parser import ReplyShape
+from truedraft_workers.protocol.image import Image
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 _DIGEST = re.compile(r"(?:[0-9a-f]{2}){1,64}")
@@ -44,8 +45,9 @@ def check_same_prompt(resume: Resume, ids: tuple[int, ...]) -> None:
 def check_same_key(resume: Resume, key: str) -> None:
     if resume.key != key:
         raise ResumeError(
-            "the options are not those with which the stream began: either the request has "
-            "changed, or this server has another generation config, chat template or reply format"
+            "the options or pictures are not those with which the stream began: either the "
+            "request has changed, or this server has another generation config, chat template or "
+            "reply format"
         )
 
 
@@ -80,6 +82,12 @@ def resume_key(
         "marker_ids": dict(shape.marker_ids),
     }
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def key_with_images(key: str, images: Sequence[Image]) -> str:
+    """It covers the decoded pixels, since another server's decoder or a URL may give others."""
+    described = [key, *([image.start, image.digest.hex()] for image in images)]
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
 
 
 def continued(progress: Progress, request: EngineRequest, vocab_size: int) -> EngineRequest:

@@ -15,6 +15,7 @@ from truedraft_cluster.frontend import executors
 from truedraft_cluster.frontend.admission import Dispatcher, RequestHandle
 from truedraft_cluster.frontend.chat_template import check_chat_size
 from truedraft_cluster.frontend.grammar_check import GrammarChecker
+from truedraft_cluster.frontend.images import ImageReader, image_tokens, split_off_pictures
 from truedraft_cluster.frontend.input_processor import (
     InputProcessor,
     ProcessedRequest,
@@ -22,7 +23,7 @@ from truedraft_cluster.frontend.input_processor import (
     choose_seed,
     log_unread_options,
 )
-from truedraft_cluster.frontend.memory import ID_BYTES, Account
+from truedraft_cluster.frontend.memory import ID_BYTES, Account, Memory
 from truedraft_cluster.frontend.process_pool import (
     FAST_CPU_SECONDS,
     FAST_WORKERS,
@@ -38,7 +39,7 @@ from truedraft_cluster.protocol.errors import (
 )
 from truedraft_cluster.protocol.limits import MAX_BATCH, MAX_TEMPLATE_SECONDS
 from truedraft_cluster.protocol.outputs import Delta, join_deltas
-from truedraft_cluster.protocol.request import Chat, GenerationRequest, Prompt
+from truedraft_cluster.protocol.request import Chat, GenerationRequest, Picture, Prompt
 from truedraft_cluster.replicas.pool import ReplicaPool
 from truedraft_cluster.structured.detect import detect_formats
 from truedraft_cluster.structured.reply_parser import ReplyParser
@@ -104,13 +105,16 @@ class Service:
         self.prompts = PromptEncoder(tokenizer, vocab_size, info.context_length)
         self.dispatcher = Dispatcher(self.replica_pool, options.log_requests)
         self.vocabulary = Vocabulary(tokenizer, vocab_size)
-        settings = vocab_size, self.formats, defaults, info, MAX_TEMPLATE_SECONDS
+        tokens = image_tokens(engine.target, tokenizer.backend_tokenizer)
+        self.images = None if isinstance(tokens, str) else tokens
+        settings = vocab_size, self.formats, defaults, info, MAX_TEMPLATE_SECONDS, self.images
         self._server = ForkServer(partial(InputProcessor, tokenizer, *settings))
         self._server.start()
         self._fast = ProcessPool(
             self._server, FAST_WORKERS, FAST_CPU_SECONDS, _FAST_REQUEST_BYTES, reuse=True
         )
         self._slow = ProcessPool(self._server, _SLOW_WORKERS)
+        self._pictures = ImageReader(self._server, tokens, options.allowed_media_domains)
         self._grammars = GrammarChecker(
             tokenizer.backend_tokenizer.to_str(), vocab_size, defaults.eos_token_ids
         )
@@ -158,9 +162,15 @@ class Service:
         """Whether the tenant had it in flight. Its choices end with the reason `abort`."""
         return self.dispatcher.abort(request_id, tenant)
 
-    async def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[int, ...]:
-        await self._check_before_copying(prompt, check_chat_size)
-        work = partial(self._in_worker, InputProcessor.tokenize, prompt, add_special_tokens)
+    async def tokenize(
+        self, prompt: str | Chat, add_special_tokens: bool, account: Account | None = None
+    ) -> tuple[int, ...]:
+        bare, pictures = await self._before_copying(prompt, check_chat_size)
+
+        async def work() -> tuple[int, ...]:
+            layouts = (await self._pictures.measure(pictures, account or Account(Memory()))).layouts
+            return await self._in_worker(InputProcessor.tokenize, bare, add_special_tokens, layouts)
+
         return await self._queued(work)
 
     async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
@@ -175,20 +185,24 @@ class Service:
         self._server.close()
         self._grammars.close()
 
-    async def _check_before_copying(
+    async def _before_copying(
         self, prompt: Prompt, check_size: Callable[[Chat], None]
-    ) -> None:
-        """Refuses an oversized chat here, because sending it to a worker would copy all of it."""
+    ) -> tuple[Prompt, dict[str, Picture]]:
+        """Refuses an oversized chat and takes out any pictures, since a worker gets a copy."""
+        size = 0
         if isinstance(prompt, Chat):
             log_unread_options(prompt, self.prompts.template_variables)
             size = _MESSAGE_BYTES * len(prompt.messages)
             await executors.parse(size, partial(check_size, prompt))
+        return await executors.parse(size, partial(split_off_pictures, prompt))
 
     async def _process(
         self, request: GenerationRequest, handle: RequestHandle, seed: int
     ) -> ProcessedRequest:
-        await self._check_before_copying(request.prompt, self.prompts.check_chat_fits)
-        processed = await self._in_worker(InputProcessor.process, request, handle.choice_ids, seed)
+        bare, pictures = await self._before_copying(request.prompt, self.prompts.check_chat_fits)
+        measured = await self._pictures.measure(pictures, handle.account)
+        arguments = replace(request, prompt=bare), handle.choice_ids, seed, measured.layouts
+        processed = await self._in_worker(InputProcessor.process, *arguments)
         first, account = processed.choices[0], handle.account
         ids = len(first.prompt_ids) + len(first.prediction)
         ids += sum(len(choice.emitted) for choice in processed.choices)
@@ -196,6 +210,9 @@ class Service:
         if first.grammar is not None:
             with blaming("constraint" if request.constraint else "tools"):
                 await self._grammars.check(first.grammar)
+        if pictures:
+            images = await self._pictures.decode(measured, processed.image_starts, account)
+            return processed.with_images(images, request.resume)
         return processed
 
     def _start(

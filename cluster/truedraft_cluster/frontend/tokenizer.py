@@ -1,6 +1,7 @@
 """Turns every form of prompt into token ids, and token ids back into text and bytes."""
 
 import codecs
+import operator
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from truedraft_cluster.frontend.chat_template import (
     template_variables,
 )
 from truedraft_cluster.frontend.control_tokens import Rendered
+from truedraft_cluster.frontend.images import ImageTokens
 from truedraft_cluster.frontend.process_pool import cpu_limit
 from truedraft_cluster.protocol.errors import ContextLengthError, InvalidRequestError
 from truedraft_cluster.protocol.limits import (
@@ -27,10 +29,11 @@ from truedraft_cluster.protocol.limits import (
     check_size,
     check_tokens,
 )
-from truedraft_cluster.protocol.request import Chat, Prompt, Tokens
+from truedraft_cluster.protocol.request import Chat, Prompt, TextAndPictures, Tokens
 from truedraft_cluster.scheduler.detokenizer import BYTE_TOKEN, Detokenizer
 from truedraft_cluster.structured.detect import detect_formats
 from truedraft_cluster.structured.syntax import MARKERS
+from truedraft_workers.config.images import Layout
 
 # Text up to this long is always tokenized whole, so that a refusal gives its exact length.
 _SHORT_TEXT_CHARACTERS = 2**17
@@ -46,6 +49,8 @@ class EncodedPrompt:
     """At least one, all in the vocabulary, with room in the context for one more."""
     rendered: str = ""
     """What the template made of a chat. It ends in a marker only if the template wrote that."""
+    image_starts: tuple[int, ...] = ()
+    """Where each input of the vision tower starts."""
 
 
 class PromptEncoder:
@@ -58,13 +63,17 @@ class PromptEncoder:
         context_length: int,
         template_seconds: float | None = None,
         tool_format: ToolFormat | None = None,
+        images: ImageTokens | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._context_length = context_length
         self._template_seconds = template_seconds
         tool_format = tool_format or detect_formats(tokenizer, "auto", "none").tool
-        self._template = cache(partial(ChatTemplate, tokenizer, tool_format=tool_format))
+        self._images = images
+        self._template = cache(
+            partial(ChatTemplate, tokenizer, tool_format=tool_format, images=images)
+        )
         self.has_chat_template = bool(tokenizer.chat_template)
         self.template_variables = template_variables(tokenizer)
         # Otherwise the library starts a thread on every core, and those belong to the ranks.
@@ -99,41 +108,67 @@ class PromptEncoder:
             raise self._too_long("prompt", f"{len(chat.messages)} messages")
         check_chat_size(chat)
 
-    def encode(self, prompt: Prompt) -> EncodedPrompt:
+    def encode(self, prompt: Prompt, layouts: Sequence[Layout] = ()) -> EncodedPrompt:
+        """`layouts` has one for each of the prompt's pictures."""
         rendered = ""
         match prompt:
             case Tokens():
                 ids = prompt.ids
             case Chat():
                 self.check_chat_fits(prompt)
-                chat, encode = self._render(prompt)
+                chat, encode = self._render(prompt, layouts)
                 ids = self._bounded_ids("prompt", chat.text, encode)
                 rendered = chat.without_typed_ending()
-            case str():
-                ids = self._bounded_ids("prompt", prompt, partial(self._encode, True))
+            case str() | TextAndPictures():
+                text = prompt if isinstance(prompt, str) else self._with_images(prompt, layouts)
+                ids = self._bounded_ids("prompt", text, partial(self._encode, True))
         if not ids:
             raise InvalidRequestError("the prompt is empty", param="prompt")
-        return EncodedPrompt(self._checked("prompt", ids, self._context_length - 1), rendered)
+        ids, starts = self._expanded(ids, layouts)
+        if layouts and len(ids) >= self._context_length:
+            in_pictures = sum(layout.tokens for layout in layouts)
+            raise self._too_long("prompt", f"{len(ids)} tokens, {in_pictures} of them in pictures")
+        checked = self._checked("prompt", ids, self._context_length - 1)
+        return EncodedPrompt(checked, rendered, tuple(starts))
 
     def encode_prediction(self, text: str) -> tuple[int, ...]:
         ids = self._bounded_ids("prediction", text, partial(self._encode, False))
         return self._checked("prediction", ids, self._context_length)
 
-    def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[int, ...]:
+    def tokenize(
+        self, prompt: str | Chat, add_special_tokens: bool, layouts: Sequence[Layout] = ()
+    ) -> tuple[int, ...]:
         """It need not fit the context. A chat gets only the special tokens of its template."""
         encode: _Encode = partial(self._encode, add_special_tokens)
         if isinstance(prompt, Chat):
             check_chat_size(prompt)
-            chat, encode = self._render(prompt)
+            chat, encode = self._render(prompt, layouts)
             prompt = chat.text
         check_size("prompt", prompt, MAX_TOKENIZE_CHARACTERS, "characters", "the text to tokenize")
-        return tuple(encode(prompt))
+        return tuple(self._expanded(encode(prompt), layouts)[0])
 
-    def _render(self, chat: Chat) -> tuple[Rendered, _Encode]:
+    def _with_images(self, prompt: TextAndPictures, layouts: Sequence[Layout]) -> str:
+        assert self._images
+        placeholder = self._images.placeholder
+        if (found := prompt.text.count(placeholder)) != len(layouts):
+            raise InvalidRequestError(
+                f"the text needs {placeholder} once for each of its {len(layouts)} pictures, "
+                f"and has it {found} times",
+                param="prompt",
+            )
+        texts = [*map(self._images.text, layouts), ""]
+        return "".join(map(operator.add, prompt.text.split(placeholder), texts))
+
+    def _expanded(
+        self, ids: Sequence[int], layouts: Sequence[Layout]
+    ) -> tuple[Sequence[int], Sequence[int]]:
+        return self._images.expand(ids, layouts) if layouts and self._images else (ids, ())
+
+    def _render(self, chat: Chat, layouts: Sequence[Layout]) -> tuple[Rendered, _Encode]:
         """Also returns the function that tokenizes the rendered text, or a prefix of it."""
         template = self._template(shows_tools(chat))
         with cpu_limit(self._template_seconds):
-            rendered = template.render(chat)
+            rendered = template.render(chat, layouts)
         return rendered, partial(template.control_tokens.encode, marks=rendered.marks)
 
     def _checked(self, what: str, ids: Sequence[int], most: int) -> tuple[int, ...]:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sized
 
 from truedraft_cluster.protocol.errors import InvalidRequestError
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 48 * 2**20
+"""Enough for the largest picture in base64."""
 MAX_NESTING = 64
 """Of arrays and objects, in a body, a schema or any other JSON."""
 MAX_JSON_VALUES = 2**21
@@ -40,10 +41,19 @@ MAX_TEMPLATE_SECONDS = 10
 """Of processor time, for the chat template to render one request."""
 MAX_GRAMMAR_SECONDS = 5.0
 """Of processor time, to compile a grammar and compute its first mask."""
+MAX_PICTURES = 128
+"""In one prompt."""
+MAX_PICTURE_BYTES = 32 * 2**20
+MAX_PICTURE_PIXELS = 2**26
+MAX_ASPECT_RATIO = 200
+MAX_PICTURE_SECONDS = 20
+"""Of processor time, to decode and resize one picture."""
+FETCH_SECONDS = 30.0
+"""For all the pictures that a prompt gives by URL."""
 MAX_QUEUED_REQUESTS = 1024
 """Choices that may wait, beyond those that the replica runs at once."""
 
-MAX_UPLOADS_BYTES = 128 * 2**20
+MAX_UPLOADS_BYTES = 256 * 2**20
 """Of all the bodies and gRPC requests that are arriving or wait to be parsed."""
 MAX_REQUESTS_BYTES = 512 * 2**20
 """Of all open requests, parsed and tokenized."""

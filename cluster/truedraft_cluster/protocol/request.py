@@ -18,9 +18,26 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Picture:
+    source: bytes | str = field(repr=False)
+    """The bytes of its file, or else a data URL, base64 or an http URL."""
+    detail: str = "auto"
+    """As in OpenAI's API. Only "low" has an effect."""
+
+
+Content = str | Sequence[str | Picture]
+
+
+def join_parts(parts: Sequence[str | Picture]) -> Content:
+    """A message keeps its parts only if it has a picture."""
+    texts = [part for part in parts if isinstance(part, str)]
+    return "".join(texts) if len(texts) == len(parts) else parts
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str
-    content: str
+    content: Content
     name: str | None = None
     reasoning: str | None = None
     tool_calls: Sequence[ToolCall] = ()
@@ -64,7 +81,14 @@ class Tokens:
     ids: Sequence[int]
 
 
-Prompt = str | Chat | Tokens
+@dataclass(frozen=True, slots=True)
+class TextAndPictures:
+    text: str
+    """Raw, with the model's placeholder for each picture."""
+    pictures: Sequence[Picture]
+
+
+Prompt = str | Chat | Tokens | TextAndPictures
 
 
 @dataclass(frozen=True, slots=True)

@@ -287,14 +287,23 @@ def _chat(chat: pb.Chat) -> own.Chat:
 
 
 def _message(message: pb.ChatMessage) -> own.Message:
+    if message.parts and message.content:
+        raise InvalidRequestError("a message has both content and parts: give only one of them")
     return own.Message(
         role=message.role,
-        content=message.content,
+        content=own.join_parts([*map(_part, message.parts)]) or message.content,
         name=_field(message, "name"),
         reasoning=_field(message, "reasoning"),
         tool_calls=_Converted(_tool_call, message.tool_calls),
         tool_call_id=_field(message, "tool_call_id"),
     )
+
+
+def _part(part: pb.ContentPart) -> str | own.Picture:
+    if not part.HasField("image"):
+        return part.text
+    image = part.image
+    return own.Picture(image.url or image.data, image.detail or "auto")
 
 
 def _tool_call(call: pb.ToolCall) -> own.ToolCall:

@@ -156,6 +156,8 @@ def encode_info(service: Service) -> pb.GetServerInfoResponse:
         reasoning_format=service.formats.reasoning,
         replicas=len(engine.replicas),
         hosts=len({host for each in engine.replicas for host in each.info.rank_hosts}) or 1,
+        takes_images=service.images is not None,
+        max_image_tokens=service.images.processing.max_tokens if service.images else 0,
     )
 
 

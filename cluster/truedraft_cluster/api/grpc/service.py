@@ -124,7 +124,8 @@ async def _generate_batch(service: Service, call: Call) -> bytes:
 
 
 async def _tokenize(service: Service, call: Call) -> bytes:
-    ids = await service.tokenize(*await _read(call, pb.TokenizeRequest, requests.decode_tokenize))
+    prompt, add_special_tokens = await _read(call, pb.TokenizeRequest, requests.decode_tokenize)
+    ids = await service.tokenize(prompt, add_special_tokens, call.account)
     return await _encode(len(ids), lambda: pb.TokenizeResponse(token_ids=ids).SerializeToString())
 
 

@@ -26,6 +26,8 @@ from truedraft_cluster.api.http.endpoint import CallBody, Json, Part
 from truedraft_cluster.api.http.errors import HttpError
 from truedraft_cluster.api.http.options import (
     NO_MEDIA,
+    ImageUrl,
+    PictureUrl,
     RegexConstraint,
     RequestId,
     SamplingFields,
@@ -37,17 +39,21 @@ from truedraft_cluster.frontend.service import Generation
 from truedraft_cluster.protocol.limits import MAX_GRAMMAR_CHARACTERS
 from truedraft_cluster.protocol.request import (
     Constraint,
+    Content,
     GenerationRequest,
     JsonObject,
     JsonSchema,
     OneOf,
+    Picture,
+    join_parts,
 )
 
 _SCHEMA_KEYWORDS = ("type", "properties", "items", "enum", "anyOf", "oneOf", "allOf", "$ref")
 _MEDIA_TYPES = tuple(
     name
-    for medium in ("image", "video", "audio")
+    for medium in ("image", "video", "audio", "file")
     for name in (medium, f"{medium}_url", f"{medium}_embeds", f"input_{medium}")
+    if name not in ("image_url", "input_image")
 )
 
 
@@ -82,9 +88,31 @@ class _TextPart(Fields):
         return text
 
 
+class _Part(_TextPart):
+    UNSUPPORTED: ClassVar = ImageUrl.UNSUPPORTED
+
+    type: Annotated[  # type: ignore[assignment]
+        Literal["text", "input_text", "output_text", "refusal", "image_url", "input_image"],
+        BeforeValidator(_not_media),
+    ]
+    image_url: PictureUrl | None = None
+    detail: str | None = None
+
+    def to_part(self) -> str | Picture:
+        if self.type not in ("image_url", "input_image"):
+            return self.to_text()
+        if self.image_url is None:
+            raise missing("image_url")
+        return replace(self.image_url, detail=self.detail or self.image_url.detail)
+
+
 _TextParts = Array[Annotated[str, ValidateAs(_TextPart, _TextPart.to_text)]]
-Content = Annotated[
+_Text = Annotated[
     str, by_json_type({str: str, list: Annotated[_TextParts, AfterValidator("".join)]})
+]
+_Parts = Array[Annotated[str | Picture, ValidateAs(_Part, _Part.to_part)]]
+MessageContent = Annotated[
+    Content, by_json_type({str: str, list: Annotated[_Parts, AfterValidator(join_parts)]})
 ]
 _Choices = Annotated[OneOf, ValidateAs(Array[str], OneOf), at_most(MAX_GRAMMAR_CHARACTERS)]
 _PredictLimit = Annotated[Integer, AfterValidator(lambda count: None if count == -1 else count)]
@@ -93,7 +121,7 @@ _PredictLimit = Annotated[Integer, AfterValidator(lambda count: None if count ==
 
 class _Prediction(Fields):
     type: Literal["content"]
-    content: Content
+    content: _Text
 
 
 class _NamedSchema(Fields):

@@ -20,7 +20,7 @@ from truedraft_cluster.api.http.body import (
 )
 from truedraft_cluster.api.http.endpoint import Call, Json, Part
 from truedraft_cluster.api.http.logprobs import chat_logprobs, prompt_logprobs
-from truedraft_cluster.api.http.openai import Content, Envelope, OpenAiBody, StreamOptions
+from truedraft_cluster.api.http.openai import Envelope, MessageContent, OpenAiBody, StreamOptions
 from truedraft_cluster.api.http.options import Media, TopLogprobs
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, MAX_TOOLS
@@ -72,7 +72,7 @@ class _Message(Fields):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     images: Media = None
-    content: Content | None = None
+    content: MessageContent | None = None
     refusal: str | None = None
     name: str | None = None
     reasoning_content: _NonEmpty | None = None

@@ -31,14 +31,11 @@ from truedraft_cluster.api.http.body import (
     refuse_unsupported,
 )
 from truedraft_cluster.protocol.limits import MAX_LOGIT_BIASES, MAX_NAME_CHARACTERS, MAX_STOPS
-from truedraft_cluster.protocol.request import GenerationRequest, JsonSchema, Regex, Tokens
+from truedraft_cluster.protocol.request import GenerationRequest, JsonSchema, Picture, Regex, Tokens
 from truedraft_workers.protocol.plan import MAX_TOP_LOGPROBS
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS
 
-NO_MEDIA = (
-    "this server takes no images, video or audio, "
-    "and runs only the text model of a multimodal checkpoint"
-)
+NO_MEDIA = "this server takes no video, audio or files, and takes a picture as an image_url part"
 
 _TOKEN_ID = re.compile(r"0|[1-9][0-9]{0,17}")
 _MAX_UNKNOWN_NAMES = 256
@@ -73,6 +70,7 @@ _UNSUPPORTED: Unsupported = {
     "guided_grammar": (),
     "guided_whitespace_pattern": (),
     "images": ([],),
+    "images_config": ({},),
     "include_stop_str_in_output": (False,),
     "input_embeds": (),
     "length_penalty": (1,),
@@ -80,9 +78,12 @@ _UNSUPPORTED: Unsupported = {
     "logprob_token_ids": ([],),
     "lora": ([],),
     "lora_path": (),
+    "max_dynamic_patch": (),
     "max_thinking_tokens": (),
+    "media_io_kwargs": ({},),
     "mirostat": (0,),
     "mirostat_mode": (0,),
+    "mm_processor_kwargs": ({},),
     "n_indent": (0,),
     "n_probs": (0,),
     "no_repeat_ngram_size": (0,),
@@ -144,6 +145,16 @@ def _no_media(value: object) -> None:
         raise FieldError(f"is not supported: {NO_MEDIA}", code="unsupported_parameter")
 
 
+class ImageUrl(Fields):
+    UNSUPPORTED: ClassVar = dict.fromkeys(("min_pixels", "max_pixels", "max_dynamic_patch"), ())
+
+    url: str
+    detail: str = "auto"
+
+    def to_picture(self) -> Picture:
+        return Picture(self.url, self.detail)
+
+
 def is_prompt_batch(array: list[object]) -> bool:
     """Otherwise the array is one prompt, as token ids."""
     return bool(array) and isinstance(array[0], str | list)
@@ -158,6 +169,15 @@ RequestId = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
 RegexConstraint = Annotated[Regex, ValidateAs(str, Regex)]
 SchemaConstraint = Annotated[
     JsonSchema, by_json_type({dict: SchemaText, str: str}), AfterValidator(JsonSchema)
+]
+PictureUrl = Annotated[
+    Picture,
+    by_json_type(
+        {
+            str: Annotated[str, AfterValidator(Picture)],
+            dict: Annotated[ImageUrl, AfterValidator(ImageUrl.to_picture)],
+        }
+    ),
 ]
 Media = Annotated[None, PlainValidator(_no_media)]
 _Stops = Annotated[

@@ -130,6 +130,7 @@ def _add_models(app: FastAPI, state: ServerState) -> None:
             "created": created,
             "owned_by": "truedraft",
             "max_model_len": service.replica_pool.info.context_length,
+            "input_modalities": ["text", "image"] if service.images else ["text"],
         }
 
     @app.get("/v1/models")

@@ -5,15 +5,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import Annotated, ClassVar, TypeVar
+from itertools import chain
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import Field, ValidateAs
+from pydantic import AfterValidator, Field, ValidateAs
 
-from truedraft_cluster.api.http.body import FieldError, Fields, Integer, one_or_batch
+from truedraft_cluster.api.http.body import (
+    Array,
+    FieldError,
+    Fields,
+    Integer,
+    at_most,
+    by_json_type,
+    one_or_batch,
+)
 from truedraft_cluster.api.http.endpoint import Call, CallBody, Json, Part
 from truedraft_cluster.api.http.logprobs import finite, token_text
 from truedraft_cluster.api.http.options import (
     Media,
+    PictureUrl,
     RegexConstraint,
     RequestId,
     SamplingFields,
@@ -25,7 +35,14 @@ from truedraft_cluster.api.http.options import (
 )
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.protocol.engine import Finish
-from truedraft_cluster.protocol.request import GenerationRequest, Tokens
+from truedraft_cluster.protocol.limits import MAX_PICTURES
+from truedraft_cluster.protocol.request import (
+    GenerationRequest,
+    Picture,
+    Prompt,
+    TextAndPictures,
+    Tokens,
+)
 from truedraft_workers.protocol.plan import Logprob
 
 _DEFAULT_MAX_NEW_TOKENS = 128
@@ -70,6 +87,16 @@ _Sampling = Annotated[
     ValidateAs(_SamplingParams, _SamplingParams.to_request_and_paths),
 ]
 _NO_SAMPLING = _SamplingParams.model_construct().to_request_and_paths()
+_Pictures = Annotated[
+    list[Picture],
+    by_json_type(
+        {
+            **dict.fromkeys((str, dict), Annotated[PictureUrl, AfterValidator(lambda one: [one])]),
+            list: Annotated[Array[PictureUrl], at_most(MAX_PICTURES)],
+            type(None): Annotated[None, AfterValidator(lambda _: [])],
+        }
+    ),
+]
 _Position = Annotated[Integer, Field(ge=-1)]
 
 
@@ -86,7 +113,7 @@ class GenerateBody(CallBody):
         "bootstrap_host": (),
         "bootstrap_port": (),
         "bootstrap_room": (),
-        "modalities": ([],),
+        "modalities": ([], ["image"], ["multi-images"]),
         "require_reasoning": (False,),
         "return_entropy": (False,),
         "return_routed_experts": (False,),
@@ -95,7 +122,7 @@ class GenerateBody(CallBody):
     }
     HARMLESS = ("chat_template_kwargs",)
 
-    image_data: Media = None
+    image_data: Annotated[_Pictures | list[_Pictures] | None, one_or_batch(_Pictures)] = None
     video_data: Media = None
     audio_data: Media = None
     text: Annotated[str | list[str] | None, one_or_batch(str)] = None
@@ -130,6 +157,8 @@ class GenerateBody(CallBody):
                 raise FieldError(complaint, paths[name], got=len(value))
             return value
 
+        if self.image_data:
+            prompts = list(map(_with_pictures, prompts, self._pictures(len(prompts), batched)))
         params = _NO_SAMPLING if self.sampling_params is None else self.sampling_params
         sampling: list[_Sampling] = each("sampling_params", params)
         scored: list[bool] = each("return_logprob", self.return_logprob)
@@ -160,6 +189,26 @@ class GenerateBody(CallBody):
             _Reply, requests, starts, is_list, self.return_text_in_logprobs, time.monotonic()
         )
         return Call(requests, self.stream, paths, reply, cumulative=True)
+
+    def _pictures(self, prompts: int, batched: bool) -> list[list[Picture]]:
+        """A list is one prompt's pictures, unless there is a batch of prompts."""
+        given: list[Any] = self.image_data or []
+        if isinstance(given[0], Picture):
+            return [given] * prompts
+        if not batched:
+            return [list(chain(*given))]
+        if len(given) != prompts:
+            complaint = f"needs one entry for each prompt: {prompts}"
+            raise FieldError(complaint, "image_data", got=len(given))
+        return given
+
+
+def _with_pictures(prompt: str | Tokens, pictures: list[Picture]) -> Prompt:
+    if not pictures:
+        return prompt
+    if isinstance(prompt, Tokens):
+        raise FieldError("needs text, and cannot go with input_ids", "image_data")
+    return TextAndPictures(prompt, pictures)
 
 
 class AbortBody(Fields):

@@ -11,7 +11,7 @@ from truedraft_cluster.config import ServiceOptions
 PARAMETERS = {"properties": {"zip": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}]
 ARGUMENTS = {"zip": "90210", "days": 3}
-CAUSE = "takes no images, video or audio"
+CAUSE = "takes no video, audio or files"
 
 
 @pytest.mark.parametrize("tool_format", TAG_FORMATS)
@@ -45,7 +45,7 @@ def test_a_call_in_tags_goes_to_the_client_and_back_into_the_prompt(tool_format,
     assert "Rain" in bytes(last.prompt_ids).decode().partition(call)[2]
 
 
-@pytest.mark.parametrize("kind", ["image_url", "image", "video_url", "input_audio", "audio_url"])
+@pytest.mark.parametrize("kind", ["file", "image", "video_url", "input_audio", "audio_url"])
 @pytest.mark.parametrize("role", ["user", "tool"])
 def test_media_in_a_message_is_refused_with_the_cause(web, role, kind):
     parts = [{"type": "text", "text": "What is this?"}, {"type": kind, kind: {"url": "data:,"}}]
@@ -55,7 +55,7 @@ def test_media_in_a_message_is_refused_with_the_cause(web, role, kind):
     assert kind in error["message"] and CAUSE in error["message"]
 
 
-@pytest.mark.parametrize("field", ["image_data", "video_data", "audio_data"])
+@pytest.mark.parametrize("field", ["video_data", "audio_data"])
 def test_media_on_sglangs_route_is_refused_with_the_cause(web, field):
     error = web.refusal(GENERATE, text="hi", **{field: ["data:,"]})
 

@@ -119,7 +119,7 @@ def test_the_limit_is_exact_however_the_body_is_sent(web):
 
     for chunked in (False, True):
         assert post(MAX_BODY_BYTES, chunked).status_code == 200
-        assert "16 MiB" in error_of(post(MAX_BODY_BYTES + 1, chunked), 413)["message"]
+        assert "48 MiB" in error_of(post(MAX_BODY_BYTES + 1, chunked), 413)["message"]
 
 
 def test_a_client_that_writes_everything_first_still_reads_its_refusal(web):

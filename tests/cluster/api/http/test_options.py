@@ -153,7 +153,7 @@ def test_a_bad_option_is_refused_by_name(web, path, body, param, cause):
         (user(None), "messages[0].content", "is required"),
         (user("a", role="robot"), "messages[0].role", "'robot'"),
         (user("a", role="assistant", audio={"id": "a"}), "messages[0].audio", "not supported"),
-        (user([{"type": "image_url"}]), "messages[0].content[0].type", "'image_url'"),
+        (user([{"type": "image_url"}]), "messages[0].content[0].image_url", "required"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type", "'custom'"),
         ({"tool_choice": "any"}, "tool_choice", "'any'"),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),

@@ -34,7 +34,10 @@ def served(request, tmp_path_factory):
 
     @contextmanager
     def target(_):
-        yield SimpleNamespace(name="m", folder=folder, config=config, generation=GenerationConfig())
+        no_images = {"vision": None, "why_no_vision": ""}
+        yield SimpleNamespace(
+            name="m", folder=folder, config=config, generation=GenerationConfig(), **no_images
+        )
 
     def complete(prompt, ids, **body):
         replica.script = lambda asked: say(oracle, asked, ids)
