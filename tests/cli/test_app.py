@@ -36,6 +36,8 @@ def test_every_engine_option_has_a_flag(truedraft, launches):
         draft_quantize="int4",
         lora="adapter",
         lora_revision="v3",
+        mmproj="none",
+        max_image_tokens=512,
         kv_cache_gib=1.5,
         memory_fraction=0.25,
         prefix_cache=False,

@@ -130,7 +130,7 @@ def test_a_bad_prompt_costs_the_others_nothing(truedraft, client, tmp_path):
     assert result.errors == [
         f"error: {path} line 1: the prompt is empty",
         f"error: {path} line 3: the prompt is too long",
-        f"error: {path} line 4: --raw skips the chat template, which messages need",
+        f"error: {path} line 4: --raw skips the chat template, which messages and pictures need",
     ]
 
 

@@ -23,6 +23,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # These start many servers, and show nothing of an answer that a tiny model could not give.
 WITH_TINY_MODELS = ("README.md", "docs/cli.md", "docs/performance.md")
+SLOW = (*WITH_TINY_MODELS, "docs/images.md")
 NOT_RUN = {
     "make test": "it is this suite",
     "source .venv": "the environment is already active",
@@ -41,7 +42,7 @@ def pages():
     paths = [ROOT / "README.md", ROOT / "client/README.md", *sorted(ROOT.glob("docs/*.md"))]
     for page in (str(path.relative_to(ROOT)) for path in paths):
         if blocks_of(page):
-            yield pytest.param(page, marks=[pytest.mark.full] if page in WITH_TINY_MODELS else [])
+            yield pytest.param(page, marks=[pytest.mark.full] if page in SLOW else [])
 
 
 def commands_of(script):

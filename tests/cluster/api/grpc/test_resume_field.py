@@ -61,7 +61,7 @@ def test_ids_that_end_the_choice_get_only_its_ending(stub, tokens):
         ({}, {"max_tokens": 2}, {}, INVALID, "resume.max_tokens differs"),
         ({}, {"system_fingerprint": "x" * 9999}, {}, REFUSED, "fingerprint"),
         ({}, {"prompt_token_ids": [1]}, {}, REFUSED, "other tokens of the prompt"),
-        ({}, {"resume_key": ""}, {}, REFUSED, "the options are not those"),
+        ({}, {"resume_key": ""}, {}, REFUSED, "the options or pictures are not those"),
         ({"token_ids": [256, 97]}, {}, {}, grpc.StatusCode.INTERNAL, "ends after 1 of the 2 ids"),
     ],
 )

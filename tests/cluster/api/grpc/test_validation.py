@@ -26,7 +26,7 @@ def turn(content, role="user"):
         ({"messages": [turn("a" * 60)]}, "it has 80 tokens"),
         ({"messages": [turn("a")] * 1000}, "it has 1000 messages"),
         ({"prompt": "a" * 10_000_000}, "it has 10000000 characters"),
-        ({"prompt": "a" * 17_000_000}, "the request is too large"),
+        ({"prompt": "a" * 51_000_000}, "the request is too large"),
         ({"prompt": "a" * 60, "max_tokens": 5}, "is 64 .* 60 tokens plus max_tokens 5 .* for 4"),
         ({"prompt": "a", "max_tokens": 0}, "max_tokens must be at least 1, not 0"),
         ({"token_ids": [1, 257]}, "token id 257, at position 1 .* vocabulary of 257"),
