@@ -5,12 +5,14 @@ import functools
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from tests.support.grid import sampled
 from tests.support.tiny_vision import (
     IMAGE_ID,
     VISION_FAMILIES,
     as_bytes,
+    drawn_tile,
     encode,
     oracle_embeddings,
     random_image,
@@ -83,14 +85,7 @@ def test_an_image_that_is_too_large_is_refused_before_any_kernel_runs(opened):
 
 @pytest.mark.full
 def test_a_tile_of_the_real_smolvlm():
-    from transformers import AutoModelForImageTextToText
-
-    from tests.support.tiny_vision import Image
-
-    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    y, x = np.mgrid[:512, :512]
-    pixels = np.stack([x // 2, y // 2, (x // 40 + y // 64) % 2 * 255], -1).astype(np.uint8)
-    image = Image(0, 8, 8, 512, 512, pixels.tobytes())
+    name, image = "HuggingFaceTB/SmolVLM-256M-Instruct", drawn_tile()
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     theirs = oracle_embeddings(model, image, mean=[0.5] * 3, std=[0.5] * 3).numpy()
     checkpoint = open_checkpoint(name)

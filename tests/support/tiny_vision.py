@@ -182,6 +182,13 @@ def random_image(family, rows=3, columns=5, *, start=0, seed=0) -> Image:
     return Image(start, rows, columns, rows * unit, columns * unit, pixels)
 
 
+def drawn_tile() -> Image:
+    """For the real SmolVLM: two gradients and a chequer."""
+    y, x = np.mgrid[:512, :512]
+    pixels = np.stack([x // 2, y // 2, (x // 40 + y // 64) % 2 * 255], -1).astype(np.uint8)
+    return Image(0, 8, 8, 512, 512, pixels.tobytes())
+
+
 def oracle_inputs(family, images, mean=MEAN, std=STD):
     """The keywords that give these images to the transformers model."""
     style = STYLES[family]
