@@ -56,6 +56,9 @@ def save_as_published(folder, family, **options):
     tensors, config = load_file(folder / "model.safetensors"), folder / "config.json"
     if family == "gemma3":
         tensors = {k.replace("_tower.", "_tower.vision_model."): v for k, v in tensors.items()}
+    elif family == "idefics3":
+        text = json.loads(config.read_text())["text_config"]
+        edit_json(config, text_config=text | {"architectures": ["VLlama3ForCausalLM"]})
     elif family == "dots3_note":
         tensors = {name: each for name, each in tensors.items() if "audio" not in name}
         old = json.loads(config.read_text())
@@ -108,7 +111,7 @@ def test_a_model_finds_its_quantized_tower(llama_cpp, tmp_path, family):
     converted, images = open_checkpoint(str(file)), [random_image(family)]
     assert converted.vision, converted.why_no_vision
     assert converted.vision.rope_axes == source.vision.rope_axes
-    assert "GGML_Q8_0" in {each.dtype for each in converted.vision.tensors.values()}
+    assert "Q8_0" in {each.dtype for each in converted.vision.tensors.values()}
     ours = encode(converted, images)
     assert 0 < error(ours[0], encode(source, images)[0]) < 0.05
     assert as_bytes(encode(converted, images, tp=2, chunk=20)) == as_bytes(ours)

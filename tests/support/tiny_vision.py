@@ -237,7 +237,9 @@ def encode(checkpoint, images, tp=1, *, threads=1, chunk=CHUNK_PATCHES, **spec):
             _, ops = next(backend.candidates())
             reader = ShardReader(checkpoint.tower, index, tp, move=backend.move)
             runner = VisionRunner(ops, VisionTower(reader), chunk)
-            return [ops.memory.fetch(each) for each in list(map(runner.encode, images))]
+            return [
+                ops.memory.fetch(each) for each in [_result(runner.encoding(i)) for i in images]
+            ]
         finally:
             backend.comm.close()
 
@@ -245,6 +247,14 @@ def encode(checkpoint, images, tp=1, *, threads=1, chunk=CHUNK_PATCHES, **spec):
         first, *others = pool.map(on_rank, range(tp))
     assert all(as_bytes(each) == as_bytes(first) for each in others), "the ranks disagree"
     return first
+
+
+def _result(steps):
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
 
 
 def as_bytes(arrays):

@@ -108,7 +108,9 @@ def test_the_digests_cover_the_tower_and_the_processing(qwen, saved):
     edit_tensors(qwen, lambda tensors: tensors | {QKV: -tensors[QKV]})
     assert difference(digests(qwen), before) == "it differs in vision.layers.1.attn.qkv_proj.weight"
     # As on another host, where the file that was opened is out of reach.
-    tensors = {k: replace(t, opened=replace(t.opened, device=0)) for k, t in opened.vision.tensors.items()}
+    tensors = {
+        k: replace(t, opened=replace(t.opened, device=0)) for k, t in opened.vision.tensors.items()
+    }
     moved = replace(opened, tensors={}, vision=replace(opened.vision, tensors=tensors))
     with pytest.raises(WeightsChangedError, match=r"vision\.layers\.1"), unchanged(moved):
         pass
@@ -262,7 +264,10 @@ def test_an_mmproj_that_does_not_fit_is_passed_over_unless_it_was_named(tmp_path
 
 def test_an_older_converter_s_names_for_the_mlp(tmp_path):
     model, images = str(write_model(tmp_path / "a.gguf")), [random_image("idefics3")]
-    files = write_mmproj(tmp_path / "new"), write_mmproj(tmp_path / "old", up="ffn_down", down="ffn_up")
+    files = (
+        write_mmproj(tmp_path / "new"),
+        write_mmproj(tmp_path / "old", up="ffn_down", down="ffn_up"),
+    )
     new, old = (encode(open_checkpoint(model, mmproj=str(each)), images) for each in files)
     assert as_bytes(new) == as_bytes(old)
 

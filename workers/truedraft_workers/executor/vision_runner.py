@@ -4,6 +4,7 @@ The little arithmetic on the host is elementwise, in a fixed order and without l
 so that every machine rounds it alike.
 """
 
+from collections.abc import Generator
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
@@ -40,8 +41,11 @@ class VisionRunner:
         """Recorded for the first image, since a GPU's buffers take their memory at once."""
         return _Passes(self._ops, self._tower, self._chunk)
 
-    def encode(self, image: Image) -> Any:
-        """A new array of `ops.memory`, [tokens, the text model's hidden size]. All ranks call."""
+    def encoding(self, image: Image) -> Generator[None, None, Any]:
+        """Returns a new array of `ops.memory`, [tokens, the text model's hidden size].
+
+        It yields after each layer, and other passes may run then. All ranks must step it together.
+        """
         tower, passes = self._tower, self._passes
         config = tower.config
         if not 0 < image.tokens <= tower.processing.most_tokens:
@@ -72,6 +76,7 @@ class VisionRunner:
                 passes.x[:size], passes.q[:size] = states[chunk], queries[chunk]
                 attend.run()
                 states[chunk] = passes.x[:size]
+            yield
 
         merged = config.projector.merge**2
         embeddings = self._array(image.tokens, config.projector.sizes[-1])
