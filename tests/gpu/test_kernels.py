@@ -20,6 +20,7 @@ SAMPLE = {
     "rescore, int8",
     "rope_and_cache and attention, int8",
     "attention, in a window",
+    "attention, to chosen groups",
     "attention, with a cap and sinks",
     "convolve_history, without SiLU",
     "attention, of a prompt",

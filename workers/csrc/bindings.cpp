@@ -125,7 +125,8 @@ void bind_operands(nb::module_& module) {
       .value("sigmoid", Activation::sigmoid)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("signed_sqrt", Activation::signed_sqrt);
   bind_operand<Rows, A, int64_t, int, A>(module, "Rows");
   bind_operand<Packed, A, Format, int, int, A, A>(module, "Packed");
   bind_operand<Layout, A, A, A, A, A, A>(module, "Layout");
@@ -201,14 +202,16 @@ void bind_program(nb::module_& module) {
   bind_op<Matmul, int, A, A>(program, "grouped_matmul", &KernelSet::grouped_matmul);
   bind_op<Matmul, int, A, A>(program, "quantized_grouped_matmul",
                              &KernelSet::quantized_grouped_matmul);
-  bind_op<Rows, Scoring, A, int, int, A, int, A, bool, float, Routes>(program, "route",
-                                                                      &KernelSet::route);
+  bind_op<Rows, Scoring, A, int, int, A, int, A, bool, float, Routes, A>(program, "route",
+                                                                         &KernelSet::route);
   bind_op<Rows, Routes, Epilogue, Rows>(program, "mix_experts", &KernelSet::mix_experts);
   bind_op<Packed, Format, A>(program, "quantize", &KernelSet::quantize);
   bind_op<Rows, int, A, A, float, Epilogue, Rows>(program, "rms_norm", &KernelSet::rms_norm);
   bind_op<Rows, Rows, Activation, Epilogue, Rows>(program, "gate", &KernelSet::gate);
   bind_op<Rows, Activation, Epilogue, Rows>(program, "activate", &KernelSet::activate);
   bind_op<A, Packed, int, int, float, Rows>(program, "embed", &KernelSet::embed);
+  bind_op<A, A, Layout, RowPages, int, int, int, A, A, A, int, int, A, int64_t>(
+      program, "hash_ngrams", &KernelSet::hash_ngrams);
   bind_op<Rows, Rows>(program, "merge_owned", &KernelSet::merge_owned);
   bind_op<Rows, A, Rows>(program, "select_rows", &KernelSet::select_rows);
   bind_op<Rows, A, Rows>(program, "select_columns", &KernelSet::select_columns);
@@ -216,8 +219,8 @@ void bind_program(nb::module_& module) {
   bind_op<A, int, A, Rows>(program, "rope_angles", &KernelSet::rope_angles);
   bind_op<Rows, Rows, Rows, A, A, float, Rows, Layout, KvPages>(program, "rope_and_cache",
                                                                 &KernelSet::rope_and_cache);
-  bind_op<Rows, Layout, Window, KvPages, int, int, float, A, int64_t, Rows, float, A>(
-      program, "attention", &KernelSet::attention);
+  bind_op<Rows, Layout, Window, KvPages, int, int, float, A, int64_t, Rows, float, A, Selection,
+          int>(program, "attention", &KernelSet::attention);
   bind_op<Rows, int, int, Rows, bool>(program, "rotate_pairs", &KernelSet::rotate_pairs);
   bind_op<Rows, Layout, RowPages>(program, "store_rows", &KernelSet::store_rows);
   bind_op<RowPages, Layout, int, bool, A, Rows>(program, "compress", &KernelSet::compress);

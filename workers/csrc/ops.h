@@ -56,6 +56,26 @@ struct Embed {
   Rows out;
 };
 
+// The ids of the n-grams that end at each row, for n from 2 to `longest`, with `heads` ids for each
+// n. The hash is the XOR of token * multiplier over the n-gram, from its last token back, and an id
+// is offset + hash % size. `end_token` stands for all that is before it, or before position 0.
+struct HashNgrams {
+  const int32_t* tokens;
+  const int32_t* count;
+  Layout layout;
+  RowPages recent;  // In fp32, with the bits of a token's id in each entry.
+  int longest;
+  int heads;
+  int end_token;
+  const int64_t* multipliers;
+  const int64_t* sizes;
+  const int64_t* offsets;
+  int part_ids;  // The table is in parts of this many ids, which start `part_stride` ids apart.
+  int part_stride;
+  int32_t* ids;  // [all heads][ids_stride]
+  int64_t ids_stride;
+};
+
 // `x` holds one copy of `out` from each rank, side by side. All but one are zero bits, so a bitwise
 // OR merges them.
 struct MergeOwned {
@@ -130,6 +150,9 @@ struct Attention {
   Rows out;
   float cap = 0;                 // Unless it is 0, a scaled score becomes cap * tanh(score / cap).
   const float* sinks = nullptr;  // Optional: for each head, the score of a key without a value.
+  // Optional: of its whole groups of `group_tokens` positions, a row sees only these.
+  Selection selection = {};
+  int group_tokens = 1;
 };
 
 // x = cap * tanh(x * multiplier / cap), or x * multiplier if cap is 0.
@@ -208,6 +231,7 @@ struct KernelSet {
   Kernel<Gate> gate;
   Kernel<Activate> activate;
   Kernel<Embed> embed;
+  Kernel<HashNgrams> hash_ngrams;
   Kernel<MergeOwned> merge_owned;
   Kernel<SelectRows> select_rows;
   Kernel<SelectColumns> select_columns;

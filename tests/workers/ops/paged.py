@@ -66,6 +66,7 @@ def attend(
     lost=0,
     cap=None,
     sinks=None,
+    chosen=None,
 ):
     """The output of every row for the query heads `heads`, as a rank that holds them finds it.
 
@@ -104,5 +105,5 @@ def attend(
     now.pages[:lost] = [2**31 - 1] * lost
     cache = replace(cache, first_slot=first_slot)
     scoring = head_dim**-0.5, out, window, cap, None if sinks is None else sinks[heads]
-    run(ops, "attention", q, layout_of(now), cache, heads, group, *scoring)
+    run(ops, "attention", q, layout_of(now), cache, heads, group, *scoring, chosen)
     return contents(out)

@@ -31,6 +31,7 @@ ACTIVATIONS = {
     "silu": silu,
     "gelu": gelu,
     "gelu_tanh": lambda x: gelu(x, approximate="tanh"),
+    "signed_sqrt": lambda x: x.abs().clamp_min(1e-6).sqrt() * x.sign(),
 }
 GLUS = {
     "swiglu": lambda gate, up: silu(gate) * up,
@@ -91,6 +92,16 @@ def test_a_glu_matches_float64(glu, kind):
     run(make_ops(kind=kind), "matmul", holding(x), matrix, out, glu, LIMIT)
 
     assert_close(contents(out), joined(glu, *(x.double() @ weights.double().mT)), 5e-6)
+
+
+def test_gains_multiply_the_weights_of_their_experts(ops):
+    logits, gains = holding(normal(4, 5, seed=0)), normal(5, seed=1)
+
+    with ops.record() as program:
+        plain, scaled = (ops.route(logits, Router(5, 2), gains=each) for each in (None, gains))
+    program.run()
+
+    assert same_bytes(scaled.weights[:8], plain.weights[:8] * gains[plain.experts[:8]])
 
 
 def through_experts(ops, x, matrix, *ending):

@@ -1,4 +1,5 @@
 import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from tests.workers.ops.paged import Sequence, attend
 from truedraft_workers._native import MAX_HEAD_DIM
 from truedraft_workers.config.attention import Window
 from truedraft_workers.config.sharding import split
+from truedraft_workers.ops.operands import ChosenGroups
 
 pytestmark = pytest.mark.parametrize("format", CACHE_FORMATS, ids=str)
 
@@ -190,6 +192,31 @@ def test_with_a_cap_and_sinks_a_rank_s_row_has_the_bytes_of_a_lone_decode_step(o
 
     steps = [decoded(ops, s, slot, format, **options) for slot in range(s.cached, len(s.q))]
     assert same_bytes(torch.cat(shards, 1), torch.cat(steps))
+
+
+def choices(s, tokens, size):
+    """Each row's random groups, and the slots that it then sees."""
+    lists, seen = torch.full((len(s.q), size), -1, dtype=torch.int32), {}
+    for slot in range(s.cached, len(s.q)):
+        seen[slot] = s.seen_from(slot)
+        if (whole := len(seen[slot]) // tokens) > size:
+            groups = sorted(random.Random(slot).sample(range(whole), size))
+            lists[slot] = torch.tensor(groups)
+            kept = {*groups, whole}
+            seen[slot] = [each for at, each in enumerate(seen[slot]) if at // tokens in kept]
+    return lists, seen
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(4, 1), (4, 7), (1, 40), (32, 3)])
+@pytest.mark.parametrize("s", [CAUSAL[0], Sequence.random(1020, 9), tree(253), tree(766)])
+def test_chosen_groups_match_float64_and_a_lone_decode_step(ops, s, tokens, size, format):
+    lists, seen = choices(s, tokens, size)
+
+    out = attend(make_ops(threads=3), [s], format, chosen=ChosenGroups(lists[s.cached :], tokens))
+
+    assert_close(out, reference(s, format, seen.get), 5e-6)
+    steps = [decoded(ops, s, at, format, chosen=ChosenGroups(lists[at:], tokens)) for at in seen]
+    assert same_bytes(out, torch.cat(steps))
 
 
 def test_a_window_that_hides_nothing_changes_no_byte(ops, format):

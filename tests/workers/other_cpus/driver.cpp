@@ -159,6 +159,24 @@ void attend(Format format, int head_dim) {
                                2.f,
                                q.values.data()});
     print_hash((room ? "sinks/by_segment" : "sinks/by_job") + suffix, out.values);
+    std::vector<int32_t> groups(2 * q.count);
+    for (int row = 0; row < q.count; ++row)
+      groups[2 * row] = row / 16, groups[2 * row + 1] = row / 8 + 1;
+    run(under_test.attention, {q.rows(),
+                               layout,
+                               {},
+                               cache,
+                               kGroup,
+                               0,
+                               0.2f,
+                               partials,
+                               room,
+                               out.rows(),
+                               0,
+                               nullptr,
+                               {groups.data(), 2},
+                               4});
+    print_hash((room ? "chosen/by_segment" : "chosen/by_job") + suffix, out.values);
   }
 }
 

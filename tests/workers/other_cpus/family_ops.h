@@ -128,7 +128,7 @@ void recur() {
 }
 
 void activate() {
-  for (Activation activation : {Activation::gelu, Activation::gelu_tanh}) {
+  for (Activation activation : {Activation::gelu, Activation::gelu_tanh, Activation::signed_sqrt}) {
     Matrix x{5, 101};
     run(under_test.activate, {x.rows(), activation, Epilogue::add, x.rows()});
     print_hash("activate/" + std::to_string(int(activation)), x.values);

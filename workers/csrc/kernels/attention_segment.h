@@ -4,6 +4,7 @@
 // position order. Lanes and tiles divide scores and output elements, never a chain.
 #pragma once
 
+#include "kernels/chosen_keys.h"
 #include "kernels/kv_pages.h"
 #include "kernels/math.h"
 
@@ -82,18 +83,25 @@ class Segment {
       __builtin_memset(results[q]->values(), 0, size_ * sizeof(float));
     }
     all.end = max(all.begin, all.end);
-    if (any.begin < any.end) score_in_place<Q>(vectors, any);
+    if (op_.selection.indices) chosen_.mark(op_, queries, Q, first_);
+    fetching_ &= !chosen_.sparse();
+    for (Span run = any; (run = chosen_.first_run(run, kScoredKeys)).begin < run.end;
+         run = {run.end, any.end})
+      score_in_place<Q>(vectors, run);
     for (int q = 0; q < Q; ++q) {
       score_displaced(queries[q], weights_[q]);
       const Span seen{within(queries[q].hidden), within(queries[q].keys)};
       if (op_.cap != 0) cap_scores(weights_[q], seen, op_.cap);
+      if (chosen_.sparse()) chosen_.mask(q, weights_[q]);
       softmax(weights_[q], seen.begin, seen.end, *results[q]);
       if constexpr (kScaled) scale_for_values(queries[q], weights_[q]);
       mix_own(queries[q], weights_[q], {seen.begin, all.begin}, results + q);
     }
     if (all.begin < all.end) {
       for (; located_ < all.end; ++located_) values_[located_] = pages_.value(first_ + located_);
-      mix<Q>(weights_[0] + all.begin, values_ + all.begin, all.end - all.begin, results);
+      for (Span run = all; (run = chosen_.first_run(run, 1)).begin < run.end;
+           run = {run.end, all.end})
+        mix<Q>(weights_[0] + run.begin, values_ + run.begin, run.end - run.begin, results);
     }
     fetching_ = false;
     for (int q = 0; q < Q; ++q)
@@ -103,6 +111,7 @@ class Segment {
  private:
   static constexpr bool kScaled = HeadPages<Elements>::kScaled;
   static constexpr int kSegmentPages = kSegmentKeys / kPageTokens;
+  static constexpr int kScoredKeys = kMaxTileVectors * kLanes;
   static constexpr int kPairBytes = 2 * kPageTokens * Elements::kElementBytes;
 
   int within(int keys) const { return min(max(keys - first_, 0), kSegmentKeys); }
@@ -267,6 +276,7 @@ class Segment {
   bool fetching_ = false;
   const std::byte* later_pages_[kSegmentPages];
   alignas(64) float weights_[kTileQueries][kSegmentKeys];
+  ChosenKeys<kTileQueries, kSegmentKeys> chosen_;
 };
 
 }  // namespace

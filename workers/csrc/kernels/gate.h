@@ -16,6 +16,8 @@ INLINED Vec activated(Vec x, Activation activation) {
       return gelu(x);
     case Activation::gelu_tanh:
       return gelu_tanh(x);
+    case Activation::signed_sqrt:
+      return signed_sqrt(x);
     default:
       return x;
   }

@@ -10,6 +10,7 @@
 #include "kernels/indexer.h"
 #include "kernels/latent_attention.h"
 #include "kernels/logits_processor.h"
+#include "kernels/ngrams.h"
 #include "kernels/norm.h"
 #include "kernels/probes.h"
 #include "kernels/quantize.h"
@@ -39,6 +40,7 @@ extern const KernelSet KERNEL_SET = {
     .gate = gate,
     .activate = activate,
     .embed = embed,
+    .hash_ngrams = hash_ngrams,
     .merge_owned = merge_owned,
     .select_rows = select_rows,
     .select_columns = select_columns,

@@ -97,6 +97,12 @@ INLINED Vec gelu(Vec x) {
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 
+INLINED Vec signed_sqrt(Vec x) {
+  Vec root = max(max(x, -x), splat(1e-6f));
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) root[lane] = __builtin_sqrtf(root[lane]);
+  return x > 0.f ? root : x < 0.f ? -root : x;
+}
+
 struct SineAndCosine {
   double sine;
   double cosine;

@@ -99,6 +99,7 @@ void route(const Route& op, const Worker& worker) {
     for (int i = 0; i < count; ++i) total += weights[i] = scores[chosen[i]];
     for (int i = 0; i < count; ++i)
       weights[i] = weights[i] / (op.normalized ? total : 1) * op.scale;
+    for (int i = 0; op.gains && i < count; ++i) weights[i] *= op.gains[chosen[i]];
   }
   worker.sync();
   if (worker.index == 0) sort_by_expert(op.routes, *op.logits.count, op.logits.columns);

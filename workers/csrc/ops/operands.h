@@ -68,7 +68,8 @@ enum class Glu {
   swiglu_oai,  // gate * sigmoid(1.702 * gate) * (up + 1)
 };
 
-enum class Activation { identity, sigmoid, silu, gelu, gelu_tanh };
+// `signed_sqrt` is sign(x) * sqrt(max(|x|, 1e-6)).
+enum class Activation { identity, sigmoid, silu, gelu, gelu_tanh, signed_sqrt };
 
 // A sliding window, which narrows what the layout lets a row see. Pages outside it are never read.
 struct Window {

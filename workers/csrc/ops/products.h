@@ -54,6 +54,7 @@ struct Route {
   bool normalized;
   float scale;
   Routes routes;
+  const float* gains = nullptr;  // Optional: one more factor for each expert's weight.
 };
 
 // Sums the weighted outputs of each row's experts, in index order.

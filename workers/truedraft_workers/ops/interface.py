@@ -16,6 +16,7 @@ from truedraft_workers.config.kv_cache import KvFormat
 from truedraft_workers.config.model import Dtype, Router, Streams
 from truedraft_workers.ops.operands import (
     Activation,
+    ChosenGroups,
     Count,
     DeltaInputs,
     Entries,
@@ -24,6 +25,7 @@ from truedraft_workers.ops.operands import (
     KvPages,
     Layout,
     LogitsTable,
+    NgramHashing,
     Placement,
     Routes,
     RowPages,
@@ -114,8 +116,12 @@ class Ops(Protocol):
         router: Router,
         bias: torch.Tensor | None = None,
         by_token: tuple[torch.Tensor, torch.Tensor] | None = None,
+        gains: torch.Tensor | None = None,
     ) -> Routes:
-        """`by_token` is a table of each token's experts in rising order, and the rows' tokens."""
+        """`by_token` is a table of each token's experts in rising order, and the rows' tokens.
+
+        `gains` has one more factor for each expert's weight.
+        """
 
     def expert_matmul(
         self,
@@ -225,6 +231,7 @@ class Ops(Protocol):
         window: Window = ...,
         cap: float | None = None,
         sinks: torch.Tensor | None = None,
+        chosen: ChosenGroups | None = None,
     ) -> None:
         """`q` holds this rank's query `heads`. Each `group` of the model's shares a KV head.
 
@@ -234,6 +241,16 @@ class Ops(Protocol):
 
     def store_rows(self, x: Rows, layout: Layout, cache: RowPages) -> None:
         """Writes each row to its slot of the cache."""
+
+    def hash_ngrams(
+        self,
+        tokens: torch.Tensor,
+        count: Count,
+        layout: Layout,
+        recent: RowPages,
+        hashing: NgramHashing,
+    ) -> torch.Tensor:
+        """Caches the tokens. Its ids for `embed`, [heads, rows], last until the next call."""
 
     def compress(self, tokens: RowPages, layout: Layout, bias: torch.Tensor, out: Rows) -> None:
         """`bias` is [tokens in a group, gates]. Groups overlap if `out` is half as wide."""

@@ -17,7 +17,7 @@ Glu = Literal["swiglu", "geglu", "swiglu_oai"]
 GLUS: tuple[Glu, ...] = get_args(Glu)
 Epilogue = Literal[Placement, Glu]
 """For a matrix product. A `Glu` takes alternate panels of the weight as gate and up."""
-Activation = Literal["identity", "sigmoid", "silu", "gelu", "gelu_tanh"]
+Activation = Literal["identity", "sigmoid", "silu", "gelu", "gelu_tanh", "signed_sqrt"]
 
 PICK_WIDTH = 1 + 2 * _native.PICK_CHOICES
 TOP_LOGITS_WIDTH = 1 + 2 * _native.TOP_LOGPROBS
@@ -144,6 +144,36 @@ class HeadNorms:
     q: torch.Tensor
     k: torch.Tensor
     eps: float
+
+
+class ChosenGroups(NamedTuple):
+    """What a row attends to: the groups of positions that it has chosen, and the unfinished one."""
+
+    indices: torch.Tensor
+    """As `select_entries` gives them."""
+    tokens: int
+    """The positions in a group."""
+
+
+@dataclass(frozen=True)
+class NgramHashing:
+    """The tensors are int64. `HashNgrams` in `csrc/ops.h` describes the fields."""
+
+    multipliers: torch.Tensor
+    sizes: torch.Tensor
+    offsets: torch.Tensor
+    end_token: int
+    part_ids: int
+    part_stride: int
+
+    @property
+    def longest(self) -> int:
+        return len(self.multipliers)
+
+    @property
+    def heads(self) -> int:
+        """For each length of n-gram."""
+        return len(self.sizes) // (self.longest - 1)
 
 
 class DeltaInputs(NamedTuple):

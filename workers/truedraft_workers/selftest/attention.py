@@ -6,10 +6,20 @@ Each back end has its own cache layout, so writes are checked through what is re
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 from truedraft_workers.config.attention import NO_WINDOW, Window
 from truedraft_workers.config.kv_cache import PAGE_TOKENS, KvFormat, KvStore, row_bytes
 from truedraft_workers.config.sharding import heads_read_by
-from truedraft_workers.ops.operands import DeltaInputs, Entries, HeadNorms, KvPages, RowPages
+from truedraft_workers.ops.operands import (
+    ChosenGroups,
+    DeltaInputs,
+    Entries,
+    HeadNorms,
+    KvPages,
+    NgramHashing,
+    RowPages,
+)
 from truedraft_workers.selftest import harness
 from truedraft_workers.selftest.harness import Check, OpTester
 
@@ -25,6 +35,7 @@ def _attention(
     of_prompt: bool = False,
     cap: float | None = None,
     has_sinks: bool = False,
+    chosen_groups: int = 0,
 ) -> None:
     form, kv_heads = tester.ops.kv_format, len(heads_read_by(heads, group))
     half_bytes = PAGE_TOKENS * KvStore(kv_heads, size).vector_bytes(form)
@@ -41,8 +52,12 @@ def _attention(
             ops.rope_and_cache(q, k, v, norms, angles, batch.layout, cache)
     out = tester.rows(batch.rows, q.width)
     scale, sinks = 0.5 / size**0.5, 3 + tester.normal(len(heads)) if has_sinks else None
+    chosen = None
+    if chosen_groups:
+        lists = tester.normal(batch.rows.capacity, edge // 4 - 1).argsort()[:, :chosen_groups]
+        chosen = ChosenGroups(tester.ops.memory.place(lists.sort().values.to(torch.int32)), 4)
     with tester.run() as ops:
-        ops.attention(q, batch.layout, cache, heads, group, scale, out, window, cap, sinks)
+        ops.attention(q, batch.layout, cache, heads, group, scale, out, window, cap, sinks, chosen)
 
 
 def _row_pages(
@@ -107,6 +122,17 @@ def _compress(tester: OpTester) -> None:
             ops.compress(tokens, batch.layout, bias, tester.rows(batch.rows, 40))
 
 
+def _hash_ngrams(tester: OpTester) -> None:
+    recent, sizes = _row_pages(tester, 1, form="f32"), torch.tensor([97, 101, 103, 107, 109, 113])
+    multipliers = torch.tensor([2**59 + 1, 3**37, 5**25, 7**21])
+    hashing = NgramHashing(multipliers, sizes, sizes.cumsum(0) - sizes, 2, 50, 64)
+    for batch in (harness.history(), harness.sequences()):
+        tokens = tester.integers(0, 6, batch.rows.capacity)
+        with tester.run() as ops:
+            ids = ops.hash_ngrams(tokens, batch.rows, batch.layout, recent, hashing)
+    tester.watch(ids[:, : batch.rows.get()])
+
+
 def _convolve_history(tester: OpTester, silu: bool = True) -> None:
     batch, memory = harness.recurrences(), tester.ops.memory
     x, out = tester.rows(batch.rows, 260), tester.rows(batch.rows, 260)
@@ -142,6 +168,7 @@ CHECKS = (
     *_in_every_format("rope_and_cache and attention", _attention),
     Check("attention, of a prompt", partial(_attention, window=Window(70), of_prompt=True), "auto"),
     Check("attention, in a window", _WINDOWED),
+    Check("attention, to chosen groups", partial(_attention, edge=320, chosen_groups=11)),
     Check("attention, with a cap and sinks", partial(_attention, size=72, cap=1.5, has_sinks=True)),
     Check("attention, in a sliding window", partial(_ONE_HEAD, edge=256, window=Window(125))),
     Check("attention, with more tiles than splits", partial(_ONE_HEAD, edge=1152)),
@@ -159,6 +186,7 @@ CHECKS = (
     *_in_every_format("select_entries", _select_entries),
     Check("select_entries, of single tokens", partial(_select_entries, every=1, chosen=70)),
     Check("compress", _compress),
+    Check("hash_ngrams", _hash_ngrams),
     Check("convolve_history", _convolve_history),
     Check("convolve_history, without SiLU", partial(_convolve_history, silu=False)),
     Check("delta_rule", _delta_rule),

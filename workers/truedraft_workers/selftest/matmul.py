@@ -104,12 +104,14 @@ def _route(tester: OpTester, router: Router) -> None:
     count, logits = tester.count(4), tester.normal(4, router.experts)
     logits[0] = 0.5
     bias = tester.normal(router.experts) / 9 if router.choice == "with_bias" else None
-    by_token = None
+    by_token, gains = None, tester.normal(router.experts) if bias is not None else None
     if router.choice == "by_token":
         table = tester.normal(5, router.experts).argsort()[:, : router.chosen].sort().values
         by_token = table.to(torch.int32), torch.tensor([4, -1, 5, 2], dtype=torch.int32)
     with tester.run() as ops:
-        routes = ops.route(tester.rows(count, router.experts, logits), router, bias, by_token)
+        routes = ops.route(
+            tester.rows(count, router.experts, logits), router, bias, by_token, gains
+        )
     for by_pair in (routes.experts, routes.weights, routes.places, routes.rows):
         tester.watch(by_pair[: 4 * router.chosen])
     tester.watch(routes.starts)

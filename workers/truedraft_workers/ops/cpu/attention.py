@@ -9,12 +9,14 @@ from truedraft_workers.config.sharding import heads_read_by
 from truedraft_workers.ops.cpu.recorder import Recorder
 from truedraft_workers.ops.operands import (
     MAX_INDEXER_COLUMNS,
+    ChosenGroups,
     Count,
     DeltaInputs,
     Entries,
     HeadNorms,
     KvPages,
     Layout,
+    NgramHashing,
     RowPages,
     Rows,
     Slots,
@@ -74,8 +76,10 @@ class AttentionOps(Recorder):
         window: Window = NO_WINDOW,
         cap: float | None = None,
         sinks: torch.Tensor | None = None,
+        chosen: ChosenGroups | None = None,
     ) -> None:
         require(sinks is None or len(sinks) == len(heads), "attention")
+        indices, group_tokens = chosen or (None, 1)
         require(q.width == out.width == len(heads) * cache.head_dim, "attention")
         p = self._program
         p.native.attention(
@@ -91,6 +95,8 @@ class AttentionOps(Recorder):
             p.rows(out),
             cap or 0.0,
             p.address(sinks),
+            self._selection(indices),
+            group_tokens,
         )
 
     def rotate_pairs(
@@ -104,6 +110,37 @@ class AttentionOps(Recorder):
         require(x.width == cache.width, "store_rows")
         p = self._program
         p.native.store_rows(p.rows(x), self._layout(layout), self._row_pages(cache, layout))
+
+    def hash_ngrams(
+        self,
+        tokens: torch.Tensor,
+        count: Count,
+        layout: Layout,
+        recent: RowPages,
+        hashing: NgramHashing,
+    ) -> torch.Tensor:
+        heads = hashing.heads * (hashing.longest - 1)
+        require(len(hashing.sizes) == len(hashing.offsets) == heads, "hash_ngrams")
+        require(recent.tensor.dtype == torch.float32 and recent.every == 1, "hash_ngrams")
+        ids = self.scratch("n-gram ids", Count(heads), count.capacity).tensor.view(torch.int32)
+        p = self._program
+        p.native.hash_ngrams(
+            p.address(tokens),
+            p.address(count.tensor),
+            self._layout(layout),
+            self._row_pages(recent, layout),
+            hashing.longest,
+            hashing.heads,
+            hashing.end_token,
+            p.address(hashing.multipliers),
+            p.address(hashing.sizes),
+            p.address(hashing.offsets),
+            hashing.part_ids,
+            hashing.part_stride,
+            p.address(ids),
+            count.capacity,
+        )
+        return ids
 
     def compress(self, tokens: RowPages, layout: Layout, bias: torch.Tensor, out: Rows) -> None:
         ratio, gates = bias.shape

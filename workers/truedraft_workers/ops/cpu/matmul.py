@@ -67,8 +67,10 @@ class MatmulOps(Recorder):
         router: Router,
         bias: torch.Tensor | None = None,
         by_token: tuple[torch.Tensor, torch.Tensor] | None = None,
+        gains: torch.Tensor | None = None,
     ) -> Routes:
         require(router.chosen <= logits.width == router.experts <= _native.MAX_EXPERTS, "route")
+        require(gains is None or len(gains) == router.experts, "route")
         pairs = Count(logits.count.capacity * router.chosen)
         experts, places, rows = torch.empty(3, pairs.capacity, dtype=torch.int32)
         weights = torch.empty(pairs.capacity, dtype=torch.float32)
@@ -87,6 +89,7 @@ class MatmulOps(Recorder):
             router.normalized,
             router.scale,
             self._routes(routes),
+            p.address(gains),
         )
         return routes
 

@@ -17,12 +17,14 @@ from truedraft_workers.ops.gpu.kernels.common import COLUMNS, ROWS
 from truedraft_workers.ops.gpu.kernels.matmul import BLOCKS_AT_ONCE
 from truedraft_workers.ops.gpu.program import GpuRecorder, ceil_div, lanes_for
 from truedraft_workers.ops.operands import (
+    ChosenGroups,
     Count,
     DeltaInputs,
     Entries,
     HeadNorms,
     KvPages,
     Layout,
+    NgramHashing,
     RowPages,
     Rows,
     Slots,
@@ -86,8 +88,10 @@ class AttentionOps(GpuRecorder):
         window: Window = NO_WINDOW,
         cap: float | None = None,
         sinks: torch.Tensor | None = None,
+        chosen: ChosenGroups | None = None,
     ) -> None:
         require(sinks is None or len(sinks) == len(heads), "attention")
+        indices, group_tokens = chosen or (None, 1)
         size, kv_heads, lanes = cache.head_dim, cache.tensor.shape[1], lanes_for(cache.head_dim)
         partials = self.scratch("attention splits", q.count, split_floats(len(heads), size)).tensor
         elements = _TILE_ELEMENTS // (2 if cache.tensor.dtype == torch.float32 else 1)
@@ -115,6 +119,7 @@ class AttentionOps(GpuRecorder):
             sizing,
             *(runs, q, len(heads), group, heads.start % group, float(scale)),
             float(cap) if cap else None,
+            *((None,) * 3 if indices is None else (indices, indices.shape[1], group_tokens)),
             *(self._layout(layout), self._pages(layout, cache.windowed)),
             *(*window_limits(window), cache.first_slot, cache.tensor, kv_heads, size, partials),
         )
@@ -128,6 +133,28 @@ class AttentionOps(GpuRecorder):
         self._launch(
             latent_attention.store_rows, x.count, grid, x, x.width, self._layout(layout), *pool
         )
+
+    def hash_ngrams(
+        self,
+        tokens: torch.Tensor,
+        count: Count,
+        layout: Layout,
+        recent: RowPages,
+        hashing: NgramHashing,
+    ) -> torch.Tensor:
+        ids = self._shared("n-gram ids", (len(hashing.sizes), count.capacity), torch.int32)
+        cached = self._layout(layout), *self._pool(recent, layout), _stride(recent)
+        self._launch(latent_attention.store_tokens, count, (1, 1, 1), self._mirror(tokens), *cached)
+        self._launch(
+            latent_attention.hash_ngrams,
+            count,
+            (1, 1, 1),
+            *(*cached, hashing.longest, hashing.heads, hashing.end_token),
+            *map(self._constant, (hashing.multipliers, hashing.sizes, hashing.offsets)),
+            *(hashing.part_ids, hashing.part_stride, ids, count.capacity),
+            HEADS=lanes_for(hashing.heads),
+        )
+        return ids
 
     def compress(self, tokens: RowPages, layout: Layout, bias: torch.Tensor, out: Rows) -> None:
         ratio, gates = bias.shape

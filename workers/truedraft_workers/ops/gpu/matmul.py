@@ -51,6 +51,7 @@ class MatmulOps(GpuRecorder):
         router: Router,
         bias: torch.Tensor | None = None,
         by_token: tuple[torch.Tensor, torch.Tensor] | None = None,
+        gains: torch.Tensor | None = None,
     ) -> Routes:
         require(router.chosen <= logits.width == router.experts, "route")
         gpu, chosen, (table, tokens) = self.memory, router.chosen, by_token or (None, None)
@@ -68,7 +69,7 @@ class MatmulOps(GpuRecorder):
             logits.count,
             (1, 1, 1),
             *(logits, logits.width, *by_score, *listed),
-            *(float(router.scale), chosen, experts, weights),
+            *(float(router.scale), self._constant(gains), chosen, experts, weights),
             SCORING=router.scoring,
             NORMALIZED=router.normalized,
             LANES=lanes_for(router.experts),
@@ -84,11 +85,12 @@ class MatmulOps(GpuRecorder):
     def embed(
         self, tokens: torch.Tensor, table: PackedMatrix, ids: range, scale: float, out: Rows
     ) -> None:
+        ids_on_gpu = tokens if self.memory.holds(tokens) else self._mirror(tokens)
         self._launch(
             matmul.embed,
             out.count,
             (ROWS.value, ceil_div(table.blocks, matmul.BLOCKS_AT_ONCE.value), 1),
-            *(self._mirror(tokens), *_operands(to_device(self.memory, table))),
+            *(ids_on_gpu, *_operands(to_device(self.memory, table))),
             *(ids.start, len(ids), float(scale), out, out.width),
             C=coding_of(table.format),
         )

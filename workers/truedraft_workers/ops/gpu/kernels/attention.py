@@ -102,6 +102,18 @@ def _write_vectors(
     tl.store(_vectors_at(cache, halves, slots, PADDED) + lanes, vectors, used & (lanes < PADDED))
 
 
+@helper
+def _is_chosen(lists: tl.tensor, size: tl.tensor, groups: tl.tensor, whole: tl.tensor) -> tl.tensor:
+    """A binary search in each row's rising list, if it has more `whole` groups than fit there."""
+    asks = (whole > size) & (groups < whole)
+    low, left = tl.zeros(asks.shape, tl.int32), size
+    while left > 1:
+        middle = low + left // 2
+        low = tl.where(tl.load(lists + middle, asks, other=0) <= groups, middle, low)
+        left -= left // 2
+    return ~asks | (tl.load(lists + low, asks, other=0) == groups)
+
+
 @kernel("cache", overlaps=True)
 def attend(
     count: tl.tensor,
@@ -113,6 +125,9 @@ def attend(
     group_offset: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
+    selection: tl.tensor,
+    selected: tl.tensor,
+    group_tokens: tl.tensor,
     layout: tl.tensor,
     pages: tl.tensor,
     behind: tl.tensor,
@@ -162,6 +177,9 @@ def attend(
                 scores = dot(queries, tl.trans(keys), tl.zeros((QUERIES, KEYS), tl.float32))
                 seen = (positions[None, :] >= begins) & (positions[None, :] < ends)
                 scores = scores * scale * key_scales
+                if selection is not None:
+                    lists, groups = selection + rows * selected, positions[None, :] // group_tokens
+                    seen &= _is_chosen(lists, selected, groups, ends // group_tokens)
                 if cap is not None:
                     scores = capped(scores, cap)
                 scores = tl.where(seen, scores, -INFINITY)

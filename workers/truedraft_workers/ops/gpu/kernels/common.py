@@ -167,6 +167,9 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = x * 0.5 * (1.0 + tl.erf(x * 0.7071067812))
     elif ACTIVATION == "gelu_tanh":
         x = gelu_tanh(x)
+    elif ACTIVATION == "signed_sqrt":
+        root = tl.sqrt_rn(tl.maximum(tl.abs(x), 1e-6))
+        x = tl.where(x > 0.0, root, tl.where(x < 0.0, -root, x))
     return x
 
 

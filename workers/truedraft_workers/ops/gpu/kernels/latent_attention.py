@@ -37,6 +37,7 @@ KEYS = tl.constexpr(32)
 TILE_HEADS = tl.constexpr(16)
 VALUE_COLUMNS = tl.constexpr(128)
 _KEY_COLUMNS = tl.constexpr(64)
+_INT64_MAX = tl.constexpr(2**63 - 1)
 
 
 @helper
@@ -139,6 +140,61 @@ def store_rows(
     elif cache.dtype.element_ty == tl.bfloat16:
         values = to_bf16(values)
     tl.store(entries + columns, values, mask)
+
+
+@kernel()
+def store_tokens(
+    count: tl.tensor,
+    tokens: tl.tensor,
+    layout: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    stride: tl.tensor,
+) -> None:
+    row = tl.program_id(0)
+    if row >= tl.load(count):
+        return
+    slot, table = field(layout, row, SLOT), field(layout, row, TABLE)
+    entry = _in_slots(cache, pages, stride, 1, table, slot, slot >= 0)
+    tl.store(entry.to(tl.pointer_type(tl.int32)), tl.load(tokens + row))
+
+
+@kernel()
+def hash_ngrams(
+    count: tl.tensor,
+    layout: tl.tensor,
+    cache: tl.tensor,
+    pages: tl.tensor,
+    stride: tl.tensor,
+    longest: tl.tensor,
+    heads: tl.tensor,
+    end_token: tl.tensor,
+    multipliers: tl.tensor,
+    sizes: tl.tensor,
+    offsets: tl.tensor,
+    part_ids: tl.tensor,
+    part_stride: tl.tensor,
+    ids: tl.tensor,
+    ids_stride: tl.tensor,
+    HEADS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    if row >= tl.load(count):
+        return
+    lanes, position = tl.arange(0, HEADS), field(layout, row, POSITION)
+    hashes, ended = tl.zeros((HEADS,), tl.int64), lanes < 0
+    for back in range(longest):
+        ended |= position < back
+        at = tl.zeros_like(lanes) + position - back
+        entries = _tokens_at(cache, pages, stride, layout, row, at, ~ended)
+        tokens = tl.where(ended, end_token, tl.load(entries.to(tl.pointer_type(tl.int32)), ~ended))
+        ended |= (tokens == end_token) & (back > 0)
+        hashes ^= tokens.to(tl.int64) * tl.load(multipliers + back)
+        own, held = (back - 1) * heads + lanes, (lanes < heads) & (back > 0)
+        whole = (hashes & _INT64_MAX) % tl.load(sizes + own, held, other=1)
+        whole += tl.load(offsets + own, held, other=0)
+        padded = whole // part_ids * part_stride + whole % part_ids
+        tl.store(ids + own * ids_stride + row, padded.to(tl.int32), held)
 
 
 @kernel()

@@ -69,6 +69,7 @@ def route(
     table_tokens: tl.tensor,
     tokens: tl.tensor,
     scale: tl.tensor,
+    gains: tl.tensor,
     chosen: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
@@ -105,7 +106,10 @@ def route(
     scores = _scores(tl.load(own_logits + own), peak, total, SCORING)
     if NORMALIZED:
         scores /= tl.sum(tl.where(lanes < chosen, scores, 0.0)) + 1e-20
-    tl.store(weights + pairs, scores * scale, lanes < chosen)
+    scores *= scale
+    if gains is not None:
+        scores *= tl.load(gains + own)
+    tl.store(weights + pairs, scores, lanes < chosen)
 
 
 @kernel()
