@@ -10,7 +10,8 @@ from truedraft_workers.utils.llguidance import load_vocabulary
 
 @cache
 def vocabulary(tokenizer):
-    return load_vocabulary(tokenizer.backend_tokenizer.to_str(), VOCAB_SIZE, [EOS_ID])
+    size = max(VOCAB_SIZE, len(tokenizer))
+    return load_vocabulary(tokenizer.backend_tokenizer.to_str(), size, [EOS_ID])
 
 
 def walk(tokenizer, matcher, rng, phrases):

@@ -9,15 +9,24 @@ from transformers import PreTrainedTokenizerFast
 
 from truedraft_cluster.config import ReasoningFormat, ToolFormat
 from truedraft_cluster.structured.syntax import (
+    AFTER_CALLS,
+    ALL_MARKERS,
+    CHANNEL,
     DOTS,
     DSML,
+    FUNCTIONS,
+    GEMMA4,
+    GEMMA4_THOUGHT,
+    GLM4_5,
     GRANITE,
+    GRANITE_THINK,
+    LFM2,
     LLAMA3,
-    MARKERS,
     MESSAGE_BODY,
     MESSAGE_END,
     MISTRAL,
     MISTRAL_ARGS,
+    MISTRAL_THINK,
     MUSE,
     QWEN,
     QWEN_XML,
@@ -26,11 +35,24 @@ from truedraft_cluster.structured.syntax import (
     TagSyntax,
 )
 
-_TAG_SIGNS: dict[ToolFormat, tuple[str, ...]] = {
+# The first format whose signs are all in the template is the model's.
+_TOOL_SIGNS: dict[ToolFormat, tuple[str, ...]] = {
     "dots": (DOTS.start,),
     "muse": (MUSE.start,),
     "deepseek-v4": (DSML, "tool_calls>"),
     "qwen-xml": (QWEN_XML.start, QWEN_XML.function[0], QWEN_XML.parameter[0]),
+    "harmony": (CHANNEL, MESSAGE_BODY, AFTER_CALLS["harmony"], FUNCTIONS),
+    "gemma4": (GEMMA4.start, GEMMA4.prefix),
+    "glm4.7": (GLM4_5.start, GLM4_5.parameter[1]),
+    "glm4.5": (GLM4_5.start, *GLM4_5.tokens),
+    "glm4": (AFTER_CALLS["glm4"], "metadata", "# \u53ef\u7528\u5de5\u5177"),
+}
+_REASONING_SIGNS: dict[ReasoningFormat, tuple[str, ...]] = {
+    "muse": (MESSAGE_BODY, MESSAGE_END),
+    "harmony": (MESSAGE_BODY, CHANNEL),
+    "gemma4": GEMMA4_THOUGHT.markers,
+    "mistral": MISTRAL_THINK.markers,
+    "granite": (THINK_END, *GRANITE_THINK.wrapper),
 }
 # Other families put XML of their own between Qwen's tags.
 _XML_CALL_SIGNS = ("<function=", "<arg_key>")
@@ -46,6 +68,8 @@ class Formats:
     """Those of them that decoding leaves out."""
     tag_ids: frozenset[int] = frozenset()
     """Other tokens in the tags of a call that decoding or a grammar takes for special."""
+    stop_ids: frozenset[int] = frozenset()
+    """The token that follows calls, which some generation configs leave out."""
 
 
 def detect_formats(
@@ -54,7 +78,7 @@ def detect_formats(
     reasoning_format: ReasoningFormat | Literal["auto"],
 ) -> Formats:
     added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
-    ids = {token.content: id_ for id_, token in added.items() if token.content in MARKERS}
+    ids = {token.content: id_ for id_, token in added.items() if token.content in ALL_MARKERS}
     template = template_text(tokenizer)
     if tool_format == "auto":
         tool_format = _tool_format(template, ids)
@@ -62,7 +86,9 @@ def detect_formats(
         reasoning_format = _reasoning_format(template, ids)
     special = frozenset(marker for marker, id_ in ids.items() if added[id_].special)
     tag_ids = _tag_ids(tool_format, added)
-    return Formats(tool_format, reasoning_format, ids, special, tag_ids)
+    stop = AFTER_CALLS.get(tool_format)
+    stop_ids = frozenset(id_ for id_, token in added.items() if token.content == stop)
+    return Formats(tool_format, reasoning_format, ids, special, tag_ids, stop_ids)
 
 
 def template_text(tokenizer: PreTrainedTokenizerFast) -> str:
@@ -74,11 +100,14 @@ def template_text(tokenizer: PreTrainedTokenizerFast) -> str:
 def _tool_format(template: str, added_markers: Collection[str]) -> ToolFormat:
     if not template:
         return "none"
-    for name, signs in _TAG_SIGNS.items():
+    for name, signs in _TOOL_SIGNS.items():
         if all(sign in template for sign in signs):
             return name
     if "tools" not in template:
         return "generic"
+    # Most of LFM2's templates leave calls to the client.
+    if LFM2.start in template or LFM2.start in added_markers:
+        return "lfm2"
     if MISTRAL.start in template:
         return "mistral-args" if str(MISTRAL_ARGS.name_end) in template else "mistral"
     if GRANITE.start in template:
@@ -91,8 +120,9 @@ def _tool_format(template: str, added_markers: Collection[str]) -> ToolFormat:
 
 
 def _reasoning_format(template: str, added_markers: Collection[str]) -> ReasoningFormat:
-    if MESSAGE_BODY in template and MESSAGE_END in template:
-        return "muse"
+    for name, signs in _REASONING_SIGNS.items():
+        if all(sign in template for sign in signs):
+            return name
     return "think" if THINK_END in template or THINK_END in added_markers else "none"
 
 
@@ -102,7 +132,7 @@ def _tag_ids(tool_format: ToolFormat, added: Mapping[int, AddedToken]) -> frozen
     return frozenset(
         id_
         for id_, token in added.items()
-        if token.content not in MARKERS
+        if token.content not in ALL_MARKERS
         and (token.special or token.content.startswith("<"))
         and any(token.content in tag for tag in tags)
     )

@@ -15,24 +15,21 @@ from truedraft_cluster.protocol.limits import MAX_FORCED_CHARACTERS, MAX_GRAMMAR
 from truedraft_cluster.protocol.request import Constraint, JsonObject, JsonSchema, OneOf, Regex
 from truedraft_cluster.structured.json_schema.forms import regex_forces_much
 from truedraft_cluster.structured.json_schema.merge import read_schema
+from truedraft_cluster.structured.literal_grammar import literal_call_rules
+from truedraft_cluster.structured.message_grammar import MessageRules, message_rules
 from truedraft_cluster.structured.reply_parser import ReplyShape
 from truedraft_cluster.structured.syntax import (
-    ANSWER_GAP,
     CALL_ID,
-    MESSAGE_BODY,
-    MESSAGE_END,
-    MESSAGE_MARKERS,
-    MESSAGE_START,
-    RECIPIENT,
-    SENDER,
-    THINK_END,
-    THINK_START,
-    TO_SELF,
-    TO_USER,
+    THINK,
     JsonSyntax,
+    LiteralSyntax,
+    Messages,
+    Section,
+    Syntax,
     TagSyntax,
 )
 from truedraft_cluster.structured.tag_grammar import (
+    ANY_OBJECT,
     ANY_TEXT,
     NO_TEXT,
     Rules,
@@ -42,42 +39,7 @@ from truedraft_cluster.structured.tag_grammar import (
 from truedraft_cluster.structured.tools import Calls, arguments_schema, describe_parameters
 
 _WHITESPACE = r"/[ \t\r\n]*/"
-_GAP = rf"/[ \n]{{0,{len(ANSWER_GAP)}}}/"
-_ANY_OBJECT = read_schema({"type": "object"}, "an object", 0)
-
-
-class _MessageRules:
-    """Writes the rules for a reply of addressed messages, which `MessageSplitter` reads."""
-
-    def __init__(self, rules: Rules) -> None:
-        if missing := [marker for marker in MESSAGE_MARKERS if rules.if_spelled(marker)]:
-            raise InvalidRequestError(
-                "a constraint, or a forced or strict tool call, needs the tokens of the muse "
-                f"reasoning format, and this model has no {missing[0]}"
-            )
-        self._rules = rules
-        self._next = f"{rules.marker(MESSAGE_END)} {rules.marker(MESSAGE_START)} {literal(SENDER)}"
-
-    def after_reasoning(self, rest: str) -> str:
-        return f"({self._to(TO_SELF, ANY_TEXT)} {self._next})* {rest}"
-
-    def answer(self, body: str) -> str:
-        return self._to(TO_USER, body)
-
-    def calls(self, calls: Calls, blocks: Sequence[str]) -> str:
-        """`blocks` has a call to each tool."""
-        each = (self._to(tool.name, block) for tool, block in zip(calls.tools, blocks, strict=True))
-        call = self._rules.add("call", " | ".join(each))
-        return f"{call} ({self._next} {call})*" if calls.parallel else call
-
-    def text_and_calls(self, calls: Calls, rule: str) -> str:
-        text = ANY_TEXT
-        for start in self._rules.if_spelled(calls.syntax.start):
-            text = self._rules.add("TEXT", f"{text} & ~({ANY_TEXT} {start} {ANY_TEXT})")
-        return f"({self.answer(text)} ({self._next} {rule})? | {rule})"
-
-    def _to(self, recipient: str, body: str) -> str:
-        return f"{literal(f' {RECIPIENT}{recipient}')} {self._rules.marker(MESSAGE_BODY)} {body}"
+_GAP = rf"/[ \n]{{0,{len(THINK.gap)}}}/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,21 +65,32 @@ class _Builder:
         self._shape = shape
         self._rules = rules
         self._rules.may_force = not shape.has_special_tags
+        self._section = shape.style if isinstance(shape.style, Section) else THINK
 
     def build(self, constraint: Constraint | None, end_ids: Collection[int]) -> str:
-        calls = self._shape.calls
-        gap = _GAP
+        if self._shape.style.needs_tokens:
+            self._rules.need_tokens(self._shape.reasoning_markers)
+        start = self._reply(constraint)
+        if end_ids:
+            # The reply must be able to end as it would without a grammar.
+            start = f"({start}) <[{','.join(map(str, sorted(end_ids)))}]>?"
+        return self._rules.grammar(start)
+
+    def _reply(self, constraint: Constraint | None) -> str:
+        calls, section, style = self._shape.calls, self._section, self._shape.style
+        gap = _GAP if section.gap else ""
         if isinstance(constraint, Regex | OneOf):
             # These may start with whitespace, which only a fixed gap keeps apart.
-            gap = literal(ANSWER_GAP)
+            gap = literal(section.gap)
         first = later = ""
         if constraint is not None:
             with blaming("constraint"):
                 first, later = self._answer(constraint)
-        messages = _MessageRules(self._rules) if self._shape.reasoning == "messages" else None
-        if messages and calls and isinstance(calls.syntax, TagSyntax) and calls.syntax.addressed:
-            rule = self._addressed(messages, calls, calls.syntax, first)
-            return self._rules.grammar(messages.after_reasoning(rule))
+        messages = None
+        if isinstance(style, Messages) and self._shape.reasoning == "messages":
+            messages = message_rules(self._rules, style)
+        if messages and calls and messages.addresses(calls.syntax):
+            return messages.after_reasoning(self._addressed(messages, calls, first))
         if calls and calls.required:
             rule = self._calls(calls, may_be_bare=True)
             if constraint is not None:
@@ -125,24 +98,20 @@ class _Builder:
                 rule = f"({rule} | {self._rules.add('NOTHING', NO_TEXT)} {first})"
             first = later = rule
         elif calls and constraint is not None:
-            rule = self._calls(calls, may_be_bare=False)
+            rule = self._calls(calls, may_be_bare=calls.follow_prompt)
             first, later = f"({first} | {rule})", f"({later} | {rule})"
         elif calls:
             first = later = self._text_and_calls(calls)
             gap = ""
 
         if messages:
-            return self._rules.grammar(messages.after_reasoning(messages.answer(first)))
-        start = first
-        if self._shape.reasoning != "none":
-            start = f"{self._rules.text_until('thought', ANY_TEXT, THINK_END)} {gap} {later}"
-        if self._shape.reasoning == "possible":
-            is_free = bool(calls and calls.are_taught and not calls.required) and constraint is None
-            start = f"{self._opening_of_thought(is_free)} {start} | {first}"
-        if end_ids and calls and calls.are_taught:
-            # Plain answers are under this grammar too, and must end as they would without it.
-            start = f"({start}) <[{','.join(map(str, sorted(end_ids)))}]>?"
-        return self._rules.grammar(start)
+            return messages.after_reasoning(messages.answer(first))
+        if self._shape.reasoning == "none":
+            return first
+        start = f"{self._rules.text_until('thought', ANY_TEXT, section.end)} {gap} {later}"
+        if self._shape.reasoning == "open":
+            return start
+        return f"{self._opening_of_thought()} {start} | {first}"
 
     def _answer(self, constraint: Constraint) -> tuple[str, str]:
         """The answer at the start of the reply, and after reasoning."""
@@ -156,7 +125,7 @@ class _Builder:
                 rule = self._rules.json("answer", read_schema(root, what, len(text)), what, strict)
                 return rule, rule
             case JsonObject():
-                rule = self._rules.json("answer", _ANY_OBJECT, "JSON mode")
+                rule = self._rules.json("answer", ANY_OBJECT, "JSON mode")
                 return rule, rule
             case Regex(pattern):
                 answer = self._rules.add("ANSWER", _regex(pattern), "the regex")
@@ -165,18 +134,25 @@ class _Builder:
                 answer = self._rules.add("ANSWER", _choices(choices), "the choices")
                 self._rules.may_force &= max(map(len, choices)) <= MAX_FORCED_CHARACTERS
         calls = self._shape.calls
-        call_start = self._rules.if_spelled(calls.syntax.start) if calls else []
+        call_starts = self._rules.if_spelled(calls.syntax.start) if calls else []
+        if calls and calls.follow_prompt:
+            call_starts += [f"{_WHITESPACE} {head}" for head in _named_heads(calls)]
+        thought = [f"{_WHITESPACE} {start}" for start in self._think_start()]
         return (
-            self._rules.add("FIRST", _not_starting(answer, call_start + self._think_start())),
-            self._rules.add("LATER", _not_starting(answer, call_start)),
+            self._rules.add("FIRST", _not_starting(answer, call_starts + thought)),
+            self._rules.add("LATER", _not_starting(answer, call_starts)),
         )
 
-    def _addressed(
-        self, messages: _MessageRules, calls: Calls, syntax: TagSyntax, answer: str
-    ) -> str:
-        start, end = self._rules.marker(syntax.start), self._block_end(syntax)
-        functions = function_rules(self._rules, calls, syntax)
-        rule = messages.calls(calls, [f"{start} {function} {end}" for function in functions])
+    def _addressed(self, messages: MessageRules, calls: Calls, answer: str) -> str:
+        syntax = calls.syntax
+        if isinstance(syntax, TagSyntax):
+            start, end = self._rules.marker(syntax.start), self._block_end(syntax)
+            bodies = [
+                f"{start} {each} {end}" for each in function_rules(self._rules, calls, syntax)
+            ]
+        else:
+            bodies = self._json_arguments(calls)
+        rule = messages.calls(calls, bodies)
         if not answer:
             return rule if calls.required else messages.text_and_calls(calls, rule)
         lead = self._rules.add("NOTHING", NO_TEXT) if calls.required else ""
@@ -192,26 +168,30 @@ class _Builder:
             opening, closing = _brackets(syntax)
             rule = f"{start} {opening} {call} {_more(calls, call)} {closing}"
             return self._rules.add("calls", rule)
-        call = f"{start} {call}"
-        shared = isinstance(syntax, TagSyntax) and syntax.shares_markers
-        return self._rules.add("calls", f"{call} {'' if shared else _more(calls, call)}")
+        shared = syntax.is_list or (isinstance(syntax, TagSyntax) and syntax.shares_markers)
+        more = "" if shared else _more(calls, f"{start} {call}")
+        return self._rules.add("calls", f"{'' if calls.follow_prompt else start} {call} {more}")
 
     def _text_and_calls(self, calls: Calls) -> str:
         syntax = calls.syntax
         call = self._call(calls)
+        more = _more(calls, f"{self._rules.marker(syntax.start)} {call}")
         if isinstance(syntax, JsonSyntax) and syntax.is_run:
             return self._text_or_run(calls, syntax, call)
         if isinstance(syntax, JsonSyntax) and syntax.is_taught:
             heads = [literal(syntax.name_head(tool.name)) for tool in calls.tools]
             text, preface = self._text(syntax, heads)
             # No text follows, since a model that was not trained to stop would make up the results.
-            more = _more(calls, f"{self._rules.marker(syntax.start)} {call}")
             bare = self._objects("bare", calls, syntax, lead=_GAP)
             return self._rules.add("reply", f"{text} | {preface} {call} {more} | {bare}")
+        if calls.follow_prompt:
+            text, preface = self._text(syntax, _named_heads(calls))
+            bare = self._named("bare", calls, lead=_GAP)
+            return self._rules.add("reply", f"{text} | ({preface} {call} | {bare}) {more}")
         text, preface = self._text(syntax, [])
         marked = f"{preface} {call}"
         if not syntax.end:
-            marked += " " + _more(calls, f"{self._rules.marker(syntax.start)} {call}")
+            marked += f" {more}"
         elif calls.parallel:
             between = self._rules.text_until("between", ANY_TEXT, syntax.start)
             marked += f" ({between} {call})* {ANY_TEXT}"
@@ -229,7 +209,7 @@ class _Builder:
         run = f"({preface} {opening} {call} | {bare}) {_more(calls, call)} {closing}"
         return self._rules.add("reply", f"{text} | {run}")
 
-    def _text(self, syntax: JsonSyntax | TagSyntax, not_text: list[str]) -> tuple[str, str]:
+    def _text(self, syntax: Syntax, not_text: list[str]) -> tuple[str, str]:
         """Free text, and such text up to the marker that starts a call."""
         starts = self._think_start() + not_text
         text = self._rules.add("TEXT", _not_starting(ANY_TEXT, starts, after=_WHITESPACE))
@@ -242,9 +222,16 @@ class _Builder:
             call = self._rules.add("call", " | ".join(function_rules(self._rules, calls, syntax)))
             repeat = "+" if calls.parallel and syntax.shares_markers else ""
             return f"{call}{repeat} {self._block_end(syntax)}"
-        for index, tool in enumerate(calls.tools):
-            schema = arguments_schema(tool) if calls.enforces_schema(tool) else _ANY_OBJECT
-            self._rules.json(f"arguments_{index}", schema, describe_parameters(tool), tool.strict)
+        if isinstance(syntax, LiteralSyntax):
+            call = self._rules.add(
+                "call", " | ".join(literal_call_rules(self._rules, calls, syntax))
+            )
+            if syntax.is_list:
+                call = f'"[" {call} {_more(calls, call)} "]"'
+            return f"{call} {self._rules.marker(syntax.end)}"
+        self._json_arguments(calls)
+        if syntax.follows_prompt:
+            return self._named("call", calls, lead="")
         if syntax.name_end:
             id_ = f"({self._rules.marker(syntax.id_start)} /{CALL_ID}/)?" if syntax.id_start else ""
             rest = f"{id_} {self._rules.marker(syntax.name_end)}"
@@ -255,7 +242,28 @@ class _Builder:
             call += f" {literal(syntax.padding)} {self._rules.marker(syntax.end)}"
         return call
 
+    def _json_arguments(self, calls: Calls) -> list[str]:
+        return [
+            self._rules.json(
+                f"arguments_{index}",
+                arguments_schema(tool) if calls.enforces_schema(tool) else ANY_OBJECT,
+                describe_parameters(tool),
+                tool.strict,
+            )
+            for index, tool in enumerate(calls.tools)
+        ]
+
+    def _named(self, name: str, calls: Calls, lead: str) -> str:
+        """Calls that have their name on a line of its own."""
+        alternatives = []
+        for index, tool in enumerate(calls.tools):
+            head = self._rules.add(f"{name.upper()}_{index}", rf'{lead} {literal(tool.name)} "\n"')
+            alternatives.append(f"{head} arguments_{index}")
+        return self._rules.add(name, " | ".join(alternatives))
+
     def _block_end(self, syntax: TagSyntax) -> str:
+        if not syntax.end:
+            return ""
         if self._rules.if_spelled(syntax.end):
             # One lexeme, as the next call's tag also starts with a newline.
             return literal("\n" + syntax.end)
@@ -269,17 +277,19 @@ class _Builder:
             alternatives.append(f'{head} arguments_{index} "}}"')
         return self._rules.add(name, " | ".join(alternatives))
 
-    def _opening_of_thought(self, allows_gap: bool) -> str:
+    def _opening_of_thought(self) -> str:
         """GLM writes a newline first, which would otherwise begin its answer."""
-        marker = self._rules.marker(THINK_START)
-        if not allows_gap:
-            return marker
-        if self._rules.if_spelled(THINK_START):
-            return self._rules.add("THINK", f"{_GAP} {marker}")
-        return f"{_GAP} {marker}"
+        opening = f"{_GAP} {self._rules.marker(self._section.start)}"
+        return self._rules.add("THINK", opening) if self._think_start() else opening
 
     def _think_start(self) -> list[str]:
-        return self._rules.if_spelled(THINK_START) if self._shape.reasoning == "possible" else []
+        is_possible = self._shape.reasoning == "possible"
+        return self._rules.if_spelled(self._section.start) if is_possible else []
+
+
+def _named_heads(calls: Calls) -> list[str]:
+    """All that `NamedCallParser` takes for the start of a call without a marker."""
+    return [rf'{literal(tool.name)} " "? "\n" {_WHITESPACE} "{{"' for tool in calls.tools]
 
 
 def _more(calls: Calls, call: str) -> str:

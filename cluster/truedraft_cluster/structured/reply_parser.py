@@ -9,18 +9,20 @@ from itertools import zip_longest
 
 from truedraft_cluster.config import ReasoningFormat
 from truedraft_cluster.protocol.engine import Reasoning, ReasoningSyntax, Update
+from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.outputs import Delta
 from truedraft_cluster.protocol.request import Chat
 from truedraft_cluster.structured.detect import Formats
 from truedraft_cluster.structured.reasoning_parser import splitter_for
 from truedraft_cluster.structured.syntax import (
+    HARMONY,
     MESSAGE_BODY,
-    MESSAGE_MARKERS,
-    THINK_END,
-    THINK_START,
+    REASONINGS,
     WHITESPACE,
     Marker,
     MarkerFinder,
+    Messages,
+    Section,
 )
 from truedraft_cluster.structured.tool_parser import ToolCallParser
 from truedraft_cluster.structured.tools import Calls, allowed_calls
@@ -41,10 +43,29 @@ class ReplyShape:
     """Keeps the call ids of a conversation's turns apart, even under one seed."""
     has_special_tags: bool = False
     """Whether the tags of a call hold a special token that is no marker."""
+    reasoning_format: ReasoningFormat = "none"
+
+    @property
+    def style(self) -> Section | Messages:
+        return REASONINGS[self.reasoning_format]
 
     @property
     def parsed(self) -> bool:
-        return self.reasoning != "none" or self.calls is not None
+        return bool(self.reasoning_markers) or self.calls is not None
+
+    @property
+    def reasoning_markers(self) -> tuple[str, ...]:
+        style = self.style
+        if isinstance(style, Messages):
+            return () if self.reasoning == "none" else style.markers
+        if self.reasoning == "none" and not style.needs_tokens:
+            return ()
+        return style.markers + (() if self.guided else style.wrapper)
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        calls = self.calls
+        return self.reasoning_markers + (calls.syntax.markers if calls and calls.tagged else ())
 
     @property
     def guided(self) -> bool:
@@ -54,10 +75,12 @@ class ReplyShape:
     @property
     def reasoning_syntax(self) -> ReasoningSyntax:
         # To a grammar, a marker that has a token but is spelled out is only text.
-        tokens = self.marker_ids if self.guided else {}
-        spelled = tuple(m for m in _markers(self.reasoning, self.calls) if m not in tokens)
+        tokens = self.marker_ids if self.guided or self.style.needs_tokens else {}
+        spelled = tuple(marker for marker in self.markers if marker not in tokens)
         by_id = {id_: marker for marker, id_ in tokens.items()}
-        return ReasoningSyntax(self.reasoning, self.constrained, spelled, by_id)
+        return ReasoningSyntax(
+            self.reasoning, self.constrained, spelled, by_id, self.reasoning_format
+        )
 
 
 RAW = ReplyShape()
@@ -71,12 +94,25 @@ def reply_shape(
     constrained: bool,
 ) -> ReplyShape:
     calls = allowed_calls(chat, formats.tool, constrained)
+    if calls and calls.syntax == HARMONY and formats.reasoning != "harmony":
+        raise InvalidRequestError(
+            "calls in the harmony format are messages, which only the reasoning format harmony "
+            f"reads, and the server has --reasoning-format {formats.reasoning}",
+            param="tools",
+        )
     reasoning = _reasoning_after(rendered_prompt, formats.reasoning)
-    ids = {m: formats.marker_ids[m] for m in _markers(reasoning, calls) if m in formats.marker_ids}
+    shape = ReplyShape(reasoning, calls, constrained, reasoning_format=formats.reasoning)
+    ids = {m: formats.marker_ids[m] for m in shape.markers if m in formats.marker_ids}
     shown = frozenset(id_ for marker, id_ in ids.items() if marker in formats.special_markers)
     digest = _digest(json.dumps(list(prompt_ids))) if calls else b""
     tag_ids = formats.tag_ids if calls else frozenset()
-    return ReplyShape(reasoning, calls, constrained, ids, shown | tag_ids, digest, bool(tag_ids))
+    return replace(
+        shape,
+        marker_ids=ids,
+        shown_special_ids=shown | tag_ids,
+        prompt_digest=digest,
+        has_special_tags=bool(tag_ids),
+    )
 
 
 class ReplyParser:
@@ -114,7 +150,7 @@ class _ChoiceParser:
         hidden = {
             id_: marker
             for marker, id_ in shape.marker_ids.items()
-            if marker in _markers(shape.reasoning, None) and id_ in shape.shown_special_ids
+            if marker in shape.reasoning_markers and id_ in shape.shown_special_ids
         }
         self._hider = MarkerFinder((), hidden) if hidden and skip_special_tokens else None
 
@@ -172,20 +208,12 @@ def _without_markers(update: Update, finder: MarkerFinder) -> Update:
 def _reasoning_after(prompt: str, reasoning_format: ReasoningFormat) -> Reasoning:
     if reasoning_format == "none":
         return "none"
-    prompt = prompt.rstrip(WHITESPACE)
-    if reasoning_format == "muse":
+    prompt, style = prompt.rstrip(WHITESPACE), REASONINGS[reasoning_format]
+    if isinstance(style, Messages):
         return "none" if prompt.endswith(MESSAGE_BODY) else "messages"
-    if prompt.endswith(THINK_START):
+    if prompt.endswith(style.start + style.label):
         return "open"
-    return "none" if prompt.endswith(THINK_END) else "possible"
-
-
-def _markers(reasoning: Reasoning, calls: Calls | None) -> tuple[str, ...]:
-    own = MESSAGE_MARKERS if reasoning == "messages" else (THINK_START, THINK_END)
-    return (
-        *(() if reasoning == "none" else own),
-        *(calls.syntax.markers if calls and calls.tagged else ()),
-    )
+    return "none" if prompt.endswith(style.end) else "possible"
 
 
 def _digest(text: str, key: bytes = b"") -> bytes:

@@ -6,7 +6,13 @@ from collections.abc import Collection
 
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.json_input import parse_json
-from truedraft_cluster.structured.syntax import PARAMETER_NAME, WHITESPACE, TagSyntax
+from truedraft_cluster.structured.syntax import (
+    KEY_END,
+    KEY_START,
+    PARAMETER_NAME,
+    WHITESPACE,
+    TagSyntax,
+)
 from truedraft_cluster.structured.tools import Calls
 
 SCALARS = {
@@ -20,7 +26,7 @@ BRACKETS = {"array": "[", "object": "{"}
 
 _LONGEST_TAG = 1024
 # Qwen3.5's template writes scalars as Python does.
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 class _ValueParser:
@@ -78,7 +84,7 @@ class _ValueParser:
         if "string" in self._types and not self._looks_like_json(text):
             return quoted(text)
         value = text.strip(WHITESPACE)
-        value = _PYTHON.get(value, value)
+        value = PYTHON_CONSTANTS.get(value, value)
         if self._is_enforced or re.fullmatch(SCALARS["number"], value):
             return value
         try:
@@ -108,6 +114,8 @@ class TagCallParser:
         self.new_arguments = ""
         self._calls = calls
         self._syntax = syntax
+        self._has_key_tags = syntax.parameter[0] == KEY_START
+        """A key's tags and the one that starts its value are then read as one."""
         self._characters: list[str] = []
         self._tag = ""
         self._name: str | None = None
@@ -143,10 +151,13 @@ class TagCallParser:
         return None if self._name is None else (self._name, "".join(self._arguments))
 
     def _take_in_tag(self, character: str) -> str | None:
-        if not self._tag and character in WHITESPACE:
-            return ""
         syntax, tag = self._syntax, self._tag + character
-        if character == ">":
+        if character in WHITESPACE and (not self._tag or self._tag.endswith(KEY_END)):
+            return ""
+        if not (self._name or syntax.opener) and character in WHITESPACE + "<":
+            self._tag = character.strip(WHITESPACE)
+            return self._function_tag(tag[:-1])
+        if character == ">" and not (self._has_key_tags and tag.endswith((KEY_START, KEY_END))):
             self._tag = ""
             return self._inner_tag(self._name, tag) if self._name else self._function_tag(tag)
         starts = (syntax.parameter[0], syntax.function_end) if self._name else syntax.function[:1]
@@ -191,4 +202,5 @@ class TagCallParser:
 
 
 def _between(tag: str, before: str, after: str) -> str:
-    return tag[len(before) : -len(after)] if tag.startswith(before) and tag.endswith(after) else ""
+    fits = tag.startswith(before) and tag.endswith(after)
+    return tag[len(before) : len(tag) - len(after)] if fits else ""

@@ -7,16 +7,18 @@ from typing import Literal
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.outputs import ToolCallDelta
+from truedraft_cluster.structured.literal_parser import LiteralCallParser
 from truedraft_cluster.structured.syntax import (
     CALL_ID,
     WHITESPACE,
     JsonSyntax,
+    LiteralSyntax,
     TagSyntax,
     Trimmer,
     is_marker,
 )
 from truedraft_cluster.structured.tag_parser import TagCallParser
-from truedraft_cluster.structured.tools import Calls
+from truedraft_cluster.structured.tools import TOOL_NAME, Calls
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _KEYS = ("name", "type", *_ARGUMENTS_KEYS)
@@ -172,14 +174,25 @@ class NamedCallParser:
 
     def _take_in_head(self, character: str) -> bool:
         if character != "{":
-            return len(self._characters) < _LONGEST_HEAD
+            return len(self._characters) < _LONGEST_HEAD and self._may_be_head(
+                self.text + character
+            )
         id_start, name_end = (
             re.escape(m or "") for m in (self._syntax.id_start, self._syntax.name_end)
         )
-        head = re.fullmatch(rf"([^\[]+)(?:{id_start}{CALL_ID})?{name_end}\s*", self.text)
+        id_ = f"(?:{id_start}{CALL_ID})?" if id_start else " ?"
+        head = re.fullmatch(rf"({TOOL_NAME.pattern}){id_}{name_end}[{WHITESPACE}]*", self.text)
         if head and head[1] in self._names:
             self.takes_markers = all(map(self._object.take, self._syntax.head(head[1])))
         return self.takes_markers
+
+    def _may_be_head(self, text: str) -> bool:
+        """Giving up early lets an answer stream where a call needs no marker."""
+        if not (name := TOOL_NAME.match(text)):
+            return False
+        if not (rest := text[name.end() :]):
+            return any(known.startswith(text) for known in self._names)
+        return name[0] in self._names and (rest[0] in "<[" or rest.isspace())
 
 
 class ToolCallParser:
@@ -196,13 +209,14 @@ class ToolCallParser:
         self._heads: dict[str, str] = {}
         if calls.guided and isinstance(self._syntax, JsonSyntax):
             self._heads = {self._syntax.head(name) + "{": name for name in self._names}
-        self._opener = "<" if isinstance(self._syntax, TagSyntax) else "{"
-        self._is_list = isinstance(self._syntax, JsonSyntax) and self._syntax.is_list
-        self._name_is_first = isinstance(self._syntax, JsonSyntax) and bool(self._syntax.name_end)
+        self._is_list = self._syntax.is_list
         # Where a run of calls shares one marker, the next call may start after each.
-        self._resting: _State = "text" if self._syntax.end or self._name_is_first else "before"
-        self._undecided = constrained and not calls.required
-        self._state: _State = "before" if calls.are_taught else self._resting
+        is_run = isinstance(self._syntax, JsonSyntax) and self._syntax.is_run
+        self._resting: _State = "before" if is_run or self._is_list else "text"
+        self._undecided = constrained and not (calls.required or calls.follow_prompt)
+        may_be_bare = is_run or calls.are_taught or calls.follow_prompt
+        self._state: _State = "before" if may_be_bare else "text"
+        self._quote = self._syntax.quote if isinstance(self._syntax, LiteralSyntax) else None
         self._trimmer = Trimmer()
         self._count = 0
         # The call in progress: the text before its object, the object, and the text after it.
@@ -231,15 +245,18 @@ class ToolCallParser:
         elif self._state == "after" and is_marker(part, self._syntax.end):
             self._after.append(part)
             self._close()
+        elif self._is_between_calls and is_marker(part, self._syntax.end):
+            self._reset("text")
         else:
             self._feed_text(part)
 
     def flush(self, unfinished_marker: str) -> None:
         """A whole object is a call even if the reply ends before its end marker does."""
-        if self._state == "after" and (self._syntax.end or "").startswith(unfinished_marker):
+        is_ending = (self._syntax.end or "").startswith(unfinished_marker)
+        if self._state == "after" and is_ending:
             self._after.append(unfinished_marker)
             self._close()
-        elif unfinished_marker:
+        elif unfinished_marker and not (is_ending and self._is_between_calls):
             self.feed(unfinished_marker)
         if not self._is_between_calls:
             self._give_up()
@@ -258,7 +275,9 @@ class ToolCallParser:
 
     @property
     def _object_takes_markers(self) -> bool:
-        return self._state == "object" and self._object.takes_markers
+        # To a grammar, what only looks like a call is text, and a marker in it starts a real one.
+        may_be_call = self._is_streaming or not self._calls.guided
+        return self._state == "object" and self._object.takes_markers and may_be_call
 
     def _is_other_start(self, part: str) -> bool:
         return (
@@ -268,7 +287,9 @@ class ToolCallParser:
             and not "".join(self._before).strip(WHITESPACE)
         )
 
-    def _new_object(self) -> JsonCallParser | NamedCallParser | TagCallParser:
+    def _new_object(self) -> JsonCallParser | NamedCallParser | TagCallParser | LiteralCallParser:
+        if isinstance(self._syntax, LiteralSyntax):
+            return LiteralCallParser(self._names, self._syntax, self._calls.guided)
         if isinstance(self._syntax, TagSyntax):
             return TagCallParser(self._calls, self._syntax)
         if self._syntax.name_end:
@@ -276,6 +297,11 @@ class ToolCallParser:
         return JsonCallParser(self._names, self._heads)
 
     def _feed_text(self, part: str) -> None:
+        if self._state == "object" and is_marker(part, self._quote):
+            if not self._take_in_object(part):
+                self._give_up()
+                self._content.append(self._trimmer.feed(part))
+            return
         taken = 0
         while taken < len(part) and self._state != "text" and self._take(part[taken]):
             taken += 1
@@ -288,34 +314,35 @@ class ToolCallParser:
             self._content.append(self._trimmer.feed(part[taken:]))
 
     def _open(self, marker: str) -> None:
-        if self._state == "after" or self._is_marked:
+        if self._state in ("object", "after") or self._is_marked:
             self._give_up()
         self._before.append(marker)
         self._state, self._is_marked = "before", True
 
     def _take(self, character: str) -> bool:
         # Several calls in tags may share their markers.
-        if self._state == "after" and character == self._opener == "<":
+        if self._state == "after" and character == self._syntax.opener == "<":
             if not self._close():
                 return False
             self._state, self._is_marked = "before", True
-        opens = character not in WHITESPACE if self._name_is_first else character == self._opener
-        if self._state == "before" and opens:
+        is_filler = character in WHITESPACE or self._is_punctuation(character)
+        if self._state == "before" and not is_filler and self._syntax.opener in (None, character):
             self._state = "object"
         if self._state == "object":
             return self._take_in_object(character)
-        if character == "]" and self._is_list and self._is_between_calls:
+        if not is_filler:
+            return False
+        if character == "]" and not self._syntax.end:
             self._reset("text")
             return True
-        if character not in WHITESPACE and not self._is_punctuation(character):
-            return False
         (self._before if self._state == "before" else self._after).append(character)
         return True
 
     def _is_punctuation(self, character: str) -> bool:
         if self._is_between_calls:
-            return character == self._syntax.separator[0]
-        return character == "[" and self._is_list and "[" not in self._before
+            return character == self._syntax.separator[0] or (character == "]" and self._is_list)
+        is_first = self._state == "before" and character == "["
+        return is_first and self._is_list and "[" not in self._before
 
     def _take_in_object(self, character: str) -> bool:
         if not self._object.take(character):
@@ -326,7 +353,7 @@ class ToolCallParser:
             self._arguments.setdefault(self._count - 1, []).append(arguments)
         if self._object.is_closed:
             self._state = "after"
-            if not (self._syntax.end and self._is_marked):
+            if self._is_list or not (self._syntax.end and self._is_marked):
                 self._close()
         return True
 

@@ -14,10 +14,18 @@ from truedraft_cluster.protocol.request import Chat, NamedTool, Tool
 from truedraft_cluster.structured.json_schema.document import KINDS
 from truedraft_cluster.structured.json_schema.forms import Form, Schema
 from truedraft_cluster.structured.json_schema.merge import read_schema
-from truedraft_cluster.structured.syntax import SYNTAXES, TO_SELF, TO_USER, JsonSyntax, TagSyntax
+from truedraft_cluster.structured.syntax import (
+    SYNTAXES,
+    TO_SELF,
+    TO_USER,
+    JsonSyntax,
+    LiteralSyntax,
+    Syntax,
+)
 
 TOOL_SCHEMA = "the parameter schema of tool"
-_NAME = re.compile(r"[\w.:/-]+")
+TOOL_NAME = re.compile(r"[\w.:/-]+")
+_END_OF_VALUE = re.compile("parameter>|arg_value>")
 _LONGEST_BOUND = 64
 """For a string without quotes. Counting far towards an end tag exhausts llguidance's lexer."""
 
@@ -63,7 +71,7 @@ def _value_of(forms: Sequence[Form]) -> Value:
 
 def _may_be_bare(form: Form) -> bool:
     if form.enum is not None:
-        return not any("parameter>" in str(text) for text in form.enum)
+        return not any(_END_OF_VALUE.search(str(text)) for text in form.enum)
     return max(form.least, form.most or 0) <= _LONGEST_BOUND and not (
         form.patterns or form.keywords
     )
@@ -73,7 +81,7 @@ def _may_be_bare(form: Form) -> bool:
 class Calls:
     """The tool calls that a reply may make."""
 
-    syntax: JsonSyntax | TagSyntax
+    syntax: Syntax
     tools: tuple[Tool, ...]
     """Those that may be called."""
     required: bool
@@ -88,6 +96,10 @@ class Calls:
     @property
     def are_taught(self) -> bool:
         return isinstance(self.syntax, JsonSyntax) and self.syntax.is_taught
+
+    @property
+    def follow_prompt(self) -> bool:
+        return isinstance(self.syntax, JsonSyntax) and self.syntax.follows_prompt
 
     def enforces_schema(self, tool: Tool) -> bool:
         """Whether a grammar makes the tool's arguments fit its schema."""
@@ -123,6 +135,8 @@ def allowed_calls(chat: Chat, tool_format: ToolFormat, constrained: bool) -> Cal
     if isinstance(syntax, JsonSyntax):
         guided |= syntax.is_taught
         return Calls(syntax, tools, required, parallel, guided, tagged=tool_format != "none")
+    if isinstance(syntax, LiteralSyntax):
+        return Calls(syntax, tools, required, parallel, guided)
     parameters = {tool.name: _parameters(tool) for tool in tools}
     for name in (TO_SELF, TO_USER):
         if syntax.addressed and name in parameters:
@@ -150,7 +164,7 @@ def check_tools(tools: Sequence[Tool]) -> None:
         )
     names: set[str] = set()
     for index, tool in enumerate(tools):
-        if len(tool.name) > MAX_NAME_CHARACTERS or not _NAME.fullmatch(tool.name):
+        if len(tool.name) > MAX_NAME_CHARACTERS or not TOOL_NAME.fullmatch(tool.name):
             raise InvalidRequestError(
                 f"tools[{index}] has the name {reprlib.repr(tool.name)}: a name is 1 to "
                 f"{MAX_NAME_CHARACTERS} letters, digits or any of _ - . : /",

@@ -12,7 +12,7 @@ from tests.support.scripted import ScriptedReplica, scripted_server
 from tests.support.walks import vocabulary
 from tests.support.web import join_chat_chunks, web_client
 from truedraft_cluster.frontend.input_processor import InputProcessor
-from truedraft_cluster.protocol.request import Chat, GenerationRequest, Message, Tool
+from truedraft_cluster.protocol.request import Chat, GenerationRequest, Message, Regex, Tool
 from truedraft_cluster.scheduler.coordinator import Coordinator
 from truedraft_cluster.structured.detect import detect_formats
 from truedraft_workers.config.checkpoint import GenerationConfig
@@ -93,15 +93,21 @@ def test_a_turn_ends_at_the_token_with_which_the_template_ends_it(ignore_eos, co
     ("options", "allowed"),
     [({}, [257]), ({"stop": ["<|other|>"]}, [257, 258]), ({"stop_token_ids": [258]}, [257, 258])],
 )
-def test_the_generic_format_lets_an_answer_reach_its_special_stops(options, allowed):
+@pytest.mark.parametrize(
+    ("tool_format", "constraint"), [("generic", None), ("qwen", None), ("lfm2", Regex("one"))]
+)
+def test_a_grammar_lets_an_answer_reach_its_special_stops(
+    tool_format, constraint, options, allowed
+):
     tokenizer = chat_tokenizer.__wrapped__("none", "bytes")
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|eot|>", "<|other|>"]})
-    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|eot|>{% endfor %}"
-    formats = detect_formats(tokenizer, "auto", "auto")
+    tokenizer.chat_template = "{{ tools }}{% for m in messages %}{{ m.content }}<|eot|>{% endfor %}"
+    formats = detect_formats(tokenizer, tool_format, "auto")
     defaults = GenerationConfig(eos_token_ids=frozenset({EOS_ID}))
     info = ScriptedReplica(context_length=512).info
     processor = InputProcessor(tokenizer, len(tokenizer), formats, defaults, info, None)
-    request = GenerationRequest(Chat([Message("user", "Hi")], [Tool("f")]), **options)
+    chat = Chat([Message("user", "Hi")], [Tool("f", strict=True)])
+    request = GenerationRequest(chat, constraint=constraint, **options)
 
     [choice] = processor.process(request, ("id",), 0).choices
 

@@ -135,6 +135,12 @@ def test_a_string_that_cannot_be_held_bare_is_written_in_quotes(rule):
     assert written(block("dots", s="NO"), "dots", tools=tools) is None
 
 
+def test_qwen_may_write_the_constants_of_python_that_fit():
+    reply = written(block("qwen-xml", n=7, mixed="None", pick="True"), "qwen-xml", tools=STRICT)
+    assert called(reply) == [("f", {"n": 7, "mixed": None, "pick": True})]
+    assert written(block("qwen-xml", n=7, pick="False"), "qwen-xml", tools=STRICT) is None
+
+
 @each_format
 def test_a_tool_that_is_not_strict_takes_any_arguments_but_only_one_call(tool_format):
     request = {"tools": [Tool("f", parameters=json.dumps(SCHEMA))], "parallel_tool_calls": False}

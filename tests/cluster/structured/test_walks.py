@@ -81,6 +81,7 @@ PHRASES = [
     ),
 ]
 WALKS = 8
+CALL = '<tool_call>\n{"name": "fg", "arguments": {}}\n</tool_call>'
 
 
 def replies(model, constraint=None, walks=WALKS, given=None, **request):
@@ -94,6 +95,15 @@ def replies(model, constraint=None, walks=WALKS, given=None, **request):
     for _ in range(walks):
         ids = walk(tokenizer, matcher.deep_copy(), rng, PHRASES)
         yield parse_reply(shape, ids, token_pieces(tokenizer, ids))[0]
+
+
+def allowed_reply(tokenizer, shape, text, constraint=None):
+    matcher = new_matcher(vocabulary(tokenizer), build_grammar(constraint, shape).lark)
+    ids = tokenizer.encode(text)
+    for id_ in ids:
+        assert matcher.compute_logit_bias()[id_] and matcher.consume_token(id_)
+    assert matcher.is_accepting()
+    return parse_reply(shape, ids, token_pieces(tokenizer, ids))[0]
 
 
 def check_answer(constraint, reply):
@@ -168,18 +178,42 @@ def test_generic_calls_always_fit_their_schemas_and_end_the_reply():
 
 
 @pytest.mark.parametrize("markers", MARKER_KINDS)
-def test_generic_reasoning_may_follow_a_newline_as_it_may_without_tools(markers):
+@pytest.mark.parametrize(
+    ("tool_format", "choice", "constraint", "answer"),
+    [
+        ("generic", "auto", None, "Yes."),
+        ("qwen", "auto", None, "Yes."),
+        ("qwen", "required", None, CALL),
+        ("qwen", "auto", JsonObject(), CALL),
+        ("qwen", "none", JsonObject(), "{}"),
+        ("qwen", "none", Regex(r"\s*\w+"), "\nYes"),
+    ],
+)
+def test_reasoning_may_follow_a_newline_as_it_may_without_a_grammar(
+    markers, tool_format, choice, constraint, answer
+):
     tokenizer = chat_tokenizer("qwen", markers)
-    shape = shape_of(tokenizer, "generic", tools=STRICT)
-    for start in ("", "\n"):
-        matcher = new_matcher(vocabulary(tokenizer), build_grammar(None, shape).lark)
-        ids = tokenizer.encode(f"{start}<think>So.</think>\nYes.")
-        for id_ in ids:
-            assert matcher.compute_logit_bias()[id_] and matcher.consume_token(id_)
-        reply, _ = parse_reply(shape, ids, token_pieces(tokenizer, ids))
-        assert (reply.reasoning, reply.content) == ("So.", "Yes.") and matcher.is_accepting()
+    request = {"tools": STRICT, "tool_choice": choice, "constrained": constraint is not None}
+    shape = shape_of(tokenizer, tool_format, **request)
+    for start in ("<think>So.</think>\n\n", "\n<think>So.</think>\n\n", ""):
+        reply = allowed_reply(tokenizer, shape, start + answer, constraint)
+        assert reply.reasoning == ("So." if start else "")
+        assert reply.calls == [("fg", "{}")] if answer == CALL else reply.content == answer
+
+
+@pytest.mark.parametrize("markers", MARKER_KINDS)
+def test_generic_calls_may_follow_reasoning(markers):
     for reply in replies(("qwen", markers, None), walks=30, given="generic", tools=STRICT):
         check_calls(reply)
+
+
+@pytest.mark.parametrize("markers", MARKER_KINDS)
+@pytest.mark.parametrize("text", ['{"name": "Ann', '{"arguments": {"s": "a', '{"name": "Ann",'])
+def test_a_generic_call_may_follow_text_that_began_as_one(markers, text):
+    tokenizer = chat_tokenizer("qwen", markers)
+    shape = shape_of(tokenizer, "generic", tools=STRICT)
+    reply = allowed_reply(tokenizer, shape, text + CALL)
+    assert (reply.content, reply.calls) == (text, [("fg", "{}")])
 
 
 @pytest.mark.parametrize("markers", MARKER_KINDS)
