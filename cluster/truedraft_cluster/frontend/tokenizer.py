@@ -202,7 +202,8 @@ class PromptEncoder:
             [text], add_special_tokens=add_special_tokens
         )
         ids: list[int] = encoding.ids
-        return ids
+        wants_one = add_special_tokens and self._tokenizer.init_kwargs.get("single_bos")
+        return ids[1:] if wants_one and ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
 
     def _too_long(self, what: str, size: str) -> InvalidRequestError:
         start, context = f"the {what} is too long: it has {size}", self._context_length
