@@ -45,7 +45,7 @@ def for_one_request(options: EngineOptions, context: int) -> EngineOptions:
 def needs_by_quantization(
     options: EngineOptions, hosts: Sequence[Host], contexts: Sequence[int]
 ) -> Iterator[tuple[Quantization | None, list[Need]]]:
-    """Leaves out each `--quantize` that saves next to nothing, or that the other options rule out."""
+    """Leaves out each `--quantize` that saves next to nothing, or that other options forbid."""
     last_bytes = AMPLE_BYTES
     for quantization in _QUANTIZATIONS:
         try:
