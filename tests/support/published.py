@@ -58,6 +58,7 @@ _NAMES = {"deepseek_v4": _V4_NAMES, "granitemoe": _GRANITE_MOE_NAMES}
 _NAMES |= dict.fromkeys(("mistral3", "gemma3"), _MISTRAL_3_NAMES)
 _NAMES["lfm2_moe"] = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _NAMES["lfm3"] = {"g_proj": "gate_proj"}
+_NAMES["mixtral"] = _NAMES["lfm2_moe"] | {"mlp": "block_sparse_moe"}
 _NEVER_CODED = re.compile(
     r"embed|head|vis|modal|\.gate\.|_gate\.|hc_|conv|in_proj_[ab]|weights_proj|compressor|router"
 )
@@ -68,7 +69,7 @@ def save_published(folder, family, model, *, extra=None, coded=False, config=Non
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = model.state_dict() | (extra or {})
-    if family.startswith("gemma") and model.config.tie_word_embeddings:
+    if family.startswith(("gemma", "lfm")) and model.config.tie_word_embeddings:
         del tensors["lm_head.weight"]
     if family == "gpt_oss":
         tensors = _in_mxfp4_blocks(tensors) if coded else tensors

@@ -92,6 +92,10 @@ _PLAIN = {
     "gemma3": _GEMMA
     | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gemma4_unified": _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "mixtral": {"sliding_window": 24, "intermediate_size": 64}
+    | {"num_local_experts": 8, "num_experts_per_tok": 3},
+    "qwen2_moe": _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 40},
+    "glm": {"rms_norm_eps": 1e-5},
     "glm4": {"rms_norm_eps": 1e-5},
     "glm4_moe": _EXPERTS
     | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
