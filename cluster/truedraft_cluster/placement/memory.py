@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.machine import Host
-from truedraft_cluster.placement.memory_model import CacheBudget, MemoryModel
+from truedraft_cluster.placement.memory_model import CacheBudget, MemoryModel, whole_image_tokens
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.ops.gpu.discovery import GpuInfo
@@ -63,7 +63,7 @@ def plan_memory(options: EngineOptions, memory: MemoryModel, host_ranks: HostRan
         tightest.page_bytes,
         budget,
         context,
-        options.prefill_chunk,
+        options.prefill_chunk + whole_image_tokens(tightest.host.target),
     )
     asked = pages_for(options.kv_cache_tokens or options.context_length or 1)
     sequences = cache.most_sequences(options.max_running_requests, asked)
@@ -223,7 +223,8 @@ def gpus_as_hosts(
     options: EngineOptions, memory: MemoryModel, host: Host, gpus: Sequence[GpuInfo], widest: int
 ) -> HostRanks:
     """Describes each GPU as a host of one rank, less its buffers, which are allocated up front."""
-    rows = options.prefill_chunk + options.max_running_requests * (widest + 1)
+    prefill_rows = options.prefill_chunk + whole_image_tokens(host.target)
+    rows = prefill_rows + options.max_running_requests * (widest + 1)
     host_ranks = []
     for slot, gpu in enumerate(gpus):
         ranks = (slot % len(memory.token_bytes),)

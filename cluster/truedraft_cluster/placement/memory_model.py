@@ -15,7 +15,7 @@ from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.config.model import Quantization, kv_format
 from truedraft_workers.ops.gpu.discovery import extra_row_floats
-from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, pages_for
+from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, image_cache_tokens, pages_for
 from truedraft_workers.protocol.rank_config import Limits, WindowPool
 from truedraft_workers.quantization.formats import FLOAT_DTYPES, size_in_memory
 
@@ -48,7 +48,7 @@ class _WindowModel:
         """A sequence never holds more pages here than in the full-attention pool."""
         behind = min(self.reach, limits.context_length)
         each = pages_for(behind + MAX_WIDTH + 1) + 2
-        pages = _CACHE_FACTOR * limits.sequences * each + pages_for(limits.prefill_tokens)
+        pages = _CACHE_FACTOR * limits.sequences * each + pages_for(limits.prefill_rows)
         return WindowPool(self.reach, min(pages, limits.pages))
 
 
@@ -126,7 +126,7 @@ class MemoryModel:
     """Its methods return bytes for a list of rank indices, which repeat for several replicas."""
 
     weight_bytes: int
-    """The weights of the target and the drafter, in the form in which they are held."""
+    """The weights of the target, its tower and the drafter, in the form in which they are held."""
     token_bytes: tuple[int, ...]
     """The size of a token in each rank's full-attention KV pools."""
     row_bytes: int
@@ -158,7 +158,7 @@ class MemoryModel:
         if limits.round_drafts is not None:
             drafts = min(drafts, limits.round_drafts)
         # Every row has a place in the pool.
-        rows = min(limits.prefill_tokens + limits.sequences + drafts, limits.pages * PAGE_TOKENS)
+        rows = min(limits.prefill_rows + limits.sequences + drafts, limits.pages * PAGE_TOKENS)
         return len(ranks) * (rows * self.row_bytes + self.spare_row_bytes)
 
     def whole_buffers(self, rows: int) -> int:
@@ -192,11 +192,15 @@ def build_memory_model(
             for floats, model in zip(activations, models, strict=True)
         ]
         spare_logits += _GPU_PROCESSOR_ROWS * logits
+    spare_bytes = 4 * (spare_logits + CATCH_UP_TOKENS * sum(activations[1:]))
+    if vision := target.vision:
+        cached = image_cache_tokens(vision.processing.most_tokens)
+        spare_bytes += vision.buffer_bytes(tp) + 4 * cached * target.config.hidden_size
     return MemoryModel(
         _weight_bytes(options, target, draft),
         token_bytes,
         row_bytes=4 * (logits + sum(activations)),
-        spare_row_bytes=4 * (spare_logits + CATCH_UP_TOKENS * sum(activations[1:])),
+        spare_row_bytes=spare_bytes,
         side_pools=side_pools,
         on_gpus=on_gpus,
     )
@@ -250,7 +254,7 @@ def _weight_bytes(options: EngineOptions, target: Checkpoint, draft: Checkpoint 
     if drafter := target if options.draft == SELF else draft:
         held.append((drafter, options.draft_quantization))
     dense_copies = 0 if options.matmul == "exact" else 2 if options.dtype == "float32" else 1
-    return sum(
+    return (target.vision.weight_bytes if target.vision else 0) + sum(
         _packed_bytes(model, quantization) + (0 if quantization else dense_copies * _copied(model))
         for model, quantization in held
     )
@@ -278,3 +282,9 @@ def _packed_bytes(model: Checkpoint, quantization: Quantization | None) -> int:
         )
         for tensor in model.tensors.values()
     )
+
+
+def whole_image_tokens(target: Checkpoint) -> int:
+    """`Limits.whole_image`."""
+    vision = target.vision
+    return vision.processing.most_tokens if vision and vision.bidirectional else 0

@@ -21,7 +21,7 @@ from truedraft_cluster.placement.memory import (
     plan_memory,
     shortfall,
 )
-from truedraft_cluster.placement.memory_model import MemoryModel
+from truedraft_cluster.placement.memory_model import MemoryModel, whole_image_tokens
 from truedraft_cluster.protocol.engine import DrafterKind, ReplicaInfo
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
@@ -194,6 +194,7 @@ def plan_arranged(arrangement: Arrangement, isa: str | None) -> tuple[ReplicaSpe
         prefill_tokens=min(options.prefill_chunk, plan.pages * PAGE_TOKENS),
         pages=plan.pages,
         request_width=AUTO_WIDTH,
+        whole_image=whole_image_tokens(own.target),
     )
     limits, cores = memory.side_pools.added_to(limits), arrangement.cores
     if not gpus:

@@ -78,6 +78,7 @@ class Coordinator:
         self._eos_token_ids = eos_token_ids
         # A replica that decodes plainly has only lookup for a request that wants drafts.
         self._looks_up = looks_up or not (has_drafter or limits.width)
+        self._prefix_cache = prefix_cache
         self._tuner: WidthTuner | None = None
         self.metrics = Metrics()
         self._block_manager = BlockManager(limits, has_drafter, lockstep, prefix_cache)
@@ -205,7 +206,7 @@ class Coordinator:
             request = replace(request, prompt_logprobs=None)
         output = Output(request, self._tokenizer, self._eos_token_ids, self._clock())
         tables = BlockTables(self.pools, self._limits)
-        return Sequence(request, tables, output, self._limits, self._looks_up)
+        return Sequence(request, tables, output, self._limits, self._looks_up, self._prefix_cache)
 
     def _add(self, sequence: Sequence) -> None:
         positions = sequence.peak_positions

@@ -102,6 +102,8 @@ class Metrics:
             "cached_prompt_tokens", "Prompt tokens that the prefix cache supplied."
         )
         self.generation_tokens = self._counter("generation_tokens", "Tokens of output.")
+        self._tower_runs = self._counter("vision_runs", "Images or tiles that the tower encoded.")
+        self._tower_seconds = self._counter("vision_seconds", "Time in the vision tower.")
         self._rounds = self._counter("rounds", "Plans that the ranks ran.")
         phases = self._counter("phase_seconds", "Time in rounds, by phase.", "phase")
         self._draft_seconds = phases.labels("draft")
@@ -180,6 +182,9 @@ class Metrics:
         self, result: RoundResult, round_seconds: float, steps: Sequence[Step]
     ) -> None:
         self._rounds.inc()
+        if result.tower_seconds:
+            self._tower_runs.inc(len(result.tower_seconds))
+            self._tower_seconds.inc(sum(result.tower_seconds))
         self._draft_seconds.inc(result.draft_seconds)
         self._verify_seconds.inc(result.verify_seconds)
         self._pass_draft_seconds.inc(self._passes_in_round * result.draft_seconds)

@@ -70,17 +70,19 @@ class Scheduler:
                 self._metrics.preemptions.inc()
 
     def _schedule_prefills(self) -> dict[Sequence, Step]:
-        """Chunked prefill: unfinished prompts and then new ones share the round's token budget."""
+        """Chunked prefill: unfinished prompts and then new ones share the round's token budget.
+
+        An image ends the round, so that running streams wait for one run of the tower at most.
+        """
         steps = {}
         budget = self._limits.prefill_tokens
         filling: set[bytes] = set()
         unfinished = (sequence for sequence in tuple(self.running) if not sequence.prefilled)
         while budget and (sequence := next(unfinished, None) or self._admit(filling)):
-            start = sequence.processed
-            end = min(len(sequence.tokens), start + budget)
-            steps[sequence] = sequence.step(end, 0, *self._blocks.prepare(sequence, end))
+            start, end = sequence.processed, sequence.chunk_end(budget)
+            steps[sequence] = step = sequence.step(end, 0, *self._blocks.prepare(sequence, end))
             filling.update(self._blocks.pending_keys(sequence, end))
-            budget -= end - start
+            budget = 0 if step.image else budget - (end - start)
         return steps
 
     def _admit(self, filling: set[bytes]) -> Sequence | None:

@@ -1,8 +1,13 @@
 """A request in progress: its tokens, its page tables, and the output that it has produced."""
 
 import hashlib
+import uuid
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import accumulate
+from operator import attrgetter
 
 from tokenizers import Tokenizer
 
@@ -11,6 +16,7 @@ from truedraft_cluster.scheduler.block_pool import BlockTables
 from truedraft_cluster.scheduler.detokenizer import AnswerStops, Detokenizer, StopStrings
 from truedraft_cluster.scheduler.grammar_throttle import GrammarThrottle
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
+from truedraft_workers.protocol.image import Image
 from truedraft_workers.protocol.plan import (
     END_OF_PREDICTION,
     LEAD_IN_TOKENS,
@@ -23,6 +29,8 @@ from truedraft_workers.protocol.rank_config import Limits
 
 _PREDICTION_WIDTH = 8
 """The draft width of a request that has a prediction, if nothing else sets one."""
+_NO_TOKEN_ID = -1
+"""Precedes an image in a page's hash, so that no tokens can spell one."""
 
 
 class Output:
@@ -126,6 +134,7 @@ class Sequence:
         output: Output,
         limits: Limits,
         looks_up: bool,
+        shares_images: bool = True,
     ) -> None:
         self.request = request
         self.tables = tables
@@ -147,6 +156,9 @@ class Sequence:
         # The salt is hashed to a fixed length, so that none can spell another salt plus tokens.
         salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass"))
         self._prefix_hash = hashlib.sha256(salt.digest())
+        self._image_salt = salt.digest() if shares_images else uuid.uuid4().bytes
+        self._rope_shifts = [0, *accumulate(image.rope_shift for image in request.images)]
+        self._whole_images = bool(limits.whole_image)
 
     @property
     def processed(self) -> int:
@@ -180,11 +192,24 @@ class Sequence:
         return self.output.push(token)
 
     def page_keys(self) -> list[bytes]:
-        """Each full page's prefix-cache key: a hash of the salt and all tokens up to its end."""
+        """Each full page's prefix-cache key: a hash of the salt and all inputs up to its end."""
         for page in range(len(self._page_keys), len(self.tokens) // PAGE_TOKENS):
-            self._prefix_hash.update(self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
+            start, end = page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS
+            for image in self._images_in(start, end):
+                self._prefix_hash.update(array("i", (_NO_TOKEN_ID, image.start)))
+                self._prefix_hash.update(image.digest)
+            self._prefix_hash.update(self.tokens[start:end])
             self._page_keys.append(self._prefix_hash.digest())
         return self._page_keys
+
+    def chunk_end(self, budget: int) -> int:
+        """A chunk of prefill has at most one image, and all the rest of one that must be whole."""
+        end = min(len(self.tokens), self.processed + budget)
+        if not (images := self._images_in(self.processed, end)):
+            return end
+        if len(images) > 1:
+            return images[1].start
+        return max(end, images[0].end) if self._whole_images else end
 
     def step(self, end: int, width: int, target: CacheState, draft: CacheState | None) -> Step:
         """Describes a round's work on the tokens below `end` to the ranks."""
@@ -194,6 +219,9 @@ class Sequence:
         looks_up = self._looks_up and width > 0
         if looks_up:
             self._history += _as_text(self.tokens[len(self._history) - self._predicted :])
+        image = next(iter(self._images_in(target.length, end)), None)
+        if shift := self._rope_shifts[self._images_before(target.length)]:
+            target = replace(target, rope_shift=shift)
         return Step(
             tokens=tuple(self.tokens[start:end]),
             end=end,
@@ -213,7 +241,17 @@ class Sequence:
             grammar=self.grammar_key,
             logprobs=request.logprobs,
             scoring=self._scoring(end),
+            image=image,
+            image_key=self._image_salt + image.digest if image else b"",
         )
+
+    def _images_before(self, position: int) -> int:
+        return bisect_right(self.request.images, position, key=attrgetter("end"))
+
+    def _images_in(self, start: int, end: int) -> tuple[Image, ...]:
+        images = self.request.images
+        begun = bisect_right(images, end - 1, key=attrgetter("start"))
+        return images[self._images_before(start) : begun]
 
     def _scoring(self, end: int) -> Scoring | None:
         if (top := self.request.prompt_logprobs) is None:

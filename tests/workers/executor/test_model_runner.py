@@ -1,5 +1,7 @@
 """A pass takes embeddings beside token ids."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.decoding import LIMITS, random_prompt
@@ -8,6 +10,7 @@ from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
+VISION = SimpleNamespace(rope_axes=())
 TOKENS = list(random_prompt(20, 0))
 
 
@@ -40,7 +43,7 @@ def test_embeddings_in_place_of_some_token_ids_give_the_same_logits(tiny, tp):
         target = rank.target
         expected = logits_of(target, feed_of(TOKENS))
         given = [(range(5, 17), embeddings_of(target, TOKENS[5:17]))]
-        runner = ModelRunner(target.ops, target.model, LIMITS, takes_embeddings=True)
+        runner = ModelRunner(target.ops, target.model, LIMITS, vision=VISION)
         assert logits_of(runner, feed_of(placeholders, given)) == expected
         assert logits_of(runner, feed_of(placeholders)) != expected
         assert logits_of(runner, feed_of(TOKENS)) == expected
@@ -57,4 +60,4 @@ def test_embeddings_are_refused_where_they_would_be_lost(tiny):
             target.run(feed)
         feed.mark_cached(0)
         with pytest.raises(ValueError, match="cached rows"):
-            ModelRunner(target.ops, target.model, LIMITS, takes_embeddings=True).run(feed)
+            ModelRunner(target.ops, target.model, LIMITS, vision=VISION).run(feed)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from truedraft_workers.config.checkpoint import Vision
 from truedraft_workers.layers.batch import Batch, Feed
 from truedraft_workers.layers.decoder import Decoder
 from truedraft_workers.layers.kv_cache import KvCache
@@ -37,23 +38,23 @@ class ModelRunner:
         taps: Sequence[int] = (),
         ids_below: int | None = None,
         cache: KvCache | None = None,
-        takes_embeddings: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         """`taps` are the hidden states to leave in `tapped`, for a drafter to read.
 
         `ids_below` keeps the sampled tokens within another model's smaller vocabulary.
-        `takes_embeddings` allows `Feed.embeddings`. It makes the embedding lookup a program of its
-        own, which a text-only model need not pay for.
+        `vision` allows images in a feed. It makes the embedding lookup a program of its own, which
+        a text-only model need not pay for.
         """
         self.ops = ops
         self.model = model
         self.limits = limits
         self.cache = cache or KvCache(ops, model.stack, limits)
-        self._batch = batch = Batch(limits)
+        self._batch = batch = Batch(limits, vision.rope_axes if vision else ())
         ids = min(ids_below or model.config.vocab_size, model.config.vocab_size)
         shards = [range(min(s.start, ids), min(s.stop, ids)) for s in model.lm_head.shards]
         own = shards[ops.comm.index]
-        self._input = _MixedInput(ops, model, batch) if takes_embeddings else None
+        self._input = _MixedInput(ops, model, batch) if vision else None
         with ops.record() as program:
             embeddings = self._input.embeddings if self._input else model.embed(ops, batch)
             self._logits, self.tapped = model.forward(ops, embeddings, batch, self.cache, taps)

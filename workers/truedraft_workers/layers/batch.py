@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
+from truedraft_workers.config.sharding import split
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Count, Layout, Rows, Slots
+from truedraft_workers.protocol.image import Image
 from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -38,6 +41,9 @@ class Feed:
     cached_rows: list[int] = field(default_factory=list)
     embeddings: list[tuple[range, Any]] = field(default_factory=list)
     """Rows whose input is given in place of their tokens', each as an array of `ops.memory`."""
+    rope_shifts: dict[int, int] = field(default_factory=dict)
+    images: dict[int, Image] = field(default_factory=dict)
+    """Both are for M-RoPE, and have the sequence's `table` as their key."""
     _slots: int = 0
 
     @property
@@ -74,7 +80,21 @@ class Feed:
             self.window_pages += window
         if state.recurrence:
             self.recurrences.append((rows, state.recurrence))
+        if state.rope_shift:
+            self.rope_shifts[self.table[-1]] = state.rope_shift
         return rows
+
+    def add_image(self, rows: range, image: Image, embeddings: Any, *, bidirectional: bool) -> None:
+        """Gives an image's embeddings to those of a sequence's `rows` that have its positions."""
+        start = self.position[rows[0]]
+        taken = rows[max(image.start - start, 0) : image.end - start]
+        skipped = max(start - image.start, 0)
+        self.embeddings.append((taken, embeddings[skipped : skipped + len(taken)]))
+        self.images[self.table[rows[0]]] = image
+        if bidirectional:
+            if start + len(rows) < image.end:
+                raise ValueError("a step ends inside an image whose tokens see each other")
+            self.visible[taken.start : taken.stop] = [image.end] * len(taken)
 
     def add_child(self, parent: int, token: int) -> int:
         """Adds a draft below a row of the last sequence, in its next slot. Returns its row."""
@@ -109,7 +129,8 @@ class Feed:
 class Batch:
     """The buffers that a recorded pass reads its rows from."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, rope_axes: Sequence[int] = ()) -> None:
+        self._mrope = _Mrope(rope_axes, limits.rows) if rope_axes else None
         self.rows = Count(limits.rows)
         self.outputs = Count(limits.rows)
         self.limits = limits
@@ -149,6 +170,8 @@ class Batch:
             self._load_slots(feed)
         if feed.cached_rows:
             self._move_cached_rows_last(feed)
+        if self._mrope:
+            self._mrope.load(feed, self._arrays["position"], self._arrays["table"])
 
     def select_outputs(self, ops: Ops, x: Rows) -> Rows:
         selected = ops.scratch("outputs", self.outputs, x.width)
@@ -156,7 +179,10 @@ class Batch:
         return selected
 
     def rope_angles(self, ops: Ops, frequencies: torch.Tensor, out: Rows, back: int = 0) -> None:
-        ops.rope_angles(self.layout.position, frequencies, out, back)
+        if self._mrope and len(frequencies):
+            self._mrope.angles(ops, frequencies, out, back)
+        else:
+            ops.rope_angles(self.layout.position, frequencies, out, back)
 
     def _load_slots(self, feed: Feed) -> None:
         if len(feed.recurrences) != len(set(feed.table)):
@@ -182,6 +208,39 @@ class Batch:
         new_row = order.argsort()
         for name, count in (("parent", len(order)), ("output_rows", len(feed.output_rows))):
             self._arrays[name][:count] = new_row[self._arrays[name][:count]]
+
+
+class _Mrope:
+    """Each pair of rotated columns takes its position from one of three axes: time, row or column.
+
+    They differ only within an image, so text alone gets the very angles of plain rope.
+    """
+
+    def __init__(self, axes: Sequence[int], rows: int) -> None:
+        size = 2 * len(axes)
+        columns = [axis * size + column for column, axis in enumerate((*axes, *axes))]
+        self._columns = torch.tensor(columns, dtype=torch.int32)
+        self._positions = _integers(3 * rows).view(3, -1)
+        self._array = self._positions.numpy()
+
+    def load(self, feed: Feed, position: NDArray[np.int32], table: NDArray[np.int32]) -> None:
+        count = feed.computed_rows
+        position, table, axes = position[:count], table[:count], self._array[:, :count]
+        axes[:] = position
+        for own, image in feed.images.items():
+            index = position - image.start
+            inside = (table == own) & (index >= 0) & (index < image.tokens)
+            axes[:, inside] = image.start
+            axes[1:, inside] += np.divmod(index[inside], image.columns)
+            axes[:, (table == own) & (index >= image.tokens)] += image.rope_shift
+        for own, shift in feed.rope_shifts.items():
+            axes[:, table == own] += shift
+
+    def angles(self, ops: Ops, frequencies: torch.Tensor, out: Rows, back: int) -> None:
+        by_axis = ops.scratch("angles by axis", out.count, 3 * out.width)
+        for positions, place in zip(self._positions, split(by_axis.width, 3), strict=True):
+            ops.rope_angles(positions, frequencies, by_axis.columns(place), back)
+        ops.select_columns(by_axis, self._columns, out)
 
 
 def dummy_feed(rows: int, context: int = 0, vocab_size: int = 1) -> Feed:

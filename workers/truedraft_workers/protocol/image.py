@@ -26,6 +26,11 @@ class Image:
     def end(self) -> int:
         return self.start + self.tokens
 
+    @property
+    def rope_shift(self) -> int:
+        """Under M-RoPE it counts as its longer side, which moves all later positions by this."""
+        return max(self.rows, self.columns) - self.tokens
+
     @cached_property
     def digest(self) -> bytes:
         """Of its content, wherever it stands. Once computed, it is pickled with the image."""

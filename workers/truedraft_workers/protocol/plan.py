@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.cost_model import CostModel
+from truedraft_workers.protocol.image import Image
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
 CATCH_UP_TOKENS = 256
@@ -38,6 +39,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def image_cache_tokens(largest_image: int) -> int:
+    """How many embeddings of recent images each rank keeps."""
+    return max(4096, 2 * largest_image)
+
+
 @dataclass(frozen=True, slots=True)
 class Recurrence:
     """The slots of recurrent state that a step uses."""
@@ -61,6 +67,8 @@ class CacheState:
     window_pages: tuple[int, ...] = ()
     """The page table of sliding-window layers. Entries behind the window mean nothing."""
     recurrence: Recurrence | None = None
+    rope_shift: int = 0
+    """The sum of `Image.rope_shift` over the images that end by `length`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +123,10 @@ class Step:
     logprobs: int | None = None
     """How many top logprobs to report beside each token's own, or None for no logprobs."""
     scoring: Scoring | None = None
+    image: Image | None = None
+    """The image that takes some of the target's positions in this step. There is at most one."""
+    image_key: bytes = b""
+    """Steps with equal keys may share the image's embeddings."""
 
     @property
     def decodes(self) -> bool:
@@ -203,3 +215,5 @@ class RoundResult:
     """The rows and seconds of each pass of the drafter network."""
     explored: bool = False
     """Whether the drafter ran only because `CostModel.explore` was set."""
+    tower_seconds: tuple[float, ...] = ()
+    """Of each image that went through the vision tower. They are part of `verify_seconds`."""

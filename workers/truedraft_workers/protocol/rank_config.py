@@ -48,6 +48,8 @@ class Limits:
     """Slots for the target's recurrent state, if it has any."""
     draft_states: int = 0
     """The same for a draft model. Ranks add a scratch slot for each sequence."""
+    whole_image: int = 0
+    """If an image's tokens see each other, their most. A round exceeds its prefill to hold them."""
 
     @property
     def for_drafter(self) -> "Limits":
@@ -61,8 +63,12 @@ class Limits:
         return max(self.width, self.request_width)
 
     @property
+    def prefill_rows(self) -> int:
+        return self.prefill_tokens + self.whole_image
+
+    @property
     def rows(self) -> int:
-        return self.prefill_tokens + self.sequences * (self.widest + 1)
+        return self.prefill_rows + self.sequences * (self.widest + 1)
 
     def widest_among(self, sequences: int) -> int:
         """The most drafts for each, when this many sequences decode in one round."""

@@ -8,6 +8,7 @@ costs no sampling, and leaves no trace in penalties or grammars.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from truedraft_workers.executor.image_cache import ImageCache
 from truedraft_workers.executor.model_runner import Accepted, ModelRunner
 from truedraft_workers.layers.batch import Feed
 from truedraft_workers.protocol.plan import NO_TOKEN, Logprob, PositionTrace, Step
@@ -36,9 +37,17 @@ def verify(
     steps: Sequence[Step],
     drafts: Sequence[Draft],
     grammars: Sequence[Grammar | None],
+    images: ImageCache | None = None,
 ) -> list[Verification]:
     feed = Feed()
     walks = [_TreeWalk(feed, *each) for each in zip(steps, drafts, grammars, strict=True)]
+    for step, walk in zip(steps, walks, strict=True):
+        if image := step.image:
+            if images is None:
+                raise ValueError("a step has an image, and the model has no vision tower")
+            embeddings = images.embeddings(image, step.image_key)
+            whole_image = bool(target.limits.whole_image)
+            feed.add_image(walk.committed_rows, image, embeddings, bidirectional=whole_image)
     picked = [pick.token for pick in target.run(feed)]
     whole = target.whole_rows
     # The walks advance together, so that threads can share the rows that need processing.
@@ -69,7 +78,7 @@ class _TreeWalk:
         self._chosen: dict[int, int] = {}
         """The token taken from each output on the way."""
         self.path: list[int] = []
-        self.result = Verification(list(self._committed_rows))
+        self.result = Verification(list(self.committed_rows))
 
     def advance(self, picked: Sequence[int], columns: int) -> ProcessedRow | None:
         """Follows the pass's own tokens, until the end or a row that needs logits processors."""
@@ -98,10 +107,10 @@ class _TreeWalk:
             self._done = True
         else:
             self.path.append(index)
-            self.result.kept_rows.append(self._committed_rows.stop + index)
+            self.result.kept_rows.append(self.committed_rows.stop + index)
 
     def accepted(self) -> Accepted:
-        return Accepted(self._step.target, self._step.end, self._committed_rows.stop, self.path)
+        return Accepted(self._step.target, self._step.end, self.committed_rows.stop, self.path)
 
     def outputs_to_report(self) -> list[int]:
         asked = self._step.trace or self._step.logprobs is not None
@@ -142,7 +151,7 @@ class _TreeWalk:
         """Adds the step's rows to the pass: the committed tokens, and then the drafts."""
         step, start = self._step, self._step.target.length
         rows = feed.resume(step.target, start, step.tokens_from(start))
-        self._committed_rows = rows
+        self.committed_rows = rows
         first_output = len(feed.output_rows)
         if step.scoring:
             for row in rows[step.scoring.start - 1 - start :][: len(step.scoring.tokens)]:

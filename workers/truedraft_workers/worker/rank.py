@@ -10,8 +10,11 @@ from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import Eagle3Config, MtpConfig
 from truedraft_workers.config.model import Quantization
 from truedraft_workers.executor.backend import Backend, open_backend
+from truedraft_workers.executor.image_cache import ImageCache
 from truedraft_workers.executor.model_runner import ModelRunner
+from truedraft_workers.executor.vision_runner import VisionRunner
 from truedraft_workers.layers.decoder import Decoder
+from truedraft_workers.layers.vision import VisionTower
 from truedraft_workers.loader.fingerprint import digest_of, unchanged
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops import kernel_sets
@@ -59,7 +62,12 @@ class Rank:
         kernel_set = self.target.ops.kernel_set
         numerics_class = backend.numerics_class(kernel_set)
         weight_bytes = reader.bytes_read
-        network = None
+        self.images = network = None
+        if vision := spec.target.vision:
+            tower_reader = _reader(spec, backend, spec.target.tower, None, progress)
+            tower = VisionRunner(self.target.ops, VisionTower(tower_reader))
+            self.images = ImageCache(tower.encode, vision.processing.most_tokens)
+            weight_bytes += tower_reader.bytes_read
         if spec.draft:
             draft_reader = _reader(spec, backend, spec.draft, spec.draft_quantize, progress)
             network = _load_drafter(spec, draft_reader, self.target)
@@ -97,7 +105,7 @@ class Rank:
         self.drafter.propose(search)
         drafts = search.drafts()
         drafted = time.perf_counter()
-        verifications = verify(self.target, steps, drafts, grammars)
+        verifications = verify(self.target, steps, drafts, grammars, self.images)
         verify_seconds = time.perf_counter() - drafted
         draft_lengths = self.drafter.absorb(search.trees, verifications)
         works = [grammar.take_work() if grammar else (0, 0.0) for grammar in grammars]
@@ -123,7 +131,8 @@ class Rank:
         )
         draft_seconds = time.perf_counter() - started - verify_seconds
         passes = tuple(search.passes)
-        return RoundResult(results, draft_seconds, verify_seconds, passes, search.explored)
+        towers = self.images.take_seconds() if self.images else ()
+        return RoundResult(results, draft_seconds, verify_seconds, passes, search.explored, towers)
 
     def prepare_grammar(
         self, key: str, grammar: str, emitted: Sequence[int] = ()
@@ -160,7 +169,7 @@ def _checked_target(
     taps = spec.draft.taps_in(spec.target.config) if spec.draft else ()
     warnings: list[str] = []
     for name, ops in backend.candidates():
-        target = ModelRunner(ops, model, spec.limits, taps)
+        target = ModelRunner(ops, model, spec.limits, taps, vision=spec.target.vision)
         fault = warmup.find_fault(target, reader.matrices)
         if fault is None:
             return target, True, warnings
@@ -190,7 +199,10 @@ def _load_drafter(spec: RankSpec, reader: ShardReader, target: ModelRunner) -> D
     catch_up_rows = CATCH_UP_TOKENS + limits.sequences
     limits = replace(limits, prefill_tokens=limits.prefill_tokens + catch_up_rows)
     if spec.drafts_itself:
-        return SelfDrafter(ModelRunner(target.ops, model, limits, cache=target.cache))
+        # It needs the target's rope positions, which images move.
+        return SelfDrafter(
+            ModelRunner(target.ops, model, limits, cache=target.cache, vision=spec.target.vision)
+        )
     return ModelDrafter(
         ModelRunner(target.ops, model, limits, ids_below=target.model.config.vocab_size)
     )
