@@ -183,8 +183,8 @@ class Metrics:
     ) -> None:
         self._rounds.inc()
         if result.tower_seconds:
-            self._tower_runs.inc(len(result.tower_seconds))
-            self._tower_seconds.inc(sum(result.tower_seconds))
+            self._tower_runs.inc(result.encoded_images)
+            self._tower_seconds.inc(result.tower_seconds)
         self._draft_seconds.inc(result.draft_seconds)
         self._verify_seconds.inc(result.verify_seconds)
         self._pass_draft_seconds.inc(self._passes_in_round * result.draft_seconds)

@@ -72,7 +72,7 @@ class Scheduler:
     def _schedule_prefills(self) -> dict[Sequence, Step]:
         """Chunked prefill: unfinished prompts and then new ones share the round's token budget.
 
-        An image ends the round, so that running streams wait for one run of the tower at most.
+        An image ends the round, so that running streams wait for one layer of the tower at most.
         """
         steps = {}
         budget = self._limits.prefill_tokens

@@ -1,37 +1,42 @@
-"""Keeps the embeddings of recent images, so that a tower runs once for all the chunks of a prompt.
+"""Runs the vision tower a layer in each round, and keeps the embeddings of recent images.
 
-It is only a cache: every step brings its image's pixels. All ranks see the same steps, so they all
-run the tower together.
+A whole tower can take minutes, which would stall every stream and look like a frozen rank. This is
+only a cache: each step brings its image's pixels. All ranks see the same steps, so they all run
+the tower together.
 """
 
-import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 from truedraft_workers.protocol.image import Image
 from truedraft_workers.protocol.plan import image_cache_tokens
 
+Encoding = Generator[None, None, Any]
+"""Yields after each layer, and returns the image's embeddings."""
+
 
 class ImageCache:
-    def __init__(self, encode: Callable[[Image], Any], most_tokens: int) -> None:
-        self._encode = encode
+    def __init__(self, start: Callable[[Image], Encoding], most_tokens: int) -> None:
+        self._start = start
         self._room = image_cache_tokens(most_tokens)
-        self._embeddings: OrderedDict[bytes, Any] = OrderedDict()
-        self._seconds: list[float] = []
+        self.embeddings: OrderedDict[bytes, Any] = OrderedDict()
+        self._unfinished: dict[bytes, Encoding] = {}
+        """At most one, since encodings share the tower's buffers."""
 
-    def embeddings(self, image: Image, key: bytes) -> Any:
-        if key not in self._embeddings:
-            while self._room < image.tokens:
-                self._room += len(self._embeddings.popitem(last=False)[1])
-            started = time.perf_counter()
-            self._embeddings[key] = self._encode(image)
-            self._seconds.append(time.perf_counter() - started)
+    def is_ready(self, key: bytes) -> bool:
+        if found := key in self.embeddings:
+            self.embeddings.move_to_end(key)
+        return found
+
+    def advance(self, image: Image, key: bytes) -> None:
+        if key not in self._unfinished:
+            self._unfinished = {key: self._start(image)}
+        try:
+            next(self._unfinished[key])
+        except StopIteration as finished:
+            self._unfinished = {}
+            self.embeddings[key] = finished.value
             self._room -= image.tokens
-        self._embeddings.move_to_end(key)
-        return self._embeddings[key]
-
-    def take_seconds(self) -> tuple[float, ...]:
-        """Of each run of the tower since the last call."""
-        seconds, self._seconds = tuple(self._seconds), []
-        return seconds
+            while self._room < 0:
+                self._room += len(self.embeddings.popitem(last=False)[1])

@@ -124,7 +124,10 @@ class Step:
     """How many top logprobs to report beside each token's own, or None for no logprobs."""
     scoring: Scoring | None = None
     image: Image | None = None
-    """The image that takes some of the target's positions in this step. There is at most one."""
+    """The image that takes some of the target's positions in this step. A plan has at most one.
+
+    Until the ranks have its embeddings, the step only runs a layer of the vision tower.
+    """
     image_key: bytes = b""
     """Steps with equal keys may share the image's embeddings."""
 
@@ -215,5 +218,6 @@ class RoundResult:
     """The rows and seconds of each pass of the drafter network."""
     explored: bool = False
     """Whether the drafter ran only because `CostModel.explore` was set."""
-    tower_seconds: tuple[float, ...] = ()
-    """Of each image that went through the vision tower. They are part of `verify_seconds`."""
+    tower_seconds: float = 0.0
+    """The vision tower's part of `verify_seconds`."""
+    encoded_images: int = 0

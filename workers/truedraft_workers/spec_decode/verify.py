@@ -5,10 +5,10 @@ along the accepted path, a token at a time, as they do in plain decoding. A reje
 costs no sampling, and leaves no trace in penalties or grammars.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from truedraft_workers.executor.image_cache import ImageCache
 from truedraft_workers.executor.model_runner import Accepted, ModelRunner
 from truedraft_workers.layers.batch import Feed
 from truedraft_workers.protocol.plan import NO_TOKEN, Logprob, PositionTrace, Step
@@ -37,17 +37,15 @@ def verify(
     steps: Sequence[Step],
     drafts: Sequence[Draft],
     grammars: Sequence[Grammar | None],
-    images: ImageCache | None = None,
+    images: Mapping[bytes, Any],
 ) -> list[Verification]:
+    """`images` has the embeddings for each `Step.image_key`."""
     feed = Feed()
     walks = [_TreeWalk(feed, *each) for each in zip(steps, drafts, grammars, strict=True)]
     for step, walk in zip(steps, walks, strict=True):
-        if image := step.image:
-            if images is None:
-                raise ValueError("a step has an image, and the model has no vision tower")
-            embeddings = images.embeddings(image, step.image_key)
-            whole_image = bool(target.limits.whole_image)
-            feed.add_image(walk.committed_rows, image, embeddings, bidirectional=whole_image)
+        if step.image:
+            embeddings, both_ways = images[step.image_key], bool(target.limits.whole_image)
+            feed.add_image(walk.committed_rows, step.image, embeddings, bidirectional=both_ways)
     picked = [pick.token for pick in target.run(feed)]
     whole = target.whole_rows
     # The walks advance together, so that threads can share the rows that need processing.

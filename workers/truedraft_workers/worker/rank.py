@@ -66,7 +66,7 @@ class Rank:
         if vision := spec.target.vision:
             tower_reader = _reader(spec, backend, spec.target.tower, None, progress)
             tower = VisionRunner(self.target.ops, VisionTower(tower_reader))
-            self.images = ImageCache(tower.encode, vision.processing.most_tokens)
+            self.images = ImageCache(tower.encoding, vision.processing.most_tokens)
             weight_bytes += tower_reader.bytes_read
         if spec.draft:
             draft_reader = _reader(spec, backend, spec.draft, spec.draft_quantize, progress)
@@ -92,6 +92,32 @@ class Rank:
         )
 
     def run(self, plan: Plan) -> RoundResult:
+        at = next((index for index, step in enumerate(plan.steps) if step.image), None)
+        return self._decode(plan) if at is None else self._run_with_image(plan, at)
+
+    def _run_with_image(self, plan: Plan, at: int) -> RoundResult:
+        step, images = plan.steps[at], self.images
+        if not (images and step.image):
+            raise ValueError("a step has an image, and the model has no vision tower")
+        if images.is_ready(step.image_key):
+            return self._decode(plan)
+        started = time.perf_counter()
+        images.advance(step.image, step.image_key)
+        seconds = time.perf_counter() - started
+        if encoded := images.is_ready(step.image_key):
+            result = self._decode(plan)
+        else:
+            result = self._decode(replace(plan, steps=plan.steps[:at] + plan.steps[at + 1 :]))
+            idle = StepResult((), 0, step.target.length, step.draft.length if step.draft else 0)
+            result = replace(result, steps=(*result.steps[:at], idle, *result.steps[at:]))
+        return replace(
+            result,
+            verify_seconds=result.verify_seconds + seconds,
+            tower_seconds=seconds,
+            encoded_images=int(encoded),
+        )
+
+    def _decode(self, plan: Plan) -> RoundResult:
         """Drafts, verifies all drafts in one pass of the target, and keeps the accepted ones."""
         steps = plan.steps
         started = time.perf_counter()
@@ -105,7 +131,8 @@ class Rank:
         self.drafter.propose(search)
         drafts = search.drafts()
         drafted = time.perf_counter()
-        verifications = verify(self.target, steps, drafts, grammars, self.images)
+        images = self.images.embeddings if self.images else {}
+        verifications = verify(self.target, steps, drafts, grammars, images)
         verify_seconds = time.perf_counter() - drafted
         draft_lengths = self.drafter.absorb(search.trees, verifications)
         works = [grammar.take_work() if grammar else (0, 0.0) for grammar in grammars]
@@ -131,8 +158,7 @@ class Rank:
         )
         draft_seconds = time.perf_counter() - started - verify_seconds
         passes = tuple(search.passes)
-        towers = self.images.take_seconds() if self.images else ()
-        return RoundResult(results, draft_seconds, verify_seconds, passes, search.explored, towers)
+        return RoundResult(results, draft_seconds, verify_seconds, passes, search.explored)
 
     def prepare_grammar(
         self, key: str, grammar: str, emitted: Sequence[int] = ()
