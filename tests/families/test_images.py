@@ -5,15 +5,21 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.families.replicas import answers, replica
-from tests.support import tiny_blocks
 from tests.support.coordinator import make_request, metric, run_requests
 from tests.support.decoding import random_prompt
+from tests.support.family_heads import Mtp
 from tests.support.grid import grid, sampled
 from tests.support.oracle import TreeOracleDrafter
+from tests.support.tiny import edit_json
+from tests.support.tiny_blocks import ZLab
+from tests.support.tiny_chains import TinyEagle3
+from tests.support.tiny_families import family_model
 from tests.support.tiny_vision import (
     IMAGE_ID,
+    VOCAB_SIZE,
     oracle_image_logits,
     random_image,
     save_tiny_vision,
@@ -103,6 +109,29 @@ def test_the_grid(folder_of, plain, cell):
         assert answers(run_requests(coordinator, requests)) == answers(expected)
         assert metric(coordinator, "vision_runs_total") == 3
         assert metric(coordinator, "spec_accepted_drafts_total") > 5
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle3", "dflash"])
+def test_drafters_that_read_hidden_states_keep_drafting(plain, tmp_path, kind):
+    family, draft = "qwen3_5", tmp_path / "draft"
+    target = save_tiny_vision(tmp_path / "target", family)
+    if kind == "mtp":
+        draft, weights = kind, target / "model.safetensors"
+        head = Mtp(family, shared_vision_model(family))
+        save_file(load_file(weights) | head.tensors(), tmp_path / "both")
+        (tmp_path / "both").replace(weights)
+    else:
+        text = family_model("qwen3_moe", vocab_size=VOCAB_SIZE)
+        (TinyEagle3(text, draft_vocab_size=230) if kind == "eagle3" else ZLab(text)).save(draft)
+        edit_json(draft / "config.json", vocab_size=VOCAB_SIZE)
+    # The noise that they share makes a random drafter agree with its target now and then.
+    request = ask(0, family, 11, (3, 7, 0), 2, (6, 4, 1), 9, max_tokens=40, temperature=6.0)
+    with replica(target, draft=str(draft), width=3, prefill_chunk=13) as coordinator:
+        (first,) = run_requests(coordinator, [request])
+        (again,) = run_requests(coordinator, [request])
+    assert answers([first, again]) == answers(plain(family, (request,))) * 2
+    assert again.finish.cached_tokens == 64
+    assert again.finish.spec == first.finish.spec and first.finish.spec.num_correct_drafts > 5
 
 
 @pytest.mark.parametrize("family", sampled(FAMILIES, "qwen3_5"))

@@ -92,7 +92,7 @@ def test_a_right_token_below_a_wrong_parent_is_rejected_after_a_right_draft(rank
     first, second, _ = sequence[10:]
     step = Step(job.prompt, 10, CacheState((0,), 0), None, True, 3, job.sampling)
     draft = Draft([other_than(first), first, second], [ANCHOR, ANCHOR, 0])
-    (verification,) = verify(ranks.ranks[0].target, [step], [draft], [None])
+    (verification,) = verify(ranks.ranks[0].target, [step], [draft], [None], {})
     assert verification.tokens == (first, second)
 
 

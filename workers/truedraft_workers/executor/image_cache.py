@@ -22,7 +22,7 @@ class ImageCache:
         self._room = image_cache_tokens(most_tokens)
         self.embeddings: OrderedDict[bytes, Any] = OrderedDict()
         self._unfinished: dict[bytes, Encoding] = {}
-        """At most one, since encodings share the tower's buffers."""
+        """At most one. The oldest prompt goes first, so no other would be taken up again soon."""
 
     def is_ready(self, key: bytes) -> bool:
         if found := key in self.embeddings:
