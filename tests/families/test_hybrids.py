@@ -101,6 +101,13 @@ def test_options_that_would_change_the_mathematics(family, changes, cause):
         parsed(family, settings_of(family) | changes)
 
 
+def test_lfm3_s_partial_rope_is_proportional_under_either_name():
+    settings = settings_of("lfm3")
+    expected = parsed("lfm3", settings)
+    settings["rope_parameters"]["full_attention"]["rope_type"] = "default"
+    assert parsed("lfm3", settings) == expected
+
+
 @pytest.fixture(scope="module")
 def mxfp4(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mxfp4")

@@ -32,7 +32,7 @@ from truedraft_workers.models.gguf import (
     rope_settings,
 )
 from truedraft_workers.models.hf_config import Fields
-from truedraft_workers.models.rope import STORED_DIVISORS, layer_rotary
+from truedraft_workers.models.rope import STORED_DIVISORS, layer_rotary, rope_type
 from truedraft_workers.utils.startup import SetupError
 
 _CONV, _FULL, _SLIDING = "conv", "full_attention", "sliding_attention"
@@ -111,8 +111,7 @@ def _parse_moe(config: Fields) -> DecoderConfig:
 def _parse_lfm3(config: Fields) -> DecoderConfig:
     config = _completed(config, _LFM3)
     require_values(config, use_sandwich_norm=True, rope_scaling=None)
-    if "rope_parameters" not in config:
-        config = replace(config, values={**config.values, "rope_parameters": _LFM3_ROPE})
+    config = replace(config, values={**config.values, "rope_parameters": _lfm3_rope(config)})
     attention = parse_attention(replace(config, values={**config.values, "rope_parameters": None}))
     gated = config.flag("use_attention_gate", default=True)
     attention = replace(attention, qk_norm="weighted", gate="by_head" if gated else "none")
@@ -126,6 +125,17 @@ def _parse_lfm3(config: Fields) -> DecoderConfig:
     layers = tuple(Layer(mixers[kind], mlp) for kind in kinds)
     stack = Stack(layers, post_norm_eps=config.number("rms_norm_eps"))
     return model_config(config, stack, activation_key=None)
+
+
+def _lfm3_rope(config: Fields) -> Settings:
+    """The first configs call partial rope "default". As in llama.cpp, it is proportional."""
+    if "rope_parameters" not in config:
+        return _LFM3_ROPE
+    sections = config.section("rope_parameters")
+    full = sections.section(_FULL)
+    if rope_type(full) == "default" and full.number("partial_rotary_factor", 1.0) < 1:
+        return {**sections.values, _FULL: {**full.values, "rope_type": "proportional"}}
+    return dict(sections.values)
 
 
 def _completed(config: Fields, defaults: Settings) -> Fields:

@@ -5,7 +5,7 @@ from functools import partial
 
 from truedraft_workers.loader.drafter_config import WITHOUT_MODEL
 from truedraft_workers.loader.shapes import D2T
-from truedraft_workers.models import deepseek_v4, llama
+from truedraft_workers.models import deepseek_v4, gemma4, llama
 from truedraft_workers.models.gguf import (
     DENSE_KEYS,
     WINDOW,
@@ -161,7 +161,7 @@ _V4_DSPARK = replace(
 DRAFTERS = {
     each.architecture: (model_type, each)
     for model_type, each in (("llama", _EAGLE3), ("qwen3", _DFLASH), ("qwen3", _LUCEBOX))
-}
+} | {gemma4.ASSISTANT_GGUF.architecture: (gemma4.ASSISTANTS[0], gemma4.ASSISTANT_GGUF)}
 
 
 def drafter_layout(architecture: str, file: Metadata) -> tuple[str, Gguf]:

@@ -111,8 +111,9 @@ def _metadata(general: Fields, architecture: str, tensors: Tensors) -> Metadata:
     own = {k.removeprefix(prefix): v for k, v in general.values.items() if k.startswith(prefix)}
     file = Metadata(_HEADER, own, prefix, tensors=tensors, general=general, layers=0)
     blocks = file.integer("block_count", maximum=MAX_LAYERS)
-    layers = blocks - file.integer(_MTP_BLOCKS, 0, minimum=0, maximum=blocks - 1)
+    layers = blocks - file.integer(_MTP_BLOCKS, 0, minimum=0, maximum=blocks)
     # Some writers copy the number of MTP blocks from the config, but neither store nor count them.
+    # Gemma 4's assistant counts all its layers as such blocks.
     if f"blk.{layers}.attn_norm.weight" in tensors and not has_mtp_block(tensors, layers):
         layers = blocks
     if f"blk.{layers - 1}.attn_norm.weight" not in tensors and not has_mtp_block(tensors, layers):

@@ -10,7 +10,10 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(
     r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[A-Z\d]{1,3})*(?![A-Z\d])"
 )
-_DRAFTER = re.compile(r"(^|/)MTP[-_/]|(?<![A-Z\d])(EAGLE-?3|DFLASH2?|DSPARK)(?![A-Z\d])")
+_DRAFTER = re.compile(
+    r"(^|/)MTP[-_/]|(?<![A-Z\d])(EAGLE-?3|DFLASH2?|DSPARK)(?![A-Z\d])"
+    r"|GEMMA-?4(?![\dB])[^/]*[-_.]ASSISTANT(?![A-Z\d])"
+)
 _MENTIONS_MTP = re.compile(r"(?<![A-Z\d])MTP(?![A-Z\d])")
 _MOST_LISTED = 40
 

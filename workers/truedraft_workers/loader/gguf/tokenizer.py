@@ -132,7 +132,7 @@ class _Vocabulary:
         # In these chat formats, the first ends only a message, and the second is HTML.
         if spelled & {"<|call|>", "<|calls|>"} and spelled & {"<|return|>", "<|flush|>"}:
             spelled -= {"<|end|>"}
-        if "<|tool_response>" in spelled:
+        if spelled & {"<|tool_response>", "<end_of_turn>"}:
             spelled -= {"</s>"}
         named = {id_ for role in _END_ROLES if (id_ := self.named_id(role)) is not None}
         listed = self._fields.ids(f"{_KEY}eos_token_ids")  # Ollama's.
