@@ -223,7 +223,8 @@ def _pools(
         side = replace(side, scratch_state_bytes=side.state_bytes)
     if draft:
         # Each page keeps, in fp32, the hidden state that awaits its next token.
-        waiting = 4 * draft.config.hidden_size * draft.stack.stream_count * draft.reads_next_token
+        hidden = (target if draft.kind == "mtp" else draft).config.hidden_size
+        waiting = 4 * hidden * draft.stack.stream_count * draft.reads_next_token
         drafts = [draft.stack.footprint(form, rank, tp) for rank in range(tp)]
         sizes = tuple(each.page + each.window_page + waiting for each in drafts)
         if draft.stack.is_recurrent:
@@ -242,7 +243,7 @@ def _activation_floats(model: Checkpoint, target: Checkpoint, tp: int) -> int:
     hidden, streams = config.hidden_size, model.stack.stream_count
     tapped = len(model.taps_in(target.config)) * target.config.hidden_size * streams
     if model.reads_next_token:
-        tapped += 2 * hidden
+        tapped += 2 * max(hidden, target.config.hidden_size)
     layers = model.stack.row_floats(hidden, tp)
     wire = max(layers // 2, tp * hidden) if tp > 1 else 0
     small = config.head_dim + tp * _PICK_FLOATS

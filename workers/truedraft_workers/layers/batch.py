@@ -4,7 +4,7 @@ A `Feed` collects the rows in lists. `Batch.load` copies them into the fixed buf
 pass reads, much as inputs are copied before a CUDA graph is replayed.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -134,6 +134,8 @@ class Batch:
         self.rows = Count(limits.rows)
         self.outputs = Count(limits.rows)
         self.limits = limits
+        self.followers: list[Callable[[Feed], None]] = []
+        """They are told of each feed that is loaded."""
         table_entries = limits.sequences * pages_for(limits.context_length)
         self._entries = Count(table_entries)
         self.tokens = _integers(limits.rows)
@@ -172,6 +174,8 @@ class Batch:
             self._move_cached_rows_last(feed)
         if self._mrope:
             self._mrope.load(feed, self._arrays["position"], self._arrays["table"])
+        for follow in self.followers:
+            follow(feed)
 
     def select_outputs(self, ops: Ops, x: Rows) -> Rows:
         selected = ops.scratch("outputs", self.outputs, x.width)

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from truedraft_workers.config.checkpoint import Checkpoint
-from truedraft_workers.config.drafter import Eagle3Config, MtpConfig
+from truedraft_workers.config.drafter import AssistantConfig, Eagle3Config, MtpConfig
 from truedraft_workers.config.model import Quantization
 from truedraft_workers.executor.backend import Backend, open_backend
 from truedraft_workers.executor.image_cache import ImageCache
@@ -23,6 +23,7 @@ from truedraft_workers.protocol.rank_config import RankInfo, RankSpec
 from truedraft_workers.quantization.packed import Quantizer
 from truedraft_workers.sampling.grammar import GrammarStore
 from truedraft_workers.spec_decode.adaptive_search import AdaptiveSearch
+from truedraft_workers.spec_decode.assistant import Assistant, AssistantDrafter
 from truedraft_workers.spec_decode.dflash import DFlashDrafter, RowByRowDrafter
 from truedraft_workers.spec_decode.dflash_model import DFlash
 from truedraft_workers.spec_decode.draft_model import ModelDrafter, SelfDrafter
@@ -213,6 +214,8 @@ def _load_drafter(spec: RankSpec, reader: ShardReader, target: ModelRunner) -> D
         network = DFlash(reader, draft.dflash, target.model)
         kind = RowByRowDrafter if network.has_row_heads else DFlashDrafter
         return kind(target.ops, network, target.tapped, limits)
+    if isinstance(draft.drafter, AssistantConfig):
+        return AssistantDrafter(target, Assistant(reader, target.model), limits)
     if isinstance(draft.drafter, MtpConfig):
         mtp = Mtp(reader, draft.drafter, target.model)
         return ChainDrafter(target.ops, mtp, target.tapped, limits)
