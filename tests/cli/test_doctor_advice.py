@@ -8,6 +8,7 @@ import pytest
 from tests.cli.test_doctor import facts_of
 from tests.support.machines import GIB, machine_of
 from tests.support.tiny import edit_json, longrope, save_tiny
+from tests.support.written_gguf import write_llama
 from truedraft_cli.commands import doctor as command
 from truedraft_cluster.placement.drafters import PUBLISHED
 from truedraft_workers.models.registry import FAMILIES
@@ -116,6 +117,7 @@ TRAINED = ["z-lab/Qwen3-8B-DFlash-b16", "AngelSlim/Qwen3-8B_eagle3"]
         ("acme/Qwen3-80B", {"vocab_size": 1000}, 64, (), ["self", "lookup"]),
         ("acme/other", {}, 64, ("--quantize", "int8"), ["lookup"]),
         ("acme/other", {"mtp_num_hidden_layers": 1}, 64, (), ["mtp", "self", "lookup"]),
+        ("acme/other", {"hidden_size": 128}, 64, (), ["lookup"]),
         ("acme/other", EXPERTS, 64, (), ["lookup"]),
         ("Qwen/Qwen3-0.6B", {"hidden_size": 512}, 64, ("--quantize", "int8"), ["lookup"]),
     ],
@@ -142,3 +144,17 @@ def test_images_tools_and_reasoning_are_told(publish, doctor):
     facts = facts_of(doctor(64, model="acme/thinker"))
     assert facts["Tools"] == "yes, in the qwen format"
     assert facts["Reasoning"] == "yes, in the think format"
+
+
+def test_a_head_that_no_kernel_takes_is_refused(publish, doctor):
+    publish(head_dim=2048)
+    assert "head_dim 2048 is above the largest supported" in doctor(64).errors[-1]
+
+
+def test_a_gguf_repository_is_judged_by_its_header(hub, doctor, tmp_path):
+    write_llama(tmp_path / "gguf" / "a-Q4_K_M.gguf")
+    hub.publish("acme/a-GGUF", tmp_path / "gguf")
+    facts = facts_of(doctor(8, model="acme/a-GGUF:Q4_K_M"))
+    assert facts["Model"].endswith("(not downloaded yet)") and hub.downloads() == []
+    assert (facts["Chat"], facts["One request of"]) == ("yes", "1024 tokens")
+    assert facts["Verdict"] == "it runs here with these options"

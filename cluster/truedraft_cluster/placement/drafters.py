@@ -1,7 +1,8 @@
 """The drafters that are worth trying for a model, among them those that others have published.
 
-The ids are from the lists of z-lab's `dflash`, llama.cpp and transformers. Only SmolLM2's has been
-run with this server. A model is known by its name, since configs do not tell releases apart.
+The ids are from the hub's pages and the documents of `dflash`, llama.cpp and transformers. Only
+SmolLM2's has been run with this server. A model is known by its name, since configs do not tell
+releases apart.
 """
 
 import math
@@ -17,6 +18,8 @@ from truedraft_workers.config.model import MoeConfig
 
 _COSTLIEST_DRAFTER = 0.4
 """The share of a target's bytes for each token, above which a draft model is not suggested."""
+_SMALLEST_TO_COPY = 10**9
+"""With fewer bytes than this, a pass is too short for a copy of the model to save much of it."""
 _HAS_RUN = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NOT_RUN = "it has not been run with this server"
 
@@ -68,6 +71,11 @@ PUBLISHED = (
     *_z_lab("qwen3_5", "Qwen3.5-4B", "Qwen3.5-9B", "Qwen3.5-27B", "Qwen3.6-27B"),
     *_z_lab("qwen3_5_moe", "Qwen3.5-35B-A3B", "Qwen3.5-122B-A10B", "Qwen3.6-35B-A3B"),
     *_z_lab("gpt_oss", "gpt-oss-20b", "gpt-oss-120b"),
+    *(
+        Published("mtp", "gemma4", f"gemma-4-{size}", f"google/gemma-4-{size}-it-assistant")
+        for size in ("E2B", "E4B", "26B-A4B", "31B")
+    ),
+    Published("mtp", "gemma4_unified", "gemma-4-12B", "google/gemma-4-12B-it-assistant"),
     Published("eagle3", "llama", _LLAMA_8B, "yuhuili/EAGLE3-LLaMA3.1-Instruct-8B"),
     Published("eagle3", "llama", "Llama-3.3-70B", "yuhuili/EAGLE3-LLaMA3.3-Instruct-70B"),
     *(
@@ -118,7 +126,7 @@ def suggest_drafters(options: EngineOptions, target: Checkpoint) -> Iterator[Sug
             yield Suggestion(sibling.repo, f"a small model of the same series{note}")
     # Each draft token brings other experts into the target's pass, so costly drafts seldom pay.
     copy = _weight_bytes(options, target, SELF) - alone
-    if share == 1 and copy <= _COSTLIEST_DRAFTER * alone:
+    if share == 1 and alone >= _SMALLEST_TO_COPY and copy <= _COSTLIEST_DRAFTER * alone:
         yield Suggestion(SELF, f"an int4 copy of the model, with {copy / alone:.0%} of its size")
     default = "" if target.mtp_head else "; the default"
     yield Suggestion(LOOKUP, f"copies from the prompt and the answer, and takes no memory{default}")

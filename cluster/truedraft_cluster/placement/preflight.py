@@ -18,6 +18,12 @@ from truedraft_cluster.placement.checkpoints import (
 )
 from truedraft_cluster.placement.machine import Host, Machine
 from truedraft_cluster.placement.planner import plan_replicas
+from truedraft_workers._native import MAX_HEAD_DIM, MAX_LATENT_DIM
+from truedraft_workers.config.attention import (
+    AttentionConfig,
+    CompressedAttentionConfig,
+    LatentAttentionConfig,
+)
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.checkpoint import (
     ANY_CONTEXT,
@@ -51,6 +57,8 @@ def outline_drafter(options: EngineOptions, target: Checkpoint) -> Checkpoint | 
 
 def check_servable(target: Checkpoint, draft: Checkpoint | None) -> None:
     check_pair(target, draft)
+    for model in filter(None, (target, draft)):
+        _check_heads(model)
     if settings := ", ".join(target.generation.unapplied):
         copy = (
             "a copy that leaves that out, which gguf-new-metadata --remove-metadata makes"
@@ -61,6 +69,23 @@ def check_servable(target: Checkpoint, draft: Checkpoint | None) -> None:
             f"{target.name} sets {settings}, which this server cannot apply; to serve it without, "
             f"give {copy}"
         )
+
+
+def _check_heads(model: Checkpoint) -> None:
+    """The ranks would refuse these too, but only as they load."""
+    for mixer in {layer.mixer for layer in model.stack.layers}:
+        sizes = []
+        if isinstance(mixer, AttentionConfig):
+            sizes.append(("head_dim", mixer.head_dim, MAX_HEAD_DIM))
+        elif isinstance(mixer, CompressedAttentionConfig):
+            sizes.append(("head_dim", mixer.head_dim, MAX_LATENT_DIM))
+        elif isinstance(mixer, LatentAttentionConfig):
+            sizes.append(("a latent of", mixer.latent_dim, MAX_LATENT_DIM))
+        for what, size, most in sizes:
+            if size > most:
+                raise SetupError(
+                    f"{model.name}: {what} {size} is above the largest supported, {most}"
+                )
 
 
 def open_if_servable(

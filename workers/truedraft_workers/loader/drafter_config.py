@@ -19,6 +19,7 @@ from truedraft_workers.config.drafter import (
     evenly_spread_taps,
 )
 from truedraft_workers.models.base import family_name
+from truedraft_workers.models.gemma4 import ASSISTANTS, parse_assistant
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.llama import VARIANTS, parse_decoder, sliding_layers
 from truedraft_workers.models.registry import FAMILIES
@@ -111,6 +112,8 @@ def parse_drafter(
     names = " ".join((*config.texts("architectures"), config.text("model_type", ""))).lower()
     if "speculators_model_type" in config or "speculator" in names:
         return _parse_speculators(config, tensors)
+    if config.text("model_type", "") in ASSISTANTS:
+        return parse_assistant(config)
     if "glimmer_assistant" in names:
         return _glimmer_dflash(config)
     if "spec_config" in config:

@@ -39,7 +39,8 @@ from truedraft_workers.utils.startup import SetupError
 
 MASK_EMBEDDING_FILE = "mask_embedding.pt"
 
-_TRAINING_ONLY = ("verifier_norm.weight", "verifier_lm_head.weight")
+_UNUSED = ("verifier_norm.", "verifier_lm_head.", "masked_embedding.")
+"""They serve only in training, or to find the best token from a part of the LM head."""
 # If any tensor's name starts with a key, the checkpoint uses these prefixes in place of ours.
 _PREFIXES = {
     "midlayer.": {"layers.0.": "midlayer."},
@@ -56,7 +57,7 @@ def take_drafter(
     config: DecoderConfig, drafter: DrafterConfig, stored: Tensors, mask_file: Path | None
 ) -> tuple[DrafterConfig, Tensors]:
     """Also completes the config with the embedding, LM head and mask vector that are stored."""
-    weights = {name: info for name, info in stored.items() if name not in _TRAINING_ONLY}
+    weights = {name: info for name, info in stored.items() if not name.startswith(_UNUSED)}
     reduced_size = drafter.vocabulary.reduced_size
     if not reduced_size and D2T in weights and weights[D2T].shape < (config.vocab_size,):
         reduced_size = max(weights[D2T].shape, default=None)
