@@ -21,6 +21,7 @@ from tests.support.tiny_vision import (
 )
 from truedraft_workers.loader.checkpoint import open_checkpoint
 from truedraft_workers.ops import kernel_sets
+from truedraft_workers.ops.operands import Rows
 
 FAMILIES = sampled(VISION_FAMILIES, *set(VISION_FAMILIES) - {"smolvlm", "qwen3_5_moe"})
 
@@ -76,6 +77,19 @@ def test_the_axes_of_m_rope_are_those_of_transformers(opened):
     by_axis = torch.arange(3.0)[:, None, None, None].repeat(1, 1, 1, len(rope.inv_freq))
     assert list(axes * 2) == rope.recomposition_frequencies(by_axis).flatten().tolist()
     assert opened("idefics3").vision.rope_axes == ()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_planned_memory_holds_the_buffers(opened, family, monkeypatch):
+    taken, allocate = [], Rows.allocate
+
+    def counted(count, width):
+        taken.append(4 * count.capacity * width)
+        return allocate(count, width)
+
+    monkeypatch.setattr(Rows, "allocate", counted)
+    encode(opened(family), [random_image(family, 8, 8)])
+    assert sum(taken) < opened(family).vision.buffer_bytes(1) < 4 * sum(taken)
 
 
 def test_an_image_that_is_too_large_is_refused_before_any_kernel_runs(opened):

@@ -21,13 +21,14 @@ from truedraft_cluster.training.worker_group import start_worker_group
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.checkpoint import (
     ANY_CONTEXT,
-    check_pair,
     open_adapter,
     open_checkpoint,
 )
 from truedraft_workers.loader.drafter_tensors import without_copies
 from truedraft_workers.loader.fingerprint import digest_of, with_digests
 from truedraft_workers.loader.hub import CONFIG_FILE, TOKENIZER_FILE
+from truedraft_workers.loader.pairs import check_pair
+from truedraft_workers.loader.vision import TEXT_ONLY
 from truedraft_workers.training.drafter_config import drafter_config_from, new_drafter_config
 from truedraft_workers.training.job import Job
 from truedraft_workers.training.trainer import uses_gpu
@@ -49,7 +50,12 @@ def prepare(
     on_gpu = uses_gpu(options.device, options.workers)
     lora = open_adapter(options.lora, options.lora_revision, progress)
     target = open_checkpoint(
-        options.model, options.revision, progress, lora=lora, needed_context=ANY_CONTEXT
+        options.model,
+        options.revision,
+        progress,
+        lora=lora,
+        needed_context=ANY_CONTEXT,
+        mmproj=TEXT_ONLY,
     )
     init = None
     if options.init is not None:

@@ -374,7 +374,8 @@ def _outline(name: str, source: Source | GgufFiles, wanted: _Wanted) -> Checkpoi
     if isinstance(source, GgufFiles):
         if not (source.needs_download or is_mmproj_on_hub(source, wanted.mmproj)):
             return None
-        return _from_gguf(name, source, source.preview(), wanted, None)
+        outline = _from_gguf(name, source, source.preview(), wanted, None)
+        return outline if is_outline(outline) else None
     if not isinstance(source, HubSource):
         return None
     fields = _config_for(source, wanted)

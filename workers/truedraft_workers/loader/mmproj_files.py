@@ -58,7 +58,10 @@ def with_mmproj(
         except (SetupError, OSError) as error:
             reasons.append(f"{tower.filename} cannot be its vision tower: {error}")
     if not reasons:
-        return text_only(model, "it has no mmproj file beside it; give one as --mmproj")
+        why = "it has no mmproj file beside it"
+        if f"{metadata['general.architecture']}.vision.block_count" in metadata:
+            why = "Ollama's way of storing a vision tower in the model's file is not supported"
+        return text_only(model, f"{why}; give an mmproj file as --mmproj")
     if selector:
         raise SetupError(reasons[0])
     if files.hub and progress:

@@ -5,13 +5,14 @@ from tokenizers import Tokenizer
 from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig
 from truedraft_workers.config.drafter import (
     KIND_NAMES,
+    AssistantConfig,
     DFlashConfig,
     DrafterConfig,
     Eagle3Config,
-    MtpConfig,
 )
 from truedraft_workers.loader.gguf.tokenizer import PADDING
 from truedraft_workers.loader.tokenizer import read_tokenizer
+from truedraft_workers.models.gemma4 import assistant_mismatch
 from truedraft_workers.utils.startup import SetupError
 
 
@@ -36,6 +37,8 @@ def check_pair(target: Checkpoint, draft: Checkpoint | None) -> None:
 def _size_mismatch(
     target: DecoderConfig, draft: DecoderConfig, drafter: DrafterConfig
 ) -> str | None:
+    if isinstance(drafter, AssistantConfig):
+        return assistant_mismatch(target, draft, drafter)
     tapped = drafter.target_hidden_size if isinstance(drafter, Eagle3Config) else draft.hidden_size
     sizes = [
         ("hidden size", tapped, target.hidden_size),
@@ -62,7 +65,7 @@ def _tap_mismatch(target: DecoderConfig, drafter: DrafterConfig) -> str | None:
         isinstance(drafter, DFlashConfig) and drafter.unnormed_taps
     )
     for tap in drafter.taps_in(layers):
-        if not (0 <= tap <= layers or isinstance(drafter, MtpConfig)):
+        if not (0 <= tap <= layers or drafter.kind == "mtp"):
             return f"it taps layer {tap - 1}, and the target has layers 0 to {layers - 1}"
         if tap == layers and unnormed:
             return (

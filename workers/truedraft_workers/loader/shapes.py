@@ -11,6 +11,7 @@ from dataclasses import replace
 from truedraft_workers.config.attention import ROPE_DIVISORS, AttentionConfig
 from truedraft_workers.config.checkpoint import DecoderConfig, TensorInfo, Tensors
 from truedraft_workers.config.drafter import (
+    AssistantConfig,
     DFlashConfig,
     DrafterConfig,
     Eagle3Config,
@@ -50,6 +51,8 @@ def model_shapes(config: DecoderConfig) -> Shapes:
 
 def drafter_shapes(config: DecoderConfig, drafter: DrafterConfig) -> Shapes:
     hidden = config.hidden_size
+    if isinstance(drafter, AssistantConfig):
+        return model_shapes(config) | drafter.shapes(hidden)
     shapes = config.stack.shapes("", hidden, config.vocab_size)
     shapes |= _vocabulary(config, drafter.vocabulary) | _rope(config)
     if isinstance(drafter, DFlashConfig):

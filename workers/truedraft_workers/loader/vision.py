@@ -106,12 +106,14 @@ def checked_tensors(tower: Tower, vit: TowerConfig, tensors: Tensors) -> Tensors
 
 def with_transposed(tower: Tower, tensors: Tensors) -> Tensors:
     """Gives those that are stored as [inputs, outputs] the shape of a linear layer."""
-    conversion = Conversion(transposed=True)
-    return tensors | {
-        name: replace(each, shape=each.shape[::-1], conversion=conversion)
-        for name, each in tensors.items()
-        if name in tower.transposed and each.dtype in FLOAT_DTYPES
-    }
+    tensors = dict(tensors)
+    for name in tensors.keys() & tower.transposed:
+        if (each := tensors[name]).dtype not in FLOAT_DTYPES:
+            raise SetupError(f"{each.stored_as} has dtype {each.dtype}, and must not be quantized")
+        tensors[name] = replace(
+            each, shape=each.shape[::-1], conversion=Conversion(transposed=True)
+        )
+    return tensors
 
 
 def with_processor_in(vision: Vision, folder: Path) -> Vision:

@@ -20,7 +20,7 @@ from truedraft_workers.loader.image_processing import mmproj_image_processing
 from truedraft_workers.loader.shapes import first_of
 from truedraft_workers.loader.vision import checked_tensors, vision_of
 from truedraft_workers.models import towers
-from truedraft_workers.models.base import require_values
+from truedraft_workers.models.base import MAX_LAYERS, require_values
 from truedraft_workers.models.gguf import Settings
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.quantization.formats import FLOAT_DTYPES, size_in_file
@@ -62,7 +62,7 @@ def _gemma3(keys: Fields, shape_of: _Shape) -> _Translation:
 
 
 def _qwen(keys: Fields, shape_of: _Shape) -> _Translation:
-    if True in (keys.values.get("is_deepstack_layers") or ()):
+    if type(deepstack := keys.values.get("is_deepstack_layers")) is list and any(deepstack):
         raise SetupError(f"{_KEY}is_deepstack_layers is not supported")
     positions = shape_of("v.position_embd.weight")[0]
     return {}, {"temporal_patch_size": 1, "num_position_embeddings": positions}
@@ -76,7 +76,9 @@ def _glimmer(keys: Fields, shape_of: _Shape) -> _Translation:
 
 
 def _dots(keys: Fields, shape_of: _Shape) -> _Translation:
-    counts = keys.ids("expert_count_per_layer") or (0,) * keys.integer("block_count")
+    counts = keys.ids("expert_count_per_layer") or (0,) * keys.integer(
+        "block_count", maximum=MAX_LAYERS
+    )
     inner = {
         "pyramid_num_routed": list(counts),
         "num_experts_per_tok": keys.integer("expert_used_count", 2),
@@ -100,7 +102,7 @@ _PROJECTORS = {
     "dots3note_v": (
         towers.DOTS,
         _dots,
-        _MERGER | {"post_norm": "mm.pre_norm", "projector.norm": "mm.post_norm"},
+        _MERGER | {"post_norm": "mm.post_norm", "projector.norm": "mm.input_norm"},
     ),
 }
 
@@ -177,9 +179,10 @@ def _tensors(
 ) -> Tensors:
     # Older converters gave the two layers of SigLIP's MLP each other's names.
     down = stored.get("v.blk.0.ffn_down.weight")
-    if vit.image_size and down and down.shape[-1:] == (vit.hidden_size,):
+    if vit.image_size and down and down.shape[-1:] == (vit.hidden_size,) != down.shape[:1]:
         names = {**names, "mlp.fc1": "ffn_down", "mlp.fc2": "ffn_up"}
     tensors, unused = {}, {name for name in stored if not _AUDIO.match(name)}
+    has_bf16 = any(each.dtype == "BF16" for each in stored.values())
     for name, shape in vit.shapes().items():
         match, expert = _OUR_NAME.fullmatch(_EXPERT.sub("", name)), _EXPERT.search(name)
         assert match
@@ -191,13 +194,12 @@ def _tensors(
         unused.discard(source)
         if expert:
             tensor = _expert(tensor, int(expert[1]))
-        elif module == "patch_embed" and tensor.dtype in FLOAT_DTYPES:
-            tensor = (
-                replace(tensor, shape=shape)
-                if math.prod(tensor.shape) == math.prod(shape)
-                else tensor
-            )
-        tensors[name] = replace(tensor, conversion=_conversion(tower, vit, module))
+        elif module == "patch_embed" and math.prod(tensor.shape) == math.prod(shape):
+            tensor = replace(tensor, shape=shape) if tensor.dtype in FLOAT_DTYPES else tensor
+        conversion = _conversion(tower, vit, module)
+        if own == "ffn_gate_inp.weight" and tensor.dtype == "F32" and has_bf16:
+            conversion = Conversion(values="widened")
+        tensors[name] = replace(tensor, conversion=conversion)
     if unused:
         raise SetupError(f"its metadata does not account for {first_of(sorted(unused))}")
     return tensors
