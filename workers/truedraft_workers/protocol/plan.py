@@ -1,7 +1,7 @@
 """One round on the wire: the plan that every rank receives, and the result that comes back.
 
-Ranks remember nothing between rounds except the contents of their pages and the progress of each
-grammar. The coordinator owns the page tables and valid lengths, and sends them with every step.
+Between rounds, ranks remember only their pages, each grammar's progress and recent images. The
+coordinator owns the page tables and valid lengths, and sends them with every step.
 """
 
 from dataclasses import dataclass, field
