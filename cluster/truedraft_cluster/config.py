@@ -26,10 +26,16 @@ ToolFormat = Literal[
     "granite",
     "mistral",
     "mistral-args",
+    "harmony",
+    "gemma4",
+    "glm4",
+    "glm4.5",
+    "glm4.7",
+    "lfm2",
     "generic",
     "none",
 ]
-ReasoningFormat = Literal["think", "muse", "none"]
+ReasoningFormat = Literal["think", "muse", "harmony", "gemma4", "mistral", "granite", "none"]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from truedraft._channel import KEY_VARIABLE
 from truedraft_cli.flags.groups import FlagGroup, check_range
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import read_text
-from truedraft_cluster.config import ListenOptions, ServiceOptions, Tls, ToolFormat
+from truedraft_cluster.config import ListenOptions, ReasoningFormat, ServiceOptions, Tls, ToolFormat
 
 _MAX_SECONDS = 86_400
 _NAME = r"(?:[a-z0-9_.-]+|\[[0-9a-f:.]+\])"
@@ -72,7 +72,7 @@ class ServeFlags(FlagGroup):
         _flag("How the model writes tool calls."),
     ] = ServiceOptions.tool_format
     reasoning_format: Annotated[
-        Literal["auto", "think", "muse", "none"], _flag("How the model marks its reasoning.")
+        Literal["auto", ReasoningFormat], _flag("How the model marks its reasoning.")
     ] = ServiceOptions.reasoning_format
     log_interval: Annotated[
         float, _flag("Between lines with speed and acceptance. 0 logs none.", "SECONDS")

@@ -70,11 +70,20 @@ _TOOL_FORMATS = {
     "dots": "dots",
     "mistral": "auto",  # SGLang has one name for both of Mistral's formats.
     "muse": "muse",
+    "gpt-oss": "harmony",
+    "gemma4": "gemma4",
+    **dict.fromkeys(("glm", "glm45"), "glm4.5"),
+    "glm47": "glm4.7",
+    "lfm2": "lfm2",
 }
 _REASONING_FORMATS = {
     "auto": "auto",
     **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v4", "dots"), "think"),
+    "glm45": "think",
     "muse": "muse",
+    "gpt-oss": "harmony",
+    "gemma4": "gemma4",
+    "mistral": "mistral",
 }
 
 # What is ignored, each with the reason. The help leaves these out.

@@ -34,6 +34,7 @@ from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, check_size
 from truedraft_cluster.protocol.request import Chat, Content, Message, Tool, ToolCall
+from truedraft_cluster.structured.history import History
 from truedraft_cluster.structured.syntax import THINK_END, THINK_START
 from truedraft_cluster.structured.tools import check_tool_count, check_tools
 from truedraft_workers.config.checkpoint import Checkpoint
@@ -122,6 +123,7 @@ class ChatTemplate:
         except (jinja2.TemplateError, ValueError) as error:
             raise _failure(error) from None
         self._tokenizer = tokenizer
+        self._history = History(source, tool_format, MARK)
         named = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
         self._images = images
         reserved = [*named.values(), *(images.control_tokens if images else ())]
@@ -148,7 +150,7 @@ class ChatTemplate:
             return self._folding.render(messages, run, calls_as_text=self._describes_tools)
 
         if self._describes_tools:
-            messages = with_tools_described(messages, tools)
+            messages = with_tools_described(messages, tools, chat)
             return self.control_tokens.read_marks(text(None))
         marked = text(tools if shows_tools(chat) else None)
         if tools and chat.tool_choice == "auto":
@@ -165,12 +167,12 @@ class ChatTemplate:
     def _run(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
-                messages,
-                cast(Any, tools),
+                self._history.messages(messages),
+                cast(Any, self._history.tools(tools)),
                 chat_template=self.control_tokens.marked_source,
                 tokenize=False,
                 add_generation_prompt=True,
-                **self._named_tokens | variables,
+                **self._named_tokens | self._history.variables(variables),
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise _failure(error) from None

@@ -16,6 +16,7 @@ from typing import Any
 from truedraft_cluster.config import ToolFormat
 from truedraft_cluster.frontend.control_tokens import MARK
 from truedraft_cluster.protocol.errors import InvalidRequestError
+from truedraft_cluster.protocol.request import Chat, NamedTool
 from truedraft_cluster.structured.syntax import LLAMA3, QWEN, SYNTAXES, JsonSyntax
 
 Json = dict[str, Any]
@@ -40,6 +41,12 @@ _TOOLS_PROMPT = (
     "that one of these tools gives, or need it to act, you may ask for it.\n{tools}\n\n"
     "To ask, write:\n{call}\nDo not use a tool for anything else. Just answer the question."
 )
+_CONSTRAINED_PROMPT = (
+    "If you lack information that one of these tools gives, or need it to act, you may ask for it."
+    "\n{tools}\n\nTo ask, write:\n{call}\n"
+    "Do not use a tool for anything else. Just answer, in the form that you are asked for."
+)
+_FORCED_PROMPT = "You have these tools.\n{tools}\n\nAnswer by calling {which}. Write:\n{call}"
 _PLAINEST = "user assistant user"
 _TWICE = {
     "system": "system system user",
@@ -122,16 +129,19 @@ class Folding:
     def _with_calls_written(self, message: Json) -> Json:
         """In the content, as the model writes them. Without a format, that is as bare JSON."""
         syntax = SYNTAXES[self._tool_format]
-        syntax = syntax if isinstance(syntax, JsonSyntax) else LLAMA3
+        syntax = syntax if isinstance(syntax, JsonSyntax) and not syntax.addressed else LLAMA3
         functions = [call["function"] for call in message["tool_calls"]]
         written = _written(syntax, [(f["name"], _json(f["arguments"])) for f in functions])
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": "\n".join(filter(None, (message["content"], written)))}
 
 
-def with_tools_described(messages: list[Json], tools: list[Json]) -> list[Json]:
+def with_tools_described(messages: list[Json], tools: list[Json], chat: Chat) -> list[Json]:
     """Teaches the generic format, at the end of the first system message or in a new one."""
-    text = _TOOLS_PROMPT.format(
+    choice = chat.tool_choice
+    optional = _CONSTRAINED_PROMPT if chat.constrained else _TOOLS_PROMPT
+    text = (optional if choice == "auto" else _FORCED_PROMPT).format(
+        which=choice.name if isinstance(choice, NamedTool) else "one of them",
         tools="\n".join(_json(tool["function"]) for tool in tools),
         call=_written(QWEN, [("TOOL_NAME", '{"ARGUMENT_NAME": VALUE}')]),
     )

@@ -147,7 +147,8 @@ class InputProcessor:
         sampling = resolve_sampling(request, seed, self.defaults, self.vocabulary.size)
         self._check_options(request)
         if isinstance(request.prompt, Chat):
-            request = replace(request, prompt=self._with_reasoning_effort(request.prompt))
+            chat = replace(request.prompt, constrained=request.constraint is not None)
+            request = replace(request, prompt=self._with_reasoning_effort(chat))
         prompt = self._prompt(request, layouts)
         max_tokens = self._max_tokens(request, len(prompt.ids))
         shape = self._shape(request, prompt)
@@ -157,7 +158,8 @@ class InputProcessor:
         stop, stop_token_ids = self._stops(request, shown)
         is_chat = isinstance(request.prompt, Chat)
         if is_chat and not request.ignore_eos:
-            stop_token_ids |= self.prompts.end_of_turn - self.defaults.eos_token_ids
+            ends = self.prompts.end_of_turn.difference(shape.marker_ids.values())
+            stop_token_ids |= (ends | self.formats.stop_ids) - self.defaults.eos_token_ids
         grammar = self._grammar(request, shape, stop_token_ids)
         first = EngineRequest(
             id=choice_ids[0],

@@ -74,6 +74,8 @@ class Chat:
     reasoning_effort: str | None = None
     """The level "none" turns reasoning off. A model that does not reason ignores this."""
     reasoning_budget: int | None = None
+    constrained: bool = False
+    """Whether its request has a constraint. The server sets it."""
 
 
 @dataclass(frozen=True, slots=True)
