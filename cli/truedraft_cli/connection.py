@@ -103,10 +103,12 @@ def private_listener(key: str) -> ListenOptions:
 
 
 @contextmanager
-def private_client(options: EngineOptions) -> Iterator[Client]:
+def private_client(options: EngineOptions, needs_chat: bool = False) -> Iterator[Client]:
     key = secrets.token_hex()
     with (
-        running_server(options, private_listener(key), ServiceOptions()) as server,
+        running_server(
+            options, private_listener(key), ServiceOptions(needs_chat=needs_chat)
+        ) as server,
         Client(server.grpc_address, api_key=key, resume_timeout=0) as client,
     ):
         yield client
@@ -128,23 +130,26 @@ def remote_client(address: str, access: AccessFlags, **settings: Any) -> Iterato
 
 
 def connect(
-    engine: EngineFlags, address: str | None, access: AccessFlags
+    engine: EngineFlags, address: str | None, access: AccessFlags, needs_chat: bool = False
 ) -> AbstractContextManager[Client]:
     """Checks the options now, and starts or reaches the server on entry."""
     if address is None:
         if engine.model is None:
             raise CommandError("give --model to start a server, or --server to use a running one")
         access.refuse()
-        return private_client(engine.options())
+        return private_client(engine.options(), needs_chat)
     if engine.given:
         flags = ", ".join(engine.given)
         raise CommandError(f"{flags} cannot go with --server: a running server has its own engine")
     return remote_client(address, access)
 
 
+def are_chats(settings: Settings, prompts: Iterable[Prompt] = ()) -> bool:
+    return not any([each.options.get("raw", settings.raw) for each in prompts] or [settings.raw])
+
+
 def check_chat_template(client: Client, settings: Settings, prompts: Iterable[Prompt] = ()) -> None:
-    raw = [prompt.options.get("raw", settings.raw) for prompt in prompts] or [settings.raw]
-    if not any(raw) and not client.info().has_chat_template:
+    if are_chats(settings, prompts) and not client.info().has_chat_template:
         raise CommandError("this model has no chat template: use generate or parity with --raw")
 
 

@@ -8,17 +8,21 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
 from truedraft_cluster.config import ClusterOptions, EngineOptions
-from truedraft_cluster.placement.checkpoints import hash_checkpoints, open_checkpoints
+from truedraft_cluster.placement.checkpoints import hash_checkpoints
 from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.placement.machine import Host, inspect_machine
 from truedraft_cluster.placement.planner import ReplicaSpec, plan_replicas
+from truedraft_cluster.placement.preflight import (
+    TargetCheck,
+    check_for_cluster,
+    check_servable,
+    open_if_servable,
+)
 from truedraft_cluster.protocol.engine import Rebuild, Replica
 from truedraft_cluster.runtime import environment
 from truedraft_cluster.runtime.waiting import deferred_signals
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.fingerprint import check_tokenizer
-from truedraft_workers.loader.pairs import check_pair
-from truedraft_workers.loader.sources import is_from_gguf
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
@@ -34,17 +38,21 @@ class Engine:
 
 
 @contextmanager
-def start_engine(options: EngineOptions, progress: Progress = no_progress) -> Iterator[Engine]:
+def start_engine(
+    options: EngineOptions, progress: Progress = no_progress, check: TargetCheck | None = None
+) -> Iterator[Engine]:
     """Enter it on the main thread. Raises `SetupError`, and on any exit leaves nothing behind."""
     if options.cluster.in_process:
-        with _in_process(options, progress) as engine:
+        with _in_process(options, progress, check) as engine:
             yield engine
         return
     isa = _check(options)
     head, address = options.cluster.ray_head, options.cluster.ray_address
     token = environment.read_token() if head or address else None
-    if not token:
-        specs = _plan_here(options, isa, progress)
+    if token:
+        check_for_cluster(options, inspect_machine(), progress, check)
+    else:
+        specs = _plan_here(options, isa, progress, check)
         hosts = list(specs[0].hosts)
     with environment.ray_environment(token), ExitStack() as stack:
         # Ray reads its environment on import, and an interrupted import can fail in any way.
@@ -69,13 +77,15 @@ def start_engine(options: EngineOptions, progress: Progress = no_progress) -> It
 
 
 @contextmanager
-def _in_process(options: EngineOptions, progress: Progress) -> Iterator[Engine]:
+def _in_process(
+    options: EngineOptions, progress: Progress, check: TargetCheck | None
+) -> Iterator[Engine]:
     if options.cluster != ClusterOptions(in_process=True) or options.replicas > 1:
         raise SetupError(
             "--in-process runs one replica without Ray, so it cannot go with --ray-address, "
             "--ray-head, --hosts, --step-timeout or --heartbeat-timeout"
         )
-    spec = plan_engine(options, progress)
+    spec = plan_engine(options, progress, check)
     # Only in this mode does the server hold a rank, and need all that a rank imports.
     from truedraft_cluster.runtime.local import local_replica
 
@@ -84,9 +94,11 @@ def _in_process(options: EngineOptions, progress: Progress) -> Iterator[Engine]:
         yield Engine((replica,), replica.rebuild, spec.target, spec.draft, options)
 
 
-def plan_engine(options: EngineOptions, progress: Progress = no_progress) -> ReplicaSpec:
+def plan_engine(
+    options: EngineOptions, progress: Progress = no_progress, check: TargetCheck | None = None
+) -> ReplicaSpec:
     """Plans the first replica on this machine, and starts no process. Raises `SetupError`."""
-    return _plan_here(options, _check(options), progress)[0]
+    return _plan_here(options, _check(options), progress, check)[0]
 
 
 def _check(options: EngineOptions) -> str | None:
@@ -97,10 +109,10 @@ def _check(options: EngineOptions) -> str | None:
 
 
 def _plan_here(
-    options: EngineOptions, isa: str | None, progress: Progress
+    options: EngineOptions, isa: str | None, progress: Progress, check: TargetCheck | None
 ) -> tuple[ReplicaSpec, ...]:
     """Hashing comes last, so that a model that does not fit is refused at once."""
-    checkpoints = open_checkpoints(options, progress)
+    checkpoints = open_if_servable(options, inspect_machine(), progress, check)
     machine = inspect_machine()
     specs = _plan(options, [Host("", "", machine, *checkpoints)], isa)
     host = Host("", "", machine, *hash_checkpoints(checkpoints, progress))
@@ -108,16 +120,5 @@ def _plan_here(
 
 
 def _plan(options: EngineOptions, hosts: list[Host], isa: str | None) -> tuple[ReplicaSpec, ...]:
-    target = hosts[0].target
-    check_pair(target, hosts[0].draft)
-    if settings := ", ".join(target.generation.unapplied):
-        copy = (
-            "a copy that leaves that out, which gguf-new-metadata --remove-metadata makes"
-            if is_from_gguf(target)
-            else "a folder with a copy whose generation_config.json leaves that out"
-        )
-        raise SetupError(
-            f"{target.name} sets {settings}, which this server cannot apply; to serve it without, "
-            f"give {copy}"
-        )
+    check_servable(hosts[0].target, hosts[0].draft)
     return plan_replicas(options, hosts, isa)

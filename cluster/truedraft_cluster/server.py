@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from truedraft_cluster.api.auth import check_security
 from truedraft_cluster.api.grpc.server import serve_grpc
@@ -15,6 +16,7 @@ from truedraft_cluster.api.http.server import serve_http
 from truedraft_cluster.api.listeners import LoopThread, resolve_endpoints
 from truedraft_cluster.config import EngineOptions, ListenOptions, ServiceOptions
 from truedraft_cluster.engine import Engine, start_engine
+from truedraft_cluster.frontend.chat_check import check_chat
 from truedraft_cluster.frontend.chat_template import load_chat_tokenizer, read_chat_template
 from truedraft_cluster.frontend.service import Service
 from truedraft_cluster.frontend.state import ServerState
@@ -66,12 +68,13 @@ def start_server(
     grpc_endpoint, http_endpoint = resolve_endpoints(listen)
     check_security(listen, grpc_endpoint.ip)
     chat_template = read_chat_template(service.chat_template) if service.chat_template else None
+    check = partial(check_chat, template=chat_template, needs_chat=service.needs_chat)
     state = ServerState()
     with (
         LoopThread() as loop,
         loop.within(serve_grpc(state, grpc_endpoint, listen)) as grpc_bound,
         loop.within(serve_http(state, http_endpoint, listen)) as http_bound,
-        start_engine(engine, progress) as running,
+        start_engine(engine, progress, check) as running,
         loop.within(state.serving(_service(running, service, chat_template))) as ended,
         _short_gil_pauses(),
     ):

@@ -230,7 +230,7 @@ def scripted_engine(replica, on_start=lambda: None, **generation):
     """Makes `start_server` find `replica`, with the byte tokenizer, where it starts an engine."""
     with _tiny_target(generation) as target:
 
-        def start_engine(options, progress):
+        def start_engine(options, progress, check=None):
             on_start()
             draft = SimpleNamespace(name="tiny/draft")
             return nullcontext(

@@ -48,7 +48,7 @@ def chat(
     """Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
     settings = Settings(max_tokens, temperature, seed, options=sampling.keywords())
     pictures, failed = read_pictures(images), False
-    with connect(engine, server, access) as client:
+    with connect(engine, server, access, needs_chat=True) as client:
         check_chat_template(client, settings)
         conversation = _Conversation(client, settings, system, pictures)
         for line in _read_lines():

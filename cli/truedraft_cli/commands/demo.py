@@ -47,7 +47,7 @@ def demo(
     if fault := settings.fault(prompt):
         raise CommandError(fault)
 
-    with private_client(options) as client:
+    with private_client(options, needs_chat=True) as client:
         check_chat_template(client, settings)
         info = client.info()
         name = info.drafter or info.drafter_kind

@@ -19,9 +19,11 @@ from truedraft_cli.connection import (
     Outcome,
     ServerAddress,
     answer_all,
+    are_chats,
     check_chat_template,
     connect,
     describe_speed,
+    private_client,
     stream_answer,
 )
 from truedraft_cli.flags.engine import EngineFlags
@@ -116,6 +118,7 @@ def generate(
         _check_trace_path(trace, inputs)
     if server is None:
         refuse_other_models(batch, engine.model)
+        connection = private_client(engine.options(), are_chats(settings, batch))
     with connection as client, trace.open("w") if trace else nullcontext() as trace_file:
         check_chat_template(client, settings, batch)
         if any(each.model for each in batch):
