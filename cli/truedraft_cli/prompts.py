@@ -121,7 +121,7 @@ def with_pictures(content: _Content, pictures: Sequence[Picture]) -> _Content | 
     if last is None:
         raise CommandError("pictures need a message from the user")
     said = turns[last].get("content", "")
-    parts = [{"type": "image_url", "image_url": {"url": picture}} for picture in pictures]
+    parts: list[object] = [{"type": "image_url", "image_url": {"url": each}} for each in pictures]
     parts += said if isinstance(said, list) else [{"type": "text", "text": said}]
     turns[last] = turns[last] | {"content": parts}
     return turns

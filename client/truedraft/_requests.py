@@ -217,7 +217,7 @@ def _part(name: str, value: object) -> pb.ContentPart:
 
 def _image(name: str, source: object, detail: object = None) -> pb.Image:
     """A string is never a path, so that messages from elsewhere cannot name local files."""
-    level = optional(text, f"the detail of {name}", detail)
+    level = optional(text, f"the detail of {name}", detail) or ""
     if isinstance(source, str):
         return pb.Image(url=text(name, source), detail=level)
     return pb.Image(data=picture_bytes(name, source), detail=level)

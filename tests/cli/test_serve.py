@@ -291,3 +291,10 @@ def test_bad_input_is_one_line_before_the_server_starts(serve, launches, line, c
 )
 def test_a_launch_line_needs_no_command(line, launch):
     assert with_command(line.split()) == ["serve"] * launch + line.split()
+
+
+def test_media_domains_are_named_one_by_one(truedraft, launches):
+    truedraft("serve", "--model", "m", "--allowed-media-domains", '["A.example", "b.example:90"]')
+    assert launches[0].service.allowed_media_domains == ("a.example", "b.example:90")
+    [error] = truedraft("serve", "--model", "m", "--allowed-media-domains", "*").errors
+    assert "takes the likes of images.example.com" in error

@@ -1713,7 +1713,9 @@ class GetServerInfoResponse(_message.Message):
     Releases may add values.
     """
     reasoning_format: _builtins.str
-    """How the model marks its reasoning: "think", "muse" or "none". Releases may add values."""
+    """How the model marks its reasoning: a value of --reasoning-format, such as "think" or "none".
+    Releases may add values.
+    """
     replicas: _builtins.int
     """Copies of the model, each with `tp` ranks. Those being rebuilt count too."""
     hosts: _builtins.int

@@ -66,7 +66,8 @@ def load_chat_tokenizer(target: Checkpoint, template: str | None = None) -> PreT
         tokenizer.chat_template = deepseek_v4_template(target.folder)
     if target.config.model_type.startswith("gemma") and tokenizer.bos_token:
         # Gemma needs exactly one BOS, and some of its tokenizers add none to a raw prompt.
-        tokenizer.add_bos_token = tokenizer.init_kwargs["single_bos"] = True
+        tokenizer.add_bos_token = True  # type: ignore[misc]
+        tokenizer.init_kwargs["single_bos"] = True
     return tokenizer
 
 

@@ -5,7 +5,7 @@ import io
 import json
 import logging
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import grpc
 import numpy as np
@@ -19,6 +19,7 @@ from tests.support.web import CHAT, GENERATE, web_client
 from truedraft.v1 import generation_pb2 as pb
 from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
 from truedraft_cli import app
+from truedraft_cli.commands import parity
 from truedraft_cluster.config import ServiceOptions
 from truedraft_cluster.protocol import limits
 from truedraft_workers.config.images import MARKUP
@@ -163,6 +164,27 @@ def test_every_way_in_gives_the_same_request(served, host, tmp_path):
         assert app.run(["generate", "--server", served.address, *arguments]) == 0
         check()
     assert np.frombuffer(expected.images[0].pixels, np.uint8).tolist() == [*PICTURE.tobytes()]
+
+
+def test_chat_and_parity_show_the_picture(served, tmp_path, monkeypatch):
+    (path := tmp_path / "cat.png").write_bytes(PNG)
+    monkeypatch.setattr("sys.stdin", io.StringIO("What?\nSure?\n"))
+    monkeypatch.setattr(parity, "private_client", lambda *_: nullcontext(served.client))
+    for command, requests in (
+        (["chat", "--server", served.address], 2),
+        (["parity", "--model", "m", "--concurrency", "1", "--temperature", "0"], 4),
+    ):
+        assert app.run([*command, "--image", str(path)]) == 0
+        shown = [served.replica.next_arrival().images for _ in range(requests)]
+        assert all([image.pixels for image in each] == [PICTURE.tobytes()] for each in shown)
+
+
+def test_resized_pixels_count_in_the_budget_for_requests(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_REQUESTS_BYTES", 2**18)
+    blank = image_part(data_url(file_of(PIL.Image.new("1", (160, 160)))))
+    with serving(tmp_path, "qwen") as served:
+        assert served.web.chat(user(blank))
+        assert "MiB of memory" in served.web.refusal(CHAT, messages=user(*[blank] * 3))["message"]
 
 
 def test_the_sdk_keeps_the_orientation_of_pillows_images(served):
