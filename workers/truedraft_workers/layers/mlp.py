@@ -84,8 +84,7 @@ class Moe:
         expert, own = self.config.expert, out.columns(self._outer[ops.comm.index])
         by_token = None if self._table is None else (self._table, batch.tokens)
         logits = self.gate.into(ops, routed or x, "router")
-        gains = [] if self._gains is None else [self._gains]
-        routes = ops.route(logits, self.config.router, self._bias, by_token, *gains)
+        routes = ops.route(logits, self.config.router, self._bias, by_token, self._gains)
         self._starts = routes.starts
         gated = ops.scratch("gated pairs", routes.pairs, expert.size)
         own_gated = gated.columns(self._inner[ops.comm.index])
