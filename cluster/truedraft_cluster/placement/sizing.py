@@ -70,7 +70,7 @@ def need_of(arrangement: Arrangement, context: int) -> Need:
         gpus=tuple(replace(gpu, free_bytes=AMPLE_BYTES) for gpu in real.gpus),
     )
     memory = real.memory
-    rooms = [
+    rooms: list[tuple[Sequence[int], int]] = [
         ((slot % len(memory.token_bytes),), gpu.free_bytes) for slot, gpu in enumerate(real.gpus)
     ] or [(ranks, host.machine.memory_available_bytes) for host, ranks in real.host_ranks]
     with without_warnings():
