@@ -26,7 +26,7 @@ def pair_of(tmp_path_factory):
 
 
 # Other families have every kind of cache that these have.
-_ALIKE = {"qwen3_5", *tiny_hybrids.SETTINGS} - {"lfm2_moe"}
+_ALIKE = {"qwen3_5", "gemma4", *tiny_hybrids.SETTINGS} - {"lfm2_moe"}
 
 
 @pytest.fixture(params=sampled(CACHE_FAMILIES, *set(CACHE_FAMILIES) - _ALIKE))

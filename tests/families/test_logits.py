@@ -27,7 +27,7 @@ LONG = Job(random_prompt(250, 0), 20)
 SHORT = Job(random_prompt(1, 1), 40)
 
 
-USUAL = set(CACHE_FAMILIES) - {"qwen3_5", *tiny_hybrids.SETTINGS}
+USUAL = set(CACHE_FAMILIES) - {"qwen3_5", "gemma4", *tiny_hybrids.SETTINGS}
 
 
 @pytest.fixture(params=sampled(STACKED_FAMILIES, *USUAL))

@@ -145,7 +145,7 @@ class Decoder:
         inputs = self.per_layer.forward(ops, x, batch) if self.per_layer else None
         narrowed, first_narrow = None, self._layers_for_all_rows(taps)
         for index, layer in enumerate(self.layers):
-            if index == first_narrow and hasattr(batch, "followers"):
+            if index == first_narrow:
                 batch = narrowed = NarrowedBatch(batch, page_ends=LAST_OF_PAGES in taps)
                 x = narrowed.narrow(ops, x, "narrowed")
             own_input = inputs[index] if inputs else None

@@ -82,10 +82,7 @@ def gemma_config(config: Fields, stack: Stack) -> DecoderConfig:
         embedding_multiplier=math.sqrt(config.integer("hidden_size")),
         logit_cap=_cap(config, "final_logit_softcapping"),
     )
-    model = model_config(config, stack, "hidden_activation")
-    # A multimodal config that says nothing is tied. A head that is stored overrules that later.
-    tied = config.section("text_config").flag("tie_word_embeddings", "text_config" in config)
-    return replace(model, tie_word_embeddings=model.tie_word_embeddings or tied)
+    return model_config(config, stack, "hidden_activation")
 
 
 def _parse_gemma_2(config: Fields) -> DecoderConfig:
