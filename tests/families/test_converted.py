@@ -104,7 +104,7 @@ def save_source(folder, family, head=None, **overrides):
         implied["apply_mla_qkv_lora_rescale"] = True
     elif family in ("qwen3_moe", "muse_glimmer", "deepseek_v4"):
         implied["rope_theta"] = 10000.0
-    elif family in PLAIN_FAMILIES:
+    elif family in PLAIN_FAMILIES and "rope_theta" in text.rope_parameters:
         implied["rope_theta"] = text.rope_parameters["rope_theta"]
     network = head and head(family, model, **overrides)
     extra, config = (network.tensors(), network.config) if network else (None, None)
