@@ -20,7 +20,7 @@ from tests.support.tiny_vision import (
     vision_model,
 )
 from truedraft_workers.loader.checkpoint import open_checkpoint
-from truedraft_workers.loader.gguf.mmproj import read_mmproj
+from truedraft_workers.loader.mmproj import read_mmproj
 from truedraft_workers.loader.tokenizer import read_tokenizer
 from truedraft_workers.loader.weight_files import index_gguf
 

@@ -7,7 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
+from tests.support.decoding import LIMITS, Job
 from tests.support.grid import sampled
+from tests.support.logits import decode_logits, error_over_range
+from tests.support.ranks import LocalRanks
+from tests.support.tiny_families import oracle_logits
 from tests.support.tiny_vision import (
     IMAGE_ID,
     VISION_FAMILIES,
@@ -19,9 +23,11 @@ from tests.support.tiny_vision import (
     save_tiny_vision,
     shared_vision_model,
 )
-from truedraft_workers.loader.checkpoint import open_checkpoint
+from truedraft_workers.loader.checkpoint import open_checkpoint, parse_config
+from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.operands import Rows
+from truedraft_workers.utils.startup import SetupError
 
 FAMILIES = sampled(VISION_FAMILIES, *set(VISION_FAMILIES) - {"smolvlm", "qwen3_5_moe"})
 
@@ -71,6 +77,16 @@ def test_both_spellings_of_the_tensors_load(opened, family, tmp_path):
     assert as_bytes(encode(other, images)) == as_bytes(encode(opened(family), images))
 
 
+def test_smolvlm_s_text_model_is_a_llama(opened):
+    with LocalRanks(opened("idefics3"), None, LIMITS, dtype="float32") as ranks:
+        sequence, logits = decode_logits(ranks, Job((5, 200, 17, 90), 3))
+    theirs = oracle_logits(shared_vision_model("idefics3"), sequence[:-1])[-3:]
+    assert error_over_range(logits, theirs) < 1e-4
+    config = {"model_type": "smolvlm", "text_config": {"model_type": "mistral"}}
+    with pytest.raises(SetupError, match="a mistral text model"):
+        parse_config(Fields("config.json", config))
+
+
 def test_the_axes_of_m_rope_are_those_of_transformers(opened):
     rope = shared_vision_model("qwen3_5").model.language_model.rotary_emb
     axes = opened("qwen3_5").vision.rope_axes
@@ -105,6 +121,5 @@ def test_a_tile_of_the_real_smolvlm():
     checkpoint = open_checkpoint(name)
     (exact,), (rounded,) = (encode(checkpoint, [image], dtype=each) for each in ("float32", "auto"))
     errors = [np.linalg.norm(each - theirs) / np.linalg.norm(theirs) for each in (exact, rounded)]
-    print(errors)
     assert errors[0] < 1e-4 and errors[1] < 3e-2
     assert as_bytes(encode(checkpoint, [image], tp=2, chunk=400)) == as_bytes([rounded])

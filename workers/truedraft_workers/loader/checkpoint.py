@@ -13,20 +13,16 @@ from truedraft_workers.config.checkpoint import (
     Checkpoint,
     DecoderConfig,
     GenerationConfig,
-    TensorInfo,
     Tensors,
 )
 from truedraft_workers.config.drafter import (
     DFlashConfig,
     DrafterConfig,
-    Eagle3Config,
 )
 from truedraft_workers.loader.architectures import refuse_backbone, unsupported_architecture
 from truedraft_workers.loader.drafter_config import parse_drafter
 from truedraft_workers.loader.drafter_tensors import (
     MASK_EMBEDDING_FILE,
-    declared_drafter,
-    head_name,
     split_off_mtp,
     take_drafter,
 )
@@ -47,10 +43,10 @@ from truedraft_workers.loader.hub import (
 )
 from truedraft_workers.loader.lora import Lora, open_lora, with_lora
 from truedraft_workers.loader.mmproj_files import is_mmproj_on_hub, with_mmproj
+from truedraft_workers.loader.outline import NO_FILE, outline_from_config
 from truedraft_workers.loader.pairs import check_pair
 from truedraft_workers.loader.quantization_config import parse_quantization
 from truedraft_workers.loader.quantized_tensors import (
-    as_quantized,
     join_scales,
     without_zero_biases,
 )
@@ -59,7 +55,6 @@ from truedraft_workers.loader.shapes import (
     EMBEDDING,
     LM_HEAD,
     check_tensors,
-    drafter_shapes,
     model_shapes,
     rename_model_tensors,
 )
@@ -68,7 +63,6 @@ from truedraft_workers.loader.vision import (
     TEXT_ONLY,
     fetch_processor_files,
     text_only,
-    with_outlined_tower,
     with_tower,
 )
 from truedraft_workers.loader.weight_files import (
@@ -87,7 +81,6 @@ from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 ANY_CONTEXT = 1
 """The `needed_context` of a caller that has no wish of its own."""
 _OUTER_KEYS = ("architectures", "model_type")
-_NO_FILE = Path()
 _TIED = "tie_word_embeddings"
 _MODELOPT_FILE = "hf_quant_config.json"
 
@@ -279,7 +272,7 @@ def _from_gguf(
     """
     fields, tensors = translate(header.metadata, header.tensors, wanted.context)
     if files.needs_download:
-        tensors = {key: replace(t, file=_NO_FILE, stored_as="") for key, t in tensors.items()}
+        tensors = {key: replace(t, file=NO_FILE, stored_as="") for key, t in tensors.items()}
     config, drafter = parse_config(fields, tensors)
     if drafter:
         return _drafter(name, files.folder, config, drafter, tensors, None)
@@ -367,7 +360,7 @@ def outline_checkpoint(
 
 def is_outline(checkpoint: Checkpoint) -> bool:
     parts = [checkpoint, checkpoint.tower] if checkpoint.vision else [checkpoint]
-    return any(tensor.file == _NO_FILE for each in parts for tensor in each.tensors.values())
+    return any(tensor.file == NO_FILE for each in parts for tensor in each.tensors.values())
 
 
 def _outline(name: str, source: Source | GgufFiles, wanted: _Wanted) -> Checkpoint | None:
@@ -391,34 +384,5 @@ def _outline(name: str, source: Source | GgufFiles, wanted: _Wanted) -> Checkpoi
         if _may_be_a_drafter(source, config):
             return None
         generation = _fetch_text_files(source, fields, config)
-    if isinstance(drafter, Eagle3Config) and drafter.target_hidden_size != config.hidden_size:
-        # It cannot share the target's embedding and LM head, which have another width.
-        own = replace(drafter.vocabulary, embedding=True, head=True)
-        drafter = replace(drafter, vocabulary=own)
-    outline = _outline_from_config(name, source.folder, fields, config, drafter)
-    outline = replace(outline, generation=generation)
-    like = TensorInfo(_NO_FILE, _stored_dtype(fields), ())
-    outline = text_only(outline) if wanted.mmproj else with_outlined_tower(outline, fields, like)
-    if drafter or not (own_drafter := declared_drafter(fields, config)):
-        return outline
-    name = head_name(name, own_drafter)
-    head = _outline_from_config(
-        name, source.folder, fields, own_drafter.config, own_drafter.drafter
-    )
-    return replace(outline, mtp_head=head)
-
-
-def _outline_from_config(
-    name: str, folder: Path, fields: Fields, config: DecoderConfig, drafter: DrafterConfig | None
-) -> Checkpoint:
-    shapes = drafter_shapes(config, drafter) if drafter else model_shapes(config)
-    floats = {
-        key: TensorInfo(_NO_FILE, _stored_dtype(fields), shape) for key, shape in shapes.items()
-    }
-    tensors = as_quantized(floats, fields)
-    return Checkpoint(name, folder, config, tensors, total_bytes(tensors), drafter=drafter)
-
-
-def _stored_dtype(fields: Fields) -> str:
-    stored = fields.values.get("dtype") or fields.values.get("torch_dtype")
-    return "F32" if stored == "float32" else "BF16"
+    outline = outline_from_config(name, source.folder, fields, config, drafter)
+    return replace(text_only(outline) if wanted.mmproj else outline, generation=generation)

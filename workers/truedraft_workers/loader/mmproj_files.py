@@ -11,9 +11,10 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from truedraft_workers.config.checkpoint import Checkpoint, Vision
-from truedraft_workers.loader.gguf.mmproj import read_mmproj, tower_for
 from truedraft_workers.loader.gguf.names import is_gguf, parts_of
 from truedraft_workers.loader.gguf_parts import GgufFiles
+from truedraft_workers.loader.mmproj import read_mmproj, tower_for
+from truedraft_workers.loader.outline import NO_FILE
 from truedraft_workers.loader.vision import TEXT_ONLY, text_only
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
@@ -48,7 +49,7 @@ def with_mmproj(
             return vision
         if progress:
             return read_mmproj(tower.filename, tower.open(progress), model, metadata)
-        unread = {k: replace(t, file=Path(), stored_as="") for k, t in vision.tensors.items()}
+        unread = {k: replace(t, file=NO_FILE, stored_as="") for k, t in vision.tensors.items()}
         return replace(vision, tensors=unread)
 
     reasons = []
