@@ -383,7 +383,9 @@ DOTS = Tower(
 TOWERS: dict[str, Tower] = {
     **dict.fromkeys(("idefics3", "smolvlm"), SMOLVLM),
     "gemma3": GEMMA3,
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"), QWEN),
+    # Qwen4 has this tower too. But its indexer rotates a group of keys as the group's first token,
+    # and within an image that token's M-RoPE position does not follow from the last one's.
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), QWEN),
     "muse_glimmer": GLIMMER,
     "dots3_note": DOTS,
 }
