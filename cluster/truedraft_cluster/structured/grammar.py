@@ -70,6 +70,8 @@ class _Builder:
     def build(self, constraint: Constraint | None, end_ids: Collection[int]) -> str:
         if self._shape.style.needs_tokens:
             self._rules.need_tokens(self._shape.reasoning_markers)
+        if (calls := self._shape.calls) and calls.follow_prompt:
+            self._rules.need_tokens(calls.syntax.markers)
         start = self._reply(constraint)
         if end_ids:
             # The reply must be able to end as it would without a grammar.
@@ -136,7 +138,7 @@ class _Builder:
         calls = self._shape.calls
         call_starts = self._rules.if_spelled(calls.syntax.start) if calls else []
         if calls and calls.follow_prompt:
-            call_starts += [f"{_WHITESPACE} {head}" for head in _named_heads(calls)]
+            call_starts = [f"{_WHITESPACE} {head}" for head in _named_heads(calls)]
         thought = [f"{_WHITESPACE} {start}" for start in self._think_start()]
         return (
             self._rules.add("FIRST", _not_starting(answer, call_starts + thought)),

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from truedraft_cluster.config import ToolFormat
@@ -31,17 +32,21 @@ class History:
                 # Its template takes a call's text as reasoning, and refuses the two together.
                 messages = list(_one_call_each([*map(_with_text_as_reasoning, messages)]))
             case "gemma4":
-                # Its template would put the text after the results, and end the model's turn there.
+                # Its template puts a call's text after the results, and ends the turn there.
                 turn = max((n for n, m in enumerate(messages) if m["role"] == "user"), default=0)
-                messages = [*messages[:turn], *map(_with_text_as_reasoning, messages[turn:])]
+                messages = [
+                    *_with_texts_last(messages[:turn]),
+                    *map(_with_text_as_reasoning, messages[turn:]),
+                ]
             case "glm4":
                 messages = [each for message in messages for each in _for_glm4(message)]
         return [self._message(message) for message in messages]
 
     def tools(self, tools: list[Json] | None) -> list[Json] | None:
-        if not tools or self._tool_format != "harmony":
+        rewrite = {"harmony": _for_harmony, "muse": _for_muse}.get(self._tool_format)
+        if not (tools and rewrite):
             return tools
-        return [tool | {"function": _for_harmony(tool["function"])} for tool in tools]
+        return [tool | {"function": rewrite(tool["function"])} for tool in tools]
 
     def variables(self, variables: Json) -> Json:
         """gpt-oss knows only three efforts, and its template would write any word."""
@@ -72,6 +77,18 @@ def _with_text_as_reasoning(message: Json) -> Json:
         return message
     texts = message.get("reasoning_content"), message["content"]
     return message | {"content": "", "reasoning_content": "\n\n".join(filter(None, texts))}
+
+
+def _with_texts_last(messages: list[Json]) -> list[Json]:
+    """Moves the text beside calls to the last answer of its turn."""
+    moved = list(messages)
+    for _, turn in groupby(range(len(moved)), lambda n: moved[n]["role"] in ("assistant", "tool")):
+        answers = [n for n in turn if moved[n]["role"] == "assistant"]
+        if all(isinstance(moved[n]["content"], str) for n in answers):
+            text = "\n\n".join(filter(None, (moved[n]["content"] for n in answers)))
+            for n in answers:
+                moved[n] = moved[n] | {"content": text if n == answers[-1] else ""}
+    return moved
 
 
 def _one_call_each(messages: list[Json]) -> Iterator[Json]:
@@ -120,6 +137,12 @@ def _for_harmony(function: Json) -> Json:
         and not isinstance(schema.get("default", ""), str)
     }
     return function | {"parameters": function["parameters"] | {"properties": properties | written}}
+
+
+def _for_muse(function: Json) -> Json:
+    """Its template fails without these, which OpenAI's API lets a client leave out."""
+    absent = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return function | {key: value for key, value in absent.items() if key not in function}
 
 
 def _in_python(function: Json) -> str:

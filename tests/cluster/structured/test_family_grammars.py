@@ -60,8 +60,8 @@ SCHEMAS = {
 SCHEMAS = json.loads(json.dumps(SCHEMAS))
 STRICT = [Tool(name, "", json.dumps(schema), strict=True) for name, schema in SCHEMAS.items()]
 MODELS = [(family, "special") for family in CALL_FORMATS]
-OTHER_MODELS = [(family, markers) for family in CALL_FORMATS[2:] for markers in ("bytes", "added")]
-OTHER_MODELS += [("harmony", "added"), ("gemma4", "added")]
+OTHER_MODELS = [(family, markers) for family in CALL_FORMATS[3:] for markers in ("bytes", "added")]
+OTHER_MODELS += [(family, "added") for family in CALL_FORMATS[:3]]
 THOUGHTS = {
     "harmony": f"<|channel|>analysis<|message|>So.{NEXT}",
     "gemma4": "<|channel>thought\nSo.<channel|>",
@@ -217,7 +217,7 @@ def test_gemma_sorts_its_keys_and_has_json_for_what_its_own_notation_cannot_hold
     assert called(written(call, "gemma4", tools=tools)) == [("f", arguments)]
 
 
-@pytest.mark.parametrize("family", ["harmony", "gemma4"])
+@pytest.mark.parametrize("family", CALL_FORMATS[:3])
 def test_a_grammar_is_refused_without_the_tokens_of_its_format(family):
     with pytest.raises(InvalidRequestError, match=r"this model has no <\|"):
-        start(family, "bytes", constraint=JsonObject())
+        start(family, "bytes", tools=STRICT)

@@ -8,6 +8,7 @@ import pytest
 from tests.support.chat_models import EOS_ID, chat_tokenizer
 from tests.support.coordinator import run_requests
 from tests.support.fake_ranks import FakeRanks, scripted_model
+from tests.support.family_replies import NEXT, family_tokenizer
 from tests.support.scripted import ScriptedReplica, scripted_server
 from tests.support.walks import vocabulary
 from tests.support.web import join_chat_chunks, web_client
@@ -68,6 +69,22 @@ def test_stop_strings_are_sought_in_the_answer(markers, family, reply, thinking,
     for message in (whole["message"], streamed["message"]):
         assert (message.get("reasoning_content"), message["content"]) == expected
     assert whole["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize(
+    ("family", "reply"),
+    [
+        ("harmony", f"<|channel|>analysis<|message|>a.{NEXT}<|channel|>final<|message|>one. two"),
+        ("gemma4", "<|channel>thought\na.\n<channel|>one. two"),
+        ("mistral", "[THINK]a.[/THINK]one. two"),
+        ("granite", "<think>a.</think><response>one. two</response>"),
+    ],
+)
+def test_stop_strings_are_not_sought_in_other_families_framing(family, reply):
+    with saying(family_tokenizer(family), reply) as web:
+        [choice] = web.chat(stop=[".", "final", "thought", "resp", "\n"], max_tokens=99)["choices"]
+
+    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("a.", "one")
 
 
 def test_a_stop_that_never_matches_changes_nothing():
