@@ -24,6 +24,7 @@ class History:
         self._mark = mark
         self._reads_thinking = bool(_READS_THINKING.search(source))
         self._keeps_think_tags = MISTRAL_THINK.end in source and "reasoning_content" not in source
+        self._needs_whole_tools = tool_format == "muse" or "json_to_python_type" in source
         self._writes_python = tool_format == "lfm2" and "tool_calls" not in source
 
     def messages(self, messages: list[Json]) -> list[Json]:
@@ -43,9 +44,9 @@ class History:
         return [self._message(message) for message in messages]
 
     def tools(self, tools: list[Json] | None) -> list[Json] | None:
-        rewrite = {"harmony": _for_harmony, "muse": _for_muse}.get(self._tool_format)
-        if not (tools and rewrite):
+        if not (tools and (self._needs_whole_tools or self._tool_format == "harmony")):
             return tools
+        rewrite = _whole if self._needs_whole_tools else _for_harmony
         return [tool | {"function": rewrite(tool["function"])} for tool in tools]
 
     def variables(self, variables: Json) -> Json:
@@ -139,8 +140,8 @@ def _for_harmony(function: Json) -> Json:
     return function | {"parameters": function["parameters"] | {"properties": properties | written}}
 
 
-def _for_muse(function: Json) -> Json:
-    """Its template fails without these, which OpenAI's API lets a client leave out."""
+def _whole(function: Json) -> Json:
+    """Muse's and Hermes's templates fail without these, which a client may leave out."""
     absent = {"description": "", "parameters": {"type": "object", "properties": {}}}
     return function | {key: value for key, value in absent.items() if key not in function}
 

@@ -108,7 +108,10 @@ class _ValueRules:
         return None
 
     def _members(self, form: Form) -> str:
-        """Built from the end. What remains is `later` after another member, and else `first`."""
+        """Any member up to the first required one may come first, and so without a comma.
+
+        llguidance compiles a rule's references by recursion, so a chain is listed from its end.
+        """
         values, assignment = self._schema.values, literal(self._syntax.assignment)
 
         def member(key: str, index: int) -> str:
@@ -119,22 +122,27 @@ class _ValueRules:
         others = [member(key, index) for key, index in unlisted if values[index]]
         least = max(0, form.least - len(form.required))
         most = None if form.most is None else form.most - len(form.required)
-        first = later = literal("")
+        keys = [key for key, index in form.properties.items() if values[index]]
+        keys = sorted(keys, key=str.lower) if self._syntax.quote else keys
+        members = [member(literal(_written(key)), form.properties[key]) for key in keys]
+        leading = next((n + 1 for n, key in enumerate(keys) if key in form.required), len(keys))
+        following = [
+            f"({self._comma} {each}){'' if key in form.required else '?'}"
+            for key, each in zip(keys, members, strict=True)
+        ]
+        later = " ".join(following[leading:])
+        starts = [] if form.required or least else [literal("")]
         if others and most != 0:
             other = self._add(" | ".join(others))
-            later = self._repeated(other, least, most)
-            first = f"({other} {self._repeated(other, least - 1, most and most - 1)})"
-            first += "" if least else "?"
-        keys = [key for key, index in form.properties.items() if values[index]]
-        for key in reversed(sorted(keys, key=str.lower) if self._syntax.quote else keys):
-            name = key if re.fullmatch(_KEY, key) else json.dumps(key, ensure_ascii=False)
-            rest = self._add(f"{member(literal(name), form.properties[key])} {later}")
-            if key in form.required:
-                first, later = rest, f"{self._comma} {rest}"
-            else:
-                first = self._add(f"{rest} | {first}")
-                later = self._add(f"{self._comma} {rest} | {later}")
-        return first
+            later += f" {self._repeated(other, least, most)}"
+            if not form.required:
+                starts.append(f"{other} {self._repeated(other, least - 1, most and most - 1)}")
+        later = later or literal("")
+        for place in reversed(range(leading)):
+            later = self._add(later)
+            starts.append(f"{members[place]} {later}")
+            later = f"{following[place]} {later}"
+        return self._add(" | ".join(starts))
 
     def _items(self, form: Form) -> str:
         values, prefix = self._schema.values, (form.prefix or (form.rest,))[: form.most]
@@ -152,3 +160,7 @@ class _ValueRules:
         if most == 0:
             return literal("")
         return f"({self._comma} {item}){{{max(0, least)},{most or ''}}}"
+
+
+def _written(key: str) -> str:
+    return key if re.fullmatch(_KEY, key) else json.dumps(key, ensure_ascii=False)

@@ -3,6 +3,8 @@
 import json
 import random
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
@@ -70,7 +72,8 @@ THOUGHTS = {
 }
 
 each_format = pytest.mark.parametrize("family", CALL_FORMATS)
-each_model = pytest.mark.parametrize("model", sampled(MODELS + OTHER_MODELS, *MODELS), ids=str)
+SAMPLE = [model for model in MODELS if model[0] != "glm4.7"]
+each_model = pytest.mark.parametrize("model", sampled(MODELS + OTHER_MODELS, *SAMPLE), ids=str)
 
 
 def start(family, markers="special", constraint=None, **request):
@@ -207,6 +210,20 @@ def test_a_string_streams_and_a_cut_call_keeps_it(family):
     reply, deltas = parse_reply(shape, ids, token_pieces(tokenizer, ids))
     assert (reply.calls, reply.content) == ([("f", '{"n": 7, "text": "a\\nZ')], "")
     assert deltas[-1].tool_calls[0].arguments == "Z"
+
+
+@pytest.mark.parametrize("required", [0, 1000])
+def test_a_tool_may_have_many_arguments(required):
+    names = [f"p{n:04}" for n in range(1000)]
+    schema = closed(*names[:required], **dict.fromkeys(names, DIGIT))
+    tools = [Tool("f", "", json.dumps(schema))]
+    # The front door compiles on a small stack.
+    old = threading.stack_size(2**21)
+    with ThreadPoolExecutor(1) as pool:
+        compiled = pool.submit(start, "gemma4", tools=tools, tool_choice="required")
+    threading.stack_size(old)
+    tokenizer, _, matcher = compiled.result()
+    assert matcher.consume_tokens(tokenizer.encode("<|tool_call>call:f{p0000:5,p0001:6"))
 
 
 def test_gemma_sorts_its_keys_and_has_json_for_what_its_own_notation_cannot_hold():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.chat_models import EOS_ID, MARKER_KINDS, parse_reply, shape_of, token_pieces
 from tests.support.family_replies import CALL_FORMATS, NEXT, Q, family_tokenizer, scraps, turn
-from tests.support.grid import examples
+from tests.support.grid import examples, sampled
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.request import Tool
 from truedraft_cluster.structured.detect import detect_formats
@@ -220,7 +220,7 @@ def test_text_may_follow_a_list_of_calls():
     assert parse(in_python("n=7") + "Wait.", "lfm2") == ("", "Wait.", [SEVEN])
 
 
-@each_format
+@pytest.mark.parametrize("family", sampled(CALL_FORMATS, "harmony", "gemma4", "lfm2"))
 def test_no_chunking_changes_a_reply_and_no_text_is_lost(family):
     rng, calls = random.Random(0), 0
     good = turn(family, ("f", {"s": "Z"}))

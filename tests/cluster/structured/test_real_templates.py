@@ -47,6 +47,7 @@ PROPERTIES = {
     "more": {"type": "object"},
 }
 TOOL = Tool("weather", None, json.dumps({"type": "object", "properties": PROPERTIES}))
+HERMES = "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"
 CALL = json.dumps(ARGUMENTS)
 
 each_model = pytest.mark.parametrize("name", MODELS)
@@ -108,6 +109,6 @@ def test_all_of_a_turn_is_shown_and_the_model_speaks_next(name):
     assert text.partition("w8")[2] == ending.partition("w8")[2]
 
 
-@pytest.mark.parametrize("name", [*MODELS, "muse-glimmer"])
+@pytest.mark.parametrize("name", [*MODELS, "muse-glimmer", HERMES])
 def test_a_tool_needs_only_a_name(name):
     assert "weather" in model_of(name).text(user("Hi"), tools=[Tool("weather")])
