@@ -62,12 +62,13 @@ class DecoderLayer:
         self.own_input = PerLayerInput(reader, name, inputs) if inputs else None
         self.scalar = reader.tensor(f"{name}.layer_scalar").item() if stack.layer_scalars else 1.0
 
-    def forward(
-        self, ops: Ops, x: Rows, batch: Batch, state: LayerState, own_input: Rows | None = None
-    ) -> None:
+    def forward(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         """Updates the residual stream `x` in place."""
         self.to_mixer.around(ops, x, partial(self.mixer.forward, ops, batch, state))
         self.feed_forward(ops, x, batch)
+
+    def finish(self, ops: Ops, x: Rows, own_input: Rows | None = None) -> None:
+        """What Gemma 4 does after `forward`: it adds the layer's own input, and scales."""
         if self.own_input and own_input:
             self.own_input.add_to(ops, x, own_input)
         if self.scalar != 1:
@@ -151,7 +152,8 @@ class Decoder:
             own_input = inputs[index] if inputs else None
             if narrowed and own_input:
                 own_input = narrowed.narrow(ops, own_input, "narrowed input")
-            layer.forward(ops, x, batch, cache.layers[index], own_input)
+            layer.forward(ops, x, batch, cache.layers[index])
+            layer.finish(ops, x, own_input)
             tap(index + 1)
         tap(LAST_STREAMS)
         if LAST_OF_PAGES in taps:

@@ -60,6 +60,7 @@ class Assistant:
         x = self.pre_projection.into(ops, pair, "residual")
         for layer, kv_layer in zip(self.layers, self._kv_layers, strict=True):
             layer.forward(ops, x, batch, cache.layers[kv_layer])
+            layer.finish(ops, x)
         normed = self.norm.forward(ops, x)
         return self.lm_head.logits(ops, normed), self.post_projection.into(ops, normed, "fed back")
 
