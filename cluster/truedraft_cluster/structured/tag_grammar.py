@@ -36,6 +36,7 @@ ANY_TEXT = "/(?s:.*)/"
 NO_TEXT = '"a" & "b"'
 ANY_OBJECT = read_schema({"type": "object"}, "an object", 0)
 MAX_WARNINGS = 16
+_CONSTANTS: dict[str, tuple[bool | None, ...]] = {"boolean": (True, False), "null": (None,)}
 _ANY_NAME = f"/{PARAMETER_NAME}/"
 # llguidance tokenizes forced text. If that gives a special token, it forces and then refuses it.
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^\s<>]{1,64}>|\[/?[A-Z_]{3,64}\]")
@@ -267,7 +268,7 @@ def _name(key: str, what: str) -> str:
 
 
 def python_constants(form: Form) -> list[str]:
-    values = {"boolean": [True, False], "null": [None]}.get(form.kind, [])
+    values = _CONSTANTS.get(form.kind, ())
     return [literal(repr(value)) for value in values if form.enum is None or value in form.enum]
 
 
