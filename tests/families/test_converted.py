@@ -59,10 +59,12 @@ OVERRIDES = {
 IMPLIED = {
     "muse_glimmer": "layer_types final_logit_softcapping output_multiplier qk_scale_factor",
     "dots3_note": "norm_topk_prob",
+    "qwen4_exp": "linear_conv_kernel_dim ngram_size ple_conv_kernel_size",
     "glm4_moe": "norm_topk_prob n_shared_experts first_k_dense_replace",
     "deepseek_v4": "n_shared_experts routed_scaling_factor norm_topk_prob compress_rope_theta "
     "hc_mult hc_sinkhorn_iters hc_eps scoring_func",
 }
+LEFT_OUT = ("deepseek_v4", "glm", "qwen4", "qwen4_moe")
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256}
 WIDE_OVERRIDES = {
     "qwen3_5": WIDE
@@ -131,7 +133,7 @@ def code_as_v4(folder):
 
 
 def without_mtp(family):
-    return ("--no-mtp",) if family.startswith(("qwen3_5", "qwen3_next")) else ()
+    return ("--no-mtp",) if family.startswith(("qwen3_5", "qwen3_next", "qwen4")) else ()
 
 
 def in_floats(file):
@@ -148,7 +150,7 @@ def in_floats(file):
         ("qwen3", {"rope_parameters": YARN | {"truncate": False}}, ()),
         ("llama", {"rope_parameters": YARN | {"rope_type": "linear"}}, ()),
         ("qwen3_moe", {"rope_parameters": YARN}, ()),
-        *((family, {}, ()) for family in STACKED_FAMILIES if family not in ("deepseek_v4", "glm")),
+        *((family, {}, ()) for family in STACKED_FAMILIES if family not in LEFT_OUT),
         ("qwen3_5", {"linear_num_key_heads": 6, "rope_parameters": QWEN3_5_YARN}, ()),
         ("qwen3_5_moe", {}, ("--fuse-qkv", "--fuse-gate-up-exps")),
         ("muse_glimmer", {"qk_scale_factor": 2.3}, ("--fuse-qkv",)),

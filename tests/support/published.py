@@ -56,6 +56,7 @@ _MISTRAL_3_NAMES = {
 }
 _NAMES = {"deepseek_v4": _V4_NAMES, "granitemoe": _GRANITE_MOE_NAMES}
 _NAMES |= dict.fromkeys(("mistral3", "gemma3"), _MISTRAL_3_NAMES)
+_NAMES["qwen4_exp"] = {"ngram_embedding.": "ngram_embedding.shard_0."}
 _NAMES["lfm2_moe"] = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _NAMES["lfm3"] = {"g_proj": "gate_proj"}
 _NAMES["mixtral"] = _NAMES["lfm2_moe"] | {"mlp": "block_sparse_moe"}

@@ -96,6 +96,7 @@ _PLAIN = {
     | {"num_local_experts": 8, "num_experts_per_tok": 3},
     "qwen2_moe": _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 40},
     "glm": {"rms_norm_eps": 1e-5},
+    **tiny_qwen4.PLAIN,
     "glm4": {"rms_norm_eps": 1e-5},
     "glm4_moe": _EXPERTS
     | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
@@ -193,7 +194,7 @@ def family_model(family, *, seed=0, **overrides):
             projector_hidden_size=32,
         )
         model = transformers.MuseGlimmerForConditionalGeneration(config)
-    elif family.startswith("qwen3_5"):
+    elif family.startswith(("qwen3_5", "qwen4")):
         vision = _VISION | {
             "depth": 1,
             "num_heads": 2,
@@ -243,6 +244,8 @@ def randomised(model, seed):
         if name.endswith("tid2eid"):
             order = torch.rand(len(tensor), 8, generator=generator).argsort(dim=1)
             values = order[:, : tensor.shape[1]]
+        elif not tensor.is_floating_point():
+            continue
         elif name.endswith("norm.weight"):
             values = tensor.round() + 0.25 * noise
         elif is_gemma and ("embed_tokens" in name or "lm_head" in name):

@@ -69,6 +69,9 @@ class TinyGguf:
         for key, value in self.metadata.items():
             if type(value) is int:
                 writer.add_uint32(key, value)
+            elif key.endswith("ple.layer_multipliers"):
+                kinds = gguf.GGUFValueType
+                writer.add_key_value(key, value, kinds.ARRAY, kinds.UINT64)
             else:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, tensor in self.tensors.items():

@@ -178,6 +178,22 @@ class Streams:
 
 
 @dataclass(frozen=True)
+class GatedStreams:
+    """Residual streams that are read through a gate of low rank. Its norms replace the layers'."""
+
+    count: int
+    rank: int
+
+    def shapes(self, name: str, hidden: int, *, only_reads: bool = False) -> Shapes:
+        width = self.count * hidden
+        shapes = norms(width, "hc_norm") | linear("input_mix_weight_down", self.rank, width)
+        shapes |= linear("input_mix_weight_up", width, self.rank)
+        if not only_reads:
+            shapes |= linear("block_inject_weight", self.count, width)
+        return under(name, shapes)
+
+
+@dataclass(frozen=True)
 class Stack:
     layers: tuple[Layer, ...]
     head_layer: Layer | None = None
@@ -189,7 +205,7 @@ class Stack:
     post_norm_eps: float | None = None
     """If set, each sublayer's output is normed too."""
     normed_embedding: bool = False
-    streams: Streams | None = None
+    streams: Streams | GatedStreams | None = None
     logit_multiplier: float = 1.0
     logit_cap: float | None = None
     embedding_multiplier: float = 1.0
@@ -266,12 +282,17 @@ class Stack:
             floats += ((ranks + 2) * len(self.layers) + 3) * inputs.size
         if self.layers[-1].kv_layer is not None:
             floats += hidden
+        if isinstance(self.streams, GatedStreams):
+            floats += 2 * (self.streams.count * hidden + self.streams.rank)
         return floats + (4 * self.streams.count * hidden if self.streams else 0)
 
     def shapes(self, prefix: str, hidden: int, vocab_size: int) -> Shapes:
         shapes: Shapes = {}
         for index, layer in enumerate(self.layers):
             shapes |= under(f"{prefix}layers.{index}", self._layer(layer, hidden, vocab_size))
+        if isinstance(self.streams, GatedStreams):
+            mixer = f"{prefix}hyper_connection_mixer"
+            return shapes | self.streams.shapes(mixer, hidden, only_reads=True)
         if self.streams:
             shapes |= self.streams.shapes(f"{prefix}hc_head", hidden, only_reads=True)
         if self.per_layer_inputs:
@@ -286,7 +307,11 @@ class Stack:
         shapes |= under("mlp", layer.mlp.shapes(hidden, vocab_size))
         if self.post_norm_eps is not None:
             shapes |= norms(hidden, "pre_feedforward_layernorm", "post_feedforward_layernorm")
-        if self.streams:
+        if isinstance(self.streams, GatedStreams):
+            del shapes["input_layernorm.weight"], shapes["post_attention_layernorm.weight"]
+            for sublayer in ("attn", "mlp"):
+                shapes |= self.streams.shapes(f"{sublayer}_hyper_connection", hidden)
+        elif self.streams:
             shapes |= self.streams.shapes("attn_hc", hidden) | self.streams.shapes("ffn_hc", hidden)
         if layer.dense:
             shapes |= under("mlp", layer.dense.shapes(hidden)) | norms(hidden, *BRANCH_NORMS)

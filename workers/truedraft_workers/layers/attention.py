@@ -30,7 +30,7 @@ from truedraft_workers.layers.linear import Linear, LocalLinear, take_columns
 from truedraft_workers.layers.norm import RmsNorm
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
-from truedraft_workers.ops.operands import HeadNorms, Placement, Rows
+from truedraft_workers.ops.operands import ChosenGroups, HeadNorms, Placement, Rows
 from truedraft_workers.utils.startup import SetupError
 
 
@@ -73,8 +73,8 @@ class Attention:
         q, gates = self._queries_and_gates(ops, x, qkv.columns(self._q))
         self._cache(ops, q, qkv, batch, state)
         heads, scale, layout = self._heads, self._score_scale, batch.layout
-        window, cap = config.window, config.score_cap
-        ops.attention(q, layout, cache, heads, config.group, scale, own, window, cap, self._sinks)
+        scoring = config.window, config.score_cap, self._sinks, self._choose(ops, x, batch, state)
+        ops.attention(q, layout, cache, heads, config.group, scale, own, *scoring)
         if gates and self._heads:
             ops.gate(own, gates, own)
         ops.all_gather(mixed, self._shards)
@@ -86,6 +86,10 @@ class Attention:
         kv = range(self._k.start, self._v.stop)
         ops.matmul(x, self.qkv_proj.outputs(kv), qkv.columns(kv))
         self._cache(ops, qkv.columns(range(0)), qkv, batch, state)
+
+    def _choose(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> ChosenGroups | None:
+        """Sparse attention narrows what the rows attend to."""
+        return None
 
     def _cache(self, ops: Ops, q: Rows, qkv: Rows, batch: Batch, state: LayerState) -> None:
         k, v, cache = qkv.columns(self._k), qkv.columns(self._v), state.kv["kv"]

@@ -15,15 +15,19 @@ from truedraft_workers.config.attention import (
     LatentAttentionConfig,
 )
 from truedraft_workers.config.drafter import LAST_OF_PAGES, LAST_STREAMS
-from truedraft_workers.config.model import Layer, MixerConfig, MoeConfig
+from truedraft_workers.config.model import GatedStreams, Layer, MixerConfig, MoeConfig
+from truedraft_workers.config.ngrams import NgramDeltaConfig
 from truedraft_workers.config.sharding import side_by_side
+from truedraft_workers.config.sparse_attention import SparseAttentionConfig
 from truedraft_workers.layers.attention import Attention
 from truedraft_workers.layers.batch import Batch
+from truedraft_workers.layers.gated_streams import GatedResidual, StreamMixer
 from truedraft_workers.layers.kv_cache import KvCache, LayerState
 from truedraft_workers.layers.latent_attention import CompressedAttention, LatentAttention
 from truedraft_workers.layers.linear import Vocabulary
 from truedraft_workers.layers.mlp import DenseBesideExperts, GatedMlp, Moe
 from truedraft_workers.layers.narrowed_batch import NarrowedBatch
+from truedraft_workers.layers.ngrams import NgramDelta
 from truedraft_workers.layers.norm import (
     HyperConnection,
     PreNorm,
@@ -36,6 +40,7 @@ from truedraft_workers.layers.norm import (
 )
 from truedraft_workers.layers.per_layer_inputs import PerLayerEmbedding, PerLayerInput
 from truedraft_workers.layers.recurrent import Recurrent, recurrent_layer
+from truedraft_workers.layers.sparse_attention import SparseAttention
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Rows
@@ -64,6 +69,8 @@ class DecoderLayer:
 
     def forward(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         """Updates the residual stream `x` in place."""
+        if isinstance(self.mixer, NgramDelta):
+            self.mixer.add_ngrams(ops, x, batch, state)
         self.to_mixer.around(ops, x, partial(self.mixer.forward, ops, batch, state))
         self.feed_forward(ops, x, batch)
 
@@ -92,6 +99,7 @@ class FinalNorm:
     def __init__(self, reader: ShardReader, prefix: str = "") -> None:
         stack = reader.checkpoint.stack
         offset, streams = 0 if stack.plain_final_norm else None, stack.streams
+        assert not isinstance(streams, GatedStreams)
         self.norm = RmsNorm.read(reader, f"{prefix}norm", offset=offset)
         self.hc_head = StreamWeights(reader, f"{prefix}hc_head", streams) if streams else None
 
@@ -100,6 +108,12 @@ class FinalNorm:
 
     def forward(self, ops: Ops, x: Rows) -> Rows:
         return self.norm.forward(ops, self.collapse(ops, x))
+
+
+def final_norm(reader: ShardReader, prefix: str = "") -> FinalNorm | StreamMixer:
+    if isinstance(streams := reader.checkpoint.stack.streams, GatedStreams):
+        return StreamMixer(reader, f"{prefix}hyper_connection_mixer", streams)
+    return FinalNorm(reader, prefix)
 
 
 class Decoder:
@@ -113,7 +127,7 @@ class Decoder:
             DecoderLayer(reader, f"model.layers.{index}", layer)
             for index, layer in enumerate(self.stack.layers)
         ]
-        self.norm = FinalNorm(reader, "model.")
+        self.norm = final_norm(reader, "model.")
         tied = config.tie_word_embeddings
         self.lm_head = self.embed_tokens if tied else Vocabulary(reader, "lm_head")
 
@@ -194,6 +208,10 @@ class Decoder:
 
 def _mixer(reader: ShardReader, name: str, config: MixerConfig) -> Mixer:
     match config:
+        case SparseAttentionConfig(dense=False):
+            return SparseAttention(reader, name, config)
+        case NgramDeltaConfig():
+            return NgramDelta(reader, name, config)
         case AttentionConfig():
             return Attention(reader, name, config)
         case LatentAttentionConfig():
@@ -214,7 +232,12 @@ def _connections(reader: ShardReader, name: str) -> tuple[PreNorm, PreNorm]:
             SandwichNorm(norm("input"), norm("post_attention", eps)),
             SandwichNorm(norm("pre_feedforward"), norm("post_feedforward", eps)),
         )
-    if streams := stack.streams:
+    if isinstance(streams := stack.streams, GatedStreams):
+        return (
+            GatedResidual(reader, f"{name}.attn_hyper_connection", streams),
+            GatedResidual(reader, f"{name}.mlp_hyper_connection", streams),
+        )
+    if streams:
         return (
             HyperConnection(norm("input"), StreamWeights(reader, f"{name}.attn_hc", streams)),
             HyperConnection(

@@ -29,7 +29,7 @@ _EMBEDDINGS = ("embed_tokens", "markov_w1")
 _FOR_ACTIVATIONS = re.compile(
     r"\.(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|global_scale|zero_point)$"
 )
-_SELDOM_QUANTIZED = re.compile(r"(\.gate|_gate|\.fn|embed_tokens)$")
+_SELDOM_QUANTIZED = re.compile(r"(\.gate|_gate|\.fn|embed_tokens|\.shard_\d+)$")
 _MXFP4 = Scheme(4, (1, 32), is_float=True)
 _TRANSPOSED = ("awq", "gptq", "gptq_words", "gptq_v2", "gptq_symmetric")
 
@@ -50,6 +50,10 @@ def join_scales(tensors: Tensors, config: Fields) -> Tensors:
         module, _, last = name.rpartition(".")
         is_float = last == "weight" and codes.dtype in FLOAT_DTYPES
         if last in _CODE_NAMES and len(codes.shape) == 2 and not is_float:
+            if ".ngram_embedding." in name:
+                raise SetupError(
+                    f"a quantized table of n-grams ({codes.stored_as}) is supported only in GGUF"
+                )
             del joined[name]
             if other := joined.get(f"{module}.weight"):
                 raise SetupError(f"{other.stored_as} and {codes.stored_as} are the same weights")

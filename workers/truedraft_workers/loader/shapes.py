@@ -17,7 +17,8 @@ from truedraft_workers.config.drafter import (
     Eagle3Config,
     OwnVocabulary,
 )
-from truedraft_workers.config.model import BY_TOKEN
+from truedraft_workers.config.model import BY_TOKEN, GatedStreams
+from truedraft_workers.config.ngrams import HASH_CONSTANTS
 from truedraft_workers.config.sharding import Shapes, linear, norms
 from truedraft_workers.models.base import Family
 from truedraft_workers.quantization.formats import FLOAT_DTYPES, STORAGES, size_in_file
@@ -60,6 +61,8 @@ def drafter_shapes(config: DecoderConfig, drafter: DrafterConfig) -> Shapes:
     if isinstance(drafter, Eagle3Config):
         return shapes | _eagle3(config, drafter, shapes)
     shapes |= norms(hidden, "enorm", "hnorm")
+    if isinstance(streams := config.stack.streams, GatedStreams):
+        shapes |= norms(streams.count * hidden, "hnorm")
     if drafter.whole_streams and not drafter.joined_projections:
         return shapes | linear("e_proj", hidden, hidden) | linear("h_proj", hidden, hidden)
     return shapes | linear("eh_proj", hidden, 2 * hidden)
@@ -101,7 +104,8 @@ def check_tensors(tensors: Tensors, expected: Shapes) -> None:
         raise SetupError(f"config.json does not account for {first_of(stored)} in the weights")
     for name, shape in expected.items():
         tensor = tensors[name]
-        dtypes = _INDICES if name.endswith(BY_TOKEN) else _MAP_DTYPES.get(name, FLOAT_DTYPES)
+        is_integer = name.endswith((BY_TOKEN, *HASH_CONSTANTS))
+        dtypes = _INDICES if is_integer else _MAP_DTYPES.get(name, FLOAT_DTYPES)
         if tensor.dtype not in dtypes and not (dtypes is FLOAT_DTYPES and _is_quantized(tensor)):
             supported = ", ".join(dtypes)
             raise SetupError(f"{name} has dtype {tensor.dtype}; only {supported} are supported")

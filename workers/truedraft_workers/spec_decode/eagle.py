@@ -17,7 +17,8 @@ from truedraft_workers.config.drafter import Eagle3Config, MtpConfig
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.config.sharding import split
 from truedraft_workers.layers.batch import Batch, Feed, dummy_feed
-from truedraft_workers.layers.decoder import Decoder, DecoderLayer, FinalNorm
+from truedraft_workers.layers.decoder import Decoder, DecoderLayer, final_norm
+from truedraft_workers.layers.gated_streams import StreamNorm
 from truedraft_workers.layers.kv_cache import KvCache
 from truedraft_workers.layers.linear import Linear, load_embedding, load_head
 from truedraft_workers.layers.norm import RmsNorm, in_every_stream
@@ -101,14 +102,14 @@ class Mtp:
         self._whole_streams = mtp.whole_streams
         self.embed_tokens = load_embedding(reader, mtp.vocabulary, target.embed_tokens)
         self.enorm = RmsNorm.read(reader, "enorm")
-        self.hnorm = RmsNorm.read(reader, "hnorm")
+        self.hnorm = StreamNorm(reader, "hnorm")
         self._apart = mtp.whole_streams and not mtp.joined_projections
         if self._apart:
             self.e_proj, self.h_proj = Linear(reader, "e_proj"), Linear(reader, "h_proj")
         else:
             self.eh_proj = Linear(reader, "eh_proj")
         self.layer = DecoderLayer(reader, "layers.0", self.stack.layers[0])
-        self.norm = FinalNorm(reader)
+        self.norm = final_norm(reader)
         self.lm_head = load_head(reader, mtp.vocabulary, target.lm_head)
 
     def states_of(self, ops: Ops, tapped: Rows) -> Rows:
@@ -137,8 +138,8 @@ class Mtp:
         first, second = map(pair.columns, split(pair.width, 2))
         self.enorm.forward(ops, embedded, first)
         x = ops.scratch("streams" if self._whole_streams else "residual", batch.rows, states.width)
-        for stream in split(x.width, self.stack.stream_count):
-            self.hnorm.forward(ops, states.columns(stream), second)
+        for index, stream in enumerate(split(x.width, self.stack.stream_count)):
+            self.hnorm.norms[index].forward(ops, states.columns(stream), second)
             self.eh_proj.forward(ops, pair, x.columns(stream))
         return x
 

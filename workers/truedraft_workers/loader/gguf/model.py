@@ -114,13 +114,17 @@ def _metadata(general: Fields, architecture: str, tensors: Tensors) -> Metadata:
     layers = blocks - file.integer(_MTP_BLOCKS, 0, minimum=0, maximum=blocks)
     # Some writers copy the number of MTP blocks from the config, but neither store nor count them.
     # Gemma 4's assistant counts all its layers as such blocks.
-    if f"blk.{layers}.attn_norm.weight" in tensors and not has_mtp_block(tensors, layers):
+    if _has_block(tensors, layers) and not has_mtp_block(tensors, layers):
         layers = blocks
-    if f"blk.{layers - 1}.attn_norm.weight" not in tensors and not has_mtp_block(tensors, layers):
+    if not _has_block(tensors, layers - 1) and not has_mtp_block(tensors, layers):
         raise SetupError(
             f"{prefix}block_count is {blocks}, and the file lacks blk.{layers - 1}.attn_norm.weight"
         )
     return replace(file, layers=layers)
+
+
+def _has_block(tensors: Tensors, index: int) -> bool:
+    return any(f"blk.{index}.{norm}.weight" in tensors for norm in ("attn_norm", "hc_attn_norm"))
 
 
 def _renamed(tensors: Tensors, layout: Gguf, layers: int) -> Tensors:

@@ -54,10 +54,15 @@ _IN_THE_MTP_BLOCK = {
     **{each: f"nextn.{each}" for each in ("enorm", "hnorm", "eh_proj", "embed_tokens")},
     "norm": "nextn.shared_head_norm",
     "lm_head": "nextn.shared_head_head",
+    "hyper_connection_mixer.hc_norm": "nextn.hc_head_norm",
+    "hyper_connection_mixer.input_mix_weight_down": "nextn.hc_head_down",
+    "hyper_connection_mixer.input_mix_weight_up": "nextn.hc_head_up",
 }
 _FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
@@ -166,6 +171,7 @@ def _parts(
         module, suffix = _groups(_SUFFIX, _EXPERT.sub("", own))
         block = f"blk.{first_block + int(layer)}." if layer else ""
         theirs, suffix = (names[own], "") if own in names else (names.get(module, module), suffix)
+        block = "" if theirs == "per_layer_token_embd" else block
         whole, place = _FUSED_INTO.get(theirs, (theirs, 0))
         source = f"{block}{theirs}{suffix}"
         if source not in file.tensors and f"{block}{whole}{suffix}" in file.tensors:

@@ -106,10 +106,9 @@ def route(
     scores = _scores(tl.load(own_logits + own), peak, total, SCORING)
     if NORMALIZED:
         scores /= tl.sum(tl.where(lanes < chosen, scores, 0.0)) + 1e-20
-    scores *= scale
     if gains is not None:
-        scores *= tl.load(gains + own)
-    tl.store(weights + pairs, scores, lanes < chosen)
+        scale *= tl.load(gains + own)
+    tl.store(weights + pairs, scores * scale, lanes < chosen)
 
 
 @kernel()
