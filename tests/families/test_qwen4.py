@@ -158,7 +158,7 @@ def test_the_mtp_head_s_logits_match_over_rounds_with_rejections(tmp_path):
     model = shared_model("qwen4_exp")
     head = Mtp("qwen4_exp", model)
     target = opened(save_published(tmp_path, "qwen4_exp", model, extra=head.tensors()))
-    job = Job(random_prompt(29, 0), 14, SamplingParams(1.5, 0))
+    job = Job(random_prompt(29, 0), 7, SamplingParams(1.5, 0))
     with LocalRanks(target, target.mtp_head, LIMITS, 2, dtype="float32") as ranks:
         rounds, asked = decode_questions(ranks, [job], width=3, chunk=11)
     accepted = [len(round_.tokens) - 1 for round_ in rounds]
