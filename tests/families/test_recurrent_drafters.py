@@ -26,7 +26,7 @@ from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence, pag
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.spec_decode.search import FixedSearch
 
-FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "lfm3")
+FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp", "lfm2", "lfm3")
 # The noise that they share makes a random drafter agree with its target now and then.
 REQUESTS = [
     make_request(seed, random_prompt(length, seed), 30, temperature=6.0, seed=seed)
