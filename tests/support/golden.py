@@ -8,6 +8,7 @@ import hashlib
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,6 +18,8 @@ from tests.support.decoding import LIMITS, Job, decode
 from tests.support.ranks import LocalRanks
 from tests.support.tiny import save_byte_tokenizer
 from tests.support.tiny_families import STACKED_FAMILIES, settings_of
+from tests.support.tiny_vision import encode, random_image, save_tiny_vision, vision_model
+from truedraft_workers.config.ngrams import HASH_CONSTANTS
 from truedraft_workers.loader.checkpoint import open_checkpoint, parse_config
 from truedraft_workers.loader.shapes import model_shapes
 from truedraft_workers.models.hf_config import Fields
@@ -76,6 +79,7 @@ CASES = {
     "qwen3_moe-fp8": (_stacked("qwen3_moe") | _CODED, "fp8", {}),
     "deepseek_v4-mxfp4-kv-int8": (_stacked("deepseek_v4") | _CODED, "mxfp4", {"kv_dtype": "int8"}),
 }
+TOWERS = ("smolvlm", "gemma3", "qwen3_5", "muse_glimmer", "dots3_note")
 
 
 def _hashed_bytes(name, count):
@@ -102,6 +106,8 @@ def save_golden(folder, case):
     for name, shape in shapes.items():
         if name.endswith("tid2eid"):
             tensors[name] = _numbers(name, shape) % 8
+        elif name.endswith(HASH_CONSTANTS):
+            tensors[name] = _numbers(name, shape) % 16 + 1
         elif isinstance(dtype, str):
             coded = _coded(name, shape, dtype) if ".experts." in name else None
             tensors |= coded or {name: _weights(name, shape).bfloat16()}
@@ -158,15 +164,31 @@ def digests(checkpoint, case, kernel_set):
     }
 
 
+def tower_digest(folder, family, kernel_set):
+    model = vision_model(family)
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(_weights(name, tensor.shape))
+    checkpoint = open_checkpoint(str(save_tiny_vision(folder, family, model=model)))
+    image = random_image(family)
+    image = replace(image, pixels=_hashed_bytes("pixels", len(image.pixels)))
+    (embeddings,) = encode(checkpoint, [image], isa=kernel_set)
+    assert embeddings.std(0).min() > 0
+    return hashlib.sha256(embeddings.tobytes()).hexdigest()
+
+
 def _record():
     old = json.loads(GOLDEN_FILE.read_text())
-    kept = old["cases"] if old["numerics_version"] >= NUMERICS_VERSION else {}
+    is_current = old["numerics_version"] >= NUMERICS_VERSION
+    kept, towers = (old["cases"], old["towers"]) if is_current else ({}, {})
+    for family in (family for family in TOWERS if family not in towers):
+        with tempfile.TemporaryDirectory() as folder:
+            towers[family] = tower_digest(Path(folder), family, PORTABLE)
     cases = {case: kept.get(case) for case in CASES}
     for case in (case for case in CASES if case not in kept):
         print(f"recording {case}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as folder:
             cases[case] = digests(save_golden(Path(folder), case), case, PORTABLE)
-    golden = {"numerics_version": NUMERICS_VERSION, "cases": cases}
+    golden = {"numerics_version": NUMERICS_VERSION, "cases": cases, "towers": towers}
     GOLDEN_FILE.write_text(json.dumps(golden, indent=2) + "\n")
 
 

@@ -6,7 +6,15 @@ import json
 import pytest
 
 from tests.support.decoding import LIMITS
-from tests.support.golden import CASES, GOLDEN_FILE, JOBS, digests, save_golden
+from tests.support.golden import (
+    CASES,
+    GOLDEN_FILE,
+    JOBS,
+    TOWERS,
+    digests,
+    save_golden,
+    tower_digest,
+)
 from tests.support.logits import decode_logits, error_over_range, load_reference, reference_logits
 from tests.support.ranks import LocalRanks
 from truedraft_workers.ops import kernel_sets
@@ -36,6 +44,11 @@ def cases_on_kernel_sets():
 @pytest.mark.parametrize(("case", "kernel_set"), list(cases_on_kernel_sets()))
 def test_output_equals_the_golden_digests(checkpoints, case, kernel_set):
     assert digests(checkpoints[case], case, kernel_set) == GOLDEN["cases"][case]
+
+
+@pytest.mark.parametrize("family", TOWERS)
+def test_an_image_s_embeddings_equal_the_golden_digest(tmp_path, family):
+    assert tower_digest(tmp_path, family, kernel_sets.available()[0]) == GOLDEN["towers"][family]
 
 
 def test_the_golden_output_is_also_right(checkpoints):
