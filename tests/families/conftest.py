@@ -3,10 +3,9 @@ import functools
 import pytest
 
 from tests.families.pairs import make_pair
-from tests.support import tiny_hybrids
 from tests.support.grid import sampled
 from tests.support.published import save_published
-from tests.support.tiny_families import CACHE_FAMILIES, shared_model
+from tests.support.tiny_families import CACHE_FAMILIES, USUAL_FAMILIES, shared_model
 
 
 @pytest.fixture(scope="session")
@@ -25,10 +24,7 @@ def pair_of(tmp_path_factory):
     return functools.cache(lambda name: make_pair(name, tmp_path_factory.mktemp("pair")))
 
 
-# Other families have every kind of cache that these have.
-_ALIKE = {"qwen3_5", "gemma4", *tiny_hybrids.SETTINGS} - {"lfm2_moe"}
-
-
-@pytest.fixture(params=sampled(CACHE_FAMILIES, *set(CACHE_FAMILIES) - _ALIKE))
+# These have every kind of cache that the others have.
+@pytest.fixture(params=sampled(CACHE_FAMILIES, *USUAL_FAMILIES, "lfm2_moe"))
 def family(request):
     return request.param

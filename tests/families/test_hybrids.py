@@ -11,7 +11,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.families.ggufs import logits_of, opened
-from tests.support import tiny_hybrids
 from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.logits import decode_logits, error_over_range
 from tests.support.published import save_published
@@ -38,7 +37,7 @@ def parsed(family, settings):
     return parse_config(Fields("config.json", {"model_type": family, **settings}))[0]
 
 
-@pytest.mark.parametrize("family", tiny_hybrids.SETTINGS)
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss", "lfm2", "lfm2_moe", "lfm3"])
 def test_uneven_ranks_match_transformers(published, family):
     assert error(published(family), shared_model(family), tp=3) < 2e-5
 

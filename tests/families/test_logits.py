@@ -4,7 +4,6 @@ import pytest
 import torch
 from transformers import MinistralForCausalLM
 
-from tests.support import tiny_hybrids
 from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.grid import grid, sampled
 from tests.support.logits import decode_logits, error_over_range, load_reference
@@ -16,6 +15,7 @@ from tests.support.tiny_families import (
     PLAIN_FAMILIES,
     SETTINGS,
     STACKED_FAMILIES,
+    USUAL_FAMILIES,
     family_model,
     oracle_logits,
     shared_model,
@@ -27,10 +27,7 @@ LONG = Job(random_prompt(250, 0), 20)
 SHORT = Job(random_prompt(1, 1), 40)
 
 
-USUAL = set(CACHE_FAMILIES) - {"qwen3_5", "gemma4", *tiny_hybrids.SETTINGS}
-
-
-@pytest.fixture(params=sampled(STACKED_FAMILIES, *USUAL))
+@pytest.fixture(params=sampled(STACKED_FAMILIES, *USUAL_FAMILIES))
 def family(request):
     return request.param
 
@@ -44,7 +41,7 @@ def error(folder, model, job=LONG, tp=1, **spec):
 
 
 @pytest.mark.parametrize("job", [LONG, SHORT], ids=["long", "from one token"])
-@pytest.mark.parametrize("family", sampled(CACHE_FAMILIES, *USUAL))
+@pytest.mark.parametrize("family", sampled(CACHE_FAMILIES, *USUAL_FAMILIES))
 def test_published_checkpoints_match_in_float32(published, family, job):
     assert error(published(family), shared_model(family), job) < 2e-5
 

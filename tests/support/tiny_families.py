@@ -7,7 +7,6 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support import tiny_hybrids, tiny_qwen4
 from tests.support.tiny import EOS_ID, YARN, longrope
 
 # Three and five panels of 32 columns, so that shards come out uneven, or empty.
@@ -25,21 +24,52 @@ BASE = {
     "eos_token_id": EOS_ID,
 }
 _EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
-_QWEN3_5 = {
+_DELTA = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 40,
-    "full_attention_interval": 2,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 10000.0,
-        "partial_rotary_factor": 0.5,
-        "mrope_section": [2, 1, 1],
-    },
 }
+_MROPE = {
+    "rope_type": "default",
+    "rope_theta": 10000.0,
+    "partial_rotary_factor": 0.5,
+    "mrope_section": [2, 1, 1],
+}
+_QWEN3_5 = _DELTA | {"full_attention_interval": 2, "rope_parameters": _MROPE}
 # With few indexer heads, scores tie at zero, and transformers breaks ties in no fixed way.
 _INDEXER = {"index_n_heads": 24, "index_head_dim": 16}
+_QWEN4 = _DELTA | {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "hc_count": 3,
+    "hc_lowrank": 40,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 20,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+    "rope_parameters": _MROPE,
+}
+_QWEN4_MOE = _QWEN4 | {
+    **_EXPERTS,
+    "num_experts": 8,
+    "shared_expert_intermediate_size": 40,
+    "output_gate_type": "sigmoid",
+    "ple_layer_ids": [3],
+    "ple_embed_dim": 128,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "make_ngram_vocab_size_divisible_by": 16,
+    "split_ngram_parts": 1,
+}
+_LFM2 = {
+    # llama.cpp's converter takes no default for these.
+    "norm_eps": 1e-5,
+    "conv_L_cache": 3,
+    "layer_types": ["conv", "full_attention", "conv", "conv"],
+    "rope_theta": 20000.0,
+    "tie_word_embeddings": False,
+}
 _GRANITE = {
     # llama.cpp's converter takes heads to be this wide.
     "head_dim": 24,
@@ -96,81 +126,127 @@ _PLAIN = {
     | {"num_local_experts": 8, "num_experts_per_tok": 3},
     "qwen2_moe": _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 40},
     "glm": {"rms_norm_eps": 1e-5},
-    **tiny_qwen4.PLAIN,
+    "qwen4": _QWEN4,
+    "qwen4_moe": _QWEN4_MOE | {"output_gate_type": None, "ple_layer_ids": [1]},
     "glm4": {"rms_norm_eps": 1e-5},
     "glm4_moe": _EXPERTS
     | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
     | {"attention_bias": True, "use_qk_norm": True, "num_nextn_predict_layers": 0},
 }
-SETTINGS = (
-    {
-        "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]},
-        "qwen3_5": _QWEN3_5,
-        "qwen3_5_moe": _QWEN3_5
-        | _EXPERTS
-        | {"num_experts": 8, "shared_expert_intermediate_size": 40},
-        "muse_glimmer": {"sliding_window": 24},
-        "gemma4": _GEMMA_4
-        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 257}
-        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
-        "dots3_note": _EXPERTS
-        | _INDEXER
-        | {
-            "num_key_value_heads": 4,
-            "n_routed_experts": 8,
-            "n_group": 4,
-            "topk_group": 2,
-            "routed_scaling_factor": 1.5,
-            "shared_experts_intermediate_size": 32,
-            "q_lora_rank": 32,
-            "kv_lora_rank": 24,
-            "qk_nope_head_dim": 8,
-            "qk_rope_head_dim": 8,
-            "v_head_dim": 16,
-            "index_topk": 70,
-            "sliding_window_size": 21,
-            "swa_num_attention_heads": 2,
-            "swa_num_key_value_heads": 2,
-            "swa_q_lora_rank": 40,
-            "swa_kv_lora_rank": 32,
-            "swa_head_dim": 24,
-            "swa_qk_nope_head_dim": 20,
-            "swa_v_head_dim": 12,
-            "rope_theta": 30000.0,
+SETTINGS = {
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5 | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 40},
+    "muse_glimmer": {"sliding_window": 24},
+    "gemma4": _GEMMA_4
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 257}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "dots3_note": _EXPERTS
+    | _INDEXER
+    | {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.5,
+        "shared_experts_intermediate_size": 32,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 24,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 16,
+        "index_topk": 70,
+        "sliding_window_size": 21,
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 2,
+        "swa_q_lora_rank": 40,
+        "swa_kv_lora_rank": 32,
+        "swa_head_dim": 24,
+        "swa_qk_nope_head_dim": 20,
+        "swa_v_head_dim": 12,
+        "rope_theta": 30000.0,
+    },
+    "deepseek_v4": _EXPERTS
+    | _INDEXER
+    | {
+        "num_key_value_heads": 1,
+        "head_dim": 24,
+        "n_routed_experts": 8,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 8,
+        "o_groups": 2,
+        "o_lora_rank": 24,
+        "index_topk": 6,
+        "sliding_window": 20,
+        "num_hash_layers": 1,
+        "compress_ratios": [0, 4, 128, 4, 0],
+        "compress_rate_hca": 32,
+        "swiglu_limit": 1.5,
+        "compress_rope_theta": 1000.0,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 8.0,
+            "original_max_position_embeddings": 256,
+            "beta_fast": 32,
+            "beta_slow": 1,
         },
-        "deepseek_v4": _EXPERTS
-        | _INDEXER
-        | {
-            "num_key_value_heads": 1,
-            "head_dim": 24,
-            "n_routed_experts": 8,
-            "q_lora_rank": 32,
-            "qk_rope_head_dim": 8,
-            "o_groups": 2,
-            "o_lora_rank": 24,
-            "index_topk": 6,
-            "sliding_window": 20,
-            "num_hash_layers": 1,
-            "compress_ratios": [0, 4, 128, 4, 0],
-            "compress_rate_hca": 32,
-            "swiglu_limit": 1.5,
-            "compress_rope_theta": 1000.0,
-            "rope_scaling": {
-                "type": "yarn",
-                "factor": 8.0,
-                "original_max_position_embeddings": 256,
-                "beta_fast": 32,
-                "beta_slow": 1,
+    },
+    **_PLAIN,
+    "qwen3_next": _DELTA
+    | _EXPERTS
+    | {"linear_conv_kernel_dim": 4, "full_attention_interval": 2}
+    | {"partial_rotary_factor": 0.5, "rope_theta": 10000.0}
+    | {"num_experts": 8, "shared_expert_intermediate_size": 32},
+    "gpt_oss": {
+        "intermediate_size": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "sliding_window": 24,
+        "swiglu_limit": 1.5,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 15000.0,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "original_max_position_embeddings": 256,
+            "truncate": False,
+        },
+    },
+    "lfm2": _LFM2
+    | {"intermediate_size": 200, "block_multiple_of": 32}
+    | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.1},
+    "lfm2_moe": _LFM2
+    | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+    | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "lfm3": {
+        "norm_eps": 1e-5,
+        "conv_L_cache": 7,
+        "layer_types": ["conv", "full_attention", "sliding_attention", "conv"],
+        "sliding_window": 24,
+        "tie_word_embeddings": False,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            "full_attention": {
+                "rope_type": "proportional",
+                "rope_theta": 20000.0,
+                "partial_rotary_factor": 0.5,
             },
         },
-    }
-    | _PLAIN
-    | tiny_hybrids.SETTINGS
-    | tiny_qwen4.SETTINGS
-)
+    },
+    "qwen4_exp": _QWEN4_MOE,
+}
 STACKED_FAMILIES = tuple(SETTINGS)
 PLAIN_FAMILIES = tuple(_PLAIN)
 CACHE_FAMILIES = tuple(family for family in SETTINGS if family not in _PLAIN)
+USUAL_FAMILIES = (
+    "qwen3_moe",
+    "qwen3_5_moe",
+    "muse_glimmer",
+    "dots3_note",
+    "deepseek_v4",
+    "qwen4_exp",
+)
+"""The sample of `CACHE_FAMILIES` that `make test` runs."""
 _VISION = {"hidden_size": 32, "intermediate_size": 32}
 
 

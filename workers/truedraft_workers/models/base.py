@@ -1,4 +1,4 @@
-"""The `Family` that each file of this package defines, and parsers for the keys that they share.
+"""The `Family` that each file here lists in `FAMILIES`, and parsers for the keys that they share.
 
 A family reads `config.json` into a `Stack` of layer configs. The loader derives the names and
 shapes of its tensors from those, and `layers/` runs them. `qwen3_moe.py` is a short example.

@@ -308,12 +308,14 @@ GGUF = Gguf(
     },
 )
 ENCODER_FILE = "encoding/encoding_dsv4.py"
-FAMILY = Family(
-    ("DeepseekV4ForCausalLM",),
-    _parse,
-    _RENAMES,
-    (_MTP_LAYOUT,),
-    _find_dspark,
-    GGUF,
-    (ENCODER_FILE,),
-)
+FAMILIES = {
+    "deepseek_v4": Family(
+        ("DeepseekV4ForCausalLM",),
+        _parse,
+        _RENAMES,
+        (_MTP_LAYOUT,),
+        _find_dspark,
+        GGUF,
+        (ENCODER_FILE,),
+    )
+}

@@ -204,9 +204,11 @@ _GGUF = Gguf(
     },
 )
 _PREFIXES = {**AFTER_THE_LAYERS.prefixes, "embed_tokens.": "model.mtp.embed_tokens."}
-FAMILY = Family(
-    ("Dots3NoteForCausalLM", "Dots3NoteForConditionalGeneration"),
-    _parse,
-    mtp_layouts=(replace(AFTER_THE_LAYERS, prefixes=_PREFIXES, default_count=1),),
-    gguf=_GGUF,
-)
+FAMILIES = {
+    "dots3_note": Family(
+        ("Dots3NoteForCausalLM", "Dots3NoteForConditionalGeneration"),
+        _parse,
+        mtp_layouts=(replace(AFTER_THE_LAYERS, prefixes=_PREFIXES, default_count=1),),
+        gguf=_GGUF,
+    )
+}

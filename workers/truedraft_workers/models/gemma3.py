@@ -21,6 +21,7 @@ from truedraft_workers.models.base import (
 )
 from truedraft_workers.models.gguf import (
     DENSE_KEYS,
+    SANDWICH_NORMS,
     WINDOW,
     Gguf,
     Metadata,
@@ -159,23 +160,18 @@ def _gemma_3_settings(file: Metadata) -> Settings:
     return layers | rope_settings(file) | gguf_logit_cap(file) | own
 
 
-GGUF_NORMS = {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
 FAMILIES = {
     "gemma2": Family(
         ("Gemma2ForCausalLM",),
         _parse_gemma_2,
         mtp_layouts=(),
-        gguf=Gguf("gemma2", DENSE_KEYS, _gemma_2_settings, GGUF_NORMS),
+        gguf=Gguf("gemma2", DENSE_KEYS, _gemma_2_settings, SANDWICH_NORMS),
     ),
     "gemma3": Family(
         ("Gemma3ForConditionalGeneration", "Gemma3ForCausalLM"),
         _parse_gemma_3,
         renames=((r"^language_model\.", ""),),
         mtp_layouts=(),
-        gguf=Gguf("gemma3", DENSE_KEYS, _gemma_3_settings, GGUF_NORMS),
+        gguf=Gguf("gemma3", DENSE_KEYS, _gemma_3_settings, SANDWICH_NORMS),
     ),
 }

@@ -30,7 +30,6 @@ from truedraft_workers.models.base import Family, parse_window, require_values
 from truedraft_workers.models.gemma3 import (
     DEFAULTS,
     FULL,
-    GGUF_NORMS,
     SLIDING,
     gemma_config,
     gguf_logit_cap,
@@ -39,6 +38,7 @@ from truedraft_workers.models.gemma3 import (
 )
 from truedraft_workers.models.gguf import (
     DENSE_KEYS,
+    SANDWICH_NORMS,
     WINDOW,
     WINDOW_PATTERN,
     Gguf,
@@ -247,7 +247,7 @@ _GGUF = Gguf(
     },
     _gguf_settings,
     {
-        **GGUF_NORMS,
+        **SANDWICH_NORMS,
         "layer_scalar": "layer_output_scale.weight",
         "embed_tokens_per_layer": "per_layer_token_embd",
         "per_layer_model_projection": "per_layer_model_proj",

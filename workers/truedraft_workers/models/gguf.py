@@ -29,6 +29,12 @@ INDEXER_KEYS = {
     "index_topk": "attention.indexer.top_k",
 }
 DENSE_KEYS = {"intermediate_size": "feed_forward_length"}
+SANDWICH_NORMS = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+"""The names in a layer that norms the output of each sublayer too."""
 WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
 

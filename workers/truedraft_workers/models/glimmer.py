@@ -16,6 +16,7 @@ from truedraft_workers.models.base import (
 )
 from truedraft_workers.models.gguf import (
     DENSE_KEYS,
+    SANDWICH_NORMS,
     WINDOW,
     WINDOW_PATTERN,
     Gguf,
@@ -110,12 +111,11 @@ _GGUF = Gguf(
         "final_logit_softcapping": "final_logit_softcapping",
     },
     _gguf_settings,
-    {
-        "self_attn.gate_proj": "attn_gate",
-        "post_attention_layernorm": "post_attention_norm",
-        "pre_feedforward_layernorm": "ffn_norm",
-        "post_feedforward_layernorm": "post_ffw_norm",
-    },
+    SANDWICH_NORMS | {"self_attn.gate_proj": "attn_gate"},
     interleaved_rope,
 )
-FAMILY = Family(("MuseGlimmerForConditionalGeneration",), _parse, mtp_layouts=(), gguf=_GGUF)
+FAMILIES = {
+    "muse_glimmer": Family(
+        ("MuseGlimmerForConditionalGeneration",), _parse, mtp_layouts=(), gguf=_GGUF
+    )
+}

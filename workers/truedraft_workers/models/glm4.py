@@ -23,6 +23,7 @@ from truedraft_workers.models.base import (
 from truedraft_workers.models.gguf import (
     DENSE_KEYS,
     EXPERT_KEYS,
+    SANDWICH_NORMS,
     Gguf,
     Metadata,
     Settings,
@@ -120,20 +121,20 @@ def _gguf_moe(file: Metadata) -> Settings:
     }
 
 
-_AFTER_ATTENTION = {"post_attention_layernorm": "post_attention_norm"}
-_DENSE_GGUF = Gguf(
-    "glm4",
-    DENSE_KEYS,
-    _gguf_dense,
-    _AFTER_ATTENTION
-    | {"pre_feedforward_layernorm": "ffn_norm", "post_feedforward_layernorm": "post_ffw_norm"},
-)
+_DENSE_GGUF = Gguf("glm4", DENSE_KEYS, _gguf_dense, SANDWICH_NORMS)
 _MOE_KEYS = {
     "n_shared_experts": "expert_shared_count",
     "n_group": "expert_group_count",
     "topk_group": "expert_group_used_count",
 }
-_MOE_GGUF = Gguf("glm4moe", DENSE_KEYS | EXPERT_KEYS | _MOE_KEYS, _gguf_moe, _AFTER_ATTENTION)
-GLM = Family(("GlmForCausalLM",), _parse_dense, mtp_layouts=())
-DENSE = Family(("Glm4ForCausalLM",), _parse_dense, _DENSE_RENAMES, mtp_layouts=(), gguf=_DENSE_GGUF)
-MOE = Family(("Glm4MoeForCausalLM",), _parse_moe, mtp_layouts=(AFTER_THE_LAYERS,), gguf=_MOE_GGUF)
+_MOE_NAMES = {"post_attention_layernorm": "post_attention_norm"}
+_MOE_GGUF = Gguf("glm4moe", DENSE_KEYS | EXPERT_KEYS | _MOE_KEYS, _gguf_moe, _MOE_NAMES)
+FAMILIES = {
+    "glm": Family(("GlmForCausalLM",), _parse_dense, mtp_layouts=()),
+    "glm4": Family(
+        ("Glm4ForCausalLM",), _parse_dense, _DENSE_RENAMES, mtp_layouts=(), gguf=_DENSE_GGUF
+    ),
+    "glm4_moe": Family(
+        ("Glm4MoeForCausalLM",), _parse_moe, mtp_layouts=(AFTER_THE_LAYERS,), gguf=_MOE_GGUF
+    ),
+}

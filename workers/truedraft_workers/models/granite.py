@@ -86,5 +86,9 @@ _MOE_KEYS = _KEYS | {
 }
 _GGUF = Gguf("granite", _KEYS, _gguf_settings, conversions=interleaved_rope)
 _MOE_GGUF = replace(_GGUF, architecture="granitemoe", keys=_MOE_KEYS)
-DENSE = Family(("GraniteForCausalLM",), _parse, mtp_layouts=(), gguf=_GGUF)
-MOE = Family(("GraniteMoeForCausalLM",), _parse, _MOE_RENAMES, mtp_layouts=(), gguf=_MOE_GGUF)
+FAMILIES = {
+    "granite": Family(("GraniteForCausalLM",), _parse, mtp_layouts=(), gguf=_GGUF),
+    "granitemoe": Family(
+        ("GraniteMoeForCausalLM",), _parse, _MOE_RENAMES, mtp_layouts=(), gguf=_MOE_GGUF
+    ),
+}

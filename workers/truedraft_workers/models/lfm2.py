@@ -23,6 +23,7 @@ from truedraft_workers.models.base import (
 from truedraft_workers.models.gguf import (
     DENSE_KEYS,
     EXPERT_KEYS,
+    SANDWICH_NORMS,
     WINDOW,
     WINDOW_PATTERN,
     Gguf,
@@ -222,13 +223,7 @@ _LFM3_GGUF = Gguf(
     "lfm3",
     _KEYS | {"sliding_window": WINDOW},
     _gguf_lfm3,
-    {
-        **_NAMES,
-        "self_attn.gate_proj": "attn_gate",
-        "post_attention_layernorm": "post_attention_norm",
-        "pre_feedforward_layernorm": "ffn_norm",
-        "post_feedforward_layernorm": "post_ffw_norm",
-    },
+    _NAMES | SANDWICH_NORMS | {"self_attn.gate_proj": "attn_gate"},
 )
 FAMILIES = {
     "lfm2": Family(("Lfm2ForCausalLM", "LFM2ForCausalLM"), _parse_dense, _RENAMES, (), gguf=_GGUF),

@@ -162,7 +162,9 @@ def gguf_settings(file: Metadata) -> Settings:
     }
 
 
-_LLAMA_GGUF = Gguf("llama", DENSE_KEYS, gguf_settings, conversions=interleaved_rope)
-LLAMA = Family(("LlamaForCausalLM",), _parse, gguf=_LLAMA_GGUF)
-QWEN2 = Family(("Qwen2ForCausalLM",), _parse, gguf=Gguf("qwen2", DENSE_KEYS, gguf_settings))
-QWEN3 = Family(("Qwen3ForCausalLM",), _parse, gguf=Gguf("qwen3", DENSE_KEYS, gguf_settings))
+_GGUF = Gguf("llama", DENSE_KEYS, gguf_settings, conversions=interleaved_rope)
+FAMILIES = {
+    "llama": Family(("LlamaForCausalLM",), _parse, gguf=_GGUF),
+    "qwen2": Family(("Qwen2ForCausalLM",), _parse, gguf=Gguf("qwen2", DENSE_KEYS, gguf_settings)),
+    "qwen3": Family(("Qwen3ForCausalLM",), _parse, gguf=Gguf("qwen3", DENSE_KEYS, gguf_settings)),
+}

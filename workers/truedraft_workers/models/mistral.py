@@ -115,16 +115,6 @@ def _gguf_settings(file: Metadata) -> Settings:
     return settings
 
 
-MISTRAL = Family(("MistralForCausalLM", "MinistralForCausalLM"), _parse, mtp_layouts=())
-MINISTRAL = replace(MISTRAL, architectures=("MinistralForCausalLM", "MistralForCausalLM"))
-MINISTRAL_3 = replace(MISTRAL, architectures=("Ministral3ForCausalLM",))
-MISTRAL_3 = replace(
-    MISTRAL,
-    architectures=("Mistral3ForConditionalGeneration",),
-    renames=((r"^language_model\.(?=model\.|lm_head\.)", ""),),
-    gguf=Gguf("mistral3", DENSE_KEYS, _gguf_settings, conversions=interleaved_rope),
-)
-MIXTRAL = Family(("MixtralForCausalLM",), _parse, _MIXTRAL_RENAMES, mtp_layouts=())
 MIXTRAL_GGUF = Gguf(
     "llama",
     DENSE_KEYS | {"num_local_experts": "expert_count", "num_experts_per_tok": "expert_used_count"},
@@ -132,3 +122,17 @@ MIXTRAL_GGUF = Gguf(
     conversions=interleaved_rope,
 )
 """It shares its architecture with Llama, so the loader tells the two apart by the experts."""
+_CLASSES = ("MistralForCausalLM", "MinistralForCausalLM")
+FAMILIES = {
+    "mistral": Family(_CLASSES, _parse, mtp_layouts=()),
+    "ministral": Family(_CLASSES[::-1], _parse, mtp_layouts=()),
+    "ministral3": Family(("Ministral3ForCausalLM",), _parse, mtp_layouts=()),
+    "mistral3": Family(
+        ("Mistral3ForConditionalGeneration",),
+        _parse,
+        renames=((r"^language_model\.(?=model\.|lm_head\.)", ""),),
+        mtp_layouts=(),
+        gguf=Gguf("mistral3", DENSE_KEYS, _gguf_settings, conversions=interleaved_rope),
+    ),
+    "mixtral": Family(("MixtralForCausalLM",), _parse, _MIXTRAL_RENAMES, mtp_layouts=()),
+}

@@ -53,4 +53,4 @@ def _gguf_settings(file: Metadata) -> Settings:
 
 
 _GGUF = Gguf("phi3", DENSE_KEYS, _gguf_settings)
-FAMILY = Family(("Phi3ForCausalLM",), _parse, mtp_layouts=(), gguf=_GGUF)
+FAMILIES = {"phi3": Family(("Phi3ForCausalLM",), _parse, mtp_layouts=(), gguf=_GGUF)}

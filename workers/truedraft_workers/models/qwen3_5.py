@@ -166,16 +166,17 @@ _GGUF = Gguf(
 )
 _SHARED_EXPERT = {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
 MOE_GGUF = replace(_GGUF, architecture="qwen35moe", keys=_GGUF_KEYS | EXPERT_KEYS | _SHARED_EXPERT)
-
-DENSE = Family(
-    ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
-    _parse_dense,
-    mtp_layouts=(UNDER_MTP,),
-    gguf=_GGUF,
-)
-MOE = Family(
-    ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
-    _parse_moe,
-    mtp_layouts=(UNDER_MTP,),
-    gguf=MOE_GGUF,
-)
+FAMILIES = {
+    "qwen3_5": Family(
+        ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"),
+        _parse_dense,
+        mtp_layouts=(UNDER_MTP,),
+        gguf=_GGUF,
+    ),
+    "qwen3_5_moe": Family(
+        ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
+        _parse_moe,
+        mtp_layouts=(UNDER_MTP,),
+        gguf=MOE_GGUF,
+    ),
+}

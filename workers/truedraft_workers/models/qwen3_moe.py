@@ -86,6 +86,8 @@ def _qwen2_gguf_settings(file: Metadata) -> Settings:
 
 
 _GGUF = Gguf("qwen3moe", EXPERT_KEYS, lambda file: rope_settings(file) | {"norm_topk_prob": True})
-FAMILY = Family(("Qwen3MoeForCausalLM",), _parse, gguf=_GGUF)
 _QWEN2_GGUF = Gguf("qwen2moe", EXPERT_KEYS, _qwen2_gguf_settings)
-QWEN2 = Family(("Qwen2MoeForCausalLM",), _parse_qwen2, mtp_layouts=(), gguf=_QWEN2_GGUF)
+FAMILIES = {
+    "qwen2_moe": Family(("Qwen2MoeForCausalLM",), _parse_qwen2, mtp_layouts=(), gguf=_QWEN2_GGUF),
+    "qwen3_moe": Family(("Qwen3MoeForCausalLM",), _parse, gguf=_GGUF),
+}

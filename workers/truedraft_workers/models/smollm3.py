@@ -70,4 +70,4 @@ def _gguf_settings(file: Metadata) -> Settings:
 
 
 _GGUF = Gguf("smollm3", DENSE_KEYS, _gguf_settings, conversions=interleaved_rope)
-FAMILY = Family(("SmolLM3ForCausalLM",), _parse, mtp_layouts=(), gguf=_GGUF)
+FAMILIES = {"smollm3": Family(("SmolLM3ForCausalLM",), _parse, mtp_layouts=(), gguf=_GGUF)}
