@@ -29,6 +29,7 @@ from tests.support.tiny_families import (
     randomised,
     settings_of,
 )
+from tests.support.tiny_gguf import TinyGguf
 from tests.workers.loader.test_lora import adapted, assert_computes, save_lora
 from truedraft_cluster.frontend.chat_template import load_chat_tokenizer
 from truedraft_cluster.frontend.tokenizer import PromptEncoder
@@ -276,6 +277,10 @@ def test_gguf_files_give_the_bits_of_their_sources(llama_cpp, gemma_4, tmp_path,
     assert torch.equal(logits_of(opened(files[0]), tp=3), logits_of(opened(folder)))
     expected = draft_logits_of(*map(opened, sources))
     assert torch.equal(draft_logits_of(*map(opened, files), tp=2), expected)
+    clusters = {"masked_embd_centroids.weight": torch.ones(4, 64).numpy()}
+    clusters["masked_embd_ordering"] = torch.arange(257, dtype=torch.int32).numpy()
+    clustered = TinyGguf.read(files[1]).changed(tensors=clusters).write(tmp_path / "clusters.gguf")
+    assert opened(clustered).tensors.keys() == opened(files[1]).tensors.keys()
     for file in files:
         check_damage(file)
 

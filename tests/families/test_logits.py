@@ -84,6 +84,8 @@ PLAIN_OPTIONS = [
     ("gemma3", {"rope_local_base_freq": 300.0, "rope_theta": 5e4, "hidden_activation": "silu"}),
     ("gemma4", {"num_kv_shared_layers": 1, "attention_bias": True, "hidden_activation": "silu"}),
     ("gemma4_unified", {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    ("gemma4", {"hidden_activation": "gelu"}),
+    ("phi3", {"hidden_act": "gelu"}),
     ("qwen3_moe", {"hidden_act": "gelu_new"}),
     ("muse_glimmer", {"hidden_activation": "gelu_pytorch_tanh"}),
     *(
@@ -140,9 +142,10 @@ def test_rope_scalings_are_followed(scaling, tmp_path):
     assert error(folder, load_reference(folder), Job(LONG.prompt[:140], 4)) < 2e-5
 
 
-def test_llama_follows_gelu(tmp_path):
-    folder = save_tiny(tmp_path, hidden_act="gelu_pytorch_tanh")
-    assert error(folder, load_reference(folder), Job(LONG.prompt[:20], 2)) < 2e-5
+@pytest.mark.parametrize("activation", ["gelu_pytorch_tanh", "gelu"])
+def test_llama_follows_gelu(tmp_path, activation):
+    folder = save_tiny(tmp_path, hidden_act=activation, intermediate_size=100)
+    assert error(folder, load_reference(folder), Job(LONG.prompt[:20], 2), tp=3) < 2e-5
 
 
 def test_yarn_s_attn_factor_multiplies_the_usual_factor(tmp_path):

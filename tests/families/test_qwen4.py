@@ -107,14 +107,22 @@ def test_stored_hash_constants_are_checked(tmp_path, name, values, cause):
         pass
 
 
-def test_a_table_in_fp8_is_refused_by_name(tmp_path):
-    codes = shared_model("qwen4_exp").state_dict()[f"{PLE}.ngram_embedding.weight"]
-    table = {"shard_0.weight": codes.to(torch.float8_e4m3fn), "weight_scale": torch.ones(1)}
-    changed(tmp_path, {f"{PLE}.ngram_embedding.{name}": each for name, each in table.items()})
+def test_a_table_in_fp8_has_one_scale_for_all_its_parts(tmp_path):
+    model = family_model("qwen4_exp", split_ngram_parts=3)
+    weights, scale = model.state_dict()[f"{PLE}.ngram_embedding.weight"], torch.tensor([0.01171875])
+    codes = (weights / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+    weights.copy_(codes.float() * scale)
+    file = save_published(tmp_path, "qwen4_exp", model, split_ngram_parts=3) / "model.safetensors"
     method = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     edit_json(tmp_path / "config.json", quantization_config=method)
-    with pytest.raises(SetupError, match="quantized table of n-grams"):
+    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    for index, part in enumerate(codes.chunk(3)):
+        tensors[f"{PLE}.ngram_embedding.shard_{index}.weight"] = part.clone()
+    save_file(tensors, file)
+    with pytest.raises(SetupError, match="FP8 with one weight_scale"):
         opened(tmp_path)
+    save_file(tensors | {f"{PLE}.ngram_embedding.weight_scale": scale.bfloat16()}, file)
+    assert error(tmp_path, model, WITH_ENDS, tp=2) < 2e-5
 
 
 class Mtp(nn.Module):

@@ -93,7 +93,7 @@ def test_a_window_that_no_layer_uses_is_accepted(values):
         ({"rope_parameters": LLAMA3 | {"low_freq_factor": 9}}, "below low_freq_factor"),
         ({"layer_types": ["full_attention", "sliding_attention"] * 2}, "gives no sliding_window"),
         ({"use_sliding_window": False, "layer_types": ["sliding_attention"] * 4}, "need use_"),
-        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_act": "relu"}, "relu"),
         ({"is_causal": False}, "bidirectional"),
         ({"architectures": ["LlamaForCausalLMEagle"]}, "EAGLE and EAGLE-2"),
         ({"num_key_value_heads": 3}, "not a multiple"),

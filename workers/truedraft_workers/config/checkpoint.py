@@ -59,6 +59,11 @@ class DecoderConfig:
         stack = Stack((layer,) * self.num_hidden_layers)
         return stack.with_windows(self.windows) if self.windows else stack
 
+    @property
+    def table_scale(self) -> float:
+        """What transformers' embedding module multiplies by. Granite's multiplier is outside it."""
+        return self.stack.embedding_multiplier if self.model_type.startswith("gemma") else 1.0
+
     def as_head(self, layers: int = 1) -> "DecoderConfig":
         """The config of an MTP head or other drafter that is made of this model's layers."""
         windows = self.windows[-1:] * layers

@@ -111,6 +111,12 @@ class DFlashConfig:
     def tap_count(self) -> int:
         return len(self.taps) or self.spread_taps
 
+    def embedding_scale(self, table_scale: float) -> float:
+        """z-lab's drafters take their target's `table_scale` unasked, unlike speculators'."""
+        is_raw = self.unnormed_taps or self.vocabulary.embedding
+        stated = self.input_embedding_scale
+        return stated if is_raw or stated != 1 else table_scale
+
     def taps_in(self, target_layers: int) -> tuple[int, ...]:
         return self.taps or evenly_spread_taps(target_layers, self.spread_taps)
 

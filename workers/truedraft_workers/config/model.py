@@ -23,7 +23,7 @@ Dtype = Literal["auto", "float32"]
 Quantization = Literal["int8", "int4"]
 """The weight formats that `--quantize` can make while the model loads."""
 ScoringFunction = Literal["softmax", "sigmoid", "sqrt_softplus"]
-Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "swiglu_oai"]
 """gpt-oss's "swiglu_oai" is gate * sigmoid(1.702 * gate) * (up + 1)."""
 
 BY_TOKEN = "gate.tid2eid"

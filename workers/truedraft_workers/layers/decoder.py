@@ -103,6 +103,10 @@ class FinalNorm:
         self.norm = RmsNorm.read(reader, f"{prefix}norm", offset=offset)
         self.hc_head = StreamWeights(reader, f"{prefix}hc_head", streams) if streams else None
 
+    @property
+    def gains(self) -> torch.Tensor:
+        return self.norm.weight
+
     def collapse(self, ops: Ops, x: Rows) -> Rows:
         return self.hc_head.collapse(ops, x)[0] if self.hc_head else x
 

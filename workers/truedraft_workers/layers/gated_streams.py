@@ -36,6 +36,11 @@ class StreamMixer:
         self.down = PreciseLinear(reader, f"{name}.input_mix_weight_down")
         self.up = PreciseLinear(reader, f"{name}.input_mix_weight_up")
 
+    @property
+    def gains(self) -> torch.Tensor:
+        """The size of each output, if every gate is half open."""
+        return torch.stack([norm.weight for norm in self.hc_norm.norms]).mean(dim=0) / 2
+
     def forward(self, ops: Ops, x: Rows) -> Rows:
         return self.mix(ops, self.hc_norm.forward(ops, x))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from truedraft_workers.config.model import BRANCH_NORMS, BY_TOKEN, Activation, MlpConfig, MoeConfig
-from truedraft_workers.config.sharding import shifted, split_columns
+from truedraft_workers.config.sharding import shifted, split, split_columns
 from truedraft_workers.layers.batch import Batch
 from truedraft_workers.layers.linear import Linear, LocalLinear
 from truedraft_workers.layers.norm import RmsNorm
@@ -24,18 +24,32 @@ _EPILOGUES: dict[Activation, Glu] = {
 
 class GatedMlp:
     def __init__(self, reader: ShardReader, name: str, config: MlpConfig) -> None:
-        self._gating = _EPILOGUES[config.activation], config.limit
+        self.config = config
         kinds = ("gate_up",) if config.fused else ("gate", "up")
-        names = (f"{name}.{kind}_proj" for kind in kinds)
-        self.gate_up_proj = Linear(reader, *names, fused=config.fused)
+        names = [f"{name}.{kind}_proj" for kind in kinds]
+        # Exact GELU is no epilogue of a product, so its projections stay apart.
+        if config.activation == "gelu":
+            self.gate_up = [Linear(reader, each) for each in names]
+        else:
+            self.gate_up = [Linear(reader, *names, fused=config.fused)]
         self.down_proj = Linear(reader, f"{name}.down_proj")
 
     def forward(self, ops: Ops, batch: Batch, x: Rows, out: Rows, epilogue: Placement) -> None:
         self.down_proj.forward(ops, self.gated(ops, x), out, epilogue)
 
     def gated(self, ops: Ops, x: Rows) -> Rows:
-        gated = ops.scratch("gated", x.count, self.gate_up_proj.width)
-        self.gate_up_proj.forward(ops, x, gated, *self._gating)
+        config = self.config
+        if config.activation == "gelu":
+            both = ops.scratch("gated", x.count, 2 * config.size)
+            for linear, place in zip(
+                self.gate_up, split(both.width, len(self.gate_up)), strict=True
+            ):
+                linear.forward(ops, x, both.columns(place))
+            gates, up = map(both.columns, split(both.width, 2))
+            ops.gate(up, gates, up, "gelu")
+            return up
+        gated = ops.scratch("gated", x.count, config.size)
+        self.gate_up[0].forward(ops, x, gated, _EPILOGUES[config.activation], config.limit)
         return gated
 
 

@@ -43,5 +43,6 @@ class PerLayerInput:
 
     def add_to(self, ops: Ops, x: Rows, own: Rows) -> None:
         gates = self.gate.into(ops, x, "input gates")
-        ops.gate(own, gates, own, "silu" if self.config.activation == "silu" else "gelu_tanh")
+        assert self.config.activation != "swiglu_oai"
+        ops.gate(own, gates, own, self.config.activation)
         self.norm.forward(ops, self.projection.into(ops, own, "update"), x, "add")

@@ -25,7 +25,7 @@ from truedraft_workers.utils.startup import SetupError
 
 _CODE_NAMES = ("weight", "weight_packed", "qweight")
 _SCALE_NAMES = ("weight_scale_inv", "scale", "weight_scale", "scales")
-_EMBEDDINGS = ("embed_tokens", "markov_w1")
+_EMBEDDINGS = ("embed_tokens", "embed_tokens_per_layer", "markov_w1")
 _FOR_ACTIVATIONS = re.compile(
     r"\.(input|output|activation|q|k|v|kv|prob)_(scale|scale_ub|global_scale|zero_point)$"
 )
@@ -50,15 +50,27 @@ def join_scales(tensors: Tensors, config: Fields) -> Tensors:
         module, _, last = name.rpartition(".")
         is_float = last == "weight" and codes.dtype in FLOAT_DTYPES
         if last in _CODE_NAMES and len(codes.shape) == 2 and not is_float:
-            if ".ngram_embedding." in name:
-                raise SetupError(
-                    f"a quantized table of n-grams ({codes.stored_as}) is supported only in GGUF"
-                )
+            if ".ngram_embedding.shard_" in name:
+                scale = f"{module.rpartition('.')[0]}.weight_scale"
+                joined[name] = _ngram_part(codes, tensors.get(scale))
+                joined.pop(scale, None)
+                continue
             del joined[name]
             if other := joined.get(f"{module}.weight"):
                 raise SetupError(f"{other.stored_as} and {codes.stored_as} are the same weights")
             joined[f"{module}.weight"] = _Module(joined, module, codes).join(quantization)
     return joined
+
+
+def _ngram_part(codes: TensorInfo, scale: TensorInfo | None) -> TensorInfo:
+    """The parts of Qwen4's table share one scale, whatever scheme the config gives."""
+    if codes.dtype != "F8_E4M3" or scale is None:
+        raise SetupError(
+            f"a quantized table of n-grams ({codes.stored_as}) must be FP8 with one weight_scale"
+        )
+    scale = _checked(scale, STORAGES["F8_CHANNEL"].scale_dtypes, (1, 1))
+    block = _block_in(codes.shape, Scheme(8, (WHOLE, WHOLE), is_float=True))
+    return replace(codes, dtype="F8_CHANNEL", scales=Scales(scale, block))
 
 
 def without_zero_biases(tensors: Tensors, expected: Shapes) -> Tensors:

@@ -12,7 +12,7 @@ from truedraft_workers._native import MAX_EXPERTS
 from truedraft_workers.config.attention import AttentionConfig, Rotary, Window
 from truedraft_workers.config.checkpoint import DecoderConfig, StackedConfig, TensorInfo, Tensors
 from truedraft_workers.config.drafter import DrafterConfig, MtpConfig
-from truedraft_workers.config.model import Activation, Router, Stack
+from truedraft_workers.config.model import Activation, MoeConfig, Router, Stack
 from truedraft_workers.models.gguf import Gguf
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.rope import flat_rope, parse_rotary, rotated_columns
@@ -21,6 +21,7 @@ from truedraft_workers.utils.startup import SetupError
 MAX_LAYERS = 4096
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"), "gelu_tanh"),
     **dict.fromkeys(("gelu_fast", "gelu_accurate"), "gelu_tanh"),
 }
@@ -127,6 +128,9 @@ def model_config(
     if activation_key and stack.is_recurrent:  # Their convolutions would follow the key too.
         require_silu(config, activation_key)
     if activation_key and (activation := parse_activation(config, activation_key)) != "silu":
+        mlps = (layer.mlp for layer in stack.layers)
+        if activation == "gelu" and any(isinstance(mlp, MoeConfig) for mlp in mlps):
+            raise SetupError(f"the activation gelu ({activation_key}) is not supported in experts")
         stack = stack.with_activation(activation)
     hidden = config.integer("hidden_size")
     default = AttentionConfig(max(hidden // 128, 1), 1, 128, Rotary(128, 1e6))
@@ -152,7 +156,7 @@ def model_config(
 def parse_activation(config: Fields, key: str) -> Activation:
     if (name := config.text(key, "silu")) not in _ACTIVATIONS:
         raise SetupError(
-            f"the activation {name} ({key}) is not supported, only silu and gelu_pytorch_tanh"
+            f"the activation {name} ({key}) is not supported, only silu, gelu and gelu_pytorch_tanh"
         )
     return _ACTIVATIONS[name]
 

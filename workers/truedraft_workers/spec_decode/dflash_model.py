@@ -128,6 +128,7 @@ class DFlash:
         self.stack = reader.checkpoint.stack
         self.dflash = dflash
         self.embed_tokens = load_embedding(reader, dflash.vocabulary, target.embed_tokens)
+        self._embedding_scale = dflash.embedding_scale(target.config.table_scale)
         self.mask_embedding = _one_row(reader, "mask_embedding") if dflash.mask_embedding else None
         # An id past the table embeds as zeros, which leaves room for the mask's own vector.
         self.mask_token = self.embed_tokens.width if self.mask_embedding else dflash.mask_token_id
@@ -205,7 +206,7 @@ class DFlash:
         return logits, shards, acceptance
 
     def _embed(self, ops: Ops, batch: Batch) -> Rows:
-        scale = self.dflash.input_embedding_scale
+        scale = self._embedding_scale
         x = self.embed_tokens.embed(ops, batch.tokens, batch.rows, scale)
         if self.mask_embedding:
             both = ops.scratch("token or mask", batch.rows, 2 * x.width)

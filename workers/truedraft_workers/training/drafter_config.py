@@ -28,6 +28,14 @@ def _needs_speculators_layout(dflash: DFlashConfig) -> bool:
     return dflash.kind == "dspark" or dflash.sample_from_anchor or 0 in dflash.taps
 
 
+def as_served(dflash: DFlashConfig, target: Checkpoint) -> DFlashConfig:
+    """With what the saved drafter will take from its target, since its config says nothing."""
+    scale = 1.0 if _needs_speculators_layout(dflash) else target.config.table_scale
+    return replace(
+        dflash, input_embedding_scale=scale, final_logit_softcapping=target.stack.logit_cap
+    )
+
+
 def to_hf_config(drafter: DrafterConfig, target: Checkpoint) -> dict[str, object]:
     dflash = drafter.dflash
     if _needs_speculators_layout(dflash):
@@ -151,24 +159,31 @@ def drafter_config_from(target: Checkpoint, init: Checkpoint, kind: str | None) 
     if kind == "dflash" and init.kind == "dspark":
         raise SetupError(f"--kind dflash would drop the heads of {init.name}, a DSpark drafter")
     config = replace(init.config, vocab_size=target.config.vocab_size)
+    table_scale, stack = target.config.table_scale, target.stack
+    same_cap = stack.logit_cap if stack.logit_multiplier == 1 else None
     for feature, has_it in {
         "causal or sliding-window attention": any(mask != BlockMask() for mask in dflash.masks),
         "an embedding or LM head of its own": dflash.vocabulary != OwnVocabulary(),
         "a mask embedding": dflash.mask_embedding,
         "convolutions or a selector": dflash.convolution or dflash.selector,
-        "input_embedding_scale": dflash.input_embedding_scale != 1,
+        "input_embedding_scale": dflash.input_embedding_scale not in (1, table_scale),
         "output_multiplier": dflash.output_multiplier != 1,
-        "final_logit_softcapping": dflash.final_logit_softcapping,
+        "final_logit_softcapping": dflash.final_logit_softcapping not in (None, same_cap),
         "rope scaling": config.rope_scaling,
         "partial rope": config.rotary_dim is not None,
         "biases": config.qkv_bias or config.o_bias or config.mlp_bias,
     }.items():
         if has_it:
             raise SetupError(f"--init {init.name} has {feature}, which cannot be trained yet")
-    depth = target.config.num_hidden_layers
+    depth, scale = target.config.num_hidden_layers, dflash.embedding_scale(table_scale)
     dflash = replace(dflash, num_target_layers=depth, taps=dflash.taps_in(depth), spread_taps=0)
     if kind == "dspark" and init.kind == "dflash":
         dflash = _with_heads(dflash, config)
+    if as_served(dflash, target).input_embedding_scale != scale:
+        raise SetupError(
+            f"--init {init.name} scales the embedding by {scale:.3g}, "
+            "which the result's layout cannot express"
+        )
     if _needs_speculators_layout(dflash) and dflash.num_target_layers in dflash.taps:
         raise SetupError(
             f"--init {init.name} taps the last layer after the final norm, "

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig
 from truedraft_workers.config.drafter import DFlashConfig
-from truedraft_workers.layers.decoder import FinalNorm
+from truedraft_workers.layers.decoder import final_norm
 from truedraft_workers.loader.reader import ShardReader
 from truedraft_workers.training.data import Batch
 
@@ -39,7 +39,7 @@ class DraftModel(nn.Module):
         fused = functional.linear(batch.states.to(embedding.dtype), self._fc_weight())
         context = self.hidden_norm(fused).to(embedding.dtype)
         ropes = self._rope(batch.state_positions), self._rope(batch.positions.flatten())
-        x = embedding[batch.tokens.flatten()].float()
+        x = embedding[batch.tokens.flatten()].float() * self.dflash.input_embedding_scale
         for layer in self.layers:
             x = layer(x, context, ropes, batch)
         rows = x.unflatten(0, batch.tokens.shape)
@@ -52,6 +52,8 @@ class DraftModel(nn.Module):
         """Returns the logits of these token ids, or of the whole vocabulary."""
         columns = slice(None) if ids is None else ids
         logits = functional.linear(states, head[columns])
+        if cap := self.dflash.final_logit_softcapping:
+            logits = cap * torch.tanh(logits.float() / cap)
         if markov := self.markov_head:
             return logits + functional.linear(
                 markov.markov_w1(previous), markov.markov_w2.weight[columns]
@@ -204,7 +206,7 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 def init_weights(model: DraftModel, tap_scale: Tensor, target: Checkpoint) -> None:
     model.tap_scale.copy_(tap_scale)
     # The head expects these proportions. At full size, random states give it huge logits.
-    gains = FinalNorm(ShardReader(target, 0, 1), "model.").norm.weight
+    gains = final_norm(ShardReader(target, 0, 1), "model.").gains
     model.norm.weight.copy_(gains * _NORM_GAIN)
     for name, parameter in model.named_parameters():
         if name.endswith(("o_proj.weight", "down_proj.weight")):

@@ -16,6 +16,7 @@ from truedraft_workers.loader.fingerprint import unchanged
 from truedraft_workers.loader.shapes import EMBEDDING, LM_HEAD
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.training import data
+from truedraft_workers.training.drafter_config import as_served
 from truedraft_workers.training.job import Device, Job, Shard, WorkerContext, shard_path
 from truedraft_workers.training.loss import block_loss, count_rounds, inclusion_probabilities
 from truedraft_workers.training.model import DraftModel, init_weights, load_weights, read_weight
@@ -99,9 +100,10 @@ class Trainer:
                 context.store, context.address, context.rank, ranks
             )
         self._dtype = torch.bfloat16 if _bf16_is_faster(self._device, job) else torch.float32
+        dflash = as_served(job.drafter.dflash, job.target)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(job.seed)
-            self.model = DraftModel(job.drafter.config, job.drafter.dflash).to(self._device)
+            self.model = DraftModel(job.drafter.config, dflash).to(self._device)
         self._optimizer = Optimizer(self.model, self._dtype)
         self._inclusion = torch.ones(job.target.config.vocab_size, device=self._device)
         with unchanged(job.target):

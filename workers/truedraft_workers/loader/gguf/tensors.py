@@ -70,8 +70,9 @@ _FUSED_INTO = {
     part: (whole, parts.index(part)) for whole, parts in _FUSED.items() for part in parts
 }
 _ALWAYS_F32 = re.compile(r"\.(ffn_gate_inp|ffn_gate_inp_shexp|indexer\.proj)\.weight$")
-# Vision and audio towers, the routing of images, and scales for quantizing activations and keys.
-_UNUSED = re.compile(r"^(v|a|mm)\.|\.exp_probs_b_vl\.bias$|\.(input|k|v)_scale$")
+# Vision and audio towers, the clusters of an assistant's LM head, the routing of images, and scales
+# for quantizing activations and keys.
+_UNUSED = re.compile(r"^(v|a|mm)\.|^masked_embd_|\.exp_probs_b_vl\.bias$|\.(input|k|v)_scale$")
 _OUR_NAME = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*)")
 _EXPERT = re.compile(r"(?<=^mlp\.experts\.)(\d+)\.")
 _SUFFIX = re.compile(r"(.*?)(\.weight|\.bias|)")
