@@ -173,7 +173,7 @@ def test_without_the_prefix_cache_every_request_runs_the_tower(folder_of):
 
 
 def test_old_embeddings_give_way_to_new_ones(folder_of, monkeypatch):
-    monkeypatch.setattr("truedraft_workers.executor.image_cache.image_cache_tokens", lambda _: 32)
+    monkeypatch.setattr("truedraft_cluster.scheduler.image_cache.image_cache_tokens", lambda _: 32)
     with replica(folder_of("smolvlm")) as coordinator:
         runs = []
         for text, seed in enumerate([0, 1, 0, 2, 0, 1], 1):
@@ -198,7 +198,11 @@ def test_a_stream_goes_on_between_a_tower_s_layers_and_an_abort_ends_them(folder
         coordinator.send([text, two])
         for _ in range(2):
             assert [update.request_id for update in coordinator.run_round()] == ["text"]
-        assert metric(coordinator, "vision_runs_total") == 0
+        assert (
+            metric(coordinator, "vision_runs_total")
+            == 0
+            < metric(coordinator, "vision_seconds_total")
+        )
         coordinator.send(cancelled=["text", "two"])
         coordinator.run_round()
         assert answers(run_requests(coordinator, [first])) == answers(plain(family)[2:])

@@ -15,6 +15,8 @@ from truedraft_workers.protocol.plan import (
     pages_for,
 )
 
+TOWER_LAYERS = 4
+
 
 def digest_of(context, sampling):
     return hashlib.sha256(repr((tuple(context), sampling.seed)).encode()).digest()
@@ -81,6 +83,8 @@ class FakeRanks:
         self.grammars = {}
         """The future of each key that has not been released."""
         self.mask_seconds = lambda step: 0.0
+        self.images = {}
+        """The images whose embeddings a real rank would have, by key."""
         self._target, self._draft = FakePool(), FakePool()
 
     def prepare_grammar(self, key, grammar, emitted=()):
@@ -96,18 +100,33 @@ class FakeRanks:
         self._check(plan)
         self.plans.append(plan)
         self.during_round()
-        return RoundResult(tuple(map(self._run_step, plan.steps)), 0.01, 0.02)
+        results = tuple(map(self._run_step, plan.steps))
+        return RoundResult(
+            results, 0.01, 0.02, encoded=bool(plan.tower and self._tower(plan.tower))
+        )
+
+    def _tower(self, step):
+        for key in step.evicted:
+            del self.images[key]
+        if step.image:
+            self._encoding, self._layers_left = step, TOWER_LAYERS
+        self._layers_left -= 1
+        assert self._layers_left >= 0
+        if not self._layers_left:
+            self.images[self._encoding.key] = self._encoding.image
+        return not self._layers_left
 
     def _check(self, plan):
         limits = self.limits
-        assert plan.steps or plan.released_grammars
+        assert plan.steps or plan.released_grammars or plan.tower
         assert len(plan.steps) <= limits.sequences
         # A step of one row may be a pass, which the budget does not cover.
         rows = [step.end - step.target.length for step in plan.steps]
-        assert sum(count for count in rows if count > 1) <= limits.prefill_tokens
+        assert sum(count for count in rows if count > 1) <= limits.prefill_rows
         for step, count in zip(plan.steps, rows, strict=True):
             states = [step.target, step.draft] if step.draft else [step.target]
             assert count >= 1
+            assert not step.image or self.images[step.image_key].tokens == step.image.tokens
             assert 0 <= step.width <= (limits.widest if step.samples and count == 1 else 0)
             assert step.end + step.width <= limits.context_length
             assert len(step.tokens) == step.end - min(state.length for state in states)

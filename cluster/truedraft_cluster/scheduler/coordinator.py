@@ -40,7 +40,7 @@ class Ranks(Protocol):
     """All the ranks of a replica, as one."""
 
     def run(self, plan: Plan) -> RoundResult:
-        """A plan that only releases grammars has no steps."""
+        """A plan that only releases grammars or runs the vision tower has no steps."""
 
     def prepare_grammar(
         self, key: str, grammar: str, emitted: tuple[int, ...] = ()
@@ -147,15 +147,20 @@ class Coordinator:
         started_at = self._clock()
         with self._changed:
             batch = self._schedule(started_at)
+            tower = self._scheduler.schedule_tower()
             released = self._grammars.take_released()
-        if steps := tuple(batch.values()):
-            cost_model = self._tuner.cost_model(steps) if self._tuner else None
-            result = self._ranks.run(Plan(steps, cost_model, released))
+        if (steps := tuple(batch.values())) or tower:
+            tuner = self._tuner if steps else None
+            cost_model = tuner.cost_model(steps) if tuner else None
+            result = self._ranks.run(Plan(steps, cost_model, released, tower))
             with self._changed:
+                if result.encoded:
+                    self._scheduler.images.finish()
                 self._commit(dict(zip(batch, result.steps, strict=True)), started_at)
-            if self._tuner:
-                self._tuner.observe(steps, result, self._clock() - started_at)
-            self.metrics.record_round(result, self._clock() - started_at, steps)
+            seconds = self._clock() - started_at - result.tower_seconds
+            if tuner:
+                tuner.observe(steps, result, seconds)
+            self.metrics.record_round(result, seconds, steps)
         elif released:
             self._ranks.run(Plan((), released_grammars=released))
         with self._changed:
@@ -174,7 +179,7 @@ class Coordinator:
             else:
                 self._end(sequence, error=error)
         batch = self._scheduler.schedule()
-        for sequence in batch:
+        for sequence in self._scheduler.running:
             if not sequence.admitted:
                 sequence.admitted = True
                 prompt_tokens = len(sequence.request.prompt_ids)

@@ -181,19 +181,20 @@ class Metrics:
     def record_round(
         self, result: RoundResult, round_seconds: float, steps: Sequence[Step]
     ) -> None:
+        """`round_seconds` leaves out the vision tower."""
         self._rounds.inc()
-        if result.tower_seconds:
-            self._tower_runs.inc(result.encoded_images)
-            self._tower_seconds.inc(result.tower_seconds)
+        self._tower_runs.inc(result.encoded)
+        self._tower_seconds.inc(result.tower_seconds)
         self._draft_seconds.inc(result.draft_seconds)
-        self._verify_seconds.inc(result.verify_seconds)
+        self._verify_seconds.inc(result.verify_seconds + result.tower_seconds)
         self._pass_draft_seconds.inc(self._passes_in_round * result.draft_seconds)
         self._pass_verify_seconds.inc(self._passes_in_round * result.verify_seconds)
         self._passes_in_round = 0
         rank_seconds = result.draft_seconds + result.verify_seconds
         control_seconds = max(0.0, round_seconds - rank_seconds)
         self._control_seconds.inc(control_seconds)
-        self._record_speed_up(steps, result, control_seconds)
+        if steps:
+            self._record_speed_up(steps, result, control_seconds)
 
     def record_ending(self, ending: Ending) -> None:
         self._endings[ending].inc()

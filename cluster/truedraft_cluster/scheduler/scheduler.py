@@ -3,25 +3,27 @@
 from collections import deque
 
 from truedraft_cluster.scheduler.block_manager import BlockManager
+from truedraft_cluster.scheduler.image_cache import ImageCache
 from truedraft_cluster.scheduler.metrics import Metrics
 from truedraft_cluster.scheduler.sequence import Sequence
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
-from truedraft_workers.protocol.plan import Step
+from truedraft_workers.protocol.plan import Step, TowerStep
 from truedraft_workers.protocol.rank_config import Limits
 
 
 class Scheduler:
     """Continuous batching, first come first served, with preemption by recomputation.
 
-    `running` followed by `waiting` is always in order of arrival, and a sequence is preempted only
-    for the sake of an older one. So the oldest advances in every round, unless its grammar is
-    throttled, and none starves.
+    `running` followed by `waiting` is in order of arrival, and a sequence is preempted only for
+    the sake of one before it. So the first advances in every round, unless its grammar is
+    throttled, and none starves. Only a prompt that waits for another's images is ever overtaken.
     """
 
     def __init__(self, limits: Limits, block_manager: BlockManager, metrics: Metrics) -> None:
         self._limits = limits
         self._blocks = block_manager
         self._metrics = metrics
+        self.images = ImageCache()
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
 
@@ -55,6 +57,14 @@ class Scheduler:
         widest = self._limits.widest_among(len(chosen))
         return {sequence: self._decode_step(sequence, widest) for sequence in chosen} | prefills
 
+    def schedule_tower(self) -> TowerStep | None:
+        """Works only for the first prompt that has images left, so none is evicted before use."""
+        for sequence in self.running:
+            if image := sequence.next_image:
+                key = sequence.image_key(image)
+                return None if key in self.images else self.images.encode(key, image)
+        return None
+
     def _grow_running(self) -> None:
         """Finds a slot for each sequence's newest token, and preempts the youngest if it must."""
         covered = 0
@@ -72,38 +82,53 @@ class Scheduler:
     def _schedule_prefills(self) -> dict[Sequence, Step]:
         """Chunked prefill: unfinished prompts and then new ones share the round's token budget.
 
-        An image ends the round, so that running streams wait for one layer of the tower at most.
+        A prompt that waits for the vision tower takes none of it, and holds up no other.
         """
         steps = {}
         budget = self._limits.prefill_tokens
         filling: set[bytes] = set()
+        delayed: set[bytes] = set()
         unfinished = (sequence for sequence in tuple(self.running) if not sequence.prefilled)
-        while budget and (sequence := next(unfinished, None) or self._admit(filling)):
-            start, end = sequence.processed, sequence.chunk_end(budget)
-            steps[sequence] = step = sequence.step(end, 0, *self._blocks.prepare(sequence, end))
-            filling.update(self._blocks.pending_keys(sequence, end))
-            budget = 0 if step.image else budget - (end - start)
+        while budget > 0 and (sequence := next(unfinished, None) or self._admit(filling, delayed)):
+            start, end = sequence.processed, sequence.chunk_end(budget, self.images)
+            if sequence.next_image and end < len(sequence.tokens):
+                delayed.update(self._blocks.pending_keys(sequence, len(sequence.tokens)))
+            if end > start:
+                steps[sequence] = step = sequence.step(end, 0, *self._blocks.prepare(sequence, end))
+                filling.update(self._blocks.pending_keys(sequence, end))
+                budget -= end - start
+                if step.image:
+                    self.images.use(step.image_key)
         return steps
 
-    def _admit(self, filling: set[bytes]) -> Sequence | None:
+    def _admit(self, filling: set[bytes], delayed: set[bytes]) -> Sequence | None:
         """Starts the first waiting sequence, with pages for its whole prefill, if there is room.
 
         It waits a round for pages that others are `filling`, so equal prompts are prefilled once.
+        One that waits for pages that are `delayed` by images is passed over.
         """
-        if not self.waiting or len(self.running) == self._limits.sequences:
+        if len(self.running) == self._limits.sequences:
             return None
-        sequence, blocks = self.waiting[0], self._blocks
+        blocks = self._blocks
+        for sequence in self.waiting:
+            if not delayed or delayed.isdisjoint(self._reusable_keys(sequence)):
+                break
+        else:
+            return None
         # Without a spare page for each of the others, it would be preempted almost at once.
         headroom = PAGE_TOKENS * sum(other.may_grow for other in self.running)
         blocks.match_prefix(sequence)
         fits = blocks.allocatable_positions(sequence) >= len(sequence.tokens) + headroom
-        reusable = blocks.pending_keys(sequence, sequence.skippable_positions)
-        if not fits or filling.intersection(reusable):
+        if not fits or filling.intersection(self._reusable_keys(sequence)):
             blocks.free(sequence)
             return None
         blocks.allocate(sequence, len(sequence.tokens))
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return sequence
+
+    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        return self._blocks.pending_keys(sequence, sequence.skippable_positions)
 
     def _decode_step(self, sequence: Sequence, widest: int) -> Step:
         end = len(sequence.tokens)

@@ -4,7 +4,7 @@ import hashlib
 import uuid
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from itertools import accumulate
 from operator import attrgetter
@@ -202,11 +202,25 @@ class Sequence:
             self._page_keys.append(self._prefix_hash.digest())
         return self._page_keys
 
-    def chunk_end(self, budget: int) -> int:
-        """A chunk of prefill has at most one image, and all the rest of one that must be whole."""
+    @property
+    def next_image(self) -> Image | None:
+        """The first that the target has not wholly processed."""
+        images, index = self.request.images, self._images_before(self.processed)
+        return images[index] if index < len(images) else None
+
+    def image_key(self, image: Image) -> bytes:
+        return self._image_salt + image.digest
+
+    def chunk_end(self, budget: int, encoded: Container[bytes]) -> int:
+        """A chunk of prefill has at most one image, and all the rest of one that must be whole.
+
+        It stops before an image that is not `encoded` yet, and so may be empty.
+        """
         end = min(len(self.tokens), self.processed + budget)
         if not (images := self._images_in(self.processed, end)):
             return end
+        if self.image_key(images[0]) not in encoded:
+            return max(self.processed, images[0].start)
         if len(images) > 1:
             return images[1].start
         return max(end, images[0].end) if self._whole_images else end
@@ -241,8 +255,8 @@ class Sequence:
             grammar=self.grammar_key,
             logprobs=request.logprobs,
             scoring=self._scoring(end),
-            image=image,
-            image_key=self._image_salt + image.digest if image else b"",
+            image=replace(image, pixels=b"") if image else None,
+            image_key=self.image_key(image) if image else b"",
         )
 
     def _images_before(self, position: int) -> int:

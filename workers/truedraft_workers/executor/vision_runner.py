@@ -22,7 +22,7 @@ from truedraft_workers.layers.vision import VisionTower
 from truedraft_workers.ops.interface import Ops, Program
 from truedraft_workers.ops.operands import Count, KvPages, Rows
 from truedraft_workers.protocol.image import Image
-from truedraft_workers.protocol.plan import pages_for
+from truedraft_workers.protocol.plan import TowerStep, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 
 Floats = NDArray[np.float32]
@@ -35,11 +35,28 @@ class VisionRunner:
         self._ops, self._tower = ops, tower
         merged = tower.config.projector.merge**2
         self._chunk = min(chunk_patches // merged, tower.processing.most_tokens) * merged
+        self.embeddings: dict[bytes, Any] = {}
+        """Of recent images, by key. The coordinator decides which stay."""
+        self._unfinished: tuple[bytes, Generator[None, None, Any]] | None = None
 
     @cached_property
     def _passes(self) -> "_Passes":
         """Recorded for the first image, since a GPU's buffers take their memory at once."""
         return _Passes(self._ops, self._tower, self._chunk)
+
+    def advance(self, step: TowerStep) -> bool:
+        """Runs one layer. Returns whether that has put the image among `embeddings`."""
+        for key in step.evicted:
+            del self.embeddings[key]
+        if step.image:
+            self._unfinished = step.key, self.encoding(step.image)
+        assert self._unfinished
+        key, layers = self._unfinished
+        try:
+            next(layers)
+        except StopIteration as finished:
+            self.embeddings[key], self._unfinished = finished.value, None
+        return self._unfinished is None
 
     def encoding(self, image: Image) -> Generator[None, None, Any]:
         """Returns a new array of `ops.memory`, [tokens, the text model's hidden size].

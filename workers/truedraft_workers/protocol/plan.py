@@ -124,12 +124,9 @@ class Step:
     """How many top logprobs to report beside each token's own, or None for no logprobs."""
     scoring: Scoring | None = None
     image: Image | None = None
-    """The image that takes some of the target's positions in this step. A plan has at most one.
-
-    Until the ranks have its embeddings, the step only runs a layer of the vision tower.
-    """
+    """The image that takes some of the target's positions in this step, without its pixels."""
     image_key: bytes = b""
-    """Steps with equal keys may share the image's embeddings."""
+    """The key under which the ranks have its embeddings."""
 
     @property
     def decodes(self) -> bool:
@@ -141,15 +138,28 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
+class TowerStep:
+    """One layer of the vision tower. Only an image's first has any of these fields."""
+
+    image: Image | None = None
+    """It replaces any unfinished one."""
+    key: bytes = b""
+    evicted: tuple[bytes, ...] = ()
+    """The images whose embeddings make room for it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """All that the ranks need to run one round."""
 
     steps: tuple[Step, ...]
-    """Empty if the plan only releases grammars."""
+    """Empty if the plan only releases grammars or runs the tower."""
     cost_model: CostModel | None = None
     """Set for `--width auto`. Without it, every step drafts a chain of its whole width."""
     released_grammars: tuple[str, ...] = ()
     """Keys that no step will name again."""
+    tower: TowerStep | None = None
+    """It runs after the steps."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,5 +229,5 @@ class RoundResult:
     explored: bool = False
     """Whether the drafter ran only because `CostModel.explore` was set."""
     tower_seconds: float = 0.0
-    """The vision tower's part of `verify_seconds`."""
-    encoded_images: int = 0
+    encoded: bool = False
+    """Whether the tower finished its image."""

@@ -10,7 +10,6 @@ from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import AssistantConfig, Eagle3Config, MtpConfig
 from truedraft_workers.config.model import Quantization
 from truedraft_workers.executor.backend import Backend, open_backend
-from truedraft_workers.executor.image_cache import ImageCache
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.executor.vision_runner import VisionRunner
 from truedraft_workers.layers.decoder import Decoder
@@ -63,11 +62,10 @@ class Rank:
         kernel_set = self.target.ops.kernel_set
         numerics_class = backend.numerics_class(kernel_set)
         weight_bytes = reader.bytes_read
-        self.images = network = None
-        if vision := spec.target.vision:
+        self._tower = network = None
+        if spec.target.vision:
             tower_reader = _reader(spec, backend, spec.target.tower, None, progress)
-            tower = VisionRunner(self.target.ops, VisionTower(tower_reader))
-            self.images = ImageCache(tower.encoding, vision.processing.most_tokens)
+            self._tower = VisionRunner(self.target.ops, VisionTower(tower_reader))
             weight_bytes += tower_reader.bytes_read
         if spec.draft:
             draft_reader = _reader(spec, backend, spec.draft, spec.draft_quantize, progress)
@@ -93,30 +91,14 @@ class Rank:
         )
 
     def run(self, plan: Plan) -> RoundResult:
-        at = next((index for index, step in enumerate(plan.steps) if step.image), None)
-        return self._decode(plan) if at is None else self._run_with_image(plan, at)
-
-    def _run_with_image(self, plan: Plan, at: int) -> RoundResult:
-        step, images = plan.steps[at], self.images
-        if not (images and step.image):
-            raise ValueError("a step has an image, and the model has no vision tower")
-        if images.is_ready(step.image_key):
-            return self._decode(plan)
+        result = self._decode(plan)
+        if plan.tower is None:
+            return result
+        if self._tower is None:
+            raise ValueError("a plan has an image, and the model has no vision tower")
         started = time.perf_counter()
-        images.advance(step.image, step.image_key)
-        seconds = time.perf_counter() - started
-        if encoded := images.is_ready(step.image_key):
-            result = self._decode(plan)
-        else:
-            result = self._decode(replace(plan, steps=plan.steps[:at] + plan.steps[at + 1 :]))
-            idle = StepResult((), 0, step.target.length, step.draft.length if step.draft else 0)
-            result = replace(result, steps=(*result.steps[:at], idle, *result.steps[at:]))
-        return replace(
-            result,
-            verify_seconds=result.verify_seconds + seconds,
-            tower_seconds=seconds,
-            encoded_images=int(encoded),
-        )
+        encoded = self._tower.advance(plan.tower)
+        return replace(result, tower_seconds=time.perf_counter() - started, encoded=encoded)
 
     def _decode(self, plan: Plan) -> RoundResult:
         """Drafts, verifies all drafts in one pass of the target, and keeps the accepted ones."""
@@ -132,7 +114,7 @@ class Rank:
         self.drafter.propose(search)
         drafts = search.drafts()
         drafted = time.perf_counter()
-        images = self.images.embeddings if self.images else {}
+        images = self._tower.embeddings if self._tower else {}
         verifications = verify(self.target, steps, drafts, grammars, images)
         verify_seconds = time.perf_counter() - drafted
         draft_lengths = self.drafter.absorb(search.trees, verifications)
