@@ -35,6 +35,8 @@ _SETTINGS = {
     "RAY_worker_niceness": "0",
     # Memory is planned before loading, and Ray would count other programs' against the ranks.
     "RAY_memory_monitor_refresh_ms": "0",
+    # Pictures that overflow the object store go through a file. Waiting first would stall streams.
+    "RAY_oom_grace_period_s": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     # Workers then stay in the raylet's process group, and end with it.
