@@ -18,7 +18,7 @@ class Router:
 
     def __init__(self) -> None:
         self._sent: WeakKeyDictionary[ReplicaClient, OrderedDict[int, None]] = WeakKeyDictionary()
-        self._last: tuple[tuple[str, tuple[int, ...]], list[int]] = (("", ()), [])
+        self._last: tuple[object, list[int]] = None, []
 
     def choose(self, request: EngineRequest, clients: Sequence[ReplicaClient]) -> ReplicaClient:
         hashes = self._page_hashes(request) if clients[0].replica.info.prefix_cache else []
@@ -39,10 +39,11 @@ class Router:
 
     def _page_hashes(self, request: EngineRequest) -> list[int]:
         """Chained hashes of the prompt's pages, cached for the request's next choice."""
-        salt, ids = prompt = request.cache_salt, request.prompt_ids
-        if prompt != self._last[0]:
+        salt, ids = request.cache_salt, request.prompt_ids
+        digests = {image.start // PAGE_TOKENS: image.digest for image in request.images}
+        if (prompt := (salt, ids, digests)) != self._last[0]:
             ends = range(PAGE_TOKENS, len(ids), PAGE_TOKENS)
-            pages = (ids[end - PAGE_TOKENS : end] for end in ends)
+            pages = ((ids[end - PAGE_TOKENS : end], digests.get(n)) for n, end in enumerate(ends))
             hashes = accumulate(pages, lambda key, page: hash((key, page)), initial=hash(salt))
             self._last = prompt, list(hashes)[1:]
         return self._last[1]

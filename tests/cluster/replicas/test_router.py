@@ -1,5 +1,6 @@
 from tests.support.toy_pool import ROOM, toy_pool
 from truedraft_cluster.replicas.router import TOKENS_PER_REQUEST
+from truedraft_workers.protocol.image import Image
 
 
 def prompt(token, length=2 * TOKENS_PER_REQUEST):
@@ -46,6 +47,13 @@ async def test_a_prefix_counts_only_under_its_salt_and_from_its_start():
     async with toy_pool(3) as toy:
         assert await one_by_one(toy, [prompt(1), prompt(2, 16)[:-1] + prompt(1)]) == [0, 1]
         assert await one_by_one(toy, [prompt(1)], cache_salt="other") == [2]
+
+
+async def test_pictures_of_one_size_are_told_apart():
+    async with toy_pool(2) as toy:
+        shown = [(Image(3, 20, 20, 1, 1, pixels),) for pixels in (b"one", b"two", b"two", b"one")]
+        homes = [await one_by_one(toy, [prompt(1)], images=images) for images in shown]
+    assert homes == [[0], [1], [1], [0]]
 
 
 async def test_load_outweighs_a_short_prefix_and_a_full_replica_any():
