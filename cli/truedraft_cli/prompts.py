@@ -45,6 +45,7 @@ _SPACE_AND_COMMAS = re.compile(r"[\s,]*")
 _QUOTED = re.compile(r'\s*"(?:[^"\\]|\\.|"")*+",?')
 _RECORD = re.compile(r'[\s\[]*\{\s*+[^\n]*?"(prompt|messages)"\s*:', re.IGNORECASE)
 _URL = re.compile(r"https?://|data:", re.IGNORECASE)
+_FETCH_SECONDS = 30
 _MOST_NAMES_SHOWN = 10
 _EXCERPT_CHARACTERS = 20
 
@@ -105,11 +106,28 @@ def typed_text(argument: str) -> str:
 
 
 def read_pictures(names: Iterable[str] | None) -> list[Picture]:
-    """Reads the files of `--image` at once, since one may be a pipe. The server fetches a URL."""
+    """Reads those of `--image` at once, since one may be a pipe."""
     try:
-        return [name if _URL.match(name) else Path(name).read_bytes() for name in names or ()]
+        return [
+            _read_url(name) if _URL.match(name) else Path(name).read_bytes() for name in names or ()
+        ]
     except OSError as error:
         raise CommandError(f"cannot read --image {error.filename}: {error.strerror}") from error
+
+
+def _read_url(url: str) -> Picture:
+    """A server fetches only from hosts that it allows, and the one that we start allows none."""
+    import httpx2  # Other commands start faster without it.
+
+    if url.lower().startswith("data:"):
+        return url
+    try:
+        response = httpx2.get(url, follow_redirects=True, timeout=_FETCH_SECONDS)
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+        raise CommandError(f"cannot fetch --image {url}: {error}") from error
+    if not response.is_success:
+        raise CommandError(f"cannot fetch --image {url}: the status is {response.status_code}")
+    return response.content
 
 
 def with_pictures(content: _Content, pictures: Sequence[Picture]) -> _Content | Messages:

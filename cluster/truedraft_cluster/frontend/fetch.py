@@ -44,7 +44,10 @@ class Fetcher:
             except TimeoutError:
                 raise refusal(where, f"was not fetched in {limits.FETCH_SECONDS:g} s") from None
             except (httpx2.HTTPError, OSError) as error:
-                raise refusal(where, "could not be fetched", f": {type(error).__name__}") from None
+                # Other errors may quote what the host sent.
+                cause = f" ({error})" if isinstance(error, httpx2.ConnectError) else ""
+                cause = f": {type(error).__name__}{cause}"
+                raise refusal(where, "could not be fetched", cause) from None
             if (total := total + len(data)) > limits.MAX_BODY_BYTES:
                 most = limits.MAX_BODY_BYTES >> 20
                 raise refusal(where, f"takes the fetched pictures over {most} MiB in all")

@@ -13,6 +13,7 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 import PIL.Image
+from PIL import AvifImagePlugin, PngImagePlugin
 from PIL.ExifTags import Base as ExifTag
 from PIL.Image import Transpose
 
@@ -47,6 +48,9 @@ Source = tuple[str, bytes | str]
 
 def load_decoders() -> None:
     PIL.Image.init()
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # The cores belong to the ranks.
+    # Photoshop's history of edits is often over the usual limit.
+    PngImagePlugin.MAX_TEXT_CHUNK = MAX_PICTURE_BYTES
 
 
 def refusal(where: str, complaint: str, particulars: str = "") -> InvalidRequestError:
@@ -118,6 +122,8 @@ def _opened(where: str, source: bytes | str) -> Iterator[tuple[PIL.Image.Image, 
         raise refusal(where, too_large) from None
     except PIL.UnidentifiedImageError:
         complaint = "is not a JPEG, PNG, WebP, GIF, BMP or AVIF picture, or its header is corrupt"
+        if data.startswith((b"ftyphei", b"ftypmif1"), 4):  # Phones often name it a JPEG.
+            complaint = "is a HEIC picture, which the server cannot read: convert it to JPEG"
         raise refusal(where, complaint) from None
     except Exception as error:  # Decoders raise many kinds.
         cause = str(error) or type(error).__name__

@@ -166,6 +166,15 @@ def test_every_way_in_gives_the_same_request(served, host, tmp_path):
     assert np.frombuffer(expected.images[0].pixels, np.uint8).tolist() == [*PICTURE.tobytes()]
 
 
+def test_the_command_fetches_a_url_that_the_server_would_not(served, host, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "localhost")
+    command = ["generate", "--server", served.address, "What?", "--image"]
+    assert app.run([*command, f"http://{host.other}/moved"]) == 0
+    assert served.replica.next_arrival().images[0].pixels == PICTURE.tobytes()
+    assert app.run([*command, f"http://{host.other}/gone"]) != 0
+    assert "/gone: the status is 404" in capsys.readouterr().err
+
+
 def test_chat_and_parity_show_the_picture(served, tmp_path, monkeypatch):
     (path := tmp_path / "cat.png").write_bytes(PNG)
     monkeypatch.setattr("sys.stdin", io.StringIO("What?\nSure?\n"))
@@ -245,6 +254,7 @@ def test_refusals_name_the_cause_and_log_nothing_of_the_request(served, host, ca
         ([image_part(f"http://{host.name}/away")], "is redirected to a URL whose host is not in"),
         ([image_part(f"http://{host.name}/loop")], "redirected over 5 times"),
         ([image_part(f"http://{host.name}/gone")], "the status is 404"),
+        ([image_part(f"https://{host.name}/cat")], "ConnectError ([SSL"),
     ):
         assert cause in served.web.refusal(CHAT, messages=user(*parts))["message"]
     assert "/cat" not in host.asked

@@ -13,7 +13,7 @@ import pytest
 from transformers.image_transforms import convert_to_rgb
 
 from tests.support.pictures import data_url, file_of, noise
-from truedraft_cluster.frontend.pictures import decode, measure
+from truedraft_cluster.frontend.pictures import decode, load_decoders, measure
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_workers.config.images import Layout
 
@@ -75,6 +75,12 @@ def test_exif_counts_after_a_pngs_pixels_and_not_when_it_is_broken():
     assert pixels(file_of(noise(4, 3), "JPEG", exif=b"Exif\0\0broken")).shape == (3, 4, 3)
 
 
+def test_a_png_may_have_megabytes_of_metadata():
+    load_decoders()
+    history = chunk(b"zTXt", b"Raw profile type xmp\0\0" + zlib.compress(b"edit" * 2**20))
+    assert np.array_equal(pixels(PNG[:33] + history + PNG[33:]), pixels(PNG))
+
+
 def test_sixteen_bits_of_grey_are_scaled():
     grey = PIL.Image.fromarray(np.array([[0, 0x0101, 0x8080, 0xFFFF]], np.uint16))
     assert pixels(file_of(grey))[0, :, 1].tolist() == [0, 1, 128, 255]
@@ -107,6 +113,7 @@ def test_data_urls_as_clients_write_them(url):
         (f"data:image/png;base64,{base64.b64encode(PNG)}", "base64 is not valid"),
         ("cat.png", "reads no files"),
         ("file:///cat.png", "reads no files"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "is a HEIC picture"),
         (b"<svg/>", "is not a JPEG, PNG"),
         (file_of(noise(8, 8), "EPS"), "is not a JPEG, PNG"),
         (PNG[:200], "corrupt or cut short"),
@@ -115,7 +122,7 @@ def test_data_urls_as_clients_write_them(url):
         (claiming(2**20, 2**20), "67108864 pixels"),
         (claiming(2010, 10), "over 200 times the other"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_picture_is_refused_with_the_cause(source, cause):
     with pytest.raises(InvalidRequestError, match=f"^here .*{cause}"):
