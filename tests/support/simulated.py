@@ -53,6 +53,7 @@ def _scripted(step, depth):
 class _NoRunner:
     cache = SimpleNamespace(keep=lambda *_: None)
     whole_rows = None
+    model = SimpleNamespace(stack=SimpleNamespace(is_recurrent=False))
 
     def choices(self, feed):
         return [()] * len(feed.output_rows)
