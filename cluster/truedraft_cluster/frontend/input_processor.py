@@ -170,7 +170,7 @@ class InputProcessor:
             trace=request.trace,
             min_tokens=self._min_tokens(request.min_tokens, max_tokens),
             stop=stop,
-            reasoning=None if shape.reasoning == "none" else shape.reasoning_syntax,
+            reasoning=shape.reasoning_syntax if shape.reasoning_markers else None,
             # A constraint counts the first space, which SentencePiece would otherwise drop.
             continues_prompt=not is_chat or request.constraint is not None,
             stop_token_ids=stop_token_ids,
