@@ -166,6 +166,21 @@ def test_the_caches_key_on_an_image_s_content(folder_of, plain, family):
             assert metric(coordinator, "vision_runs_total") == runs
 
 
+@pytest.mark.parametrize("family", USUAL)
+def test_images_side_by_side_at_either_end_and_several_in_a_round(folder_of, plain, family):
+    one, other = (3, 7, 0), (6, 4, 1)
+    requests = (
+        ask("ends", family, one, other, max_tokens=4, prompt_logprobs=1),
+        ask("swapped", family, 3, other, one, 2, max_tokens=4, prompt_logprobs=1),
+        ask("last", family, 5, one, max_tokens=4),
+    )
+    expected = answers(plain(family, requests, prefill_chunk=5))
+    with replica(folder_of(family), draft="self", width=2) as coordinator:
+        for _ in range(2):
+            assert answers(run_requests(coordinator, requests)) == expected
+        assert metric(coordinator, "vision_runs_total") == 2
+
+
 def test_without_the_prefix_cache_every_request_runs_the_tower(folder_of):
     with replica(folder_of("smolvlm"), prefix_cache=False, prefill_chunk=4) as coordinator:
         run_requests(coordinator, [ask(name, "smolvlm", (4, 4, 0), 2) for name in "ab"])
