@@ -15,7 +15,9 @@ from tests.support.decoding import LIMITS, Job, random_prompt
 from tests.support.logits import decode_logits, error_over_range
 from tests.support.published import save_published
 from tests.support.ranks import LocalRanks
+from tests.support.tiny import save_byte_tokenizer
 from tests.support.tiny_families import family_model, oracle_logits, settings_of, shared_model
+from tests.workers.loader.test_lora import adapted, assert_computes, save_lora
 from truedraft_workers.layers.mlp import Moe
 from truedraft_workers.loader.checkpoint import parse_config
 from truedraft_workers.loader.reader import ShardReader
@@ -98,6 +100,25 @@ def test_the_defaults_give_as_many_weights_as_in_transformers(family, settings):
 def test_options_that_would_change_the_mathematics(family, changes, cause):
     with pytest.raises(SetupError, match=cause):
         parsed(family, settings_of(family) | changes)
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in ("qwen3_next", "gpt_oss", "lfm2", "lfm3", "qwen4_exp")),
+        *(
+            (family, {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]})
+            for family in ("lfm2_moe", "mixtral", "qwen2_moe")
+        ),
+    ],
+)
+def test_an_adapter_is_merged(tmp_path, family, settings):
+    base = shared_model(family)
+    base.save_pretrained(tmp_path / "base")
+    tuned = save_lora(tmp_path / "lora", family_model(family), **settings)
+    assert_computes(adapted(save_byte_tokenizer(tmp_path / "base"), tmp_path / "lora"), tuned, base)
 
 
 def test_lfm3_s_partial_rope_is_proportional_under_either_name():
