@@ -17,7 +17,7 @@ class ImageCache:
         self._room = 0
         self._unfinished = b"", 0
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._tokens
 
     def use(self, key: bytes) -> None:
