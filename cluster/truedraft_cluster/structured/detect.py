@@ -52,7 +52,7 @@ _REASONING_SIGNS: dict[ReasoningFormat, tuple[str, ...]] = {
     "harmony": (MESSAGE_BODY, CHANNEL),
     "gemma4": GEMMA4_THOUGHT.markers,
     "mistral": MISTRAL_THINK.markers,
-    "granite": (THINK_END, *GRANITE_THINK.wrapper),
+    "granite": (THINK_END, *GRANITE_THINK.wrapper, GRANITE.start),
 }
 # Other families put XML of their own between Qwen's tags.
 _XML_CALL_SIGNS = ("<function=", "<arg_key>")

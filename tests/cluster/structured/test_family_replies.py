@@ -240,3 +240,9 @@ def test_no_chunking_changes_a_reply_and_no_text_is_lost(family):
             assert reply.content == text
         calls += len(reply.calls)
     assert calls > 10
+
+
+def test_response_tags_alone_are_no_sign_of_granite():
+    """MiniMax puts them around a tool's result."""
+    tokenizer = family_tokenizer("none", template="{# </think> <response></response> #}")
+    assert detect_formats(tokenizer, "auto", "auto").reasoning == "think"
