@@ -67,13 +67,15 @@ def memory_facts(needs: Needs) -> Facts:
         )
 
 
-def flags_that_fit(needs: Needs) -> str | None:
+def flags_that_fit(options: EngineOptions, needs: Needs) -> str | None:
     """The most precise weights that fit at all, with the longest context that they leave."""
+    sizes = {"--kv-cache-gib": options.kv_cache_gib, "--memory-fraction": options.memory_fraction}
+    instead = "".join(f" in place of {flag}" for flag, size in sizes.items() if size)
     for quantization, each in needs.items():
         if context := max((need.context for need in each if need.fits), default=0):
             weights = f"--quantize {quantization} " if quantization else ""
-            sizes = f"--context-length {context} --kv-cache-tokens {context}"
-            return f"{weights}{sizes} --max-running-requests 1"
+            cache = f"--context-length {context} --kv-cache-tokens {context}"
+            return f"{weights}{cache} --max-running-requests 1{instead}"
     return None
 
 

@@ -75,6 +75,8 @@ def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
     yield BREAK
     yield from _placement(arrangement, replica_specs)
     yield from _sizes(arrangement)
+    if target.is_guessed or (draft and draft.is_guessed):
+        yield "Sizes", "estimated from the config, so a server downloads even what seems too big"
     if replica_specs:
         yield from _capacity(arrangement, replica_specs[0])
     needs = memory_needs(options, hosts)
@@ -90,7 +92,7 @@ def plan_facts(options: EngineOptions, machine: Machine) -> Facts:
     if not refusal:
         yield "Verdict", "it runs here with these options"
         return
-    if flags := flags_that_fit(needs):
+    if flags := flags_that_fit(options, needs):
         yield "Verdict", f"it does not start with these options, and fits with {flags}"
     else:
         yield "Verdict", "it is supported, but too big for this memory"

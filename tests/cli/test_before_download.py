@@ -1,18 +1,24 @@
 """What a server refuses, it refuses while the weights are still on the hub. So does `doctor`."""
 
 import json
+import shutil
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.machines import machine_of
+from tests.support.published import save_published
 from tests.support.tiny import edit_json, save_tiny, save_tiny_dflash
+from tests.support.tiny_families import shared_model
 from truedraft_cli.commands import doctor
 from truedraft_cluster import engine
 from truedraft_cluster.config import ClusterOptions, EngineOptions
 from truedraft_cluster.engine import plan_engine, start_engine
 from truedraft_workers.loader.checkpoint import is_outline
+from truedraft_workers.loader.shapes import EMBEDDING
 from truedraft_workers.utils.startup import SetupError
 
 MODEL, DRAFTER = "acme/model", "acme/drafter"
@@ -97,12 +103,52 @@ def test_a_gated_model_is_refused(model, hub, refusal):
     assert "gated" in refusal()
 
 
-@pytest.mark.parametrize("has_headers", [True, False])
-def test_a_model_that_is_too_large_is_refused(model, hub, refusal, monkeypatch, has_headers):
-    hub.failures = {} if has_headers else {("RANGE", "model.safetensors"): 416}
+def test_a_model_that_is_too_large_is_refused(model, refusal, monkeypatch):
     for module in (engine, doctor):
         monkeypatch.setattr(module, "inspect_machine", lambda: machine_of(4, node_gib=1))
     assert "not enough memory for acme/model" in refusal("--tp", 2)
+
+
+@pytest.mark.parametrize("doubt", ["guessed", "copied head"])
+def test_a_size_that_may_be_too_high_refuses_nothing(model, hub, monkeypatch, caplog, doubt):
+    tensors(lambda old: {name: each.bfloat16() for name, each in old.items()})(model)
+    if doubt == "guessed":
+        config(dtype="float32")(model)
+        hub.failures["RANGE", "model.safetensors"] = 416
+    else:
+        # This family ties them without a word in the config.
+        shutil.rmtree(model)
+        save_published(model, "gemma2", shared_model("gemma2"))
+        tensors(lambda old: old | {"lm_head.weight": old[EMBEDDING].clone()})(model)
+    memory = plan_engine(EngineOptions(str(model))).memory
+    least = memory.loaded([0]) + memory.runtime([0]) + 2 * memory.page([0])
+    machine = replace(machine_of(4), memory_available_bytes=least)
+    monkeypatch.setattr(engine, "inspect_machine", lambda: machine)
+
+    assert not is_outline(plan_engine(EngineOptions(MODEL, kv_cache_tokens=16)).target)
+    assert "only the download will show" in caplog.text
+
+
+def test_the_config_of_a_guessed_model_still_refuses(model, hub, refusal):
+    hub.failures["RANGE", "model.safetensors"] = 416
+    assert "is beyond the 1024 tokens" in refusal("--context-length", 5000)
+
+
+def test_only_the_weights_of_a_guessed_model_show_that_it_has_no_mtp_head(model, hub):
+    hub.failures["RANGE", "model.safetensors"] = 416
+    with pytest.raises(SetupError, match="hold none"):
+        plan_engine(EngineOptions(MODEL, draft="mtp"))
+    assert weights_in(hub)
+
+
+def test_a_warm_cache_asks_the_hub_for_nothing_twice(hub, tmp_path):
+    hub.publish(MODEL, save_tiny(tmp_path / "model", sharded=True))
+    plan_engine(EngineOptions(MODEL))
+    hub.requests.clear()
+    plan_engine(EngineOptions(MODEL))
+    assert {method for method, _ in hub.requests} == {"HEAD"}
+    assert max(Counter(name for _, name in hub.requests if name != "config.json").values()) == 1
+    assert hub.requests.count(("HEAD", "config.json")) <= 2
 
 
 @pytest.mark.parametrize(

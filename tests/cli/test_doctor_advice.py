@@ -93,6 +93,13 @@ def test_the_flags_for_a_model_that_is_too_big_make_it_fit(publish, doctor):
     assert facts_of(doctor(4))["Verdict"] == "it is supported, but too big for this memory"
 
 
+def test_the_verdict_names_the_size_that_its_flags_replace(publish, doctor):
+    publish()
+    facts = facts_of(doctor(64, "--kv-cache-gib", 500))
+    assert facts["Verdict"].endswith("--max-running-requests 1 in place of --kv-cache-gib")
+    assert facts["Sizes"].startswith("estimated from the config")
+
+
 def test_a_quantization_that_saves_nothing_is_left_out(publish, doctor):
     """Only the vocabulary is not in 4 bits yet, and that goes no lower than int8."""
     publish(quantization_config={"quant_method": "awq"})

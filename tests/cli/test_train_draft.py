@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.dflash_package import package_tokens_per_round
 from tests.support.inprocess import inprocess_server
+from tests.support.machines import machine_of
 from tests.support.published import save_published
 from tests.support.speculators import import_speculators
 from tests.support.tiny import edit_json, save_tiny, save_tiny_dflash
@@ -316,11 +318,13 @@ def test_a_missing_gpu_is_named(run):
     assert "--device cuda needs a GPU" in refusal(run("--device", "cuda"))
 
 
-def test_an_init_that_cannot_be_trained_is_refused(run, target, tmp_path):
+def test_an_init_that_cannot_be_trained_is_refused(run, target, tmp_path, capsys):
+    other = trained_draft().folder
+    capsys.readouterr()  # The first test to ask for it trains it.
     assert "needs a DFlash or DSpark drafter" in refusal(run("--init", target))
     capped = save_tiny_dflash(tmp_path / "capped", target, final_logit_softcapping=5.0)
     assert "has final_logit_softcapping" in refusal(run("--init", capped))
-    assert "does not fit" in refusal(run("--init", trained_draft().folder))
+    assert "does not fit" in refusal(run("--init", other))
 
 
 def test_an_init_whose_result_could_not_be_served_is_refused(run, target, tmp_path):
@@ -340,13 +344,14 @@ def test_an_init_may_tap_the_embedding(run, out, tmp_path):
     assert open_checkpoint(str(out)).dflash.taps == (0,)
 
 
-def test_an_init_may_hold_a_copy_of_the_targets_head(run, target, tmp_path):
+def test_an_init_may_hold_a_copy_of_the_targets_head(run, target, tmp_path, hub):
     weights = save_tiny_dflash(tmp_path / "init", target) / "model.safetensors"
     head = load_file(target / "model.safetensors")["lm_head.weight"]
     save_file(load_file(weights) | {"lm_head.weight": head + 1}, weights)
     assert "LM head of its own" in refusal(run("--init", weights.parent))
     save_file(load_file(weights) | {"lm_head.weight": head}, weights)
-    assert run("--init", weights.parent).status == 0
+    hub.publish("acme/init", weights.parent)
+    assert run("--init", "acme/init").status == 0
 
 
 def test_repeated_prompts_count_once(run, prompts):
@@ -384,3 +389,19 @@ def test_a_gguf_target_is_named_by_its_path(run, out, tmp_path):
     run("--model", file, "--kind", "dspark")
     verifier = json.loads((out / "config.json").read_text())["speculators_config"]["verifier"]
     assert verifier == {"name_or_path": str(file), "architectures": ["LlamaForCausalLM"]}
+
+
+@pytest.mark.parametrize("fault", ["has no chat template", "does not fit", "training needs"])
+def test_a_refusal_comes_before_the_download(run, hub, tmp_path, monkeypatch, fault):
+    hub.publish("acme/model", model := save_tiny(tmp_path / "model"))
+    hub.publish("acme/init", init := save_tiny_dflash(tmp_path / "init", model))
+    if fault == "has no chat template":
+        (model / "chat_template.jinja").unlink()
+    elif fault == "does not fit":
+        edit_json(init / "config.json", num_target_layers=6)
+    else:
+        machine = replace(machine_of(4), memory_available_bytes=1)
+        monkeypatch.setattr("truedraft_cluster.training.run.inspect_machine", lambda: machine)
+
+    assert fault in refusal(run("--model", "acme/model", "--init", "acme/init"))
+    assert "model.safetensors" not in hub.downloads()

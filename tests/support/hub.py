@@ -28,6 +28,10 @@ class MockHub(ThreadingHTTPServer):
         """Each request's method and file name. A request for some bytes has the method RANGE."""
         self.range_bytes = 0
         self.can_list = self.has_ranges = True
+        self.ranges_from: str | None = None
+        """The URL to which a request for some bytes is redirected."""
+        self.authorized = False
+        """Whether any request had a token."""
         self.error_codes = True
         """False for a mirror, which answers with a bare status."""
         self.failures: dict[tuple[str, str], int] = {}
@@ -58,6 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         request = ("RANGE" if wanted else self.command, filename)
         self.server.requests.append(request)
+        self.server.authorized |= "Authorization" in self.headers
         if status := self.server.failures.get(request):
             return self._answer(status, {})
         repository = self.server.repositories.get(repo_id)
@@ -71,6 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = repository.commits[commit] / filename
         if not path.is_file():
             return self._refuse(404, "EntryNotFound")
+        if wanted and self.server.ranges_from:
+            return self._answer(302, {"Location": self.server.ranges_from + self.path})
         body = path.read_bytes()
         if wanted and self.server.has_ranges:
             body = body[int(wanted[1]) : int(wanted[2]) + 1]

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
-from truedraft_cluster.config import EngineOptions
+from truedraft_cluster.config import AUTO, MTP, EngineOptions
+from truedraft_cluster.placement.arrangement import Arrangement, arrange
 from truedraft_cluster.placement.checkpoints import (
     Checkpoints,
     open_checkpoints,
@@ -17,7 +19,7 @@ from truedraft_cluster.placement.checkpoints import (
     with_image_limit,
 )
 from truedraft_cluster.placement.machine import Host, Machine
-from truedraft_cluster.placement.planner import plan_replicas
+from truedraft_cluster.placement.planner import plan_arranged
 from truedraft_workers._native import MAX_HEAD_DIM, MAX_LATENT_DIM
 from truedraft_workers.config.attention import (
     AttentionConfig,
@@ -31,9 +33,15 @@ from truedraft_workers.loader.checkpoint import (
     open_adapter,
     outline_checkpoint,
 )
+from truedraft_workers.loader.outline import doubtful_bytes
 from truedraft_workers.loader.pairs import check_pair
 from truedraft_workers.loader.sources import is_from_gguf
+from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
+
+logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 TargetCheck = Callable[[Checkpoint], object]
 """A caller's own check of a target whose weights are still on the hub. It raises `SetupError`."""
@@ -45,14 +53,22 @@ def outline_target(options: EngineOptions, progress: Progress = no_progress) -> 
     lora = open_adapter(options.lora, options.lora_revision, progress)
     context = options.context_length or ANY_CONTEXT
     target = outline_checkpoint(
-        options.model, options.revision, lora=lora, needed_context=context, mmproj=options.mmproj
+        options.model,
+        options.revision,
+        progress,
+        lora=lora,
+        needed_context=context,
+        mmproj=options.mmproj,
     )
     return with_image_limit(target, options)
 
 
-def outline_drafter(options: EngineOptions, target: Checkpoint) -> Checkpoint | None:
+def outline_drafter(
+    options: EngineOptions, target: Checkpoint, progress: Progress = no_progress
+) -> Checkpoint | None:
     context = options.context_length or ANY_CONTEXT
-    return open_drafter(options, target, partial(outline_checkpoint, needed_context=context))
+    opener = partial(outline_checkpoint, progress=progress, needed_context=context)
+    return open_drafter(options, target, opener)
 
 
 def check_servable(target: Checkpoint, draft: Checkpoint | None) -> None:
@@ -93,7 +109,7 @@ def open_if_servable(
 ) -> Checkpoints:
     """Opens the checkpoints for this machine alone, and downloads them only if they would start."""
     checkpoints = _preflight(options, machine, progress, check)
-    return open_checkpoints(options, progress) if _needs_download(checkpoints) else checkpoints
+    return open_checkpoints(options, progress) if needs_download(checkpoints) else checkpoints
 
 
 def check_for_cluster(
@@ -101,38 +117,80 @@ def check_for_cluster(
 ) -> None:
     """Hosts download as they join, so this checks all but their cores and memory beforehand."""
     alone = replace(options, tp=1, replicas=1, threads=None, cpu_bind=None, transport="auto")
-    _preflight(alone, with_ample_memory(machine), progress, check)
+    _preflight(alone, with_more_memory(machine, AMPLE_BYTES), progress, check)
 
 
-def with_ample_memory(machine: Machine) -> Machine:
-    return replace(machine, memory_total_bytes=AMPLE_BYTES, memory_available_bytes=AMPLE_BYTES)
+def plan_outlines(checkpoints: Checkpoints, copies: int, plan: Callable[[int], _T]) -> _T:
+    """Passes a refusal on only if it holds however small the weights turn out to be.
+
+    `plan` takes the bytes to add to the memory, which is to hold `copies` of the weights.
+    """
+    try:
+        return plan(0)
+    except SetupError as refusal:
+        # Loading can double a weight's size.
+        doubt = 2 * copies * sum(map(doubtful_bytes, filter(None, checkpoints)))
+        try:
+            planned = plan(doubt)
+        except SetupError:
+            raise refusal from None
+        logger.warning("only the download will show whether this estimate holds: %s", refusal)
+        return planned
+
+
+def needs_download(checkpoints: Checkpoints) -> bool:
+    return any(map(is_outline, filter(None, checkpoints)))
+
+
+def with_more_memory(machine: Machine, extra_bytes: int) -> Machine:
+    return replace(
+        machine,
+        memory_total_bytes=machine.memory_total_bytes + extra_bytes,
+        memory_available_bytes=machine.memory_available_bytes + extra_bytes,
+    )
+
+
+def try_plan(arrangement: Arrangement, extra_bytes: int = 0) -> Limits:
+    """Plans without warnings, as if each host and GPU had that much more memory."""
+    hosts = tuple(
+        (replace(host, machine=with_more_memory(host.machine, extra_bytes)), ranks)
+        for host, ranks in arrangement.host_ranks
+    )
+    gpus = tuple(
+        replace(
+            gpu, total_bytes=gpu.total_bytes + extra_bytes, free_bytes=gpu.free_bytes + extra_bytes
+        )
+        for gpu in arrangement.gpus
+    )
+    with without_warnings():
+        return plan_arranged(replace(arrangement, host_ranks=hosts, gpus=gpus), None)[0].limits
 
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
     """For a plan that is only tried."""
-    logger = logging.getLogger(__package__)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    package = logging.getLogger(__package__)
+    level = package.level
+    package.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        package.setLevel(level)
 
 
 def _preflight(
     options: EngineOptions, machine: Machine, progress: Progress, check: TargetCheck | None
 ) -> Checkpoints:
     target = outline_target(options, progress)
-    checkpoints = target, outline_drafter(options, target)
-    if _needs_download(checkpoints):
+    if target.is_guessed and options.draft == MTP and not target.mtp_head:
+        # Its files may hold a head that the config does not count.
+        options = replace(options, draft=AUTO, draft_quantize="auto")
+    checkpoints = target, outline_drafter(options, target, progress)
+    if needs_download(checkpoints):
         check_servable(*checkpoints)
         with without_warnings():
-            plan_replicas(options, [Host("", "", machine, *checkpoints)], None)
+            arrangement = arrange(options, [Host("", "", machine, *checkpoints)])
+        plan_outlines(checkpoints, options.replicas, partial(try_plan, arrangement))
         if check:
             check(target)
     return checkpoints
-
-
-def _needs_download(checkpoints: Checkpoints) -> bool:
-    return any(map(is_outline, filter(None, checkpoints)))

@@ -7,8 +7,7 @@ from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.arrangement import Arrangement, arrange
 from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.placement.machine import Host
-from truedraft_cluster.placement.planner import plan_arranged
-from truedraft_cluster.placement.preflight import AMPLE_BYTES, with_ample_memory, without_warnings
+from truedraft_cluster.placement.preflight import AMPLE_BYTES, try_plan, without_warnings
 from truedraft_workers.config.model import Quantization
 from truedraft_workers.utils.startup import SetupError
 
@@ -61,28 +60,19 @@ def needs_by_quantization(
 
 def need_of(arrangement: Arrangement, context: int) -> Need:
     real = replace(arrangement, options=for_one_request(arrangement.options, context))
-    ample = replace(
-        real,
-        host_ranks=tuple(
-            (replace(host, machine=with_ample_memory(host.machine)), ranks)
-            for host, ranks in real.host_ranks
-        ),
-        gpus=tuple(replace(gpu, free_bytes=AMPLE_BYTES) for gpu in real.gpus),
-    )
     memory = real.memory
     rooms: list[tuple[Sequence[int], int]] = [
         ((slot % len(memory.token_bytes),), gpu.free_bytes) for slot, gpu in enumerate(real.gpus)
     ] or [(ranks, host.machine.memory_available_bytes) for host, ranks in real.host_ranks]
-    with without_warnings():
-        limits = plan_arranged(ample, None)[0].limits
-        sizes = [(memory.runtime(own) + memory.full(own, limits), room) for own, room in rooms]
-        fits = all(size <= room for size, room in sizes) and _is_accepted(real)
+    limits = try_plan(real, AMPLE_BYTES)
+    sizes = [(memory.runtime(own) + memory.full(own, limits), room) for own, room in rooms]
+    fits = all(size <= room for size, room in sizes) and _is_accepted(real)
     return Need(context, max(size for size, _ in sizes), fits)
 
 
 def _is_accepted(arrangement: Arrangement) -> bool:
     try:
-        plan_arranged(arrangement, None)
+        try_plan(arrangement)
     except SetupError:
         return False
     return True

@@ -9,7 +9,9 @@ from functools import partial
 
 from truedraft_cluster.frontend.chat_template import load_chat_tokenizer
 from truedraft_cluster.frontend.tokenizer import PromptEncoder
+from truedraft_cluster.placement.checkpoints import Checkpoints, hash_checkpoints
 from truedraft_cluster.placement.machine import Host, inspect_machine
+from truedraft_cluster.placement.preflight import needs_download, plan_outlines, with_more_memory
 from truedraft_cluster.runtime import environment
 from truedraft_cluster.training import version_1
 from truedraft_cluster.training.dataset import Dataset, PromptSet, RawPrompts
@@ -19,13 +21,15 @@ from truedraft_cluster.training.plan import plan_job
 from truedraft_cluster.training.state import VERSION, Evaluation, OutputDir, Settings, TrainerState
 from truedraft_cluster.training.worker_group import start_worker_group
 from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.config.drafter import OwnVocabulary
 from truedraft_workers.loader.checkpoint import (
     ANY_CONTEXT,
     open_adapter,
     open_checkpoint,
+    outline_checkpoint,
 )
 from truedraft_workers.loader.drafter_tensors import without_copies
-from truedraft_workers.loader.fingerprint import digest_of, with_digests
+from truedraft_workers.loader.fingerprint import digest_of
 from truedraft_workers.loader.hub import CONFIG_FILE, TOKENIZER_FILE
 from truedraft_workers.loader.pairs import check_pair
 from truedraft_workers.loader.vision import TEXT_ONLY
@@ -49,34 +53,61 @@ def prepare(
         environment.read_token()
     on_gpu = uses_gpu(options.device, options.workers)
     lora = open_adapter(options.lora, options.lora_revision, progress)
-    target = open_checkpoint(
-        options.model,
-        options.revision,
-        progress,
-        lora=lora,
-        needed_context=ANY_CONTEXT,
-        mmproj=TEXT_ONLY,
-    )
-    init = None
-    if options.init is not None:
-        init = without_copies(
-            open_checkpoint(options.init, None, progress, as_drafter=True), target
+
+    def open_both(opener: Callable[..., Checkpoint]) -> Checkpoints:
+        target = opener(
+            options.model,
+            options.revision,
+            progress,
+            lora=lora,
+            needed_context=ANY_CONTEXT,
+            mmproj=TEXT_ONLY,
         )
+        if options.init is None:
+            return target, None
+        return target, without_copies(opener(options.init, None, progress, as_drafter=True), target)
+
+    if needs_download(checkpoints := open_both(outline_checkpoint)):
+        _plan(options, raw_prompts, checkpoints, on_gpu)
+        checkpoints = open_both(open_checkpoint)
+    job, prompts = _plan(options, raw_prompts, checkpoints, on_gpu)
+    target, init = hash_checkpoints(checkpoints, progress)
+    return replace(job, target=target, init=init), prompts
+
+
+def _plan(
+    options: TrainingOptions, raw_prompts: RawPrompts, checkpoints: Checkpoints, on_gpu: bool
+) -> tuple[Job, PromptSet]:
+    """Takes outlines too, and then refuses only what the real checkpoints could not change."""
+    (target, init), are_outlines = checkpoints, needs_download(checkpoints)
     check_pair(target, init)
     tokenizer = load_chat_tokenizer(target)
     if init:
-        drafter = drafter_config_from(target, init, options.kind)
+        drafter = drafter_config_from(
+            target, _sharing_vocabulary(init) if are_outlines else init, options.kind
+        )
     else:
         dspark = options.kind == "dspark"
         drafter = new_drafter_config(target, tokenizer, dspark, options.width, options.layers)
-    job = plan_job(options, Host("", "", inspect_machine(), target, init), drafter, on_gpu)
+
+    def plan(extra_bytes: int) -> Job:
+        machine = with_more_memory(inspect_machine(), extra_bytes)
+        return plan_job(options, Host("", "", machine, target, init), drafter, on_gpu)
+
+    job = plan_outlines(checkpoints, options.workers, plan) if are_outlines else plan(0)
     context = job.limits.context_length
     encoder = PromptEncoder(tokenizer, target.config.vocab_size, context)
     prompts = PromptSet(
         raw_prompts, encoder, options.raw, options.max_tokens, context, options.seed
     )
-    target, init = with_digests(target, progress), init and with_digests(init, progress)
-    return replace(job, target=target, init=init), prompts
+    return job, prompts
+
+
+def _sharing_vocabulary(init: Checkpoint) -> Checkpoint:
+    """Only their values would show that its embedding and LM head are not copies."""
+    if not init.drafter or init.drafter.vocabulary.reduced_size:
+        return init
+    return replace(init, drafter=replace(init.drafter, vocabulary=OwnVocabulary()))
 
 
 def train(

@@ -3,10 +3,12 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support.hub import MockHub
 from tests.support.published import save_published
 from tests.support.tiny import edit_json, save_tiny
 from tests.support.tiny_families import shared_model
 from truedraft_workers.loader.checkpoint import is_outline, open_checkpoint, outline_checkpoint
+from truedraft_workers.utils.startup import SetupError
 
 REPO = "acme/tiny"
 
@@ -39,3 +41,29 @@ def test_mistral_3_without_the_key_is_tied_unless_it_has_a_head(hub, tmp_path, h
     real = open_checkpoint(str(folder))
     assert real.config.tie_word_embeddings is not has_head
     assert described(outline_checkpoint(REPO, None)) == described(real)
+
+
+def test_a_busy_hub_leaves_a_guess_and_a_missing_shard_is_refused(hub, tmp_path):
+    hub.publish(REPO, folder := save_tiny(tmp_path / "model", sharded=True))
+    shard = min(folder.glob("*.safetensors"))
+    hub.failures["HEAD", shard.name] = 429
+    assert outline_checkpoint(REPO, None).is_guessed
+    hub.failures.clear()
+    assert not outline_checkpoint(REPO, None).is_guessed
+    shard.unlink()
+    with pytest.raises(SetupError, match=f"has no {shard.name}"):
+        outline_checkpoint(REPO, None)
+
+
+def test_the_token_does_not_follow_a_redirect(hub, tmp_path, monkeypatch):
+    """The real hub sends every range of a large file on to another host."""
+    folder, storage = save_tiny(tmp_path / "model"), MockHub()
+    hub.publish(REPO, folder)
+    storage.publish(REPO, folder)
+    hub.repositories[REPO].token, hub.ranges_from = "hf_test", storage.url
+    monkeypatch.setenv("HF_TOKEN", "hf_test")
+    try:
+        assert not outline_checkpoint(REPO, None).is_guessed
+    finally:
+        storage.stop()
+    assert storage.range_bytes and not storage.authorized

@@ -276,6 +276,8 @@ class Checkpoint:
     """Its tensors are neither among `tensors` nor in `weight_bytes`."""
     why_no_vision: str = "it has no vision tower"
     """For a request with an image, if there is no `vision`."""
+    is_guessed: bool = False
+    """Whether it is an outline whose tensors are inferred from the config."""
 
     @property
     def base_folder(self) -> Path:

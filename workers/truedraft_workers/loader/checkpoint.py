@@ -126,16 +126,17 @@ def open_checkpoint(
     `needed_context` chooses LongRoPE's factors, and is by default all that the model supports.
     `mmproj` is the option. A drafter gets no vision tower.
     """
-    if not name.strip():
-        raise SetupError("the model's name is empty; give a hub id, a folder or a GGUF file")
     wanted = _Wanted(needed_context, TEXT_ONLY if as_drafter else mmproj)
-    with _errors_naming(name):
-        source = _find(name, revision, as_drafter, lora)
-        is_gguf = isinstance(source, GgufFiles)
+    source = _find(name, revision, as_drafter, lora)
+    if isinstance(source, GgufFiles) or lora:
         # What cannot be served fails before the long download.
-        outline = _outline(name, source, wanted) if is_gguf or lora else None
-    if outline:
-        _adapted(outline, lora)
+        _adapted_outline(name, source, wanted, lora)
+    return _in_full(name, source, wanted, lora, progress)
+
+
+def _in_full(
+    name: str, source: Source | GgufFiles, wanted: _Wanted, lora: Lora | None, progress: Progress
+) -> Checkpoint:
     with _errors_naming(name):
         if isinstance(source, GgufFiles):
             base = _from_gguf(name, source, source.open(progress), wanted, progress)
@@ -169,17 +170,26 @@ def _adapted(base: Checkpoint, lora: Lora | None) -> Checkpoint:
 def _find(
     name: str, revision: str | None, as_drafter: bool, lora: Lora | None
 ) -> Source | GgufFiles:
+    if not name.strip():
+        raise SetupError("the model's name is empty; give a hub id, a folder or a GGUF file")
+    with _errors_naming(name):
+        source = find_source(name, revision, as_drafter)
+        if not isinstance(source, GgufFiles):
+            _refuse_stray_adapter(name, source, as_drafter, lora)
+    return source
+
+
+def _refuse_stray_adapter(name: str, source: Source, as_drafter: bool, lora: Lora | None) -> None:
     """transformers would apply an adapter that lies there, so the weights alone are wrong."""
-    source = find_source(name, revision, as_drafter)
-    if isinstance(source, GgufFiles) or not (filename := source.adapter_file()):
-        return source
+    if not (filename := source.adapter_file()):
+        return
     base, remedy = name, ", or remove its files to serve the weights beside it alone"
     if not has_weights(source.folder, source.has):
         path = source.fetch(ADAPTER_CONFIG_FILE)
         named = path and Fields.read(path).text("base_model_name_or_path", "")
         base, remedy = named or "ITS_BASE_MODEL", ""
     elif lora and lora.folder == source.folder:
-        return source
+        return
     advice = f"give --model {base} --lora {name}{remedy}"
     if as_drafter:
         advice = (
@@ -339,6 +349,7 @@ def _without_copied_head(
 def outline_checkpoint(
     name: str,
     revision: str | None,
+    progress: Progress = no_progress,
     as_drafter: bool = False,
     lora: Lora | None = None,
     needed_context: int | None = None,
@@ -350,17 +361,22 @@ def outline_checkpoint(
     its files, or failing that inferred from its config.
     """
     wanted = _Wanted(needed_context, TEXT_ONLY if as_drafter else mmproj)
-    with _errors_naming(name):
-        source = _find(name, revision, as_drafter, lora) if name.strip() else None
-        outline = _outline(name, source, wanted) if source else None
-    if outline:
-        return _adapted(outline, lora)
-    return open_checkpoint(name, revision, no_progress, as_drafter, lora, needed_context, mmproj)
+    source = _find(name, revision, as_drafter, lora)
+    outline = _adapted_outline(name, source, wanted, lora)
+    return outline or _in_full(name, source, wanted, lora, progress)
 
 
 def is_outline(checkpoint: Checkpoint) -> bool:
     parts = [checkpoint, checkpoint.tower] if checkpoint.vision else [checkpoint]
-    return any(tensor.file == NO_FILE for each in parts for tensor in each.tensors.values())
+    return not all(has_values(tensor) for each in parts for tensor in each.tensors.values())
+
+
+def _adapted_outline(
+    name: str, source: Source | GgufFiles, wanted: _Wanted, lora: Lora | None
+) -> Checkpoint | None:
+    with _errors_naming(name):
+        outline = _outline(name, source, wanted)
+    return outline and _adapted(outline, lora)
 
 
 def _outline(name: str, source: Source | GgufFiles, wanted: _Wanted) -> Checkpoint | None:

@@ -66,6 +66,10 @@ _NAMED_REFUSALS = (
 )
 
 
+class HubError(SetupError):
+    """The hub gave no answer about a file, which may well be there."""
+
+
 class Source(ABC):
     folder: Path
     """Holds every file that has been fetched."""
@@ -116,20 +120,24 @@ class _Repository(Source):
         self._repo_id = repo_id
         self._revision = revision
         self._hub_failure: Exception | None = None
+        self._absent: set[str] = set()
 
     def has(self, filename: str) -> bool:
         if (self.folder / filename).is_file():
             return True
-        if self._hub_failure:
+        if self._hub_failure or filename in self._absent:
             return False
         try:
             self._fetch_metadata(filename)
         except _FAILURES as error:
             self._raise_unless_absent(error, filename)
+            self._absent.add(filename)
             return False
         return True
 
     def fetch(self, filename: str, progress: Progress = no_progress) -> Path | None:
+        if filename in self._absent:
+            return None
         try:
             with _quiet_client():
                 path = hf_hub_download(
@@ -142,6 +150,7 @@ class _Repository(Source):
         except _FAILURES as error:
             if not self._hub_failure:
                 self._raise_unless_absent(error, filename)
+                self._absent.add(filename)
             return None
         return Path(path)
 
@@ -204,7 +213,7 @@ class _Repository(Source):
         # A mirror's plain 404 arrives as the cause of a failure to find the file in the cache.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         if _status(cause) != 404:
-            raise SetupError(self._explain(cause or error, filename)) from error
+            raise HubError(self._explain(cause or error, filename)) from error
 
     def _explain(self, error: BaseException, what: str) -> str:
         if isinstance(error, errors.OfflineModeIsEnabled):

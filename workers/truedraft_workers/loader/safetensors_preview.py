@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
 
 from truedraft_workers.config.checkpoint import TensorInfo, Tensors
+from truedraft_workers.loader.hub import HubError, HubSource
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 
@@ -16,17 +16,8 @@ _MAX_HEADER_BYTES = 100_000_000
 _PARALLEL_REQUESTS = 8
 
 
-class RemoteFiles(Protocol):
-    @property
-    def is_cache_only(self) -> bool: ...
-
-    def size_of(self, filename: str) -> int: ...
-
-    def read_at(self, filename: str, start: int, count: int) -> bytes: ...
-
-
 def preview_safetensors(
-    hub: RemoteFiles, filenames: Sequence[str]
+    hub: HubSource, filenames: Sequence[str]
 ) -> Callable[[Path], Tensors] | None:
     """Returns what lists a file's tensors by its name, or None if the headers cannot be had."""
     if hub.is_cache_only or not all(name.endswith(".safetensors") for name in filenames):
@@ -42,13 +33,18 @@ def preview_safetensors(
     return found.__getitem__ if len(found) == len(filenames) else None
 
 
-def _preview(hub: RemoteFiles, filename: str) -> Tensors | None:
-    size = hub.size_of(filename)
+def _preview(hub: HubSource, filename: str) -> Tensors | None:
+    try:
+        size = hub.size_of(filename)
+    except HubError:  # The download itself tries harder.
+        return None
     try:
         length = int.from_bytes(hub.read_at(filename, 0, _LENGTH_BYTES), "little")
         fits = 0 < length <= min(size - _LENGTH_BYTES, _MAX_HEADER_BYTES)
         text = hub.read_at(filename, _LENGTH_BYTES, length) if fits else b""
     except SetupError:  # A mirror that refuses ranges may still send the whole file.
+        return None
+    if fits and len(text) < length:  # A server may send less of a range than was asked for.
         return None
     try:
         tensors, data_bytes = _parse(filename, text)
