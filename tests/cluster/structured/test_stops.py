@@ -87,6 +87,13 @@ def test_stop_strings_are_not_sought_in_other_families_framing(family, reply):
     assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("a.", "one")
 
 
+def test_stop_strings_are_not_sought_in_a_thought_that_gemma_was_not_asked_for():
+    with saying(family_tokenizer("gemma4"), "<|channel>thought\na.\n<channel|>one. two") as web:
+        [choice] = web.chat(stop=".", max_tokens=99, reasoning_effort="none")["choices"]
+
+    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("a.", "one")
+
+
 def test_a_stop_that_never_matches_changes_nothing():
     with saying(chat_tokenizer(), "<think>\na <\n</think>\n\none <") as web:
         plain, stopping = web.chat(), web.chat(stop="<x")
