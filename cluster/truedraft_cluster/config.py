@@ -165,8 +165,6 @@ class ServiceOptions:
     """What clients call the model, or None for its hub id or folder."""
     chat_template: Path | None = None
     """A Jinja file that replaces the checkpoint's template."""
-    needs_chat: bool = False
-    """Whether to refuse a model that cannot chat, instead of downloading it for raw prompts."""
     tool_format: ToolFormat | Literal["auto"] = "auto"
     reasoning_format: ReasoningFormat | Literal["auto"] = "auto"
     log_seconds: float = 0.0
@@ -177,3 +175,5 @@ class ServiceOptions:
     """Whether to log a line when a request ends."""
     allowed_media_domains: tuple[str, ...] = ()
     """The hosts from which a picture's URL may be fetched."""
+    needs_chat: bool = False
+    """Whether to refuse a model that cannot chat, instead of downloading it for raw prompts."""

@@ -144,6 +144,7 @@ def test_only_serve_shows_the_servers_log(truedraft, serve):
         ("--tool-call-parser deepseekv4", "--tool-format deepseek-v4"),
         ("--tool-call-parser dots", "--tool-format dots"),
         ("--tool-call-parser muse", "--tool-format muse"),
+        ("--reasoning-parser gpt-oss", "--reasoning-format harmony"),
         ("--reasoning-parser muse", "--reasoning-format muse"),
         ("--reasoning-parser deepseek-v4", "--reasoning-format think"),
         ("--reasoning-parser deepseek-r1", "--reasoning-format think"),
@@ -269,7 +270,7 @@ def test_intel_amx_asks_for_class_amx(serve, launches):
         ("--model-path M --dp-size 0", "--dp-size must be at least 1, not 0"),
         ("--model-path M --tp-size 2 --tp auto", "--tp-size means --tp 2, but --tp gives auto"),
         ("--model-path M --tool-call-parser pythonic", "pythonic is not supported"),
-        ("--model-path M --reasoning-parser gpt-oss", "gpt-oss is not supported"),
+        ("--model-path M --reasoning-parser kimi", "kimi is not supported"),
         ("--model-path M --trust-remote-code --enable-lora", "No such option: --enable-lora"),
     ],
 )

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -19,7 +20,11 @@ from truedraft_workers.utils.startup import SetupError
 
 def refusal(**settings):
     options = EngineOptions("never opened", cluster=ClusterOptions(**settings))
-    with pytest.raises(SetupError) as error, start_engine(options):
+    with (
+        mock.patch("truedraft_cluster.engine.check_for_cluster"),
+        pytest.raises(SetupError) as error,
+        start_engine(options),
+    ):
         pytest.fail("the engine started")
     return str(error.value)
 
