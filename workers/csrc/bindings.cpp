@@ -241,6 +241,7 @@ void bind_program(nb::module_& module) {
   bind_op<Rows, A, A, Rows>(program, "process_logits", &KernelSet::process_logits);
   bind_op<A, int64_t, int, int>(program, "read_memory", &KernelSet::read_memory);
   bind_op<int64_t>(program, "arithmetic", &KernelSet::arithmetic);
+  bind_op<int64_t>(program, "integer_arithmetic", &KernelSet::integer_arithmetic);
 }
 
 }  // namespace

@@ -255,6 +255,7 @@ struct KernelSet {
   Kernel<ProcessLogits> process_logits;
   Kernel<ReadMemory> read_memory;
   Kernel<Arithmetic> arithmetic;
+  Kernel<Arithmetic> integer_arithmetic;
 };
 
 }  // namespace truedraft

@@ -169,5 +169,23 @@ struct Dot {
 };
 #endif
 
+// The peak of these dot products, for codes short enough that a whole block is one run.
+inline void integer_arithmetic(const Arithmetic& op, const Worker& worker) {
+  constexpr int kOperations = kAccumulators * 8 * kLanes;
+  Dot<DotKind{}> dots[kAccumulators];
+  UNROLLED for (int i = 0; i < kAccumulators; ++i) dots[i].begin(0);
+  Bits codes = worker.count + Bits{};
+  const Ints x = worker.index + Ints{};
+  for (int64_t left = op.steps * Arithmetic::kProbeFlops; left > 0; left -= kOperations) {
+    UNROLLED for (auto& dot : dots) {
+      dot.add(codes, x);
+      // Otherwise GCC would form one product for all the sums.
+      asm volatile("" : IN_VECTOR(codes));
+    }
+  }
+  UNROLLED for (int i = 0; i < kAccumulators; ++i)
+      store(worker.scratch + i * sizeof(Ints), dots[i]);
+}
+
 }  // namespace
 }  // namespace truedraft

@@ -8,6 +8,7 @@ namespace truedraft {
 KernelSet KERNEL_SET(KernelSet base) {
   base.quantized_matmul = multiply_integers<IntegerProduct>;
   base.quantized_grouped_matmul = multiply_integers<IntegerProduct>;
+  base.integer_arithmetic = integer_arithmetic;
   return base;
 }
 

@@ -64,6 +64,7 @@ extern const KernelSet KERNEL_SET = {
     .process_logits = process_logits,
     .read_memory = read_memory,
     .arithmetic = arithmetic,
+    .integer_arithmetic = integer_arithmetic,
 };
 
 }  // namespace truedraft

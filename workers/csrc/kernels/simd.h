@@ -14,6 +14,13 @@
 #define UNROLLED _Pragma("GCC unroll 32")
 #define INLINED __attribute__((always_inline)) inline
 
+// An operand of `asm` that is read and written in a vector register.
+#if defined(__aarch64__)
+#define IN_VECTOR "+w"
+#else
+#define IN_VECTOR "+v"
+#endif
+
 namespace truedraft {
 namespace {
 

@@ -57,10 +57,15 @@ Span Worker::share(int total) const {
   return {edge(index), edge(index + 1)};
 }
 
-void Worker::sync() const { pool->sync(); }
+int Worker::claim(int owner) const { return pool->claim(index, owner); }
+
+void Worker::sync() const { pool->sync(index); }
 
 ThreadPool::ThreadPool(std::vector<int> cores, bool spin)
-    : cores_(std::move(cores)), spin_(spin), scratch_(new Scratch[cores_.size()]) {
+    : cores_(std::move(cores)),
+      spin_(spin),
+      scratch_(new Scratch[cores_.size()]),
+      counters_(new Counters[cores_.size()]) {
   if (cores_.empty()) throw std::invalid_argument("a thread pool needs at least one core");
   for (size_t index = 1; index < cores_.size(); ++index) {
     threads_.emplace_back(&ThreadPool::serve, this, index);
@@ -76,12 +81,19 @@ void ThreadPool::run(const std::vector<Task>& tasks) {
   if (tasks.empty()) return;
   const ComputeScope scope(cores_[0]);
   tasks_ = &tasks;
-  sync();
+  if (cores_.size() > 1) barrier_.wait(cores_.size(), spin_);
   execute(0);
 }
 
-void ThreadPool::sync() {
+void ThreadPool::sync(int index) {
+  Counters& own = counters_[index];
+  own.current ^= 1;
+  own.claimed[own.current].store(0, std::memory_order_relaxed);
   if (cores_.size() > 1) barrier_.wait(cores_.size(), spin_);
+}
+
+int ThreadPool::claim(int index, int owner) {
+  return counters_[owner].claimed[counters_[index].current].fetch_add(1, std::memory_order_relaxed);
 }
 
 void ThreadPool::serve(int index) {
@@ -93,7 +105,7 @@ void ThreadPool::execute(int index) {
   const Worker worker{index, static_cast<int>(cores_.size()), scratch_[index].bytes, this};
   for (const Task& task : *tasks_) {
     task(worker);
-    sync();
+    sync(index);
   }
 }
 

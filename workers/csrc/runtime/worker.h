@@ -23,6 +23,9 @@ struct Worker {
 
   // This thread's even share of [0, total).
   Span share(int total) const;
+  // Counts up from 0 over all threads, and starts again after each `sync`. Every thread has such a
+  // counter, from which any may draw.
+  int claim(int owner = 0) const;
   // Waits for all threads of the pool.
   void sync() const;
 };

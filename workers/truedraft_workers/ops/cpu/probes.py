@@ -45,15 +45,20 @@ def _readers(cores: Sequence[int], size: int) -> list[Callable[[], float]]:
     return [partial(read, *pattern) for pattern in itertools.product(_STREAMS, _PREFETCH_BYTES)]
 
 
-def measure_peak(cores: Sequence[int], steps: int = 10_000_000, repeats: int = 5) -> float:
-    """Floating-point operations per second, in registers, on the fastest kernel set."""
+def measure_peak(
+    cores: Sequence[int], steps: int = 10_000_000, repeats: int = 5, integers: bool = False
+) -> float:
+    """Operations per second, two for a multiply-add, in registers, on the fastest kernel set.
+
+    They are on floats, or with `integers` on the bytes that quantized products multiply.
+    """
     pool = _native.ThreadPool(cores, True)
     best_seconds = math.inf
     # The portable set comes last, and is far slower than any other.
     sets = kernel_sets.available()
     for kernel_set in sets[:-1] or sets:
         program = _native.Program(pool, kernel_set)
-        program.arithmetic(steps)
+        (program.integer_arithmetic if integers else program.arithmetic)(steps)
         best_seconds = min(best_seconds, _least_seconds(program, repeats))
     return len(cores) * steps * _native.PROBE_FLOPS / best_seconds
 
