@@ -280,8 +280,7 @@ class Stack:
             floats += dense.row_floats + 2 * hidden
         if inputs := self.per_layer_inputs:
             floats += ((ranks + 2) * len(self.layers) + 3) * inputs.size
-        if self.layers[-1].kv_layer is not None:
-            floats += hidden
+        floats += self.stream_count * hidden  # The rows that go on through the last layer.
         if isinstance(self.streams, GatedStreams):
             floats += 2 * (self.streams.count * hidden + self.streams.rank)
         return floats + (4 * self.streams.count * hidden if self.streams else 0)

@@ -130,6 +130,7 @@ class Batch:
     """The buffers that a recorded pass reads its rows from."""
 
     def __init__(self, limits: Limits, rope_axes: Sequence[int] = ()) -> None:
+        self.rope_axes = rope_axes
         self._mrope = _Mrope(rope_axes, limits.rows) if rope_axes else None
         self.rows = Count(limits.rows)
         self.outputs = Count(limits.rows)
@@ -138,20 +139,21 @@ class Batch:
         """They are told of each feed that is loaded."""
         table_entries = limits.sequences * pages_for(limits.context_length)
         self._entries = Count(table_entries)
-        self.tokens = _integers(limits.rows)
+        by_row = _integers(7 * limits.rows).view(7, -1)
+        self._by_row = by_row.numpy()
+        self.tokens, position, slot, parent, visible, table, self._output_rows = by_row
         self.layout = Layout(
-            position=_integers(limits.rows),
-            slot=_integers(limits.rows),
-            parent=_integers(limits.rows),
-            visible=_integers(limits.rows),
-            table=_integers(limits.rows),
+            position=position,
+            slot=slot,
+            parent=parent,
+            visible=visible,
+            table=table,
             pages=_integers(table_entries),
             window_pages=_integers(table_entries) if limits.window else None,
             entries=self._entries,
         )
         slots = _integers(3 * limits.rows).view(3, -1)
         self.slots, self._slots = Slots(*slots), slots.numpy()
-        self._output_rows = _integers(limits.rows)
         buffers = vars(self.layout) | {"tokens": self.tokens, "output_rows": self._output_rows}
         self._arrays = {
             name: each.numpy() for name, each in buffers.items() if isinstance(each, torch.Tensor)
@@ -171,9 +173,10 @@ class Batch:
         if self.limits.states:
             self._load_slots(feed)
         if feed.cached_rows:
-            self._move_cached_rows_last(feed)
-        if self._mrope:
-            self._mrope.load(feed, self._arrays["position"], self._arrays["table"])
+            cached = np.zeros(len(feed.tokens), dtype=bool)
+            cached[feed.cached_rows] = True
+            self._move_last(cached)
+        self._load_rope(feed)
         for follow in self.followers:
             follow(feed)
 
@@ -200,18 +203,21 @@ class Batch:
             if (row := rows[0] + slots.snapshot_length - 1 - feed.position[rows[0]]) in rows:
                 snapshot[row] = slots.snapshot
 
-    def _move_cached_rows_last(self, feed: Feed) -> None:
-        """Past the row count, ops compute nothing for a row, but attention still finds it."""
-        cached = np.zeros(len(feed.tokens), dtype=bool)
-        cached[feed.cached_rows] = True
-        order = cached.argsort(kind="stable")
-        for name in ("tokens", "position", "slot", "parent", "visible", "table"):
-            self._arrays[name][: len(order)] = self._arrays[name][order]
+    def _load_rope(self, feed: Feed) -> None:
+        if self._mrope:
+            rows = self.rows.get()
+            self._mrope.load(feed, self._arrays["position"][:rows], self._arrays["table"][:rows])
+
+    def _move_last(self, moved: NDArray[np.bool_]) -> NDArray[np.intp]:
+        """Returns the new order. Ops compute no row past the count, but attention finds it."""
+        order = moved.argsort(kind="stable")
+        self._by_row[:-1, : len(order)] = self._by_row[:-1, order]
         if self.limits.states:
             self._slots[:, : len(order)] = self._slots[:, order]
         new_row = order.argsort()
-        for name, count in (("parent", len(order)), ("output_rows", len(feed.output_rows))):
+        for name, count in (("parent", len(order)), ("output_rows", self.outputs.get())):
             self._arrays[name][:count] = new_row[self._arrays[name][:count]]
+        return order
 
 
 class _Mrope:
@@ -228,8 +234,7 @@ class _Mrope:
         self._array = self._positions.numpy()
 
     def load(self, feed: Feed, position: NDArray[np.int32], table: NDArray[np.int32]) -> None:
-        count = feed.computed_rows
-        position, table, axes = position[:count], table[:count], self._array[:, :count]
+        axes = self._array[:, : len(position)]
         axes[:] = position
         for own, image in feed.images.items():
             index = position - image.start

@@ -59,6 +59,7 @@ class DecoderLayer:
             if isinstance(layer.mlp, MoeConfig)
             else GatedMlp(reader, f"{name}.mlp", layer.mlp)
         )
+        self._caches = layer.kv_layer is None
         self.branches = None
         if layer.dense and isinstance(self.mlp, Moe):
             self.branches = DenseBesideExperts(reader, name, layer.dense, self.mlp)
@@ -69,10 +70,24 @@ class DecoderLayer:
 
     def forward(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
         """Updates the residual stream `x` in place."""
-        if isinstance(self.mixer, NgramDelta):
-            self.mixer.add_ngrams(ops, x, batch, state)
-        self.to_mixer.around(ops, x, partial(self.mixer.forward, ops, batch, state))
+        self._mix(ops, x, batch, state)
         self.feed_forward(ops, x, batch)
+
+    def forward_narrowing(
+        self, ops: Ops, x: Rows, whole: Batch, narrowed: NarrowedBatch, state: LayerState
+    ) -> Rows:
+        """Caches what all rows of `x` leave behind, and returns the stream of the narrowed rows."""
+        if isinstance(self.mixer, Recurrent):
+            self._mix(ops, x, whole, state)
+            x = narrowed.narrow(ops, x, "narrowed")
+            self.feed_forward(ops, x, narrowed)
+            return x
+        if self._caches:  # `forward` stores the same bytes again for its own rows.
+            normed = self.to_mixer.read(ops, Rows(x.tensor, narrowed.to_cache.rows))
+            self.cache_only(ops, normed, narrowed.to_cache, state)
+        x = narrowed.narrow(ops, x, "narrowed")
+        self.forward(ops, x, narrowed, state)
+        return x
 
     def finish(self, ops: Ops, x: Rows, own_input: Rows | None = None) -> None:
         """What Gemma 4 does after `forward`: it adds the layer's own input, and scales."""
@@ -91,6 +106,11 @@ class DecoderLayer:
         """Stores what later rows attend to, for rows whose own outputs nothing reads."""
         assert not isinstance(self.mixer, Recurrent), "no drafter has recurrent layers"
         self.mixer.cache_only(ops, normed, batch, state)
+
+    def _mix(self, ops: Ops, x: Rows, batch: Batch, state: LayerState) -> None:
+        if isinstance(self.mixer, NgramDelta):
+            self.mixer.add_ngrams(ops, x, batch, state)
+        self.to_mixer.around(ops, x, partial(self.mixer.forward, ops, batch, state))
 
 
 class FinalNorm:
@@ -165,12 +185,14 @@ class Decoder:
         narrowed, first_narrow = None, self._layers_for_all_rows(taps)
         for index, layer in enumerate(self.layers):
             if index == first_narrow:
-                batch = narrowed = NarrowedBatch(batch, page_ends=LAST_OF_PAGES in taps)
-                x = narrowed.narrow(ops, x, "narrowed")
+                narrowed = NarrowedBatch(batch, page_ends=LAST_OF_PAGES in taps)
+                x = layer.forward_narrowing(ops, x, batch, narrowed, cache.layers[index])
+                batch = narrowed
+            else:
+                layer.forward(ops, x, batch, cache.layers[index])
             own_input = inputs[index] if inputs else None
             if narrowed and own_input:
                 own_input = narrowed.narrow(ops, own_input, "narrowed input")
-            layer.forward(ops, x, batch, cache.layers[index])
             layer.finish(ops, x, own_input)
             tap(index + 1)
         tap(LAST_STREAMS)
@@ -194,11 +216,11 @@ class Decoder:
         return [each.mlp.count_active() for each in self.layers if isinstance(each.mlp, Moe)]
 
     def _layers_for_all_rows(self, taps: Sequence[int]) -> int:
-        """The layers up to the last that caches anything, or whose every row a drafter reads."""
+        """The layers before the last that caches anything, and all whose rows a drafter reads."""
         if LAST_STREAMS in taps:
             return len(self.layers)
-        layers = enumerate(self.stack.layers, 1)
-        return max((*taps, *(count for count, layer in layers if layer.kv_layer is None)))
+        layers = enumerate(self.stack.layers)
+        return max((*taps, *(index for index, layer in layers if layer.kv_layer is None)))
 
     def _tap(self, ops: Ops, x: Rows, index: int, out: Rows) -> None:
         if x.width > out.width:
