@@ -74,8 +74,8 @@ class EngineOptions:
     dtype: Dtype = "auto"
     context_length: int | None = None
     max_running_requests: int = 64
-    prefill_chunk: int = 128
-    """Prompt tokens processed in a round, over all requests."""
+    prefill_chunk: int = 512
+    """The most prompt tokens in a round, over all requests. Slow rounds get fewer."""
     kv_cache_tokens: int | None = None
     """The size of each KV pool, or None to size it from free memory."""
     threads: int | None = None

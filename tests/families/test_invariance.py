@@ -142,6 +142,28 @@ def test_cache_hits(published, plain, family):
     assert [output.finish.cached_tokens for output in outputs] == hits
 
 
+def test_a_large_chunk_loses_no_snapshot_of_recurrent_state(published):
+    stem = random_prompt(70, 0)
+    request = make_request("parts", stem + random_prompt(330, 1), 1)
+    with replica(published("qwen3_5"), prefill_chunk=512) as coordinator:
+        run_requests(coordinator, [make_request("first", stem + random_prompt(40, 2), 1)])
+        outputs = [run_requests(coordinator, [request])[0] for _ in range(2)]
+    assert [output.finish.cached_tokens for output in outputs] == [0, 384]
+
+
+def test_a_row_has_the_same_logits_whether_or_not_the_rows_before_it_are_outputs(published, family):
+    """Rows that are not outputs stop at the last layer's cache."""
+    request, rows = make_request(0, random_prompt(70, 0), 3), []
+    with replica(published(family), prefix_cache=False, prefill_chunk=50, tp=2) as coordinator:
+        whole = coordinator._ranks.ranks[0].target._batch
+        last = whole.followers[0].__self__
+        whole.followers.append(lambda _: rows.append((last.to_cache.rows.get(), last.rows.get())))
+        (skipping,) = run_requests(coordinator, [replace(request, width=0)])
+        (scoring,) = run_requests(coordinator, [replace(request, width=0, prompt_logprobs=0)])
+    assert rows == [(50, 0), (20, 1), (0, 1), (0, 1), (0, 50), (0, 20), (0, 1), (0, 1)]
+    assert skipping.trace == scoring.trace
+
+
 def test_equal_prompts_in_one_batch_are_prefilled_once(published, plain, family):
     requests = [replace(REQUESTS[2], id=name) for name in "abc"]
     with replica(published(family), prefill_chunk=50) as coordinator:

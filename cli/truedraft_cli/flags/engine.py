@@ -83,7 +83,7 @@ class EngineFlags(FlagGroup):
     max_running_requests: Annotated[int, _count("Most requests in a batch.")] = (
         EngineOptions.max_running_requests
     )
-    prefill_chunk: Annotated[int, _count("Prompt tokens processed in a round.")] = (
+    prefill_chunk: Annotated[int, _count("The most prompt tokens in a round.")] = (
         EngineOptions.prefill_chunk
     )
     kv_cache_tokens: Annotated[int | None, _count("KV cache size. Default: by free memory.")] = None

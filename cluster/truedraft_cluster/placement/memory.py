@@ -22,6 +22,8 @@ HostRanks = Sequence[tuple[Host, Sequence[int]]]
 
 _GPU_RESERVED_BYTES = 1_000_000_000
 """GPU memory for CUDA graphs, NCCL's buffers and an indexer's scores."""
+_LEAST_PREFILL_TOKENS = 128
+"""A lack of memory lowers the chunk of prefill no further than this."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def plan_memory(options: EngineOptions, memory: MemoryModel, host_ranks: HostRan
 
 
 def fit_buffers(limits: Limits, memory: MemoryModel, host_ranks: HostRanks) -> Limits:
-    """Caps the draft tokens in a round if its buffers would not fit, which costs only speed."""
+    """Caps a round's drafts and prefill if its buffers would not fit, which costs only speed."""
     drafts = limits.sequences * limits.widest
     host, ranks = min(
         host_ranks, key=lambda each: _bytes_left(limits, memory, *each) / len(each[1])
@@ -98,7 +100,12 @@ def fit_buffers(limits: Limits, memory: MemoryModel, host_ranks: HostRanks) -> L
         return limits
     left_bytes = _bytes_left(replace(limits, round_drafts=0), memory, host, ranks)
     fitting = left_bytes // (len(ranks) * memory.row_bytes)
-    fitted = replace(limits, round_drafts=max(limits.widest, fitting))
+    half = max(_LEAST_PREFILL_TOKENS, (limits.prefill_tokens + fitting) // 2)
+    prefill_tokens = min(limits.prefill_tokens, half)
+    fitting = min(drafts, fitting + limits.prefill_tokens - prefill_tokens)
+    fitted = replace(
+        limits, prefill_tokens=prefill_tokens, round_drafts=max(limits.widest, fitting)
+    )
     if (lacking_bytes := -_bytes_left(fitted, memory, host, ranks)) > 0:
         logger.warning(
             "a full KV cache and a full batch together would find %s memory on %s; "
@@ -108,9 +115,11 @@ def fit_buffers(limits: Limits, memory: MemoryModel, host_ranks: HostRanks) -> L
         )
     else:
         logger.warning(
-            "a round holds %d drafts in place of %d, which is what the memory of %s allows",
-            fitting,
+            "a round holds %d drafts in place of %d, and %d prompt tokens, "
+            "which is what the memory of %s allows",
+            fitted.round_drafts,
             drafts,
+            prefill_tokens,
             host.name,
         )
     return fitted

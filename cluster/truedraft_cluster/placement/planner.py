@@ -92,6 +92,7 @@ class ReplicaSpec:
             "looks_up": self.options.looks_up,
             "lockstep": self.lockstep,
             "prefix_cache": self.options.prefix_cache,
+            "step_timeout_seconds": self.options.cluster.step_timeout_seconds,
         }
 
     def rank_spec(self, index: int, group: Group) -> RankSpec:

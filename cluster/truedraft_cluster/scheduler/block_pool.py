@@ -19,6 +19,8 @@ DRAFT_RECURRENT = "draft recurrent"
 SNAPSHOT_INTERVAL = 512
 """A recurrent state is saved for the prefix cache at least once in this many tokens."""
 
+_SNAPSHOT_GAP = 128
+"""Two snapshots this far apart are worth a step each."""
 _UNLIMITED = 1 << 40
 
 
@@ -270,13 +272,14 @@ class RecurrentTable:
 
     def prepare(self, positions: int) -> None:
         """A step takes at most one snapshot, and prefers one of `shared_lengths`."""
-        if self.shared_lengths is None or not self._pool.available:
-            return
-        regular = positions // SNAPSHOT_INTERVAL * SNAPSHOT_INTERVAL
-        for length in (*sorted(self.shared_lengths), regular):
-            if self.length < length <= positions:
-                self._snapshot, self._snapshot_length = self._pool.allocate(), length
-                return
+        if lengths := self._snapshot_lengths(positions):
+            self._snapshot, self._snapshot_length = self._pool.allocate(), lengths[0]
+
+    def chunk_end(self, positions: int) -> int:
+        """Ends a chunk of prefill early, rather than lose a snapshot that lies far from another."""
+        lengths = self._snapshot_lengths(positions)
+        far = [length for length in lengths if length - min(lengths) >= _SNAPSHOT_GAP]
+        return min(far) - PAGE_TOKENS if far else positions
 
     def longest_hit(self, keys: Sequence[bytes]) -> int:
         return next((end for end in range(len(keys), 0, -1) if keys[end - 1] in self._pool), 0)
@@ -297,6 +300,13 @@ class RecurrentTable:
 
     def held_pages(self) -> HeldPages:
         return HeldPages(_existing(self._source), _existing(self._own, self._snapshot))
+
+    def _snapshot_lengths(self, positions: int) -> list[int]:
+        if self.shared_lengths is None or not self._pool.available:
+            return []
+        regular = positions // SNAPSHOT_INTERVAL * SNAPSHOT_INTERVAL
+        lengths = (*sorted(self.shared_lengths), regular)
+        return [length for length in lengths if self.length < length <= positions]
 
     def _free(self, *slots: int) -> None:
         for slot in _existing(*slots):

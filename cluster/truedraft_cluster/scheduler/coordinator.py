@@ -4,6 +4,7 @@ The coordinator owns every request and every KV page. The ranks get an immutable
 tokens and timings.
 """
 
+import math
 import threading
 import time
 import traceback
@@ -28,6 +29,7 @@ from truedraft_cluster.scheduler.block_pool import DRAFT_RECURRENT, RECURRENT, B
 from truedraft_cluster.scheduler.grammar_throttle import charge_round
 from truedraft_cluster.scheduler.metrics import Metrics
 from truedraft_cluster.scheduler.output_processor import OutputProcessor, Replay, advance_replays
+from truedraft_cluster.scheduler.prefill_pacer import PrefillPacer
 from truedraft_cluster.scheduler.scheduler import Scheduler
 from truedraft_cluster.scheduler.sequence import Output, Sequence
 from truedraft_cluster.scheduler.width_tuner import WidthTuner
@@ -65,6 +67,7 @@ class Coordinator:
         looks_up: bool = False,
         lockstep: bool = False,
         prefix_cache: bool = True,
+        step_timeout_seconds: float = math.inf,
     ) -> None:
         """`has_drafter` says whether there is a drafter that needs a KV pool of its own.
 
@@ -79,7 +82,9 @@ class Coordinator:
         # A replica that decodes plainly has only lookup for a request that wants drafts.
         self._looks_up = looks_up or not (has_drafter or limits.width)
         self._prefix_cache = prefix_cache
+        self._step_timeout_seconds = step_timeout_seconds
         self._tuner: WidthTuner | None = None
+        self._pacer: PrefillPacer | None = None
         self.metrics = Metrics()
         self._block_manager = BlockManager(limits, has_drafter, lockstep, prefix_cache)
         self.pools = self._block_manager.pools
@@ -110,6 +115,12 @@ class Coordinator:
         self.metrics.describe(info)
         if info.rank.costs:
             self.adapt(info.rank.costs)
+        if costs := info.rank.costs or info.rank.rough_costs:
+            self.pace(costs)
+
+    def pace(self, costs: PassCosts) -> None:
+        """Sizes chunks of prefill by time. Without it, each has the most rows that limits allow."""
+        self._pacer = PrefillPacer(costs, self._step_timeout_seconds)
 
     def adapt(self, costs: PassCosts) -> None:
         """Turns on `--width auto`: the width becomes a ceiling, and a cost model picks drafts."""
@@ -160,6 +171,8 @@ class Coordinator:
             seconds = self._clock() - started_at - result.tower_seconds
             if tuner:
                 tuner.observe(steps, result, seconds)
+            if self._pacer:
+                self._pacer.observe(steps, result, seconds)
             self.metrics.record_round(result, seconds, steps)
         elif released:
             self._ranks.run(Plan((), released_grammars=released))
@@ -178,7 +191,7 @@ class Coordinator:
                 self._start(sequence)
             else:
                 self._end(sequence, error=error)
-        batch = self._scheduler.schedule()
+        batch = self._scheduler.schedule(self._pacer)
         for sequence in self._scheduler.running:
             if not sequence.admitted:
                 sequence.admitted = True

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 from truedraft_cluster.protocol.engine import FinishReason, ReplicaInfo
 from truedraft_cluster.scheduler.block_pool import PagePool
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
-from truedraft_workers.protocol.cost_model import Curve, PassCosts
+from truedraft_workers.protocol.cost_model import PassCosts
 from truedraft_workers.protocol.plan import DraftCounts, RoundResult, Source, Step
 
 Ending = FinishReason | Literal["error"]
@@ -130,7 +130,7 @@ class Metrics:
         )
 
     def describe(self, info: ReplicaInfo) -> None:
-        if costs := info.rank.costs or info.rank.rough_costs:
+        if info.width and (costs := info.rank.costs or info.rank.rough_costs):
             self.estimate_from(costs)
         self._inexact.set(not info.rank.exact)
         self._info.info(
@@ -210,7 +210,7 @@ class Metrics:
         if self._plain:
             plain_seconds = self._plain.seconds(steps, result, control_seconds, gained)
         elif any(step_result.proposed for step_result in result.steps):
-            return  # A request asked a plain replica for drafts, and no pass has been timed.
+            return  # A request asked a plain replica, which keeps no estimate, for drafts.
         else:
             plain_seconds = spent_seconds
         work = "decode" if all(step.decodes for step in steps) else "prefill"
@@ -251,7 +251,7 @@ class PlainDecoding:
     """
 
     def __init__(self, costs: PassCosts) -> None:
-        self._costs = replace(costs, verify=_without_stalls(costs.verify))
+        self._costs = replace(costs, verify=costs.verify.without_stalls())
 
     def seconds(
         self, steps: Sequence[Step], result: RoundResult, control_seconds: float, gained: int
@@ -277,12 +277,3 @@ class PlainDecoding:
         """Takes each sequence's context length and row count."""
         weights = self._costs.verify.at(sum(rows for _, rows in sequences))
         return weights + sum(self._costs.attention_seconds(*each) for each in sequences)
-
-
-def _without_stalls(curve: Curve) -> Curve:
-    """Removes timing noise: more rows never cost less, nor more than in proportion."""
-    seconds = list(Curve.rising(curve.rows, curve.seconds).seconds)
-    for knot in range(1, len(seconds)):
-        in_proportion = seconds[knot - 1] * curve.rows[knot] / curve.rows[knot - 1]
-        seconds[knot] = min(seconds[knot], in_proportion)
-    return Curve(curve.rows, tuple(seconds))

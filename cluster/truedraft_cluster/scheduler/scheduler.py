@@ -5,6 +5,7 @@ from collections import deque
 from truedraft_cluster.scheduler.block_manager import BlockManager
 from truedraft_cluster.scheduler.image_cache import ImageCache
 from truedraft_cluster.scheduler.metrics import Metrics
+from truedraft_cluster.scheduler.prefill_pacer import PrefillPacer, TimeBudget
 from truedraft_cluster.scheduler.sequence import Sequence
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.plan import Step, TowerStep
@@ -47,11 +48,14 @@ class Scheduler:
             self.waiting.remove(sequence)
         self._blocks.free(sequence)
 
-    def schedule(self) -> dict[Sequence, Step]:
+    def schedule(self, pacer: PrefillPacer | None = None) -> dict[Sequence, Step]:
         """Pages go to running sequences, then to new ones, and only then to drafts."""
         self._grow_running()
-        prefills = self._schedule_prefills()
         decoding = [sequence for sequence in self.running if sequence.prefilled]
+        prefills = {}
+        if self.waiting or len(decoding) < len(self.running):
+            streams = [(len(sequence.tokens), sequence.width) for sequence in decoding]
+            prefills = self._schedule_prefills(pacer.budget(streams) if pacer else None)
         unpaused = [sequence for sequence in decoding if not sequence.throttle.is_paused]
         chosen = unpaused if unpaused or prefills else decoding
         widest = self._limits.widest_among(len(chosen))
@@ -79,10 +83,10 @@ class Scheduler:
                 self.waiting.appendleft(youngest)
                 self._metrics.preemptions.inc()
 
-    def _schedule_prefills(self) -> dict[Sequence, Step]:
-        """Chunked prefill: unfinished prompts and then new ones share the round's token budget.
+    def _schedule_prefills(self, time: TimeBudget | None) -> dict[Sequence, Step]:
+        """Chunked prefill: unfinished prompts and then new ones share the round's tokens and time.
 
-        A prompt that waits for the vision tower takes none of it, and holds up no other.
+        A prompt that waits for the vision tower takes none of them, and holds up no other.
         """
         steps = {}
         budget = self._limits.prefill_tokens
@@ -90,13 +94,20 @@ class Scheduler:
         delayed: set[bytes] = set()
         unfinished = (sequence for sequence in tuple(self.running) if not sequence.prefilled)
         while budget > 0 and (sequence := next(unfinished, None) or self._admit(filling, delayed)):
-            start, end = sequence.processed, sequence.chunk_end(budget, self.images)
+            start = sequence.processed
+            end = sequence.chunk_end(budget, self.images)
+            fitting = time.rows_for(start, end - start) if time and end > start else budget
+            if fitting < end - start:
+                budget = fitting
+                end = sequence.chunk_end(budget, self.images) if budget else start
             if sequence.next_image and end < len(sequence.tokens):
                 delayed.update(self._blocks.pending_keys(sequence, len(sequence.tokens)))
             if end > start:
                 steps[sequence] = step = sequence.step(end, 0, *self._blocks.prepare(sequence, end))
                 filling.update(self._blocks.pending_keys(sequence, end))
                 budget -= end - start
+                if time:
+                    time.spend(start, end - start)
                 if step.image:
                     self.images.use(step.image_key)
         return steps

@@ -217,6 +217,8 @@ class Sequence:
         It stops before an image that is not `encoded` yet, and so may be empty.
         """
         end = min(len(self.tokens), self.processed + budget)
+        if states := self.tables.recurrent:
+            end = states.chunk_end(end)
         if not (images := self._images_in(self.processed, end)):
             return end
         if self.image_key(images[0]) not in encoded:

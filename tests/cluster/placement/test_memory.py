@@ -88,7 +88,8 @@ def test_a_small_machine_drafts_less_in_a_round_and_keeps_its_other_limits(caplo
     (spec,) = plan_on(machine_of(8, node_gib=5 * GB / GIB), target=WORDY)
     limits, memory = spec.limits, spec.memory
     assert (limits.sequences, limits.widest, limits.context_length) == (64, 31, 8192)
-    assert (limits.widest_among(1), limits.widest_among(64)) == (31, 10)
+    assert (limits.widest_among(1), limits.widest_among(64)) == (31, 6)
+    assert limits.prefill_tokens == pytest.approx(limits.round_drafts, abs=1)
     assert 0 <= 5 * GB - memory.runtime([0]) - memory.full([0], limits) < memory.row_bytes
     assert f"a round holds {limits.round_drafts} drafts in place of 1984" in caplog.text
 
@@ -96,7 +97,7 @@ def test_a_small_machine_drafts_less_in_a_round_and_keeps_its_other_limits(caplo
 def test_a_cache_that_leaves_no_room_for_buffers_starts_with_a_warning(caplog):
     machine = machine_of(8, node_gib=5 * GB / GIB)
     (spec,) = plan_on(machine, target=WORDY, kv_cache_gib=1.75)
-    assert spec.limits.round_drafts == 31
+    assert (spec.limits.round_drafts, spec.limits.prefill_tokens) == (31, 128)
     assert "would find 0.3 GB too little memory" in caplog.text
 
 

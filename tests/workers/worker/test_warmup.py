@@ -10,7 +10,6 @@ from truedraft_workers.ops.operands import Rows
 from truedraft_workers.protocol.plan import pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.utils.startup import SetupError
-from truedraft_workers.worker.warmup import measure_rough_costs
 
 SETS = kernel_sets.available()
 JOBS = [Job(random_prompt(30, 0), 8)]
@@ -120,7 +119,12 @@ def test_the_check_runs_under_the_smallest_limits(target, spoil):
 
 @pytest.mark.parametrize(
     ("context_length", "width", "rows"),
-    [(2, 1, (1, 2, 12, 24)), (64, 11, (1, 12, 24)), (64, 40, (1, 12, 24, 32))],
+    [
+        (64, 0, (1, 12, 24)),
+        (2, 1, (1, 2, 12, 24)),
+        (64, 11, (1, 12, 24)),
+        (64, 40, (1, 12, 24, 32)),
+    ],
 )
 def test_a_fixed_width_times_a_few_passes_and_stays_fixed(tiny, context_length, width, rows):
     limits = Limits(context_length, 1, width, prefill_tokens=1, pages=pages_for(context_length))
@@ -128,7 +132,3 @@ def test_a_fixed_width_times_a_few_passes_and_stays_fixed(tiny, context_length, 
         costs = ranks.info.rough_costs
     assert ranks.info.costs is None
     assert costs.verify.rows == rows and min(costs.verify.seconds) > 0
-
-
-def test_plain_decoding_times_nothing():
-    assert measure_rough_costs(None, 0, Limits(64, 1, 0, prefill_tokens=1, pages=4)) is None

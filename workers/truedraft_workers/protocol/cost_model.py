@@ -58,6 +58,14 @@ class Curve:
         falling = accumulate(floored, lambda above, own: min(own, above / by))
         return Curve(rows, tuple(falling)[::-1])
 
+    def without_stalls(self) -> "Curve":
+        """Removes timing noise: more rows never cost less, nor more than in proportion."""
+        seconds = list(Curve.rising(self.rows, self.seconds).seconds)
+        for knot in range(1, len(seconds)):
+            in_proportion = seconds[knot - 1] * self.rows[knot] / self.rows[knot - 1]
+            seconds[knot] = min(seconds[knot], in_proportion)
+        return Curve(self.rows, tuple(seconds))
+
     def between(self, rows: int) -> tuple[int, float]:
         """The knot below `rows`, and the fraction of the way to the next, which may exceed 1."""
         low = min(max(bisect_left(self.rows, rows) - 1, 0), len(self.rows) - 2)

@@ -33,7 +33,7 @@ class Limits:
     width: int
     """The most drafts for a sequence in a round, unless its request chooses."""
     prefill_tokens: int
-    """Prefill rows in a round, over all sequences."""
+    """The most prefill rows in a round, over all sequences."""
     pages: int
     """Pages in each pool."""
     request_width: int = 0
@@ -177,4 +177,4 @@ class RankInfo:
     costs: PassCosts | None = None
     """Measured if the rank is adaptive."""
     rough_costs: PassCosts | None = None
-    """Measured more briefly at a fixed width, only to estimate the speed-up for the metrics."""
+    """Measured more briefly at a fixed width, to size chunks and to estimate the speed-up."""

@@ -1,6 +1,7 @@
 """The passes that a rank runs before it serves: a check of batch invariance, and then timings.
 
-The timings are where the cost model of `--width auto` and the speed-up metric start from.
+The cost model of `--width auto`, the size of prefill's chunks and the speed-up metric start from
+the timings.
 """
 
 import math
@@ -174,10 +175,8 @@ def measure_costs(
     return replace(costs, draft=Curve(ROWS, tuple(_least_seconds(passes, len(passes)))))
 
 
-def measure_rough_costs(target: ModelRunner, weight_bytes: int, limits: Limits) -> PassCosts | None:
-    """Times the few passes that the speed-up metric needs at a fixed width."""
-    if not limits.width:
-        return None
+def measure_rough_costs(target: ModelRunner, weight_bytes: int, limits: Limits) -> PassCosts:
+    """Times the few passes that prefill's chunks and the speed-up metric need at a fixed width."""
     rows = tuple(sorted({*_ROUGH_ROWS, min(limits.width + 1, max(ROWS))}))
     return _target_costs(target, weight_bytes, limits, rows, repeated=2)
 
