@@ -1,7 +1,8 @@
 """What the front door and a replica say to each other."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Literal, Protocol
 
 from truedraft_workers.config.drafter import NetworkKind
@@ -134,6 +135,13 @@ class Update:
     """It holds only `EngineRequest.emitted` with its text and pieces, and comes first."""
     first_choice_right: bool | None = None
     """Whether the first token was the drafter network's first choice, if that was asked."""
+
+    def __reduce__(self) -> tuple[type["Update"], tuple[object, ...]]:
+        """Every round sends one for each stream, and the default for frozen slots is slow."""
+        return Update, _fields_of_update(self)
+
+
+_fields_of_update = attrgetter(*(each.name for each in fields(Update)))
 
 
 @dataclass(frozen=True)

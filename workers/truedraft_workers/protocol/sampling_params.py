@@ -27,7 +27,7 @@ class SamplingOption:
     kind: type[int] | type[float] = float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SamplingParams:
     """At its default, an option does nothing."""
 
