@@ -8,6 +8,7 @@ import pytest
 
 from tests.families.replicas import SIZES, replica
 from tests.support.coordinator import assert_no_page_in_use, make_request, metric
+from tests.support.cost_models import cost_model
 from tests.support.decoding import LIMITS, random_prompt
 from tests.support.inprocess import ranks_of
 from tests.support.machines import CONFIG, GB, GIB, checkpoint, machine_of, plan_on
@@ -19,6 +20,8 @@ from truedraft_workers.config.drafter import BlockMask, DFlashConfig
 from truedraft_workers.loader.checkpoint import open_checkpoint, parse_config
 from truedraft_workers.loader.drafter_tensors import declared_drafter
 from truedraft_workers.models.hf_config import Fields
+from truedraft_workers.protocol.plan import CacheState, Plan, Step
+from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.utils.startup import SetupError
 from truedraft_workers.worker import warmup
 
@@ -70,8 +73,17 @@ def test_the_passes_that_price_a_row_wake_more_experts_with_more_rows(published)
             active[len(feed.tokens)] = min(target.model.count_active_experts())
 
         target.run = run_and_count
-        warmup.measure_costs(target, 1, None, LIMITS)
+        experts = warmup.measure_costs(target, 1, None, LIMITS).experts
     assert active[1] == 3 < active[4] <= active[32] == 8
+    assert (experts.active[0], experts.active[-1], experts.total) == (3, 8, 8)
+
+
+def test_a_round_reports_how_many_experts_it_used(published):
+    step = Step((1, 2, 3), 3, CacheState((0,), 0), None, True, 0, SamplingParams())
+    with LocalRanks(open_checkpoint(str(published("qwen3_moe"))), None, LIMITS, 2) as ranks:
+        result = ranks.run(Plan((step,), cost_model(0.1)))
+        by_layer = ranks.ranks[1].target.model.count_active_experts()
+    assert result.active_experts == sum(by_layer) / len(by_layer) > 3
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "deepseek_v4"])

@@ -80,12 +80,14 @@ class SimulatedReplica:
     """The drafter is right with the chance `acceptance`, and its confidence does not say when.
 
     `width` is "auto", a number, or None for no drafter. The tuner starts from `measured`, and
-    passes take what the attributes `verify_seconds` and `draft_seconds` say.
+    passes take what the attributes `verify_seconds` and `draft_seconds` say. The target's also
+    takes `expert_seconds` for each of its `active_experts`.
     """
 
     def __init__(self, acceptance, width="auto", measured=None):
         self.acceptance = acceptance
         self.verify_seconds, self.draft_seconds = verify_seconds, draft_seconds
+        self.active_experts, self.expert_seconds = lambda rows: 0.0, 0.0
         self.now = 0.0
         self.cost_model = None
         self._drafter = NoNetwork() if width is None else ModelDrafter(_NoRunner())
@@ -150,10 +152,15 @@ class SimulatedReplica:
             )
         )
         rows = sum(step.end - step.target.length for step in plan.steps)
-        verifying = self.verify_seconds(rows + sum(result.proposed for result in results))
+        rows += sum(result.proposed for result in results)
+        experts = self.active_experts(rows)
+        verifying = self.verify_seconds(rows) + self.expert_seconds * experts
         drafting = sum(seconds for _, seconds in search.passes)
         self.now += drafting + verifying + CONTROL_SECONDS
-        return RoundResult(results, drafting, verifying, tuple(search.passes), search.explored)
+        passes = tuple(search.passes)
+        return RoundResult(
+            results, drafting, verifying, passes, search.explored, active_experts=experts
+        )
 
     def _search(self, plan):
         search = (

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from truedraft_cluster.scheduler.expert_costs import ExpertCosts
 from truedraft_workers.protocol.cost_model import (
     FIRST_CHOICE,
     FIRST_CHOICE_RATE,
@@ -22,6 +23,7 @@ from truedraft_workers.protocol.plan import Observation, RoundResult, Step
 _LEARNING_RATE = 0.1
 _MAX_RATIO = 1.3
 _MIN_RATIO = 1 / 8
+_FAR_ROWS = (64, 256, 4096)
 
 _EXPLORE_SHARE = 0.01
 """The fraction of all time that may go on retrying a drafter that does not seem to pay."""
@@ -42,7 +44,6 @@ def _clamp_ratio(ratio: float) -> float:
 class _CostCurve:
     """A pass's time by its rows. The scale adapts quickly, and the shape slowly."""
 
-    _FAR_ROWS = (64, 256, 4096)
     _SHAPE_RATE = 0.04
     _LEAST_RISE = 1.01
     _SUSPECT_ROW_SHARE = 1 / 3
@@ -51,8 +52,8 @@ class _CostCurve:
 
     def __init__(self, measured: Curve) -> None:
         near = Curve.rising(measured.rows, measured.seconds, self._LEAST_RISE)
-        seconds = (*near.seconds, *map(near.at, self._FAR_ROWS))
-        self.curve = Curve.rising((*near.rows, *self._FAR_ROWS), seconds, self._LEAST_RISE)
+        seconds = (*near.seconds, *map(near.at, _FAR_ROWS))
+        self.curve = Curve.rising((*near.rows, *_FAR_ROWS), seconds, self._LEAST_RISE)
         self._measured_knots: set[int] = set()
         self._decayed_knots: set[int] = set()
 
@@ -126,8 +127,13 @@ class WidthTuner:
     """It values time at no less than plain decoding's throughput, so drafting is never a loss."""
 
     def __init__(self, costs: PassCosts) -> None:
-        self._costs = costs
-        self._verify = _CostCurve(costs.verify)
+        self._costs = replace(costs, experts=None)
+        self._experts = experts = costs.experts and ExpertCosts(
+            costs.verify, costs.experts, _FAR_ROWS
+        )
+        self._rest = _CostCurve(experts.without_experts(costs.verify) if experts else costs.verify)
+        """The target's pass, apart from its attention and its experts."""
+        self._verify = self._whole_pass()
         self._draft = _CostCurve(costs.draft) if costs.draft else None
         self._acceptance = _AcceptanceRates()
         self._speed_ups: defaultdict[int, _SpeedUp] = defaultdict(_SpeedUp)
@@ -140,7 +146,7 @@ class WidthTuner:
         passes = [step for step in steps if step.decodes] or steps
         draft = self._draft.curve if self._draft else None
         return CostModel(
-            costs=replace(self._costs, verify=self._verify.curve, draft=draft),
+            costs=replace(self._costs, verify=self._verify, draft=draft),
             tokens_per_second=self._speed_up(passes).value / self._plain_token_seconds(passes),
             acceptance_rates=tuple(self._acceptance.rates),
             follow_prefill=self._idle_rounds < _PATIENCE_ROUNDS,
@@ -182,14 +188,14 @@ class WidthTuner:
             return math.inf
         lag = min(step.end - (step.draft or step.target).length for step in steps if step.width)
         # A drafter that seems slower than the target was probably timed wrongly.
-        return _EXPLORE_MARGIN * min(self._draft.curve.at(lag), self._verify.curve.at(lag))
+        return _EXPLORE_MARGIN * min(self._draft.curve.at(lag), self._verify.at(lag))
 
     def _observe_times(
         self, steps: Sequence[Step], result: RoundResult, round_seconds: float
     ) -> None:
         rows = [1 + step_result.proposed for step_result in result.steps]
-        self._observe_target(steps, rows, result.verify_seconds)
-        spent_seconds = self._verify.curve.at(sum(rows)) + self._attention_seconds(steps, rows)
+        self._observe_target(steps, rows, result)
+        spent_seconds = self._verify.at(sum(rows)) + self._attention_seconds(steps, rows)
         if self._draft:
             for pass_rows, seconds in result.draft_passes:
                 self._draft.observe(pass_rows, seconds / self._draft.curve.at(pass_rows))
@@ -205,13 +211,22 @@ class WidthTuner:
                 tokens * self._plain_token_seconds(steps), spent_seconds + self._control_seconds
             )
 
-    def _observe_target(self, steps: Sequence[Step], rows: Sequence[int], seconds: float) -> None:
+    def _observe_target(
+        self, steps: Sequence[Step], rows: Sequence[int], result: RoundResult
+    ) -> None:
         """Splits the timing error between weights and attention, by their shares of the time."""
         attention_seconds = self._attention_seconds(steps, rows)
-        expected_seconds = self._verify.curve.at(sum(rows)) + attention_seconds
-        ratio = seconds / expected_seconds
+        expected_seconds = self._rest.curve.at(sum(rows)) + attention_seconds
+        if experts := self._experts:
+            expected_seconds += experts.seconds_each * result.active_experts
+        ratio = result.verify_seconds / expected_seconds
         share = attention_seconds / expected_seconds
-        self._verify.observe(sum(rows), 1 + (ratio - 1) * (1 - share))
+        weights_ratio = 1 + (ratio - 1) * (1 - share)
+        self._rest.observe(sum(rows), weights_ratio)
+        if experts:
+            experts.seconds_each *= _clamp_ratio(weights_ratio) ** _LEARNING_RATE
+            experts.observe(sum(rows), result.active_experts)
+        self._verify = self._whole_pass()
         factor = _clamp_ratio(ratio) ** (share * _LEARNING_RATE)
         self._costs = replace(
             self._costs,
@@ -219,13 +234,17 @@ class WidthTuner:
             row_key_seconds=self._costs.row_key_seconds * factor,
         )
 
+    def _whole_pass(self) -> Curve:
+        rest = self._rest.curve
+        return self._experts.with_experts(rest) if self._experts else rest
+
     def _speed_up(self, steps: Sequence[Step]) -> _SpeedUp:
         """A larger batch gains less, so each size of batch has its own."""
         return self._speed_ups[len(steps).bit_length()]
 
     def _plain_token_seconds(self, steps: Sequence[Step]) -> float:
         attention_seconds = self._attention_seconds(steps, [1] * len(steps))
-        seconds = self._verify.curve.at(len(steps)) + attention_seconds + self._control_seconds
+        seconds = self._verify.at(len(steps)) + attention_seconds + self._control_seconds
         return seconds / len(steps)
 
     def _attention_seconds(self, steps: Sequence[Step], rows: Sequence[int]) -> float:

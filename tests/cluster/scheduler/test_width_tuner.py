@@ -1,14 +1,17 @@
 """`--width auto` on a simulated replica. Every speed is in the seconds of a fake clock."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from tests.support.grid import sampled
 from tests.support.simulated import SimulatedReplica, costs_of, draft_seconds, verify_seconds
 from truedraft_cluster.scheduler.width_tuner import WidthTuner
+from truedraft_workers.protocol.cost_model import Curve, ExpertCounts
 from truedraft_workers.protocol.plan import CacheState, RoundResult, Step, StepResult
 from truedraft_workers.protocol.sampling_params import SamplingParams
+from truedraft_workers.worker.warmup import EXPERT_ROWS
 
 GOOD = 0.8
 GOOD_TOKENS_PER_STEP = 3
@@ -181,3 +184,61 @@ def test_a_request_s_width_is_a_ceiling():
     assert 1.5 < SimulatedReplica(GOOD).serve(100, width=1).tokens_per_step <= 2
     auto, plain = SimulatedReplica(0).serve(300, width=8), SimulatedReplica(0, None).serve(300)
     assert auto.speed > 0.95 * plain.speed
+
+
+def distinct_experts(rows, sharing=0.8):
+    """Each row chooses 8 of 32. With a `sharing` of 1, rows choose independently."""
+    return 32 * (1 - 0.75 ** (rows**sharing))
+
+
+def mixture_seconds(rows, active):
+    return 0.1 + 0.005 * rows + 0.025 * active
+
+
+def mixture_costs(sharing=0.8):
+    active = tuple(distinct_experts(rows, sharing) for rows in EXPERT_ROWS)
+    verify = Curve(EXPERT_ROWS, tuple(map(mixture_seconds, EXPERT_ROWS, active)))
+    return replace(costs_of(), verify=verify, experts=ExpertCounts(active, 32))
+
+
+def mixture(acceptance, width):
+    replica, draw = SimulatedReplica(acceptance, width, mixture_costs()), random.Random(0)
+    replica.verify_seconds, replica.expert_seconds = lambda rows: mixture_seconds(rows, 0), 0.025
+    replica.active_experts = lambda rows: 8 + (distinct_experts(rows) - 8) * draw.uniform(0.7, 1.3)
+    return replica
+
+
+def test_among_experts_a_good_drafter_gets_past_the_dear_first_rows():
+    auto, fixed = (settled_speed(mixture(0.85, width)) for width in ("auto", 9))
+    assert auto > 0.93 * fixed
+
+
+def test_among_experts_a_poor_drafter_is_no_loss_where_one_draft_is():
+    auto, one, plain = (settled_speed(mixture(0.25, width)) for width in ("auto", 1, None))
+    assert one < 0.92 * plain and auto > 0.97 * plain
+
+
+def priced_after(tuner, rows, counts):
+    """The cost of a pass by its rows, after passes of `rows` that used these many experts."""
+    steps, outcome = [decoding(rows - 1)], StepResult((1,), rows - 1, 9, 8)
+    for active in counts:
+        seconds = mixture_seconds(rows, active)
+        tuner.observe(steps, RoundResult((outcome,), 0.0, seconds, active_experts=active), seconds)
+    return tuner.cost_model(steps).costs.verify.at
+
+
+def test_the_experts_of_real_passes_reprice_rows_that_were_never_tried():
+    tuner, true = WidthTuner(mixture_costs(sharing=1.0)), distinct_experts(4, sharing=0.5)
+    before = priced_after(tuner, 4, [])
+    after = priced_after(tuner, 4, [true] * 200)
+    assert after(4) == pytest.approx(mixture_seconds(4, true), rel=0.02)
+    assert after(1) == pytest.approx(before(1), rel=0.05)
+    assert after(8) < 0.9 * before(8)
+
+
+def test_a_pass_that_happens_to_use_few_experts_does_not_make_its_rows_seem_free():
+    tuner = WidthTuner(mixture_costs())
+    before = priced_after(tuner, 1, [8] * 100)
+    assert before(2) == pytest.approx(mixture_seconds(2, distinct_experts(2)), rel=0.02)
+    after = priced_after(tuner, 2, [8])
+    assert after(2) - after(1) > 0.85 * (before(2) - before(1))

@@ -151,6 +151,7 @@ class Decoder:
             DecoderLayer(reader, f"model.layers.{index}", layer)
             for index, layer in enumerate(self.stack.layers)
         ]
+        self.mixtures = [layer.mlp for layer in self.layers if isinstance(layer.mlp, Moe)]
         self.norm = final_norm(reader, "model.")
         tied = config.tie_word_embeddings
         self.lm_head = self.embed_tokens if tied else Vocabulary(reader, "lm_head")
@@ -213,7 +214,14 @@ class Decoder:
 
     def count_active_experts(self) -> list[int]:
         """How many experts the last pass used, in each layer that has any."""
-        return [each.mlp.count_active() for each in self.layers if isinstance(each.mlp, Moe)]
+        return [each.count_active() for each in self.mixtures]
+
+    def mean_active_experts(self) -> float:
+        """The mean of those counts, or 0 for a dense model. It is quick enough for every round."""
+        if not self.mixtures:
+            return 0.0
+        starts = torch.cat([each.starts for each in self.mixtures])
+        return int((starts.diff() > 0).sum()) / len(self.mixtures)
 
     def _layers_for_all_rows(self, taps: Sequence[int]) -> int:
         """The layers before the last that caches anything, and all whose rows a drafter reads."""

@@ -99,7 +99,7 @@ class Moe:
         by_token = None if self._table is None else (self._table, batch.tokens)
         logits = self.gate.into(ops, routed or x, "router")
         routes = ops.route(logits, self.config.router, self._bias, by_token, self._gains)
-        self._starts = routes.starts
+        self.starts = routes.starts
         gated = ops.scratch("gated pairs", routes.pairs, expert.size)
         own_gated = gated.columns(self._inner[ops.comm.index])
         gating = _EPILOGUES[expert.activation], expert.limit
@@ -118,7 +118,7 @@ class Moe:
 
     def count_active(self) -> int:
         """How many experts the last pass used."""
-        return int(self._starts.diff().count_nonzero())
+        return int(self.starts.diff().count_nonzero())
 
 
 class DenseBesideExperts:

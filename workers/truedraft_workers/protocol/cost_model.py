@@ -44,7 +44,7 @@ PRIORS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Curve:
     """A piecewise linear map from a pass's rows to its seconds, with two or more knots."""
 
@@ -76,7 +76,16 @@ class Curve:
         return self.seconds[low] + fraction * (self.seconds[low + 1] - self.seconds[low])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
+class ExpertCounts:
+    """How many distinct experts the warm-up's passes used in a layer, on average."""
+
+    active: tuple[float, ...]
+    """One for each knot of `PassCosts.verify`."""
+    total: int
+
+
+@dataclass(frozen=True)
 class PassCosts:
     verify: Curve
     """The target's pass, at a short context."""
@@ -86,12 +95,14 @@ class PassCosts:
     """The time for the target to read one position of a sequence's KV cache."""
     row_key_seconds: float
     """The time for one more row to attend to one position."""
+    experts: ExpertCounts | None = None
+    """For a mixture of experts. The coordinator folds their time into the `verify` of a plan."""
 
     def attention_seconds(self, context: int, rows: int) -> float:
         return context * (self.key_seconds + (rows - 1) * self.row_key_seconds)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class CostModel:
     """Work is worth doing if it should yield more tokens than its time at `tokens_per_second`."""
 

@@ -2,6 +2,8 @@
 
 Between rounds, ranks remember only their pages, each grammar's progress and recent images. The
 coordinator owns the page tables and valid lengths, and sends them with every step.
+
+What travels in every round has no `slots`, with which a frozen class is pickled by slow Python.
 """
 
 from dataclasses import dataclass, field
@@ -44,7 +46,7 @@ def image_cache_tokens(largest_image: int) -> int:
     return max(4096, 2 * largest_image)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Recurrence:
     """The slots of recurrent state that a step uses."""
 
@@ -57,7 +59,7 @@ class Recurrence:
     snapshot_length: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class CacheState:
     """A sequence's part of one model's KV cache. Positions below `length` are valid."""
 
@@ -82,7 +84,7 @@ class Scoring:
     """How many top logprobs to report beside each."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Step:
     """One sequence's work in a round: a chunk of prefill, or its newest token plus drafts.
 
@@ -148,7 +150,7 @@ class TowerStep:
     """The images whose embeddings make room for it."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     """All that the ranks need to run one round."""
 
@@ -192,7 +194,7 @@ class DraftCounts(NamedTuple):
     """For each token, whether it was the drafter's first choice, or None if that did not run."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StepResult:
     tokens: tuple[int, ...]
     """The accepted drafts, then the target's own next token. Empty unless the step samples."""
@@ -217,7 +219,7 @@ class StepResult:
     draft_counts: DraftCounts = field(default_factory=DraftCounts, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class RoundResult:
     """Every rank computes the same `steps`, in the plan's order."""
 
@@ -231,3 +233,5 @@ class RoundResult:
     tower_seconds: float = 0.0
     encoded: bool = False
     """Whether the tower finished its image."""
+    active_experts: float = 0.0
+    """The distinct experts that a layer of the target used, on average, under `--width auto`."""

@@ -6,7 +6,8 @@ and time costs the tokens that it would yield at the cost model's `tokens_per_se
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from truedraft_workers.protocol.cost_model import (
@@ -69,7 +70,7 @@ class AdaptiveSearch(Search):
         return cost < _MAX_SAVING * step.draftable or (self._cost_model.explore and step.decodes)
 
     def next_pass(self, *, chains: bool = True) -> dict[Tree, list[Node]]:
-        ranking, row_cost = self._rank()
+        ranking, row_cost = self._rank(self._spread_rows_cost)
         roots = [_Ranked(1 - self._attention_cost(tree), tree, tree.root) for tree in self._open]
         room = {tree: tree.step.width - len(tree.fed) for tree in self._open}
         expansions = []
@@ -84,7 +85,7 @@ class AdaptiveSearch(Search):
         return wanted
 
     def block_sizes(self, longest: int) -> dict[Tree, int]:
-        _, row_cost = self._rank()
+        _, row_cost = self._rank(self._spread_rows_cost)
         expansions = []
         for tree in self._open:
             size, cost = min(tree.step.width, longest), row_cost + self._attention_cost(tree)
@@ -96,7 +97,7 @@ class AdaptiveSearch(Search):
 
     def next_rows(self, sizes: dict[Tree, int]) -> list[tuple[Tree, Node]]:
         """The block's pass is already paid for, so any node with a gain is expanded."""
-        ranking, row_cost = self._rank()
+        ranking, row_cost = self._rank(self._spread_rows_cost)
         nodes = [(tree, tree.root) for tree in sizes]
         nodes += [(tree, node) for value, tree, node in ranking if self._gain(value, row_cost) > 0]
         return [
@@ -129,7 +130,8 @@ class AdaptiveSearch(Search):
                 child.acceptance_rate *= room / total
 
     def drafts(self) -> list[Draft]:
-        places = {ranked.node: place for place, ranked in enumerate(self._rank()[0])}
+        ranking, _ = self._rank(self._rows_cost)
+        places = {ranked.node: place for place, ranked in enumerate(ranking)}
 
         def chosen_children(node: Node) -> list[Node]:
             chosen = (child for child in node.children.values() if child in places)
@@ -151,7 +153,7 @@ class AdaptiveSearch(Search):
                     observations.append((FIRST_CHOICE_RATE, node.children[token].acceptance_rate))
         return tuple(observations)
 
-    def _rank(self) -> tuple[list[_Ranked], float]:
+    def _rank(self, rows_cost: Callable[[int], float]) -> tuple[list[_Ranked], float]:
         """The drafts that are worth a row, best first, and the cost of one more row."""
         heap: list[tuple[float, int, float, Tree, Node]] = []
         pushed = 0
@@ -171,7 +173,7 @@ class AdaptiveSearch(Search):
         room = {tree: tree.step.width for tree in self._open}
         ranking: list[_Ranked] = []
         total = 0.0
-        best, best_count = -self._rows_cost(0), 0
+        best, best_count = -rows_cost(0), 0
         while heap:
             negated_value, _, chance, tree, node = heapq.heappop(heap)
             if not room[tree]:
@@ -180,13 +182,13 @@ class AdaptiveSearch(Search):
             ranking.append(_Ranked(-negated_value, tree, node))
             push_children(tree, node, chance)
             total -= negated_value
-            net = total - self._rows_cost(len(ranking))
+            net = total - rows_cost(len(ranking))
             if net > best:
                 best, best_count = net, len(ranking)
             elif net < best - _GIVE_UP_LOSS:
                 break
         del ranking[best_count:]
-        more = self._rows_cost(best_count + _ROWS_AHEAD) - self._rows_cost(best_count)
+        more = rows_cost(best_count + _ROWS_AHEAD) - rows_cost(best_count)
         return ranking, min(more / _ROWS_AHEAD, ranking[-1].value if ranking else 1.0)
 
     def _children(self, tree: Tree, node: Node) -> list[Node]:
@@ -206,6 +208,30 @@ class AdaptiveSearch(Search):
 
     def _rows_cost(self, drafts: int) -> float:
         return self._throughput * self._cost_model.costs.verify.at(self._committed_rows + drafts)
+
+    def _spread_rows_cost(self, drafts: int) -> float:
+        """The cost by which trees grow, in which the rows of a usual chain all cost alike.
+
+        Among experts the first rows are the dearest, and only the drafts below them repay them.
+        """
+        cost, usual = self._rows_cost(drafts), self._usual_drafts
+        if drafts >= usual:
+            return cost
+        least = self._rows_cost(0)
+        return min(cost, least + (self._rows_cost(usual) - least) * drafts / usual)
+
+    @cached_property
+    def _usual_drafts(self) -> int:
+        """The rows that would pay best, if every tree got a chain of average first choices."""
+        total, drafts, best, best_drafts = 0.0, 0, -self._rows_cost(0), 0
+        for depth in range(1, max((tree.step.width for tree in self._open), default=0) + 1):
+            if (chance := self._rates[FIRST_CHOICE] ** depth) < _MIN_VALUE:
+                break
+            drafts += len(self._open)
+            total += chance * len(self._open)
+            if (net := total - self._rows_cost(drafts)) > best:
+                best, best_drafts = net, drafts
+        return best_drafts
 
     def _attention_cost(self, tree: Tree) -> float:
         return self._throughput * self._cost_model.costs.row_key_seconds * tree.step.end

@@ -141,7 +141,10 @@ class Rank:
         )
         draft_seconds = time.perf_counter() - started - verify_seconds
         passes = tuple(search.passes)
-        return RoundResult(results, draft_seconds, verify_seconds, passes, search.explored)
+        experts = self.target.model.mean_active_experts() if plan.cost_model else 0.0
+        return RoundResult(
+            results, draft_seconds, verify_seconds, passes, search.explored, active_experts=experts
+        )
 
     def prepare_grammar(
         self, key: str, grammar: str, emitted: Sequence[int] = ()

@@ -23,7 +23,7 @@ from truedraft_workers.ops.gpu.weights import DeviceMatrix
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.kernel_sets import AMX, PORTABLE
 from truedraft_workers.ops.operands import Count, Rows
-from truedraft_workers.protocol.cost_model import Curve, PassCosts
+from truedraft_workers.protocol.cost_model import Curve, ExpertCounts, PassCosts
 from truedraft_workers.protocol.plan import NO_SLOT, CacheState, Recurrence, pages_for
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
@@ -33,6 +33,8 @@ from truedraft_workers.spec_decode.drafter import Drafter
 ROWS = (1, 4, 6, 8, 12, 16, 32)
 _SHORT_PASSES = 4
 """These run twice. The longer ones would delay the start, and a stall spoils them less."""
+EXPERT_ROWS = (1, 2, *ROWS[1:])
+"""In a mixture of experts, the first draft adds more experts than any other."""
 _LONG_CONTEXT = 4096
 _LONG_CONTEXT_ROWS = 12
 _ROUGH_ROWS = (1, _LONG_CONTEXT_ROWS, 24)
@@ -168,7 +170,8 @@ def measure_costs(
 
     Every rank runs the same passes, however long they take, because each pass has gathers.
     """
-    costs = _target_costs(target, weight_bytes, limits, ROWS, repeated=_SHORT_PASSES)
+    knots = EXPERT_ROWS if target.model.mixtures else ROWS
+    costs = _target_costs(target, weight_bytes, limits, knots, repeated=_SHORT_PASSES)
     if drafter is None:
         return costs
     passes = [partial(drafter.run_dummy_pass, rows) for rows in ROWS]
@@ -189,7 +192,14 @@ def _target_costs(
     feeds = [dummy_feed(*shape, target.model.config.vocab_size) for shape in shapes]
     if not isinstance(target.ops, CpuOps):  # A GPU's first pass of a size builds its graph.
         repeated = len(feeds)
-    *seconds, long_seconds = _least_seconds([partial(target.run, feed) for feed in feeds], repeated)
+    active = [0.0] * len(feeds)
+
+    def run(index: int) -> None:
+        target.run(feeds[index])
+        active[index] = target.model.mean_active_experts()
+
+    *seconds, long_seconds = _least_seconds([partial(run, i) for i in range(len(feeds))], repeated)
+    total = max((each.config.router.experts for each in target.model.mixtures), default=0)
     verify = Curve(rows, tuple(seconds))
     attention_seconds = max(0.0, long_seconds - verify.at(_LONG_CONTEXT_ROWS))
     return PassCosts(
@@ -198,6 +208,7 @@ def _target_costs(
         # The dummy pass reads one page over and over, so it says nothing of memory traffic.
         key_seconds=seconds[0] * target.cache.bytes_per_token / max(weight_bytes, 1),
         row_key_seconds=attention_seconds / (context * _LONG_CONTEXT_ROWS),
+        experts=ExpertCounts(tuple(active[:-1]), total) if total else None,
     )
 
 
