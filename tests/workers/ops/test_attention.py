@@ -21,7 +21,7 @@ def tree(root):
     return Sequence.random(root, 1, parents=tuple(root + parent for parent in parents))
 
 
-# A page holds 16 keys, a segment 256, and a job 96 queries.
+# A page holds 16 keys, a block 64 keys by 64 elements, a segment 256 keys, and a job 128 queries.
 CASES = {
     "first token": lambda: [Sequence.random(0, 1)],
     "prefill": lambda: [Sequence.random(0, 70)],
@@ -31,6 +31,7 @@ CASES = {
     "one KV head": lambda: [Sequence.random(250, 15, heads=7, kv_heads=1)],
     "smallest head": lambda: [Sequence.random(20, 5, head_dim=2)],
     "head of 80": lambda: [Sequence.random(20, 5, head_dim=80)],
+    "head of two blocks and a bit": lambda: [Sequence.random(300, 7, head_dim=130)],
     "patches of a picture": lambda: [Sequence.random(0, 300, head_dim=72, causal=False)],
     "largest head": lambda: [Sequence.random(250, 50, head_dim=MAX_HEAD_DIM)],
     "all-visible blocks": lambda: [Sequence.random(n, 9, causal=False) for n in (0, 30, 250)],
@@ -88,6 +89,46 @@ def test_a_row_of_a_batch_has_the_bytes_of_a_lone_decode_step(ops, s, format):
 
     steps = [decoded(ops, s, slot, format) for slot in range(s.cached, len(s.q))]
     assert same_bytes(together, torch.cat(steps))
+
+
+@pytest.mark.parametrize("window", [Window(2**40), Window(270)], ids=["whole", "window"])
+def test_tiles_and_jobs_of_every_size_give_the_same_bytes(ops, window, format):
+    s = Sequence.random(445, 130, heads=1, kv_heads=1, head_dim=80)
+    whole = attend(make_ops(threads=3), [s], format, window=window)
+    sizes = [*range(1, 15), 64, 65, 128, 129]
+
+    chunks = attend(ops, [replace(s, cached=len(s.q) - n) for n in sizes], format, window=window)
+
+    assert_close(whole, reference(s, format, seen_through(window, s)), 5e-6)
+    assert same_bytes(chunks, torch.cat([whole[-n:] for n in sizes]))
+
+
+def test_threads_that_share_long_jobs_give_the_same_bytes(ops, format):
+    sequences = [Sequence.random(2100, 9), Sequence.random(40, 1)]
+
+    assert same_bytes(
+        attend(make_ops(threads=2), sequences, format), attend(ops, sequences, format)
+    )
+
+
+def test_a_rank_may_have_fewer_queries_than_its_group_has_jobs(ops, format):
+    s = Sequence.random(300, 1, heads=200, kv_heads=1)
+
+    shard = attend(make_ops(threads=3), [s], format, range(199, 200))
+
+    assert same_bytes(shard, attend(ops, [s], format)[:, -shard.shape[1] :])
+
+
+def test_the_weights_of_two_keys_are_accurate_at_every_gap(ops, format):
+    """The output is the second key's share, whose score is `gap` below the first's."""
+    gaps, second = torch.linspace(0, 4, 1000), torch.zeros(2, 1, 4)
+    second[1] = 1
+    q = torch.zeros(2, len(gaps), 4)
+    q[1, :, 0] = -2 * gaps
+
+    shares = attend(ops, [Sequence(q, second, second, 1)], format)[0, ::4]
+
+    torch.testing.assert_close(shares.double(), (-gaps.double()).sigmoid(), rtol=6e-7, atol=0)
 
 
 @pytest.mark.parametrize("part", ["k", "v"])

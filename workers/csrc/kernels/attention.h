@@ -2,6 +2,7 @@
 // thread takes them all or each goes to another.
 #pragma once
 
+#include "kernels/attention_jobs.h"
 #include "kernels/attention_segment.h"
 
 namespace truedraft {
@@ -14,185 +15,148 @@ class Attending {
       : op_(op),
         worker_(worker),
         size_(padded_head_dim(op.cache)),
-        partial_floats_(Partial::floats(size_)) {}
+        jobs_(op, worker.count),
+        room_floats_(Partials::floats(jobs_.most_queries(), size_)),
+        pieces_(divides_segments() ? jobs_.most_segments() : 1),
+        scratch_(reinterpret_cast<float*>(worker.scratch)),
+        vectors_(scratch_ + SegmentAttention<Elements>::kScratchFloats),
+        merged_(vectors_ + room_floats_),
+        latest_(merged_ + room_floats_) {}
 
-  void run() const {
-    int jobs = 0, segments = 0;
-    for_jobs([&](const Job& job) {
-      ++jobs;
-      segments = max(segments, job.segments().end - job.segments().begin);
-    });
-    const int64_t queries = int64_t{*op_.q.count} * (op_.q.columns / op_.cache.head_dim);
-    const bool uneven = jobs % worker_.count != 0 && jobs < 8 * worker_.count;
-    if (uneven && segments > 1 && queries * segments * partial_floats_ <= op_.partials_size) {
-      return divide_segments(segments);
-    }
-    divide_jobs();
+  void run() {
+    const AttentionJobs from_start = jobs_;
+    for (Task task = next_task(); task.exists();) task = perform(task);
+    if (pieces_ == 1) return;
+    worker_.sync();
+    merge_pieces(from_start);
   }
 
  private:
-  static constexpr int kJobQueries = 96;
-  static_assert(2 * kJobQueries * (sizeof(Partial) + kMaxHeadDim * sizeof(float)) <= kScratchBytes);
+  static constexpr int kLongSegments = 8;
+  static constexpr int kRowsAhead = 8;
+  static_assert(SegmentAttention<Elements>::kScratchFloats +
+                    3 * Partials::floats(kJobQueries, kMaxHeadDim) <=
+                kScratchBytes / sizeof(float));
 
-  // Some queries of one sequence that share a KV head, numbered by row and then head.
-  struct Job {
-    int first_row;
-    int kv_head;
-    Span heads;
-    Span queries;
-    Span keys;  // The positions that any of them sees.
+  // A whole job, or one of its segments.
+  struct Task {
+    int index;
+    AttentionJob job;
+    Span segments;
 
-    int size() const { return queries.end - queries.begin; }
-    int row_of(int query) const { return first_row + query / (heads.end - heads.begin); }
-    Span segments() const { return {keys.begin / kSegmentKeys, ceil_div(keys.end, kSegmentKeys)}; }
+    bool exists() const { return segments.begin < segments.end; }
   };
 
-  Span keys_of(int row, int first_row) const {
-    const Window& window = op_.window;
-    const int position = op_.layout.position[row];
-    const int last = min(max(op_.layout.visible[row] - 1, position), position + window.ahead);
-    const int origin = op_.layout.position[window.anchored ? first_row : row];
-    return {max(origin - window.behind, op_.cache.first_slot), last + 1};
+  // Whether there are too few jobs to keep the threads equally busy.
+  bool divides_segments() const {
+    const int jobs = jobs_.count(), threads = worker_.count;
+    const bool uneven = jobs % threads != 0 && jobs < 8 * threads;
+    // A core may be slower than another, which matters once jobs are long.
+    const bool coarse = threads > 1 && jobs < 4 * threads && jobs_.most_segments() >= kLongSegments;
+    return (uneven || coarse) &&
+           int64_t{jobs} * jobs_.most_segments() * room_floats_ <= op_.partials_size;
   }
 
-  Job make_job(int first_row, int kv_head, Span heads, Span queries) const {
-    Job job{first_row, kv_head, heads, queries, {Window::kUnlimited, 0}};
-    for (int row = job.row_of(queries.begin), last = job.row_of(queries.end - 1); row <= last;
-         ++row) {
-      const Span keys = keys_of(row, first_row);
-      job.keys = {min(job.keys.begin, keys.begin), max(job.keys.end, keys.end)};
+  // Each thread starts with the task of its own number, and the others go to whichever is free.
+  Task next_task() {
+    const int tasks = jobs_.count() * pieces_;
+    while (claimed_ < tasks) {
+      if (claimed_ < 0)
+        claimed_ = worker_.index;
+      else
+        claimed_ = tasks > worker_.count ? worker_.count + worker_.claim() : tasks;
+      if (claimed_ >= tasks) break;
+      const AttentionJob job = jobs_.at(claimed_ / pieces_);
+      const Span all = job.segments();
+      const int first = all.begin + claimed_ % pieces_;
+      if (first < all.end) return {claimed_, job, {first, pieces_ > 1 ? first + 1 : all.end}};
     }
-    return job;
+    return {};
   }
 
-  template <class Visit>
-  void for_jobs(Visit visit) const {
-    const int rows = *op_.q.count, q_heads = op_.q.columns / op_.cache.head_dim;
-    for (int first = 0, end = 0; first < rows; first = end) {
-      while (end < rows && op_.layout.table[end] == op_.layout.table[first]) ++end;
-      for (int begin = 0; begin < (end - first) * op_.group; begin += kJobQueries) {
-        for (int kv_head = 0; kv_head < op_.cache.heads; ++kv_head) {
-          const int head = kv_head * op_.group - op_.group_offset;
-          const Span heads{max(head, 0), min(head + op_.group, q_heads)};
-          const int queries = (end - first) * (heads.end - heads.begin);
-          if (begin < queries)
-            visit(make_job(first, kv_head, heads, {begin, min(begin + kJobQueries, queries)}));
-        }
-      }
-    }
+  SegmentPages<Elements> pages_of(const AttentionJob& job, int segment) const {
+    return {{op_.cache, op_.layout, job.first_row, job.kv_head}, segment, job.keys};
   }
 
-  void describe(const Job& job, Query* queries) const {
-    const int heads = job.heads.end - job.heads.begin;
+  Partials room_of(int task, const AttentionJob& job) const {
+    return {op_.partials + int64_t{task} * room_floats_, job.size()};
+  }
+
+  // A job's rows are too far apart for the hardware's prefetcher.
+  INLINED void prefetch_row(const Rows& rows, int q, const AttentionJob& job) const {
+    if (q >= job.size()) return;
+    const float* head = row_of(rows, queries_[q].row) + queries_[q].head * op_.cache.head_dim;
+    for (int i = 0; i < op_.cache.head_dim; i += 16)
+      prefetch(reinterpret_cast<const std::byte*>(head + i));
+  }
+
+  __attribute__((noinline)) void load_queries(const AttentionJob& job) {
+    jobs_.describe(job, queries_);
+    const QueryRows vectors{vectors_, job.size()};
+    const int head_dim = op_.cache.head_dim;
+    const float scale = op_.scale * kLog2E;
     for (int q = 0; q < job.size(); ++q) {
-      const int row = job.row_of(job.queries.begin + q);
-      const Span keys = keys_of(row, job.first_row);
-      const int head = job.heads.begin + (job.queries.begin + q) % heads;
-      const int column = head * op_.cache.head_dim;
-      queries[q] = {row_of(op_.q, row) + column,
-                    row_of(op_.out, row) + column,
-                    row,
-                    head,
-                    keys.begin,
-                    min(op_.layout.visible[row], keys.end),
-                    keys.end};
+      prefetch_row(op_.q, q + kRowsAhead, job);
+      const float* from = row_of(op_.q, queries_[q].row) + queries_[q].head * head_dim;
+      for (int i = 0; i < size_; i += kLanes)
+        store(vectors.at(q, i), load_up_to(from + i, head_dim - i) * scale);
     }
   }
 
-  Partial& partial(float* partials, int64_t index) const {
-    return *reinterpret_cast<Partial*>(partials + index * partial_floats_);
-  }
-
-  // This thread takes every `stride`-th segment of the job.
-  void attend(const Job& job, const Query* queries, int index, int stride, float* partials) const {
-    const HeadPages<Elements> pages(op_.cache, op_.layout, job.first_row, job.kv_head);
-    Segment<Elements> segment(op_, pages, index, job.keys.begin);
-    segment.fetch_later(index + stride, queries[0].in_place);
-    const int tiles = ceil_div(job.size(), kTileQueries);
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int first = tile * job.size() / tiles, count = (tile + 1) * job.size() / tiles - first;
-      Partial* results[kTileQueries];
-      for (int q = 0; q < count; ++q) results[q] = &partial(partials, first + q);
-      with_constant<kTileQueries>(
-          count, [&](auto size) { segment.template attend<size.value>(queries + first, results); });
+  // Returns the next task, which it claims one segment early, to prefetch its keys.
+  Task perform(const Task& task) {
+    const AttentionJob& job = task.job;
+    if (loaded_ != task.index / pieces_) load_queries(job);
+    loaded_ = task.index / pieces_;
+    const Partials merged = pieces_ > 1 ? room_of(task.index, job) : Partials(merged_, job.size());
+    const Partials latest(latest_, job.size());
+    SegmentAttention<Elements> attention(op_, pages_of(job, 0).head, queries_,
+                                         {vectors_, job.size()}, scratch_);
+    Task next = task;
+    for (int index = task.segments.begin; index < task.segments.end; ++index) {
+      if (++next.segments.begin == next.segments.end) next = next_task();
+      const auto upcoming = pages_of(next.job, next.segments.begin);
+      const bool first = index == task.segments.begin;
+      attention.attend(pages_of(job, index), next.exists() ? &upcoming : nullptr,
+                       first ? merged : latest);
+      if (!first) merged.absorb(latest, size_);
     }
+    if (pieces_ == 1) finish(job, merged);
+    return next;
   }
 
-  void merge(const Job& job, const Query* queries, int index, float* partials,
-             float* merged) const {
-    for (int q = 0; q < job.size(); ++q) {
-      // A query's first segment is taken as it is, as it would be if the query were alone.
-      const int first = queries[q].hidden / kSegmentKeys;
-      if (index == first) {
-        __builtin_memcpy(&partial(merged, q), &partial(partials, q),
-                         partial_floats_ * sizeof(float));
-      } else if (index > first && queries[q].keys > index * kSegmentKeys) {
-        partial(merged, q).absorb(partial(partials, q), size_);
-      }
-    }
-  }
-
-  void finish(const Job& job, const Query* queries, float* merged) const {
+  __attribute__((noinline)) void finish(const AttentionJob& job, const Partials& merged) const {
     const int head_dim = op_.cache.head_dim;
     for (int q = 0; q < job.size(); ++q) {
-      Partial& result = partial(merged, q);
-      if (op_.sinks) result.total += exp(splat(op_.sinks[queries[q].head] - result.peak))[0];
-      for (int i = 0; i < head_dim; i += kLanes) {
-        store_up_to(queries[q].out + i, load(result.values() + i) / result.total, head_dim - i);
-      }
+      prefetch_row(op_.out, q + kRowsAhead, job);
+      const int head = queries_[q].head;
+      float* out = row_of(op_.out, queries_[q].row) + head * head_dim;
+      merged.normalize(q, op_.sinks ? op_.sinks + head : nullptr, out, head_dim);
     }
   }
 
-  void divide_jobs() const {
-    float* merged = reinterpret_cast<float*>(worker_.scratch);
-    float* latest = merged + kJobQueries * partial_floats_;
-    int turn = 0;
-    for_jobs([&](const Job& job) {
-      if (turn++ % worker_.count != worker_.index) return;
-      Query queries[kJobQueries] = {};
-      describe(job, queries);
-      const Span segments = job.segments();
-      attend(job, queries, segments.begin, 1, merged);
-      for (int index = segments.begin + 1; index < segments.end; ++index) {
-        attend(job, queries, index, 1, latest);
-        merge(job, queries, index, latest, merged);
-      }
-      finish(job, queries, merged);
-    });
-  }
-
-  void divide_segments(int most_segments) const {
-    auto for_jobs_with_room = [&](auto visit) {
-      float* partials = op_.partials;
-      for_jobs([&](const Job& job) {
-        Query queries[kJobQueries] = {};
-        const int64_t segment_floats = job.size() * partial_floats_;
-        describe(job, queries);
-        visit(job, queries, job.segments(), partials, segment_floats);
-        partials += most_segments * segment_floats;
-      });
-    };
-    int turn = 0;
-    for_jobs_with_room(
-        [&](const Job& job, Query* queries, Span segments, float* room, int64_t step) {
-          for (int index = segments.begin; index < segments.end; ++index, room += step) {
-            if (turn++ % worker_.count == worker_.index)
-              attend(job, queries, index, worker_.count, room);
-          }
-        });
-    worker_.sync();
-    for_jobs_with_room(
-        [&](const Job& job, Query* queries, Span segments, float* room, int64_t step) {
-          if (turn++ % worker_.count != worker_.index) return;
-          for (int index = segments.begin + 1; index < segments.end; ++index)
-            merge(job, queries, index, room + (index - segments.begin) * step, room);
-          finish(job, queries, room);
-        });
+  void merge_pieces(AttentionJobs jobs) {
+    for (int index = worker_.index; index < jobs.count(); index += worker_.count) {
+      const AttentionJob job = jobs.at(index);
+      if (job.size() == 0) continue;
+      jobs.describe(job, queries_);
+      const Partials merged = room_of(index * pieces_, job);
+      for (int piece = 1; piece < job.segments().end - job.segments().begin; ++piece)
+        merged.absorb(room_of(index * pieces_ + piece, job), size_);
+      finish(job, merged);
+    }
   }
 
   const Attention& op_;
   const Worker& worker_;
-  const int size_, partial_floats_;
+  const int size_;
+  AttentionJobs jobs_;
+  const int room_floats_;
+  const int pieces_;  // Tasks for each job.
+  float *const scratch_, *const vectors_, *const merged_, *const latest_;
+  int claimed_ = -1;  // The last task that this thread took.
+  int loaded_ = -1;   // The job that `queries_` and `vectors_` hold.
+  Query queries_[kJobQueries];
 };
 
 void attention(const Attention& op, const Worker& worker) {

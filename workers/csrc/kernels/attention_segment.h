@@ -1,282 +1,306 @@
-// Attention of a few queries over one segment of positions.
-//
-// A score is one chain over the head's elements, and an output element one chain over the keys in
-// position order. Lanes and tiles divide scores and output elements, never a chain.
+// Attention of a job's queries over one segment of positions: all scores, then the softmaxes, then
+// the values. Each block of the cache is read once, and serves every tile of queries in turn.
 #pragma once
 
-#include "kernels/chosen_keys.h"
-#include "kernels/kv_pages.h"
-#include "kernels/math.h"
+#include "kernels/attention_partials.h"
+#include "kernels/attention_plan.h"
 
 namespace truedraft {
 namespace {
 
-constexpr int kSegmentKeys = 256;
-constexpr int kTileQueries = kAccumulators / 4;
-constexpr int kMaxTileVectors = 4;
+// A segment of one KV head, of which no query sees anything outside the positions `keys`.
+template <class Elements>
+struct SegmentPages {
+  HeadPages<Elements> head;
+  int index;
+  Span keys;
 
-// An unnormalized softmax. `size` weighted values follow it in memory.
-struct alignas(64) Partial {
-  float peak;
-  float total;
+  bool has(int block) const { return set_of(keys, index * kSegmentBlocks + block); }
 
-  float* values() { return reinterpret_cast<float*>(this + 1); }
-  static int floats(int size) { return sizeof(Partial) / sizeof(float) + size; }
-
-  void absorb(Partial& next, int size) {
-    const float joint_peak = max(peak, next.peak);
-    const Vec own = exp(splat(peak - joint_peak)), other = exp(splat(next.peak - joint_peak));
-    peak = joint_peak;
-    total = total * own[0] + next.total * other[0];
-    for (int i = 0; i < size; i += kLanes) {
-      store(values() + i, load(values() + i) * own + load(next.values() + i) * other);
-    }
+  // In place of a page outside `keys`, which may not exist, it gives the nearest inside.
+  void locate(int block, const std::byte** pages) const {
+    const int first = index * kSegmentKeys + block * kBlockSide;
+    for (int i = 0; i < kBlockPages; ++i)
+      pages[i] = head.page(min(max(first + i * kPageTokens, keys.begin), keys.end - 1));
   }
 };
-
-struct Query {
-  const float* vector;
-  float* out;
-  int row;
-  int head;
-  int hidden;    // Leading keys that are outside its window.
-  int in_place;  // Keys whose slot is their position.
-  int keys;      // Those, and the displaced ancestors that follow them.
-};
-
-__attribute__((noinline)) inline void cap_scores(float* scores, Span keys, float cap) {
-  for (int i = keys.begin / kLanes * kLanes; i < keys.end; i += kLanes)
-    store(scores + i, tanh(load(scores + i) / cap) * cap);
-}
 
 template <class Elements>
-class Segment {
+class SegmentAttention {
  public:
-  // None of the queries to come sees the sequence's first `hidden` keys.
-  Segment(const Attention& op, const HeadPages<Elements>& pages, int index, int hidden)
+  static constexpr int kScratchFloats = kBlockSide * kBlockSide + kJobQueries * kSegmentKeys;
+
+  // `vectors` are scaled, so that a product with a key is a score in base 2.
+  SegmentAttention(const Attention& op, const HeadPages<Elements>& head, const Query* queries,
+                   QueryRows vectors, float* scratch)
       : op_(op),
-        pages_(pages),
-        first_(index * kSegmentKeys),
+        head_(head),
         size_(padded_head_dim(op.cache)),
-        located_(within(hidden)) {}
+        queries_(queries),
+        vectors_(vectors),
+        wide_{scratch},
+        weights_{scratch + kBlockSide * kBlockSide, vectors.rows},
+        plan_(op, queries, vectors.rows) {}
 
-  // Has the next tile fetch the keys of a later segment while it mixes values, which would
-  // otherwise leave the memory bus idle. The sequence holds at least `keys` keys.
-  void fetch_later(int index, int keys) {
-    fetching_ = index * kSegmentKeys < keys;
-    for (int i = 0; fetching_ && i < kSegmentPages; ++i) {
-      later_pages_[i] = pages_.page(min(index * kSegmentKeys + i * kPageTokens, keys - 1));
+  // A query that sees no key here gets a result of no weight. `next` is the segment that this
+  // thread takes afterwards, if any.
+  void attend(const SegmentPages<Elements>& segment, const SegmentPages<Elements>* next,
+              const Partials& results) {
+    plan_.move_to(segment.index);
+    for (int block = 0; block < kSegmentBlocks; ++block) segment.locate(block, pages_[block]);
+    plan_reads(next);
+    for (int block = 0; block < kSegmentBlocks; ++block) {
+      if (plan_.scoring(block)) score(block);
     }
-  }
-
-  // Gives each query its partial result. One that sees no key here gets one of no weight.
-  template <int Q>
-  void attend(const Query* queries, Partial* const* results) {
-    // The keys in place that all of the queries see, and that any does.
-    Span all{0, kSegmentKeys}, any{kSegmentKeys, 0};
-    const float* vectors[Q];
-    for (int q = 0; q < Q; ++q) {
-      const int begin = within(queries[q].hidden), end = within(queries[q].in_place);
-      all = {max(all.begin, begin), min(all.end, end)};
-      any = {min(any.begin, begin), max(any.end, end)};
-      vectors[q] = queries[q].vector;
-      __builtin_memset(results[q]->values(), 0, size_ * sizeof(float));
+    for (const QueryTile& tile : plan_) {
+      if (kScaled || op_.cap != 0 || !tile.uniform) finish_scores(tile);
+      results.weigh(weights_, {tile.first, tile.end()}, tile.blocks, prefetcher_);
+      if constexpr (kScaled) scale_for_values(tile);
+      if (!tile.uniform) start_values(tile, results.values);
     }
-    all.end = max(all.begin, all.end);
-    if (op_.selection.indices) chosen_.mark(op_, queries, Q, first_);
-    fetching_ &= !chosen_.sparse();
-    for (Span run = any; (run = chosen_.first_run(run, kScoredKeys)).begin < run.end;
-         run = {run.end, any.end})
-      score_in_place<Q>(vectors, run);
-    for (int q = 0; q < Q; ++q) {
-      score_displaced(queries[q], weights_[q]);
-      const Span seen{within(queries[q].hidden), within(queries[q].keys)};
-      if (op_.cap != 0) cap_scores(weights_[q], seen, op_.cap);
-      if (chosen_.sparse()) chosen_.mask(q, weights_[q]);
-      softmax(weights_[q], seen.begin, seen.end, *results[q]);
-      if constexpr (kScaled) scale_for_values(queries[q], weights_[q]);
-      mix_own(queries[q], weights_[q], {seen.begin, all.begin}, results + q);
+    for (int block = 0; block < kSegmentBlocks; ++block) {
+      if (plan_.scoring(block)) mix(block, results.values);
     }
-    if (all.begin < all.end) {
-      for (; located_ < all.end; ++located_) values_[located_] = pages_.value(first_ + located_);
-      for (Span run = all; (run = chosen_.first_run(run, 1)).begin < run.end;
-           run = {run.end, all.end})
-        mix<Q>(weights_[0] + run.begin, values_ + run.begin, run.end - run.begin, results);
+    for (const QueryTile& tile : plan_) {
+      for (int q = tile.first; !tile.uniform && q < tile.end(); ++q)
+        mix_own(q, {tile.shared.end, kSegmentKeys}, results.values);
     }
-    fetching_ = false;
-    for (int q = 0; q < Q; ++q)
-      mix_own(queries[q], weights_[q], {all.end, kSegmentKeys}, results + q);
   }
 
  private:
   static constexpr bool kScaled = HeadPages<Elements>::kScaled;
-  static constexpr int kSegmentPages = kSegmentKeys / kPageTokens;
-  static constexpr int kScoredKeys = kMaxTileVectors * kLanes;
-  static constexpr int kPairBytes = 2 * kPageTokens * Elements::kElementBytes;
+  // How many blocks the prefetcher is ahead. A head's pages often lie a large power of two apart,
+  // and then share a few sets of the L2 cache, which would not hold many more.
+  static constexpr int kBlocksAhead = 2;
+  static_assert(KvPrefetcher::kStreams == kBlockPages);
 
-  int within(int keys) const { return min(max(keys - first_, 0), kSegmentKeys); }
+  // Lists the blocks of keys and of values in the order of their use, on into the next segment.
+  void plan_reads(const SegmentPages<Elements>* next) {
+    int count = 0, scoring = 0;
+    auto add = [&](const std::byte* const* pages, bool values) {
+      for (int i = 0; i < kBlockPages; ++i)
+        reads_[count * kBlockPages + i] = pages[i] + values * head_.values_offset();
+      ++count;
+    };
+    for (int values = 0; values < 2; ++values) {
+      for (int block = 0; block < kSegmentBlocks; ++block) {
+        if (plan_.scoring(block)) add(pages_[block], values);
+        scoring += values * plan_.scoring(block);
+      }
+    }
+    const int own = count;
+    for (int i = 0; next && i < 2 * kSegmentBlocks && count < own + kBlocksAhead; ++i) {
+      if (!next->has(i % kSegmentBlocks)) continue;
+      const std::byte* pages[kBlockPages];
+      next->locate(i % kSegmentBlocks, pages);
+      add(pages, i >= kSegmentBlocks);
+    }
+    const int ahead = count - kBlocksAhead;
+    const int work = scoring * kSideVectors * (2 * size_ + kSoftmaxWork);
+    if (ahead <= 0) {
+      prefetcher_ = {pages_[0], kBlockPages, 0, work};
+    } else {
+      prefetcher_ = {reads_ + kBlocksAhead * kBlockPages, ahead * kBlockPages,
+                     head_.values_offset(), work / own * ahead};
+    }
+  }
 
-  // Calls `visit(key in segment, slot)` for the query's displaced ancestors and itself.
+  // Takes `keys` from the block's copy if they are among those `widened` so far.
+  template <class Block>
+  INLINED void multiply(const QueryTile& tile, const BlockProduct& product, Block block,
+                        int columns, KeySet keys, KeySet& widened) {
+    with_constant<kTileQueries>(tile.count, [&](auto count) __attribute__((always_inline)) {
+      constexpr int Q = count.value;
+      if constexpr (widens(Q + 1)) {
+        if ((keys & ~widened) == 0) return multiply_block<Q>(product, wide_, columns);
+      }
+      multiply_block<Q>(product, block, columns);
+      if (widens(Q)) widened |= keys;
+    });
+  }
+
+  // The last tile goes first, since it sees the most keys and so widens them for the others.
+  // Scores outside a query's keys are garbage, until `finish_scores`.
+  __attribute__((noinline)) void score(int block) {
+    const int depth = ceil_div(op_.cache.head_dim, 2) * 2;
+    for (int part = 0; part * kBlockSide < depth; ++part) {
+      const KeyBlock<Elements> keys{pages_[block], part * kBlockSide};
+      const Span depths{0, min(depth - part * kBlockSide, kBlockSide)};
+      KeySet widened = 0;
+      for (const QueryTile* tile = plan_.end(); tile-- != plan_.begin();) {
+        if (!tile->scored[block]) continue;
+        const BlockProduct product{vectors_.block(tile->first, part),
+                                   weights_.block(tile->first, block),
+                                   depths,
+                                   part == 0,
+                                   wide_,
+                                   prefetcher_};
+        multiply(*tile, product, keys, kBlockSide, kAllKeys, widened);
+      }
+    }
+  }
+
+  __attribute__((noinline)) void mix(int block, QueryRows out) {
+    const std::byte* rows[kBlockSide];
+    const int64_t row_bytes = size_ * Elements::kElementBytes;
+    for (int page = 0; page < kBlockPages; ++page) {
+      const std::byte* first = pages_[block][page] + head_.values_offset();
+      UNROLLED for (int i = 0; i < kPageTokens; ++i) rows[page * kPageTokens + i] =
+          first + i * row_bytes;
+    }
+    for (int part = 0; part * kBlockSide < size_; ++part) {
+      const ValueBlock<Elements> values{rows, part * kBlockSide};
+      const int columns = min(size_ - part * kBlockSide, kBlockSide);
+      KeySet widened = 0;
+      for (const QueryTile* tile = plan_.end(); tile-- != plan_.begin();) {
+        for_runs(tile->mixed[block], [&](Span keys) __attribute__((always_inline)) {
+          const BlockProduct product{weights_.block(tile->first, block),
+                                     out.block(tile->first, part),
+                                     keys,
+                                     tile->uniform && block == 0,
+                                     wide_,
+                                     prefetcher_};
+          multiply(*tile, product, values, columns, set_of(keys, 0), widened);
+        });
+      }
+    }
+  }
+
+  // Calls `visit(key in segment, slot)` for the query's displaced ancestors and itself, last first.
   template <class Visit>
   void for_displaced(const Query& query, Visit visit) const {
     int row = query.row;
-    const int lowest = max(max(query.hidden, query.in_place), first_);
+    const int lowest = max(max(query.hidden, query.in_place), plan_.first());
     for (int position = query.keys - 1; position >= lowest; --position) {
-      if (position < first_ + kSegmentKeys) visit(position - first_, op_.layout.slot[row]);
+      if (position < plan_.first() + kSegmentKeys)
+        visit(position - plan_.first(), op_.layout.slot[row]);
       row = op_.layout.parent[row];
     }
   }
 
-  template <int Q, int V>
-  INLINED void score(const float* const* vectors, const std::byte* const* keys, Vec (&sums)[Q][V],
-                     const std::byte* const* upcoming) const {
-    for (int i = 0, offset = 0; i < op_.cache.head_dim; i += 2, offset += kPairBytes) {
-      UNROLLED for (int v = 0; v < V; v += kPageTokens / kLanes) {
-        if (upcoming) prefetch(upcoming[v] + offset), prefetch(keys[v] + values_offset() + offset);
-      }
-      UNROLLED for (int odd = 1; odd >= 0; --odd) {
-        Vec elements[V];
-        UNROLLED for (int v = 0; v < V; ++v) {
-          elements[v] = Elements::template at_depth<kPageTokens>(keys[v] + offset, odd);
+  // Ancestors are often neighbours in the cache, and then one vector has all their scores.
+  void score_displaced(int q) const {
+    int scored = -1;
+    Vec scores = {};
+    for_displaced(queries_[q], [&](int key, int slot) {
+      if (scored != slot - slot % kLanes) {
+        scored = slot - slot % kLanes;
+        const std::byte* neighbours = head_.key(scored);
+        const auto keys = KeyBlock<Elements>{&neighbours, 0}.template strip<1>(0);
+        scores = Vec{};
+        for (int i = 0; i < op_.cache.head_dim; i += 2) {
+          const float* x = vectors_.at(q, i);
+          scores = fma(splat(x[1]), keys(i, 1, 0), fma(splat(x[0]), keys(i, 0, 0), scores));
         }
-        UNROLLED for (int q = 0; q < Q; ++q) {
-          const Vec x = splat(vectors[q][i + odd]);
-          UNROLLED for (int v = 0; v < V; ++v) sums[q][v] = fma(x, elements[v], sums[q][v]);
-        }
+        if constexpr (kScaled) scores *= load(head_.key_scale(scored));
       }
-    }
-  }
-
-  int values_offset() const { return pages_.bytes_in_page() / 2; }
-
-  // Lanes outside a query's keys hold garbage, which the softmax never reads.
-  template <int Q>
-  void score_in_place(const float* const* vectors, Span span) {
-    constexpr int V = kMaxTileVectors;
-    const int first = span.begin / kLanes * kLanes, last = (span.end - 1) / kLanes * kLanes;
-    auto key_at = [&](int key) { return pages_.key(first_ + min(max(key, first), last)); };
-    for (int key = first - first % (V * kLanes); key < span.end; key += V * kLanes) {
-      const std::byte *keys[V], *upcoming[V];
-      UNROLLED for (int v = 0; v < V; ++v) {
-        keys[v] = key_at(key + v * kLanes);
-        upcoming[v] = key_at(key + (V + v) * kLanes);
-      }
-      Vec sums[Q][V] = {};
-      if (key < located_)
-        score(vectors, keys, sums, nullptr);
-      else
-        score(vectors, keys, sums, upcoming);
-      UNROLLED for (int v = 0; v < V; ++v) {
-        const Vec scales = scales_at(first_ + min(max(key + v * kLanes, first), last));
-        UNROLLED for (int q = 0; q < Q; ++q) {
-          store(weights_[q] + key + v * kLanes, sums[q][v] * scales);
-        }
-      }
-    }
-  }
-
-  void score_displaced(const Query& query, float* scores) const {
-    for_displaced(query, [&](int key, int slot) {
-      const std::byte* neighbours = pages_.key(slot - slot % kLanes);
-      Vec sums[1][1] = {};
-      score(&query.vector, &neighbours, sums, nullptr);
-      scores[key] = (sums[0][0] * scales_at(slot - slot % kLanes))[slot % kLanes];
+      *weights_.at(q, key) = scores[slot % kLanes];
     });
   }
 
-  // The scales for the scores of a vector of neighbouring keys.
-  INLINED Vec scales_at(int slot) const {
-    if constexpr (kScaled)
-      return load(pages_.key_scale(slot)) * op_.scale;
-    else
-      return splat(op_.scale);
+  // Calls `change(vector, its first key)` on the given blocks of a query's scores or weights.
+  template <class Change>
+  INLINED void change_blocks(int q, Span blocks, Change change) const {
+    for (int block = blocks.begin; block < blocks.end; ++block) {
+      float* row = weights_.block(q, block);
+      UNROLLED for (int i = 0; i < kBlockSide; i += kLanes)
+          store(row + i, change(load(row + i), block * kBlockSide + i));
+    }
+  }
+
+  Vec scales_at(unsigned key, int offset) const {
+    const std::byte* scales =
+        pages_[key / kBlockSide][key % kBlockSide / kPageTokens] + offset + head_.scales_offset();
+    return load(scales + key % kPageTokens * sizeof(float));
+  }
+
+  // Sets the scores of the keys that the query does not see or choose to -infinity.
+  void mask_scores(int q, Span blocks) const {
+    const Span seen = plan_.seen_by(q);
+    for (int block = blocks.begin; block < blocks.end; ++block) {
+      const KeySet kept = set_of(seen, block) & plan_.chosen_by(q, block);
+      if (kept == kAllKeys) continue;
+      change_blocks(q, {block, block + 1}, [&](Vec scores, int key) {
+        return lanes_in(kept, key - block * kBlockSide) ? scores : splat(-kInfinity);
+      });
+    }
+  }
+
+  __attribute__((noinline)) void finish_scores(const QueryTile& tile) const {
+    for (int q = tile.first; q < tile.end(); ++q) {
+      if constexpr (kScaled)
+        change_blocks(q, tile.blocks, [&](Vec x, int key) { return x * scales_at(key, 0); });
+      if (queries_[q].in_place < queries_[q].keys) score_displaced(q);
+      if (op_.cap != 0) {
+        const float cap = op_.cap * kLog2E, inverse = 1 / cap;
+        change_blocks(q, tile.blocks, [&](Vec x, int) { return tanh(x * inverse) * cap; });
+      }
+      if (!tile.uniform) mask_scores(q, tile.blocks);
+    }
   }
 
   // A value's scale goes into its weight, so that its codes can be mixed as they are.
-  void scale_for_values(const Query& query, float* weights) const {
-    const int begin = within(query.hidden), end = within(query.in_place);
-    for (int key = begin / kLanes * kLanes; begin < end && key < end; key += kLanes) {
-      const Vec weight = load(weights + key), scales = load(pages_.value_scale(first_ + key));
-      store(weights + key, lane_numbers() + key < end ? weight * scales : weight);
+  void scale_for_values(const QueryTile& tile) const {
+    for (int q = tile.first; q < tile.end(); ++q) {
+      const int in_place = plan_.within(queries_[q].in_place);
+      change_blocks(q, tile.blocks, [&](Vec weights, int key) {
+        const Vec scales = scales_at(key, head_.values_offset());
+        return lane_numbers() < in_place - key ? weights * scales : weights;
+      });
+      for_displaced(queries_[q],
+                    [&](int key, int slot) { *weights_.at(q, key) *= *head_.value_scale(slot); });
     }
-    for_displaced(query, [&](int key, int slot) { weights[key] *= *pages_.value_scale(slot); });
   }
 
-  static void softmax(float* scores, int hidden, int count, Partial& result) {
-    for (int i = 0; i < hidden; ++i) scores[i] = -kInfinity;
-    const int padded = ceil_div(count, kSumLanes) * kSumLanes;
-    for (int i = count / kLanes * kLanes; i < padded; i += kLanes) {
-      store(scores + i, lane_numbers() + i < count ? load(scores + i) : splat(-kInfinity));
-    }
-    const float peak = largest_of(scores, padded);
-    result.peak = peak;
-    result.total = sum_of(padded, [&](int i) {
-      const Vec weights = exp(load(scores + i) - peak);
-      store(scores + i, weights);
-      return weights;
-    });
+  // Takes each query's chains up to the keys that its tile shares.
+  __attribute__((noinline)) void start_values(const QueryTile& tile, QueryRows out) const {
+    for (int part = 0; part * kBlockSide < size_; ++part)
+      __builtin_memset(out.block(tile.first, part), 0, tile.count * kBlockSide * sizeof(float));
+    for (int q = tile.first; tile.shared.begin > 0 && q < tile.end(); ++q)
+      mix_own(q, {0, tile.shared.begin}, out);
   }
 
-  // The share of the later keys that goes with part of one value. Pages are read side by side.
-  INLINED void fetch(unsigned key, int element, int elements) const {
-    constexpr unsigned kRuns = kLanes == 16 ? 8 : 4, kStretch = kRuns * kPageTokens;
-    const std::byte* page = later_pages_[key / kStretch * kRuns + key % kRuns];
-    const std::byte* from =
-        page + (key % kStretch / kRuns * size_ + element) * Elements::kElementBytes;
-    for (int i = 0; i < elements * Elements::kElementBytes; i += kLineBytes) prefetch(from + i);
-  }
-
-  // Continues each query's chains over `count` values. Rows of `weights` are a segment apart.
-  template <int Q, int V = kMaxTileVectors>
-  void mix(const float* weights, const std::byte* const* values, int count, Partial* const* results,
-           int element = 0) const {
-    for (; element + V * kLanes <= size_; element += V * kLanes) {
-      Vec sums[Q][V];
-      UNROLLED for (int q = 0; q < Q; ++q) {
-        UNROLLED for (int v = 0; v < V; ++v) sums[q][v] =
-            load(results[q]->values() + element + v * kLanes);
-      }
-      for (int key = 0; key < count; ++key) {
-        if (fetching_) fetch(key, element, V * kLanes);
-        Vec value[V];
-        UNROLLED for (int v = 0; v < V; ++v) {
-          value[v] =
-              Elements::in_order(values[key] + (element + v * kLanes) * Elements::kElementBytes);
-        }
-        UNROLLED for (int q = 0; q < Q; ++q) {
-          const Vec weight = splat(weights[q * kSegmentKeys + key]);
-          UNROLLED for (int v = 0; v < V; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
-        }
-      }
-      UNROLLED for (int q = 0; q < Q; ++q) {
-        UNROLLED for (int v = 0; v < V; ++v)
-            store(results[q]->values() + element + v * kLanes, sums[q][v]);
-      }
-    }
-    if constexpr (V > 1) mix<Q, V / 2>(weights, values, count, results, element);
-  }
-
-  // The query's keys in a span that not every query of the tile sees.
-  void mix_own(const Query& query, const float* weights, Span span, Partial* const* result) const {
-    const int begin = span.begin, end = min(span.end, within(query.keys));
+  // The query's keys in a span that not every query of its tile sees. They are few.
+  __attribute__((noinline)) void mix_own(int q, Span span, QueryRows out) const {
+    const Span seen = plan_.seen_by(q);
+    const int begin = max(span.begin, seen.begin), end = min(span.end, seen.end);
     if (begin >= end) return;
     const std::byte* values[kSegmentKeys];
-    for (int key = begin; key < min(end, within(query.in_place)); ++key) {
-      values[key] = pages_.value(first_ + key);
+    for (int key = begin; key < min(end, plan_.within(queries_[q].in_place)); ++key)
+      values[key] = head_.value(plan_.first() + key);
+    for_displaced(queries_[q], [&](int key, int slot) { values[key] = head_.value(slot); });
+    int i = 0;
+    for (; i + 4 * kLanes <= size_; i += 4 * kLanes)
+      mix_elements<4>(q, values, {begin, end}, i, out);
+    for (; i < size_; i += kLanes) mix_elements<1>(q, values, {begin, end}, i, out);
+  }
+
+  template <int V>
+  INLINED void mix_elements(int q, const std::byte* const* values, Span keys, int first,
+                            QueryRows out) const {
+    float* to = out.at(q, first);
+    Vec sums[V];
+    UNROLLED for (int v = 0; v < V; ++v) sums[v] = load(to + v * kLanes);
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const Vec weight = splat(*weights_.at(q, key));
+      const std::byte* from = values[key] + first * Elements::kElementBytes;
+      UNROLLED for (int v = 0; v < V; ++v) sums[v] =
+          fma(weight, Elements::in_order(from + v * kLanes * Elements::kElementBytes), sums[v]);
     }
-    for_displaced(query, [&](int key, int slot) { values[key] = pages_.value(slot); });
-    mix<1>(weights + begin, values + begin, end - begin, result);
+    UNROLLED for (int v = 0; v < V; ++v) store(to + v * kLanes, sums[v]);
   }
 
   const Attention& op_;
-  const HeadPages<Elements>& pages_;
-  const int first_, size_;
-  int located_;  // Keys that an earlier tile has read, with their values in `values_`.
-  const std::byte* values_[kSegmentKeys];
-  bool fetching_ = false;
-  const std::byte* later_pages_[kSegmentPages];
-  alignas(64) float weights_[kTileQueries][kSegmentKeys];
-  ChosenKeys<kTileQueries, kSegmentKeys> chosen_;
+  const HeadPages<Elements> head_;
+  const int size_;
+  const Query* const queries_;
+  const QueryRows vectors_;
+  const WideBlock wide_;
+  const QueryRows weights_;
+  TilePlan plan_;
+  KvPrefetcher prefetcher_;
+  const std::byte* pages_[kSegmentBlocks][kBlockPages];
+  const std::byte* reads_[(2 * kSegmentBlocks + kBlocksAhead) * kBlockPages];
 };
 
 }  // namespace

@@ -22,15 +22,18 @@ class HeadPages {
         first_(cache.data + head * bytes_in_page()) {}
 
   int bytes_in_page() const { return 2 * kPageTokens * (value_bytes_ + (kScaled ? 4 : 0)); }
+  int values_offset() const { return bytes_in_page() / 2; }
+  // From the start of a page's keys or of its values.
+  int scales_offset() const { return kPageTokens * value_bytes_; }
   std::byte* page(int slot) const { return first_ + pages_[slot / kPageTokens] * page_bytes_; }
   std::byte* key(int slot) const {
     return page(slot) + slot % kPageTokens * Elements::kColumnBytes;
   }
   std::byte* value(int slot) const {
-    return page(slot) + bytes_in_page() / 2 + slot % kPageTokens * value_bytes_;
+    return page(slot) + values_offset() + slot % kPageTokens * value_bytes_;
   }
   float* key_scale(int slot) const {
-    return reinterpret_cast<float*>(page(slot) + kPageTokens * value_bytes_) + slot % kPageTokens;
+    return reinterpret_cast<float*>(page(slot) + scales_offset()) + slot % kPageTokens;
   }
   float* value_scale(int slot) const { return key_scale(slot) + bytes_in_page() / 8; }
 

@@ -8,8 +8,25 @@ namespace {
 
 constexpr int kSumLanes = 16;
 
+// Combines the lanes as a tree, each with the one half the remaining width above it.
+template <class Combine>
+INLINED float fold_lanes(Vec x, Combine combine) {
+  UNROLLED for (int width = kLanes / 2; width > 0; width /= 2) {
+    x = combine(x, __builtin_shuffle(x, lane_numbers() ^ width));
+  }
+  return x[0];
+}
+
+// Adds 16 partial sums as a fixed tree.
+INLINED float sum_lanes(Vec (&parts)[kSumLanes / kLanes]) {
+  UNROLLED for (int width = kSumLanes / kLanes / 2; width > 0; width /= 2) {
+    UNROLLED for (int i = 0; i < width; ++i) parts[i] += parts[i + width];
+  }
+  return fold_lanes(parts[0], [](Vec a, Vec b) { return a + b; });
+}
+
 // Sums `term(i)`, a vector for the elements from i on, over `count` rounded up to 16. Element i
-// goes to partial sum i % 16, and the 16 are added as a fixed tree.
+// goes to partial sum i % 16.
 template <class Term>
 INLINED float sum_of(int count, Term term) {
   constexpr int kParts = kSumLanes / kLanes;
@@ -17,12 +34,11 @@ INLINED float sum_of(int count, Term term) {
   for (int i = 0; i < count; i += kSumLanes) {
     UNROLLED for (int part = 0; part < kParts; ++part) parts[part] += term(i + part * kLanes);
   }
-  float sums[kSumLanes];
-  __builtin_memcpy(sums, parts, sizeof sums);
-  UNROLLED for (int width = kSumLanes / 2; width > 0; width /= 2) {
-    UNROLLED for (int i = 0; i < width; ++i) sums[i] += sums[i + width];
-  }
-  return sums[0];
+  return sum_lanes(parts);
+}
+
+INLINED float largest_lane(Vec x) {
+  return fold_lanes(x, [](Vec a, Vec b) { return max(a, b); });
 }
 
 // NaN is ignored.
@@ -30,12 +46,7 @@ INLINED float largest_of(const float* x, int count) {
   Vec best = splat(-kInfinity);
   for (int i = 0; i < count; i += kLanes)
     best = max(best, load_up_to(x + i, count - i, -kInfinity));
-  float lanes[kLanes];
-  store(lanes, best);
-  UNROLLED for (int width = kLanes / 2; width > 0; width /= 2) {
-    UNROLLED for (int i = 0; i < width; ++i) lanes[i] = max(lanes[i], lanes[i + width]);
-  }
-  return lanes[0];
+  return largest_lane(best);
 }
 
 template <int N>
@@ -45,6 +56,7 @@ INLINED Vec polynomial(Vec x, const float (&highest_first)[N]) {
   return sum;
 }
 
+constexpr float kLog2E = 0x1.715476p0f;
 constexpr float kLn2High = 0x1.62e4p-1f;
 constexpr float kLn2Low = 0x1.7f7d1cp-20f;
 
@@ -53,11 +65,47 @@ INLINED Vec exp(Vec x) {
   constexpr float kRounder = 0x1.8p23f;
   constexpr float kSeries[] = {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
   x = min(x, splat(88));
-  const Vec shifted = fma(x, splat(0x1.715476p0f), splat(kRounder));
+  const Vec shifted = fma(x, splat(kLog2E), splat(kRounder));
   const Vec n = shifted - kRounder;
   const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
   const Vec two_to_n = (Vec)(((Bits)shifted + 127u) << 23);
   return x < -87.f ? Vec{} : polynomial(r, kSeries) * two_to_n;
+}
+
+// Replaces each x <= 0 with 2^x, good to 2e-7. A result below 2^-126 is flushed to 0, so both forms
+// give the same bits. The vectors go side by side, since each is one long chain.
+template <int N>
+INLINED void exp2_each(Vec (&x)[N]) {
+  constexpr float kSeries[] = {0x1.5bba14p-10f, 0x1.3cea88p-7f, 0x1.c6b752p-5f,
+                               0x1.ebf9bcp-3f,  0x1.62e42ap-1f, 1};
+  Vec fractions[N], sums[N];
+  UNROLLED for (int i = 0; i < N; ++i) {
+#if defined(__AVX512F__)
+    fractions[i] = _mm512_maskz_reduce_ps(0xFFFF, x[i], _MM_FROUND_TO_NEAREST_INT);
+    x[i] -= fractions[i];
+#else
+    const Vec bounded = max(x[i], splat(-127)), shifted = bounded + kIntegerRounder;
+    fractions[i] = bounded - (shifted - kIntegerRounder);
+    x[i] = (Vec)(((Bits)shifted + 127u) << 23);
+#endif
+    sums[i] = splat(kSeries[0]);
+  }
+  UNROLLED for (int term = 1; term < 6; ++term) {
+    UNROLLED for (int i = 0; i < N; ++i) sums[i] = fma(sums[i], fractions[i], splat(kSeries[term]));
+  }
+  UNROLLED for (int i = 0; i < N; ++i) {
+#if defined(__AVX512F__)
+    x[i] = _mm512_maskz_scalef_ps(0xFFFF, sums[i], x[i]);
+#else
+    x[i] *= sums[i];
+#endif
+  }
+}
+
+INLINED Vec exp2(Vec x) {
+  Vec one[] = {x};
+  exp2_each(one);
+  return one[0];
 }
 
 // For positive, normal x.
