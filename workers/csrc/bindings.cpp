@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <deque>
 #include <stdexcept>
 
 #include "kernel_sets.h"
@@ -50,6 +51,7 @@ struct Program {
   ThreadPool& pool;
   const KernelSet& kernels;
   std::vector<Task> tasks = {};
+  std::deque<Matmul> products = {};
 };
 
 // The array that a recorded `ProcessLogits` reads. Python fills it in between runs.
@@ -71,6 +73,16 @@ void bind_op(nb::class_<Program>& program, const char* name, Kernel<Op> KernelSe
       run(op, worker);
     });
   });
+}
+
+void record_product(Program& self, const Matmul& op, bool in_integers, int64_t weight_bytes) {
+  // Which experts will be read is not known in time.
+  if (!self.products.empty() && !op.starts) {
+    self.products.back().following = {op.weight.data, weight_bytes};
+  }
+  self.tasks.push_back(
+      [run = in_integers ? self.kernels.quantized_matmul : self.kernels.matmul,
+       &own = self.products.emplace_back(op)](const Worker& worker) { run(own, worker); });
 }
 
 void bind_formats(nb::module_& module) {
@@ -132,7 +144,8 @@ void bind_operands(nb::module_& module) {
   bind_operand<Layout, A, A, A, A, A, A>(module, "Layout");
   bind_operand<Window, int, int, bool>(module, "Window");
   bind_operand<KvPages, A, Format, int, int, int>(module, "KvPages");
-  bind_operand<Matmul, Rows, Packed, A, Epilogue, bool, A, Rows, float, Glu>(module, "Matmul");
+  bind_operand<Matmul, Rows, Packed, A, Epilogue, bool, A, Rows, float, Glu, int, A, A>(module,
+                                                                                        "Matmul");
   bind_operand<Routes, int, A, A, A, A, A, A>(module, "Routes");
   bind_operand<RowPages, A, Format, int, int, A, int>(module, "RowPages");
   bind_operand<Entries, RowPages, RowPages>(module, "Entries");
@@ -197,11 +210,7 @@ void bind_program(nb::module_& module) {
                 [&group, x, edges](const Worker& worker) { group.all_gather(x, edges, worker); });
           },
           nb::keep_alive<1, 2>());
-  bind_op<Matmul>(program, "matmul", &KernelSet::matmul);
-  bind_op<Matmul>(program, "quantized_matmul", &KernelSet::quantized_matmul);
-  bind_op<Matmul, int, A, A>(program, "grouped_matmul", &KernelSet::grouped_matmul);
-  bind_op<Matmul, int, A, A>(program, "quantized_grouped_matmul",
-                             &KernelSet::quantized_grouped_matmul);
+  program.def("matmul", record_product);
   bind_op<Rows, Scoring, A, int, int, A, int, A, bool, float, Routes, A>(program, "route",
                                                                          &KernelSet::route);
   bind_op<Rows, Routes, Epilogue, Rows>(program, "mix_experts", &KernelSet::mix_experts);

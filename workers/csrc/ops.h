@@ -222,8 +222,6 @@ struct KernelSet {
   const char* name;
   Kernel<Matmul> matmul;
   Kernel<Matmul> quantized_matmul;
-  Kernel<GroupedMatmul> grouped_matmul;
-  Kernel<GroupedMatmul> quantized_grouped_matmul;
   Kernel<Route> route;
   Kernel<MixExperts> mix_experts;
   Kernel<Quantize> quantize;

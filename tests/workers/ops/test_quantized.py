@@ -64,17 +64,18 @@ def fma(a, b, c):
 
 
 def exact_product(x, weight, quantize, order=list):
-    """An integer sum for each block, then one fused multiply-add."""
+    """An integer sum for each block, times a scale of 22 bits, then one fused multiply-add."""
     levels, scales = (part.numpy() for part in levels_and_scales(weight, quantize))
     blocks = in_blocks(x).numpy()
     peaks = np.abs(blocks).max(2)
     inverses = np.float32(127) / np.where(peaks > 0, peaks, np.float32(np.inf))
     values = np.rint(blocks * inverses[..., None]).astype(np.int64)
     steps = peaks * (np.float32(1) / np.float32(127))
+    steps = (steps.view(np.int32) & ~3).view(np.float32)
     total = np.zeros((len(x), len(weight)), np.float32)
     for block in order(range(blocks.shape[1])):
         dots = values[:, block] @ levels[:, block].T
-        total = fma(dots, steps[:, block, None] * scales[:, block], total)
+        total = fma(dots.astype(np.float32) * steps[:, block, None], scales[:, block], total)
     return torch.from_numpy(total)
 
 

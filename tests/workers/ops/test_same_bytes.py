@@ -14,7 +14,7 @@ from truedraft_workers.ops import kernel_sets
 from truedraft_workers.ops.operands import HeadNorms
 
 ROWS = 250
-# Every height of a tile, then private staging, shared staging, and more than one band.
+# Every height of a tile, then private staging, shared staging and strips.
 ROW_COUNTS = (*range(15), 25, 70, ROWS)
 X = normal(ROWS, 531, seed=0) * normal(ROWS, 531, seed=1).exp()
 WEIGHTS = normal(2, 75, 531, seed=2) / 40

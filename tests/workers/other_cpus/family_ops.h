@@ -39,11 +39,9 @@ void mix_experts(Format format, bool in_integers, int rows, Glu glu = Glu::swigl
                                  : fp8_blocks(kExperts * kPanels * kBlocks);
   const Packed packed{bytes_of(blocks), format, kExperts * kPanels, kBlocks};
   const auto biases = random_floats(kExperts * kPanels * kPanelColumns);
-  const Matmul all{x.rows(),         packed, biases.data(),
-                   Epilogue::swiglu, false,  bytes_of(staging),
-                   placed.rows(),    2.f,    glu};
-  run(in_integers ? under_test.quantized_grouped_matmul : under_test.grouped_matmul,
-      {all, kExperts, starts.data(), sources.data()});
+  run(in_integers ? under_test.quantized_matmul : under_test.matmul,
+      {x.rows(), packed, biases.data(), Epilogue::swiglu, false, bytes_of(staging), placed.rows(),
+       2.f, glu, kExperts, starts.data(), sources.data()});
   run(under_test.mix_experts, {placed.rows(), routes, Epilogue::add, out.rows()});
   print_hash(std::string("experts/") + name_of(format) + (in_integers ? "/integers/" : "/") +
                  std::to_string(rows) + "/" + std::to_string(int(glu)),

@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kTileHeight = 16;
 constexpr int kTileBytes = 64;
-constexpr int kSumsStride = kPanelColumns * sizeof(float);
+constexpr int kSumsStride = kStripColumns * sizeof(float);
 
 // GCC's intrinsics do not tell the compiler which memory they read.
 INLINED void finish_stores(const void* to) { asm volatile("" : : "r"(to) : "memory"); }
@@ -60,30 +60,31 @@ class TileScope {
 
 // `tdpbf16ps` sums a block's even and odd products apart and then adds them to the chain, so these
 // bits are not those of class `fma`.
-struct Bf16Tiles {
-  struct Staged {
-    uint16_t values[kBlockDepth];
-  };
-
+struct Bf16Tiles : FloatActivations<Bf16Block, kBandRows> {
   static constexpr int kPairBytes = 2 * kTileBytes;
   static constexpr int kBlockBytes = kBlockDepth / 2 * kPairBytes;
-  static constexpr int kPieceBlocks = 32;
-  static constexpr int kTileRows = 2 * kTileHeight;
+  static constexpr int kCachedBlocks = 16;
 
-  static constexpr int tile_vectors(int) { return kPanelColumns / kLanes; }
+  static constexpr int group_blocks() { return 1; }
+  static constexpr int piece_blocks() { return 32; }
+  static constexpr int64_t bytes_of(int blocks) { return int64_t{blocks} * kBlockBytes; }
+  static constexpr int tiles_for(int rows) { return ceil_div(rows, 2 * kTileHeight); }
 
-  static INLINED void stage(Staged& to, const float* x, int count, bool) {
-    for (int k = 0; k < kBlockDepth; k += kLanes) {
-      store(to.values + k, to_bf16(load_up_to(x + k, count - k)));
-    }
+  static void multiply(Tiles<const Staged> x, const Strip& strip, const Upcoming& next) {
+    Lookahead ahead(next, x.count * x.blocks);
+    x.each([&](const Staged* tile, int row, int height) {
+      multiply_tile(tile, height, strip.pieces[0], x.blocks, strip.fresh,
+                    strip.sums + row * kStripColumns, ahead);
+    });
   }
 
-  static void multiply(const Staged* x, int rows, const std::byte* weights, int blocks, bool fresh,
-                       float* sums, Lookahead& ahead) {
+ private:
+  static void multiply_tile(const Staged* x, int rows, const std::byte* weights, int blocks,
+                            bool fresh, float* sums, Lookahead& ahead) {
     TileScope::shape(rows, sizeof(Staged));
     const bool tall = rows > kTileHeight;
-    float* const lower_sums = sums + kTileHeight * kPanelColumns;
-    if (fresh) __builtin_memset(sums, 0, rows * kSumsStride);
+    float* const lower_sums = sums + kTileHeight * kStripColumns;
+    if (fresh) clear_sums(sums, rows, 1);
     finish_stores(sums);
     _tile_loadd(0, sums, kSumsStride);
     _tile_loadd(1, sums + kPanelColumns / 2, kSumsStride);
@@ -116,28 +117,34 @@ struct Bf16Tiles {
 // Tiles form each part's integer sums, which are exact, so the bits are those of class `fma`.
 class IntegerTiles : public IntegerActivations {
  public:
-  static constexpr int kTileRows = kTileHeight;
+  static constexpr int kCachedBlocks = 16;
 
   explicit IntegerTiles(const Packed& weight)
       : IntegerActivations(weight),
         scale_(for_coding(weight.format, []<Coding C>() -> Scale { return scale<dot_kind(C)>; })) {}
 
-  static constexpr int sweeps(int) { return 1; }
+  static constexpr bool in_strips(int) { return false; }
+  static constexpr int tiles_for(int rows) { return ceil_div(rows, kTileHeight); }
 
-  void multiply(const Staged* x, int rows, const std::byte* piece, int blocks, bool fresh,
-                float* sums, Lookahead& ahead) const {
-    TileScope::shape(rows, kBlockDepth / coding_.parts);
-    if (fresh) __builtin_memset(sums, 0, rows * kSumsStride);
-    // A tile's store is slow to reach a vector's load, so a group is stored before any load.
-    for_unpacked(piece, blocks, [&](int first, const Unpacked* unpacked, int count) {
-      alignas(64) Dots dots[kGroupBlocks];
+  void multiply(Tiles<const Staged> x, const Strip& strip, const Upcoming& next) const {
+    if (strip.fresh) clear_sums(strip.sums, x.rows, 1);
+    Lookahead ahead(next, x.count * x.blocks);
+    for (int first = 0; first < x.blocks; first += kGroupBlocks) {
+      const int count = min(kGroupBlocks, x.blocks - first);
+      Unpacked unpacked[kGroupBlocks];
+      for (int i = 0; i < count; ++i) unpack(strip.pieces[0], first + i, unpacked[i]);
       finish_stores(unpacked);
-      for (int i = 0; i < count; ++i) {
-        ahead.fetch<kBlockDepth * kPanelColumns>();
-        sum_block(x + (first + i) * rows, unpacked[i], dots[i]);
-      }
-      scale_(x + first * rows, rows, unpacked, count, dots, sums);
-    });
+      x.each([&](const Staged* tile, int row, int rows) {
+        TileScope::shape(rows, kBlockDepth / coding_.parts);
+        // A tile's store is slow to reach a vector's load, so a group is stored before any load.
+        alignas(64) Dots dots[kGroupBlocks];
+        for (int i = 0; i < count; ++i) {
+          ahead.fetch<kBlockDepth * kPanelColumns>();
+          sum_block(tile + (first + i) * rows, unpacked[i], dots[i]);
+        }
+        scale_(tile + first * rows, rows, unpacked, count, dots, strip.sums + row * kStripColumns);
+      });
+    }
   }
 
  private:
@@ -154,15 +161,15 @@ class IntegerTiles : public IntegerActivations {
       _tile_dpbsud(0, 4, 6);
       _tile_loadd(7, quads + kPanelColumns / 2, kWordRowBytes);
       _tile_dpbsud(1, 4, 7);
-      _tile_stored(0, dots[part][0], kSumsStride);
-      _tile_stored(1, dots[part][0] + kPanelColumns / 2, kSumsStride);
+      _tile_stored(0, dots[part][0], kWordRowBytes);
+      _tile_stored(1, dots[part][0] + kPanelColumns / 2, kWordRowBytes);
     }
   }
 
   template <DotKind K>
   static void scale(const Staged* x, int rows, const Unpacked* blocks, int count, const Dots* dots,
                     float* sums) {
-    for (int row = 0; row < rows; ++row, ++x, sums += kPanelColumns) {
+    for (int row = 0; row < rows; ++row, ++x, sums += kStripColumns) {
       for (int column = 0; column < kPanelColumns; column += kLanes) {
         auto dot = [&](int i, int part) {
           return load<Ints>(dots[i][part][row] + column) + x[i * rows].starts[part];

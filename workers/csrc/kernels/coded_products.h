@@ -9,32 +9,16 @@ namespace {
 
 class CodedProduct {
  public:
-  static constexpr int kTileRows = 48;
-
   explicit CodedProduct(const Packed& weight)
-      : coding_(coding_of(weight.format)),
-        grid_(weight.grid),
-        unpack_(unpacker_of(weight.format)) {}
+      : weight_(weight), coding_(coding_of(weight.format)) {}
 
   int group_blocks() const { return coding_.group; }
   int piece_blocks() const { return (72 << 10) / bytes_of(coding_.group) * coding_.group; }
   int64_t bytes_of(int blocks) const { return panel_bytes(coding_, blocks); }
 
  protected:
-  // Calls `body(first, blocks, count)` with a few unpacked blocks at a time.
-  template <class Body>
-  INLINED void for_unpacked(const std::byte* piece, int blocks, Body body) const {
-    Unpacked unpacked[kGroupBlocks];
-    for (int first = 0; first < blocks; first += kGroupBlocks) {
-      const Span some{first, min(first + kGroupBlocks, blocks)};
-      unpack_(piece, some, {0, kPanelColumns}, grid_, unpacked);
-      body(first, unpacked, some.end - first);
-    }
-  }
-
+  const Packed& weight_;
   const Coding& coding_;
-  const uint32_t* const grid_;
-  const Unpacker unpack_;
 };
 
 class IntegerActivations : public CodedProduct {
@@ -42,47 +26,96 @@ class IntegerActivations : public CodedProduct {
   using Staged = QuantizedBlock;
   using CodedProduct::CodedProduct;
 
-  INLINED void stage(auto* to, int stride, const float* x, int count, int blocks, bool) const {
-    float peak = kind_.by_group ? peak_of(x, count) : 0;
-    for (; blocks > 0; --blocks, to += stride, x += kBlockDepth, count -= kBlockDepth) {
-      if (!kind_.by_group) peak = peak_of(x, min(count, kBlockDepth));
-      to->set(x, count, peak);
-      to->sum_for(kind_, coding_.zero);
+  INLINED void stage(auto* to, int stride, const float* x, int blocks, bool) const {
+    const DotKind kind = kind_;
+    auto* const first = to;
+    Rounding rounding(kind.by_group ? peak_of(x, blocks * kBlockDepth) : 0);
+    bool narrow = true;
+    for (; blocks > 0; --blocks, to += stride, x += kBlockDepth) {
+      if (!kind.by_group) rounding = Rounding(peak_of(x, kBlockDepth));
+      to->set(x, rounding, kind, coding_);
+      narrow &= to->narrow;
     }
+    first->narrow = narrow;
   }
 
- private:
+ protected:
+  INLINED void unpack(const std::byte* piece, int block, Unpacked& out) const {
+    unpack_(piece, block, {0, kPanelColumns}, weight_.grid, out);
+  }
+
   const DotKind kind_ = dot_kind(coding_);
+
+ private:
+  const Unpacker unpack_ = unpacker_of(weight_.format);
 };
 
-// A few rows multiply the codes as they decode them. For more, a group is unpacked once, and every
-// row reads it from the cache.
+// A few rows multiply the codes as they decode them. For more, some blocks are unpacked once, and
+// every tile reads them from L1.
 class IntegerProduct : public IntegerActivations {
  public:
+  static constexpr int kCachedBlocks = kUnpackedBlocks;
+
   explicit IntegerProduct(const Packed& weight)
       : IntegerActivations(weight),
         loops_(for_coding(weight.format, []<Coding C>() { return loops_for<C>(); })) {}
 
-  int sweeps(int rows) const {
-    return ceil_div(rows, rows <= loops_.coded_rows ? loops_.coded_height : kDotRows);
+  bool in_strips(int rows) const { return rows > loops_.coded_rows; }
+  int tiles_for(int rows) const {
+    return ceil_div(rows, in_strips(rows) ? unpacked_rows(kind_) : loops_.coded_height);
   }
 
-  void multiply(const Staged* x, int rows, const std::byte* piece, int blocks, bool fresh,
-                float* sums, Lookahead& ahead) const {
-    if (fresh) __builtin_memset(sums, 0, rows * kPanelColumns * sizeof(float));
-    if (rows <= loops_.coded_rows) return loops_.coded(x, rows, piece, grid_, blocks, sums, ahead);
-    for_unpacked(piece, blocks, [&](int first, const Unpacked* unpacked, int count) {
-      loops_.unpacked(x + first * rows, rows, {unpacked}, count, sums, ahead);
-    });
+  void multiply(Tiles<const Staged> x, const Strip& strip, const Upcoming& next) const {
+    if (strip.fresh) clear_sums(strip.sums, x.rows, in_strips(x.rows) ? kStripPanels : 1);
+    if (!in_strips(x.rows)) {
+      return loops_.coded(x, strip.pieces[0], weight_.grid, strip.sums, next);
+    }
+    Unpacked unpacked[kStripPanels][kCachedBlocks];
+    DotPacer pacer(next, (x.count + kStripPanels) * ceil_div(x.blocks, kCachedBlocks));
+    for (int first = 0; first < x.blocks; first += kCachedBlocks) {
+      const Span blocks{first, min(first + kCachedBlocks, x.blocks)};
+      for (int i = 0; i < kStripPanels; ++i) {
+        Trickle ahead = pacer.for_call();
+        for (int block = first; block < blocks.end; ++block) {
+          UNROLLED for (int sweep = 0; sweep < kDotSweeps; ++sweep) ahead.fetch();
+          unpack(strip.pieces[i], block, unpacked[i][block - first]);
+        }
+      }
+      loops_.unpacked(x, blocks, {unpacked[0]}, strip.sums, pacer);
+    }
   }
 
  private:
   struct Loops {
     int coded_rows;  // The most for which decoding in every tile is faster than unpacking.
     int coded_height;
-    void (*coded)(const Staged*, int, const std::byte*, const uint32_t*, int, float*, Lookahead&);
-    void (*unpacked)(const Staged*, int, UnpackedBlocks, int, float*, Lookahead&);
+    void (*coded)(Tiles<const Staged>, const std::byte*, const uint32_t*, float*, const Upcoming&);
+    void (*unpacked)(Tiles<const Staged>, Span, UnpackedBlocks, float*, DotPacer&);
   };
+
+  template <Coding C, int Height>
+  static void multiply_coded(Tiles<const Staged> x, const std::byte* piece, const uint32_t* grid,
+                             float* sums, const Upcoming& next) {
+    auto multiply = [&](auto least, auto ahead) {
+      for (int first = 0; first < x.blocks; first += kCachedBlocks) {
+        const Span blocks{first, min(first + kCachedBlocks, x.blocks)};
+        multiply_tiles<dot_kind(C), Height, least.value>(
+            x, blocks, CodedBlocks<C>{piece, grid}.from(first), sums, ahead);
+      }
+    };
+    if constexpr (kLanes == 16 && Height > 1 && is_cheap(C)) {
+      if (x.count > 1) {
+        return multiply(Constant<Height / 2>{},
+                        DotPacer(next, x.count * ceil_div(x.blocks, kCachedBlocks)));
+      }
+    }
+    multiply(Constant<1>{}, Lookahead(next, x.count * x.blocks));
+  }
+
+  // To decode in each of three tiles.
+  static constexpr bool is_cheap(const Coding& c) {
+    return c.bits == 8 || (c.bits == 4 && c.levels == Coding::linear);
+  }
 
   template <Coding C>
   static constexpr Loops loops_for() {
@@ -94,15 +127,11 @@ class IntegerProduct : public IntegerActivations {
       constexpr bool kCommon = C.bits >= 4 && C.subscale <= Coding::byte && kAccumulators > 8;
       constexpr DotKind K = dot_kind(C);
       constexpr int kHeight = kCommon ? decoding_rows(K) : 1;
-      auto coded = [](const Staged* x, int rows, const std::byte* piece, const uint32_t* grid,
-                      int blocks, float* sums, Lookahead& ahead) {
-        multiply_rows<K, kHeight>(x, rows, CodedBlocks<C>{piece, grid}, blocks, sums, ahead);
-      };
-      if constexpr (kCommon && C.bits == 8) {
-        return {kTileRows, kHeight, coded, nullptr};
+      if constexpr (kCommon && C.bits == 8 && kSumsInPairs) {
+        return {kBandRows, kHeight, multiply_coded<C, kHeight>, nullptr};
       } else {
-        const int tiles = kCommon && C.bits == 4 && C.levels == Coding::linear ? 3 : 1;
-        return {tiles * kHeight, kHeight, coded, multiply_rows<K, kDotRows, UnpackedBlocks>};
+        return {(kCommon && is_cheap(C) ? 3 : 1) * kHeight, kHeight, multiply_coded<C, kHeight>,
+                multiply_tiles<K, unpacked_rows(K), 1, UnpackedBlocks, DotPacer>};
       }
     }
   }
@@ -110,39 +139,23 @@ class IntegerProduct : public IntegerActivations {
   const Loops loops_;
 };
 
-// Dequantizes each block once for all the rows of a tile. The chain is that of fp32 weights.
-class DequantizedProduct : public CodedProduct {
- public:
-  using Staged = F32Loop::Staged;
+// Dequantizes each block once for all the rows. The chain is that of fp32 weights.
+struct DequantizedProduct : CodedProduct, FloatActivations<FloatBlock, 0> {
+  static constexpr int kCachedBlocks = kGroupBlocks;
 
   using CodedProduct::CodedProduct;
 
-  static constexpr int sweeps(int) { return 1; }
-
-  static INLINED void stage(Staged* to, int stride, const float* x, int count, int blocks, bool) {
-    for (int k = 0; k < blocks * kBlockDepth; k += kBlockDepth, to += stride) {
-      F32Loop::stage(*to, x + k, count - k, false);
-    }
+  void multiply(Tiles<const FloatBlock> x, const Strip& strip, const Upcoming& next) const {
+    multiply_widened(x, weight_, widen, strip, next);
   }
 
-  void multiply(const Staged* x, int rows, const std::byte* piece, int blocks, bool fresh,
-                float* sums, Lookahead& ahead) const {
-    alignas(kLineBytes) float weights[kBlockDepth * kPanelColumns];
-    const auto* block_of_floats = reinterpret_cast<const std::byte*>(weights);
-    Lookahead idle{block_of_floats, 0, 0, 0};
-    for_unpacked(piece, blocks, [&](int first, const Unpacked* unpacked, int count) {
-      for (int i = 0; i < count; ++i, x += rows) {
-        ahead.fetch<kBlockDepth * kPanelColumns>();
-        for (int column = 0; column < kPanelColumns; column += kLanes) {
-          unpacked[i].dequantize(coding_, column, weights);
-        }
-        for (int row = 0; row < rows; row += F32Loop::kTileRows) {
-          UniformProduct<F32Loop>::multiply(x + row, min(rows - row, F32Loop::kTileRows),
-                                            block_of_floats, 1, fresh && first + i == 0,
-                                            sums + row * kPanelColumns, idle);
-        }
-      }
-    });
+ private:
+  static void widen(const Packed& weight, const std::byte* piece, int block, std::byte* out) {
+    Unpacked unpacked;
+    unpacker_of(weight.format)(piece, block, {0, kPanelColumns}, weight.grid, unpacked);
+    for (int column = 0; column < kPanelColumns; column += kLanes) {
+      unpacked.dequantize(coding_of(weight.format), column, reinterpret_cast<float*>(out));
+    }
   }
 };
 

@@ -6,6 +6,12 @@
 namespace truedraft {
 namespace {
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
+
 constexpr int kQuads = kBlockDepth / 4;
 constexpr int kWordRowBytes = 4 * kPanelColumns;
 
@@ -60,6 +66,11 @@ class CodedBlock {
   }
 
   INLINED Ints multiplier(int part, int column) const { return subscale(part, 0, column); }
+
+  // As 16 bits, beside 16 of zeros.
+  INLINED Ints short_multiplier(int part, int column) const {
+    return multiplier(part, column) & 0xFFFF;
+  }
 
   INLINED Vec offset(int part, int column) const {
     if constexpr (C.offset == Coding::zero_point) {
@@ -138,6 +149,7 @@ class CodedBlock {
 // The blocks from the start of a group on. `near` is for those within that group.
 template <Coding C>
 struct CodedBlocks {
+  static constexpr int kColumns = kPanelColumns;
   static constexpr int kBytes = panel_bytes(C, C.group) / C.group;
 
   const std::byte* start;
@@ -157,7 +169,9 @@ struct alignas(kLineBytes) Unpacked {
   uint32_t quads[kQuads][kPanelColumns];
   float scales[2][kPanelColumns];
   int32_t multipliers[2][kPanelColumns];
+  int32_t short_multipliers[2][kPanelColumns];
   float offsets[2][kPanelColumns];
+  std::byte padding[3 * kLineBytes];  // Spreads the lines in use over the sets of the cache.
 
   INLINED Bits quad(int quad, int column) const { return load<Bits>(quads[quad] + column); }
   INLINED Vec scale(int part, int column) const { return load(scales[part] + column); }
@@ -187,38 +201,25 @@ struct alignas(kLineBytes) Unpacked {
   }
 };
 
-struct UnpackedBlocks {
-  // At least two tiles share the fetching of blocks that are any larger.
-  static constexpr int kBytes = 512;
-
-  const Unpacked* start;
-
-  INLINED UnpackedBlocks from(int first) const { return {start + first}; }
-  INLINED const Unpacked& near(int index) const { return start[index]; }
-  INLINED const Unpacked& operator()(int index) const { return start[index]; }
-};
-
-// `blocks` count from `group`, where a group starts. `columns` are whole vectors.
+// `index` counts blocks from `group`, where a group starts. `columns` are whole vectors.
 template <Coding C>
-void unpack(const std::byte* group, Span blocks, Span columns, const uint32_t* grid,
-            Unpacked* __restrict out) {
-  for (int index = blocks.begin; index < blocks.end; ++index, ++out) {
-    const CodedBlock<C> block = CodedBlocks<C>{group, grid}(index);
-    _Pragma("GCC unroll 1") for (int column = columns.begin; column < columns.end;
-                                 column += kLanes) {
-      UNROLLED for (int quad = 0; quad < kQuads; ++quad) {
-        store(out->quads[quad] + column, block.quad(quad, column));
+void unpack(const std::byte* group, int index, Span columns, const uint32_t* grid,
+            Unpacked& __restrict out) {
+  const CodedBlock<C> block = CodedBlocks<C>{group, grid}(index);
+  _Pragma("GCC unroll 1") for (int column = columns.begin; column < columns.end; column += kLanes) {
+    UNROLLED for (int quad = 0; quad < kQuads; ++quad) {
+      store(out.quads[quad] + column, block.quad(quad, column));
+    }
+    UNROLLED for (int part = 0; part < C.parts; ++part) {
+      if (part == 0 || !sums_by_group(C))
+        store(out.scales[part] + column, block.scale(part, column));
+      if constexpr (sums_by_group(C)) {
+        store(out.multipliers[part] + column, block.multiplier(part, column));
+        if (kHasVnni)
+          store(out.short_multipliers[part] + column, block.short_multiplier(part, column));
       }
-      UNROLLED for (int part = 0; part < C.parts; ++part) {
-        if (part == 0 || !sums_by_group(C)) {
-          store(out->scales[part] + column, block.scale(part, column));
-        }
-        if constexpr (sums_by_group(C)) {
-          store(out->multipliers[part] + column, block.multiplier(part, column));
-        }
-        if constexpr (C.offset != Coding::symmetric) {
-          store(out->offsets[part] + column, block.offset(part, column));
-        }
+      if constexpr (C.offset != Coding::symmetric) {
+        store(out.offsets[part] + column, block.offset(part, column));
       }
     }
   }
@@ -235,7 +236,7 @@ INLINED auto for_coding(Format format, Choose choose) {
   return choose.template operator()<kCodings[Index].coding>();
 }
 
-using Unpacker = void (*)(const std::byte*, Span, Span, const uint32_t*, Unpacked*);
+using Unpacker = void (*)(const std::byte*, int, Span, const uint32_t*, Unpacked&);
 
 inline Unpacker unpacker_of(Format format) {
   return for_coding(format, []<Coding C>() -> Unpacker { return unpack<C>; });

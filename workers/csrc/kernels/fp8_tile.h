@@ -1,60 +1,151 @@
-// The inner loop for block-scaled FP8 and fp32 activations. A weight is dequantized to fp32, and
-// the chain is that of any other floating-point product.
+// The product of FP8 weights and fp32 activations. A weight is dequantized to fp32, and the chain
+// is that of any other floating-point product.
+//
+// A code's bits, moved into an fp16, are 1/256 of its value, subnormal or not. They are moved in
+// whole vectors and stored, since widening an fp16 from memory is cheaper than from a register.
 #pragma once
 
+#include "kernels/codes.h"
 #include "kernels/float_tile.h"
 
 namespace truedraft {
 namespace {
 
+constexpr int16_t kHalfOfCode = int16_t(0xBF80);
+
 // A block of a panel is a header, then e4m3 codes as [depth][32]. A scale covers at least 32
 // outputs, so a panel meets at most two.
-struct Fp8Loop : F32Loop {
+class Fp8Block {
+ public:
+  static constexpr int kGroup = 1;
+  static constexpr int64_t bytes_of(int blocks) {
+    return int64_t{blocks} * (sizeof(Header) + kBlockDepth * kPanelColumns);
+  }
+
+  INLINED Fp8Block(const std::byte* piece, int block) : start_(piece + bytes_of(block)) {}
+
+  INLINED Vec scale(int column) const {
+    const Header header = load<Header>(start_);
+    return (lane_numbers() + column < header.split ? splat(header.low) : splat(header.high)) *
+           256.f;
+  }
+
+  // Writes a quad of depths for two vectors of columns.
+  INLINED void decode(int quad, int column, Halves (&out)[4][2]) const {
+    const std::byte* codes = start_ + sizeof(Header) + 4 * quad * kPanelColumns + column;
+    UNROLLED for (int k = 0; k < 4; ++k) {
+      store(out[k], shorts_from_int8(codes + k * kPanelColumns) << 7 & kHalfOfCode);
+    }
+  }
+  static INLINED Halves at(const Halves (&quad)[4][2], int k, int v) { return quad[k][v]; }
+
+ private:
   struct alignas(16) Header {
     float low, high;
     int32_t split;  // The first column with the second scale.
   };
 
-  static constexpr int kBlockBytes = sizeof(Header) + kBlockDepth * kPanelColumns;
-  static constexpr int kPieceBlocks = (66 << 10) / kBlockBytes;
+  const std::byte* const start_;
+};
 
-  static INLINED Vec scales_at(const std::byte* block, int column) {
-    const Header header = load<Header>(block);
-    return (lane_numbers() + column < header.split ? splat(header.low) : splat(header.high)) *
-           256.f;
+// The same for the coding with a scale for each output.
+class Fp8ChannelBlock {
+  static constexpr Coding kCoding = coding_of(kFp8Channel);
+
+ public:
+  static constexpr int kGroup = kCoding.group;
+  static constexpr int64_t bytes_of(int blocks) { return panel_bytes(kCoding, blocks); }
+
+  INLINED Fp8ChannelBlock(const std::byte* piece, int block)
+      : block_(CodedBlocks<kCoding>{piece, nullptr}(block)) {}
+
+  INLINED Vec scale(int column) const { return block_.scale(0, column); }
+
+  // A vector's worth of `out` is the depths 0 and 2, or 1 and 3, of one vector of columns.
+  INLINED void decode(int quad, int column, Halves (&out)[4][2]) const {
+    Shorts order;
+    UNROLLED for (int i = 0; i < 2 * kLanes; ++i) order[i] = i % kLanes * 2 + i / kLanes;
+    UNROLLED for (int v = 0; v < 2; ++v) {
+      const Shorts pairs = __builtin_shuffle((Shorts)block_.quad(quad, column + v * kLanes), order);
+      store(out[2 * v], pairs << 8 >> 1 & kHalfOfCode);
+      store(out[2 * v + 1], pairs >> 1 & kHalfOfCode);
+    }
+  }
+  static INLINED Halves at(const Halves (&quad)[4][2], int k, int v) {
+    return quad[2 * v + k % 2][k / 2];
   }
 
-  // A code's bits, moved into an fp16, are 1/256 of its value, subnormal or not.
-  static INLINED Vec level_at(const std::byte* block, int k, int column) {
-    const std::byte* codes = block + sizeof(Header) + k * kPanelColumns + column;
-    return from_f16(halves_from_int8(codes) << 7 & 0xBF80);
+ private:
+  const CodedBlock<kCoding> block_;
+};
+
+// V vectors of the columns of a block, in fp16.
+template <class Block, int V>
+class DecodedFp8 {
+ public:
+  INLINED DecodedFp8(const Block& block, int column) {
+    UNROLLED for (int v = 0; v < V; ++v) scales_[v] = block.scale(column + v * kLanes);
+    _Pragma("GCC unroll 2") for (int quad = 0; quad < kQuads; ++quad) {
+      UNROLLED for (int v = 0; v < V; v += 2) {
+        block.decode(quad, column + v * kLanes, halves_[quad][v / 2]);
+      }
+    }
+  }
+
+  INLINED Vec weight(int quad, int k, int v) const {
+    return from_f16(Block::at(halves_[quad][v / 2], k, v % 2)) * scales_[v];
+  }
+
+ private:
+  Vec scales_[V];
+  alignas(kLineBytes) Halves halves_[kQuads][V / 2][4][2];
+};
+
+template <class Block>
+struct Fp8Product : FloatActivations<FloatBlock, kFloatRows> {
+  static constexpr int kCachedBlocks = max(kWidenedBlocks, Block::kGroup);
+
+  static constexpr int group_blocks() { return Block::kGroup; }
+  static constexpr int piece_blocks() { return 64; }
+  static constexpr int64_t bytes_of(int blocks) { return Block::bytes_of(blocks); }
+
+  static void multiply(Tiles<const FloatBlock> x, const Strip& strip, const Upcoming& next) {
+    if (!in_strips(x.rows)) return multiply_stored<Fp8Product>(x, strip, next);
+    multiply_widened(x, {}, widen, strip, next);
   }
 
   template <int R, int V>
-  static INLINED void accumulate(const Staged* x, const std::byte* block, int column,
+  static INLINED void accumulate(const FloatBlock* x, const std::byte* piece, int block, int column,
                                  Vec (&sums)[R][V], Lookahead& ahead) {
-    constexpr int kSweeps = kPanelColumns / (V * kLanes), kTurnDepth = 8;
-    constexpr int kTurnBytes =
-        ceil_div(kBlockBytes / Lookahead::kRuns, kSweeps * kBlockDepth / kTurnDepth);
+    // A step is a little over a power of two long, so the last fetch of each run is an extra one.
+    constexpr int kLines = kBlockDepth * kPanelColumns / kLineBytes / sweeps_of(R);
+    constexpr int kTurns = max(kLines / Lookahead::kRuns, 1), kTurnQuads = kQuads / kTurns;
     const std::byte* line = ahead.advance();
-    Vec scales[V];
-    UNROLLED for (int v = 0; v < V; ++v) scales[v] = scales_at(block, column + v * kLanes);
-    _Pragma("GCC unroll 1") for (int turn = 0; turn < kBlockDepth; turn += kTurnDepth) {
-      UNROLLED for (int i = 0; i < kTurnDepth; ++i) {
-        // A turn can be a little over a line long, so one fetch for each run would skip some.
-        const int along = i / Lookahead::kRuns * Lookahead::kRuns * kTurnBytes / kTurnDepth;
-        prefetch(line + i % Lookahead::kRuns * ahead.run_bytes + along);
-        const int k = turn + (i ^ 1);
-        Vec weights[V];
-        UNROLLED for (int v = 0; v < V; ++v) {
-          weights[v] = level_at(block, k, column + v * kLanes) * scales[v];
-        }
-        UNROLLED for (int r = 0; r < R; ++r) {
-          const Vec activation = splat(x[r].values[k]);
-          UNROLLED for (int v = 0; v < V; ++v) fma_in_place(activation, weights[v], sums[r][v]);
+    const DecodedFp8<Block, V> decoded({piece, block}, column);
+    _Pragma("GCC unroll 1") for (int turn = 0; turn < kTurns; ++turn, line += kLineBytes) {
+      UNROLLED for (int run = 0; run < Lookahead::kRuns; ++run) {
+        prefetch(line + run * ahead.run_bytes);
+      }
+      _Pragma("GCC unroll 1") for (int i = 0; i < kTurnQuads; ++i) {
+        const int quad = turn * kTurnQuads + i;
+        UNROLLED for (int k = 0; k < 4; ++k) {
+          Vec weights[V];
+          UNROLLED for (int v = 0; v < V; ++v) weights[v] = decoded.weight(quad, k ^ 1, v);
+          add_depth(x, 4 * quad + (k ^ 1), weights, sums);
         }
       }
-      line += kTurnBytes;
+    }
+  }
+
+ private:
+  static void widen(const Packed&, const std::byte* piece, int block, std::byte* out) {
+    constexpr int V = kPanelColumns / kLanes;
+    const DecodedFp8<Block, V> decoded({piece, block}, 0);
+    _Pragma("GCC unroll 1") for (int quad = 0; quad < kQuads; ++quad) {
+      UNROLLED for (int k = 0; k < 4; ++k) {
+        UNROLLED for (int v = 0; v < V; ++v, out += sizeof(Vec))
+            store(out, decoded.weight(quad, k, v));
+      }
     }
   }
 };

@@ -1,13 +1,13 @@
 // Compiled for instruction sets that differ from another only in their integer products, with
 // KERNEL_SET as the name of a function that puts those products into the other's table.
 #include "kernels/coded_products.h"
-#include "kernels/grouped_matmul.h"
 
 namespace truedraft {
 
 KernelSet KERNEL_SET(KernelSet base) {
-  base.quantized_matmul = multiply_integers<IntegerProduct>;
-  base.quantized_grouped_matmul = multiply_integers<IntegerProduct>;
+  base.quantized_matmul = [](const Matmul& op, const Worker& worker) {
+    multiply(IntegerProduct(op.weight), op, worker);
+  };
   base.integer_arithmetic = integer_arithmetic;
   return base;
 }

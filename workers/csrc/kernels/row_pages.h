@@ -1,7 +1,7 @@
 // Finding, writing and reading the vectors that a sequence has cached.
 #pragma once
 
-#include "kernels/integer_dot.h"
+#include "kernels/quantized_block.h"
 
 namespace truedraft {
 namespace {
@@ -21,10 +21,11 @@ inline void write_entry(const RowPages& cache, const float* x, std::byte* to) {
   const int width = padded_width(cache);
   if (cache.format == Format::int8) {
     for (int i = 0; i < width; i += kBlockDepth) {
-      QuantizedBlock block;
-      block.set(x + i, cache.width - i, peak_of(x + i, min(cache.width - i, kBlockDepth)));
-      __builtin_memcpy(to + i, block.values, kBlockDepth);
-      store(to + width + i / kBlockDepth * 4, block.scale);
+      float block[kBlockDepth] = {};
+      __builtin_memcpy(block, x + i, min(cache.width - i, kBlockDepth) * sizeof(float));
+      const Rounding rounding(peak_of(block, kBlockDepth));
+      for (int k = 0; k < kBlockDepth; k += kLanes) store(to + i + k, rounding(block + k));
+      store(to + width + i / kBlockDepth * 4, rounding.scale);
     }
     return;
   }

@@ -31,7 +31,7 @@ void decode_column(const Packed& table, int column, int depth, float scale, floa
     if (k % kBlockDepth == 0) {
       const int block = k / kBlockDepth;
       Unpacked unpacked;
-      unpack(panel, {block, block + 1}, {first, first + kLanes}, table.grid, &unpacked);
+      unpack(panel, block, {first, first + kLanes}, table.grid, unpacked);
       unpacked.dequantize(coding, first, weights[0]);
     }
     out[k] = weights[k % kBlockDepth][own] * scale;

@@ -50,6 +50,7 @@ constexpr float kSmallestPeak = 0x1p-100f;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -70,11 +71,11 @@ struct Constant {
   static constexpr int value = N;
 };
 
-// Calls `body(Constant<n>)` for a run-time n in [1, Max].
-template <int Max, class Body>
+// Calls `body(Constant<n>)` for a run-time n in [Least, Max].
+template <int Max, int Least = 1, class Body>
 INLINED void with_constant(int n, Body body) {
   if (n == Max) return body(Constant<Max>{});
-  if constexpr (Max > 1) with_constant<Max - 1>(n, body);
+  if constexpr (Max > Least) with_constant<Max - 1, Least>(n, body);
 }
 
 template <class V = Vec>
@@ -87,6 +88,15 @@ INLINED V load(const void* from) {
 template <class V>
 INLINED void store(void* to, V vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+// For a value that several rows use. GCC would load it for each, or copy it between registers.
+template <class V>
+INLINED V held(V vector) {
+#if defined(__AVX512F__)
+  asm("" : "+v"(vector));
+#endif
+  return vector;
 }
 
 // Subtracting zero keeps the sign of -0, which adding it would not.
@@ -143,8 +153,8 @@ INLINED Vec fma(Vec a, Vec b, Vec c) {
 
 // For loops whose sums fill the registers. Left to itself, GCC reorders those and spills some sums.
 INLINED void fma_in_place(Vec a, Vec b, Vec& sum) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum = fma(a, b, sum);
 #endif
@@ -223,9 +233,23 @@ INLINED Halves halves_from_int8(const void* from) {
 #endif
 }
 
+// Twice as many as `halves_from_int8`.
+INLINED Shorts shorts_from_int8(const void* from) {
+#if defined(__AVX512F__)
+  return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+  using TwiceBytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<TwiceBytes>(from), Shorts);
+#endif
+}
+
 // The low byte of each lane.
 INLINED Bytes to_int8(Ints x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)x);
+#elif defined(__AVX2__)
   const __m256i low = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
   const __m128i both =
       _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));

@@ -9,7 +9,7 @@ namespace {
 
 class WidenedProduct : public IntegerActivations {
  public:
-  static constexpr int kTileRows = 240;
+  static constexpr int kCachedBlocks = 8;
 
   struct Staged : QuantizedBlock {
     int32_t pairs[2][kQuads];  // The even depths of each quad, and then the odd ones.
@@ -20,25 +20,31 @@ class WidenedProduct : public IntegerActivations {
 
   static bool suits(const Matmul& op) {
     const DotKind kind = dot_kind(coding_of(op.weight.format));
-    return *op.x.count >= kLeastRows && kind.whole_bytes && !kind.by_group && !kind.has_offsets;
+    const int rows = *op.out.count / (op.starts ? op.groups : 1);
+    return rows >= kLeastRows && kind.whole_bytes && !kind.by_group && !kind.has_offsets;
   }
 
-  static constexpr int sweeps(int) { return 1; }
+  static constexpr bool in_strips(int) { return false; }
+  static constexpr int tiles_for(int) { return 1; }
   // Few enough for their activations to stay in the cache.
   static constexpr int piece_blocks() { return 16; }
 
-  INLINED void stage(Staged* to, int stride, const float* x, int count, int blocks, bool) const {
-    IntegerActivations::stage(to, stride, x, count, blocks, false);
+  INLINED void stage(Staged* to, int stride, const float* x, int blocks, bool) const {
+    IntegerActivations::stage(to, stride, x, blocks, false);
     for (; blocks > 0; --blocks, to += stride) widen_pairs(load<Bits>(to->values), to->pairs);
   }
 
-  void multiply(const Staged* x, int rows, const std::byte* piece, int blocks, bool fresh,
-                float* sums, Lookahead& ahead) const {
-    if (fresh) __builtin_memset(sums, 0, rows * kPanelColumns * sizeof(float));
-    for (int index = 0; index < blocks; ++index, x += rows) {
+  void multiply(Tiles<const Staged> tile, const Strip& strip, const Upcoming& next) const {
+    const std::byte* piece = strip.pieces[0];
+    float* sums = strip.sums;
+    const Staged* x = tile.start;
+    const int rows = tile.rows;
+    Lookahead ahead(next, tile.blocks);
+    if (strip.fresh) clear_sums(sums, rows, 1);
+    for (int index = 0; index < tile.blocks; ++index, x += rows) {
       ahead.fetch<kBlockDepth * kPanelColumns>();
       Unpacked block;
-      unpack_(piece, {index, index + 1}, {0, kPanelColumns}, grid_, &block);
+      unpack(piece, index, block);
       Pairs pairs;
       for (int quad = 0; quad < kQuads; ++quad) {
         UNROLLED for (int v = 0; v < V; ++v) {

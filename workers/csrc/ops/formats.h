@@ -116,6 +116,9 @@ static constexpr bool is_coded(Format format) { return format >= Format::int8; }
 static constexpr int coding_index(Format format) { return int(format) - int(Format::int8); }
 static constexpr Format coded_format(int index) { return Format(int(Format::int8) + index); }
 
+constexpr Format kFp8Channel = coded_format(kCodingCount - 1);
+static_assert(kCodings[kCodingCount - 1].coding.levels == Coding::floating);
+
 static constexpr int scale_bytes(const Coding& c) {
   return kPanelColumns * (c.scale == Coding::f32 ? 4 : c.scale == Coding::e8m0 ? 1 : 2);
 }

@@ -13,6 +13,11 @@ constexpr int kMaxHeadDim = 512;
 constexpr int kPickChoices = 4;
 constexpr int kTopLogprobs = 20;
 
+struct Stretch {
+  const std::byte* start;
+  int64_t bytes;
+};
+
 // Activations, always fp32.
 struct Rows {
   float* data;

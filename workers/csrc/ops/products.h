@@ -5,6 +5,9 @@
 
 namespace truedraft {
 
+// A product with `groups` matrices of one shape, stored one after another. With `starts`, each
+// multiplies its own rows. Without, each multiplies all rows, and has an equal share of the columns
+// of `x` and `out`.
 struct Matmul {
   Rows x;
   Packed weight;
@@ -15,15 +18,11 @@ struct Matmul {
   Rows out;
   float limit = __builtin_inff();  // A `Glu` keeps the gate below it, and up within it.
   Glu glu = Glu::swiglu;
-};
-
-// Several matrices of one shape, stored one after another. With `starts`, each multiplies its own
-// rows. Without, each multiplies all rows, and has an equal share of the columns of `x` and `out`.
-struct GroupedMatmul {
-  Matmul all;
-  int groups;
-  const int32_t* starts;  // Group g has the rows of `out` from starts[g] to starts[g + 1].
-  const int32_t* picks;   // Optional: the row of `x` for each row of `out`.
+  int groups = 1;
+  const int32_t* starts =
+      nullptr;                     // Group g has the rows of `out` from starts[g] to starts[g + 1].
+  const int32_t* picks = nullptr;  // Optional: the row of `x` for each row of `out`.
+  Stretch following = {};          // Optional: the weights of the next product, to prefetch.
 };
 
 enum class Scoring { softmax, sigmoid, sqrt_softplus };

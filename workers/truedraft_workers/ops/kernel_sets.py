@@ -5,7 +5,7 @@ import os
 from truedraft_workers import _native
 from truedraft_workers.utils.startup import SetupError
 
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 """Goes up whenever the bits of any logit or any noise change."""
 
 AMX = "amx"

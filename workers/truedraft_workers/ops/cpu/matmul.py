@@ -43,14 +43,12 @@ class MatmulOps(Recorder):
         limit: float = math.inf,
     ) -> None:
         require(x.count.capacity == out.count.capacity and x is not out, "matmul")
-        native = self._program.native
         for part, own, ending in products(weight, out, epilogue, limit):
             require(
                 x.width == part.depth and panels_for(own.width, ending) == len(part.panels),
                 "matmul",
             )
-            product = self._product(x, part, own, ending)
-            (native.quantized_matmul if self._in_integers(part) else native.matmul)(product)
+            self._product(x, part, own, ending)
 
     def matmul_by_group(self, x: Rows, weight: PackedMatrix, groups: int, out: Rows) -> None:
         require(x.width == groups * weight.depth and out.width % groups == 0, "matmul_by_group")
@@ -59,7 +57,7 @@ class MatmulOps(Recorder):
             "matmul_by_group",
         )
         require(x.count.capacity == out.count.capacity, "matmul_by_group")
-        self._grouped(weight, self._product(x, weight, out, Ending(), groups), groups)
+        self._product(x, weight, out, Ending(), groups)
 
     def route(
         self,
@@ -107,8 +105,7 @@ class MatmulOps(Recorder):
         picks = None if x.count is routes.pairs else routes.rows
         for part, own, ending in products(weight, out, epilogue, limit):
             require(experts * panels_for(own.width, ending) == len(part.panels), "expert_matmul")
-            product = self._product(x, part, own, ending)
-            self._grouped(part, product, experts, routes.starts, picks)
+            self._product(x, part, own, ending, experts, routes.starts, picks)
 
     def mix_experts(self, placed: Rows, routes: Routes, out: Rows, epilogue: Placement) -> None:
         require(placed.width == out.width and placed.count is routes.pairs, "mix_experts")
@@ -117,27 +114,6 @@ class MatmulOps(Recorder):
             p.rows(placed), self._routes(routes), _native.Epilogue[epilogue], p.rows(out)
         )
 
-    def _in_integers(self, weight: PackedMatrix) -> bool:
-        return self.dtype in weight.format.int8_activations
-
-    def _grouped(
-        self,
-        weight: PackedMatrix,
-        product: _native.Matmul,
-        groups: int,
-        starts: torch.Tensor | None = None,
-        picks: torch.Tensor | None = None,
-    ) -> None:
-        order = weight.input_order
-        require(order is None or len(order) == groups, "a grouped product")
-        p = self._program
-        record = (
-            p.native.quantized_grouped_matmul
-            if self._in_integers(weight)
-            else p.native.grouped_matmul
-        )
-        record(product, groups, p.address(starts), p.address(picks))
-
     def _product(
         self,
         x: Rows,
@@ -145,10 +121,15 @@ class MatmulOps(Recorder):
         out: Rows,
         ending: Ending,
         groups: int = 1,
-    ) -> _native.Matmul:
+        starts: torch.Tensor | None = None,
+        picks: torch.Tensor | None = None,
+    ) -> None:
+        order = weight.input_order
+        require(order is None or groups in (1, len(order)), "a grouped product")
         p = self._program
-        staging = self.scratch("staging", out.count, groups * weight.blocks * BLOCK_DEPTH)
-        return _native.Matmul(
+        copies = groups if starts is None else 1
+        staging = self.scratch("staging", out.count, copies * weight.blocks * BLOCK_DEPTH)
+        product = _native.Matmul(
             p.rows(x),
             self._packed(weight),
             p.address(weight.bias),
@@ -158,7 +139,12 @@ class MatmulOps(Recorder):
             p.rows(out),
             ending.limit,
             _native.Glu[ending.glu],
+            groups,
+            p.address(starts),
+            p.address(picks),
         )
+        in_integers = self.dtype in weight.format.int8_activations
+        p.native.matmul(product, in_integers, weight.panels.nbytes)
 
     def _packed(self, weight: PackedMatrix) -> _native.Packed:
         data, grid, order = map(
