@@ -107,7 +107,7 @@ def test_threads_that_share_long_jobs_give_the_same_bytes(ops, format):
     sequences = [Sequence.random(2100, 9), Sequence.random(40, 1)]
 
     assert same_bytes(
-        attend(make_ops(threads=2), sequences, format), attend(ops, sequences, format)
+        attend(make_ops(threads=3), sequences, format), attend(ops, sequences, format)
     )
 
 

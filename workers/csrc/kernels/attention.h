@@ -32,7 +32,6 @@ class Attending {
   }
 
  private:
-  static constexpr int kLongSegments = 8;
   static constexpr int kRowsAhead = 8;
   static_assert(SegmentAttention<Elements>::kScratchFloats +
                     3 * Partials::floats(kJobQueries, kMaxHeadDim) <=
@@ -51,10 +50,7 @@ class Attending {
   bool divides_segments() const {
     const int jobs = jobs_.count(), threads = worker_.count;
     const bool uneven = jobs % threads != 0 && jobs < 8 * threads;
-    // A core may be slower than another, which matters once jobs are long.
-    const bool coarse = threads > 1 && jobs < 4 * threads && jobs_.most_segments() >= kLongSegments;
-    return (uneven || coarse) &&
-           int64_t{jobs} * jobs_.most_segments() * room_floats_ <= op_.partials_size;
+    return uneven && int64_t{jobs} * jobs_.most_segments() * room_floats_ <= op_.partials_size;
   }
 
   // Each thread starts with the task of its own number, and the others go to whichever is free.

@@ -27,10 +27,10 @@ struct QueryTile {
   int keys;       // The most that any has.
 
   // These are of the current segment, and count from its start.
-  bool uniform;                  // They all see the whole of it, in place.
-  Span blocks;                   // Those in which any of them sees a key.
-  Span shared;                   // The part of `all`.
-  bool scored[kSegmentBlocks];   // Whether any has chosen a key of `any`.
+  bool uniform;                // They all see the whole of it, in place.
+  Span blocks;                 // Those in which any of them sees a key.
+  Span shared;                 // The part of `all`.
+  int scored[kSegmentBlocks];  // Whole pages of keys, up to the last of `any` that any has chosen.
   KeySet mixed[kSegmentBlocks];  // The keys of `shared` that any has chosen.
 
   int end() const { return first + count; }
@@ -70,7 +70,7 @@ class TilePlan {
       if (!uniform || !tile->uniform) find_keys(*tile);
       tile->uniform = uniform;
       for (int block = 0; block < kSegmentBlocks; ++block)
-        scoring_[block] += tile->scored[block] * tile->count;
+        scoring_[block] += tile->scored[block] ? tile->count : 0;
     }
   }
 
@@ -95,7 +95,9 @@ class TilePlan {
     for (int block = 0; block < kSegmentBlocks; ++block) {
       KeySet chosen = chosen_by(tile.first, block);
       for (int q = tile.first + 1; sparse() && q < tile.end(); ++q) chosen |= chosen_[q][block];
-      tile.scored[block] = chosen & set_of(any, block);
+      const KeySet scored = chosen & set_of(any, block);
+      tile.scored[block] =
+          scored ? kSetKeys - __builtin_clzll(scored) / kPageTokens * kPageTokens : 0;
       tile.mixed[block] = chosen & set_of(tile.shared, block);
     }
   }

@@ -128,14 +128,15 @@ class SegmentAttention {
       const Span depths{0, min(depth - part * kBlockSide, kBlockSide)};
       KeySet widened = 0;
       for (const QueryTile* tile = plan_.end(); tile-- != plan_.begin();) {
-        if (!tile->scored[block]) continue;
+        const int columns = tile->scored[block];
+        if (columns == 0) continue;
         const BlockProduct product{vectors_.block(tile->first, part),
                                    weights_.block(tile->first, block),
                                    depths,
                                    part == 0,
                                    wide_,
                                    prefetcher_};
-        multiply(*tile, product, keys, kBlockSide, kAllKeys, widened);
+        multiply(*tile, product, keys, columns, set_of({0, columns}, 0), widened);
       }
     }
   }

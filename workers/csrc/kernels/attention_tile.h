@@ -32,13 +32,14 @@ struct QueryRows {
 
 // The three kinds of block. `strip<V>(column)` gives a function for V vectors of columns, which
 // reads one of them at `depth + step`. A loop takes kSteps depths at a time, and with
-// kWholeSteps none are left over.
+// kWholeSteps none are left over. With kOverreads it may go on past the columns that it needs.
 
 // Depths are elements, which come in pairs, and columns are keys.
 template <class Elements>
 struct KeyBlock {
   static constexpr int kSteps = 2;
   static constexpr bool kWholeSteps = true;
+  static constexpr bool kOverreads = true;
   static constexpr int kElementBytes = Elements::kElementBytes;
 
   const std::byte* const* pages;
@@ -68,6 +69,7 @@ template <class Elements>
 struct ValueBlock {
   static constexpr int kSteps = 2;
   static constexpr bool kWholeSteps = false;
+  static constexpr bool kOverreads = false;
   static constexpr int kElementBytes = Elements::kElementBytes;
 
   const std::byte* const* values;
@@ -86,6 +88,7 @@ struct ValueBlock {
 struct WideBlock {
   static constexpr int kSteps = kLanes > 4 ? 4 : 1;
   static constexpr bool kWholeSteps = kSteps == 1;
+  static constexpr bool kOverreads = false;
   static constexpr int kElementBytes = 0;  // Of the cache.
 
   float* data;
@@ -108,6 +111,14 @@ INLINED void accumulate(Vec a, Vec b, Vec& sum) {
 #else
   fma_in_place(a, b, sum);
 #endif
+}
+
+// In a short tile, GCC would load a vector again for each query.
+INLINED Vec in_register(Vec x) {
+#if defined(__AVX512F__)
+  asm("" : "+v"(x));
+#endif
+  return x;
 }
 
 // Brings a part of the rows before these, which are the next tile's, into the L1 cache.
@@ -154,7 +165,7 @@ __attribute__((noinline)) void multiply_strips(const BlockProduct& product, Bloc
     const auto read = block.template strip<V>(column);
     auto add = [&](int64_t depth, int step) __attribute__((always_inline)) {
       Vec vectors[V];
-      UNROLLED for (int v = 0; v < V; ++v) vectors[v] = read(depth, step, v);
+      UNROLLED for (int v = 0; v < V; ++v) vectors[v] = in_register(read(depth, step, v));
       if constexpr (!kWide && widens(Q)) {
         UNROLLED for (int v = 0; v < V; ++v)
             store(copy + (depth + step) * kBlockSide + v * kLanes, vectors[v]);
@@ -177,8 +188,11 @@ __attribute__((noinline)) void multiply_strips(const BlockProduct& product, Bloc
     if constexpr (!Block::kWholeSteps) {
       _Pragma("GCC unroll 1") for (; depth < end; ++depth) add(depth, 0);
     }
+    // `store` would make GCC keep a second copy of the sums, as integers.
+    typedef Vec Unaligned __attribute__((aligned(4)));
     UNROLLED for (int q = 0; q < Q; ++q) {
-      UNROLLED for (int v = 0; v < V; ++v) store(out + q * kBlockSide + v * kLanes, sums[q][v]);
+      UNROLLED for (int v = 0; v < V; ++v) reinterpret_cast<Unaligned*>(out + q * kBlockSide)[v] =
+          sums[q][v];
     }
   }
 }
@@ -187,9 +201,10 @@ __attribute__((noinline)) void multiply_strips(const BlockProduct& product, Bloc
 template <int Q, class Block>
 INLINED void multiply_block(const BlockProduct& product, Block block, int columns) {
   constexpr int V = 4 * Q <= kAccumulators ? 4 : 2;
+  if constexpr (Block::kOverreads) columns = ceil_div(columns, V * kLanes) * (V * kLanes);
   const int whole = columns / (V * kLanes) * (V * kLanes);
   if (whole > 0) multiply_strips<Q, V>(product, block, {0, whole});
-  if constexpr (V * kLanes > 16) {
+  if constexpr (V * kLanes > 16 && !Block::kOverreads) {
     if (whole < columns) multiply_strips<Q, 16 / kLanes>(product, block, {whole, columns});
   }
 }
