@@ -119,7 +119,7 @@ def verify_facts(options: EngineOptions, machine: Machine) -> Facts:
     failed = [name for name, passed in results.items() if not passed]
     agreement = {
         "fma": "the bytes of the portable kernels",
-        "amx": f"the bytes of the portable kernels, or on bf16 tiles within {TOLERANCE:g}",
+        "amx": "the bytes of the portable kernels, or on bf16 tiles their results up to rounding",
     }.get(self_test.numerics_class, f"the portable kernels' results within {TOLERANCE:g}")
     yield "Ops", f"{len(results) - len(failed)} of {len(results)} checks give {agreement}"
     for name in failed:

@@ -33,13 +33,14 @@ struct AnyWeights {
 // With `round_to_bf16`, coded weights take their activations as integers.
 void multiply(Format format, bool round_to_bf16, Epilogue epilogue, int rows) {
   // The depth takes two pieces, and neither it nor the width fills its last block or panel.
-  constexpr int kBlocks = 17, kDepth = kBlocks * kBlockDepth - 5, kColumns = 59;
-  AnyWeights weights{format, epilogue == Epilogue::swiglu ? 4 : 2, kBlocks};
-  Matrix x{rows, kDepth}, out{rows, kColumns};
+  constexpr int kColumns = 59;
+  const int blocks = rows > 50 ? 18 : 17, depth = blocks * kBlockDepth - 5;
+  AnyWeights weights{format, epilogue == Epilogue::swiglu ? 4 : 2, blocks};
+  Matrix x{rows, depth}, out{rows, kColumns};
   // The second row's products and sums lie around the smallest normal number.
-  for (int k = 0; rows > 1 && k < kDepth; ++k) x.values[kDepth + k] = random_float(-119);
+  for (int k = 0; rows > 1 && k < depth; ++k) x.values[depth + k] = random_float(-119);
   const auto bias = random_floats(weights.panels * kPanelColumns);
-  std::vector<float> staging(rows * kBlocks * kBlockDepth);
+  std::vector<float> staging(rows * blocks * kBlockDepth);
   run(is_coded(format) && round_to_bf16 ? under_test.quantized_matmul : under_test.matmul,
       {x.rows(), weights.packed(), rows % 2 ? bias.data() : nullptr, epilogue, round_to_bf16,
        bytes_of(staging), out.rows()});

@@ -41,7 +41,8 @@ def on_the_model(tile_model):
 
 def test_the_kernels_pass_their_tests(on_the_model, request):
     whole = ["--full"] if request.config.getoption("--full") else []
-    summary = on_the_model("-m", "pytest", "-q", HERE / "test_amx.py", *whole).splitlines()[-1]
+    files = [path for path in sorted(HERE.glob("test_amx*.py")) if path != Path(__file__)]
+    summary = on_the_model("-m", "pytest", "-q", *files, *whole).splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary
 
 

@@ -135,7 +135,10 @@ def test_amx_on_a_model_of_its_tiles_without_avx512(
 
     hashes = hashes_from(driver, LD_PRELOAD=str(tile_model))
 
-    assert changed_from(portable, hashes) == in_bf16(portable)
+    # Tiles take no chosen groups, and no head that is padded to an odd multiple of 16.
+    attention = re.compile(r"(attention|window|sinks)/by_\w+/bf16/22")
+    on_tiles = in_bf16(portable) | set(filter(attention.fullmatch, portable))
+    assert changed_from(portable, hashes) == on_tiles
     (_,) = {value for name, value in hashes.items() if "/last_row/" in name}
 
 

@@ -8,6 +8,7 @@
 #include <unistd.h>
 #include <xmmintrin.h>
 
+#include <atomic>
 #include <bit>
 #include <cerrno>
 #include <cmath>
@@ -45,6 +46,8 @@ struct Tile {
 
 thread_local Tile tiles[kTiles] __attribute__((tls_model("initial-exec")));
 
+std::atomic<int64_t> multiplications;
+
 // `refuse` denies permission. `garble` and `by_height` are faults for the checks to find.
 bool is_mode(const char* name) {
   static const char* const mode = std::getenv("TILE_MODEL");
@@ -79,6 +82,7 @@ void multiply(int sums, int left, int right, Body body) {
   Tile &c = configured(sums), &a = configured(left), &b = configured(right);
   require(c.rows == a.rows && c.bytes == b.bytes && a.bytes == 4 * b.rows && c.bytes % 4 == 0,
           "the shapes do not fit");
+  ++multiplications;
   for (int m = 0; m < c.rows; ++m) body(c, a, b, m);
 }
 
@@ -98,11 +102,12 @@ void dot_bf16(Tile& c, const Tile& a, const Tile& b, int m) {
   }
 }
 
-void dot_signed_by_unsigned(Tile& c, const Tile& a, const Tile& b, int m) {
+template <class Right>
+void dot_bytes(Tile& c, const Tile& a, const Tile& b, int m) {
   uint32_t sums[kRows] = {};
   for (int k = 0; k < b.rows; ++k) {
     for (int n = 0; n < kRows; ++n) {
-      for (int i = 0; i < 4; ++i) sums[n] += a.at<int8_t>(m, 4 * k + i) * b.data[k][4 * n + i];
+      for (int i = 0; i < 4; ++i) sums[n] += a.at<int8_t>(m, 4 * k + i) * b.at<Right>(k, 4 * n + i);
     }
   }
   for (int n = 0; n < c.bytes / 4; ++n) c.add(m, n, sums[n]);
@@ -152,7 +157,8 @@ void execute(const Instruction& op) {
   if (op.is(0x49, none) && op.in_memory) return load_config(op.base + op.scaled_index);
   if (op.is(0x49, none)) return void(std::memset(tiles, 0, sizeof tiles));
   if (op.is(0x5C, xF3)) return multiply(op.reg, op.rm, op.vvvv, dot_bf16);
-  if (op.is(0x5E, xF3)) return multiply(op.reg, op.rm, op.vvvv, dot_signed_by_unsigned);
+  if (op.is(0x5E, xF3)) return multiply(op.reg, op.rm, op.vvvv, dot_bytes<uint8_t>);
+  if (op.is(0x5E, xF2)) return multiply(op.reg, op.rm, op.vvvv, dot_bytes<int8_t>);
   const bool zeroes = op.is(0x49, xF2), loads = op.is(0x4B, xF2), stores = op.is(0x4B, xF3);
   require(zeroes || loads || stores, "the instruction is not modelled");
   Tile& tile = configured(op.reg);
@@ -198,6 +204,9 @@ long pass_on(long number, const long* a) {
 }
 
 }  // namespace
+
+// How many instructions have multiplied tiles, for a test to read.
+extern "C" int64_t tile_multiplications() { return multiplications; }
 
 extern "C" long syscall(long number, ...) noexcept {
   constexpr long kGetSupported = 0x1021, kRequestPermission = 0x1023, kTileData = 18;

@@ -1,24 +1,25 @@
-// Matrix products on AMX tiles. Every row count takes the same instructions, and a tile computes
-// each of its rows alone.
+// AMX tiles. A tile computes each of its sums alone, so neither its height nor its other rows and
+// columns change a result.
 //
 // The intrinsics paste their tile numbers into assembly, so those have to be literals:
-//   0, 1: sums of the first 16 rows, for each half of a panel.  2, 3: those of the other rows.
-//   4: activations of the first 16 rows.  5: those of the others.  6, 7: the halves of a panel.
+//   0, 1: sums of the first 16 rows, for each half of the columns.  2, 3: those of the other rows.
+//   4: the first 16 rows of the left operand.  5: the others.  6, 7: the halves of the right one.
 #pragma once
 
 #include <immintrin.h>
 
-#include "kernels/coded_products.h"
+#include "kernels/lookahead.h"
 
 namespace truedraft {
 namespace {
 
 constexpr int kTileHeight = 16;
 constexpr int kTileBytes = 64;
-constexpr int kSumsStride = kStripColumns * sizeof(float);
+constexpr int kTileColumns = kTileBytes / 4;
+constexpr int kSumsRows = 2 * kTileHeight;
 
 // GCC's intrinsics do not tell the compiler which memory they read.
-INLINED void finish_stores(const void* to) { asm volatile("" : : "r"(to) : "memory"); }
+INLINED void order_stores(const void* to) { asm volatile("" : : "r"(to) : "memory"); }
 
 // This thread's use of the tiles during one op. Other libraries may reconfigure them in between.
 class TileScope {
@@ -26,20 +27,9 @@ class TileScope {
   TileScope() { shaped_rows_ = 0; }
   ~TileScope() { _tile_release(); }
 
-  // For `rows` rows of activations, of which a block takes `block_bytes`.
-  static INLINED void shape(int rows, int block_bytes) {
-    if (rows == shaped_rows_) return;
-    shaped_rows_ = rows;
-    Config config;
-    const int first = min(rows, kTileHeight), others = rows - first;
-    for (int half = 0; half < 2; ++half) {
-      config.set(0 + half, first, kTileBytes);
-      config.set(2 + half, others, kTileBytes);
-      config.set(4 + half, half ? others : first, block_bytes);
-      config.set(6 + half, block_bytes / 4, kTileBytes);
-    }
-    finish_stores(&config);
-    _tile_loadconfig(&config);
+  // `depth_bytes` must stay the same for the whole op.
+  static INLINED void shape(int rows, int depth_bytes) {
+    if (rows != shaped_rows_) configure(rows, depth_bytes);
   }
 
  private:
@@ -55,148 +45,111 @@ class TileScope {
     }
   };
 
+  static __attribute__((noinline)) void configure(int rows, int depth_bytes) {
+    shaped_rows_ = rows;
+    Config config;
+    const int first = min(rows, kTileHeight), others = rows - first;
+    for (int half = 0; half < 2; ++half) {
+      config.set(0 + half, first, kTileBytes);
+      config.set(2 + half, others, kTileBytes);
+      config.set(4 + half, half ? others : first, depth_bytes);
+      config.set(6 + half, depth_bytes / 4, kTileBytes);
+    }
+    order_stores(&config);
+    _tile_loadconfig(&config);
+  }
+
   static inline thread_local int shaped_rows_;
 };
 
-// `tdpbf16ps` sums a block's even and odd products apart and then adds them to the chain, so these
-// bits are not those of class `fma`.
-struct Bf16Tiles : FloatActivations<Bf16Block, kBandRows> {
-  static constexpr int kPairBytes = 2 * kTileBytes;
-  static constexpr int kBlockBytes = kBlockDepth / 2 * kPairBytes;
-  static constexpr int kCachedBlocks = 16;
+// The type of the right operand. The left one is bf16 or signed bytes.
+enum class TileType { bf16, int8, uint8 };
 
-  static constexpr int group_blocks() { return 1; }
-  static constexpr int piece_blocks() { return 32; }
-  static constexpr int64_t bytes_of(int blocks) { return int64_t{blocks} * kBlockBytes; }
-  static constexpr int tiles_for(int rows) { return ceil_div(rows, 2 * kTileHeight); }
+// Up to 32 rows of 32 sums, in four tiles, which keep the multiplier busy through its latency.
+class TileSums {
+ public:
+  INLINED explicit TileSums(int rows, int depth_bytes = kTileBytes) : tall_(rows > kTileHeight) {
+    TileScope::shape(rows, depth_bytes);
+  }
 
-  static void multiply(Tiles<const Staged> x, const Strip& strip, const Upcoming& next) {
-    Lookahead ahead(next, x.count * x.blocks);
-    x.each([&](const Staged* tile, int row, int height) {
-      multiply_tile(tile, height, strip.pieces[0], x.blocks, strip.fresh,
-                    strip.sums + row * kStripColumns, ahead);
-    });
+  INLINED void clear() const {
+    _tile_zero(0);
+    _tile_zero(1);
+    if (!tall_) return;
+    _tile_zero(2);
+    _tile_zero(3);
+  }
+
+  // `stride` is in sums.
+  INLINED void load(const float* from, int64_t stride) const {
+    order_stores(from);
+    _tile_loadd(0, from, 4 * stride);
+    _tile_loadd(1, from + kTileColumns, 4 * stride);
+    if (!tall_) return;
+    _tile_loadd(2, from + kTileHeight * stride, 4 * stride);
+    _tile_loadd(3, from + kTileHeight * stride + kTileColumns, 4 * stride);
+  }
+
+  INLINED void store(auto* to, int64_t stride) const {
+    _tile_stored(0, to, 4 * stride);
+    _tile_stored(1, to + kTileColumns, 4 * stride);
+    if (!tall_) return;
+    _tile_stored(2, to + kTileHeight * stride, 4 * stride);
+    _tile_stored(3, to + kTileHeight * stride + kTileColumns, 4 * stride);
+  }
+
+  // `left` has an element for each row. A half of the right operand has a word for each of its 16
+  // columns, in rows that are `stride` bytes apart.
+  template <TileType Type, class Row>
+  INLINED void add(const Row* left, const void* first, const void* second, int64_t stride) const {
+#define MULTIPLY(sums, rows, half)                                        \
+  if constexpr (Type == TileType::bf16) _tile_dpbf16ps(sums, rows, half); \
+  if constexpr (Type == TileType::int8) _tile_dpbssd(sums, rows, half);   \
+  if constexpr (Type == TileType::uint8) _tile_dpbsud(sums, rows, half)
+    order_stores(left), order_stores(first), order_stores(second);
+    _tile_loadd(4, left, sizeof(Row));
+    _tile_loadd(6, first, stride);
+    MULTIPLY(0, 4, 6);
+    _tile_loadd(7, second, stride);
+    MULTIPLY(1, 4, 7);
+    if (!tall_) return;
+    _tile_loadd(5, left + kTileHeight, sizeof(Row));
+    MULTIPLY(2, 5, 6);
+    MULTIPLY(3, 5, 7);
+#undef MULTIPLY
+  }
+
+  // For halves that lie side by side, as in a block of a panel.
+  template <TileType Type>
+  INLINED void add(const auto* left, const void* right) const {
+    add<Type>(left, right, static_cast<const std::byte*>(right) + kTileBytes, 2 * kTileBytes);
   }
 
  private:
-  static void multiply_tile(const Staged* x, int rows, const std::byte* weights, int blocks,
-                            bool fresh, float* sums, Lookahead& ahead) {
-    TileScope::shape(rows, sizeof(Staged));
-    const bool tall = rows > kTileHeight;
-    float* const lower_sums = sums + kTileHeight * kStripColumns;
-    if (fresh) clear_sums(sums, rows, 1);
-    finish_stores(sums);
-    _tile_loadd(0, sums, kSumsStride);
-    _tile_loadd(1, sums + kPanelColumns / 2, kSumsStride);
-    if (tall) {
-      _tile_loadd(2, lower_sums, kSumsStride);
-      _tile_loadd(3, lower_sums + kPanelColumns / 2, kSumsStride);
-    }
-    for (int block = 0; block < blocks; ++block, x += rows, weights += kBlockBytes) {
-      ahead.fetch<kBlockBytes>();
-      _tile_loadd(4, x, sizeof(Staged));
-      _tile_loadd(6, weights, kPairBytes);
-      _tile_dpbf16ps(0, 4, 6);
-      _tile_loadd(7, weights + kTileBytes, kPairBytes);
-      _tile_dpbf16ps(1, 4, 7);
-      if (tall) {
-        _tile_loadd(5, x + kTileHeight, sizeof(Staged));
-        _tile_dpbf16ps(2, 5, 6);
-        _tile_dpbf16ps(3, 5, 7);
-      }
-    }
-    _tile_stored(0, sums, kSumsStride);
-    _tile_stored(1, sums + kPanelColumns / 2, kSumsStride);
-    if (tall) {
-      _tile_stored(2, lower_sums, kSumsStride);
-      _tile_stored(3, lower_sums + kPanelColumns / 2, kSumsStride);
-    }
-  }
+  const bool tall_;
 };
 
-// Tiles form each part's integer sums, which are exact, so the bits are those of class `fma`.
-class IntegerTiles : public IntegerActivations {
+// Prefetches the next piece of a product, in a step for each block of each of `tiles`.
+class TileLookahead {
  public:
-  static constexpr int kCachedBlocks = 16;
+  TileLookahead(const Upcoming& next, int tiles, int blocks)
+      : alone_(tiles == 1), fast_(next, blocks), paced_(next, tiles * blocks / kSteps) {}
 
-  explicit IntegerTiles(const Packed& weight)
-      : IntegerActivations(weight),
-        scale_(for_coding(weight.format, []<Coding C>() -> Scale { return scale<dot_kind(C)>; })) {}
-
-  static constexpr bool in_strips(int) { return false; }
-  static constexpr int tiles_for(int rows) { return ceil_div(rows, kTileHeight); }
-
-  void multiply(Tiles<const Staged> x, const Strip& strip, const Upcoming& next) const {
-    if (strip.fresh) clear_sums(strip.sums, x.rows, 1);
-    Lookahead ahead(next, x.count * x.blocks);
-    for (int first = 0; first < x.blocks; first += kGroupBlocks) {
-      const int count = min(kGroupBlocks, x.blocks - first);
-      Unpacked unpacked[kGroupBlocks];
-      for (int i = 0; i < count; ++i) unpack(strip.pieces[0], first + i, unpacked[i]);
-      finish_stores(unpacked);
-      x.each([&](const Staged* tile, int row, int rows) {
-        TileScope::shape(rows, kBlockDepth / coding_.parts);
-        // A tile's store is slow to reach a vector's load, so a group is stored before any load.
-        alignas(64) Dots dots[kGroupBlocks];
-        for (int i = 0; i < count; ++i) {
-          ahead.fetch<kBlockDepth * kPanelColumns>();
-          sum_block(tile + (first + i) * rows, unpacked[i], dots[i]);
-        }
-        scale_(tile + first * rows, rows, unpacked, count, dots, strip.sums + row * kStripColumns);
-      });
-    }
+  template <int BlockBytes>
+  INLINED void fetch() {
+    if (alone_) return fast_.fetch<BlockBytes>();
+    if (steps_++ % kSteps == 0) trickle_ = paced_.for_call();
+    trickle_.fetch();
   }
 
  private:
-  using Dots = int32_t[2][kTileHeight][kPanelColumns];
-  using Scale = void (*)(const Staged*, int, const Unpacked*, int, const Dots*, float*);
+  static constexpr int kSteps = 8;
 
-  INLINED void sum_block(const Staged* x, const Unpacked& block, Dots& dots) const {
-    for (int part = 0; part < coding_.parts; ++part) {
-      const uint32_t* quads = block.quads[part * kQuads / 2];
-      _tile_zero(0);
-      _tile_zero(1);
-      _tile_loadd(4, x->values + part * kBlockDepth / 2, sizeof(Staged));
-      _tile_loadd(6, quads, kWordRowBytes);
-      _tile_dpbsud(0, 4, 6);
-      _tile_loadd(7, quads + kPanelColumns / 2, kWordRowBytes);
-      _tile_dpbsud(1, 4, 7);
-      _tile_stored(0, dots[part][0], kWordRowBytes);
-      _tile_stored(1, dots[part][0] + kPanelColumns / 2, kWordRowBytes);
-    }
-  }
-
-  template <DotKind K>
-  static void scale(const Staged* x, int rows, const Unpacked* blocks, int count, const Dots* dots,
-                    float* sums) {
-    for (int row = 0; row < rows; ++row, ++x, sums += kStripColumns) {
-      for (int column = 0; column < kPanelColumns; column += kLanes) {
-        auto dot = [&](int i, int part) {
-          return load<Ints>(dots[i][part][row] + column) + x[i * rows].starts[part];
-        };
-        Vec sum = load(sums + column);
-        if constexpr (K.by_group) {
-          Ints total = {};
-          for (int i = 0; i < count; ++i) {
-            UNROLLED for (int part = 0; part < K.parts; ++part) {
-              total += dot(i, part) * blocks[i].multiplier(part, column);
-            }
-          }
-          sum = add_group(sum, total, blocks[0], column, x[0]);
-        }
-        for (int i = 0; i < count; ++i) {
-          if constexpr (!K.by_group) {
-            sum = add_block<K>(sum, dot(i, 0), dot(i, K.parts - 1), blocks[i], column, x[i * rows]);
-          } else if constexpr (K.has_offsets) {
-            sum = add_offsets<K>(sum, blocks[i], column, x[i * rows]);
-          }
-        }
-        store(sums + column, sum);
-      }
-    }
-  }
-
-  const Scale scale_;
+  const bool alone_;
+  Lookahead fast_;
+  Pacer<kSteps> paced_;
+  Trickle trickle_ = {};
+  unsigned steps_ = 0;
 };
 
 }  // namespace

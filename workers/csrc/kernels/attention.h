@@ -8,7 +8,7 @@
 namespace truedraft {
 namespace {
 
-template <class Elements>
+template <class Elements, class Segment = SegmentAttention<Elements>>
 class Attending {
  public:
   Attending(const Attention& op, const Worker& worker)
@@ -19,7 +19,7 @@ class Attending {
         room_floats_(Partials::floats(jobs_.most_queries(), size_)),
         pieces_(divides_segments() ? jobs_.most_segments() : 1),
         scratch_(reinterpret_cast<float*>(worker.scratch)),
-        vectors_(scratch_ + SegmentAttention<Elements>::kScratchFloats),
+        vectors_(scratch_ + Segment::kScratchFloats),
         merged_(vectors_ + room_floats_),
         latest_(merged_ + room_floats_) {}
 
@@ -33,8 +33,8 @@ class Attending {
 
  private:
   static constexpr int kRowsAhead = 8;
-  static_assert(SegmentAttention<Elements>::kScratchFloats +
-                    3 * Partials::floats(kJobQueries, kMaxHeadDim) <=
+  static_assert(Segment::kScratchFloats +
+                    3 * Partials::floats(kJobQueries, Segment::kLargestHead) <=
                 kScratchBytes / sizeof(float));
 
   // A whole job, or one of its segments.
@@ -106,8 +106,7 @@ class Attending {
     loaded_ = task.index / pieces_;
     const Partials merged = pieces_ > 1 ? room_of(task.index, job) : Partials(merged_, job.size());
     const Partials latest(latest_, job.size());
-    SegmentAttention<Elements> attention(op_, pages_of(job, 0).head, queries_,
-                                         {vectors_, job.size()}, scratch_);
+    Segment attention(op_, pages_of(job, 0).head, queries_, {vectors_, job.size()}, scratch_);
     Task next = task;
     for (int index = task.segments.begin; index < task.segments.end; ++index) {
       if (++next.segments.begin == next.segments.end) next = next_task();
@@ -155,7 +154,7 @@ class Attending {
   Query queries_[kJobQueries];
 };
 
-void attention(const Attention& op, const Worker& worker) {
+inline void attention(const Attention& op, const Worker& worker) {
   with_cache_reader(op.cache,
                     [&]<class Elements>(Elements) { Attending<Elements>(op, worker).run(); });
 }

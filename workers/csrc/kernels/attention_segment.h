@@ -28,6 +28,7 @@ struct SegmentPages {
 template <class Elements>
 class SegmentAttention {
  public:
+  static constexpr int kLargestHead = kMaxHeadDim;
   static constexpr int kScratchFloats = kBlockSide * kBlockSide + kJobQueries * kSegmentKeys;
 
   // `vectors` are scaled, so that a product with a key is a score in base 2.
@@ -46,9 +47,7 @@ class SegmentAttention {
   // thread takes afterwards, if any.
   void attend(const SegmentPages<Elements>& segment, const SegmentPages<Elements>* next,
               const Partials& results) {
-    plan_.move_to(segment.index);
-    for (int block = 0; block < kSegmentBlocks; ++block) segment.locate(block, pages_[block]);
-    plan_reads(next);
+    move_to(segment, next);
     for (int block = 0; block < kSegmentBlocks; ++block) {
       if (plan_.scoring(block)) score(block);
     }
@@ -67,12 +66,18 @@ class SegmentAttention {
     }
   }
 
- private:
+ protected:
   static constexpr bool kScaled = HeadPages<Elements>::kScaled;
   // How many blocks the prefetcher is ahead. A head's pages often lie a large power of two apart,
   // and then share a few sets of the L2 cache, which would not hold many more.
   static constexpr int kBlocksAhead = 2;
   static_assert(KvPrefetcher::kStreams == kBlockPages);
+
+  INLINED void move_to(const SegmentPages<Elements>& segment, const SegmentPages<Elements>* next) {
+    plan_.move_to(segment.index);
+    for (int block = 0; block < kSegmentBlocks; ++block) segment.locate(block, pages_[block]);
+    plan_reads(next);
+  }
 
   // Lists the blocks of keys and of values in the order of their use, on into the next segment.
   void plan_reads(const SegmentPages<Elements>* next) {
@@ -227,16 +232,20 @@ class SegmentAttention {
     }
   }
 
+  INLINED void cap_and_mask(int q, const QueryTile& tile) const {
+    if (op_.cap != 0) {
+      const float cap = op_.cap * kLog2E, inverse = 1 / cap;
+      change_blocks(q, tile.blocks, [&](Vec x, int) { return tanh(x * inverse) * cap; });
+    }
+    if (!tile.uniform) mask_scores(q, tile.blocks);
+  }
+
   __attribute__((noinline)) void finish_scores(const QueryTile& tile) const {
     for (int q = tile.first; q < tile.end(); ++q) {
       if constexpr (kScaled)
         change_blocks(q, tile.blocks, [&](Vec x, int key) { return x * scales_at(key, 0); });
       if (queries_[q].in_place < queries_[q].keys) score_displaced(q);
-      if (op_.cap != 0) {
-        const float cap = op_.cap * kLog2E, inverse = 1 / cap;
-        change_blocks(q, tile.blocks, [&](Vec x, int) { return tanh(x * inverse) * cap; });
-      }
-      if (!tile.uniform) mask_scores(q, tile.blocks);
+      cap_and_mask(q, tile);
     }
   }
 

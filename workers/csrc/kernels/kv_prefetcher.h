@@ -23,6 +23,17 @@ class KvPrefetcher {
         pace_(last_ / max(work, 1)),
         line_work_(work / max(count / kStreams * (bytes / kLineBytes), 1)) {}
 
+  // For a reader that sets the pace itself. Asks for the next lines of each stream.
+  INLINED void fetch_lines(int lines) {
+    if (bytes_ == 0) return;
+    const uint64_t stride = (uint64_t{kLineBytes} << 32) / bytes_;
+    for (; lines > 0 && at_ < last_; --lines, at_ = min(at_ + stride, last_)) {
+      const std::byte* const* parts = parts_ + (at_ >> 32) * kStreams;
+      const uint64_t offset = static_cast<uint32_t>(at_) * bytes_ >> 32;
+      UNROLLED for (int i = 0; i < kStreams; ++i) prefetch(parts[i] + offset);
+    }
+  }
+
   // The share of one loop, whose state stays in registers.
   template <int Work>
   class Loop {

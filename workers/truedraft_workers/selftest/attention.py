@@ -153,10 +153,12 @@ def _delta_rule(tester: OpTester, key_dim: int = 12, value_dim: int = 40) -> Non
         ops.delta_rule(DeltaInputs(q, k, v, a, b), *head, batch.layout, batch.slots, pool, out)
 
 
-def _in_every_format(name: str, run: Callable[[OpTester], None]) -> list[Check]:
+def _in_every_format(
+    name: str, run: Callable[[OpTester], None], *, tiled: bool = False
+) -> list[Check]:
     return [
         Check(f"{name}, f32", run),
-        Check(f"{name}, bf16", run, "auto"),
+        Check(f"{name}, bf16", run, "auto", on_tiles="attention" if tiled else None),
         Check(f"{name}, int8", run, "auto", "int8"),
     ]
 
@@ -165,8 +167,13 @@ _ONE_HEAD = partial(_attention, heads=range(1), group=1)
 _WINDOWED = partial(_ONE_HEAD, window=Window(40, 1, anchored=True), first_slot=1)
 
 CHECKS = (
-    *_in_every_format("rope_and_cache and attention", _attention),
-    Check("attention, of a prompt", partial(_attention, window=Window(70), of_prompt=True), "auto"),
+    *_in_every_format("rope_and_cache and attention", _attention, tiled=True),
+    Check(
+        "attention, of a prompt",
+        partial(_attention, window=Window(70), of_prompt=True),
+        "auto",
+        on_tiles="attention",
+    ),
     Check("attention, in a window", _WINDOWED),
     Check("attention, to chosen groups", partial(_attention, edge=320, chosen_groups=11)),
     Check("attention, with a cap and sinks", partial(_attention, size=72, cap=1.5, has_sinks=True)),
@@ -176,7 +183,9 @@ CHECKS = (
     *(
         check
         for size in (128, 256, 512)
-        for check in _in_every_format(f"attention, heads of {size}", partial(_ONE_HEAD, size=size))
+        for check in _in_every_format(
+            f"attention, heads of {size}", partial(_ONE_HEAD, size=size), tiled=size <= 256
+        )
     ),
     *_in_every_format("store_rows and latent_attention", _latent_attention),
     *_in_every_format(

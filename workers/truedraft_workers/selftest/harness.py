@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from numpy.typing import NDArray
@@ -86,7 +86,8 @@ class Check:
     run: Callable[[OpTester], None]
     dtype: Dtype = "float32"
     kv_dtype: KvDtype = "auto"
-    multiplies_bf16: bool = False
+    on_tiles: Literal["product", "attention"] | None = None
+    """What it sums on bf16 tiles in class `amx`, whose bytes are then not the portable ones."""
 
 
 def history() -> Batch:

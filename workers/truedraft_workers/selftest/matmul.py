@@ -44,9 +44,17 @@ def _matrix(
     return PackedMatrix(panels, bias, depth, form)
 
 
-def _matmul(tester: OpTester, form: WeightFormat) -> None:
-    count = tester.count(17)
+def _matmul(tester: OpTester, form: WeightFormat, rows: int = 17) -> None:
+    count = tester.count(rows)
     x, weight = tester.rows(count, _DEPTH), _matrix(tester, form)
+    with tester.run() as ops:
+        ops.matmul(x, weight, tester.rows(count, _OUTPUTS))
+
+
+def _fp8_by_bf16(tester: OpTester, form: WeightFormat) -> None:
+    """Only AMX rounds the inputs of FP8 weights to bf16, so these are rounded already."""
+    count, inputs = tester.count(17), tester.normal(17, _DEPTH).bfloat16().float()
+    x, weight = tester.rows(count, _DEPTH, inputs), _matrix(tester, form)
     with tester.run() as ops:
         ops.matmul(x, weight, tester.rows(count, _OUTPUTS))
 
@@ -150,7 +158,12 @@ _KINDS = [form for form in _LAYOUTS if not form.coding or form.name in ("int8", 
 
 CHECKS = (
     *(
-        Check(f"{op}, {name}", partial(run, form=form), dtype, multiplies_bf16=name == _IN_BF16)
+        Check(
+            f"{op}, {name}",
+            partial(run, form=form),
+            dtype,
+            on_tiles="product" if name == _IN_BF16 else None,
+        )
         for op, run, forms in (
             ("matmul", _matmul, _LAYOUTS),
             ("matmul with add and swiglu", _epilogues, _KINDS),
@@ -160,6 +173,19 @@ CHECKS = (
         )
         for form in forms
         for name, dtype in _activations(form)
+    ),
+    *(
+        Check(
+            f"matmul, {name} by bf16",
+            partial(_fp8_by_bf16, form=FORMATS[name]),
+            "auto",
+            on_tiles="product",
+        )
+        for name in ("fp8", "fp8_channel")
+    ),
+    *(
+        Check(f"matmul of many rows, {name}", partial(_matmul, form=FORMATS[name], rows=35), "auto")
+        for name in ("int8", "q4_1", "q4_k", "q6_k")
     ),
     Check("matmul, mixed formats", _mixed, "auto"),
     *(Check(f"route, {each.choice}", partial(_route, router=each)) for each in _ROUTERS),

@@ -35,6 +35,9 @@ CHECKS = (*elementwise.CHECKS, *matmul.CHECKS, *attention.CHECKS, *sampling.CHEC
 TOLERANCE = 1e-5
 """It is absolute for values up to one, and relative for larger ones."""
 
+_TILE_TOLERANCES = {"product": TOLERANCE, "attention": 2**-7}
+"""Attention on tiles rounds its queries and weights to bf16."""
+
 _ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _REPEATS = 5
 
@@ -49,12 +52,14 @@ def check_ops(gpu: Gpu, checks: Iterable[Check] = CHECKS) -> Iterator[tuple[str,
 def check_kernel_set(
     kernel_set: str, cores: Cores, checks: Iterable[Check] = CHECKS
 ) -> Iterator[tuple[str, bool]]:
-    """As `check_ops`, for a CPU. Every byte must match, except in AMX's bf16 products."""
+    """As `check_ops`, for a CPU. Every byte must match, except on AMX's bf16 tiles."""
     for check in checks:
         expected = _run_on_cpu(PORTABLE, _one_core(), check)
         pairs = zip(_run_on_cpu(kernel_set, cores, check), expected, strict=True)
-        agree = _agree if kernel_set == AMX and check.multiplies_bf16 else _same_bytes
-        yield check.name, all(agree(*pair) for pair in pairs)
+        if kernel_set == AMX and check.on_tiles:
+            yield check.name, all(_agree(*pair, _TILE_TOLERANCES[check.on_tiles]) for pair in pairs)
+        else:
+            yield check.name, all(_same_bytes(*pair) for pair in pairs)
 
 
 def run_on_gpu(gpu: Gpu, check: Check) -> list[NDArray[Any]]:
@@ -72,10 +77,10 @@ def _results(ops: Ops, check: Check) -> list[NDArray[Any]]:
     return tester.results()
 
 
-def _agree(values: NDArray[Any], expected: NDArray[Any]) -> bool:
+def _agree(values: NDArray[Any], expected: NDArray[Any], tolerance: float = TOLERANCE) -> bool:
     finite = np.isfinite(expected)
     errors = np.abs(values[finite] - expected[finite])
-    near = errors <= TOLERANCE * np.maximum(1, np.abs(expected[finite]))
+    near = errors <= tolerance * np.maximum(1, np.abs(expected[finite]))
     return bool(near.all()) and np.array_equal(values[~finite], expected[~finite], equal_nan=True)
 
 
