@@ -18,6 +18,7 @@ from truedraft_workers.config.sharding import PANEL_COLUMNS, split
 from truedraft_workers.distributed.communicator import SingleRank
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import Feed, dummy_feed, varied_tokens
+from truedraft_workers.ops.cpu.matmul import takes_bf16_inputs
 from truedraft_workers.ops.cpu.ops import CpuOps
 from truedraft_workers.ops.gpu.weights import DeviceMatrix
 from truedraft_workers.ops.interface import Ops
@@ -114,9 +115,12 @@ def _matches_portable(ops: Ops, matrices: Iterable[PackedMatrix]) -> bool:
     for matrix in kinds.values():
         panel = matrix.outputs(range(PANEL_COLUMNS))
         x = Rows(torch.randn(_DISTINCT_ROWS, panel.depth, generator=generator)[repeated], count)
+        on_tiles = _uses_bf16_tiles(ops, panel)
+        if on_tiles:  # The portable kernels would not round the inputs of FP8 weights.
+            x.tensor.copy_(x.tensor.bfloat16())
         on_host = panel.sample if isinstance(panel, DeviceMatrix) else panel
         (expected,) = _products(reference, x, on_host, [_DISTINCT_ROWS])
-        if on_host is not panel or _uses_bf16_tiles(ops, panel):
+        if on_host is not panel or on_tiles:
             # GPUs and tiles sum in their own order, so only their own results have the same bytes.
             portable, (expected,) = expected, _products(ops, x, panel, [_DISTINCT_ROWS])
             if not _is_near(expected.view(torch.float32), portable.view(torch.float32)):
@@ -129,7 +133,7 @@ def _matches_portable(ops: Ops, matrices: Iterable[PackedMatrix]) -> bool:
 
 def _uses_bf16_tiles(ops: Ops, matrix: PackedMatrix) -> bool:
     has_tiles = ops.kernel_set == AMX and ops.matmul_kind == "exact"
-    return has_tiles and ops.dtype != "float32" and matrix.panels.dtype == torch.bfloat16
+    return has_tiles and takes_bf16_inputs(matrix, ops.dtype, AMX)
 
 
 def _is_near(values: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple, TypeVar
 import torch
 
 from truedraft_workers import _native
-from truedraft_workers.config.model import Router
+from truedraft_workers.config.model import Dtype, Router
 from truedraft_workers.config.sharding import BLOCK_DEPTH, PANEL_COLUMNS
 from truedraft_workers.ops.cpu.recorder import Recorder
+from truedraft_workers.ops.kernel_sets import AMX
 from truedraft_workers.ops.operands import (
     GLUS,
     Count,
@@ -134,7 +135,7 @@ class MatmulOps(Recorder):
             self._packed(weight),
             p.address(weight.bias),
             _native.Epilogue[ending.kind],
-            self.dtype == "auto" and weight.panels.dtype == torch.bfloat16,
+            takes_bf16_inputs(weight, self.dtype, self.kernel_set),
             p.address(staging.tensor),
             p.rows(out),
             ending.limit,
@@ -157,6 +158,13 @@ class MatmulOps(Recorder):
         by_pair = routes.experts, routes.weights, routes.places
         tensors = *by_pair, routes.rows, routes.starts, routes.pairs.tensor
         return _native.Routes(routes.chosen, *map(self._program.address, tensors))
+
+
+def takes_bf16_inputs(weight: PackedMatrix, dtype: Dtype, kernel_set: str) -> bool:
+    """Whether a product rounds its activations to bf16, as AMX's tiles also need for FP8."""
+    is_fp8 = weight.format.is_quantized and not weight.format.int8_activations
+    is_bf16 = weight.panels.dtype == torch.bfloat16
+    return dtype == "auto" and (is_bf16 or (is_fp8 and kernel_set == AMX))
 
 
 def products(
