@@ -100,12 +100,12 @@ def fit_buffers(limits: Limits, memory: MemoryModel, host_ranks: HostRanks) -> L
         return limits
     left_bytes = _bytes_left(replace(limits, round_drafts=0), memory, host, ranks)
     fitting = left_bytes // (len(ranks) * memory.row_bytes)
-    half = max(_LEAST_PREFILL_TOKENS, (limits.prefill_tokens + fitting) // 2)
-    prefill_tokens = min(limits.prefill_tokens, half)
-    fitting = min(drafts, fitting + limits.prefill_tokens - prefill_tokens)
-    fitted = replace(
-        limits, prefill_tokens=prefill_tokens, round_drafts=max(limits.widest, fitting)
-    )
+    rows = limits.prefill_tokens + fitting
+    # Prefill gets half of the rows, and any that the drafts cannot use.
+    share = max(_LEAST_PREFILL_TOKENS, rows // 2, rows - drafts)
+    prefill_tokens = min(limits.prefill_tokens, share)
+    round_drafts = max(limits.widest, min(drafts, rows - prefill_tokens))
+    fitted = replace(limits, prefill_tokens=prefill_tokens, round_drafts=round_drafts)
     if (lacking_bytes := -_bytes_left(fitted, memory, host, ranks)) > 0:
         logger.warning(
             "a full KV cache and a full batch together would find %s memory on %s; "
@@ -115,11 +115,12 @@ def fit_buffers(limits: Limits, memory: MemoryModel, host_ranks: HostRanks) -> L
         )
     else:
         logger.warning(
-            "a round holds %d drafts in place of %d, and %d prompt tokens, "
+            "a round holds %d drafts in place of %d, and %d prompt tokens in place of %d, "
             "which is what the memory of %s allows",
-            fitted.round_drafts,
+            round_drafts,
             drafts,
             prefill_tokens,
+            limits.prefill_tokens,
             host.name,
         )
     return fitted

@@ -94,6 +94,15 @@ def test_a_small_machine_drafts_less_in_a_round_and_keeps_its_other_limits(caplo
     assert f"a round holds {limits.round_drafts} drafts in place of 1984" in caplog.text
 
 
+def test_prefill_keeps_the_room_that_a_small_batch_s_drafts_cannot_use():
+    options = {"target": WORDY, "max_running_requests": 1, "kv_cache_tokens": 1024}
+    (roomy,) = plan_on(machine_of(8, node_gib=16), **options)
+    memory, whole = roomy.memory, roomy.limits
+    host_bytes = memory.runtime([0]) + memory.full([0], whole) - 9.5 * memory.row_bytes
+    (spec,) = plan_on(machine_of(8, node_gib=host_bytes / GIB), **options)
+    assert (spec.limits.round_drafts, spec.limits.prefill_tokens) == (31, whole.prefill_tokens - 10)
+
+
 def test_a_cache_that_leaves_no_room_for_buffers_starts_with_a_warning(caplog):
     machine = machine_of(8, node_gib=5 * GB / GIB)
     (spec,) = plan_on(machine, target=WORDY, kv_cache_gib=1.75)
