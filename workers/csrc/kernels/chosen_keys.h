@@ -33,7 +33,7 @@ INLINED Ints lanes_in(KeySet keys, int first) {
 }
 
 // Sparse attention: the keys that a row with `keys` keys has chosen, in the blocks from position
-// `first` on. The others weigh exactly zero, so skipping them changes no sum.
+// `first` on. The others weigh exactly zero, so skipping them changes no finite sum.
 template <int Blocks>
 void find_chosen(const Attention& op, int row, int keys, int first, KeySet (&chosen)[Blocks]) {
   const int size = op.selection.size, tokens = op.group_tokens, groups = keys / tokens;

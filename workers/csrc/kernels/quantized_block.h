@@ -24,9 +24,8 @@ struct DotKind {
   bool has_start = false;
   bool whole_bytes = false;  // The codes lose their zero, 128, and are multiplied as signed bytes.
   bool narrow = false;  // A part's dot product nearly always fits in 16 bits, and that is faster.
-  bool biased =
-      false;         // A dot product starts from the bits of `kIntegerRounder`, so it is a float.
-  int run = kQuads;  // The quads that follow one start.
+  bool biased = false;  // A dot product starts from the bits of `kIntegerRounder`, as a float.
+  int run = kQuads;     // The quads that follow one start.
 };
 
 // No level is further from zero, and those of a coding without a zero are never negative.

@@ -19,8 +19,8 @@ struct Matmul {
   float limit = __builtin_inff();  // A `Glu` keeps the gate below it, and up within it.
   Glu glu = Glu::swiglu;
   int groups = 1;
-  const int32_t* starts =
-      nullptr;                     // Group g has the rows of `out` from starts[g] to starts[g + 1].
+  // Group g has the rows of `out` from starts[g] to starts[g + 1].
+  const int32_t* starts = nullptr;
   const int32_t* picks = nullptr;  // Optional: the row of `x` for each row of `out`.
   Stretch following = {};          // Optional: the weights of the next product, to prefetch.
 };
