@@ -31,7 +31,7 @@ class NarrowedBatch(Batch):
         )
         self.outputs = whole.outputs
         self.to_cache = copy(whole)
-        """`whole` if a row is left out here, and otherwise empty, so that decoding has no such rows."""
+        """`whole` if a row is left out here, and otherwise empty, as it is in decoding."""
         self.to_cache.rows = Count(whole.limits.rows)
         self._whole, self._page_ends = whole, page_ends
         self._every_row = np.arange(whole.limits.rows, dtype=np.int32)
