@@ -16,7 +16,14 @@ GGUF_TYPES = ("bf16", "f16", "q8_0", "q5_k_m", "q4_k_m", "q4_0", "iq2_xxs")
 CALIBRATED_TYPES = ("iq2_xxs",)
 """`llama-quantize` makes these only with an importance matrix."""
 DRAFT_GGUF_TYPE = "q8_0"
-_PROJECT = Path(__file__).resolve().parents[2]
+OPENVINO_TYPES = {
+    "f16": "--weight-format fp16",
+    "int8": "--weight-format int8",
+    "int4": "--weight-format int4 --group-size 128 --ratio 0.85",
+}
+"""The exporter's flags. The rest of `int4` is int8, which brings it to the size of Q4_K_M."""
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+PROJECT = Path(__file__).resolve().parents[2]
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,14 @@ class Folder:
         return self.root / "llama.cpp"
 
     @property
+    def ik(self) -> Path:
+        return self.root / "ik_llama.cpp"
+
+    @property
+    def openvino(self) -> Path:
+        return self.root / "openvino"
+
+    @property
     def vllm(self) -> Path:
         return self.root / "vllm"
 
@@ -37,11 +52,18 @@ class Folder:
         return self.llama / "build" / "bin" / name
 
     def gguf(self, model: str, weights: str) -> Path:
-        name = str(Path(model).resolve()) if Path(model).is_dir() else model
-        return self.root / "gguf" / f"{name.strip('/').replace('/', '--')}.{weights}.gguf"
+        return self.root / "gguf" / f"{_file_name(model)}.{weights}.gguf"
+
+    def openvino_model(self, model: str, weights: str) -> Path:
+        return self.root / "openvino-models" / f"{_file_name(model)}.{weights}"
 
     def log(self, peer: str) -> Path:
         return self.root / "logs" / f"{peer}.log"
+
+
+def _file_name(model: str) -> str:
+    name = str(Path(model).resolve()) if Path(model).is_dir() else model
+    return name.strip("/").replace("/", "--")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +77,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def folder_named(text: str) -> Folder:
     root = Path(text).expanduser().resolve()
-    if root.is_relative_to(_PROJECT):
+    if root.is_relative_to(PROJECT):
         raise argparse.ArgumentTypeError(f"{root} is inside the project; name a folder outside it")
     return Folder(root)
 

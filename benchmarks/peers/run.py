@@ -5,6 +5,7 @@ Their API key is PEERS_API_KEY, or else a random one.
 """
 
 import argparse
+import json
 import os
 import secrets
 import subprocess
@@ -25,7 +26,8 @@ _REMEMBERING_KINDS = ("ngram-mod", "ngram-cache")
 
 def _parser() -> argparse.ArgumentParser:
     settings = "\n".join(
-        f"  {name}-{{{','.join(engine.weights)}}}[-{{{','.join(engine.speculation)}}}]"
+        f"  {name}-{{{','.join(engine.weights)}}}"
+        + (f"[-{{{','.join(engine.speculation)}}}]" if engine.speculation else "")
         for name, engine in ENGINES.items()
     )
     parser = argparse.ArgumentParser(
@@ -101,7 +103,12 @@ def main() -> int:
             time.sleep(1)
             for server in running:
                 server.check_alive()
-        status = _bench(running, bench_arguments)
+        bodies = [
+            f"--url-body={peer.name}={json.dumps(peer.engine.body)}"
+            for peer in peers
+            if peer.engine.body
+        ]
+        status = _bench(running, [*bodies, *bench_arguments])
         _report_idle(running)  # Again: caches and mapped weights become resident with use.
         return status
 

@@ -78,13 +78,17 @@ def started(name: str, command: Command, log: Path, key: str) -> Iterator[Server
         process = subprocess.Popen(
             arguments,
             env=os.environ | environment,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             process_group=0,
             preexec_fn=end_with_parent,
         )
     try:
+        # ik_llama.cpp takes no key from the environment, and other users can read a command line.
+        assert process.stdin
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(key.encode())
         yield Server(name, port, process, log)
     finally:
         try:

@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.peers import common
@@ -17,7 +17,6 @@ HOST = "127.0.0.1"
 CONTEXT_LENGTH = 4096
 _DRAFT = "{draft}"
 _VLLM_SERVER = "vllm.entrypoints.launchers.api_server.entry"
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,10 @@ class Setup:
     folder: Folder
     model: str
     draft: str
+    context: int = CONTEXT_LENGTH
+    """The most tokens of a request."""
+    slots: int = 1
+    """The requests at once, for an engine that has to be told."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,29 @@ class Command:
 
 
 def _llama(setup: Setup, weights: str) -> Command:
-    server = _installed(setup.folder.llama_program("llama-server"))
-    model = _installed(setup.folder.gguf(setup.model, weights))
+    server = setup.folder.llama_program("llama-server")
+    flags = "--no-cache-prompt --offline --no-ui" + " --kv-unified" * (setup.slots > 1)
+    return _gguf_server(server, setup, weights, flags)
+
+
+def _ik(setup: Setup, weights: str) -> Command:
+    server = setup.folder.ik / "build" / "bin" / "llama-server"
+    flags = "--run-time-repack --webui none --api-key-file /dev/stdin"
+    if setup.slots > 1:  # Its flash attention fails an assertion on several sequences.
+        flags += " --flash-attn off"
+    return _gguf_server(server, setup, weights, flags)
+
+
+def _gguf_server(server: Path, setup: Setup, weights: str, own_flags: str) -> Command:
+    model = setup.folder.gguf(setup.model, weights)
     flags = (
-        f"--threads {common.cores()} --ctx-size {CONTEXT_LENGTH} --parallel 1 --flash-attn auto"
-        " --no-cache-prompt --cache-ram 0 --offline --no-ui"
-        # Its own defaults truncate the distribution, which no other engine here does.
-        " --top-k 0 --top-p 1 --min-p 0"
+        f"--threads {common.cores()} --ctx-size {setup.context * setup.slots}"
+        f" --parallel {setup.slots} --flash-attn auto --cache-ram 0"
+        # Their own defaults truncate the distribution, which no other engine here does.
+        f" --top-k 0 --top-p 1 --min-p 0 {own_flags}"
     )
-    return Command([server, "--model", model, "--alias", setup.model, *flags.split()], {})
+    arguments = [_installed(server), "--model", _installed(model), "--alias", setup.model]
+    return Command([*arguments, *flags.split()], {})
 
 
 def _llama_draft(setup: Setup) -> str:
@@ -56,7 +73,7 @@ def _vllm(setup: Setup, weights: str) -> Command:
     # `vllm serve` fails, because it looks up its version under the official package's name.
     server = [_installed(root / "bin" / "python"), "-m", _VLLM_SERVER]
     flags = (
-        f"--dtype {_TORCH_DTYPES[weights]} --max-model-len {CONTEXT_LENGTH}"
+        f"--dtype {_TORCH_DTYPES[weights]} --max-model-len {setup.context}"
         " --kv-cache-memory-bytes 2G --no-enable-prefix-caching --disable-log-stats"
         " --disable-uvicorn-access-log"
     )
@@ -79,15 +96,28 @@ def _vllm(setup: Setup, weights: str) -> Command:
     }
     model = str(common.checkpoint_folder(setup.model))
     arguments = [*server, "--model", model, "--served-model-name", setup.model, *flags.split()]
-    return Command(arguments, _OFFLINE | environment)
+    return Command(arguments, common.OFFLINE | environment)
+
+
+def _openvino(setup: Setup, weights: str) -> Command:
+    python = _installed(setup.folder.openvino / "bin" / "python")
+    model = _installed(setup.folder.openvino_model(setup.model, weights))
+    flags = f"--threads {common.cores()}"
+    if weights == "int8":  # Its default quantizes activations in groups of 32, which is slower.
+        flags += " --property DYNAMIC_QUANTIZATION_GROUP_SIZE=128"
+    return _library_server(python, "openvino", model, setup, flags)
 
 
 def _transformers(setup: Setup, weights: str) -> Command:
-    server = str(Path(__file__).with_name("transformers_server.py"))
-    model = str(common.checkpoint_folder(setup.model))
-    flags = f"--dtype {_TORCH_DTYPES[weights]} --context-length {CONTEXT_LENGTH}"
-    arguments = [sys.executable, server, model, "--name", setup.model, *flags.split()]
-    return Command(arguments, _OFFLINE | {"OMP_NUM_THREADS": str(common.cores())})
+    model, flags = str(common.checkpoint_folder(setup.model)), f"--dtype {_TORCH_DTYPES[weights]}"
+    return _library_server(sys.executable, "transformers", model, setup, flags)
+
+
+def _library_server(python: str, engine: str, model: str, setup: Setup, flags: str) -> Command:
+    server = [python, "-m", f"benchmarks.peers.{engine}_server", model, "--name", setup.model]
+    environment = {"PYTHONPATH": str(common.PROJECT), "OMP_NUM_THREADS": str(common.cores())}
+    arguments = [*server, "--context-length", str(setup.context), *flags.split()]
+    return Command(arguments, common.OFFLINE | environment)
 
 
 def _draft_folder(setup: Setup) -> str:
@@ -105,10 +135,12 @@ def _installed(path: Path) -> str:
 @dataclass(frozen=True)
 class Engine:
     command: Callable[[Setup, str], Command]
-    draft: Callable[[Setup], str]
     weights: tuple[str, ...]
     speculation: dict[str, str]
     """The flags that each kind adds to plain decoding."""
+    draft: Callable[[Setup], str] | None = None
+    body: dict[str, object] = field(default_factory=dict)
+    """What each request must say, because the server has no flag for it."""
 
 
 _TORCH_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
@@ -123,7 +155,6 @@ def _llama_ngram(kind: str, match: int) -> str:
 ENGINES = {
     "llama": Engine(
         _llama,
-        _llama_draft,
         GGUF_TYPES,
         {
             "draft": f"--spec-type draft-simple {_LLAMA_DRAFT}",
@@ -137,10 +168,12 @@ ENGINES = {
             " --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 15",
             "ngram-cache": "--spec-type ngram-cache",
         },
+        _llama_draft,
     ),
+    "ik": Engine(_ik, GGUF_TYPES, {}, body={"cache_prompt": False}),
+    "openvino": Engine(_openvino, tuple(common.OPENVINO_TYPES), {}),
     "vllm": Engine(
         _vllm,
-        _draft_folder,
         tuple(_TORCH_DTYPES),
         {
             "draft": f"--speculative-config.method draft_model --speculative-config.model {_DRAFT}"
@@ -149,12 +182,13 @@ ENGINES = {
             " --speculative-config.prompt_lookup_max 5"
             " --speculative-config.num_speculative_tokens 8",
         },
+        _draft_folder,
     ),
     "transformers": Engine(
         _transformers,
-        _draft_folder,
         tuple(_TORCH_DTYPES),
         {"draft": f"--assistant {_DRAFT}", "ngram": "--lookup-tokens 10"},
+        _draft_folder,
     ),
 }
 
@@ -167,8 +201,8 @@ class Peer:
     flags: list[str]
 
     def command(self, setup: Setup) -> Command:
-        plain = self.engine.command(setup, self.weights)
-        flags = [self.engine.draft(setup) if flag == _DRAFT else flag for flag in self.flags]
+        plain, draft = self.engine.command(setup, self.weights), self.engine.draft
+        flags = [draft(setup) if draft and flag == _DRAFT else flag for flag in self.flags]
         return Command([*plain.arguments, *flags], plain.environment)
 
 
@@ -194,4 +228,4 @@ def parse_peer(text: str) -> Peer:
 
 def _check_choice(what: str, given: str, choices: list[str]) -> None:
     if given not in choices:
-        raise SetupError(f"unknown {what} {given!r}; choose from {', '.join(choices)}")
+        raise SetupError(f"unknown {what} {given!r}; choose from {', '.join(choices) or 'none'}")
