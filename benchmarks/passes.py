@@ -28,7 +28,7 @@ from truedraft_workers.protocol.sampling_params import SamplingParams
 
 SHORT_CONTEXT = 200
 SEED_TOKENS = 4 * PAGE_TOKENS
-"""A long context is these first tokens' keys and values, over and over."""
+"""A long context repeats their keys and values, but for the first page's attention sink."""
 RANDOM_MEGABYTES = 400
 
 
@@ -60,7 +60,7 @@ class Target:
         computed = len(seed) // PAGE_TOKENS
         for pool in self.runner.cache.pools:
             for page in range(computed, min(pages_for(context), pool.shape[1])):
-                pool[:, page] = pool[:, page % computed]
+                pool[:, page] = pool[:, page - (computed - 1)]
 
     def time_passes(
         self,

@@ -86,10 +86,10 @@ def test_random_layers_compute_ordinary_numbers(tiny, layout):
 
 def test_a_filled_context_repeats_computed_pages(tiny):
     target = passes.random_target(tiny, layouts()[0], 1, tokens=200, rows=1)
-    target.fill(range(64), 190)
+    target.fill(range(64), 200)
     (pool,) = target.runner.cache.pools
-    assert pool[:, :4].float().std() > 0.1
-    assert torch.equal(pool[:, :12], torch.cat([pool[:, :4]] * 3, dim=1))
+    assert pool[:, 1:4].float().std() > 0.1
+    assert torch.equal(pool[:, 1:13], torch.cat([pool[:, 1:4]] * 4, dim=1))
 
 
 def test_a_prefill_in_chunks_ends_in_the_logits_of_its_last_token(tiny):

@@ -1,0 +1,1 @@
+"""One run that measures every target of speed, beside the peers and the machine's limit."""
