@@ -46,7 +46,9 @@ def _llama(setup: Setup, weights: str) -> Command:
 
 def _ik(setup: Setup, weights: str) -> Command:
     server = setup.folder.ik / "build" / "bin" / "llama-server"
-    flags = "--run-time-repack --webui none --api-key-file /dev/stdin"
+    flags = "--log-disable --webui none --api-key-file /dev/stdin"
+    if not weights.endswith("_k_m"):  # These prefill faster as they are.
+        flags += " --run-time-repack"
     if setup.slots > 1:  # Its flash attention fails an assertion on several sequences.
         flags += " --flash-attn off"
     return _gguf_server(server, setup, weights, flags)
