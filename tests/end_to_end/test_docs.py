@@ -29,6 +29,7 @@ NOT_RUN = {
     "source .venv": "the environment is already active",
     "pip install": "test_installation.py does it",
     "python -m benchmarks.peers": "it needs llama.cpp and vLLM",
+    "python -m benchmarks.targets": "it needs the peers, and half an hour",
     "python -m benchmarks.quality": "it needs llama.cpp",
     "python -m benchmarks.chaos": "test_chaos.py runs it with fewer faults",
 }
