@@ -37,7 +37,7 @@ def test_it_gives_the_cpu_s_tokens_in_a_class_of_its_own(device, pair):
     info = ours.info
     assert (info.kernel_set, info.exact) == ("triton", True)
     assert info.numerics_class != cpu.info.numerics_class
-    assert info.system_fingerprint.startswith(f"{info.numerics_class}-v1-")
+    assert info.system_fingerprint.startswith(f"{info.numerics_class}-v{info.numerics_version}-")
 
 
 def test_three_uneven_ranks_change_no_byte_and_compile_the_same_kernels(device, pair):
