@@ -86,9 +86,14 @@ def test_avx512bf16_on_a_model_of_its_instruction(portable, tmp_path):
 
 
 def without_vnni(instruction):
-    """`vpdpbusd` in AVX2, with a scratch register that is saved below the red zone."""
-    x, codes, total = instruction.groups()
+    """`vpdpbusd` or `vpdpwssd` in AVX2, with a scratch register saved below the red zone."""
+    kind, x, codes, total = instruction.groups()
     scratch = next(name for n in range(4) if (name := f"%ymm{n}") not in instruction.groups())
+    if kind == "wssd":
+        return (
+            f"vmovdqu {scratch}, -160(%rsp); vpmaddwd {x}, {codes}, {scratch}; "
+            f"vpaddd {scratch}, {total}, {total}; vmovdqu -160(%rsp), {scratch}"
+        )
     steps = [
         f"vpand {mask}(%rip), {codes}, {scratch}; vpmaddubsw {x}, {scratch}, {scratch}; "
         f"vpmaddwd ones(%rip), {scratch}, {scratch}"
@@ -103,7 +108,7 @@ def without_vnni(instruction):
 
 @pytest.mark.parametrize("flags", ["AVXVNNI_FLAGS", "AVX512BW_FLAGS"])
 def test_other_integer_products(portable, portable_driver, tmp_path, flags):
-    """Where the CPU lacks AVX-VNNI, its one instruction is replaced in the compiler's output."""
+    """Where the CPU lacks AVX-VNNI, its two instructions are replaced in the compiler's output."""
     needed = "avx512" if flags == "AVX512BW_FLAGS" else "avx2"
     if needed not in kernel_sets.available():
         pytest.skip(f"this needs a CPU with {needed}")
@@ -115,7 +120,7 @@ def test_other_integer_products(portable, portable_driver, tmp_path, flags):
     text = assembly.read_text()
     assert ("vpdpbusd" in text) == (flags == "AVXVNNI_FLAGS")
     if "avxvnni" not in kernel_sets.available():
-        text = re.sub(r"\{vex\} vpdpbusd (\S+), (\S+), (\S+)", without_vnni, text)
+        text = re.sub(r"\{vex\} vpdp(busd|wssd) (\S+), (\S+), (\S+)", without_vnni, text)
         words = {"even": 0x00FF, "odd": 0xFF00, "ones": 1}
         data = "".join(f"{name}: .fill 16, 2, {word}\n" for name, word in words.items())
         assembly.write_text(f"{text}.section .rodata\n{data}")

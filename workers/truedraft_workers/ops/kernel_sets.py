@@ -15,7 +15,7 @@ PORTABLE = "portable"
 _NEVER_ON_HARDWARE = {
     AMX: "on a software model of the tile instructions",
     "neon": "under an emulator",
-    "avxvnni": "on a software model of its one instruction",
+    "avxvnni": "on a software model of its two instructions",
 }
 
 
