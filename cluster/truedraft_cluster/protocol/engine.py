@@ -74,6 +74,18 @@ class EngineRequest:
     """The digest of the logits behind each emitted token, if the request is traced."""
     images: tuple[Image, ...] = ()
     """In the order of their positions, at which `prompt_ids` has the model's image token."""
+    progress: bool = False
+    """Whether rounds that prefill it and give no token yet send a `PrefillProgress`."""
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillProgress:
+    """How far a prompt has come, in tokens. A resumed request's emitted tokens count as prompt."""
+
+    done: int
+    cached: int
+    """How many of those that are done came from the prefix cache."""
+    total: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +147,8 @@ class Update:
     """It holds only `EngineRequest.emitted` with its text and pieces, and comes first."""
     first_choice_right: bool | None = None
     """Whether the first token was the drafter network's first choice, if that was asked."""
+    prefill: PrefillProgress | None = None
+    """An update that has it has nothing else, and comes before the first new token."""
 
     def __reduce__(self) -> tuple[type["Update"], tuple[object, ...]]:
         """Every round sends one for each stream, and the default for frozen slots is slow."""

@@ -62,6 +62,8 @@ class TrackedRequest:
         is_first, self._has_updated = not self._has_updated, True
         if update.replayed:
             return update if is_first else None
+        if update.prefill:
+            return update if self._first_token_at is None else None
         self.emitted += update.token_ids
         self._digests += (position.digest for position in update.trace)
         self.rounds += 1

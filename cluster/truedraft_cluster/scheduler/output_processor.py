@@ -6,7 +6,7 @@ and text do not depend on how tokens fell into rounds.
 
 from dataclasses import dataclass, field
 
-from truedraft_cluster.protocol.engine import Finish, FinishReason, Update
+from truedraft_cluster.protocol.engine import Finish, FinishReason, PrefillProgress, Update
 from truedraft_cluster.scheduler.metrics import Metrics
 from truedraft_cluster.scheduler.sequence import Output, Sequence
 from truedraft_workers.protocol.plan import NO_TOKEN, StepResult
@@ -24,7 +24,9 @@ class OutputProcessor:
         output = sequence.output
         output.prompt_logprobs += result.prompt_logprobs
         if not result.tokens:
-            return self.end(sequence, error=result.error) if result.error else None
+            if result.error:
+                return self.end(sequence, error=result.error)
+            return _progress(sequence, result.target_length)
 
         pieces = []
         for index, token in enumerate(result.tokens):
@@ -96,6 +98,15 @@ class OutputProcessor:
         if gaps := output.new_tokens - 1:
             self._metrics.time_per_output_token.observe(finish.decode_seconds / gaps)
         return finish
+
+
+def _progress(sequence: Sequence, done: int) -> Update | None:
+    request, output = sequence.request, sequence.output
+    if not request.progress or output.new_tokens:
+        return None
+    # A preemption can lose pages that were cached.
+    progress = PrefillProgress(done, min(output.cached_tokens, done), len(sequence.tokens))
+    return Update(request.id, prefill=progress)
 
 
 @dataclass(eq=False)

@@ -1,10 +1,11 @@
 import threading
+from dataclasses import replace
 
 import pytest
 
-from tests.support.coordinator import make_coordinator, make_request
+from tests.support.coordinator import make_coordinator, make_request, run_requests
 from tests.support.fake_ranks import FakeRanks, plain_tokens
-from truedraft_cluster.protocol.engine import ReplicaLostError
+from truedraft_cluster.protocol.engine import PrefillProgress, ReplicaLostError, Update
 from truedraft_cluster.scheduler.coordinator import RoundLoop
 from truedraft_workers.protocol.rank_config import Limits
 
@@ -79,3 +80,16 @@ def test_the_first_cause_of_a_loss_is_kept(coordinator):
     loop.stop("rank 1 died")
     loop.stop("rank 0 failed")
     assert str(loop.receive()) == "rank 1 died"
+
+
+def test_progress_is_reported_only_on_request_and_counts_cached_tokens():
+    limits = replace(LIMITS, context_length=256)
+    coordinator = make_coordinator(FakeRanks(limits), limits, has_drafter=False)
+    (silent,) = run_requests(coordinator, [make_request("a", range(50), 2)])
+    assert all(update.token_ids and not update.prefill for update in silent.updates)
+
+    request = make_request("b", range(120), 2, progress=True)
+    (output,) = run_requests(coordinator, [request])
+    reports = [Update("b", prefill=PrefillProgress(done, 48, 120)) for done in (80, 112)]
+    assert output.updates[:2] == reports
+    assert [update.token_ids for update in output.updates[2:]] == list(zip(plain_tokens(request)))
