@@ -129,6 +129,8 @@ class InputProcessor:
     def tokenize(
         self, prompt: str | Chat, add_special_tokens: bool, layouts: Sequence[Layout] = ()
     ) -> tuple[int, ...]:
+        if isinstance(prompt, Chat):
+            prompt = self._with_reasoning_effort(prompt)
         return self.prompts.tokenize(prompt, add_special_tokens, layouts)
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:

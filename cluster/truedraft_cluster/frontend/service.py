@@ -165,6 +165,7 @@ class Service:
     async def tokenize(
         self, prompt: str | Chat, add_special_tokens: bool, account: Account | None = None
     ) -> tuple[int, ...]:
+        """The ids that `generate` would use, even if they are too many for the context."""
         bare, pictures = await self._before_copying(prompt, check_chat_size)
 
         async def work() -> tuple[int, ...]:
@@ -172,6 +173,12 @@ class Service:
             return await self._in_worker(InputProcessor.tokenize, bare, add_special_tokens, layouts)
 
         return await self._queued(work)
+
+    async def count_tokens(self, request: GenerationRequest, account: Account | None = None) -> int:
+        """The length of a chat request's prompt, which a constraint may change."""
+        assert isinstance(request.prompt, Chat)
+        chat = replace(request.prompt, constrained=request.constraint is not None)
+        return len(await self.tokenize(chat, False, account))
 
     async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         work = partial(self._in_worker, InputProcessor.detokenize, ids, skip_special_tokens)

@@ -74,6 +74,11 @@ class Chat:
     reasoning_effort: str | None = None
     """The level "none" turns reasoning off. A model that does not reason ignores this."""
     reasoning_budget: int | None = None
+    """After this many tokens of reasoning, the server closes it and the answer follows."""
+    add_generation_prompt: bool = True
+    """Whether the prompt ends by opening the assistant's turn."""
+    continue_final_message: bool = False
+    """Whether the reply goes on with the last message. No new turn is opened then."""
     constrained: bool = False
     """Whether its request has a constraint. The server sets it."""
 
