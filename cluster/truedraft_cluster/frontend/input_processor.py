@@ -183,6 +183,7 @@ class InputProcessor:
             width=request.width,
             prediction=self.prompts.encode_prediction(request.prediction or ""),
             cache_salt=_cache_scope(request),
+            progress=request.progress,
         )
         eos_token_ids, template = self.defaults.eos_token_ids, self._dated_template(request)
         key = resuming.resume_key(first, shape, self.formats.tool, eos_token_ids, template)

@@ -179,3 +179,5 @@ class GenerationRequest:
     """A protocol's own default for `max_tokens`, which unlike that is cut to fit the context."""
     resume: Resume | None = None
     """With it, `n` counts only its choices, and `seed` and `max_tokens` are the stream's."""
+    progress: bool = False
+    """Whether deltas that have only `Update.prefill` may come before the first token."""

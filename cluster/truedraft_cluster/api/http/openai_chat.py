@@ -12,7 +12,6 @@ from truedraft_cluster.api.http.body import (
     Array,
     FieldError,
     Fields,
-    Integer,
     SchemaText,
     at_most,
     by_json_type,
@@ -22,6 +21,7 @@ from truedraft_cluster.api.http.endpoint import Call, Json, Part
 from truedraft_cluster.api.http.logprobs import chat_logprobs, prompt_logprobs
 from truedraft_cluster.api.http.openai import Envelope, MessageContent, OpenAiBody, StreamOptions
 from truedraft_cluster.api.http.options import Media, TopLogprobs
+from truedraft_cluster.api.http.reasoning import ReasoningFields
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from truedraft_cluster.protocol.outputs import ToolCallDelta
@@ -37,9 +37,6 @@ from truedraft_cluster.protocol.request import (
 
 _CHUNK = "chat.completion.chunk"
 _OTHER_SCHEMA_NAMES = ("input_schema", "inputSchema", "schema")
-# As OpenAI, OpenRouter, Anthropic, vLLM and Ollama spell it.
-_REASONING_NAMES = ("reasoning_effort", "reasoning", "thinking", "enable_thinking", "think")
-_EFFORTS = {True: "medium", False: "none"}
 
 _NonEmpty = Annotated[str, AfterValidator(lambda text: text or None)]
 
@@ -128,19 +125,6 @@ class _NamedTool(Fields):
         return NamedTool(self.function.name)
 
 
-class _Reasoning(Fields):
-    type: str | None = None
-    enabled: bool | None = None
-    effort: str | None = None
-    budget_tokens: Integer | None = None
-    max_tokens: Integer | None = None
-
-    def to_effort_and_budget(self) -> tuple[str | None, int | None]:
-        enabled = self.enabled if self.type is None else self.type != "disabled"
-        effort = self.effort or (None if enabled is None else _EFFORTS[enabled])
-        return effort, self.agreed("budget_tokens", "max_tokens")
-
-
 _Messages = Array[Annotated[Message, ValidateAs(_Message, _Message.to_message)]]
 _Tools = Array[Annotated[Tool, ValidateAs(_Tool, _Tool.to_tool)]]
 _ToolChoice = Annotated[
@@ -152,27 +136,12 @@ _ToolChoice = Annotated[
         }
     ),
 ]
-_EffortAndBudget = Annotated[
-    tuple[str | None, int | None],
-    by_json_type(
-        {
-            str: Annotated[str, AfterValidator(lambda effort: (effort, None))],
-            bool: Annotated[bool, AfterValidator(lambda enabled: (_EFFORTS[enabled], None))],
-            dict: Annotated[_Reasoning, AfterValidator(_Reasoning.to_effort_and_budget)],
-        }
-    ),
-]
 
 
-class ChatBody(OpenAiBody):
+class ChatBody(OpenAiBody, ReasoningFields):
     ID_PREFIX = "chatcmpl"
     FEWEST_TOKENS = 1
-    NAMES: ClassVar = OpenAiBody.NAMES | {
-        "prompt": ("messages",),
-        "template_kwargs": ("chat_template_kwargs",),
-        "reasoning_effort": _REASONING_NAMES,
-        "reasoning_budget": ("thinking_token_budget", "thinking", "reasoning"),
-    }
+    NAMES: ClassVar = OpenAiBody.NAMES | ReasoningFields.REASONING_NAMES | {"prompt": ("messages",)}
     UNSUPPORTED: ClassVar = {
         "add_generation_prompt": (True,),
         "add_special_tokens": (False,),
@@ -194,14 +163,6 @@ class ChatBody(OpenAiBody):
     tools: Annotated[_Tools, at_most(MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: _ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    # pydantic would copy a dict, and hold the GIL for as long as a huge one takes.
-    chat_template_kwargs: Annotated[dict[str, object], by_json_type({dict: Any})] | None = None
-    reasoning_effort: _EffortAndBudget | None = None
-    reasoning: _EffortAndBudget | None = None
-    thinking: _EffortAndBudget | None = None
-    enable_thinking: _EffortAndBudget | None = None
-    think: _EffortAndBudget | None = None
-    thinking_token_budget: Integer | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
@@ -215,21 +176,8 @@ class ChatBody(OpenAiBody):
         return Call([request], self.stream, self.paths(), reply)
 
     def _chat(self) -> Chat:
-        given = [pair for name in _REASONING_NAMES if (pair := getattr(self, name))]
-        efforts = [effort for effort, _ in given if effort]
-        if len({effort == "none" for effort in efforts}) > 1:
-            raise FieldError("or its like turns reasoning both on and off", "reasoning_effort")
-        budgets = [self.thinking_token_budget, *(budget for _, budget in given)]
-        return Chat(
-            messages=self.messages,
-            tools=self.tools,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=self.chat_template_kwargs or {},
-            reasoning_effort=efforts[0] if efforts else None,
-            # A negative budget means that there is no limit.
-            reasoning_budget=min((b for b in budgets if b is not None and b >= 0), default=None),
-        )
+        chat = Chat(self.messages, self.tools, self.tool_choice, self.parallel_tool_calls)
+        return self.with_reasoning(chat)
 
 
 class _Reply:
@@ -312,7 +260,7 @@ class _Reply:
         finish = part.delta.update.finish
         if finish is None:
             return None
-        called = finish.reason == "stop" and _is_whole(self._calling.get(part.index, []))
+        called = finish.reason == "stop" and is_whole(self._calling.get(part.index, []))
         return "tool_calls" if called else finish.reason
 
     def _tokens(self, part: Part) -> Json:
@@ -333,7 +281,7 @@ class _Reply:
         return written
 
 
-def _is_whole(arguments: list[str]) -> bool:
+def is_whole(arguments: list[str]) -> bool:
     """A stop may come in the middle of a call, which nobody should then run."""
     try:
         json.loads("".join(arguments))
