@@ -40,8 +40,19 @@ def events_of(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     *events, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
+    events = [event for event in events if event != ": keep-alive"]
     assert all(event.startswith("data: ") for event in events)
     return [strict_json(event.removeprefix("data: ")) for event in events]
+
+
+def named_events_of(response):
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *frames, rest = response.text.split("\n\n")
+    assert rest == ""
+    events = [strict_json(frame.partition("\ndata: ")[2]) for frame in frames]
+    assert [frame.partition("\n")[0] for frame in frames] == [f"event: {e['type']}" for e in events]
+    return events
 
 
 def _as_typed(completion):

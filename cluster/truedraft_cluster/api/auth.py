@@ -58,10 +58,14 @@ class Access:
                 "the request comes from a foreign web page: see --allowed-origins"
             )
         tenant = self.tenant(headers.get("authorization"))
+        # Anthropic's clients may send both headers, with a placeholder in one.
+        if tenant is None and "x-api-key" in headers:
+            tenant = self.tenant(f"Bearer {headers['x-api-key']}")
         if tenant is None and (self.listen.private or not is_probe):
-            problem = "wrong" if "authorization" in headers else "missing"
+            problem = "wrong" if "authorization" in headers or "x-api-key" in headers else "missing"
             raise AuthenticationError(
-                f"the API key is {problem}: send it as `Authorization: Bearer KEY`"
+                f"the API key is {problem}: "
+                "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             )
         return tenant or ""
 
@@ -72,7 +76,10 @@ class Access:
         scheme, _, key = (authorization or "").strip().partition(" ")
         offered = _digest(key.lstrip(" "))
         matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
-        return offered.hex() if matches and scheme.lower() == "bearer" else None
+        if not matches or scheme.lower() != "bearer":
+            return None
+        # A private server's key is new at each start, and its prefixes on disk must outlive it.
+        return "" if self.listen.private else offered.hex()
 
     def knows_host(self, host: str | None) -> bool:
         """Guards against DNS rebinding, where a foreign page's name resolves to this server."""

@@ -1,4 +1,4 @@
-"""Handles a request to any route that generates: OpenAI's two and SGLang's, the "dialects".
+"""Handles a request to any route that generates, in any of the APIs or "dialects".
 
 A dialect supplies a `CallBody`, which turns a body into requests, and a `Reply`, which turns their
 output into JSON. This module reads the body, runs the requests, and writes that JSON out, whole or
@@ -7,50 +7,34 @@ as server-sent events.
 
 import asyncio
 import io
-import json
-import operator
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import (
-    AsyncIterator,
-    Callable,
-    Coroutine,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from http import HTTPStatus
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Protocol, TypeVar
 
 from fastapi import Request
 from starlette.types import Message, Receive, Scope, Send
 
+from truedraft_cluster.api.http import streams
 from truedraft_cluster.api.http.body import Fields, read_fields
 from truedraft_cluster.api.http.errors import as_http_error
 from truedraft_cluster.api.http.options import Options
+from truedraft_cluster.api.http.streams import Stream, encode
 from truedraft_cluster.frontend import executors
-from truedraft_cluster.frontend.memory import (
-    UPDATE_BYTES,
-    Account,
-    answer_too_large,
-    weigh,
-    weigh_update,
-)
+from truedraft_cluster.frontend.memory import UPDATE_BYTES, Account, weigh, weigh_update
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.frontend.state import ServerState
-from truedraft_cluster.protocol import limits
 from truedraft_cluster.protocol.errors import InvalidRequestError, log_ignored
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.outputs import Delta, join_deltas
 from truedraft_cluster.protocol.request import GenerationRequest
 from truedraft_workers.protocol.plan import Logprob
 
-END_OF_STREAM = b"data: [DONE]\n\n"
-STREAM_START: Message = {
+_STREAM_START: Message = {
     "type": "http.response.start",
     "status": 200,
     "headers": [
@@ -61,24 +45,17 @@ STREAM_START: Message = {
     ],
 }
 
-# ASCII only, because some clients end an event's line at U+2028 or U+0085.
-_ENCODER = json.JSONEncoder(
-    separators=(",", ":"), allow_nan=False, check_circular=False, default=operator.call
-)
-
 # A logprob and an empty choice take about as long to write as this many token ids.
 _LOGPROB_SIZE = 8
 _CHOICE_SIZE = 64
 # Up to this size, writing takes about a millisecond, and a thread would only add delay.
 _SMALL_SIZE = 2**12
-_PIECES_AT_ONCE = 64
 _WRITE_BYTES = 2**16
 
 _T = TypeVar("_T")
 _Fields = TypeVar("_Fields", bound=Fields)
 
-Json = dict[str, object]
-"""A function may stand for a value anywhere within. The encoder calls it when it gets there."""
+Json = streams.Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +81,10 @@ class Part:
 
 
 class Reply(Protocol):
-    """Writes one call's answer. Its methods may run on any thread, but never at once."""
+    """Writes one call's answer. Its methods may run on any thread, but never at once.
+
+    Its events are framed as a plain `Stream`, unless it is a `Stream` itself.
+    """
 
     def size(self, part: Part) -> int:
         """Roughly how many values the part's events have."""
@@ -144,12 +124,19 @@ class GenerationRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, request = self._state.service(), Request(scope, receive)
         call = await read_body(request, self._body, lambda body: body.to_call(service.model_name))
-        try:
-            await _until_disconnected(
-                _Writer(send, scope["account"], call).answer(service), receive
-            )
-        except InvalidRequestError as error:
-            raise as_http_error(error, call.paths) from None
+        await answer(service, call, scope, receive, send)
+
+
+async def answer(service: Service, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+    try:
+        await _until_disconnected(_Writer(send, scope["account"], call).answer(service), receive)
+    except InvalidRequestError as error:
+        raise as_http_error(error, call.paths) from None
+
+
+async def start_stream(send: Send, stream: Stream) -> None:
+    """From here on, the guard reports a failure in the stream's own way."""
+    await send({**_STREAM_START, "stream": stream})
 
 
 async def read_body(request: Request, model: type[_Fields], convert: Callable[[_Fields], _T]) -> _T:
@@ -201,20 +188,31 @@ class _Writer:
         hold = self.account.hold_output if call.stream else lambda _: None
         async with (
             service.generate_all(requests, self.account, call.stream) as generations,
-            _merged(call.requests, generations, hold) as parts,
+            _merged(call, generations, hold) as parts,
         ):
             if call.stream:
                 await self._stream(call.reply(service, generations), parts)
             else:
                 await self._respond(await _whole(call.reply(service, generations), parts))
 
-    async def _stream(self, reply: Reply, parts: AsyncIterator[Part]) -> None:
-        await self.send(STREAM_START)
+    async def _stream(self, reply: Reply, parts: AsyncIterator[Part | None]) -> None:
+        stream = reply if isinstance(reply, Stream) else Stream()
+        await start_stream(self.send, stream)
+        await self._write(stream.opening())
+        silent = True
         async for part in parts:
+            if part is None:
+                if silent:
+                    await self._write(stream.keep_alive())
+                silent = True
+                continue
             if self.call.cumulative:
                 self.account.hold_output(weigh_update(part.delta.update) - UPDATE_BYTES)
-            await self._write(await _events(reply, part))
-        last = encode_events(reply.last_events()) + END_OF_STREAM
+            # A part may have no events, as when the parser holds back a tool call.
+            if events := await _events(stream, reply, part):
+                silent = False
+                await self._write(events)
+        last = stream.frame(reply.last_events()) + stream.ending()
         await self.send(body_part(last, more=False))
 
     async def _respond(self, body: bytes) -> None:
@@ -235,14 +233,15 @@ class _Writer:
         self.account.hold_output(-len(data))
 
 
-async def _events(reply: Reply, part: Part) -> bytes:
+async def _events(stream: Stream, reply: Reply, part: Part) -> bytes:
     large = reply.size(part) > _SMALL_SIZE
-    return await executors.write(lambda: encode_events(reply.events(part), large), large)
+    return await executors.write(lambda: stream.frame(reply.events(part), large), large)
 
 
-async def _whole(reply: Reply, arriving: AsyncIterator[Part]) -> bytes:
+async def _whole(reply: Reply, arriving: AsyncIterator[Part | None]) -> bytes:
     parts, size = [], 0
     async for part in arriving:
+        assert part is not None, "only a stream has ticks"
         parts.append(part)
         size += reply.size(part) + (_CHOICE_SIZE if part.first else 0)
     large = size > _SMALL_SIZE
@@ -256,15 +255,15 @@ def _runnable(request: GenerationRequest) -> GenerationRequest:
 
 @asynccontextmanager
 async def _merged(
-    requests: Sequence[GenerationRequest],
-    generations: Sequence[Generation],
-    hold: Callable[[int], None],
-) -> AsyncIterator[AsyncIterator[Part]]:
+    call: Call, generations: Sequence[Generation], hold: Callable[[int], None]
+) -> AsyncIterator[AsyncIterator[Part | None]]:
     """Yields the parts as they arrive. They end with the last choice, or with the first error.
 
+    A stream also gets a tick, which is None, whenever a keep-alive may be due.
     `hold` is told the bytes of each part that is queued here, and minus that when it leaves.
     """
-    inbox: asyncio.Queue[Part | Exception] = asyncio.Queue()
+    requests = call.requests
+    inbox: asyncio.Queue[Part | Exception | None] = asyncio.Queue()
     waiting: Counter[int] = Counter()
     starts = list(accumulate((request.n for request in requests), initial=0))
 
@@ -283,18 +282,28 @@ async def _merged(
         async for prompt in executors.in_turns(range(len(generations))):
             tasks.append(asyncio.create_task(forward(prompt)))
 
-    async def read() -> AsyncIterator[Part]:
+    async def tick() -> None:
+        while True:
+            await asyncio.sleep(streams.KEEP_ALIVE_SECONDS)
+            inbox.put_nowait(None)
+
+    async def read() -> AsyncIterator[Part | None]:
         unfinished = starts[-1]
         while unfinished:
             part = await inbox.get()
             if isinstance(part, Exception):
                 raise part
+            if part is None:
+                yield None
+                continue
             waiting[part.index] -= 1
             hold(-_weigh(part))
             unfinished -= part.delta.update.finish is not None
             yield replace(part, overtaken=True) if waiting[part.index] else part
 
     tasks = [asyncio.create_task(start())]
+    if call.stream:
+        tasks.append(asyncio.create_task(tick()))
     try:
         yield read()
     finally:
@@ -358,23 +367,6 @@ def _whole_choices(parts: Sequence[Part]) -> list[Part]:
         replace(own[0], delta=join_deltas([part.delta for part in own]), overtaken=False)
         for _, own in sorted(choices.items())
     ]
-
-
-def encode(value: object, large: bool = False) -> bytes:
-    if not large:
-        return _ENCODER.encode(value).encode()
-    # Unlike `encode`, this runs in Python, and so lets go of the GIL.
-    data, pieces = io.BytesIO(), _ENCODER.iterencode(value)
-    while text := "".join(islice(pieces, _PIECES_AT_ONCE)):
-        data.write(text.encode())
-        # Each choice may repeat the prompt's logprobs, which are held only once until now.
-        if data.tell() > limits.MAX_ANSWER_BYTES:
-            raise answer_too_large()
-    return data.getvalue()
-
-
-def encode_events(events: Iterable[Json], large: bool = False) -> bytes:
-    return b"".join(b"data: %b\n\n" % encode(event, large) for event in events)
 
 
 def body_part(data: bytes, more: bool) -> Message:

@@ -1,4 +1,4 @@
-"""Failures in OpenAI's error shape, which SGLang's clients read too."""
+"""Failures in OpenAI's error shape, which SGLang's clients read too, and in Anthropic's."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -25,6 +25,23 @@ _HEADERS = {
     # A load balancer sends a client elsewhere only when it connects again.
     HTTPStatus.SERVICE_UNAVAILABLE: {"Connection": "close"},
 }
+_ANTHROPIC_TYPES = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.FORBIDDEN: "permission_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.REQUEST_TIMEOUT: "timeout_error",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "api_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
+}
+
+
+def speaks_anthropic(path: str, headers: Mapping[str, str]) -> bool:
+    """Both APIs have `/v1/models`, and there only the header tells their clients apart."""
+    if path.startswith("/v1/models"):
+        return "anthropic-version" in headers
+    return "/messages/" in f"{path}/"
 
 
 class HttpError(errors.RequestError):
@@ -54,6 +71,10 @@ class HttpError(errors.RequestError):
             kind = "invalid_request_error"
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
+
+    def anthropic_body(self) -> dict[str, object]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
 
 def as_http_error(error: Exception, paths: Mapping[str, str] | None = None) -> HttpError:

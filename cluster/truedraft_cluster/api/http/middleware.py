@@ -12,8 +12,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from truedraft_cluster.api.auth import Access
-from truedraft_cluster.api.http import endpoint
-from truedraft_cluster.api.http.errors import HttpError, as_http_error
+from truedraft_cluster.api.http.endpoint import body_part
+from truedraft_cluster.api.http.errors import HttpError, as_http_error, speaks_anthropic
+from truedraft_cluster.api.http.streams import Stream, encode
 from truedraft_cluster.api.listeners import Connection, Listener
 from truedraft_cluster.frontend.memory import Account
 from truedraft_cluster.frontend.state import ServerState
@@ -78,7 +79,7 @@ class Guard:
         with suppress(StalledError):
             if not (stalled and exchange.responding):
                 async with Account(self._state.memory) as exchange.account:
-                    if await exchange.fail(failure):
+                    if await exchange.fail(failure, speaks_anthropic(path, headers)):
                         return
         await exchange.hang_up()
 
@@ -100,7 +101,8 @@ class _Exchange:
         )
         self._seconds_left = limits.UPLOAD_SECONDS
         self._progressed_at = time.monotonic()
-        self.responding = self._streaming = False
+        self._stream: Stream | None = None
+        self.responding = False
 
     async def receive(self) -> Message:
         if not self._more_body:
@@ -122,26 +124,25 @@ class _Exchange:
 
     async def send(self, message: Message) -> None:
         if not self.responding:
-            self.responding, self._streaming = True, message is endpoint.STREAM_START
+            self.responding, self._stream = True, message.pop("stream", None)
         with self.account.sending(limits.READER_SECONDS):
             await self._send({**message})  # A copy, because CORS adds its headers in place.
 
-    async def fail(self, error: HttpError) -> bool:
+    async def fail(self, error: HttpError, as_anthropic: bool) -> bool:
         """Whether the client could be told. In the middle of a unary answer it cannot."""
         if self.responding:
-            if self._streaming:
-                last = endpoint.encode_events([error.body()]) + endpoint.END_OF_STREAM
-                await self.send(endpoint.body_part(last, more=False))
-            return self._streaming
-        body = endpoint.encode(error.body())
+            if self._stream:
+                await self.send(body_part(self._stream.failure(error), more=False))
+            return self._stream is not None
+        body = encode(error.anthropic_body() if as_anthropic else error.body())
         closing = {"Connection": "close"} if self._more_body else {}
         response = Response(body, error.status, {**error.headers, **closing}, "application/json")
         await self.send(
             {"type": "http.response.start", "status": error.status, "headers": response.raw_headers}
         )
-        await self.send(endpoint.body_part(body, more=True))
+        await self.send(body_part(body, more=True))
         await self._discard_body()
-        await self.send(endpoint.body_part(b"", more=False))
+        await self.send(body_part(b"", more=False))
         return True
 
     async def hang_up(self) -> None:

@@ -29,6 +29,8 @@ from truedraft_cluster.protocol.errors import UnavailableError
 from truedraft_cluster.protocol.limits import IDLE_SECONDS, SLOW_READER_SECONDS
 
 _STOP_GRACE_SECONDS = 1
+_SHOWN_CHARACTERS = 80
+"""Of an unknown path, so that the message has room for the routes."""
 
 
 @asynccontextmanager
@@ -89,10 +91,15 @@ def _create_app(state: ServerState, access: Access, listener: Listener) -> FastA
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         status = HTTPStatus(error.status_code)
-        message = f"there is no route for {request.method} {request.scope['path']!r}"
+        asked = f"{request.method} {request.scope['path'][:_SHOWN_CHARACTERS]!r}"
+        if error.headers:
+            message = f"there is no route for {asked}: use {error.headers['Allow']}"
+        else:
+            message = f"there is no route for {asked}. The routes are {listed}"
         raise HttpError(status, message, headers=error.headers, loggable="there is no route")
 
     paths = {route.path for route in app.routes if isinstance(route, Route)}
+    listed = ", ".join(sorted(path.replace(":path", "") for path in paths))
     app.add_middleware(Guard, paths=paths, state=state, access=access, listener=listener)
     return app
 
