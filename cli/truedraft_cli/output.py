@@ -26,6 +26,7 @@ _SERVER_LOG = logging.getLogger("truedraft_cluster")
 _PLAIN_RECORD = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
 
 _as_json = False
+_with_times = False
 _warned: set[str] = set()
 
 
@@ -34,6 +35,8 @@ class CommandError(Exception):
 
 
 def set_up() -> None:
+    global _with_times
+    _with_times = False
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(level=logging.WARNING, handlers=[_LineHandler()])
@@ -49,7 +52,9 @@ def set_format(kind: Literal["text", "json"]) -> None:
 
 
 def show_server_log() -> None:
-    """Shows the server's own INFO lines. Libraries still log only warnings."""
+    """Shows the server's own INFO lines, and times. Libraries still log only warnings."""
+    global _with_times
+    _with_times = True
     _SERVER_LOG.setLevel(logging.INFO)
 
 
@@ -84,8 +89,9 @@ def _log(level: str | None, message: str, fields: dict[str, object]) -> None:
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "level": level or "info", "message": line, **fields}
         line = json.dumps(entry, default=str)
-    elif level:
-        line = f"{level}: {line}"
+    else:
+        line = f"{level}: {line}" if level else line
+        line = f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}" if _with_times else line
     # A terminal that has closed must not cost the results that go to a file.
     with suppress(OSError):
         # The line and its end are one write, because other threads log too.

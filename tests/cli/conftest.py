@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.cli.fakes import FakeClient
-from truedraft_cli import app, connection
+from tests.support.server import untimed
+from truedraft_cli import app, connection, output
 from truedraft_cli.commands import serve
 from truedraft_workers.utils.startup import SetupError
 
@@ -18,9 +19,11 @@ def truedraft(capsys, monkeypatch):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin.encode()), "utf-8"))
         status = app.run([str(argument) for argument in arguments])
         stdout, stderr = capsys.readouterr()
-        return SimpleNamespace(status=status, stdout=stdout, errors=stderr.splitlines())
+        errors = [untimed(line) for line in stderr.splitlines()]
+        return SimpleNamespace(status=status, stdout=stdout, stderr=stderr, errors=errors)
 
-    return run
+    yield run
+    output.set_up()  # A later test may print without running a command.
 
 
 @pytest.fixture

@@ -2,10 +2,15 @@
 
 import logging
 import shlex
+from contextlib import nullcontext
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from tests.support.server import READY_LINE
+from truedraft_cli.commands import serve as command
 from truedraft_cli.main import with_command
 from truedraft_cluster.config import EngineOptions, ListenOptions, ServiceOptions, Tls
 
@@ -299,3 +304,21 @@ def test_media_domains_are_named_one_by_one(truedraft, launches):
     assert launches[0].service.allowed_media_domains == ("a.example", "b.example:90")
     [error] = truedraft("serve", "--model", "m", "--allowed-media-domains", "*").errors
     assert "takes the likes of images.example.com" in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "bound", "said"),
+    [
+        ("", "127.0.0.1:8000", "M at http://127.0.0.1:8000/v1"),
+        ("--served-model-name N", "0.0.0.0:80", "M as N at http://127.0.0.1:80/v1"),
+        ("--tls-cert C --tls-key P", "[::]:443", "M at https://[::1]:443/v1"),
+    ],
+)
+def test_the_ready_line_has_a_time_and_the_url_to_paste(serve, monkeypatch, flags, bound, said):
+    server = SimpleNamespace(
+        http_address=bound, grpc_address="host:1", wait=lambda: None, drain=lambda seconds: True
+    )
+    monkeypatch.setattr(command, "running_server", lambda *options: nullcontext(server))
+    day, time, line = serve(f"--model M {flags}").stderr.split(" ", 2)
+    assert datetime.fromisoformat(f"{day} {time}") <= datetime.now()
+    assert line == f"Serving {said} and by gRPC at host:1\n" and READY_LINE.search(line)

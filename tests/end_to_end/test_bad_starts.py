@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.grid import sampled
 from tests.support.hub import MockHub
-from tests.support.server import run_truedraft
+from tests.support.server import run_truedraft, untimed
 from tests.support.tiny import edit_json, save_tiny, save_tiny_dflash
 
 
@@ -23,8 +23,9 @@ def model(tmp_path):
 def refusal(*arguments, env=None):
     result = run_truedraft("serve", "--grpc-port", 0, "--http-port", 0, *arguments, env=env)
     assert (result.returncode, result.stdout) == (1, "")
-    assert result.stderr.startswith("error: ") and result.stderr.count("\n") == 1, result.stderr
-    return result.stderr
+    line = untimed(result.stderr)
+    assert line.startswith("error: ") and result.stderr.count("\n") == 1, result.stderr
+    return f"{line}\n"
 
 
 def test_an_unknown_model(tmp_path):

@@ -79,5 +79,5 @@ def test_a_guarded_server_with_its_own_name_template_and_log(target, tmp_path):
     assert bytes(answer.prompt_token_ids) == b"Hi, a secret"
     assert [model["id"] for model in models] == ["tiny"]
     assert (info.kv_cache_tokens, info.prefix_cache) == (2048, False)
-    assert any(each.startswith(f"Serving {target}: gRPC on ") for each in server.log)
+    assert any(each.startswith(f"Serving {target} as tiny at https://") for each in server.log)
     assert not [each for each in server.log if "sesame" in each or "secret" in each]

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.server import PATIENCE_SECONDS, ServerProcess, started, wait_until
+from tests.support.server import PATIENCE_SECONDS, ServerProcess, started, untimed, wait_until
 from tests.support.tiny import save_tiny
 from truedraft import UnavailableError
 
@@ -99,7 +99,7 @@ def test_a_signal_during_the_start(target, env, moment, number):
         signal_until_exit(process, number)
         assert session_of(process) == []
         assert process.returncode == STATUS[number]
-        assert all(line.startswith(("Loading", "warning: ")) for line in process.stderr)
+        assert all(untimed(line).startswith(("Loading", "warning: ")) for line in process.stderr)
 
 
 @pytest.mark.full

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.support.server import PATIENCE_SECONDS, wait_until
+from tests.support.server import PATIENCE_SECONDS, untimed, wait_until
 
 TOKEN = {"RAY_AUTH_TOKEN": "a-secret-for-tests"}
 
@@ -55,7 +55,7 @@ class Command:
 
     def _read(self):
         for line in self.process.stderr:
-            self.log.append(line.rstrip("\n"))
+            self.log.append(untimed(line))
 
     def wait_for(self, text, times=1):
         def seen():

@@ -17,7 +17,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from truedraft import Client
 
 PATIENCE_SECONDS = 300
-READY_LINE = re.compile(r"gRPC on (\S+), HTTP on ([^\s\"]+)")
+READY_LINE = re.compile(r"at https?://(?P<http>\S+)/v1 and by gRPC at (?P<grpc>[^\s\"]+)")
+
+
+def untimed(line):
+    """A line of a server's log, without its time and its end."""
+    return re.sub(r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ", "", line).rstrip("\n")
 
 
 def wait_until(condition):
@@ -58,7 +63,7 @@ def run_truedraft(*arguments, env=None, stdin=""):
 
 
 class ServerProcess:
-    """A `truedraft serve` that is ready. `log` holds the lines of its stderr so far."""
+    """A `truedraft serve` that is ready. `log` holds the lines of its stderr so far, untimed."""
 
     def __init__(self, process):
         self.process = process
@@ -68,11 +73,11 @@ class ServerProcess:
         self._reader.start()
         ready = self._ready.get(timeout=PATIENCE_SECONDS)
         assert ready, "the server did not start:\n" + "\n".join(self.log)
-        self.grpc_address, self.http_address = ready.groups()
+        self.grpc_address, self.http_address = ready.group("grpc", "http")
 
     def _read_log(self):
         for line in self.process.stderr:
-            self.log.append(line.rstrip("\n"))
+            self.log.append(untimed(line))
             if ready := READY_LINE.search(line):
                 self._ready.put(ready)
         self._ready.put(None)

@@ -40,9 +40,9 @@ def serve(
         output.warning(f"{name} has no effect here: {reason}")
     output.show_server_log()
     with running_server(options, listen, service) as server:
-        output.note(
-            f"Serving {options.model}: gRPC on {server.grpc_address}, HTTP on {server.http_address}"
-        )
+        name = f" as {service.model_name}" if service.model_name else ""
+        url = _base_url(server.http_address, tls=listen.tls is not None)
+        output.note(f"Serving {options.model}{name} at {url} and by gRPC at {server.grpc_address}")
         try:
             server.wait()
         except Interrupted as interrupt:
@@ -53,6 +53,13 @@ def serve(
             output.warning(
                 f"requests were still open after --drain-timeout {serving.drain_timeout:g}"
             )
+
+
+def _base_url(address: str, tls: bool) -> str:
+    """What OpenAI's clients take. A client cannot connect to the address that means all."""
+    host, _, port = address.rpartition(":")
+    host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
+    return f"{'https' if tls else 'http'}://{host}:{port}/v1"
 
 
 @with_flag_groups
