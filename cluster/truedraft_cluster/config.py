@@ -16,6 +16,8 @@ LOOKUP = "lookup"
 MTP = "mtp"
 SELF = "self"
 
+DEFAULT_CACHE_DIR_GIB = 20
+
 ToolFormat = Literal[
     "llama3",
     "qwen",
@@ -104,6 +106,10 @@ class EngineOptions:
     """A GGUF model's vision tower, "none" to serve only text, or None for the one beside it."""
     max_image_tokens: int = DEFAULT_MAX_IMAGE_TOKENS
     """The most tokens of one picture, with all of its tiles. A larger one is scaled down."""
+    cache_dir: Path | None = None
+    """Where each host keeps prefixes, so that they outlive eviction and restarts."""
+    cache_dir_gib: float | None = None
+    """The most that they take there, or None for `DEFAULT_CACHE_DIR_GIB`."""
 
     @property
     def draft_checkpoint(self) -> str | None:

@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from truedraft_cli.flags.groups import FlagGroup
 from truedraft_cli.output import CommandError
-from truedraft_cluster.config import AUTO, ClusterOptions, EngineOptions
+from truedraft_cluster.config import AUTO, DEFAULT_CACHE_DIR_GIB, ClusterOptions, EngineOptions
 from truedraft_workers.config.kv_cache import KvDtype
 from truedraft_workers.config.model import Quantization
 from truedraft_workers.protocol.rank_config import Matmul, Numerics
@@ -94,6 +95,13 @@ class EngineFlags(FlagGroup):
     no_prefix_cache: Annotated[
         bool, _flag("Compute every prompt from its start.", "--no-prefix-cache")
     ] = False
+    cache_dir: Annotated[
+        Path | None, _flag("Keep prefixes here too, so that they outlive a restart.", metavar="DIR")
+    ] = None
+    cache_dir_gib: Annotated[
+        float | None,
+        _flag(f"The most that --cache-dir holds. Default: {DEFAULT_CACHE_DIR_GIB}.", metavar="GIB"),
+    ] = None
     threads: Annotated[int | None, _count("Threads a rank. Default: divide the cores.")] = None
     cpu_bind: Annotated[
         str | None, _flag("The CPUs of each rank, as in 0-31|32-63.", metavar="LISTS")
@@ -151,6 +159,8 @@ class EngineFlags(FlagGroup):
             kv_cache_gib=self.kv_cache_gib,
             memory_fraction=self.memory_fraction,
             prefix_cache=not self.no_prefix_cache,
+            cache_dir=self.cache_dir,
+            cache_dir_gib=self.cache_dir_gib,
             threads=self.threads,
             transport=self.transport,
             numerics=self.numerics,

@@ -48,6 +48,7 @@ def check_options(options: EngineOptions) -> None:
     _check_ranks(options)
     check_drafter(options)
     _check_cache_size(options)
+    _check_cache_dir(options)
     if options.device == "cuda":
         _check_gpus(options)
     if options.quantize and options.matmul == "vendor":
@@ -112,6 +113,17 @@ def _check_cache_size(options: EngineOptions) -> None:
         raise SetupError(f"--kv-cache-gib must be a number above 0, not {gib:g}")
     if fraction is not None and not 0 < fraction <= 1:
         raise SetupError(f"--memory-fraction must be above 0 and at most 1, not {fraction:g}")
+
+
+def _check_cache_dir(options: EngineOptions) -> None:
+    if options.cache_dir and not options.prefix_cache:
+        raise SetupError("--cache-dir holds the prefix cache, which is turned off; keep one flag")
+    if (gib := options.cache_dir_gib) is None:
+        return
+    if not options.cache_dir:
+        raise SetupError("--cache-dir-gib needs a folder; name one with --cache-dir")
+    if not 0 < gib < math.inf:
+        raise SetupError(f"--cache-dir-gib must be a number above 0, not {gib:g}")
 
 
 def check_drafter(options: EngineOptions) -> None:

@@ -76,6 +76,11 @@ class EngineRequest:
     """In the order of their positions, at which `prompt_ids` has the model's image token."""
     progress: bool = False
     """Whether rounds that prefill it and give no token yet send a `PrefillProgress`."""
+    branch_points: tuple[int, ...] = ()
+    """Lengths of the prompt's prefixes after which later prompts are likely to differ.
+
+    Windows and recurrent states are kept there. A wrong one costs only a cache hit.
+    """
 
 
 @dataclass(frozen=True, slots=True)
