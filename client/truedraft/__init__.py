@@ -17,12 +17,15 @@ from truedraft._options import ChatOptions, Options
 from truedraft._results import (
     Chunk,
     Completion,
+    PrefillProgress,
     ServerInfo,
     TokenLogprob,
     TokenTrace,
     ToolCall,
     ToolCallDelta,
 )
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AsyncClient",
@@ -37,6 +40,7 @@ __all__ = [
     "InvalidRequestError",
     "Options",
     "OverloadedError",
+    "PrefillProgress",
     "RequestCancelledError",
     "ResumeError",
     "ServerInfo",

@@ -13,7 +13,7 @@ from truedraft._options import ChatOptions, Options
 from truedraft._requests import encode_abort, encode_detokenize, encode_request, encode_tokenize
 from truedraft._responses import decode_info, decode_response
 from truedraft._results import Chunk, Completion, ServerInfo
-from truedraft._retries import Attempts, StreamState
+from truedraft._retries import Attempts, OnPrefill, StreamState
 from truedraft.v1 import generation_pb2 as pb
 from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
 
@@ -116,11 +116,9 @@ class AsyncStream:
 
     _call: "grpc.aio.UnaryStreamCall[Any, pb.GenerateStreamResponse] | None" = None
 
-    def __init__(
-        self, connection: _Connection, request: pb.GenerateRequest, timeout: float | None
-    ) -> None:
+    def __init__(self, connection: _Connection, state: StreamState) -> None:
         self._connection = connection
-        self._state = StreamState(request, connection.settings, timeout)
+        self._state = state
         self._closed = asyncio.Event()
         self._start()
 
@@ -139,9 +137,11 @@ class AsyncStream:
             except TruedraftError as cause:
                 error = self._state.on_failure(cause, await self._call.initial_metadata())
             else:
-                if isinstance(response, pb.GenerateStreamResponse):
-                    return self._state.decode(response)
-                break  # gRPC's EOF.
+                if not isinstance(response, pb.GenerateStreamResponse):
+                    break  # gRPC's EOF.
+                if chunk := self._state.decode(response):
+                    return chunk
+                continue
             if error is None:
                 break
             again = await self._connection.back_off(error, self._state.attempts, self._closed)
@@ -169,7 +169,7 @@ class AsyncStream:
     def _start(self) -> None:
         method, state = self._connection.stub.GenerateStream, self._state
         request = state.next_request()
-        self._call = self._connection.send(method, request, state.attempts, state.stream_id)
+        self._call = self._connection.send(method, request, state.attempts, *state.metadata)
 
     def _cancel(self) -> None:
         if self._call is not None:
@@ -194,11 +194,20 @@ class AsyncClient(BaseClient):
         return decode_response(response)
 
     def stream(
-        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        on_prefill: OnPrefill | None = None,
+        **options: Unpack[Options],
     ) -> AsyncStream:
-        """Starts what `generate` does. The server's errors are raised by iteration."""
+        """Starts what `generate` does. The server's errors are raised by iteration.
+
+        Iteration calls `on_prefill` after each round that leaves part of the prompt to prefill.
+        """
         request = encode_request("stream", prompt, options)
-        return AsyncStream(self._connection, request, timeout)
+        state = StreamState(request, self._connection.settings, timeout, on_prefill)
+        return AsyncStream(self._connection, state)
 
     async def generate_batch(
         self, requests: BatchRequests, *, timeout: float | None = None, **options: Unpack[Options]

@@ -20,7 +20,7 @@ from truedraft._options import Options
 from truedraft._requests import check_keywords, each, encode_options, encode_request, record
 from truedraft._responses import decode_response
 from truedraft._results import Completion
-from truedraft._retries import RETRYABLE
+from truedraft._retries import is_retryable
 from truedraft.v1 import generation_pb2 as pb
 
 BatchRequests = Iterable[str | Mapping[str, Any]]
@@ -58,7 +58,7 @@ class Batch:
         self._results[index] = (
             outcome if isinstance(outcome, TruedraftError) else decode_response(outcome)
         )
-        if not isinstance(outcome, RETRYABLE):
+        if not is_retryable(outcome):
             del self.pending[index]
 
     def retryable_error(self) -> TruedraftError | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from truedraft._errors import InvalidRequestError
+from truedraft._errors import USE_THE_GRPC_PORT, InvalidRequestError
 from truedraft._requests import flag, optional, seconds, text, uint32, wrong_type
 
 _RootCertificates = bytes | str | os.PathLike[str]
@@ -74,8 +74,10 @@ def check_key_without_tls(host: str, allowed: bool | None, key_name: str) -> Non
 def _host(address: str) -> str:
     parts = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
     if parts is None or not 0 < int(parts["port"]) < 2**16:
+        is_url = str(address).lower().startswith(("http://", "https://"))
         raise InvalidRequestError(
             f"the server address must be HOST:PORT, such as 127.0.0.1:50051, not {address!r}"
+            + (f", which is an HTTP URL: {USE_THE_GRPC_PORT}" if is_url else "")
         )
     return parts["ipv6"] or parts["host"]
 

@@ -14,7 +14,7 @@ from truedraft._options import ChatOptions, Options
 from truedraft._requests import encode_abort, encode_detokenize, encode_request, encode_tokenize
 from truedraft._responses import decode_info, decode_response
 from truedraft._results import Chunk, Completion, ServerInfo
-from truedraft._retries import Attempts, StreamState
+from truedraft._retries import Attempts, OnPrefill, StreamState
 from truedraft.v1 import generation_pb2 as pb
 from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
 
@@ -93,11 +93,9 @@ class Stream:
 
     _call: "grpc._CallIterator[pb.GenerateStreamResponse] | None" = None
 
-    def __init__(
-        self, connection: _Connection, request: pb.GenerateRequest, timeout: float | None
-    ) -> None:
+    def __init__(self, connection: _Connection, state: StreamState) -> None:
         self._connection = connection
-        self._state = StreamState(request, connection.settings, timeout)
+        self._state = state
         self._closed = False
         self._start()
 
@@ -112,9 +110,13 @@ class Stream:
     def __next__(self) -> Chunk:
         while self._call is not None and not self._closed:
             try:
-                return self._state.decode(next(self._call))
+                response = next(self._call)
             except grpc.RpcError as failure:
                 cause = from_rpc_error(failure, self._connection.settings.address)
+            else:
+                if chunk := self._state.decode(response):
+                    return chunk
+                continue
             if (error := self._state.on_failure(cause, self._call.initial_metadata())) is None:
                 break
             again = self._connection.back_off(error, self._state.attempts, lambda: self._closed)
@@ -143,7 +145,7 @@ class Stream:
     def _start(self) -> None:
         method, state = self._connection.stub.GenerateStream, self._state
         request = state.next_request()
-        self._call = self._connection.send(method, request, state.attempts, state.stream_id)
+        self._call = self._connection.send(method, request, state.attempts, *state.metadata)
         # Another thread may have closed the stream, and cancelled only the call before this one.
         if self._closed:
             self._cancel()
@@ -187,11 +189,20 @@ class Client(BaseClient):
         return decode_response(self._connection.call(self._stub.Generate, request, timeout))
 
     def stream(
-        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        on_prefill: OnPrefill | None = None,
+        **options: Unpack[Options],
     ) -> Stream:
-        """Starts what `generate` does. The server's errors are raised by iteration."""
+        """Starts what `generate` does. The server's errors are raised by iteration.
+
+        Iteration calls `on_prefill` after each round that leaves part of the prompt to prefill.
+        """
         request = encode_request("stream", prompt, options)
-        return Stream(self._connection, request, timeout)
+        state = StreamState(request, self._connection.settings, timeout, on_prefill)
+        return Stream(self._connection, state)
 
     def generate_batch(
         self, requests: BatchRequests, *, timeout: float | None = None, **options: Unpack[Options]

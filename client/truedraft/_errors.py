@@ -2,6 +2,12 @@
 
 import grpc
 
+USE_THE_GRPC_PORT = (
+    "give the server's gRPC port, which is 50051 by default, or use an OpenAI client for HTTP"
+)
+# What gRPC says of a peer that speaks only HTTP/1, in the clear and under TLS.
+_SIGNS_OF_HTTP = ("connect an http1.x server", "missing selected ALPN")
+
 
 class TruedraftError(Exception):
     """The base of every SDK error. The message is one line with the cause."""
@@ -35,6 +41,10 @@ class ResumeError(UnavailableError):
     """A stream broke off, and the server that answers now cannot give the rest of it."""
 
 
+class NotGrpcError(UnavailableError):
+    """The address is an HTTP port, which no retry will change."""
+
+
 class InternalError(TruedraftError):
     """The request failed inside the server."""
 
@@ -46,6 +56,8 @@ def cannot_resume(address: str, cause: object) -> ResumeError:
 def from_rpc_error(error: grpc.RpcError, address: str) -> TruedraftError:
     details = " ".join((error.details() or "no details").split())
     match error.code():
+        case grpc.StatusCode.UNAVAILABLE if any(sign in details for sign in _SIGNS_OF_HTTP):
+            return NotGrpcError(f"{address} speaks HTTP, and not gRPC: {USE_THE_GRPC_PORT}")
         case grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidRequestError(details)
         # gRPC reports a message over its size limit with the status that a full queue has.

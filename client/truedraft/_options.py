@@ -5,7 +5,16 @@ in `Options`: the field's type decides how it is checked and encoded.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class PydanticModel(Protocol):
+    """As much of pydantic's `BaseModel` as the SDK uses."""
+
+    @classmethod
+    def model_json_schema(cls) -> dict[str, Any]: ...
 
 
 class ChatOptions(TypedDict, total=False):
@@ -17,11 +26,20 @@ class ChatOptions(TypedDict, total=False):
     A list as `content` may have strings, OpenAI's parts, and pictures as bytes, `pathlib` paths or
     Pillow's images.
     """
-    tools: Iterable[Mapping[str, Any]] | None
+    tools: Iterable[Mapping[str, Any] | type[PydanticModel]] | None
+    """A pydantic class is a function with its name, its docstring, and its fields as arguments."""
     tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     """Variables for the chat template, such as `enable_thinking`."""
+    reasoning_effort: ReasoningEffort | None
+    """The level "none" turns reasoning off. A model that does not reason ignores this."""
+    reasoning_budget: int | None
+    """After this many tokens of reasoning, the server closes it and the answer follows."""
+    continue_final_message: bool | None
+    """Goes on with the last message, in place of opening a turn."""
+    add_generation_prompt: bool | None
+    """Whether the prompt ends by opening the assistant's turn, as it does by default."""
 
 
 class Options(ChatOptions, total=False):
@@ -55,7 +73,7 @@ class Options(ChatOptions, total=False):
     prompt_logprobs: int | None
     trace: bool | None
     """Reports each position's logits digest and top two logits."""
-    json_schema: Mapping[str, Any] | str | None
+    json_schema: Mapping[str, Any] | str | type[PydanticModel] | None
     """This and the next three constrain the answer. Give at most one."""
     json_object: bool | None
     regex: str | None

@@ -7,6 +7,7 @@ first, then conversations, then the checks of single values.
 import json
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -104,7 +105,7 @@ def _encode_prompt(prompt: str | None, options: Mapping[str, Any]) -> pb.Prompt:
 
 def _encode_constraint(options: Mapping[str, Any]) -> pb.Constraint | None:
     forms: dict[str, Any] = {
-        "json_schema": optional(_json_text, "json_schema", options.get("json_schema")),
+        "json_schema": optional(_schema, "json_schema", options.get("json_schema")),
         "json_object": optional(_json_object, "json_object", options.get("json_object")),
         "regex": optional(text, "regex", options.get("regex")),
         "choices": optional(_choices, "choices", options.get("choices")),
@@ -159,17 +160,20 @@ def encode_chat(options: Mapping[str, Any]) -> pb.Chat | None:
             if options.get(name) is not None:
                 raise InvalidRequestError(f"{name} needs messages, since it goes by the template")
         return None
-    tools = options.get("tools")
+
+    def option(check: Callable[[str, object], _Value], name: str) -> _Value | None:
+        return optional(check, name, options.get(name))
+
     return pb.Chat(
         messages=each(_message, "messages", options["messages"]),
-        tools=None if tools is None else each(_tool, "tools", tools),
-        tool_choice=optional(_tool_choice, "tool_choice", options.get("tool_choice")),
-        parallel_tool_calls=optional(
-            flag, "parallel_tool_calls", options.get("parallel_tool_calls")
-        ),
-        template_kwargs_json=optional(
-            _json_text, "chat_template_kwargs", options.get("chat_template_kwargs")
-        ),
+        tools=option(partial(each, _tool), "tools"),
+        tool_choice=option(_tool_choice, "tool_choice"),
+        parallel_tool_calls=option(flag, "parallel_tool_calls"),
+        template_kwargs_json=option(_json_text, "chat_template_kwargs"),
+        reasoning_effort=option(text, "reasoning_effort"),
+        reasoning_budget=option(uint32, "reasoning_budget"),
+        continue_final_message=bool(option(flag, "continue_final_message")),
+        add_generation_prompt=option(flag, "add_generation_prompt"),
     )
 
 
@@ -244,6 +248,11 @@ def _tool_call(name: str, value: object) -> pb.ToolCall:
 
 
 def _tool(name: str, value: object) -> pb.Tool:
+    if isinstance(value, type) and (schema := _pydantic_schema(name, value)):
+        # The schema of a class that refers to itself has the class among its definitions.
+        own = schema.get("$defs", {}).get(value.__name__, schema)
+        named = {"name": value.__name__, "description": own.get("description")}
+        value = {"function": named | {"parameters": schema}}
     inner = f"{name}['function']"
     function = _chat_record(
         inner, _function(name, value), ["name"], ["description", "parameters", "strict"]
@@ -251,7 +260,7 @@ def _tool(name: str, value: object) -> pb.Tool:
     return pb.Tool(
         name=text(f"{inner}['name']", function["name"]),
         description=_optional_text(inner, function, "description"),
-        parameters_json=optional(_json_text, f"{inner}['parameters']", function.get("parameters")),
+        parameters_json=optional(_schema, f"{inner}['parameters']", function.get("parameters")),
         strict=bool(optional(flag, f"{inner}['strict']", function.get("strict"))),
     )
 
@@ -356,6 +365,24 @@ def _json_text(name: str, value: object) -> str:
     elif not isinstance(value, str):
         raise wrong_type(name, "a dict or JSON text", value)
     return text(name, value)
+
+
+def _schema(name: str, value: object) -> str:
+    schema = _pydantic_schema(name, value) or value
+    if not isinstance(schema, Mapping | str):
+        raise wrong_type(name, "a dict, JSON text or a pydantic class", value)
+    return _json_text(name, schema)
+
+
+def _pydantic_schema(name: str, value: object) -> dict[str, Any] | None:
+    """None for anything but a pydantic class, which is known without importing pydantic."""
+    if not (isinstance(value, type) and hasattr(value, "model_json_schema")):
+        return None
+    try:
+        return dict(value.model_json_schema())
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise InvalidRequestError(f"{name} has no JSON schema: {cause}") from error
 
 
 def _int32(name: str, value: object) -> int:

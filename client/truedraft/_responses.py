@@ -9,6 +9,7 @@ from truedraft._results import (
     Chunk,
     Completion,
     FinishReason,
+    PrefillProgress,
     ServerInfo,
     TokenLogprob,
     TokenTrace,
@@ -59,6 +60,14 @@ class StreamDecoder:
 def decode_response(response: pb.GenerateResponse) -> Completion:
     first, *others = (_decode_choice(response.header, choice) for choice in response.choices)
     return replace(first, other_choices=tuple(others))
+
+
+def decode_prefill(progress: pb.PrefillProgress) -> PrefillProgress:
+    return PrefillProgress(
+        done_tokens=progress.done_tokens,
+        total_tokens=progress.total_tokens,
+        cached_tokens=progress.cached_tokens,
+    )
 
 
 def decode_info(info: pb.GetServerInfoResponse) -> ServerInfo:

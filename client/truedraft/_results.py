@@ -153,6 +153,16 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class PrefillProgress:
+    """How far the prefill of a stream's prompt has come."""
+
+    done_tokens: int
+    total_tokens: int
+    cached_tokens: int
+    """How many of `done_tokens` came from the prefix cache."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ServerInfo:
     """What a server runs."""
 

@@ -8,12 +8,13 @@ has accepted is resumed instead, for a length of time rather than a number of tr
 import random
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from truedraft._channel import ChannelSettings
 from truedraft._errors import (
     InvalidRequestError,
+    NotGrpcError,
     OverloadedError,
     RequestCancelledError,
     ResumeError,
@@ -21,12 +22,12 @@ from truedraft._errors import (
     UnavailableError,
     cannot_resume,
 )
-from truedraft._requests import encode_stream_request, seconds
-from truedraft._responses import StreamDecoder
-from truedraft._results import Chunk
+from truedraft._requests import encode_stream_request, seconds, wrong_type
+from truedraft._responses import StreamDecoder, decode_prefill
+from truedraft._results import Chunk, PrefillProgress
 from truedraft.v1 import generation_pb2 as pb
 
-RETRYABLE = (OverloadedError, UnavailableError)
+OnPrefill = Callable[[PrefillProgress], object]
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 4.0
@@ -34,6 +35,11 @@ _LONGEST_PAUSE_SECONDS = 4.0
 _JITTER = random.SystemRandom()
 # A server sends this in its initial metadata once it has queued the request.
 _ACCEPTED = "truedraft-accepted"
+
+
+def is_retryable(outcome: object) -> bool:
+    is_final = isinstance(outcome, ResumeError | NotGrpcError)
+    return isinstance(outcome, OverloadedError | UnavailableError) and not is_final
 
 
 class Attempts:
@@ -60,7 +66,7 @@ class Attempts:
 
     def pause_after(self, error: TruedraftError) -> float | None:
         """Seconds to wait before the next attempt, or None if `error` is final."""
-        if not isinstance(error, RETRYABLE) or isinstance(error, ResumeError):
+        if not is_retryable(error):
             return None
         pause = self._pause_seconds * _JITTER.uniform(0.5, 1.0)
         if self._retry_until is not None:
@@ -81,11 +87,20 @@ class StreamState:
     """One streamed answer, over however many calls it takes: what to send, and what has come."""
 
     def __init__(
-        self, request: pb.GenerateRequest, settings: ChannelSettings, timeout: float | None
+        self,
+        request: pb.GenerateRequest,
+        settings: ChannelSettings,
+        timeout: float | None,
+        on_prefill: OnPrefill | None,
     ) -> None:
+        if on_prefill is not None and not callable(on_prefill):
+            raise wrong_type("on_prefill", "a function", on_prefill)
         self.attempts = Attempts(settings.max_retries, timeout)
-        self.stream_id = ("truedraft-stream-id", uuid.uuid4().hex)
-        """Metadata by which a server that still has the last call open knows to end it."""
+        # By the id, a server that still has the last call open knows to end it.
+        self.metadata = [("truedraft-stream-id", uuid.uuid4().hex), ("truedraft-keep-alive", "1")]
+        if on_prefill is not None:
+            self.metadata.append(("truedraft-progress", "1"))
+        self._on_prefill = on_prefill
         self._settings = settings
         self._request = encode_stream_request(request)
         self._decoder = StreamDecoder()
@@ -113,7 +128,12 @@ class StreamState:
         prompt, options = self._request.prompt, self._request.options
         return pb.GenerateStreamRequest(prompt=prompt, options=options, resume=resume)
 
-    def decode(self, response: pb.GenerateStreamResponse) -> Chunk:
+    def decode(self, response: pb.GenerateStreamResponse) -> Chunk | None:
+        """Returns None for a notice, which is no part of the answer."""
+        if response.WhichOneof("notice"):
+            if self._on_prefill is not None and response.HasField("prefill"):
+                self._on_prefill(decode_prefill(response.prefill))
+            return None
         self.attempts.forbid_retries()
         self._begun, self._resuming = True, False
         return self._decoder.decode(response)

@@ -33,7 +33,7 @@ def client():
         ({"messages": [], "chat_template_kwargs": {"a": {1}}}, "cannot be written as JSON"),
         ({"prompt": "a", "tools": []}, "tools needs messages"),
         ({"prompt": "a", "json_schema": {"const": float("nan")}}, "cannot be written as JSON"),
-        ({"prompt": "a", "json_schema": int}, "json_schema must be a dict or JSON text"),
+        ({"prompt": "a", "json_schema": int}, "json_schema must be a dict, JSON text or a pyd"),
         ({"prompt": "a", "regex": "a", "choices": ["a"]}, "at most one .* got regex and choices"),
         ({"prompt": "a", "choices": "yes"}, "choices must be a list, not str"),
         ({"prompt": "a", "stop": [1]}, r"stop\[0\] must be a string"),

@@ -8,6 +8,7 @@ import pytest
 import truedraft
 from tests.support.scripted import ANY_PORTS, scripted_server
 from tests.support.tls import make_tls
+from truedraft import _retries
 
 REMOTE = ["192.0.2.1", "[2001:db8::1]", "llm.invalid", "127.0.0.1.invalid", "localhost.invalid"]
 LOCAL = ["127.0.0.1", "127.8.0.1", "[::1]", "[::ffff:127.0.0.1]", "LocalHost", "0.0.0.0"]
@@ -79,6 +80,27 @@ def test_nobody_talks_without_tls_or_without_trust(secured, connect, tmp_path):
     for options in ({}, {"tls": True}, {"root_certificates": stranger}):
         with pytest.raises(truedraft.UnavailableError):
             connect(secured[0], api_key="key", max_retries=0, **options).info()
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_the_http_port_is_named_as_the_cause_at_once(connect, secure, tmp_path, monkeypatch):
+    tls, authority = make_tls(tmp_path) if secure else (None, None)
+    # A retry would fail on this.
+    monkeypatch.setattr(_retries, "_JITTER", None)
+    with scripted_server(listen=replace(ANY_PORTS, tls=tls)) as served:
+        client = connect(served.server.http_address, root_certificates=authority)
+        for call in (
+            client.info,
+            lambda: client.generate_batch(["hi"]),
+            lambda: next(client.stream("hi")),
+        ):
+            with pytest.raises(truedraft.UnavailableError, match=r"speaks HTTP.* gRPC port"):
+                call()
+
+
+def test_a_url_is_named_as_the_cause():
+    with pytest.raises(truedraft.InvalidRequestError, match=r"an HTTP URL: .* gRPC port"):
+        truedraft.Client("http://127.0.0.1:8000/v1")
 
 
 def test_a_client_that_asks_for_tls_never_falls_back(served, connect):

@@ -1,9 +1,12 @@
 """What goes to the server, and what comes back, through both clients."""
 
 import dataclasses
+import json
+from collections.abc import Callable
 from contextlib import contextmanager
 from unittest import mock
 
+import pydantic
 import pytest
 
 import truedraft
@@ -116,7 +119,7 @@ def assert_arrives_as(client, expected, **arguments):
 def test_every_field_of_a_request_has_a_keyword(client):
     fields = {field.name for field in dataclasses.fields(protocol.GenerationRequest)}
     others = {"prompt", "constraint", "default_max_tokens", "resume", "tenant", "user"}
-    assert fields - {"sampling", *PLAIN_OPTIONS} == others
+    assert fields - {"sampling", "progress", *PLAIN_OPTIONS} == others
 
     # Each value is different, so that two options cannot be swapped unnoticed.
     sampling = {
@@ -194,6 +197,46 @@ def test_a_conversation_is_read_in_openais_shapes(client, tool_choice, expected)
         parallel_tool_calls=False,
         chat_template_kwargs={"a": [1]},
     )
+
+
+def test_reasoning_controls_and_the_end_of_the_prompt(client):
+    controls = {"reasoning_effort": "low", "reasoning_budget": 0, "add_generation_prompt": False}
+    for options in ({}, controls, {"continue_final_message": True}):
+        chat = protocol.Chat([protocol.Message("user", "hello")], **options)
+        assert_arrives_as(client, protocol.GenerationRequest(chat), messages=HELLO, **options)
+
+
+class Tree(pydantic.BaseModel):
+    """Plants a tree."""
+
+    height: int
+    branches: list["Tree"] = []
+
+
+class Seed(pydantic.BaseModel):
+    """Sows a seed."""
+
+    depth: int
+
+
+@pytest.mark.parametrize("model", [Tree, Seed])
+def test_a_pydantic_class_is_a_schema_or_a_tool(client, model):
+    schema = json.dumps(model.model_json_schema())
+    tools = [protocol.Tool(model.__name__, model.__doc__, schema), protocol.Tool("f", None, schema)]
+    chat = protocol.Chat([protocol.Message("user", "hello")], tools)
+    given = [model, {"function": {"name": "f", "parameters": model}}]
+
+    expected = protocol.GenerationRequest(chat, constraint=protocol.JsonSchema(schema))
+    assert_arrives_as(client, expected, messages=HELLO, tools=given, json_schema=model)
+    assert client.generate("hi", json_schema=model, strict=True).warnings == ()
+    assert client.generate(messages=HELLO, tools=[model], tool_choice="required").warnings == ()
+
+
+def test_a_pydantic_object_or_a_class_without_a_schema_is_refused(client):
+    with pytest.raises(truedraft.InvalidRequestError, match="or a pydantic class, not Seed"):
+        client.generate("hi", json_schema=Seed(depth=1))
+    with pytest.raises(truedraft.InvalidRequestError, match=r"no JSON schema: .*Callable"):
+        client.generate("hi", json_schema=pydantic.create_model("Hook", run=(Callable, ...)))
 
 
 def both_ways(client, **arguments):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
+import truedraft
 from tests.support.tools import find_tool
 from truedraft.v1 import generation_pb2, generation_pb2_grpc
 
@@ -46,13 +47,13 @@ def test_the_sdk_imports_nothing_of_the_server():
 
     assert "grpc" in imported
     server = {"truedraft_cli", "truedraft_cluster", "truedraft_workers", "torch", "ray", "numpy"}
-    assert not imported & server
+    assert not imported & {*server, "pydantic"}
 
 
 def test_the_sdk_keeps_in_step_with_the_server_and_needs_only_grpc():
     sdk, server = project(ROOT / "client"), project(ROOT)
 
-    assert sdk["version"] == server["version"]
+    assert sdk["version"] == server["version"] == truedraft.__version__
     assert [need.split(">=")[0] for need in sdk["dependencies"]] == ["grpcio", "protobuf"]
     assert set(sdk["dependencies"]) <= set(server["dependencies"])
 

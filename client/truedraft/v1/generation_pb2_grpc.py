@@ -117,6 +117,10 @@ class GenerationServiceServicer:
         The server sends the initial metadata `truedraft-accepted` once it has queued the request. A
         call may have the metadata `truedraft-stream-id`, with a random value that all attempts at one
         stream share. It then ends an earlier attempt that is still open, and frees its `request_id`.
+
+        Two more keys of metadata, with any value, ask for messages that are not chunks. With
+        `truedraft-keep-alive`, a stream is never silent for more than 20 seconds once it is queued.
+        With `truedraft-progress`, it reports on its prefill.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -56,6 +56,10 @@ class GenerationServiceStub:
     The server sends the initial metadata `truedraft-accepted` once it has queued the request. A
     call may have the metadata `truedraft-stream-id`, with a random value that all attempts at one
     stream share. It then ends an earlier attempt that is still open, and frees its `request_id`.
+
+    Two more keys of metadata, with any value, ask for messages that are not chunks. With
+    `truedraft-keep-alive`, a stream is never silent for more than 20 seconds once it is queued.
+    With `truedraft-progress`, it reports on its prefill.
     """
     GetServerInfo: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GetServerInfoRequest, _generation_pb2.GetServerInfoResponse]
     """Describes the model, the drafter and the arithmetic."""
@@ -96,6 +100,10 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     The server sends the initial metadata `truedraft-accepted` once it has queued the request. A
     call may have the metadata `truedraft-stream-id`, with a random value that all attempts at one
     stream share. It then ends an earlier attempt that is still open, and frees its `request_id`.
+
+    Two more keys of metadata, with any value, ask for messages that are not chunks. With
+    `truedraft-keep-alive`, a stream is never silent for more than 20 seconds once it is queued.
+    With `truedraft-progress`, it reports on its prefill.
     """
     GetServerInfo: _aio.UnaryUnaryMultiCallable[_generation_pb2.GetServerInfoRequest, _generation_pb2.GetServerInfoResponse]  # type: ignore[assignment]
     """Describes the model, the drafter and the arithmetic."""
@@ -145,6 +153,10 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         The server sends the initial metadata `truedraft-accepted` once it has queued the request. A
         call may have the metadata `truedraft-stream-id`, with a random value that all attempts at one
         stream share. It then ends an earlier attempt that is still open, and frees its `request_id`.
+
+        Two more keys of metadata, with any value, ask for messages that are not chunks. With
+        `truedraft-keep-alive`, a stream is never silent for more than 20 seconds once it is queued.
+        With `truedraft-progress`, it reports on its prefill.
         """
 
     @_abc_1.abstractmethod

@@ -6,8 +6,8 @@ response, with no bound on time or on how many it holds at once.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,6 +32,8 @@ _STANDARD_REQUEST_BYTES = 2**16
 _CALL_BYTES = 2**17
 # gRPC shows no progress within a write, so its timeout grows with its size, at this rate.
 _SLOWEST_READER_RATE = 2**17
+# How often a stream is checked for silence, which can then last for twice as long.
+_SILENCE_SECONDS = 10.0
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _T = TypeVar("_T")
@@ -85,9 +87,14 @@ def _evict_oldest(calls: dict[Account, Any]) -> None:
 
 def _shielded(operation: Coroutine[Any, Any, _T]) -> Awaitable[_T]:
     """Never cancels the operation, because gRPC's core uses its buffers until it ends."""
+    return asyncio.shield(_quiet_task(operation))
+
+
+def _quiet_task(operation: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+    """A task whose failure is not logged if nobody awaits it."""
     task = asyncio.create_task(operation)
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    return asyncio.shield(task)
+    return task
 
 
 class Call:
@@ -108,6 +115,8 @@ class Call:
         self._context = context
         self._reads = reads
         self._started = False
+        self._writing = asyncio.Lock()
+        self._has_written = False
 
     async def read(self) -> bytes | None:
         with self.account.waiting(limits.GRPC_UPLOAD_SECONDS, "the request stopped arriving"):
@@ -134,14 +143,32 @@ class Call:
             await self._context.send_initial_metadata(metadata)
 
     async def write(self, wire: bytes) -> None:
-        await self.start()
-        size = self.unsent_bytes = _CALL_BYTES + len(wire)
-        self.account.hold_output(size)
-        seconds = limits.READER_SECONDS * (1 + len(wire) / (60 * _SLOWEST_READER_RATE))
-        with self.account.sending(seconds):
-            await _shielded(self._context.write(wire))
-        self.account.hold_output(-size)
-        self.unsent_bytes = 0
+        async with self._writing:
+            await self.start()
+            size = self.unsent_bytes = _CALL_BYTES + len(wire)
+            self.account.hold_output(size)
+            seconds = limits.READER_SECONDS * (1 + len(wire) / (60 * _SLOWEST_READER_RATE))
+            with self.account.sending(seconds):
+                await _shielded(self._context.write(wire))
+            self.account.hold_output(-size)
+            self.unsent_bytes, self._has_written = 0, True
+
+    @contextmanager
+    def filling_silences(self, wire: bytes) -> Iterator[None]:
+        """Writes `wire` whenever the block is silent, since pings do not pass through a proxy."""
+
+        async def fill() -> None:
+            while True:
+                self._has_written = False
+                await asyncio.sleep(_SILENCE_SECONDS)
+                if not (self._has_written or self._writing.locked()):
+                    await self.write(wire)
+
+        filling = _quiet_task(fill())  # Whatever fails one of its writes ends the call too.
+        try:
+            yield
+        finally:
+            filling.cancel()
 
 
 def _no_request() -> errors.InvalidRequestError:

@@ -283,6 +283,10 @@ def _chat(chat: pb.Chat) -> own.Chat:
         tool_choice=_tool_choice(chat.tool_choice),
         parallel_tool_calls=_field(chat, "parallel_tool_calls", True),
         template_kwargs=variables,
+        reasoning_effort=_field(chat, "reasoning_effort"),
+        reasoning_budget=_field(chat, "reasoning_budget"),
+        continue_final_message=chat.continue_final_message,
+        add_generation_prompt=_field(chat, "add_generation_prompt", True),
     )
 
 

@@ -29,7 +29,7 @@ _STATUSES = {
     errors.ResumeError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
-
+KEEP_ALIVE = pb.GenerateStreamResponse(keep_alive=pb.KeepAlive()).SerializeToString()
 
 _TokenBytes = Callable[[int], bytes]
 
@@ -83,6 +83,11 @@ class ChunkEncoder:
 
     def encode(self, delta: Delta) -> bytes | None:
         """Returns None for a replayed delta, which the client has had already."""
+        if prefill := delta.update.prefill:
+            progress = pb.PrefillProgress(
+                done_tokens=prefill.done, total_tokens=prefill.total, cached_tokens=prefill.cached
+            )
+            return pb.GenerateStreamResponse(prefill=progress).SerializeToString()
         if self._renumbered:
             delta = replace(delta, choice=self._renumbered[delta.choice].index)
         reasoning_tokens = self._reasoning_tokens.get(delta.choice, 0) + delta.reasoning_tokens

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -22,6 +23,8 @@ from truedraft_cluster.protocol.request import GenerationRequest
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
 _STREAM_ID = "truedraft-stream-id"
+_KEEP_ALIVE = "truedraft-keep-alive"
+_PROGRESS = "truedraft-progress"
 _ACCEPTED = (("truedraft-accepted", "1"),)
 
 _Result = TypeVar("_Result")
@@ -101,13 +104,16 @@ async def _generate(service: Service, call: Call) -> bytes:
 
 async def _generate_stream(service: Service, call: Call) -> None:
     request = await _read(call, pb.GenerateStreamRequest, requests.decode_generate_stream)
+    request = replace(request, progress=_PROGRESS in call.metadata)
+    keeps_alive = _KEEP_ALIVE in call.metadata
     async with service.generate(request, call.account) as generation:
         await call.start(_ACCEPTED)
         encoder = responses.ChunkEncoder(generation, service.token_bytes, request.resume)
-        async for delta in generation.deltas:
-            chunk = await _encode(responses.size_of(delta.update), partial(encoder.encode, delta))
-            if chunk is not None:
-                await call.write(chunk)
+        with call.filling_silences(responses.KEEP_ALIVE) if keeps_alive else nullcontext():
+            async for delta in generation.deltas:
+                size = responses.size_of(delta.update)
+                if (message := await _encode(size, partial(encoder.encode, delta))) is not None:
+                    await call.write(message)
 
 
 async def _generate_batch(service: Service, call: Call) -> bytes:
