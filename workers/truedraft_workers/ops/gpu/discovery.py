@@ -3,6 +3,7 @@
 Importing this imports neither torch nor Triton.
 """
 
+import ctypes
 import functools
 import importlib.util
 import json
@@ -26,6 +27,7 @@ SCORED_ROWS = 32
 _MIN_CAPABILITY = (8, 0)
 """The first with bf16 matrix units. ROCm reports higher numbers for every GPU it supports."""
 _TIMEOUT_SECONDS = 300
+_DRIVER = "libcuda.so.1"
 
 
 @dataclass(frozen=True)
@@ -51,18 +53,55 @@ def require_gpu(index: int) -> None:
     import torch
 
     if index >= (found := torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        built_for_cpus = not (torch.version.cuda or torch.version.hip)
+        if found:
+            raise SetupError(f"--device cuda needs GPU {index}, and torch finds only {found}")
+        cause = None if torch.version.hip else _obstacle(_driver_version())
         raise SetupError(
-            f"--device cuda needs GPU {index}, and torch finds only {found}"
-            if found
-            else "--device cuda needs a GPU, and torch finds none"
-            + ": this build of torch is for CPUs" * built_for_cpus
+            "--device cuda needs a GPU, and torch finds none" + (f": {cause}" if cause else "")
         )
     if torch.cuda.get_device_capability(index) < _MIN_CAPABILITY:
         raise SetupError(
             f"--device cuda needs compute capability 8.0 or later, which GPU {index} "
             f"({torch.cuda.get_device_name(index)}) lacks; hide it with CUDA_VISIBLE_DEVICES"
         )
+
+
+def describe_driver() -> str | None:
+    """None on a machine without NVIDIA's driver. Only with one does this import torch."""
+    if (driver := _driver_version()) is None:
+        return None
+    obstacle = _obstacle(driver)
+    return f"cannot be used: {obstacle}" if obstacle else f"for CUDA {driver}"
+
+
+def _driver_version() -> str | None:
+    """The newest CUDA that the driver supports. Asking initializes nothing."""
+    number = ctypes.c_int()
+    try:
+        ctypes.CDLL(_DRIVER).cuDriverGetVersion(ctypes.byref(number))
+    except OSError:
+        return None
+    return f"{number.value // 1000}.{number.value % 1000 // 10}" if number.value else None
+
+
+def _obstacle(driver: str | None) -> str | None:
+    """Why torch cannot work with a driver. One driver serves every minor release of its CUDA."""
+    import torch
+
+    if not (needed := torch.version.cuda):
+        return f"this build of torch is for {'ROCm' if torch.version.hip else 'CPUs'}"
+    if driver is None:
+        return (
+            f"NVIDIA's driver ({_DRIVER}) is not on the library path; install it, "
+            "or in a container ask for a GPU"
+        )
+    major, needed_major = (int(version.partition(".")[0]) for version in (driver, needed))
+    if major < needed_major:
+        return (
+            f"NVIDIA's driver is too old, since it supports CUDA {driver} and this torch is built "
+            f"for CUDA {needed}; upgrade the driver, or install a torch for CUDA {major}"
+        )
+    return None
 
 
 def capability_of(index: int) -> int | None:
