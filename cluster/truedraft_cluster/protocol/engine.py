@@ -31,6 +31,17 @@ class ReasoningSyntax:
     """Markers that count only as these tokens."""
     format: str = "think"
     """The name of the reasoning format."""
+    continues: bool = False
+    """Whether the reply goes on from text of the client's: open reasoning, or else an answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningBudget:
+    tokens: int
+    closings: tuple[tuple[int, ...], ...]
+    """The ways to end the reasoning and go on to the answer. The model chooses among them."""
+    reopening_ids: frozenset[int]
+    """Tokens after which more reasoning may come, once the answer has begun."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +61,7 @@ class EngineRequest:
     """None is empty. The text ends before the first to appear, and the ids with its last token."""
     reasoning: ReasoningSyntax | None = None
     """How the reply marks the reasoning, in which no `stop` string is sought."""
+    budget: ReasoningBudget | None = None
     continues_prompt: bool = False
     """Whether the text goes on from the prompt's, as a raw completion's does."""
     stop_token_ids: frozenset[int] = frozenset()

@@ -44,6 +44,11 @@ class Detokenizer:
     def holds_text(self) -> bool:
         return bool(self._undecoded or self._withheld)
 
+    @property
+    def within_character(self) -> bool:
+        data = b"".join(map(self._byte, self._undecoded[-_CONTEXT_TOKENS:]))
+        return bool(self._withheld) or codecs.utf_8_decode(data, "replace", False)[1] < len(data)
+
     def shows(self, token_id: int) -> bool:
         return (
             token_id not in self._hidden_ids and self._tokenizer.id_to_token(token_id) is not None

@@ -15,6 +15,7 @@ from truedraft_cluster.protocol.engine import EngineRequest, Finish, FinishReaso
 from truedraft_cluster.scheduler.block_pool import BlockTables
 from truedraft_cluster.scheduler.detokenizer import AnswerStops, Detokenizer, StopStrings
 from truedraft_cluster.scheduler.grammar_throttle import GrammarThrottle
+from truedraft_cluster.structured.reasoning_budget import BudgetTracker
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.image import Image
 from truedraft_workers.protocol.plan import (
@@ -54,6 +55,7 @@ class Output:
             if request.stop and request.reasoning
             else StopStrings(request.stop)
         )
+        self.budget = BudgetTracker(request.budget, request.reasoning)
         self._matched_stop: str | int | None = None
         self.tokens = 0
         self.reason: FinishReason | None = None
@@ -76,7 +78,10 @@ class Output:
         is_stop = token in self.stop_ids
         text = ""
         if not is_stop:
-            text = self._stops.push(self._detokenizer.push(token), self._may_stop, token)
+            piece = self._detokenizer.push(token)
+            if self.budget.watches(token):
+                self.budget.push(token, piece, self._detokenizer.within_character)
+            text = self._stops.push(piece, self._may_stop, token)
         is_last = is_stop or self.tokens == self._request.max_tokens
         if is_last and self._stops.matched is None:
             text += self.flush()
@@ -166,7 +171,7 @@ class Sequence:
 
     @property
     def width(self) -> int:
-        return 0 if self.throttle.undrafted_steps else self._width
+        return 0 if self.throttle.undrafted_steps else self.output.budget.narrowed(self._width)
 
     @property
     def peak_positions(self) -> int:
@@ -252,6 +257,8 @@ class Sequence:
             stop_ids=self.output.stop_ids,
             draftable=request.max_tokens - self.output.tokens - 1 if self._width else 0,
             stops_from=len(request.prompt_ids) + request.min_tokens if request.min_tokens else 0,
+            forced=self.output.budget.forced,
+            pause_ids=self.output.budget.pause_ids,
             prompt_length=len(request.prompt_ids),
             seen=self.tokens.tobytes() if samples and request.sampling.penalizes else b"",
             grammar=self.grammar_key,

@@ -117,6 +117,10 @@ class Step:
     """The most tokens that drafts could still supply, in this round and all later ones."""
     stops_from: int = 0
     """`stop_ids` cannot be chosen at earlier positions, unless a grammar allows nothing else."""
+    forced: frozenset[int] = frozenset()
+    """The token must be one of these, unless a grammar allows none. The step has no drafts."""
+    pause_ids: frozenset[int] = frozenset()
+    """No draft is accepted after one of these, since the coordinator may then force a token."""
     prompt_length: int = 0
     seen: bytes = b""
     """All committed tokens as native int32, if the step samples and `sampling.penalizes`."""
