@@ -135,6 +135,10 @@ class CoordinatorActor(StoreActor):
     def metrics(self) -> bytes | ReplicaLostError:
         return self._loop.lost or self._coordinator.metrics.render()
 
+    def stop(self) -> None:
+        """Returns once the round under way has ended, and prefixes are on disk."""
+        self._loop.stop("the engine has stopped")
+
     @ray.method(concurrency_group="liveness")
     def beat(self) -> int | None:
         """The heartbeat. Returns the number of the round that is under way, if any."""

@@ -26,6 +26,7 @@ from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 logger = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 5
+_FLUSH_SECONDS = 10
 _POLL_SECONDS = 0.25
 
 
@@ -86,7 +87,8 @@ class Launcher:
     def close(self) -> None:
         with deferred_signals():
             self._closing.cancel(ReplicaLostError("the engine has stopped"))
-            wait([in_thread(self._shut_down, slot) for slot in self._slots], _CLOSE_SECONDS)
+            stops = [in_thread(self._shut_down, slot) for slot in self._slots]
+            wait(stops, _FLUSH_SECONDS + _CLOSE_SECONDS)
             for slot in self._slots:
                 if actors := slot.actors:
                     actors.detach("the engine has stopped")
@@ -97,6 +99,7 @@ class Launcher:
     def _shut_down(self, slot: _Slot) -> None:
         if not self._cluster.scope.error:
             with slot.lock:
+                wait(slot.actors.flush() if slot.actors else [], _FLUSH_SECONDS)
                 wait(self._stop_actors(slot, "the engine has stopped"), _CLOSE_SECONDS)
 
     def _begin(self, slot: _Slot, progress: Progress) -> Future[Replica]:

@@ -141,6 +141,12 @@ class ReplicaActors:
         self._replica = RayReplica(coordinator, self._watchdog, info)
         return self._replica
 
+    def flush(self) -> list[Future[None]]:
+        """Has a replica that keeps prefixes on disk end its rounds and write what is left."""
+        if not (self._replica and self._spec.options.cache_dir):
+            return []
+        return [self._actors[0].actor.stop.remote().future()]
+
     def detach(self, reason: str) -> None:
         """Fails the replica's calls and stops its watchdog. It works even if Ray is gone."""
         if self._watchdog:
