@@ -4,9 +4,13 @@ from functools import cache
 
 from huggingface_hub import hf_hub_download
 
+from tests.support.scripted import ScriptedReplica
 from tests.support.vocabularies import PUBLISHED, tokenizer_folder
+from truedraft_cluster.frontend.input_processor import InputProcessor
 from truedraft_cluster.frontend.tokenizer import PromptEncoder
-from truedraft_cluster.protocol.request import Chat, Message, ToolCall
+from truedraft_cluster.protocol.request import Chat, GenerationRequest, Message, ToolCall
+from truedraft_cluster.structured.detect import detect_formats
+from truedraft_workers.config.checkpoint import GenerationConfig
 from truedraft_workers.loader.tokenizer import load_tokenizer
 
 
@@ -46,6 +50,23 @@ def published(name):
     return Prompter(load_tokenizer(tokenizer_folder(name, None)))
 
 
+@cache
+def _processor(tokenizer):
+    formats = detect_formats(tokenizer, "auto", "auto")
+    defaults = GenerationConfig(eos_token_ids=frozenset({tokenizer.eos_token_id}))
+    info = ScriptedReplica(context_length=2**16).info
+    return InputProcessor(tokenizer, len(tokenizer), formats, defaults, info, None, None, True)
+
+
+def prepared(tokenizer, chat, **options):
+    return _processor(tokenizer).process(GenerationRequest(chat, **options), ("id",), 0)
+
+
+def processed(tokenizer, chat, **options):
+    """The `EngineRequest` that a chat becomes."""
+    return prepared(tokenizer, chat, **options).choices[0]
+
+
 def system(content):
     return Message("system", content)
 
@@ -61,3 +82,17 @@ def assistant(content="", *arguments, id_="call_1", **fields):
 
 def result(content, id_="call_1"):
     return Message("tool", content, tool_call_id=id_)
+
+
+def agent_turns():
+    """The messages of each request that a coding agent sends, over two of its user's tasks."""
+    messages = [Message("developer", "Be brief."), system("Use tools."), user("In /a."), user("Hi")]
+    for more in (
+        [assistant("", '{"city":"Oslo","at":1.50}', reasoning="So."), result("Rain")],
+        [assistant("Wait.", "{}", '{"é": []}', id_="b"), result("1", "b"), result("2", "bx")],
+        [assistant("It rains.", reasoning="Done."), Message("developer", "In /b."), user("More")],
+        [assistant("", "{}", id_="c", reasoning="Again."), result("Sun", "c"), user("Stop")],
+    ):
+        yield messages
+        messages = messages + more
+    yield messages

@@ -202,6 +202,7 @@ def _tiny_target(generation):
         target = SimpleNamespace(
             name="tiny/target",
             vision=None,
+            stack=SimpleNamespace(is_recurrent=False, reach=None),
             why_no_vision="it has no vision tower",
             folder=save_byte_tokenizer(Path(folder)),
             config=SimpleNamespace(vocab_size=VOCAB_SIZE, model_type="llama"),

@@ -1,4 +1,4 @@
-"""Checks a chat's messages and tools, and renders them with the model's chat template.
+"""Renders a chat with the model's chat template.
 
 transformers runs the template, in Jinja's immutable sandbox.
 """
@@ -6,7 +6,6 @@ transformers runs the template, in Jinja's immutable sandbox.
 import inspect
 import json
 import re
-import reprlib
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -22,27 +21,29 @@ from truedraft_cluster.config import ToolFormat
 from truedraft_cluster.frontend.control_tokens import MARK, ControlTokens, Rendered
 from truedraft_cluster.frontend.deepseek_v4 import deepseek_v4_template
 from truedraft_cluster.frontend.folding import (
-    PART_END,
-    PICTURE,
     PROBE_TOOLS,
     Folding,
     Json,
     with_tools_described,
 )
 from truedraft_cluster.frontend.images import ImageTokens
+from truedraft_cluster.frontend.template_messages import (
+    check_text,
+    template_messages,
+    template_tools,
+)
 from truedraft_cluster.protocol.errors import InvalidRequestError, blaming
-from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, check_size
-from truedraft_cluster.protocol.request import Chat, Content, Message, Tool, ToolCall
+from truedraft_cluster.protocol.request import Chat
+from truedraft_cluster.structured.continuation import unfinished_message
 from truedraft_cluster.structured.history import History
-from truedraft_cluster.structured.syntax import THINK_END, THINK_START
-from truedraft_cluster.structured.tools import check_tool_count, check_tools
+from truedraft_cluster.structured.syntax import THINK_START
+from truedraft_cluster.structured.tools import check_tool_count
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.images import Layout
 from truedraft_workers.loader.tokenizer import load_tokenizer
 from truedraft_workers.utils.startup import SetupError
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED_NAMES = frozenset(
     (
         "messages",
@@ -54,6 +55,8 @@ _RESERVED_NAMES = frozenset(
 ) - {"documents"}
 # Other servers let these change the prompt whatever the template reads, so we cannot ignore them.
 _FIXED = {"add_generation_prompt": True, "continue_final_message": False, "chat_template": None}
+_UNFINISHED = "\ud804"
+"""Ends a message that is to be continued. Like `MARK`, no request may hold it."""
 # A tag that transformers adds to Jinja. Like `with`, it only encloses text.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 
@@ -140,13 +143,30 @@ class ChatTemplate:
 
     def render(self, chat: Chat, layouts: Sequence[Layout] = ()) -> Rendered:
         """`layouts` has one for each of the chat's pictures."""
-        messages = _template_messages(chat.messages)
-        tools = _template_tools(chat.tools)
+        messages = template_messages(chat.messages)
+        tools = template_tools(chat.tools)
         variables = self._variables(chat.template_kwargs)
+
+        unfinished = unfinished_message(chat)
+        thought = unfinished.thought if unfinished and len(messages) > 1 else None
+        if unfinished and chat.messages[-1].tool_calls:
+            raise InvalidRequestError(
+                "the last message has tool calls, so it cannot be continued",
+                param="continue_final_message",
+            )
+        if thought is not None:
+            # Templates would close it, or put an empty section before it.
+            messages.pop()
+        elif unfinished:
+            messages[-1]["content"] += _UNFINISHED + " "
+        opens_turn = thought is not None if unfinished else chat.add_generation_prompt
 
         def text(shown: list[Json] | None) -> str:
             def run(folded: list[Json]) -> str:
-                return self._with_images(self._run(folded, shown, variables), layouts)
+                marked = self._run(folded, shown, variables, opens_turn)
+                if unfinished:
+                    marked = _cut(marked) if thought is None else _with_thought(marked, thought)
+                return self._with_images(marked, layouts)
 
             return self._folding.render(messages, run, calls_as_text=self._describes_tools)
 
@@ -165,14 +185,20 @@ class ChatTemplate:
                 )
         return self.control_tokens.read_marks(marked)
 
-    def _run(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
+    def _run(
+        self,
+        messages: list[Json],
+        tools: list[Json] | None,
+        variables: Json,
+        opens_turn: bool = True,
+    ) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
                 self._history.messages(messages),
                 cast(Any, self._history.tools(tools)),
                 chat_template=self.control_tokens.marked_source,
                 tokenize=False,
-                add_generation_prompt=True,
+                add_generation_prompt=opens_turn,
                 **self._named_tokens | self._history.variables(variables),
             )
         except Exception as error:  # A template is a program, and can raise anything.
@@ -202,7 +228,7 @@ class ChatTemplate:
                 f"chat_template_kwargs cannot set {name}: the server does", param="template_kwargs"
             )
         with blaming("template_kwargs"):
-            _check_text("chat_template_kwargs", json.dumps(read, ensure_ascii=False))
+            check_text("chat_template_kwargs", json.dumps(read, ensure_ascii=False))
         return read
 
 
@@ -223,105 +249,22 @@ def check_chat_size(chat: Chat) -> None:
     check_tool_count(chat.tools)
 
 
-def _template_messages(messages: Sequence[Message]) -> list[Json]:
-    if not messages:
-        raise InvalidRequestError("the prompt is empty: it has no messages", param="messages")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-
-
-def _template_tools(tools: Sequence[Tool]) -> list[Json]:
-    check_tools(tools)
-    return [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
-
-
-def _check_text(where: str, *texts: str | None) -> None:
-    """Refuses lone surrogates, so that no client's text can hold a `MARK`."""
-    try:
-        "".join(filter(None, texts)).encode()
-    except UnicodeError:
+def _cut(marked: str) -> str:
+    """Leaves the last message open. Its trailing space goes if the template trims messages."""
+    before, found, after = marked.partition(_UNFINISHED)
+    if not found:
         raise InvalidRequestError(
-            f"{where} has a lone surrogate, which is not a character"
-        ) from None
-
-
-def _message(message: Message, where: str) -> Json:
-    if message.role not in _ROLES:
-        raise InvalidRequestError(
-            f"{where} has the unknown role {reprlib.repr(message.role)}; "
-            f"the roles are {', '.join(_ROLES)}",
-            param=f"{where}.role",
+            "the model's chat template leaves out the end of the last message, "
+            "so it cannot be continued",
+            param="continue_final_message",
         )
-    for field, role in (
-        ("tool_calls", "assistant"),
-        ("reasoning", "assistant"),
-        ("tool_call_id", "tool"),
-    ):
-        if getattr(message, field) and message.role != role:
-            raise InvalidRequestError(
-                f"{where} has {field}, which only the role {role} may have",
-                param=f"{where}.{field}",
-            )
-    with blaming(where):
-        _check_text(where, message.name, message.reasoning, message.tool_call_id)
-        content = _content(message.content, where)
-        calls = [
-            _call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)
-        ]
-    # Templates ask whether a key is there, so an unset one must not be.
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning,
-        "tool_calls": calls,
-        "tool_call_id": message.tool_call_id,
-    }
-    role = "system" if message.role == "developer" else message.role
-    content = _with_reasoning_marked(content) if role == "assistant" else content
-    turn: Json = {"role": role, "content": content}
-    return turn | {key: value for key, value in optional.items() if value}
+    return before if after.startswith(" ") else before.rstrip()
 
 
-def _content(content: Content, where: str) -> str:
-    """As text, which is what `Folding` rewrites. It makes the parts again for the template."""
-    parts = [content] if isinstance(content, str) else content
-    texts = [part for part in parts if isinstance(part, str)]
-    _check_text(where, *texts)
-    if len(texts) == len(parts):
-        return "".join(texts)
-    joined = PART_END.join(part if isinstance(part, str) else PICTURE for part in parts)
-    return joined.strip(PART_END)
-
-
-def _with_reasoning_marked(content: str) -> str:
-    """An earlier answer may start with its reasoning, whose markers the model itself wrote."""
-    if not (content.lstrip().startswith(THINK_START) and THINK_END in content):
-        return content
-    for marker in (THINK_START, THINK_END):
-        content = content.replace(marker, MARK + marker, 1)
-    return content
-
-
-def _call(call: ToolCall, where: str) -> Json:
-    _check_text(where, call.id, call.name, call.arguments)
-    try:
-        arguments = parse_json(call.arguments.strip() or "{}", where)
-    except InvalidRequestError:
-        arguments = None
-    # A call that max_tokens cut short comes back as history, and templates need an object.
-    if not isinstance(arguments, dict):
-        arguments = {"raw_arguments": call.arguments}
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _tool(tool: Tool, where: str) -> Json:
-    with blaming(f"{where}.description"):
-        _check_text(where, tool.description)
-    function: Json = {"name": tool.name}
-    if tool.description is not None:
-        function["description"] = tool.description
-    if tool.parameters is not None:
-        function["parameters"] = parse_json(tool.parameters, f"{where}.parameters")
-    return {"type": "function", "function": function}
+def _with_thought(marked: str, thought: str) -> str:
+    if not marked.rstrip().endswith(MARK + THINK_START):
+        return marked + MARK + THINK_START + thought
+    return marked.rstrip() + thought if thought[:1].isspace() else marked + thought
 
 
 def _failure(error: Exception) -> InvalidRequestError:

@@ -104,6 +104,11 @@ class GrammarChecker:
 
 def _explain(error: str, grammar: str) -> str:
     """Rewords llguidance's message to be about the request, not the grammar made from it."""
+    if "doesn't satisfy the grammar" in error:
+        return (
+            "the JSON that the last message begins cannot be continued: it must fit the schema, "
+            'on one line, with ", " and ": " as separators'
+        )
     what, cause = "the grammar", _EXCERPT.split(error)[0]
     if position := _POSITION.match(cause):
         cause = cause[position.end() :]

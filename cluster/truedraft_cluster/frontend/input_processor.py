@@ -7,24 +7,20 @@ import hashlib
 import json
 import math
 import secrets
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
 from truedraft_cluster.frontend import resume as resuming
+from truedraft_cluster.frontend.branch_points import branch_points
 from truedraft_cluster.frontend.images import ImageTokens
 from truedraft_cluster.frontend.pictures import load_decoders
+from truedraft_cluster.frontend.reasoning_controls import with_reasoning_controls
 from truedraft_cluster.frontend.tokenizer import EncodedPrompt, PromptEncoder, Vocabulary
-from truedraft_cluster.protocol.engine import EngineRequest, ReplicaInfo
-from truedraft_cluster.protocol.errors import (
-    MAX_LOGGED_NAMES,
-    ContextLengthError,
-    InvalidRequestError,
-    log_ignored,
-)
+from truedraft_cluster.protocol.engine import EngineRequest, ReasoningBudget, ReplicaInfo
+from truedraft_cluster.protocol.errors import ContextLengthError, InvalidRequestError
 from truedraft_cluster.protocol.limits import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
@@ -38,9 +34,10 @@ from truedraft_cluster.protocol.limits import (
     check_token,
     check_tokens,
 )
-from truedraft_cluster.protocol.request import Chat, GenerationRequest, Resume, Tokens
+from truedraft_cluster.protocol.request import Chat, GenerationRequest, Prompt, Resume, Tokens
 from truedraft_cluster.structured.detect import Formats, template_text
 from truedraft_cluster.structured.grammar import Grammar, build_grammar
+from truedraft_cluster.structured.reasoning_budget import reasoning_budget
 from truedraft_cluster.structured.reply_parser import RAW, ReplyShape, reply_shape
 from truedraft_workers.config.checkpoint import GenerationConfig
 from truedraft_workers.config.images import Layout
@@ -54,9 +51,6 @@ _MAX_BIAS = 100
 # JSON readers hold numbers as doubles, which would round a wider seed.
 _DRAWN_SEED_BITS = 53
 _MAX_USER_CHARACTERS = 2**14
-_SWITCHES = ("enable_thinking", "thinking")
-"""The variables by which templates turn reasoning on and off."""
-_EFFORT_VARIABLES = ("reasoning_effort", *_SWITCHES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,14 +89,6 @@ def choose_seed(asked: int | None) -> int:
     return asked
 
 
-def log_unread_options(chat: Chat, template_variables: Set[str]) -> None:
-    """Logs the options that the template never reads. A worker has no log in which to do so."""
-    unread = (name for name in chat.template_kwargs if name not in template_variables)
-    log_ignored(f"chat_template_kwargs.{name}" for name in islice(unread, MAX_LOGGED_NAMES))
-    if chat.reasoning_effort and template_variables.isdisjoint(_EFFORT_VARIABLES):
-        log_ignored(["reasoning_effort"])
-
-
 class InputProcessor:
     def __init__(
         self,
@@ -113,7 +99,9 @@ class InputProcessor:
         replica: ReplicaInfo,
         template_seconds: float,
         images: ImageTokens | None = None,
+        finds_branch_points: bool = False,
     ) -> None:
+        self._finds_branch_points = finds_branch_points
         self.tokenizer = tokenizer
         self.formats = formats
         self.defaults = defaults
@@ -130,7 +118,7 @@ class InputProcessor:
         self, prompt: str | Chat, add_special_tokens: bool, layouts: Sequence[Layout] = ()
     ) -> tuple[int, ...]:
         if isinstance(prompt, Chat):
-            prompt = self._with_reasoning_effort(prompt)
+            prompt = with_reasoning_controls(prompt, self.prompts.template_variables)
         return self.prompts.tokenize(prompt, add_special_tokens, layouts)
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
@@ -150,7 +138,8 @@ class InputProcessor:
         self._check_options(request)
         if isinstance(request.prompt, Chat):
             chat = replace(request.prompt, constrained=request.constraint is not None)
-            request = replace(request, prompt=self._with_reasoning_effort(chat))
+            chat = with_reasoning_controls(chat, self.prompts.template_variables)
+            request = replace(request, prompt=chat)
         prompt = self._prompt(request, layouts)
         max_tokens = self._max_tokens(request, len(prompt.ids))
         shape = self._shape(request, prompt)
@@ -173,8 +162,9 @@ class InputProcessor:
             min_tokens=self._min_tokens(request.min_tokens, max_tokens),
             stop=stop,
             reasoning=shape.reasoning_syntax if shape.reasoning_markers else None,
+            budget=self._budget(request.prompt, shape, max_tokens),
             # A constraint counts the first space, which SentencePiece would otherwise drop.
-            continues_prompt=not is_chat or request.constraint is not None,
+            continues_prompt=not is_chat or shape.continues or request.constraint is not None,
             stop_token_ids=stop_token_ids,
             shown_special_ids=shown,
             logprobs=request.logprobs,
@@ -184,6 +174,7 @@ class InputProcessor:
             prediction=self.prompts.encode_prediction(request.prediction or ""),
             cache_salt=_cache_scope(request),
             progress=request.progress,
+            branch_points=self._branch_points(request.prompt, prompt.ids, layouts),
         )
         eos_token_ids, template = self.defaults.eos_token_ids, self._dated_template(request)
         key = resuming.resume_key(first, shape, self.formats.tool, eos_token_ids, template)
@@ -204,14 +195,6 @@ class InputProcessor:
             choices = tuple(_choice(first, id_, index) for index, id_ in enumerate(choice_ids))
         warnings = grammar.warnings if grammar else ()
         return ProcessedRequest(choices, shape, key, max_tokens, warnings, prompt.image_starts)
-
-    def _with_reasoning_effort(self, chat: Chat) -> Chat:
-        """Gives the effort to the template, under the names that it reads."""
-        if (effort := chat.reasoning_effort) is None:
-            return chat
-        offered = {"reasoning_effort": effort, **dict.fromkeys(_SWITCHES, effort != "none")}
-        read = {name: offered[name] for name in offered if name in self.prompts.template_variables}
-        return replace(chat, template_kwargs={**read, **chat.template_kwargs})
 
     def _prompt(self, request: GenerationRequest, layouts: Sequence[Layout]) -> EncodedPrompt:
         prompt = self.prompts.encode(request.prompt, layouts)
@@ -310,22 +293,20 @@ class InputProcessor:
         if not isinstance(chat := request.prompt, Chat):
             return RAW
         constrained = request.constraint is not None
-        shape = reply_shape(self.formats, chat, prompt.rendered, prompt.ids, constrained)
-        if shape.reasoning == "none":
-            return shape
-        if chat.reasoning_budget is not None:
-            raise InvalidRequestError(
-                "a token budget for the reasoning is not supported", param="reasoning_budget"
-            )
-        if chat.reasoning_effort == "none" and self.prompts.template_variables.isdisjoint(
-            _SWITCHES
-        ):
-            raise InvalidRequestError(
-                "reasoning_effort cannot be none: the model's chat template has no way to turn "
-                "its reasoning off",
-                param="reasoning_effort",
-            )
-        return shape
+        return reply_shape(self.formats, chat, prompt.rendered, prompt.ids, constrained)
+
+    def _budget(self, prompt: Prompt, shape: ReplyShape, max_tokens: int) -> ReasoningBudget | None:
+        tokens = prompt.reasoning_budget if isinstance(prompt, Chat) else None
+        if tokens is None or tokens >= max_tokens or not shape.reasoning_markers:
+            return None
+        return reasoning_budget(tokens, shape, lambda text: self.prompts.tokenize(text, False))
+
+    def _branch_points(
+        self, prompt: Prompt, ids: tuple[int, ...], layouts: Sequence[Layout]
+    ) -> tuple[int, ...]:
+        if self._finds_branch_points and isinstance(prompt, Chat):
+            return branch_points(self.prompts, prompt, ids, layouts)
+        return ()
 
     def _grammar(
         self, request: GenerationRequest, shape: ReplyShape, stop_token_ids: frozenset[int]

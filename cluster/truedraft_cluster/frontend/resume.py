@@ -81,6 +81,10 @@ def resume_key(
         "tool_format": shape.calls and tool_format,
         "marker_ids": dict(shape.marker_ids),
     }
+    if request.budget:
+        settings["reasoning_budget"] = [request.budget.tokens, request.budget.closings]
+    if shape.continues:
+        settings["continue_final_message"] = True
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
 
 

@@ -21,7 +21,6 @@ from truedraft_cluster.frontend.input_processor import (
     ProcessedRequest,
     check_admissible,
     choose_seed,
-    log_unread_options,
 )
 from truedraft_cluster.frontend.memory import ID_BYTES, Account, Memory
 from truedraft_cluster.frontend.process_pool import (
@@ -31,6 +30,7 @@ from truedraft_cluster.frontend.process_pool import (
     OverLimitError,
     ProcessPool,
 )
+from truedraft_cluster.frontend.reasoning_controls import log_unread_options
 from truedraft_cluster.frontend.resume import out_of_context
 from truedraft_cluster.frontend.tokenizer import PromptEncoder, Vocabulary
 from truedraft_cluster.protocol.errors import (
@@ -100,6 +100,7 @@ class Service:
         info, defaults = self.replica_pool.info, engine.target.generation
         vocab_size = engine.target.config.vocab_size
         self.engine = engine
+        self.tokenizer = tokenizer
         self.model_name = options.model_name or engine.target.name
         self.formats = detect_formats(tokenizer, options.tool_format, options.reasoning_format)
         self.prompts = PromptEncoder(tokenizer, vocab_size, info.context_length)
@@ -108,7 +109,9 @@ class Service:
         tokens = image_tokens(engine.target, tokenizer.backend_tokenizer)
         self.images = None if isinstance(tokens, str) else tokens
         settings = vocab_size, self.formats, defaults, info, MAX_TEMPLATE_SECONDS, self.images
-        self._server = ForkServer(partial(InputProcessor, tokenizer, *settings))
+        stack = engine.target.stack
+        branches = info.prefix_cache and (stack.is_recurrent or stack.reach is not None)
+        self._server = ForkServer(partial(InputProcessor, tokenizer, *settings, branches))
         self._server.start()
         self._fast = ProcessPool(
             self._server, FAST_WORKERS, FAST_CPU_SECONDS, _FAST_REQUEST_BYTES, reuse=True
@@ -198,7 +201,8 @@ class Service:
         """Refuses an oversized chat and takes out any pictures, since a worker gets a copy."""
         size = 0
         if isinstance(prompt, Chat):
-            log_unread_options(prompt, self.prompts.template_variables)
+            reasons = self.formats.reasoning != "none"
+            log_unread_options(prompt, self.prompts.template_variables, reasons)
             size = _MESSAGE_BYTES * len(prompt.messages)
             await executors.parse(size, partial(check_size, prompt))
         return await executors.parse(size, partial(split_off_pictures, prompt))

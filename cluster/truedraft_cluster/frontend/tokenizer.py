@@ -126,8 +126,8 @@ class PromptEncoder:
             raise InvalidRequestError("the prompt is empty", param="prompt")
         ids, starts = self._expanded(ids, layouts)
         if layouts and len(ids) >= self._context_length:
-            in_pictures = sum(layout.tokens for layout in layouts)
-            raise self._too_long("prompt", f"{len(ids)} tokens, {in_pictures} of them in pictures")
+            note = f", with {sum(layout.tokens for layout in layouts)} of them in pictures"
+            raise self._too_many_tokens("prompt", str(len(ids)), note)
         checked = self._checked("prompt", ids, self._context_length - 1)
         return EncodedPrompt(checked, rendered, tuple(starts))
 
@@ -173,7 +173,7 @@ class PromptEncoder:
 
     def _checked(self, what: str, ids: Sequence[int], most: int) -> tuple[int, ...]:
         if len(ids) > most:
-            raise self._too_long(what, f"{len(ids)} tokens")
+            raise self._too_many_tokens(what, str(len(ids)))
         check_tokens(what, ids, self._vocab_size, f"the {what}")
         return tuple(ids)
 
@@ -192,8 +192,7 @@ class PromptEncoder:
                 return ids
             # Cutting changes only the tokens beside the cut, so twice the context settles it.
             if len(ids) >= 2 * self._context_length:
-                size = f"{len(text)} characters and over {len(ids)} tokens"
-                raise self._too_long(what, size)
+                raise self._too_many_tokens(what, f"over {len(ids)}")
             characters *= 4
 
     def _encode(self, add_special_tokens: bool, text: str) -> Sequence[int]:
@@ -204,6 +203,17 @@ class PromptEncoder:
         ids: list[int] = encoding.ids
         wants_one = add_special_tokens and self._tokenizer.init_kwargs.get("single_bos")
         return ids[1:] if wants_one and ids[:2] == [self._tokenizer.bos_token_id] * 2 else ids
+
+    def _too_many_tokens(self, what: str, count: str, note: str = "") -> InvalidRequestError:
+        if what != "prompt":
+            return self._too_long(what, f"{count} tokens")
+        # Coding agents look for Anthropic's wording or OpenAI's, and then shorten the conversation.
+        return ContextLengthError(
+            f"the prompt is too long: {count} tokens > {self._context_length - 1} maximum{note}. "
+            f"This model's maximum context length is {self._context_length} tokens, "
+            "which must leave room for an answer",
+            param=what,
+        )
 
     def _too_long(self, what: str, size: str) -> InvalidRequestError:
         start, context = f"the {what} is too long: it has {size}", self._context_length

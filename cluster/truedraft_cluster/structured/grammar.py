@@ -37,6 +37,7 @@ from truedraft_cluster.structured.tag_grammar import (
     literal,
 )
 from truedraft_cluster.structured.tools import Calls, arguments_schema, describe_parameters
+from truedraft_workers.utils.llguidance import starting_after
 
 _WHITESPACE = r"/[ \t\r\n]*/"
 _GAP = rf"/[ \n]{{0,{len(THINK.gap)}}}/"
@@ -56,15 +57,20 @@ def build_grammar(
     if constraint is None and not shape.guided:
         return None
     rules = Rules(shape.marker_ids)
+    # The client may have begun the JSON. Any other text of its own only leads up to the answer.
+    is_json = isinstance(constraint, JsonSchema | JsonObject)
+    begun = shape.answer_so_far if is_json and shape.answer_so_far[:1] in ("{", "[") else ""
+    # Forcing allows only the usual tokens for a text, which the client may have cut anywhere.
+    rules.may_force = not (shape.has_special_tags or begun)
     with blaming("tools" if shape.calls else "constraint"):
-        return Grammar(_Builder(shape, rules).build(constraint, end_ids), rules.warnings)
+        lark = _Builder(shape, rules).build(constraint, end_ids)
+    return Grammar(starting_after(begun, lark) if begun else lark, rules.warnings)
 
 
 class _Builder:
     def __init__(self, shape: ReplyShape, rules: Rules) -> None:
         self._shape = shape
         self._rules = rules
-        self._rules.may_force = not shape.has_special_tags
         self._section = shape.style if isinstance(shape.style, Section) else THINK
 
     def build(self, constraint: Constraint | None, end_ids: Collection[int]) -> str:
@@ -92,7 +98,7 @@ class _Builder:
         if isinstance(style, Messages) and self._shape.reasoning == "messages":
             messages = message_rules(self._rules, style)
         if messages and calls and messages.addresses(calls.syntax):
-            return messages.after_reasoning(self._addressed(messages, calls, first))
+            return self._addressed(messages, calls, first)
         if calls and calls.required:
             rule = self._calls(calls, may_be_bare=True)
             if constraint is not None:
@@ -106,9 +112,9 @@ class _Builder:
             first = later = self._text_and_calls(calls)
             gap = ""
 
-        if messages:
+        if messages and not self._shape.continues:
             return messages.after_reasoning(messages.answer(first))
-        if self._shape.reasoning == "none":
+        if messages or self._shape.reasoning == "none":
             return first
         start = f"{self._rules.text_until('thought', ANY_TEXT, section.end)} {gap} {later}"
         if self._shape.reasoning == "open":
@@ -155,10 +161,14 @@ class _Builder:
         else:
             bodies = self._json_arguments(calls)
         rule = messages.calls(calls, bodies)
-        if not answer:
-            return rule if calls.required else messages.text_and_calls(calls, rule)
-        lead = self._rules.add("NOTHING", NO_TEXT) if calls.required else ""
-        return f"({rule} | {lead} {messages.answer(answer)})"
+        if self._shape.continues:
+            return answer if answer and not calls.required else messages.rest_and_calls(calls, rule)
+        if answer:
+            lead = self._rules.add("NOTHING", NO_TEXT) if calls.required else ""
+            rule = f"({rule} | {lead} {messages.answer(answer)})"
+        elif not calls.required:
+            rule = messages.text_and_calls(calls, rule)
+        return messages.after_reasoning(rule)
 
     def _calls(self, calls: Calls, may_be_bare: bool) -> str:
         syntax = calls.syntax

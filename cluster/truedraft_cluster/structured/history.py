@@ -12,7 +12,7 @@ from truedraft_cluster.structured.syntax import LFM2, MISTRAL_THINK
 Json = dict[str, Any]
 
 _READS_THINKING = re.compile(r"""message(\.thinking|\[["']thinking|\.get\(["']thinking)\b""")
-_NEAREST_EFFORT = {"minimal": "low", "xhigh": "high", "max": "high"}
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class History:

@@ -55,10 +55,17 @@ class MessageRules:
         return f"{call} ({self._next} {call})*" if calls.parallel else call
 
     def text_and_calls(self, calls: Calls, rule: str) -> str:
+        return f"({self.answer(self._free_text(calls))} ({self._next} {rule})? | {rule})"
+
+    def rest_and_calls(self, calls: Calls, rule: str) -> str:
+        """The same, from within the answer's message."""
+        return f"{self._free_text(calls)} ({self._next} {rule}){'' if calls.required else '?'}"
+
+    def _free_text(self, calls: Calls) -> str:
         text = ANY_TEXT
         for start in self._rules.if_spelled(calls.syntax.start):
             text = self._rules.add("TEXT", f"{text} & ~({ANY_TEXT} {start} {ANY_TEXT})")
-        return f"({self.answer(text)} ({self._next} {rule})? | {rule})"
+        return text
 
 
 class _HarmonyRules(MessageRules):
@@ -90,6 +97,9 @@ class _HarmonyRules(MessageRules):
     def text_and_calls(self, calls: Calls, rule: str) -> str:
         preamble = f"{self._text(COMMENTARY)} {self.after_reasoning('')}"
         return f"({preamble})* ({self.answer(ANY_TEXT)} | {rule})"
+
+    def _free_text(self, calls: Calls) -> str:
+        return ANY_TEXT
 
     def _channel(self, name: str) -> str:
         return f"{self._rules.marker(CHANNEL)} {literal(name)}"

@@ -40,19 +40,22 @@ def splitter_for(syntax: ReasoningSyntax) -> "ReasoningSplitter | MessageSplitte
     style = REASONINGS[syntax.format]
     if isinstance(style, Section):
         assert syntax.start != "messages"
-        return ReasoningSplitter(style, syntax.start, syntax.constrained)
+        return ReasoningSplitter(style, syntax.start, syntax.constrained, syntax.continues)
     if syntax.start == "none":
         return ReasoningSplitter(THINK, "none", syntax.constrained)
-    return HarmonySplitter(style) if style == HARMONY_MESSAGES else MessageSplitter(style)
+    splitter = HarmonySplitter if style == HARMONY_MESSAGES else MessageSplitter
+    return splitter(style, syntax.continues)
 
 
 class _Thoughts:
     """Trims each stretch of reasoning, and joins them."""
 
-    def __init__(self) -> None:
+    def __init__(self, continues: bool = False) -> None:
         self.has_text = False
         self._trimmer = Trimmer()
-        self.begin()
+        self._gap = ""
+        if not continues:
+            self.begin()
 
     def begin(self) -> None:
         self._trimmer.pass_marker()
@@ -70,13 +73,19 @@ class _Thoughts:
 class ReasoningSplitter:
     """Reads a section. `feed` and `flush` return some reasoning and some parts of the answer."""
 
-    def __init__(self, style: Section, reasoning: ReasoningSection, constrained: bool) -> None:
+    def __init__(
+        self,
+        style: Section,
+        reasoning: ReasoningSection,
+        constrained: bool,
+        continues: bool = False,
+    ) -> None:
         self._style = style
         self._state: ReasoningSection | Literal["closed"] = reasoning
         self._constrained = constrained
         self._held: list[str] = []
         """Whitespace that a section may follow, or a wrapper's end that may end the reply."""
-        self._thoughts = _Thoughts()
+        self._thoughts = _Thoughts(continues)
         self._label: str | None = None
         """What there is so far of a new section's label."""
         self._gap_left = len(style.gap)
@@ -168,13 +177,13 @@ class MessageSplitter:
     Text that proves not to be a message's header is part of the answer.
     """
 
-    def __init__(self, style: Messages) -> None:
+    def __init__(self, style: Messages, continues: bool) -> None:
         self.is_open = False
         self._end = style.end
-        self._header: list[str] | None = []
+        self._header: list[str] | None = None if continues else []
         self._thoughts = _Thoughts()
-        self._has_answer = False
-        self._is_new_message = True
+        self._has_answer = continues
+        self._is_new_message = not continues
 
     def feed(self, part: str) -> tuple[str, list[str]]:
         if self._header is not None:

@@ -12,12 +12,14 @@ from truedraft_cluster.protocol.engine import Reasoning, ReasoningSyntax, Update
 from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.outputs import Delta
 from truedraft_cluster.protocol.request import Chat
+from truedraft_cluster.structured.continuation import Unfinished, unfinished_message
 from truedraft_cluster.structured.detect import Formats
 from truedraft_cluster.structured.reasoning_parser import splitter_for
 from truedraft_cluster.structured.syntax import (
     HARMONY,
     MESSAGE_BODY,
     REASONINGS,
+    THINK_START,
     WHITESPACE,
     Marker,
     MarkerFinder,
@@ -44,6 +46,9 @@ class ReplyShape:
     has_special_tags: bool = False
     """Whether the tags of a call hold a special token that is no marker."""
     reasoning_format: ReasoningFormat = "none"
+    continues: bool = False
+    """Whether it goes on from text of the client's: open reasoning, or else an answer."""
+    answer_so_far: str = ""
 
     @property
     def style(self) -> Section | Messages:
@@ -79,7 +84,7 @@ class ReplyShape:
         spelled = tuple(marker for marker in self.markers if marker not in tokens)
         by_id = {id_: marker for marker, id_ in tokens.items()}
         return ReasoningSyntax(
-            self.reasoning, self.constrained, spelled, by_id, self.reasoning_format
+            self.reasoning, self.constrained, spelled, by_id, self.reasoning_format, self.continues
         )
 
 
@@ -102,6 +107,8 @@ def reply_shape(
         )
     reasoning = _reasoning_after(rendered_prompt, formats.reasoning)
     shape = ReplyShape(reasoning, calls, constrained, reasoning_format=formats.reasoning)
+    if unfinished := unfinished_message(chat):
+        shape = _continuing(shape, unfinished, rendered_prompt)
     ids = {m: formats.marker_ids[m] for m in shape.markers if m in formats.marker_ids}
     shown = frozenset(id_ for marker, id_ in ids.items() if marker in formats.special_markers)
     digest = _digest(json.dumps(list(prompt_ids))) if calls else b""
@@ -214,6 +221,19 @@ def _reasoning_after(prompt: str, reasoning_format: ReasoningFormat) -> Reasonin
     if prompt.endswith(style.start + style.label):
         return "open"
     return "none" if prompt.endswith(style.end) else "possible"
+
+
+def _continuing(shape: ReplyShape, unfinished: Unfinished, prompt: str) -> ReplyShape:
+    style, answer = shape.style, unfinished.answer
+    reasoning: Reasoning = "none"
+    if isinstance(style, Messages):
+        reasoning = "messages"
+    elif unfinished.thought is None and not answer:
+        return shape
+    elif unfinished.thought is not None and shape.reasoning_format != "none":
+        reasoning = "open" if style.start == THINK_START else "none"
+    shown = answer if prompt.endswith(answer) else answer.rstrip()
+    return replace(shape, reasoning=reasoning, continues=True, answer_so_far=shown)
 
 
 def _digest(text: str, key: bytes = b"") -> bytes:

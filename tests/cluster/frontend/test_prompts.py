@@ -79,7 +79,7 @@ def test_a_token_that_the_tokenizer_has_and_the_model_lacks_is_refused():
 
 
 def test_a_huge_text_is_refused_after_tokenizing_only_its_start():
-    with pytest.raises(InvalidRequestError, match="1500000 characters") as refusal:
+    with pytest.raises(InvalidRequestError, match="too long") as refusal:
         ids(encoder(), "hi " * 500_000)
 
     assert int(re.search(r"over (\d+) tokens", str(refusal.value))[1]) < 50_000
@@ -97,17 +97,17 @@ def test_a_long_text_with_few_tokens_is_kept_whole():
 @pytest.mark.parametrize(
     ("prompt", "size"),
     [
-        ("hi " * 15, "16 tokens"),
-        (Tokens([HI] * 20), "20 tokens"),
-        (Chat([Message("user", "hi " * 17)]), "17 tokens"),
-        (Chat([Message("user", "hi")] * 16), "16 messages"),
-        ("hi " * 50_000, "150000 characters"),
-        (" " * 2**22, "4194304 characters"),
+        ("hi " * 15, "16 tokens > 15 maximum"),
+        (Tokens([HI] * 20), "20 tokens > 15"),
+        (Chat([Message("user", "hi " * 17)]), "17 tokens > 15"),
+        (Chat([Message("user", "hi")] * 16), "it has 16 messages"),
+        ("hi " * 50_000, r"over \d+ tokens > 15 maximum"),
+        (" " * 2**22, "it has 4194304 characters"),
     ],
     ids=range(6),
 )
 def test_a_long_prompt_is_refused_in_the_words_that_clients_know(prompt, size):
-    words = f"it has {size}.*This model's maximum context length is 16 tokens"
+    words = f"prompt is too long: {size}.*This model's maximum context length is 16 tokens"
     with pytest.raises(ContextLengthError, match=words):
         ids(encoder("{{ messages[0].content }}"), prompt)
 

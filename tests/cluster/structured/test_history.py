@@ -4,15 +4,11 @@ import json
 
 import pytest
 
-from tests.support.chat_models import EOS_ID, chat_tokenizer
+from tests.support.chat_models import chat_tokenizer
 from tests.support.family_replies import NEXT, family_tokenizer
-from tests.support.prompts import Prompter, assistant, result, user
-from tests.support.scripted import ScriptedReplica
-from truedraft_cluster.frontend.input_processor import InputProcessor
-from truedraft_cluster.protocol.request import Chat, GenerationRequest, JsonObject, NamedTool, Tool
-from truedraft_cluster.structured.detect import detect_formats
+from tests.support.prompts import Prompter, assistant, processed, result, user
+from truedraft_cluster.protocol.request import Chat, JsonObject, NamedTool, Tool
 from truedraft_cluster.structured.history import History
-from truedraft_workers.config.checkpoint import GenerationConfig
 
 A, B = '{"k": "a"}', '{"k": true}'
 TOOLS = [Tool("weather", "Tells.")]
@@ -21,14 +17,6 @@ TURN = [user("Hi"), assistant("Wait.", A, B, reasoning="So."), result("2", "call
 
 def model_of(family):
     return Prompter(family_tokenizer(family))
-
-
-def processed(tokenizer, chat, **options):
-    formats = detect_formats(tokenizer, "auto", "auto")
-    defaults = GenerationConfig(eos_token_ids=frozenset({EOS_ID}))
-    info = ScriptedReplica(context_length=2048).info
-    processor = InputProcessor(tokenizer, len(tokenizer), formats, defaults, info, None)
-    return processor.process(GenerationRequest(chat, **options), ("id",), 0).choices[0]
 
 
 def test_harmony_gets_each_call_before_its_result_and_the_reasoning_as_thinking():

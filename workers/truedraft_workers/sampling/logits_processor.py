@@ -45,7 +45,7 @@ class LogitsProcessor:
 
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._always = step.sampling.changes_logits or bool(step.grammar)
+        self._always = step.sampling.changes_logits or bool(step.grammar or step.forced)
 
     def applies(self, depth: int) -> bool:
         """Whether the logits after `depth` draft tokens need processing before they are sampled."""
@@ -64,6 +64,8 @@ class LogitsProcessor:
         """The row as if `drafts` had been accepted. `allowed` is the grammar's mask after them."""
         step, sampling = self._step, self._step.sampling
         seen = step.seen + array("i", drafts).tobytes() if sampling.penalizes else b""
+        if step.forced:
+            allowed = _only(step.forced, allowed or _full_mask(columns))
         if self._too_early_to_stop(len(drafts)):
             allowed = _without(step.stop_ids, allowed or _full_mask(columns))
         if allowed is not None and len(allowed) < -(-columns // 32) * 4:
@@ -171,6 +173,12 @@ class WholeRows:
 
 def _full_mask(columns: int) -> bytes:
     return ((1 << columns) - 1).to_bytes(-(-columns // 32) * 4, "little")
+
+
+def _only(tokens: Collection[int], allowed: bytes) -> bytes:
+    """Keeps only the tokens in a mask, unless that would leave it empty."""
+    kept = int.from_bytes(allowed, "little") & sum(1 << token for token in tokens)
+    return kept.to_bytes(len(allowed), "little") if kept else allowed
 
 
 def _without(tokens: Collection[int], allowed: bytes) -> bytes:

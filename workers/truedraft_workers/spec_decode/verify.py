@@ -101,7 +101,7 @@ class _TreeWalk:
         elif self._grammar:
             self._grammar.commit(token)
         index = self._children.get((self._node, token))
-        if index is None:
+        if index is None or token in self._step.pause_ids:
             self._done = True
         else:
             self.path.append(index)

@@ -1,5 +1,6 @@
 """llguidance, with the same settings in the front door and the ranks. It does not import torch."""
 
+import json
 from collections.abc import Collection
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -13,6 +14,7 @@ _LIMITS = LLParserLimits(
     max_lexer_states=2**20,
     verbose_errors=False,
 )
+_AFTER = "//after "
 
 
 def load_vocabulary(tokenizer_json: str, size: int, eos_token_ids: Collection[int]) -> LLTokenizer:
@@ -20,6 +22,15 @@ def load_vocabulary(tokenizer_json: str, size: int, eos_token_ids: Collection[in
     return LLTokenizer(tokenizer_json, n_vocab=size, eos_token=sorted(eos_token_ids))
 
 
+def starting_after(text: str, lark: str) -> str:
+    """The same grammar, with a comment by which its matchers start as if they had read the text."""
+    return f"{_AFTER}{json.dumps(text)}\n{lark}"
+
+
 def new_matcher(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
     """Releases the GIL while it compiles. A bad grammar gives a matcher in its error state."""
-    return LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
+    if grammar.startswith(_AFTER):
+        text = json.loads(grammar[len(_AFTER) : grammar.index("\n")])
+        matcher.consume_tokens(vocabulary.greedy_tokenize(text))
+    return matcher

@@ -125,7 +125,9 @@ class _NamedTool(Fields):
         return NamedTool(self.function.name)
 
 
-_Messages = Array[Annotated[Message, ValidateAs(_Message, _Message.to_message)]]
+Messages = Annotated[
+    Array[Annotated[Message, ValidateAs(_Message, _Message.to_message)]], at_most(MAX_MESSAGES)
+]
 _Tools = Array[Annotated[Tool, ValidateAs(_Tool, _Tool.to_tool)]]
 _ToolChoice = Annotated[
     ToolChoice,
@@ -143,11 +145,9 @@ class ChatBody(OpenAiBody, ReasoningFields):
     FEWEST_TOKENS = 1
     NAMES: ClassVar = OpenAiBody.NAMES | ReasoningFields.REASONING_NAMES | {"prompt": ("messages",)}
     UNSUPPORTED: ClassVar = {
-        "add_generation_prompt": (True,),
         "add_special_tokens": (False,),
         "audio": (),
         "chat_template": (),
-        "continue_final_message": (False,),
         "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
@@ -159,10 +159,12 @@ class ChatBody(OpenAiBody, ReasoningFields):
         "web_search_options": (),
     }
 
-    messages: Annotated[_Messages, at_most(MAX_MESSAGES)]
+    messages: Messages
     tools: Annotated[_Tools, at_most(MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: _ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
@@ -171,12 +173,23 @@ class ChatBody(OpenAiBody, ReasoningFields):
         if self.top_logprobs and not self.logprobs:
             raise FieldError("is only for requests whose logprobs is true", "top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None
-        request = replace(shared, prompt=self._chat(), logprobs=logprobs)
+        request = replace(shared, prompt=self.to_chat(), logprobs=logprobs)
         reply = partial(_Reply, request, self.return_token_ids, self.stream_options)
         return Call([request], self.stream, self.paths(), reply)
 
-    def _chat(self) -> Chat:
-        chat = Chat(self.messages, self.tools, self.tool_choice, self.parallel_tool_calls)
+    def to_chat(self) -> Chat:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise FieldError(
+                "cannot be combined with add_generation_prompt", "continue_final_message"
+            )
+        chat = Chat(
+            self.messages,
+            self.tools,
+            self.tool_choice,
+            self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=self.continue_final_message,
+        )
         return self.with_reasoning(chat)
 
 

@@ -15,9 +15,13 @@ _BUDGETS = (
     *("thinking_token_budget", "thinking_budget", "thinking_budget_tokens"),
     *("reasoning_budget", "reasoning_budget_tokens", "max_thinking_tokens"),
 )
+_SWITCH_WORDS = {
+    **dict.fromkeys(("on", "true", "enabled", "adaptive"), True),
+    **dict.fromkeys(("off", "false", "disabled"), False),
+}
 
 
-class _Control(Fields):
+class Control(Fields):
     type: str | None = None
     enabled: bool | None = None
     effort: str | None = None
@@ -31,13 +35,19 @@ class _Control(Fields):
         return self.enabled if self.type is None else self.type != "disabled"
 
 
+def _from_word(word: str) -> Control:
+    if word in _SWITCH_WORDS:
+        return Control.model_construct(enabled=_SWITCH_WORDS[word])
+    return Control.model_construct(effort=word)
+
+
 _AnyControl = Annotated[
-    _Control,
+    Control,
     by_json_type(
         {
-            str: Annotated[str, AfterValidator(lambda v: _Control.model_construct(effort=v))],
-            bool: Annotated[bool, AfterValidator(lambda v: _Control.model_construct(enabled=v))],
-            dict: _Control,
+            str: Annotated[str, AfterValidator(_from_word)],
+            bool: Annotated[bool, AfterValidator(lambda v: Control.model_construct(enabled=v))],
+            dict: Control,
         }
     ),
 ]
@@ -68,7 +78,7 @@ class ReasoningFields(Fields):
 
     def with_reasoning(self, chat: Chat) -> Chat:
         """Fills in the chat's template variables, effort and budget."""
-        controls: list[_Control] = [each for name in _CONTROLS if (each := getattr(self, name))]
+        controls: list[Control] = [each for name in _CONTROLS if (each := getattr(self, name))]
         switches = {each.is_on for each in controls if each.is_on is not None}
         if len(switches) > 1:
             raise FieldError("or its like turns reasoning both on and off", "reasoning_effort")

@@ -22,6 +22,7 @@ from truedraft_cluster.api.http.openai import check_model
 from truedraft_cluster.api.http.openai_chat import ChatBody
 from truedraft_cluster.api.http.openai_completions import CompletionBody
 from truedraft_cluster.api.http.sglang import AbortBody, GenerateBody
+from truedraft_cluster.api.http.tokenize import tokenizer_routes
 from truedraft_cluster.api.listeners import Endpoint, Listener
 from truedraft_cluster.config import ListenOptions
 from truedraft_cluster.frontend.state import ServerState
@@ -80,6 +81,7 @@ def _create_app(state: ServerState, access: Access, listener: Listener) -> FastA
         Route("/v1/chat/completions", GenerationRoute(state, ChatBody), methods=["POST"]),
         Route("/v1/completions", GenerationRoute(state, CompletionBody), methods=["POST"]),
         Route("/generate", GenerationRoute(state, GenerateBody), methods=["POST", "PUT"]),
+        *tokenizer_routes(state),
     ]
 
     @app.post("/abort_request")

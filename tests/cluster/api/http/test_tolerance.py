@@ -5,9 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.scripted import ScriptedReplica, scripted_server
-from tests.support.web import CHAT, COMPLETIONS, GENERATE, HI, web_client
-from truedraft_cluster.config import ServiceOptions
+from tests.support.web import CHAT, COMPLETIONS, GENERATE, HI
 
 PROMPTS = {CHAT: {"messages": HI}, COMPLETIONS: {"prompt": "hi"}, GENERATE: {"text": "hi"}}
 CACHE = {"cache_control": {"type": "ephemeral"}}
@@ -150,36 +148,6 @@ def test_other_servers_spellings_are_honoured(web, path, theirs, ours):
 )
 def test_what_would_change_the_answer_is_refused_by_name(web, path, body, param):
     assert web.refusal(path, **PROMPTS[path] | body)["param"] == param
-
-
-@pytest.mark.parametrize(
-    ("template", "body", "prompt"),
-    [
-        ("{{ reasoning_effort }}", {"reasoning_effort": "low"}, "low"),
-        ("{{ reasoning_effort }}", {"reasoning": {"effort": "high"}}, "high"),
-        ("{{ enable_thinking }}", {"reasoning_effort": "low"}, "True"),
-        ("{{ enable_thinking }}", {"reasoning_effort": "none"}, "False"),
-        ("{{ enable_thinking }}", {"enable_thinking": False}, "False"),
-        ("{{ enable_thinking }}", {"thinking": {"type": "disabled"}}, "False"),
-        ("", {"reasoning_effort": "low"}, ""),
-        ("", {"reasoning_effort": "none"}, None),
-        ("{{ enable_thinking }}", {"thinking": {"type": "enabled", "budget_tokens": 9}}, None),
-    ],
-)
-def test_a_model_that_reasons_follows_the_request_or_refuses_it(tmp_path, template, body, prompt):
-    path = tmp_path / "template.jinja"
-    path.write_text("{{ messages[0].content }}" + template)
-    service = ServiceOptions(chat_template=path, reasoning_format="think")
-
-    with (
-        scripted_server(ScriptedReplica(), service=service) as served,
-        web_client(served.server.http_address) as web,
-    ):
-        if prompt is None:
-            assert "reasoning" in web.refusal(CHAT, messages=HI, **body)["message"]
-        else:
-            web.chat(**body)
-            assert bytes(served.replica.next_arrival().prompt_ids).decode() == "hi" + prompt
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
