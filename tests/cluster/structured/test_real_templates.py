@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 from benchmarks.peers.common import Folder
 from tests.support.chat_models import EOS_ID, parse_reply, token_pieces
 from tests.support.family_replies import family_tokenizer
-from tests.support.prompts import Prompter, assistant, result, system, user
+from tests.support.prompts import Prompter, agent_turns, assistant, processed, result, system, user
 from tests.support.walks import vocabulary
 from truedraft_cluster.protocol.request import Chat, Tool
 from truedraft_cluster.structured.detect import detect_formats
@@ -112,3 +113,30 @@ def test_all_of_a_turn_is_shown_and_the_model_speaks_next(name):
 @pytest.mark.parametrize("name", [*MODELS, "muse-glimmer", HERMES])
 def test_a_tool_needs_only_a_name(name):
     assert "weather" in model_of(name).text(user("Hi"), tools=[Tool("weather")])
+
+
+@each_model
+def test_an_agents_next_prompt_departs_just_after_a_branch_point(name):
+    tokenizer = model_of(name).tokenizer
+    requests = [processed(tokenizer, Chat(messages, [TOOL])) for messages in agent_turns()]
+    for earlier, later in pairwise(requests):
+        pairs = enumerate(zip(earlier.prompt_ids, later.prompt_ids, strict=False))
+        shared = next((at for at, (a, b) in pairs if a != b), len(earlier.prompt_ids))
+        assert any(0 <= shared - point <= 8 for point in earlier.branch_points)
+
+
+@each_model
+def test_reasoning_can_be_turned_off(name):
+    off, on = (
+        processed(model_of(name).tokenizer, Chat([user("Hi")], reasoning_effort=effort))
+        for effort in ("none", "low")
+    )
+    assert off.prompt_ids != on.prompt_ids or off.budget or not on.reasoning
+
+
+@each_model
+def test_a_message_is_continued_as_transformers_does_it(name):
+    model = model_of(name)
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well, "}]
+    text = model.tokenizer.apply_chat_template(turns, tokenize=False, continue_final_message=True)
+    assert model.text(user("Hi"), assistant("Well, "), continue_final_message=True) == text
