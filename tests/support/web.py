@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from functools import cached_property
 
 import httpx2
 import openai
@@ -11,6 +12,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 PATIENCE_SECONDS = 120
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+MESSAGES = "/v1/messages"
 HI = [{"role": "user", "content": "hi"}]
 
 
@@ -71,6 +73,15 @@ class Web:
         self.http = http
         self.openai = openai.OpenAI(
             base_url=http.base_url.join("/v1"), api_key="unused", http_client=http, max_retries=0
+        )
+
+    @cached_property
+    def anthropic(self):
+        import anthropic  # It is slow to import, and few tests need it.
+
+        url = self.http.base_url
+        return anthropic.Anthropic(
+            base_url=url, api_key="unused", http_client=self.http, max_retries=0
         )
 
     def post(self, path, **body):

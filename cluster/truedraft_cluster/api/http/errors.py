@@ -1,5 +1,6 @@
 """Failures in OpenAI's error shape, which SGLang's clients read too, and in Anthropic's."""
 
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
 
@@ -17,6 +18,7 @@ _STATUSES: dict[type[Exception], tuple[HTTPStatus, str | None]] = {
     errors.UnavailableError: (HTTPStatus.SERVICE_UNAVAILABLE, "unavailable"),
     errors.RequestError: (HTTPStatus.INTERNAL_SERVER_ERROR, None),
 }
+_MESSAGE_PATH = re.compile(r"(messages\[\d+\])(?:\.content\[\d+\])?")
 _HEADERS = {
     HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
     HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
@@ -74,7 +76,11 @@ class HttpError(errors.RequestError):
 
     def anthropic_body(self) -> dict[str, object]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        error: dict[str, object] = {"type": kind, "message": str(self)}
+        if self.param == "thread":
+            # Anthropic's tool runner asks for a thread, and goes on without one only on this code.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
 
 def as_http_error(error: Exception, paths: Mapping[str, str] | None = None) -> HttpError:
@@ -87,6 +93,8 @@ def as_http_error(error: Exception, paths: Mapping[str, str] | None = None) -> H
     # Messages compare these two limits, which the dialects call by several names.
     for name in paths.keys() & {"max_tokens", "min_tokens"}:
         message = message.replace(name, paths[name].rpartition(".")[2])
+    # A dialect may make several messages of one, or one of its system prompt.
+    message = _MESSAGE_PATH.sub(lambda found: paths.get(found[1], found[0]), message)
     # Below the top level the layouts differ, so only the message says more.
     param = paths.get((failure.param or "").partition(".")[0].partition("[")[0])
     headers = _HEADERS.get(status)

@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 import uvicorn
@@ -16,7 +16,8 @@ from starlette.routing import Route
 
 from truedraft_cluster.api.auth import Access
 from truedraft_cluster.api.http.endpoint import GenerationRoute, Json, read_body
-from truedraft_cluster.api.http.errors import HttpError
+from truedraft_cluster.api.http.errors import HttpError, speaks_anthropic
+from truedraft_cluster.api.http.messages import routes as messages
 from truedraft_cluster.api.http.middleware import Guard
 from truedraft_cluster.api.http.openai import check_model
 from truedraft_cluster.api.http.openai_chat import ChatBody
@@ -78,6 +79,7 @@ def _create_app(state: ServerState, access: Access, listener: Listener) -> FastA
     _add_probes(app, state)
     _add_models(app, state)
     app.router.routes += [
+        *messages.routes(state),
         Route("/v1/chat/completions", GenerationRoute(state, ChatBody), methods=["POST"]),
         Route("/v1/completions", GenerationRoute(state, CompletionBody), methods=["POST"]),
         Route("/generate", GenerationRoute(state, GenerateBody), methods=["POST", "PUT"]),
@@ -129,24 +131,36 @@ def _add_probes(app: FastAPI, state: ServerState) -> None:
 
 
 def _add_models(app: FastAPI, state: ServerState) -> None:
-    created = int(time.time())
+    created = datetime.now(UTC).replace(microsecond=0)
 
-    def describe() -> Json:
+    def describe(request: Request) -> Json:
         service = state.service()
+        context_length = service.replica_pool.info.context_length
+        if speaks_anthropic(request.scope["path"], request.headers):
+            return {
+                "id": service.model_name,
+                "type": "model",
+                "display_name": service.model_name,
+                "created_at": created.isoformat(),
+                "lifecycle": "active",
+                "max_input_tokens": context_length,
+            }
         return {
             "id": service.model_name,
             "object": "model",
-            "created": created,
+            "created": int(created.timestamp()),
             "owned_by": "truedraft",
-            "max_model_len": service.replica_pool.info.context_length,
+            "max_model_len": context_length,
             "input_modalities": ["text", "image"] if service.images else ["text"],
         }
 
     @app.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [describe()]})
+    async def models(request: Request) -> Response:
+        only = describe(request)
+        page = {"has_more": False, "first_id": only["id"], "last_id": only["id"]}
+        return JSONResponse({"object": "list", "data": [only]} | page)
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
+    async def model(name: str, request: Request) -> Response:
         check_model(name, state.service().model_name)
-        return JSONResponse(describe())
+        return JSONResponse(describe(request))

@@ -25,7 +25,7 @@ from tests.support.scripted import (
 )
 from tests.support.tls import make_tls
 from tests.support.web import CHAT, COMPLETIONS, GENERATE, HI, error_of, web_client
-from truedraft_cluster.api.http import endpoint
+from truedraft_cluster.api.http import endpoint, streams
 from truedraft_cluster.config import ServiceOptions
 from truedraft_cluster.protocol.engine import ReplicaLostError
 from truedraft_cluster.protocol.limits import MAX_BATCH, MAX_BODY_BYTES
@@ -85,8 +85,10 @@ def test_tls_serves_those_who_trust_it_and_no_plain_text(tmp_path):
 def test_unknown_paths_and_methods_have_the_error_shape(web):
     for path in ("/v1/embeddings", "/v1/chat/completions/", "/v1"):
         assert path in error_of(web.http.post(path), 404)["message"]
+    listed = error_of(web.http.post("/" + "x" * 999), 404)["message"].split(" are ")[1]
+    assert {"/abort_request", COMPLETIONS, "/v1/models/{name}"} < set(listed.split(", "))
     response = web.http.get(CHAT)
-    error_of(response, 405)
+    assert error_of(response, 405)["message"].endswith("use POST")
     assert response.headers["allow"] == "POST"
 
 
@@ -153,6 +155,22 @@ def test_a_client_that_leaves_cancels_its_request(web, path, stream, script):
         request = web.replica.next_arrival()
 
     assert web.replica.next_cancellation() == request.id
+
+
+@pytest.mark.parametrize("script", [stay_queued, start_and_stall])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(CHAT, {"messages": HI}), (COMPLETIONS, {"prompt": "hi"}), (GENERATE, {"text": "hi"})],
+)
+def test_a_silent_stream_is_kept_alive(web, monkeypatch, path, body, script):
+    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.01)
+    web.replica.script = script
+
+    with web.http.stream("POST", path, json=body | {"stream": True}) as response:
+        comments = (line for line in response.iter_lines() if line.startswith(":"))
+        assert [next(comments) for _ in "123"] == [": keep-alive"] * 3
+
+    assert web.replica.next_cancellation() == web.replica.next_arrival().id
 
 
 def test_a_client_that_leaves_in_mid_body_starts_nothing(web):
