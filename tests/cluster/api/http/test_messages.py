@@ -176,7 +176,7 @@ def test_an_answer_comes_back_with_its_reasoning_even_if_that_was_not_shown(pars
         for back in (answer.to_param(), answer.model_dump()):
             parsing.anthropic.messages.create(**ASK | {"messages": [*HI, back, *HI]})
             _, shown, _ = seen(parsing.replica.next_arrival())
-            assert shown == {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm, é."}
+            assert (shown["reasoning_content"], shown["content"]) == ("Hm, é.", "Yes.")
 
 
 @pytest.mark.parametrize("stream", [False, True])

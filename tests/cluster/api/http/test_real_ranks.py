@@ -6,7 +6,14 @@ from hypothesis import strategies as st
 
 from tests.support.inprocess import inprocess_server
 from tests.support.tiny import save_tiny
-from tests.support.web import GENERATE, join_chat_chunks, join_chunks, web_client, without_nulls
+from tests.support.web import (
+    GENERATE,
+    MESSAGES,
+    join_chat_chunks,
+    join_chunks,
+    web_client,
+    without_nulls,
+)
 
 PROMPT = "One, two, three, four, five, six, seven"
 ASCII_ONLY = {str(token): -100 for token in range(128, 257)}
@@ -103,3 +110,20 @@ def test_a_repeated_prompt_is_cached_within_its_salt(web):
         return usage["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached(salt) for salt in "aab"] == [0, 32, 0]
+
+
+def test_messages_answers_as_chat_completions_does_and_its_next_turn_is_cached(web):
+    asked = [{"role": "user", "content": PROMPT}]
+    options = {"temperature": 0.8, "seed": 5, "logit_bias": ASCII_ONLY, "max_tokens": 40}
+    chat = web.chat([{"role": "system", "content": "Count."}, *asked], **options)
+
+    first = web.answer(MESSAGES, system="Count.", messages=asked, cache_salt="turns", **options)
+    history = [*asked, first, *asked]
+    second = web.answer(MESSAGES, system="Count.", messages=history, cache_salt="turns", **options)
+
+    assert first["content"] == [{"type": "text", "text": chat["choices"][0]["message"]["content"]}]
+    assert first["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"]
+    # The last token of an answer is never run, and only whole pages are cached.
+    assert (
+        second["usage"]["cache_read_input_tokens"] == (chat["usage"]["total_tokens"] - 1) // 16 * 16
+    )
