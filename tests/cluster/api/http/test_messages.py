@@ -23,6 +23,9 @@ from tests.support.scripted import (
 )
 from tests.support.web import HI, MESSAGES, conforms, named_events_of, web_client
 from truedraft_cluster.api.http import streams
+from truedraft_cluster.api.http.body import read_fields
+from truedraft_cluster.api.http.messages.routes import MessagesBody
+from truedraft_cluster.protocol import limits
 from truedraft_cluster.protocol.engine import Update
 
 COUNT = f"{MESSAGES}/count_tokens"
@@ -256,6 +259,20 @@ def test_a_tools_examples_are_shown_and_a_search_for_tools_is_left_out(parsing):
     assert shown["function"]["description"] == 'Looks.\nExample input: {"city": "Oslo"}'
 
 
+@pytest.mark.parametrize(
+    ("thinking", "later", "expected"),
+    [("adaptive", None, "low"), ("adaptive", "max", "max"), ("disabled", "max", "none")],
+)
+def test_the_latest_effort_counts_unless_thinking_is_off(thinking, later, expected):
+    body = {"thinking": {"type": thinking}, "output_config": {"effort": "low"}}
+    body["messages"] = [*HI, {"role": "system", "output_config": {"effort": later}}]
+
+    call, _ = read_fields(body, MessagesBody, lambda fields: fields.to_call("model"))
+
+    chat = call.requests[0].prompt
+    assert (chat.reasoning_effort, len(chat.messages)) == (expected, 1)
+
+
 def test_a_last_message_of_the_assistant_is_continued(web):
     plain = sent(web).prompt_ids
 
@@ -302,6 +319,14 @@ def test_the_stop_reason(web, finish, max_tokens, expected):
         assert blocks_of(answer) == ([text("a")] if max_tokens else [])
     arrival = web.replica.next_arrival()
     assert arrival.max_tokens == min(max_tokens or 1, 2**17 - len(arrival.prompt_ids))
+
+
+def test_a_stop_sequence_that_spells_a_special_token_is_reported(web):
+    web.replica.script = saying("a")
+
+    answer = web.answer(MESSAGES, **ASK, stop_sequences=["<|end|>"])
+
+    assert (answer["stop_reason"], answer["stop_sequence"]) == ("stop_sequence", "<|end|>")
 
 
 def test_a_call_that_was_cut_short_is_not_offered_to_be_run(parsing):
@@ -421,6 +446,15 @@ def test_the_model_is_listed_and_other_names_are_not_found(web):
         web.post(MESSAGES, **ASK | {"model": "x"}), 404, "not_found_error"
     )
     assert COUNT in error_of(web.post(f"/v1{MESSAGES}", **ASK), 404, "not_found_error")
+
+
+def test_the_guard_refuses_in_anthropics_shape(web, monkeypatch):
+    foreign = web.http.post(MESSAGES, json=ASK, headers={"Origin": "https://example.com"})
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 1)
+
+    assert "foreign web page" in error_of(foreign, 403, "permission_error")
+    large = web.post(MESSAGES, **ASK)
+    assert (large.status_code, large.json()["error"]["type"]) == (413, "request_too_large")
 
 
 def test_either_header_carries_the_key_and_names_the_same_tenant():

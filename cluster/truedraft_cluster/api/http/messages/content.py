@@ -56,7 +56,7 @@ class _Block(Fields):
 
 def _by_type(models: Mapping[str, type[_Block]], advice: str = "") -> PlainValidator:
     """A union. The `type` picks the member, so an error is about that member alone."""
-    expected = " or ".join(map(repr, models))
+    expected = " or ".join(", ".join(map(repr, models)).rsplit(", ", 1))
 
     def validate(value: object, info: ValidationInfo) -> Sequence[_Piece]:
         if not isinstance(value, dict):
