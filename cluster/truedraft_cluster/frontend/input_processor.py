@@ -17,7 +17,7 @@ from truedraft_cluster.frontend import resume as resuming
 from truedraft_cluster.frontend.branch_points import branch_points
 from truedraft_cluster.frontend.images import ImageTokens
 from truedraft_cluster.frontend.pictures import load_decoders
-from truedraft_cluster.frontend.reasoning_controls import with_reasoning_controls
+from truedraft_cluster.frontend.reasoning_controls import reasoning_budget, with_reasoning_controls
 from truedraft_cluster.frontend.tokenizer import EncodedPrompt, PromptEncoder, Vocabulary
 from truedraft_cluster.protocol.engine import EngineRequest, ReasoningBudget, ReplicaInfo
 from truedraft_cluster.protocol.errors import ContextLengthError, InvalidRequestError
@@ -37,7 +37,6 @@ from truedraft_cluster.protocol.limits import (
 from truedraft_cluster.protocol.request import Chat, GenerationRequest, Prompt, Resume, Tokens
 from truedraft_cluster.structured.detect import Formats, template_text
 from truedraft_cluster.structured.grammar import Grammar, build_grammar
-from truedraft_cluster.structured.reasoning_budget import reasoning_budget
 from truedraft_cluster.structured.reply_parser import RAW, ReplyShape, reply_shape
 from truedraft_workers.config.checkpoint import GenerationConfig
 from truedraft_workers.config.images import Layout

@@ -1,12 +1,25 @@
-"""Gives a chat's reasoning controls to its template, under the names that the template reads."""
+"""Turns a chat's reasoning controls into its template's variables and a budget for the replica."""
 
-from collections.abc import Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from itertools import islice
 
+from truedraft_cluster.protocol.engine import ReasoningBudget
 from truedraft_cluster.protocol.errors import MAX_LOGGED_NAMES, log_ignored
 from truedraft_cluster.protocol.limits import check_at_least
 from truedraft_cluster.protocol.request import Chat
+from truedraft_cluster.structured.reply_parser import ReplyShape
+from truedraft_cluster.structured.syntax import (
+    CHANNEL,
+    COMMENTARY,
+    FINAL,
+    HARMONY_MESSAGES,
+    MESSAGE_BODY,
+    NEXT_SENDER,
+    RECIPIENT,
+    TO_USER,
+    Messages,
+)
 
 _EFFORT = "reasoning_effort"
 _SWITCHES = ("enable_thinking", "thinking")
@@ -34,6 +47,29 @@ def with_reasoning_controls(chat: Chat, template_variables: Set[str]) -> Chat:
     return replace(
         chat, template_kwargs={**read, **given}, reasoning_budget=min(budgets, default=None)
     )
+
+
+def reasoning_budget(
+    tokens: int, shape: ReplyShape, encode: Callable[[str], Sequence[int]]
+) -> ReasoningBudget:
+    style, ids = shape.style, shape.marker_ids
+    if isinstance(style, Messages):
+        texts = [style.end + NEXT_SENDER + header for header in _answer_headers(shape)]
+        reopening = [style.end]
+    else:
+        # After a bare marker in mid-sentence, models go on reasoning as if it were not there.
+        texts = [f"\n{style.end}{style.gap}" if style.gap else style.end]
+        reopening = [style.start] if style.needs_tokens else []
+    closings = tuple(tuple(encode(text)) for text in texts)
+    return ReasoningBudget(tokens, closings, frozenset(ids[m] for m in reopening if m in ids))
+
+
+def _answer_headers(shape: ReplyShape) -> list[str]:
+    """As much of the next message's header as keeps that message from being reasoning too."""
+    tools = shape.calls.tools if shape.calls and shape.calls.syntax.addressed else ()
+    if shape.style == HARMONY_MESSAGES:
+        return [CHANNEL + FINAL + MESSAGE_BODY, *([CHANNEL + COMMENTARY] if tools else ())]
+    return [f" {RECIPIENT}{name}{MESSAGE_BODY}" for name in (TO_USER, *(t.name for t in tools))]
 
 
 def log_unread_options(chat: Chat, template_variables: Set[str], reasons: bool) -> None:

@@ -4,49 +4,16 @@ What is forced depends only on the tokens so far, and no round runs past a place
 begin. So the answer is the same at every width, and after a preemption or a resume.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from truedraft_cluster.protocol.engine import Reasoning, ReasoningBudget, ReasoningSyntax
 from truedraft_cluster.structured.reasoning_parser import splitter_for
-from truedraft_cluster.structured.reply_parser import ReplyShape
-from truedraft_cluster.structured.syntax import (
-    CHANNEL,
-    COMMENTARY,
-    FINAL,
-    HARMONY_MESSAGES,
-    MESSAGE_BODY,
-    NEXT_SENDER,
-    RECIPIENT,
-    TO_USER,
-    MarkerFinder,
-    Messages,
-)
+from truedraft_cluster.structured.syntax import MarkerFinder
 
 _GRACE_TOKENS = 3
 """As many as an unfinished character can still need."""
 _NO_IDS: frozenset[int] = frozenset()
-
-
-def reasoning_budget(
-    tokens: int, shape: ReplyShape, encode: Callable[[str], Sequence[int]]
-) -> ReasoningBudget:
-    style, ids = shape.style, shape.marker_ids
-    if isinstance(style, Messages):
-        texts = [style.end + NEXT_SENDER + header for header in _answer_headers(shape)]
-        reopening = [style.end]
-    else:
-        texts, reopening = [style.end], [style.start] if style.needs_tokens else []
-    closings = tuple((ids[text],) if text in ids else tuple(encode(text)) for text in texts)
-    return ReasoningBudget(tokens, closings, frozenset(ids[m] for m in reopening if m in ids))
-
-
-def _answer_headers(shape: ReplyShape) -> list[str]:
-    """As much of the next message's header as keeps that message from being reasoning too."""
-    tools = shape.calls.tools if shape.calls and shape.calls.syntax.addressed else ()
-    if shape.style == HARMONY_MESSAGES:
-        return [CHANNEL + FINAL + MESSAGE_BODY, *([CHANNEL + COMMENTARY] if tools else ())]
-    return [f" {RECIPIENT}{name}{MESSAGE_BODY}" for name in (TO_USER, *(t.name for t in tools))]
 
 
 class BudgetTracker:

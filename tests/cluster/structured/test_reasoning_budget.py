@@ -1,6 +1,7 @@
 """A budget closes the reasoning in every format, and changes nothing before that."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -21,15 +22,16 @@ from truedraft_workers.utils.llguidance import new_matcher
 
 TOOLS = [Tool("f", "Does.")]
 THINKING = {"template_kwargs": {"enable_thinking": True}}
+THINK_END = "\n</think>\n\n"
 ANALYSIS = "<|channel|>analysis<|message|>"
 FINAL = f"{NEXT}<|channel|>final<|message|>"
 TO_USER = "<|eom|><|start|>assistant to=user<|message|>"
 # The tokenizer, how the model opens its reasoning, and how the server closes it.
 FORMATS = {
-    "think": (chat_tokenizer("qwen"), "<think>", "</think>"),
-    "special think": (chat_tokenizer("qwen", "special"), "<think>", "</think>"),
-    "spelled think": (chat_tokenizer("qwen", "bytes"), "<think>", "</think>"),
-    "granite": (family_tokenizer("granite"), "<think>", "</think>"),
+    "think": (chat_tokenizer("qwen"), "<think>", THINK_END),
+    "special think": (chat_tokenizer("qwen", "special"), "<think>", THINK_END),
+    "spelled think": (chat_tokenizer("qwen", "bytes"), "<think>", THINK_END),
+    "granite": (family_tokenizer("granite"), "<think>", THINK_END),
     "mistral": (family_tokenizer("mistral"), "[THINK]", "[/THINK]"),
     "gemma4": (family_tokenizer("gemma4"), "<|channel>", "<channel|>"),
     "harmony": (family_tokenizer("harmony"), ANALYSIS, FINAL),
@@ -56,7 +58,7 @@ def written(tokenizer, chat, before, after, prefer=max, **options):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("budget", [0, 1, 4])
-@pytest.mark.parametrize("constraint", [None, JsonObject()])
+@pytest.mark.parametrize("constraint", [None, JsonObject(), Regex(r"\{\}")])
 def test_the_answer_follows_the_budget(name, budget, constraint):
     tokenizer, opening, closing = FORMATS[name]
     chat = Chat([user("Hi")], reasoning_budget=budget)
@@ -158,7 +160,7 @@ def test_the_bits_are_those_of_plain_decoding(served, constraint):
         assert budgeted.token_ids[:cut] == unbudgeted.token_ids[:cut]
         assert budgeted.trace[: cut + 1] == unbudgeted.trace[: cut + 1]
 
-    # Drafts of the unbudgeted reply are right at the very place where the budget must act.
+    # Drafts of the unbudgeted reply would be accepted across the place where the budget acts.
     for outputs, drafter, width in (
         (plain, OracleDrafter, 8),
         (free, OracleDrafter, 8),
@@ -166,7 +168,7 @@ def test_the_bits_are_those_of_plain_decoding(served, constraint):
     ):
         texts = [r.prompt_ids + o.token_ids for r, o in zip(requests, outputs, strict=True)]
         is_wrong = (lambda position: position % 5 == 0) if width == 3 else (lambda _: False)
-        served.ranks.use_drafter(lambda: drafter(texts, is_wrong))  # noqa: B023
+        served.ranks.use_drafter(partial(drafter, texts, is_wrong))
         together, coordinator = run(served, *(replace(each, width=width) for each in requests))
         assert [each.answer for each in together] == [each.answer for each in plain]
         assert any(each.finish.spec.num_correct_drafts for each in together)
@@ -175,7 +177,7 @@ def test_the_bits_are_those_of_plain_decoding(served, constraint):
 
     whole, request = closed[0][0], requests[plain.index(closed[0][0])]
     cut = whole.token_ids.index(end)
-    for count in (cut - 1, cut, cut + 1):
+    for count in range(cut - 1, cut + 3):
         digests = tuple(each.digest for each in whole.trace[:count])
         resumed = replace(request, emitted=whole.token_ids[:count], emitted_digests=digests)
         [output], _ = run(served, resumed)
