@@ -33,6 +33,9 @@ MAX_MESSAGES = 2**16
 MAX_TOOLS = 256
 MAX_NAME_CHARACTERS = 256
 """Of a request id, a cache salt or a tool's name."""
+MAX_METADATA_ENTRIES = 16
+MAX_METADATA_CHARACTERS = 512
+"""Of a key or a value."""
 MAX_TOKENIZE_CHARACTERS = 2**21
 MAX_CHARACTERS_PER_TOKEN = 16
 """Of the context, for a prompt that is longer than `MAX_TOKENIZE_CHARACTERS`."""
@@ -61,6 +64,10 @@ MAX_ANSWERS_BYTES = 512 * 2**20
 """Of all the output that has not been sent."""
 MAX_ANSWER_BYTES = 256 * 2**20
 """The same, for one call."""
+MAX_STORE_BYTES = 256 * 2**20
+"""Of all stored responses, with their conversations."""
+MAX_STORED_BYTES = 64 * 2**20
+"""The same, for one response."""
 MAX_CONNECTIONS = 4096
 """On each port."""
 IDLE_SECONDS = 75.0

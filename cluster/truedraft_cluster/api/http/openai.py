@@ -1,4 +1,4 @@
-"""What OpenAI's chat and completions routes share, with the extensions of vLLM and SGLang."""
+"""What OpenAI's routes share, with the extensions of vLLM and SGLang."""
 
 import json
 import reprlib
@@ -68,7 +68,7 @@ def check_model(asked: str, served: str) -> None:
         )
 
 
-def _not_media(kind: object) -> object:
+def not_media(kind: object) -> object:
     if kind in _MEDIA_TYPES:
         raise FieldError(f"{kind!r} is not supported: {NO_MEDIA}", code="unsupported_value")
     return kind
@@ -76,7 +76,7 @@ def _not_media(kind: object) -> object:
 
 class _TextPart(Fields):
     type: Annotated[
-        Literal["text", "input_text", "output_text", "refusal"], BeforeValidator(_not_media)
+        Literal["text", "input_text", "output_text", "refusal"], BeforeValidator(not_media)
     ]
     text: str | None = None
     refusal: str | None = None
@@ -88,12 +88,12 @@ class _TextPart(Fields):
         return text
 
 
-class _Part(_TextPart):
+class ContentPart(_TextPart):
     UNSUPPORTED: ClassVar = ImageUrl.UNSUPPORTED
 
     type: Annotated[  # type: ignore[assignment]
         Literal["text", "input_text", "output_text", "refusal", "image_url", "input_image"],
-        BeforeValidator(_not_media),
+        BeforeValidator(not_media),
     ]
     image_url: PictureUrl | None = None
     detail: str | None = None
@@ -110,7 +110,7 @@ _TextParts = Array[Annotated[str, ValidateAs(_TextPart, _TextPart.to_text)]]
 _Text = Annotated[
     str, by_json_type({str: str, list: Annotated[_TextParts, AfterValidator("".join)]})
 ]
-_Parts = Array[Annotated[str | Picture, ValidateAs(_Part, _Part.to_part)]]
+_Parts = Array[Annotated[str | Picture, ValidateAs(ContentPart, ContentPart.to_part)]]
 MessageContent = Annotated[
     Content, by_json_type({str: str, list: Annotated[_Parts, AfterValidator(join_parts)]})
 ]
@@ -134,7 +134,7 @@ class _NamedSchema(Fields):
                 raise FieldError("belongs within schema", name, "unknown_parameter")
 
 
-class _ResponseFormat(_NamedSchema):
+class ResponseFormat(_NamedSchema):
     """OpenAI nests `schema` and `strict` in `json_schema`. llama.cpp has them beside the type."""
 
     type: Literal["text", "json_object", "json_schema"]
@@ -180,8 +180,9 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
-class OpenAiBody(SamplingFields, CallBody):
+class OpenAiFields(SamplingFields):
     ID_PREFIX: ClassVar[str]
+    ID_SEPARATOR: ClassVar = "-"
     FEWEST_TOKENS: ClassVar[int]
     NAMES: ClassVar = SamplingFields.NAMES | {
         "max_tokens": (
@@ -218,7 +219,7 @@ class OpenAiBody(SamplingFields, CallBody):
     prediction: _Prediction | None = None
     response_format: Annotated[
         Constraint | None,
-        ValidateAs(_ResponseFormat, _ResponseFormat.to_constraint),
+        ValidateAs(ResponseFormat, ResponseFormat.to_constraint),
         BeforeValidator(_without_unused_schema),
     ] = None
     structured_outputs: Annotated[
@@ -244,6 +245,7 @@ class OpenAiBody(SamplingFields, CallBody):
         user = self.user or ""
         if self.safety_identifier:
             user = json.dumps([user, self.safety_identifier], ensure_ascii=False)
+        new_id = f"{self.ID_PREFIX}{self.ID_SEPARATOR}{uuid.uuid4().hex}"
         return replace(
             self.request(),
             max_tokens=max_tokens,
@@ -254,8 +256,12 @@ class OpenAiBody(SamplingFields, CallBody):
             prediction=self.prediction.content if self.prediction else None,
             cache_salt=self.cache_salt,
             user=user,
-            request_id=self.option("request_id") or f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
+            request_id=self.option("request_id") or new_id,
         )
+
+
+class OpenAiBody(OpenAiFields, CallBody):
+    """The body of a route that keeps nothing between requests."""
 
 
 class Envelope:

@@ -113,7 +113,8 @@ _UNSUPPORTED: Unsupported = {
 # Some route of ours takes each of these, so elsewhere it is misplaced and not just unknown.
 _OPTIONS = (
     *(name for names in _SAMPLING_NAMES.values() for name in names),
-    *("prompt", "messages", "input_ids", "instructions", "tools", "tool_choice"),
+    *("prompt", "messages", "input_ids", "instructions", "previous_response_id"),
+    *("tools", "tool_choice"),
     *("max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens"),
     *("n_predict", "num_predict", "min_tokens", "min_new_tokens", "n", "seed", "sampling_seed"),
     *("logit_bias", "logprobs", "top_logprobs"),

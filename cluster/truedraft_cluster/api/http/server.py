@@ -22,6 +22,7 @@ from truedraft_cluster.api.http.middleware import Guard
 from truedraft_cluster.api.http.openai import check_model
 from truedraft_cluster.api.http.openai_chat import ChatBody
 from truedraft_cluster.api.http.openai_completions import CompletionBody
+from truedraft_cluster.api.http.responses import routes as responses
 from truedraft_cluster.api.http.sglang import AbortBody, GenerateBody
 from truedraft_cluster.api.http.tokenize import tokenizer_routes
 from truedraft_cluster.api.listeners import Endpoint, Listener
@@ -80,6 +81,7 @@ def _create_app(state: ServerState, access: Access, listener: Listener) -> FastA
     _add_models(app, state)
     app.router.routes += [
         *messages.routes(state),
+        *responses.routes(state),
         Route("/v1/chat/completions", GenerationRoute(state, ChatBody), methods=["POST"]),
         Route("/v1/completions", GenerationRoute(state, CompletionBody), methods=["POST"]),
         Route("/generate", GenerationRoute(state, GenerateBody), methods=["POST", "PUT"]),
