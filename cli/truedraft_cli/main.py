@@ -5,16 +5,20 @@ import signal
 import sys
 
 from truedraft_cli import interrupts
+from truedraft_workers.utils.startup import importing
 
 
 def main() -> int:
     # gRPC would write a line of its own to stderr for every failed TLS handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Its fork handlers would run, to no purpose, each time that Ray starts a process.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     arguments = with_command(sys.argv[1:])
     try:
         with interrupts.raised():
             # Imported only now, so that a Ctrl-C during the import is as quiet as any other.
-            from truedraft_cli.app import run
+            with importing():
+                from truedraft_cli.app import run
 
             return run(arguments)
     except interrupts.Interrupted as interrupt:

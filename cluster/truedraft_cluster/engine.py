@@ -3,9 +3,10 @@
 Importing this module does not import Ray, whose environment has to be set first.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from truedraft_cluster.config import ClusterOptions, EngineOptions
 from truedraft_cluster.placement.checkpoints import hash_checkpoints
@@ -24,7 +25,10 @@ from truedraft_cluster.runtime.waiting import deferred_signals
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.fingerprint import check_tokenizer
 from truedraft_workers.ops import kernel_sets
-from truedraft_workers.utils.startup import Progress, SetupError, no_progress
+from truedraft_workers.utils.startup import Progress, SetupError, importing, no_progress
+
+BeforeWaiting = Callable[[Checkpoint | None], object]
+"""Called on the main thread before what may take long, with the target if its ranks are loading."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,14 @@ class Engine:
 
 @contextmanager
 def start_engine(
-    options: EngineOptions, progress: Progress = no_progress, check: TargetCheck | None = None
+    options: EngineOptions,
+    progress: Progress = no_progress,
+    check: TargetCheck | None = None,
+    before_waiting: BeforeWaiting = lambda target: None,
 ) -> Iterator[Engine]:
     """Enter it on the main thread. Raises `SetupError`, and on any exit leaves nothing behind."""
     if options.cluster.in_process:
+        before_waiting(None)
         with _in_process(options, progress, check) as engine:
             yield engine
         return
@@ -50,13 +58,14 @@ def start_engine(
     head, address = options.cluster.ray_head, options.cluster.ray_address
     token = environment.read_token() if head or address else None
     if token:
+        before_waiting(None)
         check_for_cluster(options, inspect_machine(), progress, check)
     else:
-        specs = _plan_here(options, isa, progress, check)
+        specs = _plan_here(options, isa, progress, check, before_waiting)
         hosts = list(specs[0].hosts)
     with environment.ray_environment(token), ExitStack() as stack:
         # Ray reads its environment on import, and an interrupted import can fail in any way.
-        with deferred_signals():
+        with deferred_signals(), importing():
             from truedraft_cluster.runtime.cluster import joined_cluster, own_cluster
             from truedraft_cluster.runtime.host_pool import HostPool, SingleHost
             from truedraft_cluster.runtime.launcher import Launcher
@@ -71,7 +80,7 @@ def start_engine(
             specs = pool.assign(_plan(options, hosts, isa))
         own = hosts[0]
         with closing(Launcher(cluster, pool, specs, own.target.folder)) as launcher:
-            replicas = launcher.start(progress)
+            replicas = launcher.start(progress, partial(before_waiting, own.target))
             check_tokenizer(own.target)
             yield Engine(replicas, launcher.rebuild, own.target, own.draft, options)
 
@@ -109,13 +118,22 @@ def _check(options: EngineOptions) -> str | None:
 
 
 def _plan_here(
-    options: EngineOptions, isa: str | None, progress: Progress, check: TargetCheck | None
+    options: EngineOptions,
+    isa: str | None,
+    progress: Progress,
+    check: TargetCheck | None,
+    before_waiting: BeforeWaiting = lambda target: None,
 ) -> tuple[ReplicaSpec, ...]:
     """Hashing comes last, so that a model that does not fit is refused at once."""
+
+    def hashing(label: str, done: int, total: int) -> None:
+        before_waiting(None)
+        progress(label, done, total)
+
     checkpoints = open_if_servable(options, inspect_machine(), progress, check)
     machine = inspect_machine()
     specs = _plan(options, [Host("", "", machine, *checkpoints)], isa)
-    host = Host("", "", machine, *hash_checkpoints(checkpoints, progress))
+    host = Host("", "", machine, *hash_checkpoints(checkpoints, hashing))
     return tuple(replace(spec, hosts=(host,)) for spec in specs)
 
 

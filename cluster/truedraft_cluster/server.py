@@ -6,21 +6,21 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
+from typing import TYPE_CHECKING
 
 from truedraft_cluster.api.auth import check_security
-from truedraft_cluster.api.grpc.server import serve_grpc
-from truedraft_cluster.api.http.server import serve_http
-from truedraft_cluster.api.listeners import LoopThread, resolve_endpoints
+from truedraft_cluster.api.listeners import resolve_endpoints
 from truedraft_cluster.config import EngineOptions, ListenOptions, ServiceOptions
-from truedraft_cluster.engine import Engine, start_engine
-from truedraft_cluster.frontend.chat_check import check_chat
-from truedraft_cluster.frontend.chat_template import load_chat_tokenizer, read_chat_template
-from truedraft_cluster.frontend.service import Service
-from truedraft_cluster.frontend.state import ServerState
-from truedraft_workers.utils.startup import Progress, no_progress
+from truedraft_cluster.engine import start_engine
+from truedraft_cluster.frontend.process_pool import ROOT
+from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.utils.startup import Progress, importing, no_progress
+
+if TYPE_CHECKING:
+    from truedraft_cluster.api.front_door import FrontDoor
 
 # A signal that the kernel hands to another thread is acted on only once the main thread wakes.
 _SIGNAL_POLL_SECONDS = 0.25
@@ -62,23 +62,40 @@ def start_server(
 ) -> Iterator[Server]:
     """Serves within the block. Enter it on the main thread. Raises `SetupError`.
 
-    The listeners start first, so that a port in use is found at once and health checks get an
-    answer during the load. On leaving, open requests end as unavailable before the engine stops.
+    The front door opens before the first long wait, so that health checks get an answer during
+    it. As a rule that is the ranks' load, which then overlaps the front door's own slow imports.
+    On leaving, open requests end as unavailable before the engine stops.
     """
-    grpc_endpoint, http_endpoint = resolve_endpoints(listen)
-    check_security(listen, grpc_endpoint.ip)
-    chat_template = read_chat_template(service.chat_template) if service.chat_template else None
-    check = partial(check_chat, template=chat_template, needs_chat=service.needs_chat)
-    state = ServerState()
-    with (
-        LoopThread() as loop,
-        loop.within(serve_grpc(state, grpc_endpoint, listen)) as grpc_bound,
-        loop.within(serve_http(state, http_endpoint, listen)) as http_bound,
-        start_engine(engine, progress, check) as running,
-        loop.within(state.serving(_service(running, service, chat_template))) as ended,
-        _short_gil_pauses(),
-    ):
-        yield Server(str(grpc_bound), str(http_bound), ended, lambda: loop.start(state.drain()))
+    endpoints = resolve_endpoints(listen)
+    check_security(listen, endpoints[0].ip)
+    for endpoint, protocol in zip(endpoints, ("gRPC", "HTTP"), strict=True):
+        endpoint.listen(protocol).close()  # A port in use is found at once.
+    ROOT.start()
+    with ExitStack() as stack:
+
+        @cache
+        def front_door() -> "FrontDoor":
+            with importing():
+                from truedraft_cluster.api.front_door import FrontDoor
+            return FrontDoor(stack, *endpoints, listen, service)
+
+        def check(target: Checkpoint) -> None:
+            front_door().check(target)
+
+        def before_waiting(target: Checkpoint | None) -> None:
+            door = front_door()
+            if target:
+                door.load_tokenizer(target)
+
+        if listen.tls or service.chat_template:
+            front_door()  # Only it can tell whether their files are usable.
+        with (
+            start_engine(engine, progress, check, before_waiting) as running,
+            front_door().serving(running) as ended,
+            _short_gil_pauses(),
+        ):
+            door = front_door()
+            yield Server(door.grpc_address, door.http_address, ended, door.drain)
 
 
 @contextmanager
@@ -96,7 +113,3 @@ def _short_gil_pauses() -> Iterator[None]:
     finally:
         gc.unfreeze()
         sys.setswitchinterval(interval)
-
-
-def _service(engine: Engine, options: ServiceOptions, chat_template: str | None) -> Service:
-    return Service(engine, load_chat_tokenizer(engine.target, chat_template), options)

@@ -58,7 +58,7 @@ def inprocess_server(
     replicas = []
 
     @contextmanager
-    def start_engine(options, progress, check=None):
+    def start_engine(options, progress, check, before_waiting):
         replica_spec = plan_engine(replace(options, replicas=1), progress)
 
         def rebuild_now(index):

@@ -227,12 +227,12 @@ async def scripted_service(replica, options=DEFAULT_SERVICE, template=None, **ge
 
 
 @contextmanager
-def scripted_engine(replica, on_start=lambda: None, **generation):
+def scripted_engine(replica, on_start=lambda wait: None, **generation):
     """Makes `start_server` find `replica`, with the byte tokenizer, where it starts an engine."""
     with _tiny_target(generation) as target:
 
-        def start_engine(options, progress, check=None):
-            on_start()
+        def start_engine(options, progress, check, before_waiting):
+            on_start(lambda: before_waiting(None))
             draft = SimpleNamespace(name="tiny/draft")
             return nullcontext(
                 SimpleNamespace(

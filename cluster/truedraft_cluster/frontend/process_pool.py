@@ -34,6 +34,7 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 from truedraft_cluster.frontend.executors import INLINE_BYTES, in_thread
 from truedraft_cluster.protocol.errors import RequestError, UnavailableError, locate_bug, log_bug
 from truedraft_cluster.protocol.json_input import PickleReader, die_with_parent
+from truedraft_workers.utils.startup import importing
 
 FAST_WORKERS = 4
 FAST_CPU_SECONDS = 0.25
@@ -354,7 +355,8 @@ def _run_worker(state: object, connection: socket.socket) -> None:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    for name in _PRELOADED:
-        importlib.import_module(f"{__package__}.{name}")
+    with importing():
+        for name in _PRELOADED:
+            importlib.import_module(f"{__package__}.{name}")
     _serve_forks(socket.socket(fileno=sys.stdin.fileno()), _run_fork_server)
     os._exit(0)

@@ -7,6 +7,8 @@ for, which is why Ray's version is pinned.
 import logging
 import os
 import secrets
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +21,7 @@ import ray
 from ray._private import ray_constants, services, utils, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray._raylet import AuthenticationTokenLoader, persist_port  # type: ignore[attr-defined]
 from ray.job_config import JobConfig
 
 from truedraft_cluster.protocol.engine import ReplicaLostError
@@ -40,6 +42,8 @@ _SERVER_TIMEOUT_SECONDS = 30
 """How long the head may be silent. After 60 seconds, Ray would end a server without a word."""
 _POLL_SECONDS = 0.5
 _WORKER_TIMEOUT_SECONDS = 15
+_AGENT_FLAGS = ("--dashboard_agent_command", "--runtime_env_agent_command")
+_AGENT_PORTS = ("dashboard_agent_listen", "metrics_agent", "metrics_export", "runtime_env_agent")
 
 
 class Cluster:
@@ -239,15 +243,30 @@ def _start_node(ip: str, head: bool, **settings: Any) -> Iterator[tuple[LocalNod
 
 @contextmanager
 def _patched_for_start(local_node: LocalNode) -> Iterator[None]:
+    def start_daemon(command: list[str], **options: Any) -> object:
+        return local_node.start_daemon(_without_agents(command), **options)
+
     with (
         _patched(),
         # The dashboard asks cloud metadata services about the host, even when it is turned off.
         patch.object(Node, "start_api_server", _skip),
         # An autoscaler and a log forwarder, each a process with nothing to do here.
         patch.multiple(Node, start_monitor=_skip, start_log_monitor=_skip),
-        patch.object(services, "ConsolePopen", local_node.start_daemon),
+        patch.object(services, "ConsolePopen", start_daemon),
     ):
         yield
+
+
+def _without_agents(command: list[str]) -> list[str]:
+    """A raylet waits seconds for two agents that nothing here calls. It gets idle ones instead."""
+    flags = dict(each.partition("=")[::2] for each in command)
+    if _AGENT_FLAGS[0] not in flags:
+        return command
+    for name in _AGENT_PORTS:  # An agent reports -1 for a port that it lacks.
+        persist_port(flags["--session_dir"], flags["--node_id"], f"{name}_port", -1)
+    idle = subprocess.list2cmdline([sys.executable, "-ISc", "import signal; signal.pause()"])
+    others = [each for each in command if not each.startswith(_AGENT_FLAGS)]
+    return [*others, *(f"{flag}={idle}" for flag in _AGENT_FLAGS)]
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from truedraft_cluster.runtime.cluster import Cluster
 from truedraft_cluster.runtime.host_pool import HostPool, SingleHost
 from truedraft_cluster.runtime.replica import ReplicaActors
 from truedraft_cluster.runtime.waiting import CancelScope, deferred_signals, in_thread
-from truedraft_workers.loader.tokenizer import load_tokenizer
+from truedraft_workers.loader.tokenizer import read_tokenizer
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.protocol.rank_config import Group, RankInfo
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
@@ -57,12 +57,18 @@ class Launcher:
         self._warnings: set[str] = set()
         self._kernel_sets: set[str] = set()
         self._lock = threading.Lock()
-        self._tokenizer_json: Future[object] = in_thread(_share_tokenizer, folder)
+        self._folder = folder
+        self._tokenizer_json: Future[object] = Future()
 
-    def start(self, progress: Progress) -> tuple[Replica, ...]:
-        """Loads all replicas at once, and reports the progress of the first."""
+    def start(self, progress: Progress, meanwhile: Callable[[], object]) -> tuple[Replica, ...]:
+        """Loads all replicas at once, and reports the progress of the first.
+
+        It calls `meanwhile` once the ranks have all that they need from this process.
+        """
         first, *others = self._slots
         starts = [self._begin(first, progress), *(self._begin(s, no_progress) for s in others)]
+        if self._tokenizer_json in self._closing.wait([self._tokenizer_json, *starts]):
+            meanwhile()
         replicas = tuple(self._closing.results(starts))
         for note in filter(None, map(kernel_sets.unproven, sorted(self._kernel_sets))):
             logger.warning("%s", note)
@@ -134,8 +140,14 @@ class Launcher:
         # Another user who could guess the name could make the ranks' shared memory first.
         slot.actors = actors = ReplicaActors(spec, agents, f"{slot.name}-{secrets.token_hex(8)}")
         actors.start(scope, self._cluster.scope)
-        (tokenizer_json,) = scope.results([self._tokenizer_json])
-        return actors.open(self._describe(spec, *actors.load(tokenizer_json, progress)))
+        return actors.open(self._describe(spec, *actors.load(self._share_tokenizer(), progress)))
+
+    def _share_tokenizer(self) -> object:
+        """This is done once, since loading a tokenizer holds the GIL and stalls the front door."""
+        with self._lock:
+            if not self._tokenizer_json.done():
+                self._tokenizer_json.set_result(ray.put(read_tokenizer(self._folder).to_str()))
+            return self._tokenizer_json.result()
 
     def _describe(self, spec: ReplicaSpec, group: Group, ranks: list[RankInfo]) -> ReplicaInfo:
         """Logs only warnings that are new, and refuses a replica whose fingerprint has changed."""
@@ -161,8 +173,3 @@ class Launcher:
         kills = slot.actors.kill(reason) if slot.actors else []
         slot.actors = None
         return kills
-
-
-def _share_tokenizer(folder: Path) -> object:
-    """This is done once, since loading a tokenizer holds the GIL and stalls the front door."""
-    return ray.put(load_tokenizer(folder).backend_tokenizer.to_str())

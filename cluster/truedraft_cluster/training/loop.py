@@ -11,7 +11,7 @@ from truedraft_cluster.training.options import TrainingOptions
 from truedraft_cluster.training.plan import default_learning_rate
 from truedraft_cluster.training.state import WEIGHTS_FILE, Evaluation, OutputDir, TrainerState
 from truedraft_cluster.training.worker_group import WorkerGroup
-from truedraft_workers.loader.hub import CONFIG_FILE
+from truedraft_workers.loader.filenames import CONFIG_FILE
 from truedraft_workers.training.drafter_config import to_hf_config
 from truedraft_workers.training.job import Job, stop_path
 from truedraft_workers.training.worker import Worker

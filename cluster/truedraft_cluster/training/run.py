@@ -29,8 +29,8 @@ from truedraft_workers.loader.checkpoint import (
     outline_checkpoint,
 )
 from truedraft_workers.loader.drafter_tensors import without_copies
+from truedraft_workers.loader.filenames import CONFIG_FILE, TOKENIZER_FILE
 from truedraft_workers.loader.fingerprint import digest_of
-from truedraft_workers.loader.hub import CONFIG_FILE, TOKENIZER_FILE
 from truedraft_workers.loader.pairs import check_pair
 from truedraft_workers.loader.vision import TEXT_ONLY
 from truedraft_workers.training.drafter_config import drafter_config_from, new_drafter_config

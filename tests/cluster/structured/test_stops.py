@@ -34,7 +34,7 @@ def saying(tokenizer, reply):
         return run_requests(coordinator, [request])[0].updates
 
     with (
-        mock.patch("truedraft_cluster.server.load_chat_tokenizer", return_value=tokenizer),
+        mock.patch("truedraft_cluster.api.front_door.load_chat_tokenizer", return_value=tokenizer),
         mock.patch("tests.support.scripted.VOCAB_SIZE", len(tokenizer)),
         scripted_server(ScriptedReplica(script, context_length=256)) as served,
         web_client(served.server.http_address) as web,

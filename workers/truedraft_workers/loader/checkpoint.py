@@ -26,16 +26,19 @@ from truedraft_workers.loader.drafter_tensors import (
     split_off_mtp,
     take_drafter,
 )
-from truedraft_workers.loader.generation_config import GENERATION_FILE, read_generation
+from truedraft_workers.loader.filenames import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    OPTIONAL_TOKENIZER_FILES,
+    TOKENIZER_FILE,
+)
+from truedraft_workers.loader.generation_config import read_generation
 from truedraft_workers.loader.gguf.header import Header
 from truedraft_workers.loader.gguf.model import translate
 from truedraft_workers.loader.gguf.tokenizer import read_text_settings
 from truedraft_workers.loader.gguf_parts import GgufFiles
 from truedraft_workers.loader.hub import (
     ADAPTER_CONFIG_FILE,
-    CONFIG_FILE,
-    OPTIONAL_TOKENIZER_FILES,
-    TOKENIZER_FILE,
     HubSource,
     Source,
     find_weight_files,

@@ -25,8 +25,12 @@ from truedraft_workers.config.checkpoint import (
     TensorInfo,
     Tensors,
 )
-from truedraft_workers.loader.generation_config import GENERATION_FILE
-from truedraft_workers.loader.hub import CONFIG_FILE, OPTIONAL_TOKENIZER_FILES, TOKENIZER_FILE
+from truedraft_workers.loader.filenames import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    OPTIONAL_TOKENIZER_FILES,
+    TOKENIZER_FILE,
+)
 from truedraft_workers.loader.weight_files import (
     path_of,
     stored_bytes,

@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from truedraft_workers.config.checkpoint import GenerationConfig
-from truedraft_workers.loader.hub import CONFIG_FILE
+from truedraft_workers.loader.filenames import CONFIG_FILE, GENERATION_FILE
 from truedraft_workers.loader.tokenizer import end_token_ids
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 from truedraft_workers.utils.startup import SetupError
-
-GENERATION_FILE = "generation_config.json"
 
 _DEFAULTS = [
     key for key in (*SAMPLING_OPTIONS, "min_new_tokens", "stop_strings") if key != "temperature"

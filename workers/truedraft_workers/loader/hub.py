@@ -6,7 +6,8 @@ Files are fetched from the hub by name where possible, since a mirror may not be
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -28,23 +29,15 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 from huggingface_hub.utils.tqdm import tqdm
 
+from truedraft_workers.loader.filenames import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    OPTIONAL_TOKENIZER_FILES,
+)
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.files import write_atomically
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 
-CONFIG_FILE = "config.json"
-TOKENIZER_FILE = "tokenizer.json"
-TOKENIZER_SETTINGS_FILE = "tokenizer_config.json"
-OPTIONAL_TOKENIZER_FILES = (
-    TOKENIZER_SETTINGS_FILE,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    # Chats use no named template other than these two.
-    "additional_chat_templates/default.jinja",
-    "additional_chat_templates/tool_use.jinja",
-)
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _ADAPTER_FILES = (ADAPTER_CONFIG_FILE, *ADAPTER_WEIGHTS_FILES)
@@ -257,8 +250,15 @@ class HubSource(_Repository):
         self.folder = self.require(config_file).parent
         # The cache names the folder after the commit, and a branch could move between two files.
         self._revision = self.folder.name
+        self._look_for((*_ADAPTER_FILES, *OPTIONAL_TOKENIZER_FILES, GENERATION_FILE))
         # Once it is in the cache, an adapter is noticed even when the hub is out of reach.
         self.fetch(ADAPTER_CONFIG_FILE)
+
+    def _look_for(self, filenames: Sequence[str]) -> None:
+        """Learns in one round trip which are absent. A failure shows when its file is needed."""
+        with _quiet_client(), ThreadPoolExecutor(len(filenames)) as threads:
+            for filename in filenames:
+                threads.submit(self.has, filename)
 
 
 class HubListing(_Repository):

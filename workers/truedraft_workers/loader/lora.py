@@ -21,14 +21,13 @@ from truedraft_workers.config.checkpoint import (
     Tensors,
     Vision,
 )
-from truedraft_workers.loader.generation_config import GENERATION_FILE, parse_generation
-from truedraft_workers.loader.hub import (
-    ADAPTER_CONFIG_FILE,
-    ADAPTER_WEIGHTS_FILES,
+from truedraft_workers.loader.filenames import (
+    GENERATION_FILE,
     OPTIONAL_TOKENIZER_FILES,
     TOKENIZER_FILE,
-    Source,
 )
+from truedraft_workers.loader.generation_config import parse_generation
+from truedraft_workers.loader.hub import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILES, Source
 from truedraft_workers.loader.image_processing import PROCESSOR_FILES
 from truedraft_workers.loader.lora_config import MERGE_IT, LoraConfig, parse_lora
 from truedraft_workers.loader.shapes import (

@@ -9,12 +9,12 @@ from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from truedraft_workers.config.checkpoint import Checkpoint
+from truedraft_workers.loader.filenames import CONFIG_FILE
 from truedraft_workers.loader.gguf import header
 from truedraft_workers.loader.gguf.names import choose_file, is_gguf, parts_of
 from truedraft_workers.loader.gguf_parts import GgufFiles
 from truedraft_workers.loader.hub import (
     ADAPTER_CONFIG_FILE,
-    CONFIG_FILE,
     WEIGHTS_FILES,
     FolderSource,
     HubListing,

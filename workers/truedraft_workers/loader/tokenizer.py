@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, Tokenizer, models
 
-from truedraft_workers.loader.hub import TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
+from truedraft_workers.loader.filenames import TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.startup import SetupError
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Self, cast
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import channel_shuffle, pad
 
 from truedraft_workers import _native
 from truedraft_workers.config.model import Quantization
@@ -23,6 +23,8 @@ _FLOATS = {each.codec.dtype: each for each in FORMATS.values() if not each.is_qu
 _ELEMENTS_PER_READ = 8 << 20
 _CODES_PER_READ = 1 << 20
 """Repacking takes several passes, so it is fastest on what fits in the cache."""
+_TRANSPOSED_BYTES = 2 << 20
+"""For each thread at a time. It stays in the cache, and threads seldom wait for one new page."""
 
 
 @dataclass(frozen=True)
@@ -210,5 +212,10 @@ def _pack_floats(dense: torch.Tensor, panels: torch.Tensor) -> None:
         dense = pad(dense, padding)
     # A run of two 16-bit weights moves as one word.
     if panels.shape[-1] == 2:
-        dense, panels = dense.view(torch.int32), panels.view(torch.int32)
-    panels[..., 0] = dense.view(len(panels), PANEL_COLUMNS, -1).transpose(1, 2)
+        dense, panels = dense.view(torch.float32), panels.view(torch.float32)
+    # Shuffling a pixel's channels transposes them with vector instructions, four times as fast as a
+    # strided copy. So each panel passes for a pixel.
+    pixels = dense.reshape(1, len(panels), 1, -1).permute(0, 3, 1, 2)
+    at_once = torch.get_num_threads() * max(1, _TRANSPOSED_BYTES // panels[0].nbytes)
+    for some, into in zip(pixels.split(at_once, dim=2), panels.split(at_once), strict=True):
+        into.copy_(channel_shuffle(some, PANEL_COLUMNS).permute(0, 2, 3, 1).reshape(into.shape))

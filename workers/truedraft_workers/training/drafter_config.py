@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from truedraft_workers.config.checkpoint import Checkpoint, DecoderConfig
 from truedraft_workers.config.drafter import BlockMask, DFlashConfig, OwnVocabulary
-from truedraft_workers.loader.hub import CONFIG_FILE
+from truedraft_workers.loader.filenames import CONFIG_FILE
 from truedraft_workers.loader.sources import is_from_gguf
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.models.registry import FAMILIES

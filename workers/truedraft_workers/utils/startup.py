@@ -1,6 +1,8 @@
-"""How start-up reports its errors and its progress."""
+"""How start-up reports its errors and its progress, and imports large libraries."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class SetupError(Exception):
@@ -17,3 +19,16 @@ Progress = Callable[[str, int, int], None]
 
 def no_progress(label: str, done: int, total: int) -> None:
     """Reports to nobody."""
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make little garbage, and looking for it would take up to a third of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        # This moves all objects to the oldest generation, which the next collections skip.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()

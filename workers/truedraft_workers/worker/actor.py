@@ -13,6 +13,7 @@ import ray
 from truedraft_workers.protocol.rank_config import Cores, RankInfo, RankSpec
 from truedraft_workers.utils import host
 from truedraft_workers.utils.host import ProcessId, this_process
+from truedraft_workers.utils.startup import importing
 
 ProgressByLabel = dict[str, tuple[int, int]]
 
@@ -42,7 +43,8 @@ class RankActor:
         _pin_process(spec.cores.affinity)
         warning = host.bind_memory(spec.cores.memory_nodes)
         _configure_torch_threads(spec.cores)
-        from truedraft_workers.worker.rank import Rank
+        with importing():
+            from truedraft_workers.worker.rank import Rank
 
         with _reporting_lost_peers():
             self._rank = Rank(replace(spec, tokenizer_json=tokenizer_json), self._report)

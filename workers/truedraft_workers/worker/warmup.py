@@ -1,7 +1,7 @@
 """The passes that a rank runs before it serves: a check of batch invariance, and then timings.
 
 The cost model of `--width auto`, the size of prefill's chunks and the speed-up metric start from
-the timings.
+the timings. A later start of the same model reuses the target's, but always runs the check.
 """
 
 import math
@@ -30,6 +30,7 @@ from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams
 from truedraft_workers.quantization.packed import PackedMatrix
 from truedraft_workers.spec_decode.drafter import Drafter
+from truedraft_workers.worker import saved_costs
 
 ROWS = (1, 4, 6, 8, 12, 16, 32)
 _SHORT_PASSES = 4
@@ -39,6 +40,9 @@ EXPERT_ROWS = (1, 2, *ROWS[1:])
 _LONG_CONTEXT = 4096
 _LONG_CONTEXT_ROWS = 12
 _ROUGH_ROWS = (1, _LONG_CONTEXT_ROWS, 24)
+_WORTH_SAVING_SECONDS = 0.25
+_MOST_DRIFT = 1.5
+"""Saved timings are taken again if a pass of one row is now this much faster or slower."""
 
 # The probe crosses the edge of a page and of an attention segment, behind one page that is read
 # over and over. Its last rows are computed again in passes of these sizes.
@@ -168,34 +172,70 @@ def _on_every_rank(ops: Ops, holds: bool) -> bool:
 
 
 def measure_costs(
-    target: ModelRunner, weight_bytes: int, drafter: Drafter | None, limits: Limits
+    target: ModelRunner,
+    weight_bytes: int,
+    drafter: Drafter | None,
+    limits: Limits,
+    fingerprint: str = "",
 ) -> PassCosts:
     """Times the target and the drafter. `weight_bytes` is this rank's share of the target.
 
     Every rank runs the same passes, however long they take, because each pass has gathers.
+    With the target's `fingerprint`, its timings are kept for the next start.
     """
     knots = EXPERT_ROWS if target.model.mixtures else ROWS
-    costs = _target_costs(target, weight_bytes, limits, knots, repeated=_SHORT_PASSES)
+    costs = _target_costs(target, weight_bytes, limits, knots, _SHORT_PASSES, fingerprint)
     if drafter is None:
         return costs
     passes = [partial(drafter.run_dummy_pass, rows) for rows in ROWS]
     return replace(costs, draft=Curve(ROWS, tuple(_least_seconds(passes, len(passes)))))
 
 
-def measure_rough_costs(target: ModelRunner, weight_bytes: int, limits: Limits) -> PassCosts:
+def measure_rough_costs(
+    target: ModelRunner, weight_bytes: int, limits: Limits, fingerprint: str = ""
+) -> PassCosts:
     """Times the few passes that prefill's chunks and the speed-up metric need at a fixed width."""
     rows = tuple(sorted({*_ROUGH_ROWS, min(limits.width + 1, max(ROWS))}))
-    return _target_costs(target, weight_bytes, limits, rows, repeated=2)
+    return _target_costs(target, weight_bytes, limits, rows, 2, fingerprint)
 
 
 def _target_costs(
-    target: ModelRunner, weight_bytes: int, limits: Limits, rows: tuple[int, ...], repeated: int
+    target: ModelRunner,
+    weight_bytes: int,
+    limits: Limits,
+    rows: tuple[int, ...],
+    repeated: int,
+    fingerprint: str,
 ) -> PassCosts:
     context = min(_LONG_CONTEXT, limits.context_length - _LONG_CONTEXT_ROWS)
+    measure = partial(_time_target, target, weight_bytes, context, rows)
+    if not isinstance(target.ops, CpuOps):  # A GPU's first pass of a size builds its graph.
+        return measure(len(rows) + 1)
+    if not fingerprint:
+        return measure(repeated)
+    key = saved_costs.key_of(target.ops, fingerprint, rows, context)
+    saved = saved_costs.load(key)
+    if _on_every_rank(target.ops, saved is not None) and saved and _still_hold(saved, target):
+        return saved
+    costs = measure(repeated)
+    if sum(costs.verify.seconds) >= _WORTH_SAVING_SECONDS:
+        saved_costs.save(key, costs)
+    return costs
+
+
+def _still_hold(costs: PassCosts, target: ModelRunner) -> bool:
+    """No key can show that the machine was busy when they were taken. All ranks agree."""
+    feed = dummy_feed(1, 0, target.model.config.vocab_size)
+    (seconds,) = _least_seconds([partial(target.run, feed)], 0)
+    ratio = seconds / costs.verify.at(1)
+    return _on_every_rank(target.ops, 1 / _MOST_DRIFT <= ratio <= _MOST_DRIFT)
+
+
+def _time_target(
+    target: ModelRunner, weight_bytes: int, context: int, rows: tuple[int, ...], repeated: int
+) -> PassCosts:
     shapes = [*((count, 0) for count in rows), (_LONG_CONTEXT_ROWS, context)]
     feeds = [dummy_feed(*shape, target.model.config.vocab_size) for shape in shapes]
-    if not isinstance(target.ops, CpuOps):  # A GPU's first pass of a size builds its graph.
-        repeated = len(feeds)
     active = [0.0] * len(feeds)
 
     def run(index: int) -> None:

@@ -61,7 +61,7 @@ def ports_of(server):
 
 
 def setup_error(listen, service=DEFAULT_SERVICE):
-    def never():
+    def never(wait):
         pytest.fail("the engine was started")
 
     with (
@@ -91,7 +91,8 @@ def test_a_serving_server_is_healthy_and_has_metrics_and_nothing_else(served):
 def test_both_ports_answer_that_the_model_is_loading(free_ports):
     grpc_address = f"127.0.0.1:{free_ports.grpc_port}"
 
-    def while_loading():
+    def while_loading(wait):
+        wait()
         assert grpc_health(grpc_address) == {"NOT_SERVING"}
         status, body = get(f"127.0.0.1:{free_ports.http_port}", "/health")
         assert (status, body) == (503, b"the model is still loading\n")
@@ -241,7 +242,8 @@ def test_servers_can_follow_one_another_on_the_same_ports(free_ports):
 
 
 def test_a_failed_start_gives_the_ports_back(free_ports):
-    def fail():
+    def fail(wait):
+        wait()
         raise SetupError("no such model")
 
     with (

@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from truedraft_workers.config.checkpoint import GenerationConfig
+from truedraft_workers.loader.filenames import TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
 from truedraft_workers.loader.generation_config import parse_generation
 from truedraft_workers.loader.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
-from truedraft_workers.loader.hub import TOKENIZER_FILE, TOKENIZER_SETTINGS_FILE
 from truedraft_workers.models.hf_config import Fields
 from truedraft_workers.utils.files import user_cache, write_atomically
 from truedraft_workers.utils.startup import SetupError
