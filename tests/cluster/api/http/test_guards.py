@@ -86,7 +86,9 @@ def test_unknown_paths_and_methods_have_the_error_shape(web):
     for path in ("/v1/embeddings", "/v1/chat/completions/", "/v1"):
         assert path in error_of(web.http.post(path), 404)["message"]
     listed = error_of(web.http.post("/" + "x" * 999), 404)["message"].split(" are ")[1]
-    assert {"/abort_request", "/v1/models/{name}", "/v1/responses/input_tokens"} < set(listed.split(", "))
+    assert {"/abort_request", "/v1/models/{name}", "/v1/responses/input_tokens"} < set(
+        listed.split(", ")
+    )
     response = web.http.get(CHAT)
     assert error_of(response, 405)["message"].endswith("use POST")
     assert response.headers["allow"] == "POST"
