@@ -10,11 +10,12 @@ from pydantic import Field
 from starlette.routing import Route
 
 from truedraft_cluster.api.http.body import FieldError, Fields, at_most, missing
-from truedraft_cluster.api.http.endpoint import Json, encode, read_body
+from truedraft_cluster.api.http.endpoint import Json, read_body
 from truedraft_cluster.api.http.errors import as_http_error
 from truedraft_cluster.api.http.openai import check_model
 from truedraft_cluster.api.http.openai_chat import ChatBody, Messages
 from truedraft_cluster.api.http.options import TokenIds
+from truedraft_cluster.api.http.streams import encode
 from truedraft_cluster.frontend import executors
 from truedraft_cluster.frontend.service import Service
 from truedraft_cluster.frontend.state import ServerState
