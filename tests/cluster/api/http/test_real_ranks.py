@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.inprocess import inprocess_server
+from tests.support.responses import respond, response_events, said
 from tests.support.tiny import save_tiny
 from tests.support.web import (
     GENERATE,
@@ -127,3 +128,17 @@ def test_messages_answers_as_chat_completions_does_and_its_next_turn_is_cached(w
     assert (
         second["usage"]["cache_read_input_tokens"] == (chat["usage"]["total_tokens"] - 1) // 16 * 16
     )
+
+
+def test_responses_answers_as_chat_completions_does_and_its_next_turn_is_cached(web):
+    options = {"temperature": 0.8, "seed": 5, "logit_bias": ASCII_ONLY, "max_output_tokens": 40}
+    options |= {"return_token_ids": True, "cache_salt": "responses"}
+    chat = web.chat([said("user", PROMPT)], **options | {"cache_salt": "apart"})
+
+    first = response_events(web, PROMPT, **options)[-1]["response"]
+    second = respond(web, "Go on.", previous_response_id=first["id"], **options)
+
+    assert first["prompt_token_ids"] == chat["prompt_token_ids"]
+    assert first["token_ids"] == chat["choices"][0]["token_ids"]
+    cached = second["usage"]["input_tokens_details"]["cached_tokens"]
+    assert cached == (first["usage"]["total_tokens"] - 1) // 16 * 16
