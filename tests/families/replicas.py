@@ -29,10 +29,12 @@ def replica(folder, *, isa=None, oracle=None, **options):
             looks_up=replica_spec.options.adapts,
             lockstep=replica_spec.lockstep,
             prefix_cache=replica_spec.options.prefix_cache,
+            disk_cache=replica_spec.options.cache_dir is not None,
         )
         if ranks.info.costs:
             coordinator.adapt(ranks.info.costs)
         yield coordinator
+        coordinator.flush()
 
 
 def answers(outputs):

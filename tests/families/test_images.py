@@ -222,3 +222,16 @@ def test_a_stream_goes_on_between_a_tower_s_layers_and_an_abort_ends_them(folder
         coordinator.run_round()
         assert answers(run_requests(coordinator, [first])) == answers(plain(family)[2:])
         assert metric(coordinator, "vision_runs_total") == 1
+
+
+@pytest.mark.parametrize("family", sampled(FAMILIES, "gemma3"))
+def test_a_prefix_on_disk_needs_the_same_pixels_and_no_tower(folder_of, plain, family, tmp_path):
+    same, other = (ask(seed, family, 20, (3, 7, seed), 30, max_tokens=4) for seed in range(2))
+    with replica(folder_of(family), cache_dir=tmp_path) as coordinator:
+        run_requests(coordinator, [same])
+    with replica(folder_of(family), cache_dir=tmp_path) as coordinator:
+        outputs = [run_requests(coordinator, [request])[0] for request in (same, other)]
+        assert metric(coordinator, "vision_runs_total") == 1
+    assert answers(outputs) == answers(plain(family, (same, other)))
+    assert outputs[0].finish.cached_tokens >= 48
+    assert outputs[1].finish.cached_tokens <= 16

@@ -123,7 +123,7 @@ def test_preemption(published, plain, family, prefix_cache):
 
 
 def test_cache_hits(published, plain, family):
-    """Recurrent state is kept at a prompt's last page, where prompts part, and every 512 tokens."""
+    """Recurrent state is kept at a prompt's last page, an answer's, and where prompts part."""
     first = make_request("first", random_prompt(490, 3), 45)
     (answer,) = plain(family, requests=(first,))
     requests = (
@@ -138,7 +138,7 @@ def test_cache_hits(published, plain, family):
         outputs = [run_requests(coordinator, [request])[0] for request in requests]
     assert answers(outputs) == answers(plain(family, requests=requests))
     recurs = open_checkpoint(str(published(family))).stack.is_recurrent
-    hits = [0, 480, 512, 0, 448] if recurs else [0, 480, 528, 448, 448]
+    hits = [0, 480, 528, 0, 448] if recurs else [0, 480, 528, 448, 448]
     assert [output.finish.cached_tokens for output in outputs] == hits
 
 

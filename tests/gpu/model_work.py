@@ -67,13 +67,16 @@ def generate(model, requests, **options):
             has_drafter=replica_spec.draft is not None,
             looks_up=replica_spec.options.looks_up,
             lockstep=replica_spec.lockstep,
+            disk_cache="cache_dir" in options,
         )
         outputs = run_requests(coordinator, requests)
+        coordinator.flush()
         memories = [rank.target.ops.memory for rank in ranks.ranks]
     assert [output.error for output in outputs] == [None] * len(requests)
     return SimpleNamespace(
         answers=[output.answer for output in outputs],
         tokens=[output.token_ids for output in outputs],
+        cached=[output.finish.cached_tokens for output in outputs],
         traces=[output.trace for output in outputs],
         accepted=metric(coordinator, "spec_accepted_drafts_total"),
         proposed=sum(output.finish.spec.num_proposed_drafts for output in outputs),

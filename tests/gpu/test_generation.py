@@ -31,6 +31,15 @@ def test_a_dflash_drafter_and_a_batch_change_no_byte(device, pair):
     assert drafted.answers == plain(device, target).answers
 
 
+@pytest.mark.full
+def test_a_prefix_comes_back_from_disk(device, pair, tmp_path):
+    request = make_request("a", random_prompt(18, 0), 4, temperature=5.0, seed=1)
+    options = {"draft": pair[1], "width": 3, "tp": 2, "cache_dir": tmp_path}
+    cold, warm = (device(work.generate, pair[0], [request], **options) for _ in range(2))
+    assert (cold.cached, warm.cached) == ([0], [16])
+    assert (warm.answers, warm.accepted) == (cold.answers, cold.accepted)
+
+
 def test_it_gives_the_cpu_s_tokens_in_a_class_of_its_own(device, pair):
     ours, cpu = plain(device, pair[0]), device(work.generate, pair[0], REQUESTS, device="cpu")
     assert ours.tokens == cpu.tokens

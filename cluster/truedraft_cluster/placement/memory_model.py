@@ -64,7 +64,8 @@ class SidePools:
     """The same for the state in which a draft model, or the target's copy, tries its drafts."""
 
     def added_to(self, limits: Limits) -> Limits:
-        states = _CACHE_FACTOR * limits.sequences + 2
+        # Even one conversation has several snapshots: of its system prompt, prompt and answer.
+        states = _CACHE_FACTOR * max(limits.sequences, 2) + 2
         return replace(
             limits,
             window=self.window.pool(limits) if self.window else None,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from truedraft_cluster.config import LOOKUP, SELF, EngineOptions
+from truedraft_cluster.config import DEFAULT_CACHE_DIR_GIB, LOOKUP, SELF, EngineOptions
 from truedraft_cluster.placement.arrangement import (
     Arrangement,
     arrange,
@@ -92,11 +92,12 @@ class ReplicaSpec:
             "looks_up": self.options.looks_up,
             "lockstep": self.lockstep,
             "prefix_cache": self.options.prefix_cache,
+            "disk_cache": self.options.cache_dir is not None,
             "step_timeout_seconds": self.options.cluster.step_timeout_seconds,
         }
 
     def rank_spec(self, index: int, group: Group) -> RankSpec:
-        host = self.hosts[self.rank_hosts[index]]
+        host, cache_dir = self.hosts[self.rank_hosts[index]], self.options.cache_dir
         return RankSpec(
             target=host.target,
             draft=host.target if self.options.draft == SELF else host.draft,
@@ -114,6 +115,8 @@ class ReplicaSpec:
             drafts_itself=self.options.draft == SELF,
             adaptive=self.options.adapts,
             gpu=self.rank_gpus[index] if self.rank_gpus else None,
+            cache_dir=cache_dir and cache_dir.expanduser().absolute(),
+            cache_dir_bytes=int(2**30 * (self.options.cache_dir_gib or DEFAULT_CACHE_DIR_GIB)),
         )
 
     def moved(self, hosts: Sequence[Host]) -> "ReplicaSpec":

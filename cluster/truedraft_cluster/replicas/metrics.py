@@ -91,12 +91,12 @@ async def log_load(replica: Replica, interval_seconds: float, index: int | None)
 
 
 def read_metrics(text: bytes) -> _Samples:
-    """Reads the samples without labels, and those of the target's KV pool."""
+    """Reads the samples without labels, and those of the target's pool and of failed writes."""
     return {
         sample.name.removeprefix("truedraft_"): sample.value
         for family in text_string_to_metric_families(text.decode())
         for sample in family.samples
-        if sample.labels in ({}, {"pool": "target"})
+        if sample.labels in ({}, {"pool": "target"}, {"outcome": "failed"})
     }
 
 
@@ -121,6 +121,8 @@ def describe_load(before: _Samples, after: _Samples, seconds: float) -> str | No
         parts.append(f"{accepted / proposed:.0%} of drafts accepted")
     kv_use = after["kv_cache_used_tokens"] / after["kv_cache_capacity_tokens"]
     parts += [f"{running:.0f} running", f"{queued:.0f} queued", f"KV cache {kv_use:.0%} used"]
+    if failed := increase("disk_cache_files"):
+        parts.append(f"{failed:.0f} files could not be written to --cache-dir")
     return ", ".join(parts)
 
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Collection
 
-from truedraft_cluster.scheduler.block_pool import (
+from truedraft_cluster.scheduler.block_pool import PagePool
+from truedraft_cluster.scheduler.block_tables import RecurrentTable, WindowTable
+from truedraft_cluster.scheduler.disk_cache import DiskCache
+from truedraft_cluster.scheduler.sequence import Sequence
+from truedraft_workers.config.kv_cache import (
     DRAFT,
     DRAFT_RECURRENT,
+    PAGE_TOKENS,
     RECURRENT,
     TARGET,
     WINDOW,
-    PagePool,
-    Table,
 )
-from truedraft_cluster.scheduler.sequence import Sequence
-from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.plan import CacheState, StepResult
 from truedraft_workers.protocol.rank_config import Limits
 
@@ -21,7 +22,7 @@ class BlockManager:
     """Owns a replica's pools, and keeps a sequence's tables in all of them in step."""
 
     def __init__(
-        self, limits: Limits, has_drafter: bool, lockstep: bool, prefix_cache: bool
+        self, limits: Limits, has_drafter: bool, prefix_cache: bool, disk_cache: bool
     ) -> None:
         sizes = {
             TARGET: limits.pages,
@@ -31,7 +32,7 @@ class BlockManager:
             DRAFT_RECURRENT: limits.draft_states,
         }
         self.pools = {kind: PagePool(size) for kind, size in sizes.items() if size}
-        self._lockstep = lockstep
+        self.disk = DiskCache(self.pools) if disk_cache else None
         self._prefix_cache = prefix_cache
 
     def allocatable_positions(self, sequence: Sequence) -> int:
@@ -43,35 +44,51 @@ class BlockManager:
             table.resize(positions)
 
     def free(self, sequence: Sequence) -> None:
+        """Its last snapshots stay cached, since a later prompt may go on from where it stopped."""
+        for kind, table in sequence.tables.by_pool.items():
+            if isinstance(table, RecurrentTable) and table.newest_pages:
+                self._keep(sequence, kind, table.needs(table.newest_pages))
         self.allocate(sequence, 0)
         sequence.prefilled = False
 
     def match_prefix(self, sequence: Sequence) -> None:
-        """Starts empty tables from the longest prefix that every kind of state can supply."""
+        """Starts empty tables from the longest prefix in memory."""
         if not self._prefix_cache:
             return
-        tables = sequence.tables
-        keys = self._keys(sequence)[: sequence.skippable_positions // PAGE_TOKENS]
-        hit = keys[: tables.target.longest_hit(keys)]
-        for states in filter(None, (tables.recurrent, tables.draft_recurrent)):
-            # Later prompts are likely to branch where this one did, or to repeat it whole.
-            states.shared_lengths = {len(hit) * PAGE_TOKENS, len(keys) * PAGE_TOKENS}
-        # A drafter that can catch up by itself does not limit the hit.
-        lagging = [] if self._lockstep else tables.of_drafter
-        together = [table for table in tables.by_pool.values() if table not in lagging]
-        hit = _start_together(together, hit)
-        if lagging:
-            _start_together(lagging, hit)
+        keys, tables = sequence.reusable_keys(), sequence.tables
+        for kind, pages in tables.longest_hits(keys, self.pools).items():
+            tables.by_pool[kind].start_from(keys[:pages])
+
+    def admit(self, sequence: Sequence) -> None:
+        """Allocates for the whole prefill, and renews what the caches have of its prefix."""
+        if self._prefix_cache:
+            keys, tables = sequence.reusable_keys(), sequence.tables
+            cached = self.disk.with_memory(sequence) if self.disk else self.pools
+            # Later prompts are also likely to branch where this one did, or to repeat it whole.
+            branches = {tables.target.longest_hit(keys, cached[TARGET]), len(keys)}
+            branches |= {min(n // PAGE_TOKENS, len(keys)) for n in sequence.request.branch_points}
+            if self.disk:
+                self.disk.admit(sequence)
+            for kind, table in tables.by_pool.items():
+                hit, earlier = table.length // PAGE_TOKENS, []
+                if isinstance(table, WindowTable | RecurrentTable):
+                    table.branch_pages = branches
+                    earlier = sorted(pages for pages in branches if pages < hit)
+                for pages in (*earlier, hit):
+                    self._keep(sequence, kind, table.needs(pages))
+        self.allocate(sequence, len(sequence.tokens))
 
     def pending_keys(self, sequence: Sequence, end: int) -> list[bytes]:
         """The keys that the sequence would publish by processing the positions below `end`."""
         return self._keys(sequence)[sequence.processed // PAGE_TOKENS : end // PAGE_TOKENS]
 
-    def prepare(self, sequence: Sequence, positions: int) -> tuple[CacheState, CacheState | None]:
-        """The target's and the drafter's state, for a step that writes below `positions`."""
+    def prepare(
+        self, sequence: Sequence, end: int, width: int
+    ) -> tuple[CacheState, CacheState | None]:
+        """The target's and the drafter's state, for a step up to `end` and its drafts."""
         tables = sequence.tables
         for table in tables.by_pool.values():
-            table.prepare(positions)
+            table.prepare(end, width)
         target = CacheState(
             tables.target.pages,
             tables.target.length,
@@ -87,12 +104,14 @@ class BlockManager:
         """Takes a step's valid lengths, frees rejected drafts' pages and publishes full ones."""
         tables, tokens, keys = sequence.tables, len(sequence.tokens), self._keys(sequence)
         covered = min(tables.target.capacity_tokens, tokens)
-        for table in tables.by_pool.values():
+        for kind, table in tables.by_pool.items():
             length = result.draft_length if table in tables.of_drafter else result.target_length
             # The ranks' lengths also count accepted drafts that came after a stop.
             table.length = min(length, tokens - 1)
             table.resize(covered)
-            table.commit(keys)
+            published = table.commit(keys)
+            if self.disk:
+                self.disk.save(sequence, kind, published)
 
     def audit(self, sequences: Collection[Sequence]) -> list[str]:
         return [
@@ -104,11 +123,9 @@ class BlockManager:
     def _keys(self, sequence: Sequence) -> list[bytes]:
         return sequence.page_keys() if self._prefix_cache else []
 
-
-def _start_together(tables: Collection[Table], keys: list[bytes]) -> list[bytes]:
-    """Starts the tables from the most leading keys that all can supply, and returns those."""
-    while (pages := min(table.longest_hit(keys) for table in tables)) < len(keys):
-        keys = keys[:pages]
-    for table in tables:
-        table.start_from(keys)
-    return keys
+    def _keep(self, sequence: Sequence, kind: str, indices: range) -> None:
+        keys = sequence.page_keys()
+        for index in indices:
+            self.pools[kind].refresh(keys[index])
+        if self.disk:
+            self.disk.save(sequence, kind, indices)

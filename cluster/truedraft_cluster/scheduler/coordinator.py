@@ -8,11 +8,12 @@ import math
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Protocol
 
 from tokenizers import Tokenizer
@@ -25,14 +26,16 @@ from truedraft_cluster.protocol.engine import (
     Update,
 )
 from truedraft_cluster.scheduler.block_manager import BlockManager
-from truedraft_cluster.scheduler.block_pool import DRAFT_RECURRENT, RECURRENT, BlockTables
+from truedraft_cluster.scheduler.block_tables import BlockTables
 from truedraft_cluster.scheduler.grammar_throttle import charge_round
+from truedraft_cluster.scheduler.grammar_tracker import GrammarTracker
 from truedraft_cluster.scheduler.metrics import Metrics
 from truedraft_cluster.scheduler.output_processor import OutputProcessor, Replay, advance_replays
 from truedraft_cluster.scheduler.prefill_pacer import PrefillPacer
 from truedraft_cluster.scheduler.scheduler import Scheduler
 from truedraft_cluster.scheduler.sequence import Output, Sequence
 from truedraft_cluster.scheduler.width_tuner import WidthTuner
+from truedraft_workers.config.kv_cache import DRAFT_RECURRENT, RECURRENT
 from truedraft_workers.protocol.cost_model import PassCosts
 from truedraft_workers.protocol.plan import Plan, RoundResult, Step, StepResult, pages_for
 from truedraft_workers.protocol.rank_config import Limits
@@ -42,7 +45,7 @@ class Ranks(Protocol):
     """All the ranks of a replica, as one."""
 
     def run(self, plan: Plan) -> RoundResult:
-        """A plan that only releases grammars or runs the vision tower has no steps."""
+        """A plan may have no steps."""
 
     def prepare_grammar(
         self, key: str, grammar: str, emitted: tuple[int, ...] = ()
@@ -68,11 +71,13 @@ class Coordinator:
         lockstep: bool = False,
         prefix_cache: bool = True,
         step_timeout_seconds: float = math.inf,
+        disk_cache: bool = False,
     ) -> None:
         """`has_drafter` says whether there is a drafter that needs a KV pool of its own.
 
         A `lockstep` drafter reads the target's hidden states, so its cache can never lag behind the
-        target's. With `looks_up`, prompt lookup may propose drafts.
+        target's. With `looks_up`, prompt lookup may propose drafts. With `disk_cache`, the ranks
+        have a folder for the prefix cache.
         """
         self._ranks = ranks
         self._limits = limits
@@ -81,16 +86,18 @@ class Coordinator:
         self._eos_token_ids = eos_token_ids
         # A replica that decodes plainly has only lookup for a request that wants drafts.
         self._looks_up = looks_up or not (has_drafter or limits.width)
+        self._lockstep = lockstep
         self._prefix_cache = prefix_cache
         self._step_timeout_seconds = step_timeout_seconds
         self._tuner: WidthTuner | None = None
         self._pacer: PrefillPacer | None = None
         self.metrics = Metrics()
-        self._block_manager = BlockManager(limits, has_drafter, lockstep, prefix_cache)
+        self._block_manager = BlockManager(limits, has_drafter, prefix_cache, disk_cache)
+        self._disk = self._block_manager.disk
         self.pools = self._block_manager.pools
         self._scheduler = Scheduler(limits, self._block_manager, self.metrics)
         self._outputs = OutputProcessor(self.metrics)
-        self._grammars = _GrammarTracker()
+        self._grammars = GrammarTracker()
         self._sequences: dict[str, Sequence] = {}
         self._replays: dict[Sequence, Replay] = {}
         self._updates: list[Update] = []
@@ -157,18 +164,26 @@ class Coordinator:
         self._advance_replays()
         started_at = self._clock()
         with self._changed:
+            if self._disk:
+                self._disk.begin_round()
             batch = self._schedule(started_at)
             tower = self._scheduler.schedule_tower()
+            next_up = islice(self._scheduler.waiting, self._limits.sequences)
+            disk = self._disk.plan(next_up) if self._disk else None
             released = self._grammars.take_released()
-        if (steps := tuple(batch.values())) or tower:
+        if (steps := tuple(batch.values())) or tower or disk:
             tuner = self._tuner if steps else None
             cost_model = tuner.cost_model(steps) if tuner else None
-            result = self._ranks.run(Plan(steps, cost_model, released, tower))
+            result = self._ranks.run(Plan(steps, cost_model, released, tower, disk))
             with self._changed:
                 if result.encoded:
                     self._scheduler.images.finish()
+                if self._disk and disk and result.disk:
+                    self._disk.commit(result.disk)
+                    self.metrics.record_disk(disk, result.disk)
                 self._commit(dict(zip(batch, result.steps, strict=True)), started_at)
             seconds = self._clock() - started_at - result.tower_seconds
+            seconds -= result.disk.seconds if result.disk else 0.0
             if tuner:
                 tuner.observe(steps, result, seconds)
             if self._pacer:
@@ -179,6 +194,17 @@ class Coordinator:
         with self._changed:
             updates, self._updates = self._updates, []
         return updates
+
+    def flush(self) -> None:
+        """Aborts running requests, and waits until all is on disk. No round may be under way."""
+        if not self._disk:
+            return
+        with self._changed:
+            for sequence in tuple(self._scheduler.running):
+                self._cancel(sequence)
+            self._disk.begin_round()
+            step = self._disk.plan((), flush=True)
+        self._ranks.run(Plan((), disk=step))
 
     def audit(self) -> list[str]:
         """Lists leaks and other faults: each page must be exactly one of free, cached and held."""
@@ -216,14 +242,14 @@ class Coordinator:
             charge_round(throttles, ran, now - started_at)
 
     def _has_work(self) -> bool:
-        waits = bool(self._updates or self._replays)
+        waits = bool(self._updates or self._replays or (self._disk and self._disk.has_work))
         return waits or self._grammars.has_work or not self._scheduler.idle
 
     def _sequence_of(self, request: EngineRequest) -> Sequence:
         if request.emitted:  # The prompt's logprobs were sent with its first token.
             request = replace(request, prompt_logprobs=None)
         output = Output(request, self._tokenizer, self._eos_token_ids, self._clock())
-        tables = BlockTables(self.pools, self._limits)
+        tables = BlockTables(self.pools, self._limits, self._lockstep)
         return Sequence(request, tables, output, self._limits, self._looks_up, self._prefix_cache)
 
     def _add(self, sequence: Sequence) -> None:
@@ -292,56 +318,6 @@ class Coordinator:
         self.metrics.record_ending(update.finish.reason if update.finish else "error")
 
 
-class _GrammarTracker:
-    """Which grammars the ranks are compiling or may drop. The coordinator's lock guards it."""
-
-    def __init__(self) -> None:
-        self._keys = map(str, count())
-        self._compiling: set[Sequence] = set()
-        self._compiled: list[tuple[Sequence, Future[str | None]]] = []
-        self._released: list[str] = []
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self._compiled or self._released)
-
-    def expect(self, sequence: Sequence) -> None:
-        """Gives the grammar a unique key, since a request's id may be used again."""
-        sequence.grammar_key = next(self._keys)
-        self._compiling.add(sequence)
-
-    def mark_compiled(self, sequence: Sequence, compiled: Future[str | None]) -> None:
-        self._compiled.append((sequence, compiled))
-
-    def take_compiled(self) -> Iterator[tuple[Sequence, str | None]]:
-        """Yields the live sequences whose grammars are ready, each with any error."""
-        done, self._compiled = self._compiled, []
-        for sequence, compiled in done:
-            self._compiling.remove(sequence)
-            if sequence.ended:
-                self.release(sequence)
-            else:
-                yield sequence, _error_of(compiled)
-
-    def release(self, sequence: Sequence) -> None:
-        """A grammar is released only once it is compiled, or the ranks would keep it forever."""
-        if sequence.grammar_key is not None and sequence not in self._compiling:
-            self._released.append(sequence.grammar_key)
-
-    def take_released(self) -> tuple[str, ...]:
-        released, self._released = tuple(self._released), []
-        return released
-
-
-def _error_of(compiled: Future[str | None]) -> str | None:
-    try:
-        return compiled.result()
-    except ReplicaLostError:
-        raise
-    except Exception as error:
-        return f"the grammar could not be prepared: {error!r}"
-
-
 class RoundLoop:
     """Runs rounds on a thread and buffers their updates, so none waits for the front door."""
 
@@ -350,6 +326,7 @@ class RoundLoop:
         self._updates: list[Update] = []
         self._changed = threading.Condition()
         self.lost: ReplicaLostError | None = None
+        self._ended_well = False
         self.round: int | None = None
         """The number of the round under way, by which the watchdog tells one that never ends."""
         self._rounds = threading.Thread(target=self._run, name="rounds", daemon=True)
@@ -365,10 +342,13 @@ class RoundLoop:
             return updates
 
     def stop(self, cause: str) -> None:
-        """Returns once no round is under way, and none will start."""
-        self._record_loss(ReplicaLostError(cause))
+        """Returns once no round is under way, none will start, and prefixes are on disk."""
+        self._record_loss(stopped := ReplicaLostError(cause))
         self._coordinator.retire()
         self._rounds.join()
+        if self.lost is stopped and self._ended_well:
+            with suppress(ReplicaLostError):
+                self._coordinator.flush()
 
     def _record_loss(self, loss: ReplicaLostError) -> None:
         """Keeps only the first loss, since later ones follow from it."""
@@ -390,6 +370,7 @@ class RoundLoop:
                     with self._changed:
                         self._updates += updates
                         self._changed.notify_all()
+            self._ended_well = True
         except ReplicaLostError as error:
             self._record_loss(error)
         except BaseException as error:  # a panic in the tokenizer is not an Exception

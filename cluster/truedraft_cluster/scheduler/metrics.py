@@ -9,8 +9,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 
 from truedraft_cluster.protocol.engine import FinishReason, ReplicaInfo
 from truedraft_cluster.scheduler.block_pool import PagePool
-from truedraft_workers.config.kv_cache import PAGE_TOKENS
+from truedraft_workers.config.kv_cache import PAGE_TOKENS, TARGET
 from truedraft_workers.protocol.cost_model import PassCosts
+from truedraft_workers.protocol.disk import DiskCounts, DiskResult, DiskStep
 from truedraft_workers.protocol.plan import DraftCounts, RoundResult, Source, Step
 
 Ending = FinishReason | Literal["error"]
@@ -29,6 +30,7 @@ class Metrics:
         self._define_sources()
         self._define_speed_up()
         self._define_load()
+        self._define_disk()
         self._define_latency()
         self._inexact = self._gauge("inexact", "1 if output may depend on batch or draft width.")
         self._info = Info("truedraft_replica", "What the replica runs.", registry=self.registry)
@@ -112,6 +114,13 @@ class Metrics:
         endings = self._counter("finished_requests", "Requests that ended, by reason.", "reason")
         self._endings = {ending: endings.labels(label) for ending, label in _ENDING_LABELS.items()}
 
+    def _define_disk(self) -> None:
+        self._disk_tokens = self._counter("disk_cache_loaded_tokens", "Tokens read from disk.")
+        self._disk_seconds = self._counter("disk_cache_seconds", "Time that rounds gave the disk.")
+        self._disk_bytes = self._gauge("disk_cache_bytes", "The size of the fullest host's folder.")
+        files = self._counter("disk_cache_files", "Files of the cache, by outcome.", "outcome")
+        self._disk_files = [files.labels(outcome) for outcome in DiskCounts._fields]
+
     def _define_latency(self) -> None:
         self.queue_time = self._histogram(
             "queue_time_seconds", "From arrival to a request's first round.", _REQUEST_BUCKETS
@@ -181,7 +190,7 @@ class Metrics:
     def record_round(
         self, result: RoundResult, round_seconds: float, steps: Sequence[Step]
     ) -> None:
-        """`round_seconds` leaves out the vision tower."""
+        """`round_seconds` leaves out the vision tower and the disk."""
         self._rounds.inc()
         self._tower_runs.inc(result.encoded)
         self._tower_seconds.inc(result.tower_seconds)
@@ -195,6 +204,14 @@ class Metrics:
         self._control_seconds.inc(control_seconds)
         if steps:
             self._record_speed_up(steps, result, control_seconds)
+
+    def record_disk(self, step: DiskStep, result: DiskResult) -> None:
+        pages = sum(entry.pool == TARGET for entry in step.loads[: result.loaded])
+        self._disk_tokens.inc(pages * PAGE_TOKENS)
+        self._disk_seconds.inc(result.seconds)
+        self._disk_bytes.set(result.folder_bytes)
+        for counter, files in zip(self._disk_files, result.counts, strict=True):
+            counter.inc(files)
 
     def record_ending(self, ending: Ending) -> None:
         self._endings[ending].inc()

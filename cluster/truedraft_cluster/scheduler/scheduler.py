@@ -103,7 +103,7 @@ class Scheduler:
             if sequence.next_image and end < len(sequence.tokens):
                 delayed.update(self._blocks.pending_keys(sequence, len(sequence.tokens)))
             if end > start:
-                steps[sequence] = step = sequence.step(end, 0, *self._blocks.prepare(sequence, end))
+                steps[sequence] = step = self._step(sequence, end, 0)
                 filling.update(self._blocks.pending_keys(sequence, end))
                 budget -= end - start
                 if time:
@@ -115,8 +115,8 @@ class Scheduler:
     def _admit(self, filling: set[bytes], delayed: set[bytes]) -> Sequence | None:
         """Starts the first waiting sequence, with pages for its whole prefill, if there is room.
 
-        It waits a round for pages that others are `filling`, so equal prompts are prefilled once.
-        One that waits for pages that are `delayed` by images is passed over.
+        It waits for pages that are on disk, and for those that others are `filling`, so equal
+        prompts are prefilled once. One that waits for pages `delayed` by images is passed over.
         """
         if len(self.running) == self._limits.sequences:
             return None
@@ -130,10 +130,11 @@ class Scheduler:
         headroom = PAGE_TOKENS * sum(other.may_grow for other in self.running)
         blocks.match_prefix(sequence)
         fits = blocks.allocatable_positions(sequence) >= len(sequence.tokens) + headroom
-        if not fits or filling.intersection(self._reusable_keys(sequence)):
+        waits = not fits or filling.intersection(self._reusable_keys(sequence))
+        if waits or (blocks.disk and blocks.disk.holds_back(sequence)):
             blocks.free(sequence)
             return None
-        blocks.allocate(sequence, len(sequence.tokens))
+        blocks.admit(sequence)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return sequence
@@ -147,4 +148,7 @@ class Scheduler:
         room = min(sequence.peak_positions, self._blocks.allocatable_positions(sequence)) - end
         width = min(sequence.width, room, widest)
         self._blocks.allocate(sequence, end + width)
-        return sequence.step(end, width, *self._blocks.prepare(sequence, end + width))
+        return self._step(sequence, end, width)
+
+    def _step(self, sequence: Sequence, end: int, width: int) -> Step:
+        return sequence.step(end, width, *self._blocks.prepare(sequence, end, width))

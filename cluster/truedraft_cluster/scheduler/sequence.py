@@ -12,7 +12,7 @@ from operator import attrgetter
 from tokenizers import Tokenizer
 
 from truedraft_cluster.protocol.engine import EngineRequest, Finish, FinishReason, SpecStats
-from truedraft_cluster.scheduler.block_pool import BlockTables
+from truedraft_cluster.scheduler.block_tables import BlockTables
 from truedraft_cluster.scheduler.detokenizer import AnswerStops, Detokenizer, StopStrings
 from truedraft_cluster.scheduler.grammar_throttle import GrammarThrottle
 from truedraft_cluster.structured.reasoning_budget import BudgetTracker
@@ -206,6 +206,10 @@ class Sequence:
             self._prefix_hash.update(self.tokens[start:end])
             self._page_keys.append(self._prefix_hash.digest())
         return self._page_keys
+
+    def reusable_keys(self) -> list[bytes]:
+        """The keys of the pages that a cache hit may supply."""
+        return self.page_keys()[: self.skippable_positions // PAGE_TOKENS]
 
     @property
     def next_image(self) -> Image | None:

@@ -17,7 +17,8 @@ from tests.support.coordinator import (
 )
 from tests.support.fake_ranks import FakeRanks, plain_tokens
 from tests.support.grid import examples
-from truedraft_cluster.scheduler.block_pool import PagePool, PageTable
+from truedraft_cluster.scheduler.block_pool import PagePool
+from truedraft_cluster.scheduler.block_tables import PageTable
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.rank_config import Limits
 from truedraft_workers.protocol.sampling_params import SamplingParams

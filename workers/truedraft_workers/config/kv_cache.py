@@ -10,6 +10,10 @@ from typing import Literal
 PAGE_TOKENS = 16
 """The tokens in one page of the KV cache."""
 
+TARGET, WINDOW, RECURRENT = "target", "window", "recurrent"
+DRAFT, DRAFT_RECURRENT = "draft", "draft recurrent"
+"""The names of a replica's pools."""
+
 KvDtype = Literal["auto", "int8"]
 """The choices of `--kv-dtype`."""
 KvFormat = Literal["bf16", "f32", "int8"]

@@ -44,6 +44,10 @@ class KvCache:
         self.layers = [LayerState() for _ in stack.layers]
         self.pools: list[torch.Tensor] = []
         """Stores of the same shape share one tensor, as [layer, page or slot, ...]."""
+        self.pages: list[Any] = []
+        """The bytes of those that have a page for every position, as [page, layer, byte]."""
+        self.window_pages: list[Any] = []
+        self.slots: list[Any] = []
         self._tokens: list[tuple[Any, bool]] = []
         """Views of the pools as [page, token, ...], each with whether it is a window's."""
         self._entries: list[tuple[Any, Any, int]] = []
@@ -87,14 +91,16 @@ class KvCache:
                 for (state, name), both in zip(owners, self._grouped(store, layers), strict=True):
                     state.entries[name] = both
             case StateStore():
-                pool = self._pool((layers, self._limits.states), 4 * store.floats, "f32")
+                shape = (layers, self._limits.states)
+                pool = self._pool(self.slots, shape, 4 * store.floats, "f32")
                 for (state, name), slots in zip(owners, pool, strict=True):
                     state.states[name] = slots
 
     def _kv(self, store: KvStore, layers: int) -> list[KvPages]:
         windowed, size = store.reach is not None, store.padded_head_dim
-        shape = (layers, self._pages(windowed), store.heads, 2)
-        pool = self._pool(shape, PAGE_TOKENS * store.vector_bytes(self._form), self._form)
+        group, pages = self._pages(windowed)
+        shape = (layers, pages, store.heads, 2)
+        pool = self._pool(group, shape, PAGE_TOKENS * store.vector_bytes(self._form), self._form)
         if self._form == "int8":
             codes, scales = pool.split([PAGE_TOKENS * size, PAGE_TOKENS * 4], dim=4)
             views = [scales.unflatten(4, (PAGE_TOKENS, 4)).movedim((1, 4), (0, 1))]
@@ -113,29 +119,35 @@ class KvCache:
     def _rows(self, store: RowStore, layers: int) -> list[RowPages]:
         windowed = store.reach is not None
         form: KvFormat = "f32" if store.exact else self._form
-        shape = (layers, self._pages(windowed), PAGE_TOKENS)
-        pool = self._pool(shape, row_bytes(store.width, form), form)
+        group, pages = self._pages(windowed)
+        pool = self._pool(group, (layers, pages, PAGE_TOKENS), row_bytes(store.width, form), form)
         self._tokens.append((self._by_page(pool), windowed))
         return [RowPages(layer, store.width, 1, self._first_slot, windowed) for layer in pool]
 
     def _grouped(self, store: EntryStore, layers: int) -> list[Entries]:
         displaced = self._rows(RowStore(store.width, store.reach), layers)
         shape = (layers, self._limits.pages, store.in_page)
-        pool = self._pool(shape, row_bytes(store.width, self._form), self._form)
+        pool = self._pool(self.pages, shape, row_bytes(store.width, self._form), self._form)
         self._entries.append((self._by_page(pool), self._tokens[-1][0], store.every))
         return [
             Entries(RowPages(layer, store.width, store.every), waiting)
             for layer, waiting in zip(pool, displaced, strict=True)
         ]
 
-    def _pages(self, windowed: bool) -> int:
-        window = self._limits.window
-        return window.pages if windowed and window else self._limits.pages
+    def _pages(self, windowed: bool) -> tuple[list[Any], int]:
+        if windowed and (window := self._limits.window):
+            return self.window_pages, window.pages
+        return self.pages, self._limits.pages
 
-    def _pool(self, shape: tuple[int, ...], item_bytes: int, form: KvFormat) -> torch.Tensor:
+    def _pool(
+        self, group: list[Any], shape: tuple[int, ...], item_bytes: int, form: KvFormat
+    ) -> torch.Tensor:
         dtype = KV_DTYPES[form]
-        self.pools.append(self._memory.zeros((*shape, item_bytes // dtype.itemsize), dtype))
-        return self.pools[-1]
+        pool = self._memory.zeros((*shape, item_bytes // dtype.itemsize), dtype)
+        self.pools.append(pool)
+        if pool.numel():
+            group.append(self._memory.array(pool.flatten(2).view(torch.uint8).movedim(0, 1)))
+        return pool
 
     def _by_page(self, pool: torch.Tensor) -> Any:
         return self._memory.array(pool.view(torch.uint8).movedim(0, 2))

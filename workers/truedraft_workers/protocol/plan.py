@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.protocol.cost_model import CostModel
+from truedraft_workers.protocol.disk import DiskResult, DiskStep
 from truedraft_workers.protocol.image import Image
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -159,13 +160,15 @@ class Plan:
     """All that the ranks need to run one round."""
 
     steps: tuple[Step, ...]
-    """Empty if the plan only releases grammars or runs the tower."""
+    """Empty if the plan only releases grammars, runs the tower or uses the disk."""
     cost_model: CostModel | None = None
     """Set for `--width auto`. Without it, every step drafts a chain of its whole width."""
     released_grammars: tuple[str, ...] = ()
     """Keys that no step will name again."""
     tower: TowerStep | None = None
     """It runs after the steps."""
+    disk: DiskStep | None = None
+    """It runs before the steps."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,3 +242,4 @@ class RoundResult:
     """Whether the tower finished its image."""
     active_experts: float = 0.0
     """The distinct experts that a layer of the target used, on average, under `--width auto`."""
+    disk: DiskResult | None = None

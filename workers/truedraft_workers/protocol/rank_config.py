@@ -1,6 +1,7 @@
 """What a rank is told when it starts, and what it reports once it is ready."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, Protocol
 
 from truedraft_workers.config.checkpoint import Checkpoint
@@ -160,6 +161,8 @@ class RankSpec:
     """The target's tokenizer as the server loaded it, for grammars. None reads its file."""
     gpu: int | None = None
     """The index of the GPU that computes in place of the cores."""
+    cache_dir: Path | None = None
+    cache_dir_bytes: int = 0
 
 
 @dataclass(frozen=True)

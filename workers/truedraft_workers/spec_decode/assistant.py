@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from truedraft_workers.config.attention import AttentionConfig, Window
-from truedraft_workers.config.kv_cache import PAGE_TOKENS
+from truedraft_workers.config.kv_cache import DRAFT, PAGE_TOKENS
 from truedraft_workers.config.sharding import split
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import Batch, Feed, dummy_feed
@@ -132,6 +132,9 @@ class AssistantDrafter:
     def run_dummy_pass(self, rows: int) -> None:
         self._states[:rows] = 1.0
         self._choices(dummy_feed(rows))
+
+    def pool_arrays(self) -> dict[str, list[Any]]:
+        return {DRAFT: [self.waiting]}
 
     def _choices(self, feed: Feed) -> list[list[Pick]]:
         self._batch.load(feed)

@@ -6,10 +6,11 @@ where the next context overwrites them, so nothing is ever rolled back.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from truedraft_workers.config.kv_cache import DRAFT
 from truedraft_workers.layers.batch import Batch, Feed, dummy_feed
 from truedraft_workers.layers.kv_cache import KvCache
 from truedraft_workers.ops.interface import Ops
@@ -63,6 +64,9 @@ class _BlockDrafter:
         self._kept_rows.numpy()[: len(kept_rows)] = kept_rows
         self._add_context.run()
         return lengths
+
+    def pool_arrays(self) -> dict[str, list[Any]]:
+        return {DRAFT: self.cache.pages}
 
     def _blocks(self, sizes: dict[Tree, int]) -> tuple[Feed, dict[Tree, list[int]]]:
         """The rows for blocks of these sizes, and each tree's outputs by depth."""

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import Any
 
+from truedraft_workers.config.kv_cache import DRAFT, DRAFT_RECURRENT
 from truedraft_workers.executor.model_runner import ModelRunner
 from truedraft_workers.layers.batch import Feed, dummy_feed
 from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, CacheState, Step
@@ -57,6 +59,9 @@ class ModelDrafter:
     def run_dummy_pass(self, rows: int) -> None:
         self.runner.choices(dummy_feed(rows, vocab_size=self.runner.model.config.vocab_size))
 
+    def pool_arrays(self) -> dict[str, list[Any]]:
+        return {DRAFT: self.runner.cache.pages, DRAFT_RECURRENT: self.runner.cache.slots}
+
     def _state(self, step: Step) -> CacheState:
         return state_of(step)
 
@@ -106,6 +111,9 @@ class SelfDrafter(ModelDrafter):
 
     def absorb(self, trees: Sequence[Tree], verifications: Sequence[Verification]) -> list[int]:
         return [0] * len(trees)
+
+    def pool_arrays(self) -> dict[str, list[Any]]:
+        return {}
 
     def _state(self, step: Step) -> CacheState:
         return step.target

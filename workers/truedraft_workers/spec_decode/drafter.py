@@ -4,7 +4,7 @@ Whatever a drafter proposes, the output is the same. Only the speed changes.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from truedraft_workers.layers.batch import Feed
 from truedraft_workers.protocol.plan import CacheState, Step
@@ -27,6 +27,9 @@ class Drafter(Protocol):
     def run_dummy_pass(self, rows: int) -> None:
         """Runs a pass of this many rows on the first pages, for the warm-up to time."""
 
+    def pool_arrays(self) -> dict[str, list[Any]]:
+        """All that a cache hit must bring along, by pool. A page is an array's first index."""
+
 
 class NoNetwork:
     """Leaves the search to lookup. Without that too, a round is plain decoding."""
@@ -39,6 +42,9 @@ class NoNetwork:
 
     def run_dummy_pass(self, rows: int) -> None:
         """There is no pass."""
+
+    def pool_arrays(self) -> dict[str, list[Any]]:
+        return {}
 
 
 def state_of(step: Step) -> CacheState:

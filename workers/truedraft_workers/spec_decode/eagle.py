@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import torch
 
 from truedraft_workers.config.drafter import Eagle3Config, MtpConfig
-from truedraft_workers.config.kv_cache import PAGE_TOKENS
+from truedraft_workers.config.kv_cache import DRAFT, PAGE_TOKENS
 from truedraft_workers.config.sharding import split
 from truedraft_workers.layers.batch import Batch, Feed, dummy_feed
 from truedraft_workers.layers.decoder import Decoder, DecoderLayer, final_norm
@@ -214,6 +214,9 @@ class ChainDrafter:
     def run_dummy_pass(self, rows: int) -> None:
         self._states[:rows] = 1.0
         self._choices(dummy_feed(rows, _FIRST_SLOT))
+
+    def pool_arrays(self) -> dict[str, list[Any]]:
+        return {DRAFT: [*self.cache.pages, self.waiting]}
 
     def _choices(self, feed: Feed) -> list[list[Pick]]:
         self._batch.load(feed)

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.drafter import AssistantConfig, Eagle3Config, MtpConfig
+from truedraft_workers.config.kv_cache import RECURRENT, TARGET, WINDOW
 from truedraft_workers.config.model import Quantization
 from truedraft_workers.executor.backend import Backend, open_backend
 from truedraft_workers.executor.model_runner import ModelRunner
@@ -32,6 +34,8 @@ from truedraft_workers.spec_decode.search import FixedSearch
 from truedraft_workers.spec_decode.verify import verify
 from truedraft_workers.utils.startup import Progress, SetupError, no_progress
 from truedraft_workers.worker import warmup
+from truedraft_workers.worker.cache_folder import CacheFolder
+from truedraft_workers.worker.disk_store import DiskStore
 
 
 class Rank:
@@ -40,6 +44,7 @@ class Rank:
     def __init__(self, spec: RankSpec, progress: Progress = no_progress) -> None:
         self._backend = open_backend(spec)
         self.grammars = GrammarStore(spec.target, spec.tokenizer_json, spec.limits.widest > 0)
+        self._disk: DiskStore | None = None
         try:
             limits = warmup.with_room_for_probe(spec.limits, max(warmup.ROWS))
             if spec.target.stack.is_recurrent:
@@ -56,6 +61,8 @@ class Rank:
 
     def _load(self, spec: RankSpec, progress: Progress) -> None:
         backend = self._backend
+        folder = CacheFolder(spec.cache_dir, spec.cache_dir_bytes) if spec.cache_dir else None
+        disk_warnings = folder.check() if folder else []
         reader = _reader(spec, backend, spec.target, spec.quantize, progress)
         self.target, exact, warnings = _checked_target(spec, reader, backend)
         self.packed_bytes = reader.packed_bytes
@@ -85,13 +92,28 @@ class Rank:
             numerics_version=kernel_sets.NUMERICS_VERSION,
             system_fingerprint=_fingerprint(spec, backend, numerics_class if exact else "inexact"),
             weight_bytes=weight_bytes,
-            warnings=(*warnings, *backend.caveats(kernel_set)),
+            warnings=(*warnings, *backend.caveats(kernel_set), *disk_warnings),
             costs=costs,
             rough_costs=rough_costs,
         )
+        if folder:
+            self._disk = DiskStore(self.target.ops, folder, self._pools(spec))
+
+    def _pools(self, spec: RankSpec) -> dict[str, tuple[list[Any], object]]:
+        """The target's entries do not depend on the drafter, but a drafter may read its states."""
+        cache, target = self.target.cache, self.info.system_fingerprint
+        pools = {TARGET: cache.pages, WINDOW: cache.window_pages, RECURRENT: cache.slots}
+        drafter = [target, spec.draft and spec.draft.digests, spec.draft_quantize]
+        return {
+            **{kind: (arrays, target) for kind, arrays in pools.items()},
+            **{kind: (arrays, drafter) for kind, arrays in self.drafter.pool_arrays().items()},
+        }
 
     def run(self, plan: Plan) -> RoundResult:
+        disk = self._disk.run(plan.disk) if self._disk and plan.disk else None
         result = self._decode(plan)
+        if disk:
+            result = replace(result, disk=disk)
         if plan.tower is None:
             return result
         if self._tower is None:
@@ -159,6 +181,8 @@ class Rank:
         """Leaves the group, so that no other rank waits for this one."""
         self._backend.comm.close()
         self.grammars.close()
+        if self._disk:
+            self._disk.close()
 
 
 def _reader(
