@@ -12,7 +12,7 @@ pytestmark = pytest.mark.full
 
 def test_each_tenant_s_prefixes_outlive_a_stop_and_a_kill(target, tmp_path):
     (keys := tmp_path / "keys").write_text("ann-key\nbob-key\n")
-    flags = ("--model", target, "--tp", 2, "--cache-dir", tmp_path, "--api-key-file", keys)
+    flags = ("--model", target, "--tp", 2, "--cache-dir", tmp_path, "--api-keys-file", keys)
 
     def ask(server, key):
         with server.client(api_key=key) as client:
