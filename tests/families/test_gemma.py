@@ -249,11 +249,15 @@ def test_an_assistant_changes_no_byte_and_drafts_alike_after_a_cache_hit(gemma_4
     requests = [REQUEST, make_request("one token", (7,), 9, temperature=6.0, seed=2)]
     with replica(folder) as coordinator:
         expected = answers(run_requests(coordinator, requests))
-    with replica(folder, draft=str(tmp_path), width=4, tp=2) as coordinator:
+    options = {"draft": str(tmp_path), "width": 4, "tp": 2, "cache_dir": tmp_path / "cache"}
+    with replica(folder, **options) as coordinator:
         (first,) = run_requests(coordinator, [REQUEST])
         (again,) = run_requests(coordinator, [replace(REQUEST, id="again")])
-    assert answers([first, again]) == expected[:1] * 2
-    assert again.finish.cached_tokens == 64
+    with replica(folder, **options) as coordinator:
+        (restarted,) = run_requests(coordinator, [REQUEST])
+    assert answers([first, again, restarted]) == expected[:1] * 3
+    assert again.finish.cached_tokens == restarted.finish.cached_tokens == 64
+    assert again.finish.spec == restarted.finish.spec
     with replica(folder, draft=str(tmp_path)) as coordinator:
         assert answers(run_requests(coordinator, requests)) == expected
 

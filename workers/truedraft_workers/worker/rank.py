@@ -80,17 +80,22 @@ class Rank:
             weight_bytes += draft_reader.bytes_read
         self.drafter: Drafter = network or NoNetwork()
         costs = rough_costs = None
+        fingerprint = _fingerprint(spec, backend, numerics_class if exact else "inexact")
         if spec.adaptive:
-            costs = warmup.measure_costs(self.target, self.packed_bytes, network, spec.limits)
+            costs = warmup.measure_costs(
+                self.target, self.packed_bytes, network, spec.limits, fingerprint
+            )
         else:
-            rough_costs = warmup.measure_rough_costs(self.target, self.packed_bytes, spec.limits)
+            rough_costs = warmup.measure_rough_costs(
+                self.target, self.packed_bytes, spec.limits, fingerprint
+            )
         self.info = RankInfo(
             kernel_set=kernel_set,
             matmul=self.target.ops.matmul_kind,
             exact=exact,
             numerics_class=numerics_class,
             numerics_version=kernel_sets.NUMERICS_VERSION,
-            system_fingerprint=_fingerprint(spec, backend, numerics_class if exact else "inexact"),
+            system_fingerprint=fingerprint,
             weight_bytes=weight_bytes,
             warnings=(*warnings, *backend.caveats(kernel_set), *disk_warnings),
             costs=costs,
