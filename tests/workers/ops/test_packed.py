@@ -83,3 +83,11 @@ def test_an_arena_hands_out_aligned_zeros_that_do_not_overlap(monkeypatch):
     del arena
 
     assert all((tensor == mark).all() for mark, tensor in enumerate(tensors, 1))
+
+
+def test_every_bit_pattern_is_kept_though_pairs_move_as_floats(monkeypatch):
+    monkeypatch.setattr("truedraft_workers.quantization.packed._TRANSPOSED_BYTES", 1)
+    patterns = torch.arange(2**16, dtype=torch.int32).to(torch.int16)
+    weight = torch.stack([patterns.flip(0), patterns], 1).view(torch.bfloat16).view(512, 256)
+
+    assert same_bytes(packed(shard_of(weight)).unpack(), weight)
