@@ -1,4 +1,4 @@
-"""The Dockerfiles, without a container engine: their own steps run in a temporary folder."""
+"""The Dockerfiles, without a container engine. `run_image.sh` builds and runs the CPU image."""
 
 import json
 import os
@@ -86,18 +86,23 @@ def test_an_image_is_what_the_chart_and_compose_expect(image):
     assert json.loads(settings["ENTRYPOINT"]) == ["truedraft"]
     assert settings["USER"] == "10001:10001"
     assert (variables["HF_HOME"], variables["HOME"]) == ("/cache", "/tmp")
+    assert variables["XDG_CACHE_HOME"] == "/cache", "or every start would hash the weights"
     assert variables["PATH"].startswith(settings["COPY"].split()[-1] + "/bin:")
 
 
 def test_the_images_differ_only_in_torch_triton_and_the_driver():
     cpu, cuda = ({step for stage in stages_of(each) for step in stage} for each in ("cpu", "cuda"))
-    own = r'torch|HF_HOME|pip install (\.|"\.\[cuda\]")$|recommends gcc libc6-dev'
+    own = r'torch|TORCH_INDEX|HF_HOME|pip install (\.|"\.\[cuda\]")$|recommends gcc libc6-dev'
     assert all(re.search(own, arguments) for _, arguments in cpu ^ cuda)
 
 
 def test_the_cuda_image_has_triton_and_the_compiler_that_it_calls():
     build, final = (str(stage) for stage in stages_of("cuda"))
     assert ".[cuda]" in build and " gcc " in final
+
+
+def test_the_cuda_image_looks_for_the_driver_where_gke_mounts_it():
+    assert variables_of(stages_of("cuda")[-1])["LD_LIBRARY_PATH"] == "/usr/local/nvidia/lib64"
 
 
 @pytest.mark.full

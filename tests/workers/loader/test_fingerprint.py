@@ -1,5 +1,6 @@
 """A checkpoint is known by all its bytes, which are read once while its files stay as they are."""
 
+import fcntl
 import gc
 import mmap
 import os
@@ -187,3 +188,19 @@ def test_a_tokenizer_that_changes_during_the_start_is_named(llama):
     edit_json(llama / "tokenizer.json", normalizer={"type": "Lowercase"})
     with pytest.raises(WeightsChangedError, match=r"differs in tokenizer\.json$"):
         check_tokenizer(checkpoint)
+
+
+@on_disk
+def test_a_wait_for_another_process_s_hash_is_reported(llama, cache):
+    opened(llama)
+    (entry,) = cache.iterdir()
+    reports = []
+
+    def release(*report):
+        reports.append(report)
+        lock.close()
+
+    with entry.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        opened(llama, progress=release)
+    assert [done for _, done, _ in reports] == [0]

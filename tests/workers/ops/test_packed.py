@@ -90,4 +90,6 @@ def test_every_bit_pattern_is_kept_though_pairs_move_as_floats(monkeypatch):
     patterns = torch.arange(2**16, dtype=torch.int32).to(torch.int16)
     weight = torch.stack([patterns.flip(0), patterns], 1).view(torch.bfloat16).view(512, 256)
 
-    assert same_bytes(packed(shard_of(weight)).unpack(), weight)
+    dense = packed(shard_of(weight)).unpack()
+
+    assert same_bytes(dense.view(torch.int16), weight.view(torch.int16))

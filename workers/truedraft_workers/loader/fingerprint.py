@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from truedraft_workers.config.checkpoint import (
@@ -214,7 +215,7 @@ def _file_digests(tensors: Sequence[TensorInfo], report: Callable[[int], None]) 
     stamp = Stamp.of(path)
     _wait_for_next_tick(stamp)
     keys = [f"{each.stored_as} {each.offset} {stored_bytes(each)}" for each in tensors]
-    with _cached_digests(tensors[0].file, path, stamp) as known:
+    with _cached_digests(tensors[0].file, path, stamp, partial(report, 0)) as known:
         new = {at: each for at, each in zip(keys, tensors, strict=True) if at not in known}
         pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))
         try:
@@ -234,7 +235,9 @@ def _wait_for_next_tick(stamp: Stamp) -> None:
 
 
 @contextmanager
-def _cached_digests(name: Path, path: Path, stamp: Stamp) -> Iterator[dict[str, str]]:
+def _cached_digests(
+    name: Path, path: Path, stamp: Stamp, before_waiting: Callable[[], None]
+) -> Iterator[dict[str, str]]:
     """Yields a file's cached digests, and saves those that the caller adds.
 
     The cache file is locked meanwhile, so that other processes wait instead of hashing too.
@@ -245,7 +248,11 @@ def _cached_digests(name: Path, path: Path, stamp: Stamp) -> Iterator[dict[str, 
             if stamp.size >= _LARGE_BYTES and not _is_on_tmpfs(path):
                 key = _cache_key(path, stamp)
                 entry = stack.enter_context(open(_cache_file(name), "a+b", 0, opener=_open_private))
-                fcntl.flock(entry, fcntl.LOCK_EX)
+                try:
+                    fcntl.flock(entry, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    before_waiting()
+                    fcntl.flock(entry, fcntl.LOCK_EX)
                 entry.seek(0)
                 checksum, _, content = entry.read().partition(b"\n")
                 if checksum == _checksum(key, content):
