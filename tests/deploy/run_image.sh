@@ -21,19 +21,20 @@ fi
 buildah build --layers --pull-never -f deploy/Dockerfile.cpu -t $image --build-arg BASE=$base "$@" .
 
 container=$(buildah from --pull-never $image)
-cache=$(mktemp -d)
-trap 'buildah rm "$container" >/dev/null; rm -rf "$cache"' EXIT
-chown 10001:10001 "$cache"
+volumes=$(mktemp -d)
+trap 'buildah rm "$container" >/dev/null; rmdir "$volumes"' EXIT
 root=$(buildah mount "$container")
 mkdir "$root/model"
-buildah run --network host "$container" true  # It makes the mount points.
+(cd "$root" && touch run/.containerenv etc/hosts etc/hostname etc/resolv.conf)  # Mount points.
 
 # The first lines run here, in namespaces of their own, and the others in the container.
-unshare --mount --net sh -es "$container" "$root" "$model" "$cache" <<'OUTSIDE'
+unshare --mount --net sh -es "$container" "$root" "$model" "$volumes" <<'OUTSIDE'
 ip link set lo up
+mount -t tmpfs tmpfs "$4"
+install --directory --owner 10001 --group 10001 "$4/cache" "$4/tmp" "$4/shm"
 mount -o remount,bind,ro "$2"
-buildah run --network host --volume "$3:/model:ro" --volume "$4:/cache" \
-    --mount type=tmpfs,target=/tmp --mount type=tmpfs,target=/dev/shm "$1" sh -ec '
+buildah run --network host --volume "$3:/model:ro" --volume "$4/cache:/cache" \
+    --volume "$4/tmp:/tmp" --volume "$4/shm:/dev/shm" "$1" sh -ec '
 test "$(id -u)" = 10001
 findmnt --noheadings --output OPTIONS / | grep -q ^ro,
 export TRUEDRAFT_API_KEY=$(python -c "import secrets; print(secrets.token_hex())")
