@@ -9,15 +9,16 @@ from typing import Annotated
 import typer
 
 from truedraft import TruedraftError
+from truedraft._private_server import COMMAND as CHILD_COMMAND
 from truedraft_cli import output
-from truedraft_cli.bench.servers import CHILD_COMMAND
 from truedraft_cli.commands.bench import bench
 from truedraft_cli.commands.chat import chat
 from truedraft_cli.commands.demo import demo
 from truedraft_cli.commands.doctor import doctor
 from truedraft_cli.commands.generate import generate
 from truedraft_cli.commands.parity import parity
-from truedraft_cli.commands.serve import head, serve, serve_privately, worker
+from truedraft_cli.commands.serve import head, serve, worker
+from truedraft_cli.commands.serve_privately import serve_privately
 from truedraft_cli.commands.train_draft import train_draft
 from truedraft_cli.output import CommandError
 from truedraft_cluster.protocol.engine import ReplicaLostError
@@ -47,6 +48,8 @@ def _root(
 def run(arguments: list[str]) -> int:
     """Runs a command line and returns its exit status."""
     output.set_up()
+    if arguments[:1] == [CHILD_COMMAND]:
+        output.set_format("json")  # Its parent reads the log, a refused flag included.
     group = typer.main.get_command(app)
     try:
         # Calling `app` would draw errors in boxes, and take every signal for Ctrl-C.

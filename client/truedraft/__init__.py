@@ -1,7 +1,8 @@
-"""The truedraft SDK: clients for a running server, their results and their errors."""
+"""The truedraft SDK: clients, a client with a server of its own, results and errors."""
 
 from truedraft._async_client import AsyncClient, AsyncStream
 from truedraft._client import Client, Stream
+from truedraft._engine_options import EngineOptions
 from truedraft._errors import (
     AuthenticationError,
     DeadlineExceededError,
@@ -10,9 +11,11 @@ from truedraft._errors import (
     OverloadedError,
     RequestCancelledError,
     ResumeError,
+    StartError,
     TruedraftError,
     UnavailableError,
 )
+from truedraft._llm import LLM
 from truedraft._options import ChatOptions, Options
 from truedraft._results import (
     Chunk,
@@ -28,6 +31,7 @@ from truedraft._results import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "LLM",
     "AsyncClient",
     "AsyncStream",
     "AuthenticationError",
@@ -36,6 +40,7 @@ __all__ = [
     "Client",
     "Completion",
     "DeadlineExceededError",
+    "EngineOptions",
     "InternalError",
     "InvalidRequestError",
     "Options",
@@ -44,6 +49,7 @@ __all__ = [
     "RequestCancelledError",
     "ResumeError",
     "ServerInfo",
+    "StartError",
     "Stream",
     "TokenLogprob",
     "TokenTrace",

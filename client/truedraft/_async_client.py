@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
-from truedraft._batch import Batch, BatchRequests
+from truedraft._batch import Batch, BatchRequests, BatchResults
 from truedraft._channel import BaseClient, ChannelSettings
 from truedraft._errors import RequestCancelledError, TruedraftError, from_rpc_error
 from truedraft._options import ChatOptions, Options
@@ -210,31 +210,26 @@ class AsyncClient(BaseClient):
         return AsyncStream(self._connection, state)
 
     async def generate_batch(
-        self, requests: BatchRequests, *, timeout: float | None = None, **options: Unpack[Options]
-    ) -> list[Completion | TruedraftError]:
-        """Runs requests together, and returns each one's answer or error, in order.
+        self,
+        requests: BatchRequests,
+        *,
+        timeout: float | None = None,
+        progress: bool | None = None,
+        **options: Unpack[Options],
+    ) -> BatchResults:
+        """Runs any number of requests, and returns each one's answer or error, in order.
 
         A `CancelledError` has the list so far as its `results`.
         """
-        batch = Batch(requests, options)
         connection = self._connection
         attempts = Attempts(connection.settings.max_retries, timeout)
-
-        async def ask(index: int, request: pb.GenerateRequest) -> None:
-            try:
-                call = connection.send(stub.Generate, request, attempts)
-                batch.settle(index, await _response_of(call, connection.settings.address))
-            except TruedraftError as error:
-                batch.settle(index, error)
-
-        with batch.keeping_results():
-            stub = connection.stub
-            while batch.pending:
-                await asyncio.gather(*(ask(*each) for each in batch.pending.items()))
-                error = batch.retryable_error()
-                if error is None or not await connection.back_off(error, attempts):
-                    break
-        return batch.results()
+        batch = Batch(requests, options, attempts, False if progress is None else progress)
+        with batch.running():
+            await self._attempt(batch)
+            while (error := batch.retryable_error()) and await connection.back_off(error, attempts):
+                batch.begin_again()
+                await self._attempt(batch)
+        return batch.results
 
     async def tokenize(
         self,
@@ -282,3 +277,30 @@ class AsyncClient(BaseClient):
     @property
     def _stub(self) -> "GenerationServiceAsyncStub":
         return self._connection.stub
+
+    async def _attempt(self, batch: Batch) -> None:
+        tasks: set[asyncio.Task[None]] = set()
+        ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
+
+        async def ask(index: int, request: pb.GenerateRequest) -> None:
+            try:
+                call = self._connection.send(self._stub.Generate, request, batch.attempts)
+                batch.settle(index, await _response_of(call, self._connection.settings.address))
+            except TruedraftError as error:
+                # Its traceback would keep the whole request in memory.
+                batch.settle(index, type(error)(*error.args))
+
+        try:
+            while True:
+                for index, request in batch.to_send():
+                    tasks.add(task := asyncio.create_task(ask(index, request)))
+                    task.add_done_callback(ended.put_nowait)
+                if not tasks:
+                    return
+                tasks.remove(task := await ended.get())
+                task.result()
+                batch.bar.redraw()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)

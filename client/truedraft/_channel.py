@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 
 from truedraft._errors import USE_THE_GRPC_PORT, InvalidRequestError
-from truedraft._requests import flag, optional, seconds, text, uint32, wrong_type
+from truedraft._values import flag, optional, seconds, text, uint32, wrong_type
 
 _RootCertificates = bytes | str | os.PathLike[str]
 
@@ -19,6 +19,8 @@ _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\s\]]+)\]|(?P<host>[\w.-]+)):(?P<port>[0
 _USABLE_KEY = re.compile(r"[!-~]{1,4096}")
 KEY_VARIABLE = "TRUEDRAFT_API_KEY"
 _INSECURE_VARIABLE = "TRUEDRAFT_ALLOW_INSECURE_KEY"
+# A signal that the kernel hands to another thread is acted on only once the main thread wakes.
+SIGNAL_POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 import queue
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from typing import Self, TypeVar, Unpack
 
 import grpc
 
-from truedraft._batch import Batch, BatchRequests
-from truedraft._channel import BaseClient, ChannelSettings
+from truedraft._batch import Batch, BatchRequests, BatchResults
+from truedraft._channel import SIGNAL_POLL_SECONDS, BaseClient, ChannelSettings
 from truedraft._errors import RequestCancelledError, TruedraftError, from_rpc_error
 from truedraft._options import ChatOptions, Options
 from truedraft._requests import encode_abort, encode_detokenize, encode_request, encode_tokenize
@@ -20,6 +23,34 @@ from truedraft.v1.generation_pb2_grpc import GenerationServiceStub
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
+
+
+def _beyond_signals(start: Callable[[], _Response]) -> _Response:
+    """Starts a call off the main thread, the only one in which a signal's handler can raise.
+
+    An exception in the middle of gRPC's start leaves a call that nobody polls, and closing the
+    channel would then wait for it for ever. If this wait is cut short, the call is dropped, which
+    cancels it.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return start()
+    started: Future[_Response] = Future()
+
+    def run() -> None:
+        try:
+            started.set_result(start())
+        except Exception as error:
+            started.set_exception(error)
+
+    threading.Thread(target=run, name="truedraft-call", daemon=True).start()
+    return started.result()
+
+
+def _result_of(call: "grpc.Future[_Response]") -> _Response:
+    try:
+        return call.result()
+    finally:
+        call.cancel()
 
 
 class _Connection:
@@ -43,9 +74,11 @@ class _Connection:
         attempts: Attempts,
         *metadata: tuple[str, str],
     ) -> _Response:
+        """Starts a call. `method` must not wait for its answer."""
         metadata += self.settings.metadata
+        start = partial(method, request, timeout=attempts.seconds_left(), metadata=metadata)
         try:
-            return method(request, timeout=attempts.seconds_left(), metadata=metadata)
+            return _beyond_signals(start)
         except ValueError:
             # gRPC raises this for a closed channel.
             if self._closed:
@@ -62,7 +95,7 @@ class _Connection:
         attempts = Attempts(self.settings.max_retries if retry else 0, timeout)
         while True:
             try:
-                return self.send(method, request, attempts)
+                return _result_of(self.send(method.future, request, attempts))
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, self.settings.address)
             if not self.back_off(error, attempts):
@@ -174,6 +207,8 @@ class Client(BaseClient):
             TRUEDRAFT_ALLOW_INSECURE_KEY is 1.
     """
 
+    _shows_progress = False
+
     def _connect(self, settings: ChannelSettings) -> None:
         self._connection = _Connection(settings)
         self._stub = self._connection.stub
@@ -205,22 +240,28 @@ class Client(BaseClient):
         return Stream(self._connection, state)
 
     def generate_batch(
-        self, requests: BatchRequests, *, timeout: float | None = None, **options: Unpack[Options]
-    ) -> list[Completion | TruedraftError]:
-        """Runs requests together, and returns each one's answer or error, in order.
+        self,
+        requests: BatchRequests,
+        *,
+        timeout: float | None = None,
+        progress: bool | None = None,
+        **options: Unpack[Options],
+    ) -> BatchResults:
+        """Runs any number of requests, and returns each one's answer or error, in order.
 
         A request is a raw prompt, or a dict of `generate`'s arguments that overrides `options`.
+        `progress` shows a bar on a terminal or in a notebook, as only an `LLM` does by default.
         A `KeyboardInterrupt` has the list so far as its `results`.
         """
-        batch = Batch(requests, options)
         attempts = Attempts(self._connection.settings.max_retries, timeout)
-        with batch.keeping_results():
-            while batch.pending:
-                self._attempt(batch, attempts)
-                error = batch.retryable_error()
-                if error is None or not self._connection.back_off(error, attempts):
-                    break
-        return batch.results()
+        progress = self._shows_progress if progress is None else progress
+        batch = Batch(requests, options, attempts, progress)
+        with batch.running():
+            self._attempt(batch)
+            while (error := batch.retryable_error()) and self._connection.back_off(error, attempts):
+                batch.begin_again()
+                self._attempt(batch)
+        return batch.results
 
     def tokenize(
         self,
@@ -266,9 +307,18 @@ class Client(BaseClient):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _attempt(self, batch: Batch, attempts: Attempts) -> None:
+    def _attempt(self, batch: Batch) -> None:
         calls: dict[int, grpc.Future[pb.GenerateResponse]] = {}
         ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def start(index: int, request: pb.GenerateRequest) -> None:
+            method = self._stub.Generate.future
+            try:
+                calls[index] = self._connection.send(method, request, batch.attempts)
+            except TruedraftError as error:
+                batch.settle(index, error)
+            else:
+                calls[index].add_done_callback(lambda _: ended.put(index))
 
         def settle(index: int) -> None:
             try:
@@ -278,12 +328,15 @@ class Client(BaseClient):
             del calls[index]  # Deleting it earlier could lose the answer to an interrupt.
 
         try:
-            for index, request in batch.pending.items():
-                calls[index] = self._connection.send(self._stub.Generate.future, request, attempts)
-                calls[index].add_done_callback(lambda _, index=index: ended.put(index))  # type: ignore[misc]
-            while calls:
-                settle(ended.get())
+            while True:
+                for index, request in batch.to_send():
+                    start(index, request)
+                if not calls:
+                    return
+                with suppress(queue.Empty):
+                    settle(ended.get(timeout=SIGNAL_POLL_SECONDS))
+                batch.bar.redraw()
         finally:
             for index, call in list(calls.items()):
-                if not call.cancel() and index in batch.pending:  # It has ended.
+                if not call.cancel():  # It has ended.
                     settle(index)

@@ -49,6 +49,10 @@ class InternalError(TruedraftError):
     """The request failed inside the server."""
 
 
+class StartError(TruedraftError):
+    """`LLM` could not start its server."""
+
+
 def cannot_resume(address: str, cause: object) -> ResumeError:
     return ResumeError(f"the server at {address} cannot resume the stream: {cause}")
 

@@ -1,21 +1,32 @@
 """Turns a caller's arguments into protocol messages, refusing what the wire cannot carry.
 
 Whatever depends on the model, such as lengths and roles, is left to the server. The requests come
-first, then conversations, then the checks of single values.
+first, and then conversations.
 """
 
-import json
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from numbers import Integral, Real
 from typing import Any, TypeVar
-
-from google.protobuf.descriptor import FieldDescriptor
 
 from truedraft._errors import InvalidRequestError
 from truedraft._options import ChatOptions, Options
 from truedraft._pictures import picture_bytes
+from truedraft._values import (
+    CHECK_BY_FIELD_TYPE,
+    check_keywords,
+    each,
+    flag,
+    json_schema,
+    json_text,
+    number,
+    optional,
+    pydantic_schema,
+    record,
+    text,
+    uint32,
+    wrong_type,
+)
 from truedraft.v1 import generation_pb2 as pb
 
 _Value = TypeVar("_Value")
@@ -36,8 +47,6 @@ _ENCODED_APART = {
     *ChatOptions.__annotations__,
     *("token_ids", "json_schema", "json_object", "regex", "choices", "strict"),
 }
-# A year. gRPC overflows on far larger deadlines, and takes them to have passed.
-_MAX_SECONDS = 365 * 24 * 3600
 
 
 def encode_request(
@@ -105,7 +114,7 @@ def _encode_prompt(prompt: str | None, options: Mapping[str, Any]) -> pb.Prompt:
 
 def _encode_constraint(options: Mapping[str, Any]) -> pb.Constraint | None:
     forms: dict[str, Any] = {
-        "json_schema": optional(_schema, "json_schema", options.get("json_schema")),
+        "json_schema": optional(json_schema, "json_schema", options.get("json_schema")),
         "json_object": optional(_json_object, "json_object", options.get("json_object")),
         "regex": optional(text, "regex", options.get("regex")),
         "choices": optional(_choices, "choices", options.get("choices")),
@@ -136,7 +145,7 @@ def _encode_option(name: str, value: object) -> Any:
     if name == "stop" and isinstance(value, str):
         return [text(name, value)]
     field = pb.GenerationOptions.DESCRIPTOR.fields_by_name[name]
-    check = _CHECK_BY_FIELD_TYPE[field.type]
+    check = CHECK_BY_FIELD_TYPE[field.type]
     return each(check, name, value) if field.is_repeated else check(name, value)
 
 
@@ -149,7 +158,7 @@ def _logit_bias(name: str, value: object) -> dict[int, float]:
         token = uint32(f"a key of {name}", int(key) if in_digits else key)
         if token in biases:
             raise InvalidRequestError(f"{name} has token {token} twice")
-        biases[token] = _number(f"{name}[{key!r}]", bias)
+        biases[token] = number(f"{name}[{key!r}]", bias)
     return biases
 
 
@@ -169,7 +178,7 @@ def encode_chat(options: Mapping[str, Any]) -> pb.Chat | None:
         tools=option(partial(each, _tool), "tools"),
         tool_choice=option(_tool_choice, "tool_choice"),
         parallel_tool_calls=option(flag, "parallel_tool_calls"),
-        template_kwargs_json=option(_json_text, "chat_template_kwargs"),
+        template_kwargs_json=option(json_text, "chat_template_kwargs"),
         reasoning_effort=option(text, "reasoning_effort"),
         reasoning_budget=option(uint32, "reasoning_budget"),
         continue_final_message=bool(option(flag, "continue_final_message")),
@@ -243,12 +252,12 @@ def _tool_call(name: str, value: object) -> pb.ToolCall:
     return pb.ToolCall(
         id=text(f"{name}['id']", call["id"]),
         name=text(f"{inner}['name']", function["name"]),
-        arguments_json=_json_text(f"{inner}['arguments']", function["arguments"]),
+        arguments_json=json_text(f"{inner}['arguments']", function["arguments"]),
     )
 
 
 def _tool(name: str, value: object) -> pb.Tool:
-    if isinstance(value, type) and (schema := _pydantic_schema(name, value)):
+    if isinstance(value, type) and (schema := pydantic_schema(name, value)):
         # The schema of a class that refers to itself has the class among its definitions.
         own = schema.get("$defs", {}).get(value.__name__, schema)
         named = {"name": value.__name__, "description": own.get("description")}
@@ -260,7 +269,7 @@ def _tool(name: str, value: object) -> pb.Tool:
     return pb.Tool(
         name=text(f"{inner}['name']", function["name"]),
         description=_optional_text(inner, function, "description"),
-        parameters_json=optional(_schema, f"{inner}['parameters']", function.get("parameters")),
+        parameters_json=optional(json_schema, f"{inner}['parameters']", function.get("parameters")),
         strict=bool(optional(flag, f"{inner}['strict']", function.get("strict"))),
     )
 
@@ -304,149 +313,3 @@ def _check_type(name: str, value: object, expected: str, others: str = "") -> No
 
 def _optional_text(name: str, values: Mapping[str, Any], key: str) -> str | None:
     return optional(text, f"{name}[{key!r}]", values.get(key))
-
-
-def check_keywords(method: str, given: Mapping[str, object], known: Mapping[str, object]) -> None:
-    """Raises the `TypeError` that Python would if the method listed its keywords."""
-    for keyword in given:
-        if keyword not in known:
-            raise TypeError(f"{method}() got an unexpected keyword argument {keyword!r}")
-
-
-# Each check below takes the argument's name, for its error, and returns the value to send.
-
-
-def optional(check: Callable[[str, object], _Value], name: str, value: object) -> _Value | None:
-    return None if value is None else check(name, value)
-
-
-def each(check: Callable[[str, object], _Value], name: str, value: object) -> list[_Value]:
-    if isinstance(value, str | bytes | Mapping | set) or not isinstance(value, Iterable):
-        raise wrong_type(name, "a list", value)
-    return [check(f"{name}[{index}]", item) for index, item in enumerate(value)]
-
-
-def record(
-    name: str, value: object, required: Collection[str], allowed: Collection[str] = ()
-) -> Mapping[str, Any]:
-    """Checks that a dict has only known keys. An unknown key is allowed if its value is None."""
-    if not isinstance(value, Mapping):
-        raise wrong_type(name, "a dict", value)
-    for key in required:
-        if key not in value:
-            raise InvalidRequestError(f"{name} lacks the key {key!r}")
-    for key, item in value.items():
-        if key not in required and key not in allowed and item is not None:
-            known = ", ".join([*required, *allowed])
-            raise InvalidRequestError(f"{name} has the unknown key {key!r}; it takes {known}")
-    return value
-
-
-def text(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise wrong_type(name, "a string", value)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(
-            f"{name} is not valid Unicode: character {error.start} is the lone surrogate "
-            f"U+{ord(value[error.start]):04X}"
-        ) from None
-    return value
-
-
-def _json_text(name: str, value: object) -> str:
-    """A dict as JSON. Text is taken to be JSON already, and left for the server to check."""
-    if isinstance(value, Mapping):
-        try:
-            value = json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
-    elif not isinstance(value, str):
-        raise wrong_type(name, "a dict or JSON text", value)
-    return text(name, value)
-
-
-def _schema(name: str, value: object) -> str:
-    schema = _pydantic_schema(name, value) or value
-    if not isinstance(schema, Mapping | str):
-        raise wrong_type(name, "a dict, JSON text or a pydantic class", value)
-    return _json_text(name, schema)
-
-
-def _pydantic_schema(name: str, value: object) -> dict[str, Any] | None:
-    """None for anything but a pydantic class, which is known without importing pydantic."""
-    if not (isinstance(value, type) and hasattr(value, "model_json_schema")):
-        return None
-    try:
-        return dict(value.model_json_schema())
-    except Exception as error:
-        cause = str(error).partition("\n")[0]
-        raise InvalidRequestError(f"{name} has no JSON schema: {cause}") from error
-
-
-def _int32(name: str, value: object) -> int:
-    whole = _integer(name, value)
-    if not -(2**31) <= whole < 2**31:
-        raise InvalidRequestError(f"{name} must fit 32 bits, but is {value}")
-    return whole
-
-
-def uint32(name: str, value: object) -> int:
-    return _unsigned(name, value, bits=32)
-
-
-def _uint64(name: str, value: object) -> int:
-    return _unsigned(name, value, bits=64)
-
-
-def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise wrong_type(name, "a number", value)
-    try:
-        return float(value)
-    except OverflowError:
-        raise InvalidRequestError(f"{name} is too large for a float") from None
-
-
-def seconds(name: str, value: object) -> float:
-    duration = _number(name, value)
-    if not duration >= 0:
-        raise InvalidRequestError(f"{name} must be 0 or more seconds, not {duration}")
-    return min(duration, _MAX_SECONDS)
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise wrong_type(name, "True or False", value)
-    return value
-
-
-def wrong_type(name: str, expected: str, value: object) -> InvalidRequestError:
-    return InvalidRequestError(f"{name} must be {expected}, not {type(value).__name__}")
-
-
-def _integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise wrong_type(name, "an integer", value)
-    return int(value)
-
-
-def _unsigned(name: str, value: object, bits: int) -> int:
-    whole = _integer(name, value)
-    if whole < 0:
-        raise InvalidRequestError(f"{name} must not be negative, but is {value}")
-    if whole >= 2**bits:
-        raise InvalidRequestError(f"{name} must be below 2**{bits}, but is {value}")
-    return whole
-
-
-_CHECK_BY_FIELD_TYPE: dict[int, Callable[[str, object], object]] = {
-    FieldDescriptor.TYPE_BOOL: flag,
-    FieldDescriptor.TYPE_DOUBLE: _number,
-    FieldDescriptor.TYPE_FLOAT: _number,
-    FieldDescriptor.TYPE_INT32: _int32,
-    FieldDescriptor.TYPE_STRING: text,
-    FieldDescriptor.TYPE_UINT32: uint32,
-    FieldDescriptor.TYPE_UINT64: _uint64,
-}

@@ -22,9 +22,10 @@ from truedraft._errors import (
     UnavailableError,
     cannot_resume,
 )
-from truedraft._requests import encode_stream_request, seconds, wrong_type
+from truedraft._requests import encode_stream_request
 from truedraft._responses import StreamDecoder, decode_prefill
 from truedraft._results import Chunk, PrefillProgress
+from truedraft._values import seconds, wrong_type
 from truedraft.v1 import generation_pb2 as pb
 
 OnPrefill = Callable[[PrefillProgress], object]
@@ -46,11 +47,16 @@ class Attempts:
     """One call's allowance of retries and of time."""
 
     def __init__(self, max_retries: int, timeout: float | None) -> None:
-        self._retries_left = max_retries
-        self._pause_seconds = _FIRST_PAUSE_SECONDS
+        self._max_retries = max_retries
+        self.renew()
         limit = None if timeout is None else seconds("timeout", timeout)
         self._deadline = None if limit is None else time.monotonic() + limit
         self._retry_until: float | None = None
+
+    def renew(self) -> None:
+        """Allows all the retries again, within the same time."""
+        self._retries_left = self._max_retries
+        self._pause_seconds = _FIRST_PAUSE_SECONDS
 
     def seconds_left(self) -> float | None:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0.0)

@@ -1,16 +1,21 @@
 import dataclasses
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 import truedraft
 from tests.support.plain_grpc import plain_grpc_server
 from tests.support.scripted import (
     FINISH,
+    PATIENCE_SECONDS,
     ScriptedReplica,
     scripted_server,
     start_and_stall,
@@ -211,3 +216,22 @@ def test_a_method_that_the_server_lacks_says_so(connect):
         pytest.raises(truedraft.InternalError, match="UNIMPLEMENTED"),
     ):
         connect(address).tokenize("hello")
+
+
+@pytest.mark.parametrize("method", ["generate", "stream", "generate_batch"])
+def test_ctrl_c_in_the_middle_of_starting_a_call_leaves_the_client_usable(
+    served, monkeypatch, method
+):
+    spin = grpc._channel._run_channel_spin_thread
+
+    def interrupt_first(state):
+        """By now gRPC has made the call, and has no thread to poll it."""
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        spin(state)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(grpc._channel, "_run_channel_spin_thread", interrupt_first)
+        getattr(served.client, method)(["hi"] if method == "generate_batch" else "hi")
+        time.sleep(PATIENCE_SECONDS)  # The signal ends this, if it comes so late.
+
+    assert served.client.generate("hi", timeout=PATIENCE_SECONDS).text == "aé!"

@@ -345,13 +345,6 @@ def test_a_batch_runs_together_and_is_cancelled_together(server, replica):
     assert {replica.next_cancellation() for _ in range(3)} == arrived
 
 
-@pytest.mark.parametrize(("count", "n"), [(1025, 1), (9, 128)])
-def test_a_batch_over_the_limit_is_refused_whole(client, replica, count, n):
-    with pytest.raises(truedraft.InvalidRequestError, match=f"1024 .*not {count * n}"):
-        client.generate_batch(["a"] * count, n=n)
-    assert replica.arrivals.empty()
-
-
 def test_tokenize_gives_what_generate_uses_and_detokenize_undoes_it(client):
     chat = {"messages": HELLO, "tools": TOOLS, "chat_template_kwargs": {"greeting": "Well,"}}
 

@@ -9,7 +9,7 @@ from grpc import StatusCode
 import truedraft
 from tests.support.plain_grpc import plain_grpc_server
 from tests.support.scripted import PATIENCE_SECONDS
-from truedraft import _retries
+from truedraft import _batch, _retries
 from truedraft.v1 import generation_pb2 as pb
 
 HEADER = pb.Header(refuses_unknown_fields=True)
@@ -152,14 +152,40 @@ def test_an_abort_is_not_sent_again(flaky, connect):
 
 
 def test_a_batch_sends_again_only_what_the_queue_refused(flaky, connect):
-    flaky.full = ["b", "c", "c", "c"]
+    flaky.full = ["b", "c", "c", "c", "c"]
 
     a, b, bad, c = connect(flaky.address).generate_batch(["a", "b", "bad", "c"])
 
     assert (a.text, b.text) == ("a", "b")
     assert (type(bad), type(c)) == (truedraft.InvalidRequestError, truedraft.OverloadedError)
     sent = sorted(request.prompt.text for request in flaky.requests)
-    assert sent == ["a", "b", "b", "bad", "c", "c", "c"]
+    # The retries begin again after the second attempt, which got an answer.
+    assert sent == ["a", "b", "b", "bad", "c", "c", "c", "c"]
+
+
+def test_a_batch_goes_on_for_as_long_as_each_attempt_gets_answers(flaky, connect, monkeypatch):
+    monkeypatch.setattr(_batch, "_MAX_CHOICES", 2)
+    prompts = list("abcdefghij")
+    flaky.full = prompts[1:]
+
+    results = connect(flaky.address, max_retries=2).generate_batch(prompts)
+
+    assert [text_of(result) for result in results] == prompts
+
+
+@pytest.mark.parametrize("answered", [0, 1])
+def test_a_lost_server_is_not_tried_with_every_request(flaky, connect, monkeypatch, answered):
+    monkeypatch.setattr(_batch, "_MAX_CHOICES", 1)
+    flaky.failures = [None] * answered + [LOADING] * 99
+    client = connect(flaky.address)
+
+    if answered:
+        first, *rest = client.generate_batch(iter(["a"] * 50))
+        assert first.text == "a" and list(map(type, rest)) == [truedraft.UnavailableError] * 49
+    else:
+        with pytest.raises(truedraft.UnavailableError):
+            client.generate_batch(["a"] * 50)
+    assert len(flaky.requests) == answered + 3
 
 
 def test_a_batch_keeps_its_answers_when_a_retry_fails(flaky, connect):

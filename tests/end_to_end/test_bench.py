@@ -5,6 +5,7 @@ import json
 import psutil
 import pytest
 
+from tests.support.processes import is_gone
 from tests.support.server import run_truedraft, started, wait_until
 
 
@@ -49,13 +50,6 @@ def test_a_server_that_cannot_start_is_one_line(prompts, tmp_path):
     result = run_truedraft("bench", "--model", tmp_path, "--draft", "none", "--prompts", prompts)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and line.startswith("error: plain: ") and "config.json" in line
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.full

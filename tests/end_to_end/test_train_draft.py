@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support.nodes import TOKEN, free_address, running
+from tests.support.processes import is_gone
 from tests.support.server import run_truedraft, started, wait_until
 from tests.support.trained import WIDTH, training_command
 from truedraft_workers.loader.checkpoint import open_checkpoint
@@ -22,12 +23,6 @@ def command(out, workers):
 def saved_step(out):
     with suppress(FileNotFoundError):
         return json.loads((out / "train-draft/state.json").read_text())["saved_step"]
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def check_resumes(out, workers):

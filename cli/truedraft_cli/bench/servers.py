@@ -5,16 +5,11 @@ only one.
 """
 
 import json
+import logging
 import os
-import queue
-import re
-import secrets
 import shlex
-import subprocess
-import sys
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,7 +17,8 @@ from urllib.parse import urlsplit
 import typer
 
 from truedraft import Client
-from truedraft._channel import KEY_VARIABLE, check_key_without_tls
+from truedraft._channel import check_key_without_tls
+from truedraft._private_server import PrivateServer
 from truedraft_cli import output
 from truedraft_cli.bench.endpoints import (
     Endpoint,
@@ -34,7 +30,6 @@ from truedraft_cli.bench.endpoints import (
     read_counters,
 )
 from truedraft_cli.connection import (
-    SIGNAL_POLL_SECONDS,
     AccessFlags,
     check_chat_template,
     remote_client,
@@ -45,10 +40,6 @@ from truedraft_cli.flags.sampling import Settings
 from truedraft_cli.output import CommandError
 from truedraft_cluster.runtime.waiting import deferred_signals
 
-CHILD_COMMAND = "serve-privately"
-
-_READY = re.compile(r"gRPC on (\S+), HTTP on (\S+)$")
-_STOP_SECONDS = 60
 # A retry would hide a refusal, and count its wait as the server's time.
 _NO_RETRIES = {"max_retries": 0, "resume_timeout": 0}
 
@@ -69,51 +60,20 @@ class Child:
 @contextmanager
 def child_server(name: str, flags: list[str]) -> Iterator[Child]:
     """Yields a server that is ready. `flags` are those of `serve`, less where it listens."""
-    key = secrets.token_hex()
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "truedraft_cli", CHILD_COMMAND, "--log-interval=0", *flags],
-        env=os.environ | {KEY_VARIABLE: key},  # Other users can read a command line.
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        errors="replace",
-        start_new_session=True,  # Ctrl-C reaches only the parent, which stops things in order.
-    )
-    assert process.stdin is not None and process.stderr is not None
+
+    def log(level: int, message: str) -> None:
+        if level > logging.INFO:
+            logging.getLogger(__name__).log(level, "%s: %s", name, message)
+        else:
+            output.note(f"{name}: {message}")
+
+    server = PrivateServer(flags, log)
     try:
-        outcomes: queue.SimpleQueue[tuple[str, str] | str] = queue.SimpleQueue()
-        threading.Thread(target=_relay, args=(name, process.stderr, outcomes), daemon=True).start()
-        outcome = None
-        while outcome is None:
-            with suppress(queue.Empty):
-                outcome = outcomes.get(timeout=SIGNAL_POLL_SECONDS)
-        if isinstance(outcome, str):
-            raise CommandError(outcome)
-        yield Child(*outcome, key)
+        server.wait_until_ready()
+        yield Child(server.grpc_address, server.http_address, server.key)
     finally:
         with deferred_signals():
-            process.terminate()
-            try:
-                process.wait(_STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-            process.stdin.close()
-
-
-def _relay(
-    name: str, log: Iterable[str], outcomes: "queue.SimpleQueue[tuple[str, str] | str]"
-) -> None:
-    """Reports the addresses, or why there are none, and passes the other lines on."""
-    ready = None
-    for line in log:
-        if not ready and (ready := _READY.search(line)):
-            outcomes.put((ready[1], ready[2]))
-        elif not ready and line.startswith("error: "):
-            outcomes.put(line.removeprefix("error: ").strip())
-        else:
-            output.note(f"{name}: {line}")
-    outcomes.put("the server ended before it was ready")
+            server.close()
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,18 @@
 """The commands that run until they are stopped: `truedraft serve`, `head` and `worker`."""
 
-import os
 import signal
-import threading
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from truedraft._channel import KEY_VARIABLE
 from truedraft_cli import output
-from truedraft_cli.connection import private_listener, running_server
+from truedraft_cli.connection import running_server
 from truedraft_cli.flags.engine import EngineFlags
 from truedraft_cli.flags.groups import with_flag_groups
 from truedraft_cli.flags.serve import LogFormat, ServeFlags
 from truedraft_cli.flags.sglang import IgnoredFlags, SglangAliases
 from truedraft_cli.interrupts import Interrupted
-from truedraft_cli.output import CommandError
 from truedraft_cluster.runtime.environment import (
     own_address,
     own_ip,
@@ -60,25 +56,6 @@ def _base_url(address: str, tls: bool) -> str:
     host, _, port = address.rpartition(":")
     host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
     return f"{'https' if tls else 'http'}://{host}:{port}/v1"
-
-
-@with_flag_groups
-def serve_privately(serving: ServeFlags, engine: EngineFlags) -> None:
-    """The child process of `bench`: a server on free ports, with the key in the environment."""
-    if not (key := os.environ.pop(KEY_VARIABLE, "")):
-        raise CommandError("only bench runs this command: use serve")
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    options = replace(engine.options(), replicas=serving.replicas)
-    output.show_server_log()
-    with running_server(options, private_listener(key), serving.service_options()) as server:
-        output.note(f"gRPC on {server.grpc_address}, HTTP on {server.http_address}")
-        server.wait()
-
-
-def _stop_with_parent() -> None:
-    """Standard input closes when the parent ends, even if it is killed."""
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def head(
