@@ -13,6 +13,13 @@ from truedraft_cluster.structured.detect import detect_formats
 from truedraft_workers.config.checkpoint import GenerationConfig
 from truedraft_workers.loader.tokenizer import load_tokenizer
 
+# As Qwen's does, it shows only the reasoning that follows the user's last message.
+FORGETFUL = (
+    "{% for m in messages %}[{{ m.role }}]"
+    "{% if 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "{{ m.reasoning_content }}{% endif %}{{ m.content }}{% endfor %}[assistant]"
+)
+
 
 class Prompter:
     def __init__(self, tokenizer, tool_format=None):

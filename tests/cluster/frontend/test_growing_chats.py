@@ -9,6 +9,7 @@ import pytest
 from tests.support.chat_models import TEMPLATES, chat_tokenizer, parse_reply
 from tests.support.family_replies import CALL_FORMATS, family_tokenizer
 from tests.support.prompts import (
+    FORGETFUL,
     Prompter,
     agent_turns,
     assistant,
@@ -23,12 +24,6 @@ from truedraft_cluster.protocol.request import Chat, Message, Tool
 
 TOOLS = [Tool("weather", "Tells.")]
 HEADER = "x-anthropic-billing-header: cc_version=2.1.37.a3f; cc_entrypoint=cli; cch=1a2b3;"
-# As Qwen's does, it shows only the reasoning that follows the user's last message.
-FORGETFUL = (
-    "{% for m in messages %}[{{ m.role }}]"
-    "{% if 'user' not in messages[loop.index:] | map(attribute='role') %}"
-    "{{ m.reasoning_content }}{% endif %}{{ m.content }}{% endfor %}[assistant]"
-)
 
 
 def model_of(name):
