@@ -11,6 +11,7 @@ import typer
 from truedraft import TruedraftError
 from truedraft._private_server import COMMAND as CHILD_COMMAND
 from truedraft_cli import output
+from truedraft_cli.commands.batch import batch
 from truedraft_cli.commands.bench import bench
 from truedraft_cli.commands.chat import chat
 from truedraft_cli.commands.demo import demo
@@ -20,13 +21,34 @@ from truedraft_cli.commands.parity import parity
 from truedraft_cli.commands.serve import head, serve, worker
 from truedraft_cli.commands.serve_privately import serve_privately
 from truedraft_cli.commands.train_draft import train_draft
+from truedraft_cli.flags.help import Command, Root
 from truedraft_cli.output import CommandError
 from truedraft_cluster.protocol.engine import ReplicaLostError
 from truedraft_workers.utils.startup import SetupError
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (serve, generate, chat, parity, bench, demo, train_draft, doctor, head, worker):
-    app.command()(command)
+app = typer.Typer(
+    cls=Root,
+    add_completion=False,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        # vLLM takes --max_model_len for --max-model-len, and many launch lines spell it so.
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+    },
+)
+for command in (
+    serve,
+    generate,
+    chat,
+    batch,
+    parity,
+    bench,
+    demo,
+    train_draft,
+    doctor,
+    head,
+    worker,
+):
+    app.command(cls=Command)(command)
 app.command(CHILD_COMMAND, hidden=True)(serve_privately)
 
 

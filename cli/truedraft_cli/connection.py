@@ -5,6 +5,7 @@ command talks to it through the SDK.
 """
 
 import secrets
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from truedraft import Chunk, Client, Completion, TruedraftError
+from truedraft import Chunk, Client, Completion, PrefillProgress, TruedraftError
 from truedraft._channel import KEY_VARIABLE
 from truedraft_cli import output
 from truedraft_cli.flags.engine import EngineFlags
@@ -129,18 +130,25 @@ def remote_client(address: str, access: AccessFlags, **settings: Any) -> Iterato
         yield client
 
 
-def connect(
-    engine: EngineFlags, address: str | None, access: AccessFlags, needs_chat: bool = False
-) -> AbstractContextManager[Client]:
-    """Checks the options now, and starts or reaches the server on entry."""
+def check_one_server(
+    engine: EngineFlags, address: str | None, access: AccessFlags, *more: FlagGroup
+) -> None:
+    """Wants flags for a private server, which `more` are too, or for a running one."""
     if address is None:
         if engine.model is None:
             raise CommandError("give --model to start a server, or --server to use a running one")
         access.refuse()
-        return private_client(engine.options(), needs_chat)
-    if engine.given:
-        flags = ", ".join(engine.given)
+    elif flags := ", ".join(flag for group in (engine, *more) for flag in group.given):
         raise CommandError(f"{flags} cannot go with --server: a running server has its own engine")
+
+
+def connect(
+    engine: EngineFlags, address: str | None, access: AccessFlags, needs_chat: bool = False
+) -> AbstractContextManager[Client]:
+    """Checks the options now, and starts or reaches the server on entry."""
+    check_one_server(engine, address, access)
+    if address is None:
+        return private_client(engine.options(), needs_chat)
     return remote_client(address, access)
 
 
@@ -153,6 +161,28 @@ def check_chat_template(client: Client, settings: Settings, prompts: Iterable[Pr
         raise CommandError("this model has no chat template: use generate or parity with --raw")
 
 
+@contextmanager
+def _stream(client: Client, request: dict[str, Any]) -> Iterator[Iterator[Chunk]]:
+    """On a terminal, a long prefill gets a bar, which is gone before the first chunk."""
+    bar, progress, is_waiting = ExitStack(), None, sys.stderr.isatty()
+
+    def show(prefill: PrefillProgress) -> None:
+        nonlocal progress
+        if is_waiting:  # A resumed stream prefills again, in the middle of a line.
+            progress = progress or bar.enter_context(show_progress("{} of {} tokens".format, None))
+            progress("Reading the prompt", prefill.done_tokens, prefill.total_tokens)
+
+    def read(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        nonlocal is_waiting
+        for chunk in chunks:
+            is_waiting = False
+            bar.close()
+            yield chunk
+
+    with bar, client.stream(**request, on_prefill=show) as chunks:
+        yield read(chunks)
+
+
 def stream_answer(
     client: Client,
     content: str | Messages,
@@ -162,7 +192,7 @@ def stream_answer(
     """Writes the answer to stdout as it comes, and ends the line however the answer ends."""
     chunk = None
     try:
-        with client.stream(**settings.request(content)) as chunks:
+        with _stream(client, settings.request(content)) as chunks:
             for chunk in chunks:
                 output.write(render(chunk))
     finally:
@@ -187,7 +217,11 @@ def answer_all(
 
     def answer(prompt: Prompt) -> Outcome:
         try:
-            return client.generate(**settings.of(prompt).request(prompt.content))
+            request = settings.of(prompt).request(prompt.content)
+            if len(prompts) > 1 or not sys.stderr.isatty():
+                return client.generate(**request)
+            with _stream(client, request) as chunks:
+                return next(chunk.completion for chunk in chunks if chunk.completion)
         except (CommandError, TruedraftError) as error:
             return error
 

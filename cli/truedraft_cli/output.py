@@ -22,6 +22,9 @@ from truedraft_workers.utils.startup import Progress
 
 LINE_INTERVAL_SECONDS = 10
 
+_Amount = Callable[[int, int], str]
+"""Puts into words how much of a total is done."""
+
 _SERVER_LOG = logging.getLogger("truedraft_cluster")
 _PLAIN_RECORD = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
 
@@ -106,11 +109,15 @@ class _LineHandler(logging.Handler):
         _log(record.levelname.lower(), f"{record.getMessage()}{cause}", fields)
 
 
+def _bytes(done: int, total: int) -> str:
+    return f"{filesize.decimal(done)} of {filesize.decimal(total)}"
+
+
 @contextmanager
-def show_progress() -> Iterator[Progress]:
-    """Shows downloading and loading: as bars on a terminal, and otherwise as a few lines."""
+def show_progress(amount: _Amount = _bytes, heading: str | None = "Starting") -> Iterator[Progress]:
+    """Shows bars on a terminal, and otherwise a few lines. The defaults suit a server's start."""
     if _as_json or not sys.stderr.isatty():
-        yield ProgressLines()
+        yield ProgressLines(amount)
         return
     with bars.Progress(
         bars.SpinnerColumn(),
@@ -122,31 +129,36 @@ def show_progress() -> Iterator[Progress]:
         transient=True,
         redirect_stdout=False,
     ) as display:
-        yield _ProgressBars(display)
+        yield _ProgressBars(display, amount, heading)
 
 
 class _ProgressBars:
-    """A bar for each label, under one that lasts for the whole start."""
+    """A bar for each label, under one for the heading, which lasts throughout."""
 
-    def __init__(self, display: bars.Progress) -> None:
+    def __init__(self, display: bars.Progress, amount: _Amount, heading: str | None) -> None:
         self._display = display
+        self._amount = amount
         self._tasks: dict[str, bars.TaskID] = {}
         self._lock = threading.Lock()
-        display.add_task("Starting", total=None, amount="")
+        if heading:
+            display.add_task(heading, total=None, amount="")
 
     def __call__(self, label: str, done: int, total: int) -> None:
         with self._lock:
             if label not in self._tasks:
                 self._tasks[label] = self._display.add_task(label, amount="")
         self._display.update(
-            self._tasks[label], completed=done, total=total, amount=_amount(done, total)
+            self._tasks[label], completed=done, total=total, amount=self._amount(done, total)
         )
 
 
 class ProgressLines:
     """A line when a label first appears, and another now and then while it lasts."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, amount: _Amount = _bytes, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._amount = amount
         self._clock = clock
         self._shown_at: dict[str, float] = {}
         self._lock = threading.Lock()
@@ -157,11 +169,7 @@ class ProgressLines:
             if label not in self._shown_at:
                 note(label)  # The total may still grow, as more ranks report.
             elif now - self._shown_at[label] >= LINE_INTERVAL_SECONDS:
-                note(f"{label} ({_amount(done, total)})")
+                note(f"{label} ({self._amount(done, total)})")
             else:
                 return
             self._shown_at[label] = now
-
-
-def _amount(done: int, total: int) -> str:
-    return f"{filesize.decimal(done)} of {filesize.decimal(total)}"

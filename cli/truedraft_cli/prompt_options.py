@@ -24,6 +24,7 @@ _KEYS = (
     *("max_tokens", "min_tokens", "seed", "logit_bias", "stop", "stop_token_ids", "ignore_eos"),
     *("skip_special_tokens", "cache_salt", "json_schema", "strict", "regex"),
     *("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+    *("reasoning_effort", "reasoning_budget", "continue_final_message", "add_generation_prompt"),
 )
 # Other spellings, besides those in `SAMPLING_OPTIONS`. Case, `_` and `-` never matter.
 _ALIASES = {
@@ -37,6 +38,7 @@ _ALIASES = {
     "stop": "stops stop_sequence stop_sequences stop_strings stop_words",
     "json_schema": "guided_json response_schema",
     "regex": "guided_regex",
+    "reasoning_budget": "thinking_token_budget thinking_budget",
 }
 # Options that cannot be honoured, each with its default, which is allowed. So is an empty value.
 _UNSUPPORTED: dict[str, object] = {
@@ -44,15 +46,15 @@ _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("length_penalty", "typical_p", "tfs_z"), 1),
     **dict.fromkeys(("min_length", "no_repeat_ngram_size", "mirostat", "top_logprobs"), 0),
     **dict.fromkeys(("use_beam_search", "echo", "include_stop_str_in_output"), False),
-    **dict.fromkeys(("no_stop_trim", "continue_final_message", "return_full_text"), False),
+    **dict.fromkeys(("no_stop_trim", "return_full_text"), False),
     **dict.fromkeys(("logprobs", "return_logprob"), False),
-    **dict.fromkeys(("add_generation_prompt", "add_special_tokens"), True),
+    "add_special_tokens": True,
     "spaces_between_special_tokens": True,
     **dict.fromkeys(("max_length", "truncate_prompt_tokens", "prompt_logprobs", "eos_token_id")),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "bad_words_ids", "suppress_tokens")),
     **dict.fromkeys(("grammar", "guided_grammar", "ebnf", "structural_tag", "stop_regex")),
     **dict.fromkeys(("logits_processors", "lora_path", "lora_request", "adapter_id")),
-    **dict.fromkeys(("chat_template", "reasoning_effort", "functions", "function_call")),
+    **dict.fromkeys(("chat_template", "functions", "function_call")),
     **dict.fromkeys(("suffix", "history", "chat_history", "prompt_token_ids", "input_ids")),
     **dict.fromkeys(("image_data", "audio", "video")),
 }
@@ -195,6 +197,9 @@ def _translate(record: Record) -> None:
     values = record.values
     for name in values.keys() - {"prompt", "messages", "answer"}:
         if values[name] == "" or (name == "tools" and values[name] == []):
+            del values[name]
+    for name, default in (("continue_final_message", False), ("add_generation_prompt", True)):
+        if values.get(name) is default:  # A raw prompt would refuse it.
             del values[name]
     samples = values.pop("do_sample", None)
     if samples and not values.get("temperature"):

@@ -4,14 +4,17 @@ A file is JSON if its name says so or if it looks like JSON, and otherwise it is
 could be either is refused. `prompt_options` interprets the keys of a JSON record.
 """
 
+import base64
 import json
+import mimetypes
 import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TextIO, TypeVar
 
 from truedraft_cli import output
 from truedraft_cli.output import CommandError
@@ -68,26 +71,53 @@ class Prompt:
         return f"{self.origin}: {problem}" if self.origin else str(problem)
 
 
-def read_text(path: Path) -> str:
-    """Reads UTF-8 from a file or standard input. Every line end becomes a line feed."""
-    name = _name_of(path)
-    if path == STDIN and sys.stdin is None:
-        raise CommandError("cannot read standard input: it is closed")
+@contextmanager
+def open_input(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file, or standard input for a dash."""
     try:
-        data = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
-        text = _LINE_END.sub("\n", data.decode("utf-8-sig"))
+        with standard_input().buffer if path == STDIN else path.open("rb") as file:
+            yield file
     except OSError as error:
-        raise CommandError(f"cannot read {name}: {error.strerror}") from error
+        raise CommandError(f"cannot read {_name_of(path)}: {error.strerror}") from error
+
+
+def standard_input() -> TextIO:
+    if sys.stdin is None:
+        raise CommandError("cannot read standard input: it is closed")
+    if sys.stdin.closed:
+        raise CommandError("standard input is wanted twice: give one of the two as a file")
+    return sys.stdin
+
+
+def read_bytes(path: Path) -> bytes:
+    with open_input(path) as file:
+        return file.read()
+
+
+def read_text(path: Path) -> str:
+    return decode(_name_of(path), read_bytes(path))
+
+
+def decode(name: str, data: bytes, first_line: int = 1) -> str:
+    """Takes UTF-8. Every line end becomes a line feed."""
+    try:
+        text = _LINE_END.sub("\n", data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
-        line = len(error.object[: error.start + 1].splitlines())
+        line = len(error.object[: error.start + 1].splitlines()) + first_line - 1
         raise CommandError(f"{name} line {line}: not UTF-8 text; save it as UTF-8") from error
     if found := _NOT_TEXT.search(text):
-        line = text.count("\n", 0, found.start()) + 1
+        line = text.count("\n", 0, found.start()) + first_line
         raise CommandError(
             f"{name} line {line}: has the control code U+{ord(found[0][0]):04X}; "
             "remove it, or save the file as UTF-8 text"
         )
     return text
+
+
+def same_file(one: Path | str | None, other: Path | str) -> bool:
+    with suppress(OSError):
+        return one is not None and os.path.samefile("/dev/stdin" if one == STDIN else one, other)
+    return False
 
 
 def typed_text(argument: str) -> str:
@@ -107,12 +137,7 @@ def typed_text(argument: str) -> str:
 
 def read_pictures(names: Iterable[str] | None) -> list[Picture]:
     """Reads those of `--image` at once, since one may be a pipe."""
-    try:
-        return [
-            _read_url(name) if _URL.match(name) else Path(name).read_bytes() for name in names or ()
-        ]
-    except OSError as error:
-        raise CommandError(f"cannot read --image {error.filename}: {error.strerror}") from error
+    return [_read_url(name) if _URL.match(name) else read_bytes(Path(name)) for name in names or ()]
 
 
 def _read_url(url: str) -> Picture:
@@ -128,6 +153,12 @@ def _read_url(url: str) -> Picture:
     if not response.is_success:
         raise CommandError(f"cannot fetch --image {url}: the status is {response.status_code}")
     return response.content
+
+
+def data_url(path: Path) -> str:
+    """A picture's file, as HTTP takes it."""
+    kind = mimetypes.guess_type(path)[0] or "image/jpeg"
+    return f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
 def with_pictures(content: _Content, pictures: Sequence[Picture]) -> _Content | Messages:
@@ -152,14 +183,21 @@ def only_file(paths: list[Path]) -> Path:
     return paths[0]
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def refuse_table(path: Path) -> None:
     if path.suffix.lower() in _TABLE_SUFFIXES:
         raise CommandError(f"{path} is a table: save it as JSON Lines, or as a prompt a line")
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    refuse_table(path)
     name, text = _name_of(path), read_text(path)
     # Spaces at the end of a line are invisible in an editor, and would change the tokens.
     lines = {n: line.rstrip() for n, line in enumerate(text.split("\n"), start=1) if line.strip()}
-    is_json = path.suffix.lower() in _JSON_SUFFIXES or _looks_like_json(list(lines.values()))
-    prompts = _read_json(name, text, path.parent) if is_json else _read_lines(name, lines)
+    if is_json(path, lines.values()):
+        prompts = _read_json(name, text, path.parent)
+    else:
+        refuse_quoted(name, lines.values())
+        prompts = [Prompt(line, f"{name} line {n}", line=n) for n, line in lines.items()]
     if not prompts:
         raise CommandError(f"{name} holds no prompts")
     return prompts
@@ -187,74 +225,94 @@ def _name_of(path: Path) -> str:
     return "standard input" if path == STDIN else str(path)
 
 
-def _looks_like_json(lines: list[str]) -> bool:
-    return any(map(_JSON_OPENING.match, lines[:1])) or any(map(_JSON_LINE.match, lines))
+def is_json(path: Path, lines: Iterable[str]) -> bool:
+    """`lines` are those that are not blank."""
+    return path.suffix.lower() in _JSON_SUFFIXES or any(
+        _JSON_LINE.match(line) or (index == 0 and _JSON_OPENING.match(line))
+        for index, line in enumerate(lines)
+    )
 
 
-def _read_lines(name: str, lines: dict[int, str]) -> list[Prompt]:
-    if lines and all(map(_QUOTED.fullmatch, lines.values())):
+def refuse_quoted(name: str, lines: Iterable[str]) -> None:
+    if {bool(_QUOTED.fullmatch(line)) for line in lines} == {True}:
         raise CommandError(
             f"{name} has every line in quotes, which may or may not be part of the prompt: "
             'remove them, name the file .jsonl, or write each line as {"prompt": "..."}'
         )
-    return [Prompt(line, f"{name} line {number}", line=number) for number, line in lines.items()]
+
+
+class DataKeys:
+    """Gathers the first few keys that are taken for data, for one warning."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+
+    def add(self, names: Iterable[str]) -> None:
+        self._names = list(dict.fromkeys([*self._names, *names]))[: _MOST_NAMES_SHOWN + 1]
+
+    def warn(self, name: str) -> None:
+        if names := self._names:
+            shown = ", ".join(names[:_MOST_NAMES_SHOWN] + ["…"] * (len(names) > _MOST_NAMES_SHOWN))
+            output.warning(
+                f"{name}: these keys are taken for data, and do not reach the model: {shown}"
+            )
 
 
 def _read_json(name: str, text: str, folder: Path) -> list[Prompt]:
-    prompts = []
-    data_keys: dict[str, None] = {}
-    for line, origin, value in _json_values(name, text):
+    prompts, data_keys = [], DataKeys()
+    for line, origin, value in json_values(name, text):
         try:
-            record = _record(value)
-            prompts.append(_prompt(record, origin, line, folder))
+            record = to_record(value)
+            prompts.append(to_prompt(record, origin, line, folder))
         except CommandError as error:
             raise CommandError(f"{origin}: {error}") from error
         except RecursionError as error:
             raise CommandError(f"{origin}: JSON with nesting too deep") from error
-        data_keys |= dict.fromkeys(record.data_keys)
-    if names := list(data_keys):
-        shown = ", ".join(names[:_MOST_NAMES_SHOWN] + ["…"] * (len(names) > _MOST_NAMES_SHOWN))
-        output.warning(
-            f"{name}: these keys are taken for data, and do not reach the model: {shown}"
-        )
+        data_keys.add(record.data_keys)
+    data_keys.warn(name)
     return prompts
 
 
-def _json_values(name: str, text: str) -> Iterator[tuple[int, str, object]]:
+def json_values(name: str, text: str, first_line: int = 1) -> Iterator[tuple[int, str, object]]:
     """Yields each value of JSON Lines, or each item of an array, after its line and its origin."""
     position, end, gap = len(text) - len(text.lstrip()), len(text), _SPACE
     if is_array := text.startswith("[", position):
-        _, end = _decode(name, text, position)
+        _, end = _decode(name, text, position, first_line)
         if rest := text[end:].lstrip():
+            line = first_line + text.count("\n", 0, len(text) - len(rest))
             raise CommandError(
-                f"{name} line {_line_at(text, len(text) - len(rest))}: more follows a JSON array; "
+                f"{name} line {line}: more follows a JSON array; "
                 "give one array, or one object a line"
             )
         # The array is valid. Its items are now decoded one by one, to learn their lines.
         position, end, gap = position + 1, end - 1, _SPACE_AND_COMMAS
-    line, counted, item = 1, 0, 0
+    line, counted, item = first_line, 0, 0
     while (skipped := gap.match(text, position)) and (start := skipped.end()) < end:
-        value, position = _decode(name, text, start)
+        value, position = _decode(name, text, start, first_line)
         line, counted, item = line + text.count("\n", counted, start), start, item + 1
         yield line, f"{name} line {line}{f', item {item}' if is_array else ''}", value
 
 
-def _decode(name: str, text: str, start: int) -> tuple[object, int]:
+def _decode(name: str, text: str, start: int, first_line: int) -> tuple[object, int]:
+    def line_at(position: int) -> int:
+        return first_line + text.count("\n", 0, position)
+
     try:
         return json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, start)
     except json.JSONDecodeError as error:
         found = text[error.pos : error.pos + _EXCERPT_CHARACTERS].partition("\n")[0]
-        place, first = repr(found) if found else "the end of the line", _line_at(text, start)
+        place = repr(found) if found else "the end of the line"
+        line, first = line_at(error.pos), line_at(start)
         raise CommandError(
-            f"{name} line {error.lineno}, column {error.colno}: not valid JSON "
+            f"{name} line {line}, column {error.colno}: not valid JSON "
             f"({error.msg.removesuffix(' at')} at {place})"
-            + ("" if error.lineno == first else f", in the value that starts on line {first}")
+            + ("" if line == first else f", in the value that starts on line {first}")
         ) from error
     except CommandError as error:
-        raise CommandError(f"{name} line {_line_at(text, start)}: {error}") from error
+        raise CommandError(f"{name} line {line_at(start)}: {error}") from error
     except (RecursionError, ValueError) as error:
         cause = "nesting too deep" if isinstance(error, RecursionError) else "a number too long"
-        raise CommandError(f"{name} line {_line_at(text, start)}: JSON with {cause}") from error
+        raise CommandError(f"{name} line {line_at(start)}: JSON with {cause}") from error
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -266,11 +324,7 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return values
 
 
-def _line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
-
-
-def _record(value: object) -> Record:
+def to_record(value: object) -> Record:
     if isinstance(value, str):
         return Record({"prompt": value})
     if not isinstance(value, dict):
@@ -282,7 +336,7 @@ def _record(value: object) -> Record:
     return record
 
 
-def _prompt(record: Record, origin: str, line: int, folder: Path) -> Prompt:
+def to_prompt(record: Record, origin: str, line: int | None, folder: Path) -> Prompt:
     options = dict(record.values)
     prompt, messages, system, answer, model = (
         options.pop(key, None) for key in ("prompt", "messages", "system", "answer", "model")

@@ -56,6 +56,7 @@ def chunk(text, *, accepted_text_length=0, completion=None):
 class FakeClient:
     def __init__(self):
         self.requests = []
+        self.prefills = []
         self.exact = True
         self.has_chat_template = True
 
@@ -81,7 +82,9 @@ class FakeClient:
             raise InvalidRequestError("the prompt is too long")
         return completion(texts[-1].upper(), exact=self.exact, traced=request["trace"])
 
-    def stream(self, **request):
+    def stream(self, on_prefill=None, **request):
+        for progress in self.prefills:
+            on_prefill(progress)
         return closing(self.chunks(request))
 
     def chunks(self, request):

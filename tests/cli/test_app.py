@@ -2,6 +2,7 @@ import subprocess
 import sys
 from dataclasses import fields
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,8 @@ def test_every_engine_option_has_a_flag(truedraft, launches):
         kv_cache_gib=1.5,
         memory_fraction=0.25,
         prefix_cache=False,
+        cache_dir=Path("/cache"),
+        cache_dir_gib=2.5,
         cpu_bind="0-3|4-7",
         device="cuda",
         kv_dtype="int8",
@@ -153,3 +156,25 @@ def test_help_imports_nothing_heavy():
     assert "Usage" in result.stdout and "typer" in imported
     heavy = {"torch", "ray", "transformers", "huggingface_hub", "fastapi", "matplotlib", "httpx2"}
     assert not imported & heavy
+
+
+@pytest.mark.parametrize("command", ["serve", "chat", "parity"])
+def test_the_model_needs_no_flag(truedraft, launches, command):
+    truedraft(command, "target")
+    assert [each.engine.model for each in launches] == ["target"]
+
+
+@pytest.mark.parametrize("command", [(), ("serve",), ("generate",), ("batch",), ("train-draft",)])
+def test_help_shows_switches_bare_and_the_model_before_rarer_options(truedraft, command):
+    shown = truedraft(*command, "--help").stdout
+    assert "--help" in shown and "bool" not in shown
+    if command:
+        assert shown.index("ID_OR_PATH") < shown.index("More options") < shown.index("--revision")
+
+
+def test_standard_input_serves_one_purpose(truedraft, client):
+    for command in (("generate", "-"), ("chat",)):
+        [error] = truedraft(*command, *SERVER, "--json-schema", "-", stdin="{}").errors
+        assert "standard input is wanted twice" in error
+    truedraft("generate", *SERVER, "Hi", "--json-schema", "-", stdin="{}")
+    assert client.requests[-1]["json_schema"] == "{}"

@@ -4,6 +4,7 @@ from itertools import islice
 import pytest
 
 from tests.cli.fakes import CONTEXT_CHARACTERS, SERVER
+from truedraft import PrefillProgress
 from truedraft_cli.interrupts import Interrupted
 
 
@@ -66,3 +67,27 @@ def test_a_model_without_a_chat_template_is_refused(truedraft, client):
     client.has_chat_template = False
     result = truedraft("chat", *SERVER, stdin="hello\n")
     assert result.status == 1 and "no chat template" in result.errors[0]
+
+
+def test_commands_clear_the_history_and_leave_and_other_lines_are_text(truedraft, client):
+    lines = "one\n/help\n /clear\n/no_think\n/bye\nunread\n"
+    result = truedraft("chat", *SERVER, "--system", "rules", stdin=lines)
+    assert (result.status, result.stdout) == (0, "ONE\n/NO_THINK\n")
+    assert client.contents(client.requests[-1]) == ["rules", "/no_think"]
+    assert [line.split()[0] for line in result.errors[:3]] == ["/clear", "/bye", "/help"]
+
+
+def test_reasoning_flags_reach_the_request(truedraft, client):
+    truedraft("chat", *SERVER, "--reasoning-effort", "low", "--reasoning-budget", 0, stdin="hi")
+    assert client.requests[0].items() >= {"reasoning_effort": "low", "reasoning_budget": 0}.items()
+
+
+@pytest.mark.parametrize("command", [("chat",), ("generate", "-"), ("generate", "-", "--json")])
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_sees_a_long_prefill(truedraft, client, monkeypatch, command, is_terminal):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    client.prefills = [PrefillProgress(done_tokens=512, total_tokens=4000, cached_tokens=0)]
+    result = truedraft(*command, *SERVER, stdin="hi")
+    assert ("512 of 4000 tokens" in result.stderr) == is_terminal
+    assert "HI" in result.stdout and "4000" not in result.stdout

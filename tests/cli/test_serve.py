@@ -276,7 +276,7 @@ def test_intel_amx_asks_for_class_amx(serve, launches):
         ("--model-path M --tp-size 2 --tp auto", "--tp-size means --tp 2, but --tp gives auto"),
         ("--model-path M --tool-call-parser pythonic", "pythonic is not supported"),
         ("--model-path M --reasoning-parser kimi", "kimi is not supported"),
-        ("--model-path M --trust-remote-code --enable-lora", "No such option: --enable-lora"),
+        ("--model-path M --trust-remote-code --enable-pdmux", "No such option: --enable-pdmux"),
     ],
 )
 def test_bad_input_is_one_line_before_the_server_starts(serve, launches, line, cause):

@@ -4,10 +4,8 @@ Engines differ in which of a checkpoint's sampling defaults they apply, and some
 each request turns every sampling option off, in the fields that its engine knows.
 """
 
-import base64
 import functools
 import json
-import mimetypes
 import ssl
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +21,7 @@ from truedraft_cli import output
 from truedraft_cli.bench.results import Counters, Sample
 from truedraft_cli.flags.sampling import Settings, fresh_salt
 from truedraft_cli.output import CommandError
-from truedraft_cli.prompts import Messages
+from truedraft_cli.prompts import Messages, data_url
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingParams
 
 if TYPE_CHECKING:
@@ -336,7 +334,8 @@ def _request(
         headers["Authorization"] = f"Bearer {api_key}"
     method, content, timeout = "GET", None, httpx2.Timeout(_TIMEOUT_SECONDS)
     if body is not None:
-        method, content, headers["Content-Type"] = "POST", _json(body), "application/json"
+        method, headers["Content-Type"] = "POST", "application/json"
+        content = json.dumps(body, default=data_url)
         timeout = httpx2.Timeout(None, connect=_TIMEOUT_SECONDS)  # It may wait long in a queue.
     try:
         with (
@@ -362,13 +361,3 @@ def _tls(roots: Path | None) -> ssl.SSLContext:
 
 def _excerpt(text: str) -> str:
     return " ".join(text.split())[:_EXCERPT_CHARACTERS]
-
-
-def _json(body: object) -> str:
-    """Writes the file of a prompt's picture as a data URL."""
-
-    def data_url(path: Path) -> str:
-        kind = mimetypes.guess_type(path)[0] or "image/jpeg"
-        return f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"
-
-    return json.dumps(body, default=data_url)

@@ -7,6 +7,7 @@ from typing import Any
 
 from truedraft_cli.flags.sampling import Settings
 from truedraft_cli.output import CommandError
+from truedraft_cli.prompts import read_bytes
 
 FORMAT_VERSION = 1
 
@@ -148,9 +149,7 @@ def load(path: Path) -> Results:
     from pydantic import TypeAdapter, ValidationError  # It is slow to import.
 
     try:
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from error
+        document = json.loads(read_bytes(path))
     except ValueError:
         document = None
     if not isinstance(document, dict) or "format_version" not in document:

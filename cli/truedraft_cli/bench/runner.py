@@ -32,6 +32,10 @@ from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import Prompt, read_prompts, refuse_options, refuse_other_models
 from truedraft_cluster.placement.machine import inspect_machine
 
+BUILT_IN_WORKLOADS = [
+    Path(__file__).with_name("workloads") / f"{name}.jsonl" for name in ("code", "maths", "chat")
+]
+
 _WARMUP_TOKENS = 16
 # Warming up with a prompt of the workload would put it in the prefix cache before it is timed.
 WARMUP_PROMPT = Prompt("Count: 1, 2, 3, 1, 2, 3, 1,", "warm-up")

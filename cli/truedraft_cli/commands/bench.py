@@ -10,10 +10,16 @@ from truedraft_cli import output
 from truedraft_cli.bench import report, servers
 from truedraft_cli.bench.endpoints import NEUTRAL_OPTIONS
 from truedraft_cli.bench.results import Results, load
-from truedraft_cli.bench.runner import Benchmark, read_workloads
+from truedraft_cli.bench.runner import BUILT_IN_WORKLOADS, Benchmark, read_workloads
 from truedraft_cli.connection import AccessFlags
 from truedraft_cli.flags.engine import EngineFlags
-from truedraft_cli.flags.groups import count, parse_list, was_typed, with_flag_groups
+from truedraft_cli.flags.groups import (
+    count,
+    parse_list,
+    was_typed,
+    with_flag_groups,
+    with_model_argument,
+)
 from truedraft_cli.flags.sampling import IgnoreEos, MaxTokens, Raw, Seed, Settings, Temperature
 from truedraft_cli.output import CommandError
 
@@ -34,6 +40,7 @@ def _file(flag: str, help_text: str) -> Any:
     return typer.Option(flag, help=help_text, metavar="FILE")
 
 
+@with_model_argument
 @with_flag_groups
 def bench(
     context: typer.Context,
@@ -47,7 +54,10 @@ def bench(
     url_body: Annotated[Texts, _named("More fields for a --url.", "[NAME=]JSON")] = None,
     api_key_env: Annotated[Texts, _named("Holds a --url's API key.", "[NAME=]VARIABLE")] = None,
     baseline: Annotated[str | None, _named("Default: the first configuration.", "NAME")] = None,
-    prompts: Annotated[list[Path] | None, _file("--prompts", "A workload. Repeatable.")] = None,
+    prompts: Annotated[
+        list[Path] | None,
+        _file("--prompts", "A workload. Repeatable. Default: code, maths and chat."),
+    ] = None,
     limit: Annotated[int | None, _number("Use the first N prompts of each file.", 1)] = None,
     max_tokens: MaxTokens = 128,
     ignore_eos: IgnoreEos = False,
@@ -83,8 +93,6 @@ def bench(
             *servers.urls(url or [], url_model or [], url_body or [], api_key_env or [], access),
         ]
         servers.check_names([each.name for each in backends], baseline)
-        if not prompts:
-            raise CommandError("give --prompts FILE: JSON, or text with a prompt a line")
         if json_path:
             report.check_writable(json_path, inputs)
         settings = Settings(
@@ -93,7 +101,7 @@ def bench(
         benchmark = Benchmark(
             backends=backends,
             baseline=baseline,
-            workloads=read_workloads(prompts, limit, settings),
+            workloads=read_workloads(prompts or BUILT_IN_WORKLOADS, limit, settings),
             settings=settings,
             concurrencies=_concurrencies(concurrency, request_rate),
             request_rate=request_rate,

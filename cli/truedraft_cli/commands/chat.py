@@ -19,7 +19,7 @@ from truedraft_cli.connection import (
     stream_answer,
 )
 from truedraft_cli.flags.engine import EngineFlags
-from truedraft_cli.flags.groups import with_flag_groups
+from truedraft_cli.flags.groups import with_flag_groups, with_model_argument
 from truedraft_cli.flags.sampling import (
     Images,
     MaxTokens,
@@ -30,9 +30,17 @@ from truedraft_cli.flags.sampling import (
 )
 from truedraft_cli.interrupts import Interrupted
 from truedraft_cli.output import CommandError
-from truedraft_cli.prompts import Messages, Picture, read_pictures, with_pictures
+from truedraft_cli.prompts import Messages, Picture, read_pictures, standard_input, with_pictures
+
+_GOODBYES = ("/bye", "/exit", "/quit")
+_HELP = (
+    "/clear  Forget the conversation, and keep the system message and the pictures",
+    "/bye    Leave, as Ctrl-D does",
+    "/help   Show this. Ctrl-C stops an answer, and any other line goes to the model",
+)
 
 
+@with_model_argument
 @with_flag_groups
 def chat(
     sampling: SamplingFlags,
@@ -45,28 +53,37 @@ def chat(
     temperature: Temperature = 0.0,
     seed: Seed = None,
 ) -> None:
-    """Talk with a model. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    """Talk with a model. /help lists the commands, and /bye leaves."""
     settings = Settings(max_tokens, temperature, seed, options=sampling.keywords())
     pictures, failed = read_pictures(images), False
+    standard_input()  # A flag may have used it up.
     with connect(engine, server, access, needs_chat=True) as client:
         check_chat_template(client, settings)
         conversation = _Conversation(client, settings, system, pictures)
         for line in _read_lines():
-            if not line.strip():
-                continue
-            try:
-                conversation.say(line)
-            except (CommandError, InvalidRequestError) as error:
-                failed = True
-                output.error(str(error))
-            except TruedraftError as error:
-                # A person can try again, but a script would go on without this answer.
-                if not _at_a_terminal():
-                    raise
-                output.error(str(error))
-            except Interrupted as interrupt:
-                if interrupt.number != signal.SIGINT:
-                    raise
+            command = line.strip().lower()
+            if command in _GOODBYES:
+                break
+            if command == "/clear":
+                conversation = _Conversation(client, settings, system, pictures)
+                output.note("The conversation starts again.")
+            elif command in ("/help", "/?"):
+                for text in _HELP:
+                    output.note(text)
+            elif command:
+                try:
+                    conversation.say(line)
+                except (CommandError, InvalidRequestError) as error:
+                    failed = True
+                    output.error(str(error))
+                except TruedraftError as error:
+                    # A person can try again, but a script would go on without this answer.
+                    if not _at_a_terminal():
+                        raise
+                    output.error(str(error))
+                except Interrupted as interrupt:
+                    if interrupt.number != signal.SIGINT:
+                        raise
     if failed and not _at_a_terminal():
         raise typer.Exit(1)
 
@@ -133,7 +150,7 @@ def _read_lines() -> Iterator[str]:
         return
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
-    output.note("Ctrl-C stops an answer, and Ctrl-D leaves.")
+    output.note("Ctrl-C stops an answer, /bye leaves, and /help shows more.")
     while True:
         try:
             line = input("> ")

@@ -11,7 +11,7 @@ import typer
 
 from truedraft_cli import output
 from truedraft_cli.flags.engine import EngineFlags
-from truedraft_cli.flags.groups import field_name, with_flag_groups
+from truedraft_cli.flags.groups import field_name, with_flag_groups, with_model_argument
 from truedraft_cli.flags.sglang import with_cpu_variable
 from truedraft_cli.output import CommandError
 from truedraft_cluster.placement.machine import Machine, format_ranges, inspect_machine
@@ -22,6 +22,7 @@ _NAME_COLUMNS, _VALUE_COLUMNS = 22, 72
 _VERIFIED_FLAGS = ("--device", "--numerics", "--dtype", "--kv-dtype", "--quantize", "--threads")
 
 
+@with_model_argument
 @with_flag_groups
 def doctor(
     engine: EngineFlags,
@@ -73,6 +74,7 @@ def _families() -> str:
 def _machine_facts(machine: Machine) -> dict[str, str]:
     # Imported here, so that no other command loads the extension just to parse its options.
     from truedraft_workers.ops import kernel_sets
+    from truedraft_workers.ops.gpu.discovery import describe_driver
 
     forced = kernel_sets.forced()
     chosen = kernel_sets.choose(forced) + (", set by TRUEDRAFT_ISA" if forced else "")
@@ -91,6 +93,7 @@ def _machine_facts(machine: Machine) -> dict[str, str]:
         "Cgroup CPU quota": "none" if quota is None else f"{quota:g} cores",
         "Cgroup memory limit": "none" if limit is None else f"{limit / 2**30:.1f} GiB",
         "Transparent huge pages": describe_huge_pages(_HUGE_PAGES_SETTING),
+        **({"NVIDIA driver": driver} if (driver := describe_driver()) else {}),
     }
 
 

@@ -41,12 +41,12 @@ from truedraft_cli.flags.sampling import (
 )
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import (
-    STDIN,
     Prompt,
     only_file,
     read_pictures,
     read_prompts,
     refuse_other_models,
+    same_file,
     typed_text,
     with_pictures,
 )
@@ -109,9 +109,9 @@ def generate(
     path = only_file(prompts) if prompts else None
     batch = _gather_prompts(prompt, path, images, settings)
     inputs = {"prompts": path, "schema": sampling.json_schema}
-    reads_stdin = any(_same_file(each, "/dev/stdin") for each in inputs.values())
+    reads_stdin = any(same_file(each, "/dev/stdin") for each in inputs.values())
     # Input that the parent process shares, as in a `while read` loop, may be meant for the parent.
-    inherited = _same_file(f"/proc/{os.getppid()}/fd/0", "/dev/stdin")
+    inherited = same_file(f"/proc/{os.getppid()}/fd/0", "/dev/stdin")
     if not (reads_stdin or inherited) and _input_is_waiting():
         raise CommandError(_UNREAD_INPUT)
     if trace is not None:
@@ -159,14 +159,8 @@ def _gather_prompts(
 def _input_is_waiting() -> bool:
     """Whether standard input has unread bytes. This neither reads nor blocks."""
     with suppress(OSError):
-        if sys.stdin is not None and not sys.stdin.isatty():
+        if sys.stdin is not None and not (sys.stdin.closed or sys.stdin.isatty()):
             return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
-    return False
-
-
-def _same_file(one: Path | str | None, other: Path | str) -> bool:
-    with suppress(OSError):
-        return one is not None and os.path.samefile("/dev/stdin" if one == STDIN else one, other)
     return False
 
 
@@ -176,7 +170,7 @@ def _check_trace_path(trace: Path, inputs: dict[str, Path | None]) -> None:
     except OSError as error:
         raise CommandError(f"cannot write {trace}: {error.strerror}") from error
     for what, path in inputs.items():
-        if _same_file(path, trace):
+        if same_file(path, trace):
             raise CommandError(f"--trace would overwrite the {what} in {path}")
 
 

@@ -14,7 +14,7 @@ from truedraft import Client, Completion
 from truedraft_cli import output
 from truedraft_cli.connection import Outcome, answer_all, check_chat_template, private_client
 from truedraft_cli.flags.engine import EngineFlags, without_drafter
-from truedraft_cli.flags.groups import count, parse_list, with_flag_groups
+from truedraft_cli.flags.groups import count, parse_list, with_flag_groups, with_model_argument
 from truedraft_cli.flags.sampling import (
     IgnoreEos,
     Images,
@@ -76,6 +76,7 @@ class _Difference:
     sides: dict[str, Completion]
 
 
+@with_model_argument
 @with_flag_groups
 def parity(
     sampling: SamplingFlags,

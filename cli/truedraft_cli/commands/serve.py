@@ -9,9 +9,10 @@ import typer
 from truedraft_cli import output
 from truedraft_cli.connection import running_server
 from truedraft_cli.flags.engine import EngineFlags
-from truedraft_cli.flags.groups import with_flag_groups
+from truedraft_cli.flags.groups import with_flag_groups, with_model_argument
 from truedraft_cli.flags.serve import LogFormat, ServeFlags
 from truedraft_cli.flags.sglang import IgnoredFlags, SglangAliases
+from truedraft_cli.flags.vllm import VllmAliases
 from truedraft_cli.interrupts import Interrupted
 from truedraft_cluster.runtime.environment import (
     own_address,
@@ -23,16 +24,21 @@ from truedraft_cluster.runtime.environment import (
 from truedraft_cluster.runtime.waiting import deferred_signals
 
 
+@with_model_argument
 @with_flag_groups
 def serve(
-    serving: ServeFlags, engine: EngineFlags, aliases: SglangAliases, ignored: IgnoredFlags
+    serving: ServeFlags,
+    engine: EngineFlags,
+    vllm: VllmAliases,
+    aliases: SglangAliases,
+    ignored: IgnoredFlags,
 ) -> None:
-    """Serve a model over gRPC, and over HTTP with OpenAI's and SGLang's routes."""
+    """Serve a model over HTTP, with OpenAI's and Anthropic's APIs, and over gRPC."""
     output.set_format(serving.log_format)
-    options, serving = aliases.resolve(engine, serving)
+    options, serving = aliases.resolve(engine, serving, vllm.meanings())
     options = replace(options, replicas=serving.replicas)
     listen, service = serving.listen_options(), serving.service_options()
-    for name, reason in aliases.without_effect(ignored).items():
+    for name, reason in (aliases.without_effect(ignored) | vllm.without_effect()).items():
         output.warning(f"{name} has no effect here: {reason}")
     output.show_server_log()
     with running_server(options, listen, service) as server:

@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, make_dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -66,6 +67,29 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def with_model_argument(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets MODEL stand for `--model`, in a command that `with_flag_groups` has made."""
+
+    @functools.wraps(command)
+    def wrapper(context: typer.Context, model_argument: str | None, **values: Any) -> None:
+        if model_argument is not None:
+            if values["model"] not in (None, model_argument):
+                raise CommandError(
+                    f"both {model_argument!r} and --model {values['model']} name a model; keep one"
+                )
+            values["model"] = model_argument
+            source = context.get_parameter_source("model_argument")
+            assert source is not None
+            context.set_parameter_source("model", source)
+        command(context=context, **values)
+
+    annotation = Annotated[str | None, typer.Argument(help="The same as --model.", metavar="MODEL")]
+    argument = inspect.Parameter("model_argument", _KEYWORD, default=None, annotation=annotation)
+    parameters = [*inspect.signature(command).parameters.values(), argument]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return wrapper
+
+
 def _is_group(parameter: inspect.Parameter) -> bool:
     return isinstance(parameter.annotation, type) and issubclass(parameter.annotation, FlagGroup)
 
@@ -89,6 +113,16 @@ def parse_list(flag: str, text: str, parse: Callable[[str], _T]) -> list[_T]:
         return list(dict.fromkeys(parse(item.strip()) for item in text.split(",")))
     except ValueError as error:
         raise CommandError(f"{flag} must be numbers such as 1,2, not {text!r}") from error
+
+
+def parse_object(text: str, what: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{what} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise CommandError(f"{what} must be a JSON object")
+    return value
 
 
 def count(text: str) -> int:

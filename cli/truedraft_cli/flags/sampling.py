@@ -14,7 +14,14 @@ import typer
 
 from truedraft import InvalidRequestError
 from truedraft._requests import encode_request
-from truedraft_cli.flags.groups import FlagGroup, check_range, field_name, flag_group, flag_name
+from truedraft_cli.flags.groups import (
+    FlagGroup,
+    check_range,
+    field_name,
+    flag_group,
+    flag_name,
+    parse_object,
+)
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import Messages, Prompt, read_text
 from truedraft_workers.protocol.sampling_params import SAMPLING_OPTIONS, SamplingOption
@@ -36,6 +43,7 @@ Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
 IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the answer.")]
 
 _SETTINGS_FIELDS = ("max_tokens", "temperature", "seed", "raw", "ignore_eos")
+_CHAT_FLAGS = ("chat_template_kwargs", "reasoning_effort", "reasoning_budget")
 _CONSTRAINTS = ("json_schema", "json_object", "regex", "choices")
 
 
@@ -71,6 +79,12 @@ class SamplingFlags(_NumericFlags):
     stop: Annotated[list[str] | None, _flag("End before this text. Repeatable.", "TEXT")] = None
     json_schema: Annotated[Path | None, _flag("Answer in JSON of this schema.", "FILE")] = None
     regex: Annotated[str | None, _flag("Answer with text that matches.", "PATTERN")] = None
+    reasoning_effort: Annotated[
+        str | None, _flag("none, minimal, low, medium, high, xhigh or max.", "LEVEL")
+    ] = None
+    reasoning_budget: Annotated[
+        int | None, _flag("Close the reasoning after this many tokens.", "N", min=0)
+    ] = None
     chat_template_kwargs: Annotated[
         str | None, _flag("""For the template, as in '{"enable_thinking": false}'.""", "JSON")
     ] = None
@@ -85,10 +99,10 @@ class SamplingFlags(_NumericFlags):
         _check_ranges(keywords)
         if self.json_schema is not None:
             schema = read_text(self.json_schema)
-            _parse_object(schema, str(self.json_schema))
+            parse_object(schema, str(self.json_schema))
             keywords["json_schema"] = schema
         if (kwargs := self.chat_template_kwargs) is not None:
-            keywords["chat_template_kwargs"] = _parse_object(kwargs, "--chat-template-kwargs")
+            keywords["chat_template_kwargs"] = parse_object(kwargs, "--chat-template-kwargs")
         return keywords
 
 
@@ -96,16 +110,6 @@ def _check_ranges(keywords: dict[str, Any]) -> None:
     for name, option in SAMPLING_OPTIONS.items():
         if name in keywords:
             check_range(flag_name(name), keywords[name], option.low, option.high)
-
-
-def _parse_object(text: str, what: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CommandError(f"{what} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise CommandError(f"{what} must be a JSON object")
-    return value
 
 
 @dataclass(frozen=True)
@@ -127,8 +131,9 @@ class Settings:
         _check_ranges({"temperature": self.temperature})
         if self.seed is not None and not 0 <= self.seed < 2**64:
             raise CommandError(f"--seed must be from 0 to 2^64 - 1, not {self.seed}")
-        if self.raw and "chat_template_kwargs" in self.options:
-            raise CommandError("--raw skips the chat template, which --chat-template-kwargs needs")
+        for name in _CHAT_FLAGS:
+            if self.raw and name in self.options:
+                raise CommandError(f"--raw skips the chat template, which {flag_name(name)} needs")
         least = self.options.get("min_tokens", 0)
         if self.max_tokens is not None and least > self.max_tokens:
             raise CommandError(f"--min-tokens {least} is more than --max-tokens {self.max_tokens}")

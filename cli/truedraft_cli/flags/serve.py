@@ -1,8 +1,8 @@
-"""The options that only `serve` has: where it listens, and how it reads requests."""
+"""A server's options beyond its engine: how it reads requests, and where it listens."""
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ import typer
 from truedraft._channel import KEY_VARIABLE
 from truedraft_cli.flags.groups import FlagGroup, check_range
 from truedraft_cli.output import CommandError
-from truedraft_cli.prompts import read_text
+from truedraft_cli.prompts import STDIN, read_text
 from truedraft_cluster.config import ListenOptions, ReasoningFormat, ServiceOptions, Tls, ToolFormat
 
 _MAX_SECONDS = 86_400
@@ -30,11 +30,47 @@ LogFormat = Annotated[Literal["text", "json"], _flag("Of the lines on standard e
 
 
 @dataclass(frozen=True)
-class ServeFlags(FlagGroup):
-    host: Annotated[str, _flag("The address to listen on.")] = ListenOptions.host
+class ServiceFlags(FlagGroup):
+    """Those that the private server of `batch` takes too."""
+
+    replicas: Annotated[int, _flag("Copies of the model that share the load.", "N", min=1)] = 1
+    served_model_name: Annotated[
+        str | None, _flag("What clients call the model. Default: --model.", "NAME")
+    ] = None
+    chat_template: Annotated[
+        Path | None, _flag("A Jinja template in place of the checkpoint's.", "FILE")
+    ] = None
+    tool_format: Annotated[
+        Literal["auto", ToolFormat],
+        _flag("How the model writes tool calls."),
+    ] = ServiceOptions.tool_format
+    reasoning_format: Annotated[
+        Literal["auto", ReasoningFormat], _flag("How the model marks its reasoning.")
+    ] = ServiceOptions.reasoning_format
+    allowed_media_domains: Annotated[
+        list[str] | None, _flag("Hosts from which to fetch a picture's URL.", "NAME,...")
+    ] = None
+
+    def service_options(self) -> ServiceOptions:
+        name = self.served_model_name
+        if name is not None and not (name.strip() and name.isprintable()):
+            raise CommandError(f"--served-model-name must be one line of text, not {name!r}")
+        return ServiceOptions(
+            model_name=name,
+            chat_template=Path("/dev/stdin") if self.chat_template == STDIN else self.chat_template,
+            tool_format=self.tool_format,
+            reasoning_format=self.reasoning_format,
+            allowed_media_domains=_allowed(
+                "--allowed-media-domains", self.allowed_media_domains, _MEDIA_HOST, or_all=False
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class ServeFlags(ServiceFlags):
+    host: Annotated[str, _flag("The address to listen on.", "ADDRESS")] = ListenOptions.host
     grpc_port: Port = ListenOptions.grpc_port
     http_port: Port = ListenOptions.http_port
-    replicas: Annotated[int, _flag("Copies of the model that share the load.", "N", min=1)] = 1
     api_key: Annotated[
         list[str] | None,
         _flag(
@@ -51,9 +87,6 @@ class ServeFlags(FlagGroup):
     allowed_hosts: Annotated[
         list[str] | None, _flag("Host names of a proxy before a server without a key.", "NAME,...")
     ] = None
-    allowed_media_domains: Annotated[
-        list[str] | None, _flag("Hosts from which to fetch a picture's URL.", "NAME,...")
-    ] = None
     tls_cert: Annotated[Path | None, _flag("A PEM certificate chain, for both ports.", "FILE")] = (
         None
     )
@@ -61,19 +94,6 @@ class ServeFlags(FlagGroup):
     grpc_keepalive: Annotated[float, _flag("Ping a connection after this silence.", "SECONDS")] = (
         ListenOptions.keepalive_seconds
     )
-    served_model_name: Annotated[
-        str | None, _flag("What clients call the model. Default: --model.", "NAME")
-    ] = None
-    chat_template: Annotated[
-        Path | None, _flag("A Jinja template in place of the checkpoint's.", "FILE")
-    ] = None
-    tool_format: Annotated[
-        Literal["auto", ToolFormat],
-        _flag("How the model writes tool calls."),
-    ] = ServiceOptions.tool_format
-    reasoning_format: Annotated[
-        Literal["auto", ReasoningFormat], _flag("How the model marks its reasoning.")
-    ] = ServiceOptions.reasoning_format
     log_interval: Annotated[
         float, _flag("Between lines with speed and acceptance. 0 logs none.", "SECONDS")
     ] = 10.0
@@ -103,23 +123,14 @@ class ServeFlags(FlagGroup):
         )
 
     def service_options(self) -> ServiceOptions:
-        name = self.served_model_name
-        if name is not None and not (name.strip() and name.isprintable()):
-            raise CommandError(f"--served-model-name must be one line of text, not {name!r}")
         _check_seconds("--log-interval", self.log_interval, least=0)
         _check_seconds("--recovery-timeout", self.recovery_timeout, least=0)
         _check_seconds("--drain-timeout", self.drain_timeout, least=0)
-        return ServiceOptions(
-            model_name=name,
-            chat_template=self.chat_template,
-            tool_format=self.tool_format,
-            reasoning_format=self.reasoning_format,
+        return replace(
+            super().service_options(),
             log_seconds=self.log_interval,
             recovery_seconds=self.recovery_timeout,
             log_requests=self.log_requests,
-            allowed_media_domains=_allowed(
-                "--allowed-media-domains", self.allowed_media_domains, _MEDIA_HOST, or_all=False
-            ),
         )
 
     def _api_keys(self) -> tuple[str, ...]:

@@ -6,23 +6,28 @@ that gives the reason.
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from truedraft_cli import output
+from truedraft_cli.flags.aliases import (
+    Meaning,
+    apply,
+    hidden_flags,
+    look_up,
+    memory_fraction,
+    refuse_conflicts,
+)
 from truedraft_cli.flags.engine import EngineFlags
-from truedraft_cli.flags.groups import FlagGroup, check_range, field_name, flag_group
+from truedraft_cli.flags.groups import FlagGroup, check_range, field_name
 from truedraft_cli.flags.serve import ServeFlags
 from truedraft_cli.output import CommandError
 from truedraft_cluster.config import LOOKUP, MTP, EngineOptions
 from truedraft_cluster.placement.checks import MAX_WIDTH
 from truedraft_workers.config.drafter import NetworkKind
-
-_Group = TypeVar("_Group", bound=FlagGroup)
-_T = TypeVar("_T")
 
 _CPU_VARIABLE = "SGLANG_CPU_OMP_THREADS_BIND"
 _PANEL = "SGLang's flags (those without a meaning here get a warning)"
@@ -51,7 +56,6 @@ _RANGES = {
     "--port": (0, 65535),
     "--chunked-prefill-size": (-1, math.inf),
 }
-_CACHE_SIZES = ("--kv-cache-tokens", "--kv-cache-gib", "--memory-fraction")
 _BUILT_IN_DRAFTERS = {"NEXTN": MTP, "EAGLE": MTP, "NGRAM": LOOKUP, "NONE": "none"}
 _STEPWISE = ("EAGLE3", "NEXTN", "EAGLE")
 _CHECKPOINT_KINDS: dict[str, NetworkKind] = {
@@ -75,6 +79,12 @@ _TOOL_FORMATS = {
     **dict.fromkeys(("glm", "glm45"), "glm4.5"),
     "glm47": "glm4.7",
     "lfm2": "lfm2",
+    # vLLM's names
+    "hermes": "qwen",
+    "llama3_json": "llama3",
+    "qwen3_xml": "qwen-xml",
+    "deepseek_v4": "deepseek-v4",
+    "openai": "harmony",
 }
 _REASONING_FORMATS = {
     "auto": "auto",
@@ -84,6 +94,9 @@ _REASONING_FORMATS = {
     "gpt-oss": "harmony",
     "gemma4": "gemma4",
     "mistral": "mistral",
+    # vLLM's names
+    **dict.fromkeys(("deepseek_r1", "deepseek_v4"), "think"),
+    "openai_gptoss": "harmony",
 }
 
 # What is ignored, each with the reason. The help leaves these out.
@@ -131,14 +144,7 @@ _IGNORED_VARIABLES = {
 if TYPE_CHECKING:
     IgnoredFlags = FlagGroup
 else:
-    IgnoredFlags = flag_group(
-        "IgnoredFlags",
-        {
-            field_name(flag): Annotated[kind | None, typer.Option(flag, hidden=True)]
-            for kind, flags in ((bool, _IGNORED_SWITCHES), (str, _IGNORED_OPTIONS))
-            for flag in flags
-        },
-    )
+    IgnoredFlags = hidden_flags("IgnoredFlags", _IGNORED_SWITCHES, _IGNORED_OPTIONS)
 
 
 def _alias(help_text: str, metavar: str, *names: str, **settings: Any) -> Any:
@@ -148,15 +154,6 @@ def _alias(help_text: str, metavar: str, *names: str, **settings: Any) -> Any:
 _BlockSize = Annotated[int | None, _alias("--width plus one.", "N")]
 _RareName = Annotated[str | None, typer.Option(hidden=True)]
 _RareCount = Annotated[int | None, typer.Option(hidden=True)]
-
-
-@dataclass(frozen=True)
-class _Meaning:
-    """The value that one of SGLang's flags, `alias`, gives to our `flag`."""
-
-    alias: str
-    flag: str
-    value: object
 
 
 @dataclass(frozen=True)
@@ -173,7 +170,7 @@ class SglangAliases(FlagGroup):
     max_total_tokens: Annotated[int | None, _alias("--kv-cache-tokens.", "N")] = None
     chunked_prefill_size: Annotated[int | None, _alias("--prefill-chunk.", "N")] = None
     disable_radix_cache: Annotated[
-        bool, _alias("--no-prefix-cache.", " ", "--disable-radix-cache")
+        bool, _alias("--no-prefix-cache.", "", "--disable-radix-cache")
     ] = False
     tool_call_parser: Annotated[str | None, _alias("--tool-format.", "NAME")] = None
     reasoning_parser: Annotated[str | None, _alias("--reasoning-format.", "NAME")] = None
@@ -184,22 +181,21 @@ class SglangAliases(FlagGroup):
     speculative_dspark_block_size: _RareCount = None
     speculative_num_steps: _RareCount = None
     speculative_eagle_topk: _RareCount = None
-    tensor_parallel_size: _RareCount = None
+    tensor_parallel_size: Annotated[
+        int | None, typer.Option("--tensor-parallel-size", "-tp", hidden=True)
+    ] = None
     data_parallel_size: _RareCount = None
-    dp: _RareCount = None
+    dp: Annotated[int | None, typer.Option("--dp", "-dp", hidden=True)] = None
     watchdog_timeout: Annotated[float | None, typer.Option(hidden=True)] = None
 
-    def resolve(self, engine: EngineFlags, serving: ServeFlags) -> tuple[EngineOptions, ServeFlags]:
-        """Adds what the aliases mean to our own flags."""
-        typed = [
-            _Meaning(flag, flag, getattr(group, field_name(flag)))
-            for group in (engine, serving)
-            for flag in group.given
-        ]
-        meanings = list(self._meanings(self.model_path or engine.model))
-        _refuse_conflicts(typed, meanings)
-        options = with_cpu_variable(_apply(engine, meanings).options())
-        return replace(options, draft_kind=self._draft_kind(options)), _apply(serving, meanings)
+    def resolve(
+        self, engine: EngineFlags, serving: ServeFlags, others: list[Meaning]
+    ) -> tuple[EngineOptions, ServeFlags]:
+        """Adds what these aliases mean to our own flags, along with what `others` mean."""
+        meanings = [*self._meanings(self.model_path or engine.model), *others]
+        refuse_conflicts((engine, serving), meanings)
+        options = with_cpu_variable(apply(engine, meanings).options())
+        return replace(options, draft_kind=self._draft_kind(options)), apply(serving, meanings)
 
     def without_effect(self, ignored: IgnoredFlags) -> dict[str, str]:
         """The reason for each flag and variable of SGLang that is given and does nothing."""
@@ -239,9 +235,9 @@ class SglangAliases(FlagGroup):
         if self.speculative_algorithm is None:
             return None
         known = {name: name for name in (*_CHECKPOINT_KINDS, *_BUILT_IN_DRAFTERS)}
-        return _look_up("--speculative-algorithm", self.speculative_algorithm.upper(), known)
+        return look_up("--speculative-algorithm", self.speculative_algorithm.upper(), known)
 
-    def _meanings(self, model: str | None) -> Iterator[_Meaning]:
+    def _meanings(self, model: str | None) -> Iterator[Meaning]:
         ignored = self._ignored_aliases()
         for alias in self.given:
             value = getattr(self, field_name(alias))
@@ -254,7 +250,7 @@ class SglangAliases(FlagGroup):
                         f"head here: drop {alias}, or give EAGLE3 with an EAGLE-3 drafter"
                     )
             elif alias not in ignored and (meaning := self._translate(alias, value)):
-                yield _Meaning(alias, *meaning)
+                yield Meaning(alias, *meaning)
 
     def _translate(self, alias: str, value: Any) -> tuple[str, object] | None:
         match alias:
@@ -270,17 +266,15 @@ class SglangAliases(FlagGroup):
             case "--tp-size" | "--tensor-parallel-size":
                 return "--tp", str(value)
             case "--mem-fraction-static":
-                if not 0 < value <= 1:
-                    raise CommandError(f"{alias} must be above 0 and at most 1, not {value:g}")
-                return "--memory-fraction", value
+                return memory_fraction(alias, value)
             case "--attention-backend":
                 return "--numerics", "amx"
             case "--disable-radix-cache":
                 return "--no-prefix-cache", True
             case "--tool-call-parser":
-                return "--tool-format", _look_up(alias, value, _TOOL_FORMATS)
+                return "--tool-format", look_up(alias, value, _TOOL_FORMATS)
             case "--reasoning-parser":
-                return "--reasoning-format", _look_up(alias, value, _REASONING_FORMATS)
+                return "--reasoning-format", look_up(alias, value, _REASONING_FORMATS)
         return _RENAMED[alias], value
 
     def _draft_kind(self, options: EngineOptions) -> NetworkKind | None:
@@ -311,28 +305,3 @@ def with_cpu_variable(options: EngineOptions) -> EngineOptions:
     # Errors name the flag, and would puzzle someone who never typed it.
     output.note(f"{_CPU_VARIABLE} sets --cpu-bind {lists}")
     return replace(options, cpu_bind=lists)
-
-
-def _look_up(alias: str, name: str, known: Mapping[str, _T]) -> _T:
-    if name not in known:
-        raise CommandError(f"{alias} {name} is not supported: give one of {', '.join(known)}")
-    return known[name]
-
-
-def _refuse_conflicts(typed: list[_Meaning], meanings: list[_Meaning]) -> None:
-    for index, new in enumerate(meanings):
-        for old in (*typed, *meanings[:index]):
-            if old.flag == new.flag and old.value != new.value:
-                raise CommandError(
-                    f"{new.alias} means {new.flag} {new.value}, "
-                    f"but {old.alias} gives {old.value}; keep one"
-                )
-            if old.flag != new.flag and old.flag in _CACHE_SIZES and new.flag in _CACHE_SIZES:
-                raise CommandError(
-                    f"{new.alias} and {old.alias} each set the size of the KV cache; keep one"
-                )
-
-
-def _apply(group: _Group, meanings: list[_Meaning]) -> _Group:
-    values: dict[str, Any] = {field_name(each.flag): each.value for each in meanings}
-    return replace(group, **{name: values[name] for name in values if hasattr(group, name)})

@@ -40,6 +40,13 @@ def bench(truedraft, openai, prompts, saved):
     return lambda *more: truedraft("bench", *urls, "--prompts", prompts, "--json", saved, *more)
 
 
+def test_without_a_file_it_brings_its_own_prompts(truedraft, openai, saved):
+    assert truedraft("bench", "--url", openai.url, "--limit", 1, "--json", saved).status == 0
+    sections = json.loads(saved.read_text())["sections"]
+    assert [each["workload"] for each in sections] == ["code", "maths", "chat"]
+    assert truedraft("bench", "--from", "-", stdin=saved.read_text()).status == 0
+
+
 def options(text):
     return sorted(f" {text}".split(" --"))
 

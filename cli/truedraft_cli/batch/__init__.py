@@ -1,0 +1,1 @@
+"""`truedraft batch`: reading the requests, sending them, and keeping the results."""
