@@ -25,13 +25,14 @@ volumes=$(mktemp -d)
 trap 'buildah rm "$container" >/dev/null; rmdir "$volumes"' EXIT
 root=$(buildah mount "$container")
 mkdir "$root/model"
-(cd "$root" && touch run/.containerenv etc/hosts etc/hostname etc/resolv.conf)  # Mount points.
+(cd "$root" && touch etc/hosts etc/hostname etc/resolv.conf)  # Mount points.
 
 # The first lines run here, in namespaces of their own, and the others in the container.
 unshare --mount --net sh -es "$container" "$root" "$model" "$volumes" <<'OUTSIDE'
 ip link set lo up
 mount -t tmpfs tmpfs "$4"
 install --directory --owner 10001 --group 10001 "$4/cache" "$4/tmp" "$4/shm"
+mount -t tmpfs -o mode=755 tmpfs "$2/run"  # buildah keeps a file there.
 mount -o remount,bind,ro "$2"
 buildah run --network host --volume "$3:/model:ro" --volume "$4/cache:/cache" \
     --volume "$4/tmp:/tmp" --volume "$4/shm:/dev/shm" "$1" sh -ec '
