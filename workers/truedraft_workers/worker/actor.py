@@ -1,6 +1,7 @@
 """The Ray actor around a rank. Importing this module does not import torch."""
 
 import contextlib
+import gc
 import os
 import pickle
 import threading
@@ -45,6 +46,7 @@ class RankActor:
         _configure_torch_threads(spec.cores)
         with importing():
             from truedraft_workers.worker.rank import Rank
+        gc.freeze()  # A full collection would stall a round, to walk all that torch imported.
 
         with _reporting_lost_peers():
             self._rank = Rank(replace(spec, tokenizer_json=tokenizer_json), self._report)
