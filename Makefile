@@ -21,8 +21,13 @@ HELM := $(or $(wildcard $(TOOLS)/bin/helm),helm)
 CONDA_TOOLS := 'buf>=1.32' 'grpcurl>=1.9' 'kubernetes-helm>=4' 'kubernetes-server>=1.30' 'kubernetes-client>=1.30' 'etcd>=3.4' \
 	'bubblewrap>=0.8' 'docker-compose>=2'
 CHART := helm/truedraft
+# Other people's agents and libraries, which tests/integrations runs. Their requirements conflict with ours.
+CLIENTS := build/clients
+NPM_CLIENTS := @openai/codex@0.177.4 opencode-ai@1.19.5
+PIP_CLIENTS := 'pydantic-ai-slim[openai,anthropic]==2.85.0' langchain==1.7.1 langchain-openai==1.8.11 langchain-anthropic==1.9.3 \
+	litellm==1.115.1 'lm-eval[api]==0.4.13' transformers==5.27.1
 
-.PHONY: install tools conda-tools debian-tools arm-tools demo serve test test-full lint lint-proto lint-chart format
+.PHONY: install tools conda-tools debian-tools arm-tools clients demo serve test test-full lint lint-proto lint-chart format
 
 install: $(INSTALLED)
 
@@ -44,6 +49,8 @@ debian-tools: conda-tools
 arm-tools:
 	apt-get install --yes --quiet --no-install-recommends g++-aarch64-linux-gnu qemu-user
 
+clients: $(CLIENTS)/.installed
+
 demo: install
 	$(BIN)/truedraft demo --model $(MODEL) --draft $(DRAFT) $(ARGS)
 
@@ -53,7 +60,7 @@ serve: install
 test: install
 	$(PYTEST) $(ARGS)
 
-test-full: install
+test-full: install clients
 	$(PYTEST) --full $(ARGS)
 
 lint: install lint-proto lint-chart
@@ -90,4 +97,11 @@ $(INSTALLED): pyproject.toml constraints.txt $(NATIVE_SOURCES) | $(BIN)/pip
 	@echo "Installing into .venv and compiling the kernels, which takes a few minutes."
 	@$(PIP) install --editable '.[dev]'
 	@$(PIP) install --quiet --no-deps dflash speculators
+	@touch $@
+
+$(CLIENTS)/.installed: Makefile
+	@command -v npm >/dev/null || { echo "The coding agents need Node.js and npm. To skip their tests and those of the libraries, run: make -o clients test-full" >&2; exit 1; }
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --no-compile $(PIP_CLIENTS)
+	npm install --global --prefix $(CLIENTS) --allow-scripts=opencode-ai --no-audit --no-fund $(NPM_CLIENTS)
 	@touch $@

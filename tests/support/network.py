@@ -1,4 +1,4 @@
-"""Hosts that are network namespaces, joined by a cable and to nothing else."""
+"""Hosts that are network namespaces, joined to nothing or to each other by a cable."""
 
 import asyncio
 import ctypes
@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -32,35 +33,50 @@ class NetHost:
     def plug(self, plugged):
         self.ip("link", "set", "cable", "up" if plugged else "down")
 
+    def enter(self):
+        """Moves the calling thread here. A socket stays in the namespace that it was made in."""
+        with open(f"/proc/{self.pid}/ns/net") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+
     @contextmanager
     def forwarded(self, address):
         """Yields an address on the test's loopback that leads to this one on the host's."""
-        host, port = address.split(":")
-        loop, over = asyncio.new_event_loop(), asyncio.Event()
         listener = socket.create_server(("127.0.0.1", 0))
-
-        async def relay(reader, writer):
-            far_reader, far_writer = await asyncio.open_connection(host, port)
-            await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
-
-        async def serve():
-            async with await asyncio.start_server(relay, sock=listener):
-                await over.wait()
-
-        def run():
-            # A namespace belongs to a thread, and a socket stays in the one that it was made in.
-            with open(f"/proc/{self.pid}/ns/net") as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
-            with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                runner.run(serve())
-
-        thread = threading.Thread(target=run)
-        thread.start()
-        try:
+        with _relaying(listener, address, self.enter):
             yield f"127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            loop.call_soon_threadsafe(over.set)
-            thread.join()
+
+    def reaching(self, address, port):
+        """Within the block, this port of the host's loopback leads to an address on the test's."""
+        with ThreadPoolExecutor(1, initializer=self.enter) as inside:
+            listener = inside.submit(socket.create_server, ("127.0.0.1", port)).result()
+        return _relaying(listener, address)
+
+
+@contextmanager
+def _relaying(listener, address, on_thread_start=lambda: None):
+    host, port = address.split(":")
+    loop, over = asyncio.new_event_loop(), asyncio.Event()
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(host, port)
+        await asyncio.gather(_copy(reader, far_writer), _copy(far_reader, writer))
+
+    async def serve():
+        async with await asyncio.start_server(relay, sock=listener):
+            await over.wait()
+
+    def run():
+        on_thread_start()
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(serve())
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        yield
+    finally:
+        loop.call_soon_threadsafe(over.set)
+        thread.join()
 
 
 async def _copy(reader, writer):
@@ -72,6 +88,8 @@ async def _copy(reader, writer):
 
 @contextmanager
 def _namespace():
+    if os.geteuid() or not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
+        pytest.skip("network namespaces need root, iproute2 and util-linux")
     command = ["unshare", "--net", "sh", "-c", "ip link set lo up && echo up && exec cat"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, text=True, **pipes) as holder:
@@ -81,9 +99,14 @@ def _namespace():
 
 
 @contextmanager
+def lone_host():
+    """It has only loopback."""
+    with _namespace() as pid:
+        yield NetHost(pid, "127.0.0.1")
+
+
+@contextmanager
 def two_hosts():
-    if os.geteuid() or not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
-        pytest.skip("network namespaces need root, iproute2 and util-linux")
     with ExitStack() as stack:
         hosts = [NetHost(stack.enter_context(_namespace()), f"10.77.0.{n}") for n in (1, 2)]
         peer = ("peer", "name", "cable", "netns", str(hosts[1].pid))
