@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from truedraft import Chunk, Client, Completion, PrefillProgress, TruedraftError
-from truedraft._channel import KEY_VARIABLE
+from truedraft._channel import KEY_VARIABLE, SIGNAL_POLL_SECONDS
 from truedraft_cli import output
 from truedraft_cli.flags.engine import EngineFlags
 from truedraft_cli.flags.groups import FlagGroup
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 Outcome = Completion | CommandError | TruedraftError
 
-# A signal that the kernel hands to another thread is acted on only once the main thread wakes.
-SIGNAL_POLL_SECONDS = 0.25
 _CONNECT_TIMEOUT_SECONDS = 10
 
 ServerAddress = Annotated[

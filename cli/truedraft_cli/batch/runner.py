@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 
+from truedraft._channel import SIGNAL_POLL_SECONDS
 from truedraft_cli import output
 from truedraft_cli.batch.requests import Request, Requests
 from truedraft_cli.batch.results import Results
 from truedraft_cli.batch.server import Reply, Server
-from truedraft_cli.connection import SIGNAL_POLL_SECONDS
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import DataKeys
 from truedraft_cluster.runtime.waiting import deferred_signals

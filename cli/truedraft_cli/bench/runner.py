@@ -20,13 +20,14 @@ from itertools import accumulate
 from pathlib import Path
 
 from truedraft import TruedraftError
+from truedraft._channel import SIGNAL_POLL_SECONDS
 from truedraft_cli import output
 from truedraft_cli.bench import report
 from truedraft_cli.bench.endpoints import OPENAI_OPTIONS, Clock, Endpoint, difference
 from truedraft_cli.bench.results import Configuration, Results, Run, Sample, Section, Turn
 from truedraft_cli.bench.servers import Backend, Url
 from truedraft_cli.bench.summary import last_number
-from truedraft_cli.connection import SIGNAL_POLL_SECONDS, hide_key
+from truedraft_cli.connection import hide_key
 from truedraft_cli.flags.sampling import Settings
 from truedraft_cli.output import CommandError
 from truedraft_cli.prompts import Prompt, read_prompts, refuse_options, refuse_other_models

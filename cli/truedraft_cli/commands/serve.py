@@ -35,12 +35,12 @@ def serve(
 ) -> None:
     """Serve a model over HTTP, with OpenAI's and Anthropic's APIs, and over gRPC."""
     output.set_format(serving.log_format)
+    output.show_server_log()
     options, serving = aliases.resolve(engine, serving, vllm.meanings())
     options = replace(options, replicas=serving.replicas)
     listen, service = serving.listen_options(), serving.service_options()
     for name, reason in (aliases.without_effect(ignored) | vllm.without_effect()).items():
         output.warning(f"{name} has no effect here: {reason}")
-    output.show_server_log()
     with running_server(options, listen, service) as server:
         name = f" as {service.model_name}" if service.model_name else ""
         url = _base_url(server.http_address, tls=listen.tls is not None)
