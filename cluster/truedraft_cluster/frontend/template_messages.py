@@ -13,10 +13,9 @@ from truedraft_cluster.structured.syntax import THINK_END, THINK_START
 from truedraft_cluster.structured.tools import check_tools
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+BILLING_HEADER = "x-anthropic-billing-header:"
 # It may be a part of its own, which the next part then follows on the same line.
-_BILLING_HEADER = re.compile(
-    r"\s*x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*(?:;|$))*\s*", re.MULTILINE
-)
+_BILLING_LINE = re.compile(rf"\s*{BILLING_HEADER}(?: *[\w-]+=[^;\s]*(?:;|$))*\s*", re.MULTILINE)
 
 
 def template_messages(messages: Sequence[Message]) -> list[Json]:
@@ -25,7 +24,7 @@ def template_messages(messages: Sequence[Message]) -> list[Json]:
     first, *rest = (_message(each, f"messages[{index}]") for index, each in enumerate(messages))
     # Claude Code starts its system prompt with a line for Anthropic's billing. It changes with
     # every request, so nothing after it could ever come from the cache.
-    if first["role"] == "system" and (header := _BILLING_HEADER.match(first["content"])):
+    if first["role"] == "system" and (header := _BILLING_LINE.match(first["content"])):
         first["content"] = first["content"][header.end() :]
         if rest and not first["content"]:
             return rest

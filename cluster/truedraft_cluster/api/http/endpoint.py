@@ -21,14 +21,14 @@ from starlette.types import Message, Receive, Scope, Send
 
 from truedraft_cluster.api.http import streams
 from truedraft_cluster.api.http.body import Fields, read_fields
-from truedraft_cluster.api.http.errors import as_http_error
+from truedraft_cluster.api.http.errors import naming_fields
 from truedraft_cluster.api.http.options import Options
 from truedraft_cluster.api.http.streams import Stream, encode
 from truedraft_cluster.frontend import executors
 from truedraft_cluster.frontend.memory import UPDATE_BYTES, Account, weigh, weigh_update
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.frontend.state import ServerState
-from truedraft_cluster.protocol.errors import InvalidRequestError, log_ignored
+from truedraft_cluster.protocol.errors import log_ignored
 from truedraft_cluster.protocol.json_input import parse_json
 from truedraft_cluster.protocol.outputs import Delta, join_deltas
 from truedraft_cluster.protocol.request import GenerationRequest
@@ -128,10 +128,8 @@ class GenerationRoute:
 
 
 async def answer(service: Service, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
-    try:
+    with naming_fields(call.paths):
         await _until_disconnected(_Writer(send, scope["account"], call).answer(service), receive)
-    except InvalidRequestError as error:
-        raise as_http_error(error, call.paths) from None
 
 
 async def start_stream(send: Send, stream: Stream) -> None:
@@ -140,6 +138,7 @@ async def start_stream(send: Send, stream: Stream) -> None:
 
 
 async def read_body(request: Request, model: type[_Fields], convert: Callable[[_Fields], _T]) -> _T:
+    """`convert` must return plain values, because the fields of a model cannot be weighed."""
     # `request.body()` would keep the bytes for as long as the request lives.
     received = io.BytesIO()
     async for chunk in request.stream():

@@ -1,7 +1,8 @@
 """Failures in OpenAI's error shape, which SGLang's clients read too, and in Anthropic's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from http import HTTPStatus
 
 from truedraft_cluster.api import auth
@@ -103,3 +104,12 @@ def as_http_error(error: Exception, paths: Mapping[str, str] | None = None) -> H
     )
     converted.__context__ = error  # So that the log of refusals frees its traceback too.
     return converted
+
+
+@contextmanager
+def naming_fields(paths: Mapping[str, str]) -> Iterator[None]:
+    """Makes a refusal name the fields as the client wrote them."""
+    try:
+        yield
+    except errors.InvalidRequestError as error:
+        raise as_http_error(error, paths) from None

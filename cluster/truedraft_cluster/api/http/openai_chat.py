@@ -20,7 +20,7 @@ from truedraft_cluster.api.http.body import (
 from truedraft_cluster.api.http.endpoint import Call, Json, Part
 from truedraft_cluster.api.http.logprobs import chat_logprobs, prompt_logprobs
 from truedraft_cluster.api.http.openai import Envelope, MessageContent, OpenAiBody, StreamOptions
-from truedraft_cluster.api.http.options import Media, TopLogprobs
+from truedraft_cluster.api.http.options import UNSUPPORTED_IN_CHATS, Media, TopLogprobs
 from truedraft_cluster.api.http.reasoning import ReasoningFields
 from truedraft_cluster.frontend.service import Generation, Service
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, MAX_TOOLS
@@ -144,20 +144,7 @@ class ChatBody(OpenAiBody, ReasoningFields):
     ID_PREFIX = "chatcmpl"
     FEWEST_TOKENS = 1
     NAMES: ClassVar = OpenAiBody.NAMES | ReasoningFields.REASONING_NAMES | {"prompt": ("messages",)}
-    UNSUPPORTED: ClassVar = {
-        "add_special_tokens": (False,),
-        "audio": (),
-        "chat_template": (),
-        "echo": (False,),
-        "function_call": ("none",),
-        "functions": ([],),
-        "include_reasoning": (True,),
-        "modalities": (["text"],),
-        "moderation": (),
-        "separate_reasoning": (True,),
-        "stream_reasoning": (True,),
-        "web_search_options": (),
-    }
+    UNSUPPORTED: ClassVar = UNSUPPORTED_IN_CHATS
 
     messages: Messages
     tools: Annotated[_Tools, at_most(MAX_TOOLS)] = Field(default_factory=list)

@@ -110,6 +110,23 @@ _UNSUPPORTED: Unsupported = {
     "use_beam_search": (False,),
     "xtc_probability": (0,),
 }
+UNSUPPORTED_IN_CHATS: Unsupported = {
+    "add_generation_prompt": (True,),
+    "add_special_tokens": (False,),
+    "audio": (),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "include_reasoning": (True,),
+    "modalities": (["text"],),
+    "moderation": (),
+    "separate_reasoning": (True,),
+    "stream_reasoning": (True,),
+    "web_search_options": (),
+}
+"""Every dialect that takes a conversation refuses these, unless its body declares them."""
 # Some route of ours takes each of these, so elsewhere it is misplaced and not just unknown.
 _OPTIONS = (
     *(name for names in _SAMPLING_NAMES.values() for name in names),

@@ -1,9 +1,9 @@
 """vLLM's `/tokenize`, `/detokenize` and `/tokenizer_info`."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from fastapi import Request, Response
 from pydantic import Field
@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from truedraft_cluster.api.http.body import FieldError, Fields, at_most, missing
 from truedraft_cluster.api.http.endpoint import Json, read_body
-from truedraft_cluster.api.http.errors import as_http_error
+from truedraft_cluster.api.http.errors import naming_fields
 from truedraft_cluster.api.http.openai import check_model
 from truedraft_cluster.api.http.openai_chat import ChatBody, Messages
 from truedraft_cluster.api.http.options import TokenIds
@@ -19,13 +19,10 @@ from truedraft_cluster.api.http.streams import encode
 from truedraft_cluster.frontend import executors
 from truedraft_cluster.frontend.service import Service
 from truedraft_cluster.frontend.state import ServerState
-from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.limits import MAX_DETOKENIZE_TOKENS
 from truedraft_cluster.protocol.request import Chat
 
 _SMALL_TOKENS = 2**12
-
-_T = TypeVar("_T")
 
 
 class _TokenizeBody(ChatBody):
@@ -66,12 +63,17 @@ def tokenizer_routes(state: ServerState) -> list[Route]:
 
 async def _tokenize(state: ServerState, request: Request) -> Response:
     service = state.service()
-    prompt, body = await read_body(
-        request, _TokenizeBody, lambda body: (body.to_prompt(service.model_name), body)
+
+    def convert(body: _TokenizeBody) -> tuple[str | Chat, bool, bool, dict[str, str]]:
+        prompt = body.to_prompt(service.model_name)
+        paths = body.paths() if isinstance(prompt, Chat) else {"prompt": "prompt"}
+        return prompt, body.add_special_tokens is not False, body.return_token_strs, paths
+
+    prompt, with_special_tokens, with_names, paths = await read_body(
+        request, _TokenizeBody, convert
     )
-    with_special_tokens = body.add_special_tokens is not False
-    work = service.tokenize(prompt, with_special_tokens, request.scope["account"])
-    ids = await _naming_fields(work, body.paths() if isinstance(prompt, Chat) else None)
+    with naming_fields(paths):
+        ids = await service.tokenize(prompt, with_special_tokens, request.scope["account"])
 
     def answer() -> Json:
         name = service.tokenizer.backend_tokenizer.id_to_token
@@ -79,7 +81,7 @@ async def _tokenize(state: ServerState, request: Request) -> Response:
             "count": len(ids),
             "max_model_len": service.replica_pool.info.context_length,
             "tokens": ids,
-            "token_strs": [name(id_) for id_ in ids] if body.return_token_strs else None,
+            "token_strs": [name(id_) for id_ in ids] if with_names else None,
         }
 
     return await _respond(request, answer, len(ids) > _SMALL_TOKENS)
@@ -87,11 +89,13 @@ async def _tokenize(state: ServerState, request: Request) -> Response:
 
 async def _detokenize(state: ServerState, request: Request) -> Response:
     service = state.service()
-    body = await read_body(request, _DetokenizeBody, lambda body: body)
-    check_model(service.model_name if body.model is None else body.model, service.model_name)
-    work = service.detokenize(body.tokens, body.skip_special_tokens)
-    text = await _naming_fields(work, {"token_ids": "tokens"})
-    return await _respond(request, lambda: {"prompt": text}, len(body.tokens) > _SMALL_TOKENS)
+    model, ids, skips = await read_body(
+        request, _DetokenizeBody, lambda body: (body.model, body.tokens, body.skip_special_tokens)
+    )
+    check_model(service.model_name if model is None else model, service.model_name)
+    with naming_fields({"token_ids": "tokens"}):
+        text = await service.detokenize(ids, skips)
+    return await _respond(request, lambda: {"prompt": text}, len(ids) > _SMALL_TOKENS)
 
 
 async def _tokenizer_info(state: ServerState, request: Request) -> Response:
@@ -109,13 +113,6 @@ def _describe(service: Service) -> Json:
         "tool_format": service.formats.tool,
         "reasoning_format": service.formats.reasoning,
     }
-
-
-async def _naming_fields(work: Awaitable[_T], paths: Mapping[str, str] | None) -> _T:
-    try:
-        return await work
-    except InvalidRequestError as error:
-        raise as_http_error(error, paths or {"prompt": "prompt"}) from None
 
 
 async def _respond(request: Request, answer: Callable[[], Json], large: bool) -> Response:

@@ -24,9 +24,10 @@ from tests.support.scripted import (
     stay_queued,
 )
 from tests.support.tls import make_tls
-from tests.support.web import CHAT, COMPLETIONS, GENERATE, HI, error_of, web_client
+from tests.support.web import CHAT, COMPLETIONS, GENERATE, HI, MESSAGES, error_of, web_client
 from truedraft_cluster.api.http import endpoint, streams
 from truedraft_cluster.config import ServiceOptions
+from truedraft_cluster.frontend.memory import Account
 from truedraft_cluster.protocol.engine import ReplicaLostError
 from truedraft_cluster.protocol.limits import MAX_BATCH, MAX_BODY_BYTES
 
@@ -213,6 +214,29 @@ def test_a_full_queue_says_when_to_retry(web):
     assert len({web.replica.next_cancellation() for _ in range(1024)}) == 1024
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (MESSAGES, {"messages": [{"role": "user", "content": "a" * 2**17}]}),
+        ("/v1/responses", {"input": "a" * 2**17}),
+        ("/tokenize", {"prompt": "a" * 2**17}),
+        ("/detokenize", {"tokens": [97] * 2**15}),
+    ],
+    ids=["messages", "responses", "tokenize", "detokenize"],
+)
+def test_a_request_is_weighed_and_told_when_to_retry(web, path, body):
+    def take(account, pool, size):
+        if pool is account.memory.requests and size > 2**17:
+            raise pool.full()
+
+    with mock.patch.object(Account, "take", take):
+        response = web.post(path, **body)
+
+    assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+    assert response.json()["error"]["type"] == "rate_limit_error"
+    assert response.json().get("type") == ("error" if path == MESSAGES else None)
+
+
 def test_too_long_an_outage_ends_streams_with_an_error_and_refuses_the_rest(caplog):
     impatient = ServiceOptions(recovery_seconds=0)
     with (
@@ -228,6 +252,10 @@ def test_too_long_an_outage_ends_streams_with_an_error_and_refuses_the_rest(capl
 
         assert last["error"]["message"] == "no replica has been up for 0 s; recovering: rank 1 died"
         assert web.refusal(CHAT, 503, messages=HI, stream=True) == last["error"]
+        assert web.refusal("/v1/responses", 503, input=HI, stream=True) == last["error"]
+        refused = web.post(MESSAGES, messages=HI, stream=True)
+        error = {"type": "overloaded_error", "message": last["error"]["message"]}
+        assert (refused.status_code, refused.json()) == (503, {"type": "error", "error": error})
     assert caplog.messages == ["replica 0 is lost, and will be rebuilt: rank 1 died"]
     caplog.clear()
 

@@ -280,6 +280,27 @@ def test_a_last_message_of_the_assistant_is_continued(web):
     assert sent(web, messages=[*HI, turn("assistant", "")]).prompt_ids == plain
 
 
+def test_neighbouring_messages_of_the_assistant_are_one_turn(parsing):
+    blocks = [{"type": "thinking", "thinking": "Hm."}, "Wa", use("a", "Oslo"), "it.", use("b", "")]
+    results = turn("user", result("a", "Snow"), result("b", "Rain"))
+
+    def prompt(*messages):
+        return sent(parsing, messages=[*HI, *messages]).prompt_ids
+
+    apart = [turn("assistant", block) for block in blocks]
+    assert prompt(*apart, results) == prompt(turn("assistant", *blocks), results)
+    assert prompt(apart[1], apart[3]) == prompt(turn("assistant", "Wait."))
+
+
+@pytest.mark.parametrize("system", ["Help.", "You help."])
+def test_the_billing_line_ends_with_its_block(web, system):
+    line = text("x-anthropic-billing-header: cc_version=2.1; cch=1a2b3")
+
+    ours = sent(web, system=[line, text(system)])
+
+    assert ours.prompt_ids == sent(web, system=system).prompt_ids
+
+
 def test_pictures_arrive_as_from_chat_completions(tmp_path):
     target, _ = save_processor(tmp_path, "qwen")
     with (
@@ -417,6 +438,9 @@ def test_what_agents_add_leaves_the_prompt_as_it_was(web):
         ({"tools": [TOOL], "tool_choice": {"type": "tool"}}, "tool_choice.name is required"),
         ({"thinking": {"type": "on"}}, "thinking.type must be"),
         ({"thread": {"type": "create"}}, "thread is not supported"),
+        ({"chat_template": "x"}, "chat_template is not supported"),
+        ({"add_generation_prompt": False}, "add_generation_prompt is not supported"),
+        ({"continue_final_message": False}, "continue_final_message is not supported"),
         ({"max_tokens": -1}, "max_tokens must be at least 0"),
         ({"n": 2}, "n must be 1"),
         ({"temprature": 1}, "did you mean temperature?"),

@@ -270,6 +270,8 @@ def test_truncation_drops_old_turns_in_steps_that_keep_the_prefix():
         ({"previousResponseId": "resp_1"}, "previousResponseId"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"include_reasoning": False}, "include_reasoning"),
         ({"n": 2}, "n"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"metadata": {str(n): "" for n in range(17)}}, "metadata"),
@@ -287,3 +289,15 @@ def test_truncation_drops_old_turns_in_steps_that_keep_the_prefix():
 def test_a_refusal_names_its_field(parsing, body, param):
     assert parsing.refusal(RESPONSES, **{"input": "hi", **body})["param"] == param
     assert parsing.replica.arrivals.empty()
+
+
+def test_a_prewarm_runs_the_prompt_and_has_no_output(web):
+    request = {"model": "tiny/target", "input": "hi"}
+
+    warmed = web.openai.responses.create(**request, prompt_cache_options={"prewarm": True})
+    web.openai.responses.create(**request)
+
+    assert (warmed.status, warmed.incomplete_details, warmed.output) == ("completed", None, [])
+    assert warmed.usage.output_tokens == 0
+    first, second = (web.replica.next_arrival() for _ in "12")
+    assert (first.prompt_ids, first.max_tokens) == (second.prompt_ids, 1)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, ValidateAs, ValidationInfo
@@ -14,10 +14,12 @@ from truedraft_cluster.api.http.body import (
     Array,
     FieldError,
     Fields,
+    Unsupported,
     by_json_type,
     missing,
     wrong_type,
 )
+from truedraft_cluster.frontend.template_messages import BILLING_HEADER
 from truedraft_cluster.protocol.request import Message, Picture, ToolCall, join_parts
 
 _SIGNATURE_START = b"truedraft reasoning, version 1\n"
@@ -129,7 +131,7 @@ def _document(body: Sequence[_Piece], **labels: str | None) -> Sequence[_Piece]:
 
 
 class _Document(_Block):
-    UNSUPPORTED: ClassVar = {"citations": ({"enabled": False}, {})}
+    UNSUPPORTED: ClassVar[Unsupported] = {"citations": ({"enabled": False}, {})}
 
     source: Annotated[
         list[str | Picture],
@@ -143,7 +145,7 @@ class _Document(_Block):
 
 
 class _SearchResult(_ContentSource):
-    UNSUPPORTED: ClassVar = _Document.UNSUPPORTED
+    UNSUPPORTED: ClassVar[Unsupported] = _Document.UNSUPPORTED
 
     source: str
     title: str
@@ -225,7 +227,7 @@ class Turn:
 
 
 class _Message(Fields):
-    UNSUPPORTED: ClassVar = {"tool_calls": ([],), "tool_call_id": ()}
+    UNSUPPORTED: ClassVar[Unsupported] = {"tool_calls": ([],), "tool_call_id": ()}
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[Sequence[_Piece], _blocks(_BLOCKS)] | None = None
@@ -253,7 +255,14 @@ class _Message(Fields):
 
 
 Turns = Array[Annotated[Turn, ValidateAs(_Message, _Message.to_turn)]]
-SystemPrompt = Annotated[str, _blocks({"text": _Text}), AfterValidator("".join)]
+
+
+def _system_text(blocks: Sequence[str]) -> str:
+    """The billing line is dropped later, and only the end of its block may say where it ends."""
+    return "".join(text + "\n" * text.startswith(BILLING_HEADER) for text in blocks)
+
+
+SystemPrompt = Annotated[str, _blocks({"text": _Text}), AfterValidator(_system_text)]
 
 
 def conversation(system: str, turns: Sequence[Turn]) -> list[tuple[str, Message]]:
@@ -263,4 +272,19 @@ def conversation(system: str, turns: Sequence[Turn]) -> list[tuple[str, Message]
     for index, turn in enumerate(turns):
         if not (turn.is_fleeting and index < asked):
             placed += ((f"messages[{index}]", message) for message in turn.messages)
-    return placed
+    joined = []
+    for role, group in groupby(placed, lambda pair: pair[1].role):
+        run = list(group)
+        joined += [(run[0][0], _answer([m for _, m in run]))] if role == "assistant" else run
+    return joined
+
+
+def _answer(messages: Sequence[Message]) -> Message:
+    """Neighbours are one turn, as when a client appends the rest of a message that it began."""
+    contents = ([m.content] if isinstance(m.content, str) else m.content for m in messages)
+    return Message(
+        "assistant",
+        join_parts([*chain(*contents)]),
+        reasoning="".join(message.reasoning or "" for message in messages) or None,
+        tool_calls=[call for message in messages for call in message.tool_calls],
+    )

@@ -21,14 +21,13 @@ from truedraft_cluster.api.http.body import (
     missing,
 )
 from truedraft_cluster.api.http.endpoint import Call, CallBody, GenerationRoute, read_body
-from truedraft_cluster.api.http.errors import as_http_error
+from truedraft_cluster.api.http.errors import naming_fields
 from truedraft_cluster.api.http.messages.content import Effort, SystemPrompt, Turns, conversation
 from truedraft_cluster.api.http.messages.reply import MessageReply
 from truedraft_cluster.api.http.openai import check_model
-from truedraft_cluster.api.http.options import SamplingFields, Seed
+from truedraft_cluster.api.http.options import UNSUPPORTED_IN_CHATS, SamplingFields, Seed
 from truedraft_cluster.api.http.reasoning import Control, ReasoningFields
 from truedraft_cluster.frontend.state import ServerState
-from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from truedraft_cluster.protocol.request import (
     Chat,
@@ -121,8 +120,10 @@ class MessagesBody(SamplingFields, ReasoningFields, CallBody):
     NAMES: ClassVar = SamplingFields.NAMES | ReasoningFields.REASONING_NAMES
     HARMLESS = ("speed",)  # It would pass for a misspelt `seed`.
     UNSUPPORTED: ClassVar = {
+        **UNSUPPORTED_IN_CHATS,
         "compaction": (),
         "container": (),
+        "continue_final_message": (),  # The role of the last message decides.
         "mcp_servers": ([],),
         "prompt_logprobs": (),
         "return_token_ids": (False,),
@@ -196,10 +197,8 @@ def routes(state: ServerState) -> list[Route]:
     async def count_tokens(request: Request) -> Response:
         service = state.service()
         call = await read_body(request, MessagesBody, lambda body: body.to_call(service.model_name))
-        try:
+        with naming_fields(call.paths):
             count = await service.count_tokens(call.requests[0], request.scope["account"])
-        except InvalidRequestError as error:
-            raise as_http_error(error, call.paths) from None
         return JSONResponse({"input_tokens": count})
 
     return [

@@ -11,7 +11,7 @@ from pydantic import Field
 from truedraft_cluster.api.http.body import Array, FieldError, Fields, at_most, missing
 from truedraft_cluster.api.http.endpoint import Call
 from truedraft_cluster.api.http.openai import OpenAiFields, ResponseFormat
-from truedraft_cluster.api.http.options import TopLogprobs
+from truedraft_cluster.api.http.options import UNSUPPORTED_IN_CHATS, TopLogprobs
 from truedraft_cluster.api.http.reasoning import Control, ReasoningFields
 from truedraft_cluster.api.http.responses.items import Input, Item, messages_of
 from truedraft_cluster.api.http.responses.reply import ResponseReply, Setting, Style
@@ -110,19 +110,20 @@ class _Reasoning(Control):
     generate_summary: Literal["auto", "concise", "detailed"] | None = None
 
 
+class _CacheOptions(Fields):
+    prewarm: bool = False
+
+
 class ResponsesBody(OpenAiFields, ReasoningFields):
     ID_PREFIX = "resp"
     ID_SEPARATOR = "_"
     FEWEST_TOKENS = 1
     NAMES: ClassVar = OpenAiFields.NAMES | ReasoningFields.REASONING_NAMES
     UNSUPPORTED: ClassVar = {
-        "add_generation_prompt": (True,),
+        **UNSUPPORTED_IN_CHATS,
         "background": (False,),
-        "chat_template": (),
         "context_management": ([],),
-        "continue_final_message": (False,),
         "conversation": (),
-        "moderation": (),
         "previous_input_messages": ([],),
         "prompt": (),
     }
@@ -141,6 +142,7 @@ class ResponsesBody(OpenAiFields, ReasoningFields):
     store: bool = True
     metadata: Annotated[dict[_Label, _Label], at_most(limits.MAX_METADATA_ENTRIES)] | None = None
     prompt_cache_key: _Label | None = None
+    prompt_cache_options: _CacheOptions = Field(default_factory=_CacheOptions.model_construct)
 
     def to_question(self, model_name: str) -> Question:
         request = self._request(model_name)
@@ -168,6 +170,7 @@ class ResponsesBody(OpenAiFields, ReasoningFields):
             encrypted=not self.store or "reasoning.encrypted_content" in self.include,
             logprobs=request.logprobs is not None,
             token_ids=self.return_token_ids,
+            no_output=request.max_tokens == 0,
         )
         paths = self.paths() | {"prompt": "input", "messages": "input"}
         return Question(
@@ -203,6 +206,8 @@ class ResponsesBody(OpenAiFields, ReasoningFields):
         if request.min_tokens is None:
             # Agents send one large limit, however full the context is.
             request = replace(request, max_tokens=None, default_max_tokens=request.max_tokens)
+        if self.prompt_cache_options.prewarm:
+            request = replace(request, max_tokens=0, min_tokens=None)
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         return replace(
             request,

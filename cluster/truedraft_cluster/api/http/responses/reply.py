@@ -41,6 +41,8 @@ class Style:
     encrypted: bool
     logprobs: bool
     token_ids: bool
+    no_output: bool
+    """Whether the request only fills the prefix cache."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -251,6 +253,7 @@ class ResponseReply(ResponseStream):
         is_complete = finish.reason == "stop"
         if is_complete and all(output.item.type == "reasoning" for output in self._outputs):
             self._open(Item("message"))  # An answer has a message or a call, if only an empty one.
+        is_complete |= finish.reason == "length" and self._style.no_output
         for output in self._outputs:
             if output.shown is None:
                 self._close(output, is_complete)
@@ -271,7 +274,7 @@ class ResponseReply(ResponseStream):
                 "total_tokens": prompt_tokens + output_tokens,
             },
         }
-        if finish.reason == "length":
+        if finish.reason == "length" and not is_complete:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         if self._style.token_ids:
             response |= {"prompt_token_ids": self._prompt_ids, "token_ids": self._token_ids}

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from truedraft_cluster.api.http.body import FieldError, Fields, read_fields
 from truedraft_cluster.api.http.endpoint import Call, answer, body_part, read_body, start_stream
-from truedraft_cluster.api.http.errors import HttpError, as_http_error
+from truedraft_cluster.api.http.errors import HttpError, naming_fields
 from truedraft_cluster.api.http.responses.body import Question, ResponsesBody
 from truedraft_cluster.api.http.responses.items import ID_PREFIXES, ITEM_BYTES, Item
 from truedraft_cluster.api.http.responses.reply import ResponseStream
@@ -25,7 +25,6 @@ from truedraft_cluster.frontend import executors
 from truedraft_cluster.frontend.memory import Account
 from truedraft_cluster.frontend.service import Service
 from truedraft_cluster.frontend.state import ServerState
-from truedraft_cluster.protocol.errors import InvalidRequestError
 from truedraft_cluster.protocol.limits import MAX_BODY_BYTES, MAX_NAME_CHARACTERS, check_size
 
 _GONE = "It was never stored on this server, or has been dropped: send"
@@ -96,10 +95,8 @@ class _Api:
     async def count_tokens(self, request: Request) -> Response:
         service, account = self._state.service(), request.scope["account"]
         call = await self._call(service, await _read(service, request), account)
-        try:
+        with naming_fields(call.paths):
             count = await service.count_tokens(call.requests[0], account)
-        except InvalidRequestError as error:
-            raise as_http_error(error, call.paths) from None
         return JSONResponse({"object": "response.input_tokens", "input_tokens": count})
 
     async def get_or_delete(self, request: Request) -> Response:
@@ -143,7 +140,7 @@ class _Api:
             return question.to_call(items, self._store, account.tenant), size
 
         work = ITEM_BYTES * (len(question.input) + (previous.length if previous else 0))
-        try:
+        with naming_fields(question.paths):
             call, size = await executors.parse(work, convert)
             # The request keeps what it took from the store alive, even if the store drops it.
             account.take(account.memory.requests, size + (previous.size if previous else 0))
@@ -151,8 +148,6 @@ class _Api:
                 request = await truncated(service, call.requests[0], account)
                 # Dropping messages moves the others, so they are blamed as a whole.
                 return replace(call, requests=[request], paths=question.paths)
-        except InvalidRequestError as error:
-            raise as_http_error(error, question.paths) from None
         return call
 
     def _previous(self, id_: str, tenant: str) -> Stored:
