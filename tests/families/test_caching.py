@@ -1,9 +1,13 @@
 """Prefill is paid once in every family: over turns, retries, evictions and restarts."""
 
+import math
 import os
 import random
+import resource
 import shutil
 from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -19,7 +23,11 @@ from tests.support.coordinator import (
 from tests.support.decoding import random_prompt
 from tests.support.grid import sampled
 from tests.support.tiny_families import CACHE_FAMILIES
+from truedraft_cluster.config import EngineOptions
+from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.scheduler import block_tables
+from truedraft_workers.spec_decode.search import FixedSearch
+from truedraft_workers.utils.startup import SetupError
 from truedraft_workers.worker import disk_store
 
 # One has recurrent layers, and the other windows and compressed entries.
@@ -117,16 +125,25 @@ def test_a_retry_finds_the_finished_part_of_a_prefill(drafted, tmp_path, name, r
 
 @pytest.mark.parametrize("name", sampled(DRAFTED, "qwen3_5_moe mtp", "deepseek_v4 dspark"))
 def test_a_hit_from_disk_has_the_bits_and_the_drafts_of_a_hit_in_memory(drafted, tmp_path, name):
-    folder, options = drafted(name)
+    def run(coordinator):
+        """Also returns the drafter's choices, whose confidences show any wrong bit of its state."""
+        with mock.patch.object(
+            FixedSearch, "offer", autospec=True, side_effect=usual_offer
+        ) as offer:
+            (output,) = run_requests(coordinator, [REQUEST])
+        return output, sorted(list(call.args[-1]) for call in offer.call_args_list)
+
+    usual_offer, (folder, options) = FixedSearch.offer, drafted(name)
     options |= {"cache_dir": tmp_path, "tp": 2, "kv_dtype": "int8"}
-    cold, in_memory = one_by_one(folder, [REQUEST] * 2, **options)
     with replica(folder, **options) as coordinator:
-        (on_disk,) = run_requests(coordinator, [REQUEST])
+        (cold, _), (in_memory, expected) = run(coordinator), run(coordinator)
+    with replica(folder, **options) as coordinator:
+        on_disk, choices = run(coordinator)
         assert metric(coordinator, "disk_cache_loaded_tokens_total") == 96
     assert hits([cold, in_memory, on_disk]) == [0, 96, 96]
     assert on_disk.answer == cold.answer
     assert on_disk.finish.spec == in_memory.finish.spec
-    assert on_disk.finish.spec.num_correct_drafts > 0
+    assert choices == expected != []
 
 
 @pytest.mark.full
@@ -221,6 +238,36 @@ def test_the_prefix_used_longest_ago_leaves_the_folder_first_and_from_its_end(pu
     found = hits(one_by_one(folder, [young, new, old], cache_dir=tmp_path))
     assert found[:2] == [160, 160]
     assert 0 < found[2] <= 7 * 16
+
+
+@pytest.mark.full
+def test_writes_that_fail_are_counted_and_change_no_answer(published, tmp_path):
+    with replica(published("qwen3_5"), cache_dir=tmp_path) as coordinator:
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, usual[1]))
+        try:
+            outputs = run_requests(coordinator, [REQUEST])
+            coordinator.flush()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        assert entries(tmp_path) == []
+        outputs += run_requests(coordinator, [REQUEST])
+        assert metric(coordinator, "disk_cache_files_total", outcome="failed") == 7 + 2
+    outputs += one_by_one(published("qwen3_5"), [REQUEST], cache_dir=tmp_path)
+    assert (hits(outputs), answers(outputs)) == ([0, 96, 96], answers(outputs[:1]) * 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"cache_dir_gib": 1}, "--cache-dir-gib needs a folder"),
+        ({"cache_dir": Path("c"), "cache_dir_gib": math.nan}, "must be a number above 0, not nan"),
+        ({"cache_dir": Path("c"), "prefix_cache": False}, "which is turned off"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(options, cause):
+    with pytest.raises(SetupError, match=cause):
+        check_options(EngineOptions("model", **options))
 
 
 @pytest.mark.full

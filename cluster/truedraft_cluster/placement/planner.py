@@ -116,7 +116,7 @@ class ReplicaSpec:
             adaptive=self.options.adapts,
             gpu=self.rank_gpus[index] if self.rank_gpus else None,
             cache_dir=cache_dir and cache_dir.expanduser().absolute(),
-            cache_dir_bytes=int(2**30 * (self.options.cache_dir_gib or DEFAULT_CACHE_DIR_GIB)),
+            cache_dir_bytes=2**30 * (self.options.cache_dir_gib or DEFAULT_CACHE_DIR_GIB),
         )
 
     def moved(self, hosts: Sequence[Host]) -> "ReplicaSpec":

@@ -51,7 +51,7 @@ class PagePool:
     def available(self) -> int:
         return self.size - self.used
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._page_by_key
 
     def page_of(self, key: bytes) -> int:

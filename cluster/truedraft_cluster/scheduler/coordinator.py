@@ -204,7 +204,8 @@ class Coordinator:
                 self._cancel(sequence)
             self._disk.begin_round()
             step = self._disk.plan((), flush=True)
-        self._ranks.run(Plan((), disk=step))
+        if step and (result := self._ranks.run(Plan((), disk=step)).disk):
+            self.metrics.record_disk(step, result)
 
     def audit(self) -> list[str]:
         """Lists leaks and other faults: each page must be exactly one of free, cached and held."""

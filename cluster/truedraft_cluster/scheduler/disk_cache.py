@@ -38,10 +38,9 @@ class _Visit:
 class _MemoryOrDisk:
     kind: str
     pool: PagePool
-    found: Container[tuple[str, bytes]]
+    found: Container[object]
 
     def __contains__(self, key: object) -> bool:
-        assert isinstance(key, bytes)
         return key in self.pool or (self.kind, key) in self.found
 
 

@@ -18,6 +18,7 @@ from truedraft_cluster.replicas.metrics import (
     read_metrics,
 )
 from truedraft_cluster.scheduler.metrics import Metrics
+from truedraft_workers.protocol.disk import DiskCounts, DiskResult, DiskStep
 from truedraft_workers.protocol.plan import RoundResult
 from truedraft_workers.protocol.sampling_params import SamplingParams
 
@@ -50,6 +51,10 @@ def test_the_line_covers_only_its_interval_and_only_if_there_was_work():
         "0 running, 0 queued, KV cache 25% used"
     )
     assert "1.00 tokens a pass, 2 running, 5 queued" in describe_load(second, plain, 2)
+
+    metrics.record_disk(DiskStep(), DiskResult((), 0, False, DiskCounts(5, failed=3), 0, 0))
+    line = describe_load(plain, work(0, 0), 2)
+    assert line.endswith(", 3 files could not be written to --cache-dir")
 
 
 def test_a_server_logs_its_work(tmp_path, caplog, monkeypatch):

@@ -162,7 +162,7 @@ class RankSpec:
     gpu: int | None = None
     """The index of the GPU that computes in place of the cores."""
     cache_dir: Path | None = None
-    cache_dir_bytes: int = 0
+    cache_dir_bytes: float = 0
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ _SPARE_SHARE, _MOST_SPARE_BYTES = 0.05, 1 << 30
 
 
 class CacheFolder:
-    def __init__(self, parent: Path, most_bytes: int) -> None:
+    def __init__(self, parent: Path, most_bytes: float) -> None:
         """`parent` may be anyone's, as a volume's root often is. Entries go in a folder within."""
         self.path = parent / f"prefixes-{os.geteuid()}"
         self.used_bytes = 0

@@ -104,7 +104,7 @@ class DiskStore:
         loads, misses, sizes = ranks[:, :3].T
         all_counts, all_found = np.split(ranks[:, 3:], [len(counts)], axis=1)
         return DiskResult(
-            found=tuple(all_found.all(axis=0).tolist()),
+            found=tuple((all_found.min(axis=0) > 0).tolist()),
             loaded=int(loads.min()),
             missed=bool(misses[loads == loads.min()].any()),
             counts=DiskCounts(*map(int, all_counts.sum(axis=0))),
