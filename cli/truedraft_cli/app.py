@@ -21,6 +21,7 @@ from truedraft_cli.commands.parity import parity
 from truedraft_cli.commands.serve import head, serve, worker
 from truedraft_cli.commands.serve_privately import serve_privately
 from truedraft_cli.commands.train_draft import train_draft
+from truedraft_cli.flags.groups import usual_spelling
 from truedraft_cli.flags.help import Command, Root
 from truedraft_cli.output import CommandError
 from truedraft_cluster.protocol.engine import ReplicaLostError
@@ -31,8 +32,7 @@ app = typer.Typer(
     add_completion=False,
     context_settings={
         "help_option_names": ["-h", "--help"],
-        # vLLM takes --max_model_len for --max-model-len, and many launch lines spell it so.
-        "token_normalize_func": lambda token: token.replace("_", "-"),
+        "token_normalize_func": usual_spelling,
     },
 )
 for command in (

@@ -19,7 +19,7 @@ from truedraft import Chunk, Client, Completion, PrefillProgress, TruedraftError
 from truedraft._channel import KEY_VARIABLE, SIGNAL_POLL_SECONDS
 from truedraft_cli import output
 from truedraft_cli.flags.engine import EngineFlags
-from truedraft_cli.flags.groups import FlagGroup
+from truedraft_cli.flags.groups import FlagGroup, usual_spelling
 from truedraft_cli.flags.sampling import Settings
 from truedraft_cli.output import CommandError, show_progress
 from truedraft_cli.prompts import Messages, Prompt
@@ -72,10 +72,12 @@ def hide_key(arguments: list[str]) -> list[str]:
     """A command line as it may be shown or saved."""
     shown = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
-        if previous == "--api-key":
+        flag, has_value, _ = argument.partition("=")
+        if usual_spelling(previous) == "--api-key":
             shown.append("KEY")
         else:
-            shown.append("--api-key=KEY" if argument.startswith("--api-key=") else argument)
+            is_key = has_value and usual_spelling(flag) == "--api-key"
+            shown.append(f"{flag}=KEY" if is_key else argument)
     return shown
 
 

@@ -146,6 +146,7 @@ def test_bench_reaches_a_guarded_server_and_saves_no_key(
 ):
     saved = tmp_path / "run.json"
     arguments = ["bench", "--server", guarded.address, "--api-key", KEY, f"--api-key={KEY}"]
+    arguments += ["--api_key", KEY, f"--api_key={KEY}"]
     arguments += ["--tls-ca", guarded.ca, "--metrics", f"https://{guarded.server.http_address}"]
     arguments += ["--prompts", prompts, "--max-tokens", 3, "--json", saved]
     monkeypatch.setattr("sys.argv", ["truedraft", *map(str, arguments)])

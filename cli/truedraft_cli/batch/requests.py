@@ -35,6 +35,8 @@ _BEFORE_ROUTE = re.compile(r"^(https?://[^/]+)?/?(v1/)?")
 # Results must not depend on what the file is called.
 _NAME = "input"
 _PROBED_LINES = 1000
+_PROBED_BYTES = 4096
+_CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*"([^"\\]*)"')
 # JavaScript and data frames would round a longer seed.
 _SEED_BYTES = 6
 
@@ -70,6 +72,18 @@ class Request:
         return hashlib.sha256(head.encode() + self.content).digest()[:DIGEST_BYTES]
 
 
+@dataclass(frozen=True)
+class _BadLine:
+    problem: str
+    content: bytes
+
+    @property
+    def ids(self) -> dict[str, Any]:
+        """Without its id, its error might get the name of another line, such as `request-2`."""
+        found = _CUSTOM_ID.search(self.content)
+        return {"custom_id": found[1].decode(errors="replace")} if found else {}
+
+
 class _Misuse(CommandError):
     """The fault is the command line's, so it is no line's error."""
 
@@ -88,8 +102,8 @@ class Requests:
     def __iter__(self) -> Iterator[Request]:
         for number, (origin, value) in enumerate(self._values(), start=1):
             blank = Request(number, origin)
-            if isinstance(value, CommandError):
-                yield replace(blank, problem=str(value))
+            if isinstance(value, _BadLine):
+                yield replace(blank, ids=value.ids, problem=value.problem)
                 continue
             try:
                 request = self._request(blank, value)
@@ -114,6 +128,9 @@ class Requests:
 
     @cached_property
     def _format(self) -> str:
+        if b"\0" in os.pread(self.copy.fileno(), _PROBED_BYTES, 0):
+            # Refuses a compressed or binary file, of which some bytes would pass for prompts.
+            prompts.decode(_NAME, next(self._lines())[1])
         if not prompts.is_json(self.path, self._texts()):
             prompts.refuse_quoted(_NAME, self._texts())
             return "text"
@@ -129,7 +146,7 @@ class Requests:
         return "lines"
 
     def _values(self) -> Iterator[tuple[str, object]]:
-        """Yields each value after its origin, or the error of a line that holds none."""
+        """Yields each value after its origin, or a `_BadLine` for a line with a mistake."""
         if self._format == "document":  # After a mistake, nobody can tell where a value starts.
             text = prompts.decode(_NAME, b"".join(line for _, line in self._lines()))
             yield from (each[1:] for each in prompts.json_values(_NAME, text))
@@ -142,10 +159,10 @@ class Requests:
                     yield origin, text
                 elif text.lstrip().startswith("[") or re.match(r'\s+"', text):
                     raise CommandError(f"{origin}: expected one JSON object on each line")
-                else:
-                    yield from (each[1:] for each in prompts.json_values(_NAME, text, number))
+                else:  # The list keeps what comes before a mistake from being sent.
+                    yield from [each[1:] for each in prompts.json_values(_NAME, text, number)]
             except CommandError as error:
-                yield origin, error
+                yield origin, _BadLine(str(error), line)
 
     def _request(self, blank: Request, value: object) -> Request:
         keys = {key.strip().lower() for key in value} if isinstance(value, dict) else set()

@@ -33,6 +33,7 @@ _ID = re.compile(
 _OPENING = b'{"id": "batch_req_v%d_' % FORMAT_VERSION
 _SLOT = struct.Struct(f"<QQ{DIGEST_BYTES}s?")
 _ELSEWHERE = "give another --output, or delete it"
+_CHANGED = "so the input or the options have changed: undo that to continue, or give a new --output"
 
 
 class _Slot(NamedTuple):
@@ -84,7 +85,7 @@ class Results:
         self._server = ""
         self.context_length: int | None = None
         """That of the server that wrote the results so far."""
-        self._end = self._highest = 0
+        self._end = self._count = self._last_answer = 0
         with writing(path), path.open("rb") as lines:
             for number, line in enumerate(lines, start=1):
                 if not line.isspace():
@@ -116,16 +117,18 @@ class Results:
         if slot.is_answer and slot.digest != request.digest:
             raise CommandError(
                 f"{self._path} has the answer to another request in the place of "
-                f"{request.origin}, so the input or the options have changed: {_ELSEWHERE}"
+                f"{request.origin}, {_CHANGED}"
             )
         return slot.is_answer
 
-    def check_count(self, count: int) -> None:
-        if self._highest > count:
+    def set_count(self, count: int) -> None:
+        """Refuses an answer beyond the input's end. An error there is dropped by the sort."""
+        if self._last_answer > count:
             raise CommandError(
-                f"{self._path} has a result for request {self._highest}, and the input has only "
-                f"{count}: {_ELSEWHERE}"
+                f"{self._path} has an answer to request {self._last_answer}, and the input has "
+                f"only {count}, {_CHANGED}"
             )
+        self._count = count
 
     def begin(self, server: Identity) -> None:
         if self._server not in ("", server.digest):
@@ -191,7 +194,7 @@ class Results:
         return position == self._end
 
     def _slots(self) -> Iterator[_Slot]:
-        return map(self._slot, range(1, self._highest + 1))
+        return map(self._slot, range(1, self._count + 1))
 
     def _slot(self, number: int) -> _Slot:
         data = os.pread(self._index.fileno(), _SLOT.size, number * _SLOT.size)
@@ -202,7 +205,8 @@ class Results:
         while data:  # A disk that fills up takes a part, and fails only on the rest.
             written = os.pwrite(self._index.fileno(), data, position)
             data, position = data[written:], position + written
-        self._highest = max(self._highest, number)
+        if slot.is_answer:
+            self._last_answer = max(self._last_answer, number)
 
 
 def _is_answer(result: dict[str, Any]) -> bool:

@@ -37,7 +37,7 @@ class Batch:
                 self._models = [*self._models[:1], model]
         if not self._models:
             raise CommandError(f"no line can be answered: {problem or 'the input is empty'}")
-        results.check_count(self.total)
+        results.set_count(self.total)
         data_keys.warn("the input")
 
     def check_model(self, served: str) -> None:

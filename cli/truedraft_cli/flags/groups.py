@@ -34,6 +34,11 @@ def flag_name(field: str) -> str:
     return f"--{field.replace('_', '-')}"
 
 
+def usual_spelling(flag: str) -> str:
+    """vLLM takes --max_model_len for --max-model-len, and many launch lines spell it so."""
+    return flag.replace("_", "-")
+
+
 def field_name(flag: str) -> str:
     return flag.removeprefix("--").replace("-", "_")
 

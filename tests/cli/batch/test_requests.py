@@ -1,5 +1,6 @@
 """What `batch` makes of the lines of its input."""
 
+import gzip
 import json
 from dataclasses import replace
 
@@ -93,8 +94,11 @@ def test_a_prompts_file_asks_for_what_generate_would(job, truedraft, site):
 
 
 BAD_LINES = [
-    (b'{"custom_id": "cut", "body": {"messages": ', None, "column 42: not valid JSON"),
-    (b'{"prompt": "caf\xe9"}', None, "not UTF-8"),
+    (b'{"custom_id": "cut", "body": {"messages": ', "cut", "column 42: not valid JSON"),
+    (b'{"prompt": "caf\xe9", "custom_id": "latin"}', "latin", "not UTF-8"),
+    (b'{"prompt": "hi"},', None, "column 17: not valid JSON"),
+    (b'"prompt": "hi"}', None, "column 9: not valid JSON"),
+    (b'{"prompt": "h\0i"}', None, "U+0000"),
     (b'[{"role": "user", "content": "hi"}]', None, "one JSON object on each line"),
     (b"[" * 10**5, None, "one JSON object on each line"),
     (b'{"a": ' * 10**5, None, "nesting too deep"),
@@ -176,6 +180,14 @@ def test_what_spoils_the_whole_run_is_one_line_and_no_file(job, lines, flags, ca
     ran = job.run(lines, *flags)
     assert ran.status == 1 and cause in ran.errors[0] and len(ran.errors) == 1
     assert ran.sent == [] and list(job.target.parent.iterdir()) == [job.source]
+
+
+def test_a_compressed_file_is_refused_though_some_of_its_bytes_pass_for_lines(job, truedraft, site):
+    source = job.source.with_suffix(".gz")
+    source.write_bytes(gzip.compress(b"one\ntwo\nthree\n", compresslevel=0, mtime=0))
+    ran = truedraft("batch", source, "-o", job.target, "--server", site.server.http_address)
+    assert ran.errors == ["error: input line 1: not UTF-8 text; save it as UTF-8"]
+    assert not job.target.exists()
 
 
 def test_the_grpc_port_is_named_as_the_mistake(job, site):

@@ -148,6 +148,12 @@ def test_corrected_and_added_lines_are_all_that_runs_again(job, whole):
     assert_finishes(job, whole, sent=4)
 
 
+def test_a_bad_last_line_may_be_removed(job, whole):
+    assert job.run([*PROMPTS, b'{"prompt": "cu']).status == 1
+    job.run(PROMPTS, output=job.source)  # This only writes the input.
+    assert_finishes(job, whole, sent=0)
+
+
 def assert_refused(job, cause, *arguments):
     before = job.target.read_bytes()
     ran = job.run(*arguments)
@@ -159,7 +165,7 @@ def assert_refused(job, cause, *arguments):
     ("lines", "flags", "cause"),
     [
         (["other", *PROMPTS[1:]], (), "input line 1, so the input or the options have changed"),
-        (PROMPTS[:2], (), "a result for request 3, and the input has only 2"),
+        (PROMPTS[:2], (), "an answer to request 3, and the input has only 2"),
         (PROMPTS, ("--temperature", 1), "the options have changed"),
         (PROMPTS, ("--seed", 1), "the options have changed"),
     ],
