@@ -142,15 +142,20 @@ class Stream:
 
     def __next__(self) -> Chunk:
         while self._call is not None and not self._closed:
+            call = self._call
             try:
-                response = next(self._call)
+                response = next(call)
             except grpc.RpcError as failure:
                 cause = from_rpc_error(failure, self._connection.settings.address)
+            except KeyboardInterrupt:
+                # A notebook keeps the traceback, which must not keep a dropped stream running.
+                del self
+                raise
             else:
                 if chunk := self._state.decode(response):
                     return chunk
                 continue
-            if (error := self._state.on_failure(cause, self._call.initial_metadata())) is None:
+            if (error := self._state.on_failure(cause, call.initial_metadata())) is None:
                 break
             again = self._connection.back_off(error, self._state.attempts, lambda: self._closed)
             if self._closed:

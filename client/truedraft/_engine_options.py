@@ -105,7 +105,7 @@ def _flags(name: str, value: object) -> list[str]:
 
 
 def _check(name: str, value: object, annotation: object) -> None:
-    wanted = []
+    wanted: list[str] = []
     for member in get_args(annotation):
         if get_origin(member) is Literal:
             if isinstance(value, str) and value in get_args(member):

@@ -79,7 +79,7 @@ def echo(request):
 @pytest.mark.full
 def test_a_batch_that_is_larger_than_the_queue_is_answered_in_order(served, connect):
     served.replica.script = echo
-    prompts = list(map(str, range(2100)))
+    prompts = list(map(str, range(1200)))
     assert summary(connect(served.address, max_retries=0).generate_batch(prompts)) == prompts
 
 

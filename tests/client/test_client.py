@@ -235,3 +235,17 @@ def test_ctrl_c_in_the_middle_of_starting_a_call_leaves_the_client_usable(
         time.sleep(PATIENCE_SECONDS)  # The signal ends this, if it comes so late.
 
     assert served.client.generate("hi", timeout=PATIENCE_SECONDS).text == "aé!"
+
+
+def test_the_traceback_of_ctrl_c_does_not_keep_a_dropped_stream_running(served, monkeypatch):
+    served.replica.script = stay_queued
+
+    def interrupt(call):
+        served.replica.next_arrival()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(grpc._channel._MultiThreadedRendezvous, "_next", interrupt)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        list(served.client.stream("hi"))
+
+    assert served.replica.next_cancellation() and kept.traceback
