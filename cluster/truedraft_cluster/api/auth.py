@@ -79,7 +79,7 @@ class Access:
         if not matches or scheme.lower() != "bearer":
             return None
         # A private server's key is new at each start, and its prefixes on disk must outlive it.
-        return "" if self.listen.private else offered.hex()
+        return "private" if self.listen.private else offered.hex()
 
     def knows_host(self, host: str | None) -> bool:
         """Guards against DNS rebinding, where a foreign page's name resolves to this server."""

@@ -361,10 +361,11 @@ def _logit_bias(
 
 
 def _cache_scope(request: GenerationRequest) -> str:
-    if not (request.tenant or request.user):
-        return request.cache_salt
-    scope = json.dumps([request.tenant, request.user, request.cache_salt])
-    return hashlib.sha256(scope.encode()).hexdigest()
+    parts = json.dumps([request.tenant, request.user, request.cache_salt])
+    scope = hashlib.sha256(parts.encode()).hexdigest()
+    # A salt as long as a hash could spell a tenant's scope, on a server that shares its folder.
+    is_plain = not (request.tenant or request.user) and len(request.cache_salt) != len(scope)
+    return request.cache_salt if is_plain else scope
 
 
 def _choice(first: EngineRequest, choice_id: str, index: int) -> EngineRequest:

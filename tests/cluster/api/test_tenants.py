@@ -108,6 +108,21 @@ def test_a_stream_id_takes_over_only_the_tenants_own_stream(served):
         assert served.replica.next_cancellation() == calls[1][1].id
 
 
+def test_private_servers_share_a_cache_that_one_without_keys_cannot_reach():
+    def scope(key, salt=""):
+        listen = replace(ANY_PORTS, api_keys=(key,) if key else (), private=bool(key))
+        with (
+            scripted_server(listen=listen) as served,
+            truedraft.Client(served.address, api_key=key) as client,
+        ):
+            client.generate("hi", cache_salt=salt)
+            return served.replica.next_arrival().cache_salt
+
+    private = scope(KEYS[0])
+    assert scope(KEYS[1]) == private
+    assert private not in (scope(None), scope(None, salt=private))
+
+
 def test_a_private_server_tells_nothing_without_its_key():
     with (
         scripted_server(listen=replace(ANY_PORTS, api_keys=KEYS[:1], private=True)) as served,
