@@ -1,5 +1,6 @@
 """Prefill is paid once in every family: over turns, retries, evictions and restarts."""
 
+import hashlib
 import math
 import os
 import random
@@ -21,11 +22,13 @@ from tests.support.coordinator import (
     run_requests,
 )
 from tests.support.decoding import random_prompt
+from tests.support.golden import CASES, JOBS, save_golden
 from tests.support.grid import sampled
 from tests.support.tiny_families import CACHE_FAMILIES
 from truedraft_cluster.config import EngineOptions
 from truedraft_cluster.placement.checks import check_options
 from truedraft_cluster.scheduler import block_tables
+from truedraft_workers.ops import kernel_sets
 from truedraft_workers.spec_decode.search import FixedSearch
 from truedraft_workers.utils.startup import SetupError
 from truedraft_workers.worker import disk_store
@@ -182,6 +185,27 @@ def test_another_drafter_does_not_get_the_first_one_s_pages(drafted, tmp_path):
         for form in ("int8", "none", "int8")
     ]
     assert hits(outputs) == [0, 0, 96]
+
+
+PAGE_DIGESTS = {
+    "llama-bf16": "824c7843a218e84c",
+    "llama-bf16-float32": "f56cb9aca3453ff8",
+    "llama-bf16-kv-int8": "8a001ff4eb1f9133",
+    "qwen3_5-bf16": "da123a57dcfa64e6",
+    "deepseek_v4-bf16": "076623e9668cc0bb",
+}
+
+
+@pytest.mark.parametrize("case", PAGE_DIGESTS)
+@pytest.mark.parametrize("isa", sampled(kernel_sets.available(), kernel_sets.available()[0]))
+def test_every_kernel_set_and_build_writes_the_same_bytes(tmp_path, case, isa):
+    """Others need a new FORMAT_VERSION or NUMERICS_VERSION, or old files would be misread."""
+    (folder := tmp_path / "model").mkdir()
+    save_golden(folder, case)
+    request = make_request("a", JOBS["greedy"].prompt[:40], 1)
+    one_by_one(folder, [request], cache_dir=tmp_path, isa=isa, **CASES[case][2])
+    contents = sorted(file.read_bytes()[32:] for file in entries(tmp_path))
+    assert hashlib.sha256(b"".join(contents)).hexdigest()[:16] == PAGE_DIGESTS[case]
 
 
 def flip_a_bit(file):

@@ -15,6 +15,7 @@ from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.config.kv_cache import PAGE_TOKENS
 from truedraft_workers.config.model import Quantization, kv_format
 from truedraft_workers.ops.gpu.discovery import extra_row_floats
+from truedraft_workers.protocol.disk import QUEUE_BYTES
 from truedraft_workers.protocol.plan import CATCH_UP_TOKENS, image_cache_tokens, pages_for
 from truedraft_workers.protocol.rank_config import Limits, WindowPool
 from truedraft_workers.quantization.formats import FLOAT_DTYPES, size_in_memory
@@ -136,6 +137,8 @@ class MemoryModel:
     """On each rank, the buffers whose size does not depend on a round's."""
     side_pools: SidePools
     on_gpus: bool = False
+    queue_bytes: int = 0
+    """On each rank, the copies of pages that wait to be written to disk."""
 
     def weights(self, ranks: Sequence[int]) -> int:
         return self.weight_bytes * len(ranks) // len(self.token_bytes)
@@ -149,7 +152,8 @@ class MemoryModel:
 
     def runtime(self, ranks: Sequence[int]) -> int:
         """What a host with these ranks needs beside them."""
-        return _RUNTIME_BYTES + _COORDINATOR_BYTES * max(0, ranks.count(0) - 1)
+        coordinators = _COORDINATOR_BYTES * max(0, ranks.count(0) - 1)
+        return _RUNTIME_BYTES + coordinators + self.queue_bytes * len(ranks)
 
     def buffers(self, ranks: Sequence[int], limits: Limits) -> int:
         """On a CPU, buffers take memory only once a round has been this large, and then keep it."""
@@ -204,6 +208,7 @@ def build_memory_model(
         spare_row_bytes=spare_bytes,
         side_pools=side_pools,
         on_gpus=on_gpus,
+        queue_bytes=QUEUE_BYTES if options.cache_dir and not on_gpus else 0,
     )
 
 

@@ -44,6 +44,14 @@ def test_everything_fits_a_pod_of_2_gib_on_a_host_of_512(tmp_path):
     assert spec.memory.runtime([0, 1]) + spec.memory.full([0, 1], spec.limits) <= 2 * GIB
 
 
+def test_pages_that_wait_for_the_disk_come_out_of_the_room_for_the_cache(tmp_path):
+    machine = machine_of(8, node_gib=16)
+    usual, with_disk = (plan_on(machine, tp=2, cache_dir=each)[0] for each in (None, tmp_path))
+    lost_bytes = (usual.limits.pages - with_disk.limits.pages) * 16 * TOKEN_BYTES
+    # Each of the two ranks has 256 MiB, and the cache gets half of the room.
+    assert lost_bytes == 256 * 2**20
+
+
 def test_replicas_on_a_host_share_its_memory():
     machine = machine_of(8, node_gib=16)
     one, two = (plan_on(machine, replicas=count)[0].limits.pages for count in (1, 2))

@@ -52,6 +52,16 @@ def test_the_least_recently_used_go_first_and_other_files_stay(tmp_path):
     assert (folder.path / "notes.txt").read_text() == "mine"
 
 
+def test_a_start_does_not_list_a_folder_that_is_within_its_bound(tmp_path, monkeypatch):
+    """Ranks take turns at the lock, and there may be a million files."""
+    CacheFolder(tmp_path, 2**20).write(name(0), [CONTENT], 0)
+    restarted = CacheFolder(tmp_path, 2**20)
+    with monkeypatch.context() as patch:
+        patch.delattr(os, "listdir")
+        warnings = restarted.check()
+    assert (warnings, restarted.used_bytes) == ([], BLOCK)
+
+
 def test_an_entry_larger_than_the_bound_evicts_nothing(tmp_path):
     folder = CacheFolder(tmp_path, 2 * BLOCK)
     folder.write(name(0), [CONTENT], 0)

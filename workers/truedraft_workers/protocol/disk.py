@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+QUEUE_BYTES = 256 << 20
+"""Saves are dropped while this much waits to be written, so that a slow disk holds nobody up."""
+
 
 class Entry(NamedTuple):
     """A published page or snapshot. Each rank has a file for its shard of it."""

@@ -83,12 +83,12 @@ class CacheFolder:
 
     @contextmanager
     def _room_for(self, folder: int, size: int) -> Iterator[None]:
-        """Holds the lock, having counted `size` more bytes. Zero counts the folder anew."""
+        """Holds the lock, having counted `size` more bytes."""
         with open(os.open(_LEDGER, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=folder), "r+b") as ledger:
             fcntl.flock(ledger, fcntl.LOCK_EX)
             recorded = ledger.read()
             used = int.from_bytes(recorded)
-            if not size or len(recorded) != 8 or used + size > self._bound(folder, used):
+            if len(recorded) != 8 or used + size > self._bound(folder, used):
                 used = self._evict(folder, size)
             ledger.seek(0)
             ledger.write((used + size).to_bytes(8))

@@ -21,15 +21,23 @@ from truedraft_workers.config.sharding import split
 from truedraft_workers.loader.fingerprint import digest_of
 from truedraft_workers.ops.interface import Ops
 from truedraft_workers.ops.operands import Count, Rows
-from truedraft_workers.protocol.disk import DiskCounts, DiskResult, DiskStep, Entry, Save
+from truedraft_workers.protocol.disk import (
+    QUEUE_BYTES,
+    DiskCounts,
+    DiskResult,
+    DiskStep,
+    Entry,
+    Save,
+)
 from truedraft_workers.worker import cache_folder
 from truedraft_workers.worker.cache_folder import CacheFolder
 
 FORMAT_VERSION = 1
-"""It is part of every file's name, so entries of another version are never read, and age out."""
+"""Raise it when a page's bytes change their order or meaning, which no checksum can notice.
 
-QUEUE_BYTES = 256 << 20
-"""Saves are dropped while this much waits to be written, so that a slow disk holds nobody up."""
+It is part of every file's name, so entries of another version are never read, and age out.
+"""
+
 LOAD_SECONDS = 0.25
 """A round starts no more loads after this long, since running streams wait for it."""
 _FLUSH_SECONDS = 10
@@ -44,7 +52,6 @@ class _Pool:
         self._memory, self._arrays = ops.memory, arrays
         self._forms = [(page.shape, page.dtype) for page in self._page(0)]
         self.page_bytes = sum(page.nbytes for page in self._page(0))
-        # The release stands for the order of the bytes in a page, which nothing else versions.
         layout = version("truedraft"), sys.byteorder, ops.memory.keys_by_token, str(self._forms)
         shard = ops.comm.index, ops.comm.size
         self._prefix = digest_of([FORMAT_VERSION, source, kind, layout, shard]).encode()
