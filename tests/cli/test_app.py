@@ -133,7 +133,6 @@ def test_a_start_that_fails_is_one_line(truedraft):
         (("parity", *DRAFTED, "--tp", "1,0"), "--tp must be"),
         (("parity", *DRAFTED, "--widths", "-1,4"), "--width must be"),
         (("parity", *MODEL, "--draft", "none", "--concurrency", "1"), "nothing to compare"),
-        (("serve-privately", *MODEL), "only bench and truedraft.LLM run this"),
         (("demo", "--draft", "none"), "name one with --draft"),
     ],
 )

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 import truedraft
-from tests.support.server import wait_until
+from tests.support.server import run_truedraft, wait_until
 from truedraft import _private_server
 from truedraft._engine_options import as_flags
 from truedraft_cli.app import app
@@ -82,6 +82,11 @@ def test_the_sdk_alone_says_what_to_install(monkeypatch):
 def test_a_refused_flag_is_the_cause_of_a_failed_start():
     with pytest.raises(truedraft.StartError, match=r"^Invalid value for '--threads': .* 1$"):
         truedraft.LLM("any", threads=0)
+
+
+def test_the_childs_command_does_not_serve_without_a_key():
+    ran = run_truedraft(_private_server.COMMAND, "--model=any", env={"TRUEDRAFT_API_KEY": ""})
+    assert ran.returncode == 1 and "only bench and truedraft.LLM" in ran.stderr
 
 
 @pytest.fixture
