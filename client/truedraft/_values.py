@@ -34,7 +34,9 @@ def each(check: Callable[[str, object], _Value], name: str, value: object) -> li
 
 
 def ordered(name: str, value: object) -> Iterable[object]:
-    if isinstance(value, str | bytes | Mapping | set) or not isinstance(value, Iterable):
+    is_table = hasattr(type(value), "columns")  # A data frame yields the names of its columns.
+    is_no_list = is_table or isinstance(value, str | bytes | Mapping | set)
+    if is_no_list or not isinstance(value, Iterable):
         raise wrong_type(name, "a list", value)
     return value
 

@@ -146,3 +146,14 @@ def test_the_protocols_own_batch_fails_request_by_request_within_its_limit(serve
         assert good.response.choices[0].text == "aé!" and "empty" in bad.error.message
         with pytest.raises(grpc.RpcError, match=r"1024 .*not 1025"):
             batch(*["a"] * 1025)
+
+
+def test_a_data_frame_is_not_taken_for_the_names_of_its_columns(served):
+    class DataFrame:
+        columns = ("prompt",)
+
+        def __iter__(self):
+            return iter(self.columns)
+
+    with pytest.raises(truedraft.InvalidRequestError, match="must be a list, not DataFrame"):
+        served.client.generate_batch(DataFrame())
