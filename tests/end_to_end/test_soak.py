@@ -22,8 +22,8 @@ from truedraft_cluster.frontend.process_pool import FAST_WORKERS
 
 FULL = 20_000
 CLIENTS = 64
-CONTEXT = 1024
-LONGEST = CONTEXT - 64
+CONTEXT = 4096
+LONGEST = 500
 ENDLESS = {"max_tokens": LONGEST, "ignore_eos": True}
 GREETED = [*HI, {"role": "assistant", "content": "Hello"}]
 PATHS = (CHAT, COMPLETIONS, MESSAGES, RESPONSES, GENERATE)
@@ -50,6 +50,8 @@ BAD_FIELDS = {
     ),
     GENERATE: ({"input_ids": [1]}, {"temperature": 1}),
 }
+# Its choices outgrow the KV pool, so that they and their neighbours are preempted.
+OVERSIZED = {"prompt": "hi", "n": 16, "max_tokens": CONTEXT // 14, "ignore_eos": True, "seed": 1}
 MOST_GROWTH_BYTES = 16 * 2**20
 
 
@@ -181,12 +183,16 @@ def draw_tasks(count, case_count, target):
     """A fifth are bad, and a tenth leave early. Answering every good one alone would take long."""
     rng = random.Random(case_count)
     with (
-        inprocess_server(target, context_length=CONTEXT, prefix_cache=False) as plain,
+        inprocess_server(target, prefix_cache=False) as plain,
         web_client(plain.server.http_address) as web,
     ):
         cases = cycle([Case(rng, plain.client, web) for _ in range(case_count)])
+        tasks = []
+        if count == FULL:
+            expected = mixed.grpc_unary(plain.client, web, OVERSIZED)
+            tasks += [partial(answered, mixed.grpc_unary, OVERSIZED, expected)] * 8
     kinds = [bad_task] * 2 + [leaving_task] + [lambda *both: next(cases).task(*both)] * 7
-    tasks = [kinds[index % len(kinds)](rng, f"request-{index}") for index in range(count)]
+    tasks += [kinds[index % len(kinds)](rng, f"request-{index}") for index in range(count)]
     rng.shuffle(tasks)
     return tasks
 
@@ -226,15 +232,15 @@ def anonymous_bytes(server):
     ("count", "case_count"), [(200, 70), pytest.param(FULL, 1000, marks=pytest.mark.full)]
 )
 def test_a_crowd_gets_its_solo_answers_and_leaves_nothing_behind(count, case_count, tmp_path):
-    target = save_chat_model(tmp_path / "target", num_hidden_layers=2)
+    geometry = {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT}
+    target = save_chat_model(tmp_path / "target", **geometry)
     # Blunter norms make some drafts right and some wrong.
-    drafter = save_chat_model(tmp_path / "drafter", num_hidden_layers=2, rms_norm_eps=0.1)
+    drafter = save_chat_model(tmp_path / "drafter", rms_norm_eps=0.1, **geometry)
     tasks = draw_tasks(count, case_count, target)
-    engine = ("--model", target, "--draft", drafter, "--kv-cache-tokens", CONTEXT)
-    with serve(*engine, "--context-length", CONTEXT, "--max-running-requests", 24) as server:
+    engine = ("--model", target, "--draft", drafter, "--threads", 1)
+    with serve(*engine, "--kv-cache-tokens", CONTEXT, "--max-running-requests", 48) as server:
         held = []
-        for start in range(0, count, count // 4):
-            quarter = tasks[start : start + count // 4]
+        for quarter in (tasks[start::4] for start in range(4)):
             run_tasks(server, quarter)
             empty_the_store(server, quarter)
             assert server.metric("truedraft_kv_cache_used_tokens") == 0
