@@ -3,6 +3,7 @@
 Importing this module does not import Ray, whose environment has to be set first.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ from truedraft_workers.config.checkpoint import Checkpoint
 from truedraft_workers.loader.fingerprint import check_tokenizer
 from truedraft_workers.ops import kernel_sets
 from truedraft_workers.utils.startup import Progress, SetupError, importing, no_progress
+from truedraft_workers.worker.cache_folder import CacheFolder
 
 BeforeWaiting = Callable[[Checkpoint | None], object]
 """Called on the main thread before what may take long, with the target if its ranks are loading."""
@@ -61,6 +63,8 @@ def start_engine(
         before_waiting(None)
         check_for_cluster(options, inspect_machine(), progress, check)
     else:
+        if options.cache_dir:  # The ranks would find an unusable one only after the download.
+            CacheFolder(options.cache_dir.expanduser(), math.inf).check()
         specs = _plan_here(options, isa, progress, check, before_waiting)
         hosts = list(specs[0].hosts)
     with environment.ray_environment(token), ExitStack() as stack:

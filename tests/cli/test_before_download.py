@@ -198,3 +198,9 @@ def test_modelopt_s_settings_in_a_file_apart_are_followed(model, hub, truedraft)
     settings = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
     (model / "hf_quant_config.json").write_text(json.dumps(settings))
     assert plan_engine(EngineOptions(str(model))).target.tensors[name].scales
+
+
+def test_a_cache_folder_that_cannot_be_made(model, refusal, tmp_path):
+    (file := tmp_path / "file").touch()
+    cause = refusal("--cache-dir", file, commands=[SERVE])
+    assert f"--cache-dir cannot use {file}" in cause and "Not a directory" in cause
