@@ -20,7 +20,7 @@ def seed_and_prompt(request):
     return [replace(update, finish=replace(update.finish, cached_tokens=drawn, spec=spec))]
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def shared_site():
     with scripted_server(ScriptedReplica(seed_and_prompt, context_length=512)) as site:
         yield site

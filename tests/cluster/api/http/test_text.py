@@ -1,9 +1,7 @@
 """Text to ids and back through a whole server, against the `tokenizers` library."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from hypothesis import example, given
@@ -30,14 +28,8 @@ def served(request, tmp_path_factory):
     folder = tokenizer_folder(request.param, tmp_path_factory.mktemp("tokenizer"))
     oracle = Tokenizer.from_file(str(folder / "tokenizer.json"))
     config = SimpleNamespace(vocab_size=oracle.get_vocab_size(), model_type="llama")
+    target = {"folder": folder, "config": config, "generation": GenerationConfig()}
     replica = scripted.ScriptedReplica(context_length=4096)
-
-    @contextmanager
-    def target(_):
-        no_images = {"vision": None, "why_no_vision": ""}
-        yield SimpleNamespace(
-            name="m", folder=folder, config=config, generation=GenerationConfig(), **no_images
-        )
 
     def complete(prompt, ids, **body):
         replica.script = lambda asked: say(oracle, asked, ids)
@@ -47,8 +39,7 @@ def served(request, tmp_path_factory):
         return choice
 
     with (
-        mock.patch.object(scripted, "_tiny_target", target),
-        scripted.scripted_server(replica) as running,
+        scripted.scripted_server(replica, target=target) as running,
         web_client(running.server.http_address) as web,
     ):
         yield SimpleNamespace(oracle=oracle, complete=complete, client=running.client)
