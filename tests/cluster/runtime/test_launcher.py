@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -57,6 +58,10 @@ async def loss_of(*calls):
     return cause
 
 
+def untimed(info):
+    return replace(info, rank=replace(info.rank, rough_costs=None))
+
+
 def ray_folder():
     return Path(ray._private.worker._global_node.get_session_dir_path())
 
@@ -100,7 +105,7 @@ def test_frozen_processes_are_noticed_ended_and_leave_nothing(model, ours, caplo
 
         rebuilt = await engine.rebuild(0)
         assert await tokens_of(rebuilt) == expected
-        assert rebuilt.info == replica.info
+        assert untimed(rebuilt.info) == untimed(replica.info)
         assert resources(ours) == before
 
         # The engine stops in the middle of this one.
