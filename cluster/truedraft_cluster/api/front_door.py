@@ -29,7 +29,8 @@ class FrontDoor:
         options: ServiceOptions,
     ) -> None:
         self._options = options
-        self._template = options.chat_template and read_chat_template(options.chat_template)
+        path = options.chat_template
+        self._template = read_chat_template(path) if path else None
         self._tokenizer: PreTrainedTokenizerFast | None = None
         self._state = state = ServerState()
         self._loop = loop = stack.enter_context(LoopThread())
