@@ -61,3 +61,9 @@ def signal_handlers():
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture(autouse=True)
+def untimed_output():
+    """A server's command that ran earlier in this process has turned the log's times on."""
+    output.set_up()
